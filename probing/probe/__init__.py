@@ -1,0 +1,1 @@
+"""Estimators, greedy selection and metrics: arrays in, results out."""

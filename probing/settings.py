@@ -1,0 +1,181 @@
+"""The validated model of a request. The CLI, the API, OpenAPI and MLflow's params all come from it."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
+
+from probing.errors import DimprobeError
+from probing.probe.options import DEFAULT_ESTIMATOR, DEFAULT_K, Criterion, Engine, Estimator
+
+MBERT = "google-bert/bert-base-multilingual-cased"
+PRESETS = {"paper": {"schema": "unimorph", "estimator": "map", "long_sentences": "drop"}}
+
+_PRINTABLE = r"^[^\x00-\x1f\x7f]+$"
+Name = Annotated[str, StringConstraints(min_length=1, max_length=200, pattern=_PRINTABLE)]
+Location = Annotated[str, StringConstraints(min_length=1, max_length=4096, pattern=_PRINTABLE)]
+# Strict, or `true` would be read as 1.
+Index = Annotated[int, Field(ge=0, le=1_000_000, strict=True)]
+Count = Annotated[int, Field(ge=1, le=1_000_000, strict=True)]
+Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
+Flag = Annotated[bool, Field(strict=True)]
+Strength = Annotated[float, Field(gt=0, le=1e12, strict=True)]
+Device = Literal["auto", "cpu", "cuda"]
+
+
+class Settings(BaseModel):
+    """What every kind of request shares: frozen, with no unknown fields."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        serialize_by_alias=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+    )
+
+
+class CorpusSettings(Settings):
+    """Which words are read, and how they are labelled and split."""
+
+    treebank: Location
+    """A folder, one file, a UD name (UD_Turkish-IMST, UD_Turkish-IMST@2.1), an upload's id, or 'sample'."""
+    dev_file: Location | None = None
+    """The dev split, when the treebank is a single train file."""
+    test_file: Location | None = None
+    """The test split, when the treebank is a single train file."""
+    language: Name | None = None
+    """Language code, for the unimorph schema's conventions. Default: from the file names."""
+    # pydantic's BaseModel already has an attribute called `schema`.
+    label_schema: Literal["ud", "unimorph"] = Field("ud", alias="schema")
+    """UD's own features, or the paper's UniMorph labels."""
+    attributes: list[Name] = Field([], max_length=200)
+    """Attributes to probe, in any letter case. Default: every eligible feature."""
+    pos: list[Name] = Field([], max_length=50)
+    """Keep only words with these parts of speech."""
+    min_types: Count = 100
+    """Keep a value only if each split has this many distinct forms with it."""
+    split_by: Literal["treebank", "lemma", "form"] = "treebank"
+    """Keep the treebank's splits, or deal its words anew so that no lemma, or no form, is in two splits."""
+    seed: Seed = 0
+    """Seed of everything random: splits, controls and resamples."""
+
+
+class EmbeddingSettings(Settings):
+    """Which vectors stand for the words."""
+
+    model: Location = MBERT
+    """A Hugging Face model or folder, a fastText or GloVe file, fasttext:LANG, a file of precomputed
+    vectors, or tagger:FOLDER."""
+    revision: Name | None = None
+    """Branch, tag or commit of a Hugging Face model."""
+    layers: Annotated[list[Index], Field(min_length=1, max_length=200)] | Literal["last", "all"] = "last"
+    """Layer numbers, 'last' or 'all'. Layer 0 is the embedding layer; layer n is the output of block n."""
+    pooling: Literal["mean", "first", "last"] = "mean"
+    """How a word's sub-tokens become one vector."""
+    long_sentences: Literal["window", "drop"] = "window"
+    """Embed a sentence that is too long for the model in overlapping windows, or leave it out."""
+    precision: Literal["float32", "tf32", "bfloat16"] = "float32"
+    """Arithmetic of the forward pass. The faster two can change which dimensions are selected."""
+    device: Device = "auto"
+    """Where to compute. 'auto' takes a GPU where there is one."""
+
+
+class ProbeSettings(EmbeddingSettings, CorpusSettings):
+    """A probe of one treebank with one model."""
+
+    preset: Literal["paper"] | None = None
+    """'paper' means the unimorph schema, the map estimator and long sentences dropped. An explicit option
+    beats it."""
+    labels_from: Location | None = None
+    """Take the labels from this trained tagger instead of the treebank."""
+    min_confidence: Annotated[float, Field(ge=0, le=1, strict=True)] = 0.9
+    """With labels from a tagger, use only labels at least this probable."""
+
+    k: Annotated[Count, Field(le=4096)] = DEFAULT_K
+    """How many dimensions to select."""
+    estimator: Estimator = DEFAULT_ESTIMATOR
+    """How each value's distribution is estimated."""
+    diagonal: Flag = False
+    """Ignore covariance between dimensions."""
+    prior_strength: Strength | None = None
+    """m, the weight in tokens of the covariance that the values share. Not for map or mle."""
+    prior_dof: Strength | None = None
+    """ν₀, the degrees of freedom of the map estimator's prior. Default: the width plus 2."""
+    criterion: Criterion = "likelihood"
+    """The held-out score that selection maximises."""
+    engine: Engine = "auto"
+    """Which implementation scores the candidates. All give the same result."""
+
+    bootstrap: Annotated[Index, Field(le=100_000)] = 1000
+    """Resamples of the test sentences behind each curve's 95% interval. 0 for no intervals."""
+    stability: Annotated[Index, Field(le=1000)] = 0
+    """Select again on this many resamples, and count how often each dimension comes back."""
+    controls: list[Literal["random_labels", "untrained"]] = Field([], max_length=2)
+    """Also probe a fixed random label per word type, or an untrained model of the same shape."""
+    rankings: list[Literal["random", "probeless", "linear", "rotation"]] = Field([], max_length=4)
+    """Rival rankings of the dimensions, each scored by this probe and by a logistic regression."""
+    given_dimensions: list[Index] = Field([], max_length=4096)
+    """A ranking of your own, scored like the rivals."""
+    intervene: Index = 0
+    """Change the selected dimensions of this many test words, and measure what the model then predicts."""
+    plot_pairs: list[tuple[Index, Index]] = Field([], max_length=20)
+    """Further pairs of dimensions to plot."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, request: Any) -> Any:
+        if isinstance(request, Mapping) and isinstance(request.get("preset"), str):
+            return {**PRESETS.get(request["preset"], {}), **request}
+        return request
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.prior_dof is not None and self.estimator != "map":
+            raise DimprobeError(
+                "only the map estimator has this setting; use prior_strength", field="prior_dof"
+            )
+        if self.prior_strength is not None and self.estimator in ("map", "mle"):
+            raise DimprobeError(
+                f"the {self.estimator} estimator has no shared covariance; use pooled", field="prior_strength"
+            )
+        if len(set(self.given_dimensions)) < len(self.given_dimensions):
+            raise DimprobeError("list each dimension once", field="given_dimensions")
+        if any(first == second for first, second in self.plot_pairs):
+            raise DimprobeError("each pair needs two different dimensions", field="plot_pairs")
+        return self
+
+
+AnySettings = TypeVar("AnySettings", bound=Settings)
+
+
+def parse_settings(model: type[AnySettings], request: Any) -> AnySettings:
+    """Validate a request, or raise one message that names each field at fault and what it may be."""
+    try:
+        return model.model_validate(request)
+    except ValidationError as error:
+        faults: dict[str | None, list[str]] = {}
+        for fault in error.errors():
+            field, reason = _explain(model, fault)
+            faults.setdefault(field, []).append(reason)
+        message = " ".join(
+            f"{field or 'The request'}: {'; or '.join(dict.fromkeys(reasons))}."
+            for field, reasons in faults.items()
+        )
+        raise DimprobeError(message, field=next(iter(faults))) from None
+
+
+def _explain(model: type[Settings], fault: Mapping[str, Any]) -> tuple[str | None, str]:
+    cause = fault.get("ctx", {}).get("error")
+    field = str(fault["loc"][0]) if fault["loc"] else None
+    if isinstance(cause, DimprobeError):
+        return cause.field or field, str(cause).rstrip(".")
+    if fault["type"] == "extra_forbidden":
+        known = [info.alias or name for name, info in model.model_fields.items()]
+        close = difflib.get_close_matches(field or "", known, n=1)
+        hint = f" (did you mean {close[0]}?)" if close else ""
+        return field, f"no such option{hint}. The options are {', '.join(known)}"
+    if fault["type"] == "string_pattern_mismatch":
+        return field, "must not hold control characters"
+    return field, fault["msg"][0].lower() + fault["msg"][1:]

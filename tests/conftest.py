@@ -1,0 +1,49 @@
+"""Fixtures for every test: the outside data, and folders that keep tests away from the user's own."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.requirements import missing
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    """One vector cache for the whole run. DIMPROBE_TEST_CACHE keeps it between runs."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [*os.environ]:
+            if name.startswith(("DIMPROBE_", "MLFLOW_")) and not name.startswith("DIMPROBE_TEST_"):
+                patch.delenv(name)
+        patch.setenv("DIMPROBE_HOME", str(tmp_path_factory.mktemp("home")))
+        cache = os.environ.get("DIMPROBE_TEST_CACHE") or tmp_path_factory.mktemp("cache")
+        patch.setenv("DIMPROBE_CACHE", str(cache))
+        yield
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder with `ud/`, `conllu-cases/` and `expected/`."""
+    folder = os.environ.get("DIMPROBE_TEST_DATA")
+    if not folder or not Path(folder, "ud").is_dir():
+        missing("the treebanks: set DIMPROBE_TEST_DATA to their folder")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def lithuanian(test_data):
+    return test_data / "ud/r2.1/UD_Lithuanian"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs an NVIDIA GPU")
