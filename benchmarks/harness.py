@@ -1,0 +1,59 @@
+"""What the benchmarks share: the data, a timer and a table."""
+
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    target: str
+    measured: str
+    met: bool
+
+
+def treebank(name: str) -> Path:
+    """A UD 2.1 treebank in the test data."""
+    folder = Path(os.environ.get("DIMPROBE_TEST_DATA", ""), "ud", "r2.1", name)
+    if not folder.is_dir():
+        sys.exit(f"No treebank at {folder}. Set DIMPROBE_TEST_DATA to the folder that holds ud/r2.1.")
+    return folder.resolve()
+
+
+def best_time(work: Callable[[], object], repeats: int = 3) -> float:
+    """Seconds of the fastest run: noise only ever adds time."""
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)
+
+
+def hardware() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    memory = psutil.virtual_memory().total / 2**30
+    return f"{names[0] if names else platform.machine()}, {os.cpu_count()} cores, {memory:.0f} GiB"
+
+
+def print_table(header: list[str], rows: Iterable[Iterable[object]]) -> None:
+    """Markdown, ready for the docs."""
+    for cells in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_rows(rows: Iterable[Row]) -> None:
+    print(hardware(), end="\n\n")
+    print_table(
+        ["Work", "Target", "Measured", "Met"],
+        ([row.work, row.target, row.measured, "yes" if row.met else "no"] for row in rows),
+    )
