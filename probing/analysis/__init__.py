@@ -1,0 +1,1 @@
+"""What is asked of a result afterwards: controls, baselines, overlap, interventions and aggregates."""

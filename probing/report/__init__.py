@@ -1,0 +1,1 @@
+"""Figures, tables, stored files and the HTML reports."""

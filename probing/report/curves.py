@@ -1,0 +1,122 @@
+"""One result's scores against the number of dimensions: alone, beside controls, and beside rivals."""
+
+from pathlib import Path
+
+from matplotlib.axes import Axes
+
+from probing.report.style import (
+    GREY,
+    METRIC_NAMES,
+    colour,
+    dashes,
+    draw_curve,
+    house_style,
+    label_axes,
+    marker,
+    panels,
+    result_title,
+    save,
+    step_axes,
+)
+from probing.results import Control, Ranking, Result, Stability
+
+_LOWEST_NMI = -1.0
+_MOST_NAMED_DIMENSIONS = 60
+
+
+@house_style()
+def draw_result(result: Result, folder: Path) -> None:
+    """The curves, and a figure for each check that the request asked for."""
+    _draw_curves(result, folder)
+    if result.controls:
+        _draw_controls(result, folder)
+    if result.rankings:
+        _draw_rankings(result, folder)
+    if result.stability:
+        _draw_stability(result, result.stability, folder)
+
+
+def _draw_curves(result: Result, folder: Path) -> None:
+    figure, (information, accuracy) = panels(result_title(result), 1, 2, top=0.8)
+    for axes, raw, best in ((information, "nmi", "lbnmi"), (accuracy, "accuracy", "lba")):
+        _draw_scores(axes, result, raw, color=colour(0), label=METRIC_NAMES[raw])
+        _draw_scores(axes, result, best, color=colour(1), label=METRIC_NAMES[best], linestyle="--")
+        step_axes(axes, len(result.dimensions), METRIC_NAMES[raw])
+    accuracy.axhline(result.majority_accuracy, color=GREY, linestyle=":", label="Majority")
+    for axes in (information, accuracy):
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0, columnspacing=1)
+    if result.intervals:
+        figure.text(0.98, 0.97, "Bands: 95% intervals", ha="right", va="top", color=GREY, fontsize=8)
+    save(figure, folder, "curves")
+
+
+def _draw_controls(result: Result, folder: Path) -> None:
+    figure, (information, accuracy, selectivity) = panels(
+        result_title(result), 1, 3, size=(2.3, 2.2), top=0.85
+    )
+    for axes, metric in ((information, "nmi"), (accuracy, "accuracy")):
+        _draw_scores(axes, result, metric, color=colour(0), label="the result")
+        step_axes(axes, len(result.dimensions), METRIC_NAMES[metric])
+    for index, (name, control) in enumerate(result.controls.items(), 1):
+        style = {"color": colour(index), "linestyle": dashes(index), "label": name.replace("_", " ")}
+        _draw_scores(information, control, "nmi", **style)
+        _draw_scores(accuracy, control, "accuracy", **style)
+        draw_curve(selectivity, control.selectivity, **style)
+    selectivity.axhline(0, color=GREY, linewidth=0.6)
+    step_axes(selectivity, len(result.dimensions), "Selectivity")
+    _cut_deep_negatives(information)
+    information.legend(loc="lower left", bbox_to_anchor=(0, 1.03), ncols=3, borderaxespad=0)
+    save(figure, folder, "controls")
+
+
+def _draw_rankings(result: Result, folder: Path) -> None:
+    figure, (information, accuracy) = panels(result_title(result), 1, 2, size=(2.9, 2.7), right=1.6)
+    for axes, metric in ((information, "nmi"), (accuracy, "accuracy")):
+        for index, (name, ranking) in enumerate(result.rankings.items()):
+            _draw_scores(axes, ranking, metric, color=colour(index))
+            axes.plot(
+                ranking.linear_steps,
+                getattr(ranking, f"linear_{metric}"),
+                color=colour(index),
+                linestyle=":",
+                marker=marker(index),
+                markersize=4,
+            )
+            axes.plot([], [], color=colour(index), marker=marker(index), markersize=4, label=name)
+        step_axes(axes, max(len(each.dimensions) for each in result.rankings.values()), METRIC_NAMES[metric])
+    accuracy.plot([], [], color=GREY, label=f"{result.estimator} probe")
+    accuracy.plot([], [], color=GREY, linestyle=":", label="logistic regression")
+    accuracy.legend(loc="upper left", bbox_to_anchor=(1.02, 1), borderaxespad=0)
+    _cut_deep_negatives(information)
+    save(figure, folder, "rankings")
+
+
+def _draw_stability(result: Result, stability: Stability, folder: Path) -> None:
+    figure, (axes,) = panels(result_title(result), size=(7.1, 1.8), bottom=0.65)
+    steps = range(1, len(result.dimensions) + 1)
+    axes.bar(steps, stability.frequency, color=colour(0))
+    named = len(steps) <= _MOST_NAMED_DIMENSIONS
+    if named:
+        axes.set_xticks(steps, list(map(str, result.dimensions)), rotation=90, fontsize=7)
+    axes.set(ylim=(0, 1), xlim=(0, len(steps) + 1))
+    axes.grid(axis="y")
+    across = "Dimension, in the order selected" if named else "Step of selection"
+    label_axes(axes, across, f"Share of {stability.resamples} resamples")
+    axes.xaxis.set_label_coords(0.5, -0.24)
+    save(figure, folder, "stability")
+
+
+def _draw_scores(axes: Axes, scored: Result | Control | Ranking, metric: str, **style: str) -> None:
+    draw_curve(axes, getattr(scored.curves, metric), **style)
+    if scored.intervals:
+        low, high = getattr(scored.intervals.low, metric), getattr(scored.intervals.high, metric)
+        steps = list(range(1, len(low) + 1)) if len(low) > 1 else [0.9, 1.1]
+        axes.fill_between(steps, low, high, color=style["color"], alpha=0.14, linewidth=0)
+
+
+def _cut_deep_negatives(axes: Axes) -> None:
+    """One overconfident curve at -20 would flatten the rest. The result's own plot shows it whole."""
+    bottom, top = axes.get_ylim()
+    if bottom < _LOWEST_NMI < top:
+        axes.set_ylim(_LOWEST_NMI, min(top, 1.0))
+        axes.set_ylabel(f"NMI (cut at {_LOWEST_NMI:g})")

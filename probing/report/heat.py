@@ -1,0 +1,82 @@
+"""Heat maps: scores by layer and attribute, and the dimensions that treebanks share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
+
+from probing.analysis.aggregates import group_by, mean_at, most_steps
+from probing.analysis.overlap import SIGNIFICANCE, Overlap
+from probing.report.style import GREY, HEAT, house_style, panels, save, shorten, text_width
+from probing.results import Result
+
+
+@house_style()
+def draw_layers(results: Sequence[Result], title: str, folder: Path, name: str, *, pdf: bool = False) -> None:
+    """Final LBNMI by layer and attribute, averaged over the results that share a cell."""
+    steps = most_steps(results)
+    attributes = sorted({result.attribute for result in results})
+    layers = sorted({result.layer for result in results})
+    scores = np.full((len(attributes), len(layers)), np.nan)
+    for (attribute, layer), cell in group_by(results, lambda each: (each.attribute, each.layer)).items():
+        scores[attributes.index(attribute), layers.index(layer)] = mean_at(cell, "lbnmi", steps)
+
+    size = (max(1.5, 0.42 * len(layers)), max(1.3, 0.3 * len(attributes)))
+    figure, axes = _grid(title, attributes, size, bottom=0.55)
+    axes.set_xticks(range(len(layers)), list(map(str, layers)))
+    axes.set_xlabel("Layer")
+    _fill(axes, scores, top=1, scale=f"LBNMI at {steps} dimensions")
+    for (row, column), score in np.ndenumerate(scores):
+        if not np.isnan(score):
+            _write(axes, row, column, f"{score:.2f}", shade=score)
+    save(figure, folder, name, pdf=pdf)
+
+
+@house_style()
+def draw_overlap(overlaps: Sequence[Overlap], title: str, folder: Path, name: str) -> None:
+    """The lower triangle of one family of pairs."""
+    names = list(dict.fromkeys(name for pair in overlaps for name in (pair.first, pair.second)))
+    rows, columns = names[1:], [shorten(name, 24) for name in names[:-1]]
+    shared = np.full((len(rows), len(columns)), np.nan)
+    cells = [(names.index(pair.second) - 1, names.index(pair.first)) for pair in overlaps]
+    shared[tuple(zip(*cells, strict=True))] = [pair.shared for pair in overlaps]
+    top = max(1.0, float(np.nanmax(shared)))
+
+    side = max(1.5, len(rows) * (0.4 if len(rows) < 12 else 0.25))
+    figure, axes = _grid(title, rows, (side, side), bottom=text_width(columns) + 0.45)
+    axes.set_xticks(range(len(columns)), columns, rotation=90)
+    _fill(axes, shared, top=top, scale="Shared dimensions")
+    for (row, column), pair in zip(cells, overlaps, strict=True):
+        text = f"{pair.shared}{'*' if pair.significant else ''}"
+        _write(axes, row, column, text, shade=pair.shared / top, bold=pair.significant)
+    chance = np.mean([pair.expected for pair in overlaps])
+    note = f"Chance gives {chance:.1f}. * Holm-adjusted p < {SIGNIFICANCE}."
+    figure.text(0.02, 0.1 / figure.get_figheight(), note, color=GREY, fontsize=8)
+    save(figure, folder, name, pdf=True)
+
+
+def _grid(title: str, rows: list[str], size: tuple[float, float], *, bottom: float) -> tuple[Figure, Axes]:
+    labels = [shorten(row, 24) for row in rows]
+    figure, (axes,) = panels(title, size=size, left=text_width(labels) + 0.3, right=1.0, bottom=bottom)
+    axes.set_yticks(range(len(labels)), labels)
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    return figure, axes
+
+
+def _fill(axes: Axes, cells: NDArray[np.float64], *, top: float, scale: str) -> None:
+    down, across = (np.arange(count + 1) - 0.5 for count in cells.shape)
+    mesh = axes.pcolormesh(across, down, cells, cmap=HEAT, vmin=0, vmax=top)
+    axes.invert_yaxis()
+    inch = axes.figure.dpi / axes.bbox.width
+    bar = axes.inset_axes((1 + 0.15 * inch, 0, 0.12 * inch, 1))
+    axes.figure.colorbar(mesh, cax=bar, label=scale, ticks=MaxNLocator(5, integer=True))
+
+
+def _write(axes: Axes, row: int, column: int, text: str, *, shade: float, bold: bool = False) -> None:
+    colour, weight = "black" if shade > 0.5 else "white", "bold" if bold else "normal"
+    axes.text(column, row, text, ha="center", va="center", fontsize=7, color=colour, weight=weight)

@@ -1,0 +1,126 @@
+"""Test words on two dimensions, under the probe's contours."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
+from scipy import special
+
+from probing.report.hover import HoverMap, HoverWord
+from probing.report.style import (
+    GREY,
+    colour,
+    house_style,
+    label_axes,
+    marker,
+    panels,
+    result_title,
+    save,
+    shorten,
+    text_width,
+)
+from probing.results import Result
+
+if TYPE_CHECKING:
+    from probing.probe.classifier import Probe
+    from probing.probed import Probed
+
+MASSES = (0.5, 0.9)
+"""The share of each value's fitted distribution that its contours enclose."""
+_POINTS = 800
+_POINTS_PER_RARE_VALUE = 20
+_VALUES_PER_LEGEND_COLUMN = 20
+
+
+@house_style()
+def draw_scatter(probed: "Probed", result: Result, dimensions: list[int], folder: Path, name: str) -> None:
+    """With a single dimension, each value gets a row, and its contours become intervals."""
+    shown = _sample(probed.splits.test.labels)
+    test = probed.splits.test.take(shown)
+    points = test.columns(dimensions)
+    if len(dimensions) == 1:
+        jitter = np.random.default_rng(0).uniform(-0.3, 0.3, len(test))
+        points = np.column_stack([points, test.labels + jitter])
+
+    names = [shorten(value, 24) for value in result.values]
+    columns = math.ceil(len(names) / _VALUES_PER_LEGEND_COLUMN)
+    figure, (axes,) = panels(
+        result_title(result), size=(4.2, 3.8), right=columns * (text_width(names) + 0.6) + 0.1, bottom=0.75
+    )
+    dots = [
+        axes.plot(*points[test.labels == v].T, marker(v), color=colour(v), ms=3.2, mew=0, alpha=0.6)[0]
+        for v in range(len(names))
+    ]
+    axes.legend(dots, names, loc="upper left", bbox_to_anchor=(1, 1), ncols=columns, markerscale=1.8)
+    _draw_contours(axes, probed.selection.model.marginal(dimensions))
+    _label(axes, dimensions)
+    total = len(probed.splits.test)
+    count = f"All {total:,}" if len(test) == total else f"A sample of {len(test):,} of the {total:,}"
+    masses = " and ".join(f"{mass:.0%}" for mass in MASSES)
+    note = f"{count} test words. Lines hold {masses} of each value's fit."
+    figure.text(0.02, 0.02, note, color=GREY, fontsize=7.5)
+    save(figure, folder, name)
+
+    width, height = int(figure.bbox.width), int(figure.bbox.height)
+    forms = (probed.corpus.forms[word] for word in probed.task.test.words[shown])
+    words = [
+        HoverWord(x=round(x, 1), y=round(height - y, 1), form=form, value=result.values[label])
+        for (x, y), form, label in zip(
+            axes.transData.transform(points).tolist(), forms, test.labels, strict=True
+        )
+    ]
+    hover = HoverMap(width=width, height=height, dimensions=dimensions, words=words)
+    (folder / f"{name}.json").write_text(hover.model_dump_json(), encoding="utf-8")
+
+
+def contour(
+    mean: NDArray[np.float64], covariance: NDArray[np.float64], dof: float | None, mass: float
+) -> NDArray[np.float64]:
+    """The ellipse, or the interval's two ends, that holds `mass` of a Gaussian or a Student-t.
+
+    The squared Mahalanobis distance in `t` dimensions is χ²(t) for the one, and t · F(t, dof) for the other.
+    """
+    t = len(mean)
+    squared_radius = special.chdtri(t, 1 - mass) if dof is None else t * special.fdtri(t, dof, mass)
+    angles = np.linspace(0, 2 * np.pi, 73)
+    sphere = np.column_stack([np.cos(angles), np.sin(angles)]) if t == 2 else np.array([[-1.0], [1.0]])
+    variances, directions = np.linalg.eigh(covariance)
+    return mean + (sphere * np.sqrt(squared_radius * variances.clip(0))) @ directions.T
+
+
+def _sample(labels: NDArray[np.int64]) -> NDArray[np.int64]:
+    """In proportion to the values' frequencies, but without losing the rare ones."""
+    generator = np.random.default_rng(0)
+    chosen = []
+    for label in np.unique(labels):
+        members = generator.permutation(np.flatnonzero(labels == label))
+        chosen.append(members[: max(_POINTS_PER_RARE_VALUE, _POINTS * len(members) // len(labels))])
+    return np.sort(np.concatenate(chosen))
+
+
+def _draw_contours(axes: Axes, probe: "Probe") -> None:
+    values = range(len(probe.means))
+    dofs = [None] * len(values) if probe.dof is None else np.broadcast_to(probe.dof, len(values)).tolist()
+    for mass, thickness in zip(MASSES, (1.8, 0.8), strict=True):
+        lines = [contour(probe.means[v], probe.covariances[v], dofs[v], mass) for v in values]
+        if probe.means.shape[1] == 1:
+            lines = [np.column_stack([ends, [v + 0.4] * 2]) for v, ends in enumerate(lines)]
+        colours = [colour(v) for v in values]
+        axes.add_collection(LineCollection(lines, colors=colours, linewidths=thickness, zorder=3))
+    axes.autoscale_view()
+
+
+def _label(axes: Axes, dimensions: list[int]) -> None:
+    names = [f"Dimension {dimension}" for dimension in dimensions]
+    label_axes(axes, names[0], "".join(names[1:]))
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    if len(dimensions) == 2:
+        axes.yaxis.set_major_locator(MaxNLocator(5))
+    else:
+        axes.set_yticks([])
+        axes.invert_yaxis()

@@ -1,0 +1,142 @@
+"""What all figures share: colours, sizes and saving.
+
+Layouts are fixed in inches. matplotlib's layout engines draw a figure once more just to measure it,
+which would take most of the time of a cached job.
+"""
+
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from probing.results import Result
+
+# Okabe and Ito's palette for colour-blind readers, less its yellow, which is too faint for a line.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+GREY = "#666666"
+HEAT = "cividis"
+DPI = 130
+METRIC_NAMES = {"nmi": "NMI", "lbnmi": "LBNMI", "accuracy": "Accuracy", "lba": "LBA"}
+
+_MARKERS = ("o", "^", "s", "D", "v", "P")
+_DASHES = ("-", "--", "-.", ":")
+_STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.titley": 1.0,  # Or matplotlib measures every label to place the title.
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e6e6e6",
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "lines.linewidth": 1.4,
+    "text.parse_math": False,  # A value such as $x$ is text.
+    "text.usetex": False,
+    "savefig.bbox": None,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "dimprobe",
+    "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
+}
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    """Decorates every function that draws and saves a figure."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        # The SVG and the report keep such text for the viewer's own fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing from font|Matplotlib currently does not support")
+        yield
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def marker(index: int) -> str:
+    """With `colour`, distinct for 42 values, since 6 and 7 share no factor."""
+    return _MARKERS[index % len(_MARKERS)]
+
+
+def dashes(index: int) -> str:
+    return _DASHES[index % len(_DASHES)]
+
+
+def panels(
+    title: str,
+    rows: int = 1,
+    columns: int = 1,
+    *,
+    size: tuple[float, float] = (3.2, 2.4),
+    left: float = 0.7,
+    right: float = 0.2,
+    top: float = 0.6,
+    bottom: float = 0.5,
+    gap: tuple[float, float] = (0.7, 0.7),
+) -> tuple[Figure, list[Axes]]:
+    """A titled grid of axes, row by row. `size` is one panel's; all lengths are in inches."""
+    width = max(left + columns * size[0] + (columns - 1) * gap[0] + right, text_width([title]) + 0.3)
+    height = top + rows * size[1] + (rows - 1) * gap[1] + bottom
+    figure = Figure(figsize=(width, height), dpi=DPI)
+    figure.text(0.12 / width, 1 - 0.1 / height, title, va="top")
+    axes = []
+    for row, column in itertools.product(range(rows), range(columns)):
+        x, y = left + column * (size[0] + gap[0]), bottom + (rows - 1 - row) * (size[1] + gap[1])
+        axes.append(figure.add_axes((x / width, y / height, size[0] / width, size[1] / height)))
+    return figure, axes
+
+
+def label_axes(axes: Axes, x: str, y: str, *, left: float = 0.5) -> None:
+    """Labels at fixed places: finding them from the tick labels is slow."""
+    width, height = axes.bbox.width / DPI, axes.bbox.height / DPI
+    axes.set(xlabel=x, ylabel=y)
+    axes.xaxis.set_label_coords(0.5, -0.27 / height)
+    axes.yaxis.set_label_coords(-left / width, 0.5)
+
+
+def step_axes(axes: Axes, steps: int, score: str) -> None:
+    """Scores against the number of dimensions."""
+    axes.set_xlim(0, steps + max(1, steps // 50))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.grid(axis="y")
+    label_axes(axes, "Dimensions", score)
+
+
+def draw_curve(axes: Axes, curve: Sequence[float], **style: Any) -> Any:
+    """A line from step 1, with dots where there are too few steps to make one."""
+    dots = "o" if len(curve) <= 5 else ""
+    return axes.plot(range(1, len(curve) + 1), curve, marker=dots, markersize=3, **style)[0]
+
+
+def text_width(labels: Sequence[str]) -> float:
+    """Inches enough for the longest line, without the cost of measuring."""
+    return 0.072 * max((len(line) for label in labels for line in label.splitlines()), default=0)
+
+
+def shorten(name: str, limit: int = 40) -> str:
+    """Keep the end, where a path or a model's name says most."""
+    return name if len(name) <= limit else "…" + name[1 - limit :]
+
+
+def result_title(result: Result) -> str:
+    labels = " (model-labelled)" if result.model_labelled else ""
+    return (
+        f"{shorten(result.attribute)} in {shorten(result.treebank)}{labels}\n"
+        f"{shorten(result.model)}, layer {result.layer}, {result.estimator}"
+    )
+
+
+def save(figure: Figure, folder: Path, name: str, *, pdf: bool = False) -> None:
+    """PNG and SVG. A PDF takes as long as both, to embed its font, so only a study's figures get one."""
+    figure.savefig(folder / f"{name}.png", dpi=DPI, pil_kwargs={"compress_level": 3})
+    figure.savefig(folder / f"{name}.svg", metadata={"Date": None})
+    if pdf:
+        figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})

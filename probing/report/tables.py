@@ -1,0 +1,88 @@
+"""Results as tidy rows, CSV and DataFrames. Light: no torch and no matplotlib."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+from probing.analysis.aggregates import PERCENTAGES
+from probing.probe.scores import Curves
+from probing.results import Result
+
+if TYPE_CHECKING:
+    import pandas
+
+Row = dict[str, Any]
+
+_IDENTITY = ("treebank", "language", "model", "layer", "attribute", "estimator", "model_labelled", "run_id")
+_METRICS = tuple(field.name for field in fields(Curves))
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def tidy_rows(results: Iterable[Result]) -> list[Row]:
+    """One row per result and step. `step` counts the dimensions so far; `dimension` is the one just added."""
+    return [
+        {
+            **_identity(result),
+            "step": index + 1,
+            "dimension": dimension,
+            **_scores(result, index),
+        }
+        for result in results
+        for index, dimension in enumerate(result.dimensions)
+    ]
+
+
+def summary_rows(results: Iterable[Result]) -> list[Row]:
+    """One row per result, with the scores of its last step."""
+    return [
+        {
+            **_identity(result),
+            "values": " ".join(result.values),
+            "steps": len(result.dimensions),
+            **_scores(result, -1),
+            "full_accuracy": result.full_accuracy,
+            **{f"dimensions_to_{share}": result.dimensions_to_reach.get(str(share)) for share in PERCENTAGES},
+            "dimensions": " ".join(map(str, result.dimensions)),
+        }
+        for result in results
+    ]
+
+
+def to_csv(rows: Sequence[Row]) -> str:
+    if not rows:
+        return ""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(rows[0])
+    writer.writerows(
+        [as_text(cell) if isinstance(cell, str) else cell for cell in row.values()] for row in rows
+    )
+    return text.getvalue()
+
+
+def to_dataframe(results: Iterable[Result]) -> "pandas.DataFrame":
+    """The rows of `tidy_rows`."""
+    import pandas  # Half a second that the command line rarely needs.
+
+    return pandas.DataFrame(tidy_rows(results))
+
+
+def as_text(cell: str) -> str:
+    """Put an apostrophe before anything that a spreadsheet would run as a formula."""
+    risky = cell.startswith(("\t", "\r")) or cell.lstrip().startswith(_FORMULA_STARTS)
+    return f"'{cell}" if risky else cell
+
+
+def _identity(result: Result) -> Row:
+    return {name: getattr(result, name) for name in _IDENTITY}
+
+
+def _scores(result: Result, index: int) -> Row:
+    row: Row = {metric: getattr(result.curves, metric)[index] for metric in _METRICS}
+    for metric in _METRICS:
+        for end in ("low", "high"):
+            bound = result.intervals and getattr(result.intervals, end)
+            row[f"{metric}_{end}"] = getattr(bound, metric)[index] if bound else None
+    return {**row, "entropy": result.entropy, "majority_accuracy": result.majority_accuracy}
