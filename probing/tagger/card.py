@@ -1,0 +1,49 @@
+"""Reading `tagger.json`. Light: no torch, so the API can check a request against it."""
+
+import json
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from probing.errors import DimprobeError
+from probing.tagger.records import CARD_FILE, CHECKPOINT_FILE, TaggerCard
+
+
+def read_card(folder: Path, *, field: str = "tagger") -> TaggerCard:
+    """`field` is the request field that named the folder."""
+    path = folder / CARD_FILE
+    try:
+        document = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        remedy = (
+            "Its training stopped early: run the same command again to finish it."
+            if (folder / CHECKPOINT_FILE).exists()
+            else "Name the folder that `dimprobe tagger train --out` wrote."
+        )
+        raise DimprobeError(
+            f"No trained tagger at {folder}: it has no {CARD_FILE}. {remedy}", field=field
+        ) from None
+    except OSError as error:
+        raise damaged(path, f"it cannot be read ({error.strerror})", field) from None
+    except (ValueError, RecursionError):
+        raise damaged(path, "it is not JSON", field) from None
+
+    version = document.get("format_version") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > TaggerCard.model_fields["format_version"].default:
+        raise DimprobeError(
+            f"{path} has format version {version}, which a newer dimprobe wrote. Upgrade dimprobe to use it.",
+            field=field,
+        )
+    try:
+        return TaggerCard.model_validate(document)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, fault["loc"])) or "the top level"
+        raise damaged(path, f"{place}: {fault['msg']}", field) from None
+
+
+def damaged(path: Path, reason: str, field: str) -> DimprobeError:
+    return DimprobeError(
+        f"The tagger's file {path} is damaged: {reason}. Copy the tagger's folder again, or train it again.",
+        field=field,
+    )

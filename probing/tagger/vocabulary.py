@@ -1,0 +1,89 @@
+"""Labelled sentences, and the characters, categories and values that a tagger learns from them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, StringConstraints, model_validator
+
+from probing.errors import DimprobeError
+from probing.results import Record
+
+UPOS = "UPOS"
+Bundle = Mapping[str, str]
+"""A word's labels, category → value. A category that is absent has no entry."""
+# Labels are written into CoNLL-U columns as they are.
+Label = Annotated[str, StringConstraints(pattern=r"^[^\t\r\n]+$")]
+
+
+@dataclass(frozen=True)
+class Sentence:
+    forms: Sequence[str]
+    bundles: Sequence[Bundle] = ()
+    vectors: NDArray[np.float32] | None = None  # (words, width) from a frozen encoder; NaN where it has none
+
+
+class Vocabulary(Record):
+    """What the rows and columns of a tagger's weights stand for."""
+
+    languages: list[str] = Field(min_length=1)
+    """The target comes last."""
+    characters: str
+    """Character i has entry i + 1. Entry 0 is for every other character."""
+    categories: dict[Label, list[Label]] = Field(min_length=1)
+    """Value i has number i + 1. Number 0 is "absent"."""
+    bundles: list[dict[str, str]] = Field(min_length=1)
+    """The combinations seen in training."""
+
+    @classmethod
+    def of(cls, training: Mapping[str, Sequence[Sentence]]) -> Self:
+        """Pooled over the languages of `training`."""
+        sentences = [sentence for group in training.values() for sentence in group]
+        counts = Counter("".join(form for sentence in sentences for form in sentence.forms))
+        bundles = {tuple(sorted(bundle.items())) for sentence in sentences for bundle in sentence.bundles}
+        values = defaultdict(set)
+        for bundle in bundles:
+            for category, value in bundle:
+                values[category].add(value)
+        order = sorted(values, key=lambda category: (category != UPOS, category))
+        return cls(
+            languages=list(training),
+            # A character seen once stays out, so that the entry for unseen characters is trained too.
+            characters="".join(sorted(character for character, count in counts.items() if count > 1)),
+            categories={category: sorted(values[category]) for category in order},
+            bundles=[dict(bundle) for bundle in sorted(bundles)],
+        )
+
+    @model_validator(mode="after")
+    def _check_bundles(self) -> Self:
+        for bundle in self.bundles:
+            for category, value in bundle.items():
+                if value not in self.categories.get(category, ()):
+                    raise ValueError(f"a bundle has {category}={value}, which is not among the values")
+        return self
+
+    @property
+    def sizes(self) -> list[int]:
+        return [len(values) + 1 for values in self.categories.values()]
+
+    def value_numbers(self, bundle: Bundle) -> list[int]:
+        """One number for each category."""
+        return [
+            values.index(bundle[category]) + 1 if category in bundle else 0
+            for category, values in self.categories.items()
+        ]
+
+    def choose_language(self, language: str | None) -> str:
+        """The language asked for, or the target."""
+        if language is None:
+            return self.languages[-1]
+        if language not in self.languages:
+            raise DimprobeError(
+                f"The tagger does not know the language {language!r}, only: {', '.join(self.languages)}. "
+                "Set the language to one of these, or train a tagger with this one as its target.",
+                field="language",
+            )
+        return language
