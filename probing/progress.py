@@ -8,3 +8,8 @@ Progress = Callable[[str, int, int], None]
 
 def no_progress(stage: str, done: int, total: int) -> None:
     """Report to nobody."""
+
+
+def within(progress: Progress, stage: str, part: int, parts: int, *, units: int) -> Progress:
+    """Report one part's progress as a share of a longer stage, in which each part has `units` units."""
+    return lambda _, done, total: progress(stage, part * units + done * units // max(total, 1), parts * units)

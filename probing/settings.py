@@ -2,12 +2,13 @@
 
 import difflib
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
 from probing.errors import DimprobeError
-from probing.probe.options import DEFAULT_ESTIMATOR, DEFAULT_K, Criterion, Engine, Estimator
+from probing.probe.options import DEFAULT_ESTIMATOR, DEFAULT_K, Criterion, Engine, Estimator, ProbeOptions
 
 MBERT = "google-bert/bert-base-multilingual-cased"
 PRESETS = {"paper": {"schema": "unimorph", "estimator": "map", "long_sentences": "drop"}}
@@ -52,6 +53,8 @@ class CorpusSettings(Settings):
     """UD's own features, or the paper's UniMorph labels."""
     attributes: list[Name] = Field([], max_length=200)
     """Attributes to probe, in any letter case. Default: every eligible feature."""
+    missing_attributes: Literal["fail", "skip"] = "fail"
+    """What to do about a named attribute that the treebank lacks, or that is not eligible."""
     pos: list[Name] = Field([], max_length=50)
     """Keep only words with these parts of speech."""
     min_types: Count = 100
@@ -123,6 +126,9 @@ class ProbeSettings(EmbeddingSettings, CorpusSettings):
     plot_pairs: list[tuple[Index, Index]] = Field([], max_length=20)
     """Further pairs of dimensions to plot."""
 
+    def probe_options(self) -> ProbeOptions:
+        return ProbeOptions(**{option.name: getattr(self, option.name) for option in fields(ProbeOptions)})
+
     @model_validator(mode="before")
     @classmethod
     def _apply_preset(cls, request: Any) -> Any:
@@ -132,14 +138,7 @@ class ProbeSettings(EmbeddingSettings, CorpusSettings):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        if self.prior_dof is not None and self.estimator != "map":
-            raise DimprobeError(
-                "only the map estimator has this setting; use prior_strength", field="prior_dof"
-            )
-        if self.prior_strength is not None and self.estimator in ("map", "mle"):
-            raise DimprobeError(
-                f"the {self.estimator} estimator has no shared covariance; use pooled", field="prior_strength"
-            )
+        self.probe_options()
         if len(set(self.given_dimensions)) < len(self.given_dimensions):
             raise DimprobeError("list each dimension once", field="given_dimensions")
         if any(first == second for first, second in self.plot_pairs):

@@ -1,6 +1,7 @@
 """Labelled vectors, by reference, so that a memory-mapped treebank is never copied whole."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,8 @@ class Examples:
     vectors: NDArray[np.floating]  # (any number of rows, width)
     rows: NDArray[np.int64]  # (examples,)
     labels: NDArray[np.int64]  # (examples,) indices into the values
+    name: str = "given"
+    """What messages call these examples."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -26,14 +29,14 @@ class Examples:
         return self.vectors[np.ix_(self.rows, dimensions)].astype(np.float64)
 
     def take(self, chosen: NDArray[np.int64] | NDArray[np.bool_] | slice) -> "Examples":
-        return Examples(self.vectors, self.rows[chosen], self.labels[chosen])
+        return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
 
 
 @dataclass(frozen=True)
 class Splits:
     """Everything that a probe sees."""
 
-    values: list[str]
+    values: list[Any]
     train: Examples
     dev: Examples
     test: Examples

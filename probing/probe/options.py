@@ -1,6 +1,11 @@
-"""The names of the probe's choices. Light, so that a request can be validated without torch."""
+"""The probe's choices. Light, so that a request can be validated without torch."""
 
-from typing import Literal
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Literal, get_args
+
+from probing.errors import DimprobeError
 
 Estimator = Literal["crossfit", "pooled", "map", "mle", "student"]
 Criterion = Literal["likelihood", "mi", "accuracy"]
@@ -8,3 +13,37 @@ Engine = Literal["auto", "numba", "torch", "triton"]
 
 DEFAULT_ESTIMATOR: Estimator = "pooled"
 DEFAULT_K = 50
+_PRIOR_USERS = {"prior_strength": ("crossfit", "pooled", "student"), "prior_dof": ("map",)}
+
+
+@dataclass(frozen=True)
+class ProbeOptions:
+    k: int = DEFAULT_K
+    estimator: Estimator = DEFAULT_ESTIMATOR
+    diagonal: bool = False
+    prior_strength: float | None = None
+    prior_dof: float | None = None
+    criterion: Criterion = "likelihood"
+    engine: Engine = "auto"
+    device: str = "auto"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.k, bool) or not isinstance(self.k, Integral) or self.k < 1:
+            raise DimprobeError(f"k must be a whole number of at least 1, not {self.k!r}.", field="k")
+        for field, choices in (("estimator", Estimator), ("criterion", Criterion), ("engine", Engine)):
+            if getattr(self, field) not in get_args(choices):
+                listed = ", ".join(get_args(choices))
+                raise DimprobeError(
+                    f"Unknown {field} {getattr(self, field)!r}. Choose from: {listed}.", field=field
+                )
+        for field, users in _PRIOR_USERS.items():
+            value = getattr(self, field)
+            if value is None:
+                continue
+            if self.estimator not in users:
+                raise DimprobeError(
+                    f"The {self.estimator} estimator has no {field}. It is a setting of: {', '.join(users)}.",
+                    field=field,
+                )
+            if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+                raise DimprobeError(f"{field} must be a positive number, not {value!r}.", field=field)

@@ -1,0 +1,113 @@
+"""The fitted probe on a few dimensions, which is a classifier for every prefix of them too."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from probing.probe.estimators import Gaussians, log_density
+from probing.probe.reading import Tokens
+
+
+@dataclass(frozen=True)
+class Probe:
+    dimensions: list[int]
+    log_priors: NDArray[np.float64]  # (values,)
+    means: NDArray[np.float64]  # (values, dimensions)
+    factors: NDArray[np.float64]  # (values, dimensions, dimensions) lower Cholesky factors
+    temperatures: NDArray[np.float64]  # (dimensions,) what divides the logits on each prefix
+    dof: float | None = None
+    """A Student-t's degrees of freedom, or None for a Gaussian."""
+
+    @property
+    def covariances(self) -> NDArray[np.float64]:
+        return self.factors @ self.factors.transpose(0, 2, 1)
+
+    @property
+    def temperature(self) -> float:
+        return float(self.temperatures[-1])
+
+    def arrays(self) -> dict[str, NDArray[np.float64]]:
+        arrays = {
+            "log_priors": self.log_priors,
+            "means": self.means,
+            "covariances": self.covariances,
+            "temperatures": self.temperatures,
+        }
+        return arrays if self.dof is None else {**arrays, "dof": np.array([self.dof])}
+
+    def log_probabilities(self, points: ArrayLike) -> NDArray[np.float64]:
+        """`log p(value | point)`, (points, values), for points given on the probe's dimensions."""
+        return self.prefix_log_probabilities(torch.tensor(points, dtype=torch.float64))[:, -1].T.numpy()
+
+    def prefix_log_probabilities(self, points: Tensor) -> Tensor:
+        """(values, prefixes, points). A prefix's factor is a corner of the whole, so one solve serves all."""
+        log_priors, means, factors, temperatures = (
+            torch.from_numpy(array).to(points.device)
+            for array in (self.log_priors, self.means, self.factors, self.temperatures)
+        )
+        whitened = torch.linalg.solve_triangular(factors, points.T - means[..., None], upper=False)
+        log_determinants = 2 * factors.diagonal(dim1=1, dim2=2).log().cumsum(1)[..., None]
+        sizes = torch.arange(1, len(self.dimensions) + 1, device=points.device)[:, None]
+        logits = log_density(whitened.square_().cumsum(1), log_determinants, sizes, self.dof)
+        return ((logits + log_priors[:, None, None]) / temperatures[:, None]).log_softmax(0)
+
+    def score(self, tokens: Tokens) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+        """The true value's log-probability, and the predicted value: (prefixes, examples) each."""
+        dimensions = torch.tensor(self.dimensions)
+        scores, predictions = [], []
+        for span in tokens.spans(self.means.size):
+            prefixes = self.prefix_log_probabilities(tokens.columns(dimensions, span))
+            scores.append(prefixes.gather(0, tokens.labels[span].expand(1, len(dimensions), -1))[0])
+            predictions.append(prefixes.max(0).indices)
+        examples = torch.from_numpy(tokens.token_of_example).to(tokens.device)
+        return torch.cat(scores, 1)[:, examples].cpu().numpy(), torch.cat(predictions, 1)[
+            :, examples
+        ].cpu().numpy()
+
+
+def marginal(gaussians: Gaussians, dimensions: list[int]) -> Probe:
+    """A marginal is a part of each mean and covariance, so nothing is fitted again."""
+    chosen = torch.tensor(dimensions, device=gaussians.means.device)
+    rest = gaussians.covariance_rows(chosen)[..., chosen].cpu().numpy()
+    floors = gaussians.floor[chosen].cpu().numpy()
+    # Cholesky by hand, to hold each conditional variance to its floor as selection does.
+    factors = np.zeros_like(rest)
+    for step, floor in enumerate(floors):
+        column = rest[:, step:, step] - np.einsum(
+            "vij,vj->vi", factors[:, step:, :step], factors[:, step, :step]
+        )
+        column[:, 0] = column[:, 0].clip(min=floor)
+        factors[:, step:, step] = column / np.sqrt(column[:, :1])
+    return Probe(
+        dimensions=dimensions,
+        log_priors=gaussians.log_priors.cpu().numpy(),
+        means=gaussians.means[:, chosen].cpu().numpy(),
+        factors=factors,
+        temperatures=np.ones(len(dimensions)),
+        dof=gaussians.dof,
+    )
+
+
+def full_accuracy(gaussians: Gaussians, tokens: Tokens) -> float | None:
+    """Accuracy on every dimension that varies, or None if a covariance is singular there."""
+    scatters, varying = gaussians.moments.scatters, gaussians.total_variance > 0
+    values, width = gaussians.means.shape
+    pooled, size = scatters.sum(0), int(varying.sum())
+    logits = scatters.new_empty((values, len(tokens)))
+    # One value at a time: at a width of thousands, all the factors together would take gigabytes.
+    for value, variances in enumerate(gaussians.variances().maximum(gaussians.floor)):
+        factor = (gaussians.own[value] * scatters[value]).addcmul_(gaussians.shared[value], pooled)
+        factor.diagonal().copy_(variances)
+        factor, failed = torch.linalg.cholesky_ex(factor)
+        if failed or (factor.diagonal() ** 2 < gaussians.floor / 2).any():
+            return None
+        log_determinant = 2 * factor.diagonal()[varying].log().sum()
+        for span in tokens.spans(min(width, 768)):
+            centred = tokens.block(span).sub_(gaussians.means[value]).mul_(varying)
+            distances = torch.linalg.solve_triangular(factor, centred.T, upper=False).square_().sum(0)
+            logits[value, span] = log_density(distances, log_determinant, size, gaussians.dof)
+    correct = (logits + gaussians.log_priors[:, None]).max(0).indices == tokens.labels
+    return float(tokens.weights[correct].sum() / tokens.weights.sum())

@@ -1,0 +1,91 @@
+"""Greedy selection: add the dimension with the best held-out score, again and again."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from probing.errors import DimprobeError
+from probing.probe.conditional import Conditional
+from probing.probe.options import Engine
+from probing.probe.screen import Kernel, Screen
+
+# How far float32 rounding may lift an estimate: in bits per token, and as a share of the loss.
+_ABSOLUTE_ROUNDING, _RELATIVE_ROUNDING = 3e-7, 1e-4
+# Duplicate dimensions can differ in their last bits, and should still tie.
+_TIE = 1e-12
+# The scatters and the kept residuals together stay within this on a CPU.
+_CPU_BYTES = 1_300_000_000
+
+
+def choose(
+    folds: Sequence[Conditional], candidates: Tensor, steps: int, engine: Engine, count_mistakes: bool
+) -> Iterator[int]:
+    """Yield dimensions from the mask `candidates`, best first. A loss is the total over the folds.
+
+    Each dimension is added to the folds when the next one is asked for.
+    """
+    remaining = candidates.clone()
+    screens = _screens(folds, engine)
+    tokens = sum(fold.tokens.weights.sum().item() for fold in folds)
+    for _ in range(steps):
+        if screens:
+            estimates = torch.stack([screen.losses(count_mistakes) for screen in screens]).sum(0)
+            # An estimate that overflowed says nothing, so its candidate is scored exactly.
+            bounds = estimates.nan_to_num(0, 0, 0) * (1 - _RELATIVE_ROUNDING) - _ABSOLUTE_ROUNDING * tokens
+        else:
+            bounds = torch.zeros_like(remaining, dtype=torch.float64)
+        dimension = _best(folds, bounds.masked_fill(~remaining, math.inf), count_mistakes)
+        yield dimension
+        remaining[dimension] = False
+        for fold in folds:
+            fold.add(dimension)
+
+
+def _best(folds: Sequence[Conditional], bounds: Tensor, count_mistakes: bool) -> int:
+    """Score candidates exactly until no other's lower bound could beat the best. Ties go to the lowest."""
+    losses = torch.full_like(bounds, math.inf)
+    unscored = bounds == bounds.min()
+    while len(batch := unscored.nonzero()[:, 0]):
+        losses[batch] = torch.stack([fold.losses(batch, count_mistakes) for fold in folds]).sum(0)
+        bounds[batch] = math.inf
+        unscored = bounds <= losses.min()
+    return int((losses <= losses.min() * (1 + _TIE)).nonzero()[0])
+
+
+def _screens(folds: Sequence[Conditional], engine: Engine) -> list[Screen]:
+    kernel = _kernel(engine, folds[0])
+    if kernel is None:
+        return []
+    device = folds[0].device
+    if device.type == "cuda":
+        budget = torch.cuda.mem_get_info(device)[0] // 2
+    else:
+        values, width = folds[0].variances.shape
+        budget = max(_CPU_BYTES - 8 * values * width**2, 0)
+    return [Screen(fold, kernel, budget // len(folds)) for fold in folds]
+
+
+def _kernel(engine: Engine, fold: Conditional) -> Kernel | None:
+    """The fused kernel to screen with, or None to score every candidate exactly in PyTorch."""
+    gaussian, on_cpu = fold.gaussians.dof is None, fold.device.type == "cpu"
+    if engine == "torch" or (engine == "auto" and not (gaussian and on_cpu)):
+        return None
+    if not gaussian:
+        raise DimprobeError(f"The {engine} engine scores Gaussians only. Use engine 'auto'.", field="engine")
+    if engine == "triton":
+        if not find_spec("triton") or (on_cpu and not os.environ.get("TRITON_INTERPRET")):
+            raise DimprobeError(
+                "The triton engine needs Triton and a GPU. Use engine 'auto'.", field="engine"
+            )
+        from probing.probe import triton_kernel
+
+        return triton_kernel.sweep
+    if not on_cpu:
+        raise DimprobeError("The numba engine needs device 'cpu'. Or use engine 'auto'.", field="engine")
+    from probing.probe import numba_kernel
+
+    return numba_kernel.sweep

@@ -1,0 +1,138 @@
+"""The fused CPU kernel: one pass over the residuals updates them and scores every candidate.
+
+A token's loss is `log₂(1 + Σ 2^odds)`, over the odds in bits of each wrong value against the true one.
+Odds are capped where float32 would overflow, which makes a total a lower bound, as `screen` allows.
+Every inner loop runs along the candidates with no call or branch, so LLVM vectorises it.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from probing.probe.screen import CLEAR_ODDS, Step
+
+Cells = NDArray[np.float32]
+
+# Not "reassoc", which would fold the rounding in `_exp2` away.
+_FLAGS = {"contract", "nnan", "ninf", "nsz"}
+_compiled = numba.njit(cache=True, nogil=True, fastmath=_FLAGS, error_model="numpy")
+_inlined = numba.njit(inline="always", fastmath=_FLAGS)
+_f32 = np.float32
+
+# Adding 1.5 × 2²³ rounds a float32 to an integer, which is left in the low bits.
+_ROUNDER = _f32(12582912.0)
+# 2^f on [−½, ½], to within 2e-7, and exactly 1 at 0.
+_C1, _C2, _C3, _C4, _C5 = map(_f32, (0.69314698, 0.24022242, 0.05550734, 0.00967151, 0.00132647))
+# Leaves room to add up 2¹⁶ values.
+_ODDS_CAP = _f32(110)
+_CLEAR_ODDS = _f32(CLEAR_ODDS)
+
+
+@intrinsic
+def _bits(typing_context: Any, value: Any) -> Any:
+    return numba.int32(numba.float32), lambda _, builder, __, args: builder.bitcast(args[0], ir.IntType(32))
+
+
+@intrinsic
+def _from_bits(typing_context: Any, bits: Any) -> Any:
+    return numba.float32(numba.int32), lambda _, builder, __, args: builder.bitcast(args[0], ir.FloatType())
+
+
+@_inlined
+def _exp2(x: np.float32) -> np.float32:
+    x = x if x < _ODDS_CAP else _ODDS_CAP
+    x = x if x > -_ODDS_CAP else -_ODDS_CAP
+    rounded = x + _ROUNDER
+    f = x - (rounded - _ROUNDER)
+    power = _f32(1) + f * (_C1 + f * (_C2 + f * (_C3 + f * (_C4 + f * _C5))))
+    return _from_bits(np.int32(_bits(power) + (_bits(rounded) << 23)))
+
+
+@_compiled
+def _add_losses(
+    residuals: Cells,
+    whitened: Cells,
+    loadings: Cells,
+    leads: Cells,
+    offsets: Cells,
+    curvatures: Cells,
+    labels: NDArray[np.int64],
+    weights: NDArray[np.float64],
+    count_mistakes: bool,
+    start: int,
+    stop: int,
+    totals: NDArray[np.float64],
+) -> None:
+    values, _, width = residuals.shape
+    true_cost = np.empty(width, np.float32)
+    mass = np.empty(width, np.float32)
+    # The product of the masses so far, as mantissa and exponent: one logarithm serves many tokens.
+    mantissas = np.ones(width, np.float32)
+    exponents = np.zeros(width, np.int32)
+    for i in range(start, stop):
+        true = labels[i]
+        z = whitened[true, i]
+        for j in range(width):
+            r = residuals[true, i, j] - z * loadings[true, j]
+            residuals[true, i, j] = r
+            true_cost[j] = offsets[true, j] + curvatures[true, j] * r * r
+        mass[:] = 1
+        for v in range(values):
+            if v == true:
+                continue
+            z, lead = whitened[v, i], leads[v, i]
+            for j in range(width):
+                r = residuals[v, i, j] - z * loadings[v, j]
+                residuals[v, i, j] = r
+                odds = lead + true_cost[j] - (offsets[v, j] + curvatures[v, j] * r * r)
+                if count_mistakes:
+                    mass[j] += _f32(odds > _CLEAR_ODDS)
+                else:
+                    mass[j] += _exp2(odds)
+        if count_mistakes:
+            for j in range(width):
+                exponents[j] += mass[j] > 1
+        else:
+            for j in range(width):
+                product = _bits(mantissas[j] * mass[j])
+                exponents[j] += np.int32((product >> 23) - 127)
+                mantissas[j] = _from_bits(np.int32(product & 0x007FFFFF | 0x3F800000))
+        if i + 1 == stop or weights[i + 1] != weights[i]:
+            for j in range(width):
+                totals[j] += weights[i] * (exponents[j] + np.log2(mantissas[j]))
+                mantissas[j], exponents[j] = 1, 0
+
+
+@numba.njit(cache=True, nogil=True, parallel=True)
+def _sweep(
+    residuals: Cells,
+    whitened: Cells,
+    loadings: Cells,
+    leads: Cells,
+    offsets: Cells,
+    curvatures: Cells,
+    labels: NDArray[np.int64],
+    weights: NDArray[np.float64],
+    count_mistakes: bool,
+    totals: NDArray[np.float64],
+) -> None:
+    tokens, parts = len(labels), len(totals)
+    for part in numba.prange(parts):
+        start, stop = part * tokens // parts, (part + 1) * tokens // parts
+        _add_losses(
+            residuals, whitened, loadings, leads, offsets, curvatures,
+            labels, weights, count_mistakes, start, stop, totals[part],
+        )  # fmt: skip
+
+
+def sweep(residuals: torch.Tensor, step: Step, count_mistakes: bool) -> torch.Tensor:
+    """Apply the step's update to `residuals`, and return each candidate's total loss."""
+    threads = min(torch.get_num_threads(), numba.get_num_threads())
+    totals = np.zeros((threads, residuals.shape[2]))
+    _sweep(residuals.numpy(), *(part.contiguous().numpy() for part in step), count_mistakes, totals)
+    return torch.from_numpy(totals.sum(0))

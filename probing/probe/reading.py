@@ -1,0 +1,84 @@
+"""Reading examples as tensors, in blocks, with repeats merged into weights."""
+
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from probing.errors import DimprobeError
+from probing.probe.examples import Examples
+
+# On a CPU a block should stay in cache; on a GPU it should fill the chip.
+_BLOCK_CELLS = {"cpu": 2**20, "cuda": 2**25}
+# Anything larger could overflow once squared.
+_LARGEST = 1e100
+
+
+def block_length(cells_per_token: int, device: torch.device) -> int:
+    return max(16, _BLOCK_CELLS[device.type] // max(cells_per_token, 1))
+
+
+class Tokens:
+    """The distinct (vector, value) pairs among some examples, each weighted by how often it occurs."""
+
+    def __init__(self, examples: Examples, device: torch.device) -> None:
+        values = int(examples.labels.max(initial=0)) + 1
+        pairs, inverse, counts = np.unique(
+            examples.rows * values + examples.labels, return_inverse=True, return_counts=True
+        )
+        # The CPU kernel takes one logarithm for each run of equal weights.
+        order = np.argsort(counts, kind="stable")
+        rows, labels = np.divmod(pairs[order], values)
+        self.device = device
+        self.labels = torch.from_numpy(labels).to(device)  # (tokens,)
+        self.weights = torch.from_numpy(counts[order]).to(device, torch.float64)  # (tokens,)
+        self.token_of_example = np.argsort(order, kind="stable")[inverse]  # (examples,)
+        self._name, self._rows = examples.name, torch.from_numpy(rows)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            self._vectors = torch.from_numpy(examples.vectors)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def spans(self, cells_per_token: int) -> Iterator[slice]:
+        length = block_length(cells_per_token, self.device)
+        return (slice(start, start + length) for start in range(0, len(self), length))
+
+    def block(self, tokens: slice) -> Tensor:
+        """A float64 copy of these tokens' vectors, on the device."""
+        return self._gather(self._rows[tokens]).double()
+
+    def columns(self, dimensions: Tensor, tokens: slice = slice(None)) -> Tensor:
+        """(tokens, dimensions) in float64, on the device."""
+        cells = self._vectors[self._rows[tokens, None], dimensions.to(self._vectors.device)]
+        return cells.to(self.device).double()
+
+    def checked_block(self, tokens: slice) -> Tensor:
+        block = self.block(tokens)
+        lowest, highest = block.aminmax()
+        if not torch.maximum(-lowest, highest) < _LARGEST:
+            token, dimension = (~(block.abs() < _LARGEST)).nonzero()[0].tolist()
+            raise DimprobeError(
+                f"Row {self._rows[tokens][token]} of the {self._name} vectors holds {block[token, dimension]} "
+                f"in dimension {dimension}. Vectors must be finite: remove that row or compute it again."
+            )
+        return block
+
+    def pin(self) -> None:
+        """Check the vectors and, on a GPU, keep them there: selection reads them at every step."""
+        on_device = []
+        for span in self.spans(self._vectors.shape[1]):
+            block = self.checked_block(span)
+            if self.device.type != "cpu":
+                on_device.append(block.to(self._vectors.dtype))
+        if on_device:
+            self._vectors, self._rows = torch.cat(on_device), torch.arange(len(self), device=self.device)
+
+    def _gather(self, rows: Tensor) -> Tensor:
+        if self._vectors.device.type == self.device.type:
+            return self._vectors.index_select(0, rows)
+        staged = torch.empty((len(rows), self._vectors.shape[1]), dtype=self._vectors.dtype, pin_memory=True)
+        return torch.index_select(self._vectors, 0, rows, out=staged).to(self.device, non_blocking=True)

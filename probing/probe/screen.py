@@ -1,0 +1,100 @@
+"""A fast float32 estimate of every candidate's loss, from a fused kernel.
+
+An estimate may fall short of the loss, but exceeds it only by rounding. Selection therefore needs exact
+scores only for the few candidates whose estimate is near the best.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from probing.probe.conditional import Conditional
+from probing.probe.reading import block_length
+
+# Odds closer to even than this many bits may be rounding, so a kernel does not count them as a mistake.
+CLEAR_ODDS = 1e-3
+
+
+class Step(NamedTuple):
+    """A kernel's input. After `r -= whitened × loadings`, a value's logit in bits on adding a candidate is
+    `lead − offset − curvature × r²`."""
+
+    whitened: Tensor  # (values, tokens)
+    loadings: Tensor  # (values, width)
+    leads: Tensor  # (values, tokens) 0 for the true value
+    offsets: Tensor  # (values, width)
+    curvatures: Tensor  # (values, width)
+    labels: Tensor  # (tokens,)
+    weights: Tensor  # (tokens,)
+
+    def of_tokens(self, tokens: slice) -> "Step":
+        return self._replace(
+            whitened=self.whitened[:, tokens],
+            leads=self.leads[:, tokens],
+            labels=self.labels[tokens],
+            weights=self.weights[tokens],
+        )
+
+
+Kernel = Callable[[Tensor, Step, bool], Tensor]
+
+
+class Screen:
+    """Keeps the residuals of as many tokens as fit in `budget` bytes, and rebuilds the rest at each step."""
+
+    def __init__(self, state: Conditional, kernel: Kernel, budget: int) -> None:
+        self._state, self._kernel = state, kernel
+        values, width = state.variances.shape
+        # In units of each dimension's spread, so that float32 serves whatever the vectors' scale.
+        self._scale = state.gaussians.spread.reciprocal()
+        self._block = block_length(values * width // 2, state.device)
+        kept = min(len(state.tokens), budget // (4 * values * width))
+        self._residuals = torch.empty((values, kept, width), dtype=torch.float32, device=state.device)
+        for start in range(0, kept, self._block):
+            tokens = slice(start, min(start + self._block, kept))
+            self._centre(tokens, out=self._residuals[:, tokens])
+
+    def losses(self, count_mistakes: bool) -> Tensor:
+        """Each candidate's total, in bits or mistakes. Call once after each `Conditional.add`."""
+        state, kept = self._state, self._residuals.shape[1]
+        step = self._step()
+        totals = torch.zeros_like(self._scale)
+        if kept:
+            totals += self._kernel(self._residuals, step.of_tokens(slice(kept)), count_mistakes)
+        if kept == len(state.tokens):
+            return totals
+        # The kernel applies the latest update itself.
+        earlier = max(state.size - 1, 0)
+        loadings = (state.loadings[:, :earlier] * self._scale).float()
+        for start in range(kept, len(state.tokens), self._block):
+            tokens = slice(start, start + self._block)
+            residuals = self._centre(tokens)
+            residuals.baddbmm_(state.whitened[:, :earlier, tokens].float().mT, loadings, alpha=-1)
+            totals += self._kernel(residuals, step.of_tokens(tokens), count_mistakes)
+        return totals
+
+    def _centre(self, tokens: slice, out: Tensor | None = None) -> Tensor:
+        means = self._state.gaussians.means
+        # A common offset goes in float64, before it can cost float32 its digits.
+        vectors = self._state.tokens.block(tokens).sub_(means[0]).mul_(self._scale).float()
+        return torch.sub(vectors, ((means - means[0]) * self._scale).float()[:, None], out=out)
+
+    def _step(self) -> Step:
+        state = self._state
+        to_bits = 1 / (state.temperature * math.log(2))
+        # Before the first choice this row is still zero, and the update changes nothing.
+        latest = max(state.size - 1, 0)
+        variances = state.variances * self._scale**2
+        log_joint = state.log_joint()
+        return Step(
+            whitened=state.whitened[:, latest].float(),
+            loadings=(state.loadings[:, latest] * self._scale).float(),
+            leads=((log_joint - log_joint.gather(0, state.tokens.labels[None])) * to_bits).float(),
+            offsets=((variances / variances[0]).log() * (to_bits / 2)).float(),
+            curvatures=(to_bits / 2 / variances).float(),
+            labels=state.tokens.labels,
+            weights=state.tokens.weights,
+        )

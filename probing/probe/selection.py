@@ -1,0 +1,161 @@
+"""Fit, select and score: the probe from end to end."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from probing.devices import resolve_device
+from probing.errors import DimprobeError
+from probing.probe import greedy, metrics
+from probing.probe.arrays import LabelledArray, splits_from_arrays
+from probing.probe.classifier import Probe, full_accuracy
+from probing.probe.conditional import Conditional
+from probing.probe.examples import Examples, Splits
+from probing.probe.fitting import Model, fit
+from probing.probe.options import DEFAULT_ESTIMATOR, DEFAULT_K, Criterion, Engine, Estimator, ProbeOptions
+from probing.probe.reading import Tokens
+from probing.probe.scores import Curves, ValueScores
+from probing.progress import Progress, no_progress
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The selected dimensions, and how well they tell the values apart on the test split."""
+
+    values: list[Any]
+    dimensions: list[int]
+    """In the order selected, counted from 0."""
+    curves: Curves = field(repr=False)
+    entropy: float
+    """Of the test labels, in bits."""
+    majority_accuracy: float
+    full_accuracy: float | None
+    """On all dimensions. None where the estimator is singular there."""
+    per_value: dict[Any, ValueScores] = field(repr=False)
+    confusion: list[list[int]] = field(repr=False)
+    """Test examples by true value (rows) and predicted value (columns)."""
+    constant_dimensions: int
+    warnings: list[str]
+    probe: Probe = field(repr=False)
+    model: Model = field(repr=False)
+    test_log_probabilities: NDArray[np.float64] = field(repr=False)  # (steps, examples) of the true value
+    test_predictions: NDArray[np.int64] = field(repr=False)  # (steps, examples) indices into values
+
+
+def select_dimensions(
+    train: LabelledArray,
+    dev: LabelledArray,
+    test: LabelledArray,
+    *,
+    k: int = DEFAULT_K,
+    estimator: Estimator = DEFAULT_ESTIMATOR,
+    diagonal: bool = False,
+    prior_strength: float | None = None,
+    prior_dof: float | None = None,
+    criterion: Criterion = "likelihood",
+    engine: Engine = "auto",
+    device: str = "auto",
+) -> Selection:
+    """Greedily select the `k` dimensions that best predict the labels.
+
+    Each split is a pair `(X, y)`: vectors of shape (examples, dimensions), which may be memory-mapped, and
+    one label for each. The options are those of a request. Bad input raises `DimprobeError`.
+    """
+    options = ProbeOptions(k, estimator, diagonal, prior_strength, prior_dof, criterion, engine, device)
+    selection = select(splits_from_arrays(train, dev, test), options)
+    for message in selection.warnings:
+        warnings.warn(message, stacklevel=2)
+    return selection
+
+
+def select(splits: Splits, options: ProbeOptions, progress: Progress = no_progress) -> Selection:
+    _check_labels(splits)
+    device = resolve_device(options.device)
+    test = Tokens(splits.test, device)
+    test.pin()
+    model, dimensions = fit_and_choose(splits.train, splits.dev, splits.values, options, progress)
+    probe = model.marginal(dimensions)
+    log_probabilities, predictions = probe.score(test)
+    curves = metrics.curves(log_probabilities, predictions, splits.test.labels)
+    confusion = metrics.confusion_matrix(predictions[-1], splits.test.labels, len(splits.values))
+    return Selection(
+        values=splits.values,
+        dimensions=dimensions,
+        curves=curves,
+        entropy=float(metrics.entropy(confusion.sum(1))),
+        majority_accuracy=float(confusion.sum(1).max() / confusion.sum()),
+        full_accuracy=full_accuracy(model.gaussians, test),
+        per_value=metrics.value_scores(confusion, splits.values),
+        confusion=confusion.tolist(),
+        constant_dimensions=int((model.gaussians.total_variance == 0).sum()),
+        warnings=_warnings(curves, options),
+        probe=probe,
+        model=model,
+        test_log_probabilities=log_probabilities,
+        test_predictions=predictions,
+    )
+
+
+def fit_and_choose(
+    train: Examples, dev: Examples, values: list[Any], options: ProbeOptions, progress: Progress = no_progress
+) -> tuple[Model, list[int]]:
+    """All that is learnt. The test split has no way in."""
+    progress("fitting", 0, 1)
+    model = fit(train, dev, len(values), options, resolve_device(options.device))
+    candidates = model.gaussians.total_variance > 0
+    steps = min(options.k, int(candidates.sum()))
+    if not steps:
+        raise DimprobeError(
+            "Every dimension is constant over train. Check the vectors, or try another layer."
+        )
+    folds = [Conditional(fold.gaussians, fold.held_out, steps) for fold in model.folds]
+    dimensions: list[int] = []
+    for dimension in greedy.choose(folds, candidates, steps, options.engine, options.criterion == "accuracy"):
+        dimensions.append(dimension)
+        if options.estimator == "mle":
+            _check_regular(folds[0], dimensions, values)
+        progress("selecting", len(dimensions), steps)
+    return model, dimensions
+
+
+def _check_labels(splits: Splits) -> None:
+    counts = np.bincount(splits.train.labels, minlength=len(splits.values))
+    if counts.min() < 2:
+        raise DimprobeError(
+            f"Value {splits.values[counts.argmin()]!r} has {counts.min()} training example(s), and a Gaussian "
+            "needs at least 2. Leave that value out (in a request, raise min_types)."
+        )
+    for name, examples in (("train", splits.train), ("test", splits.test)):
+        if (examples.labels == examples.labels[0]).all():
+            raise DimprobeError(
+                f"Every {name} example has the value {splits.values[examples.labels[0]]!r}, so there is nothing "
+                "to tell apart. Add examples of another value."
+            )
+
+
+def _check_regular(state: Conditional, dimensions: list[int], values: list[Any]) -> None:
+    singular = (state.variances[:, dimensions[-1]] <= state.gaussians.floor[dimensions[-1]]).nonzero()
+    if len(singular):
+        value = int(singular[0])
+        smaller_k = f", or k = {len(dimensions) - 1}" if len(dimensions) > 1 else ""
+        raise DimprobeError(
+            f"The mle covariance of value {values[value]!r} ({state.gaussians.moments.counts[value]:.0f} training "
+            f"examples) is singular at step {len(dimensions)}: dimension {dimensions[-1]} is constant there, or "
+            f"follows from those before it. Use estimator 'pooled'{smaller_k}.",
+            field="estimator",
+        )
+
+
+def _warnings(curves: Curves, options: ProbeOptions) -> list[str]:
+    messages = []
+    if len(curves.nmi) < options.k:
+        messages.append(f"Selection stopped at {len(curves.nmi)} of {options.k} dimensions: no others vary.")
+    if options.estimator == "map" and min(curves.nmi) < 0:
+        messages.append(
+            f"NMI is negative (down to {min(curves.nmi):.2f}): the paper's estimator is overconfident on small "
+            "training sets, so this does not show that the information is absent. Use estimator 'pooled'."
+        )
+    return messages

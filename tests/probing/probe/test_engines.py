@@ -1,0 +1,143 @@
+"""Every engine against the from-the-definition probe."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from probing import select_dimensions
+from probing.probe import greedy, reading
+from probing.probe.arrays import splits_from_arrays
+from probing.probe.conditional import Conditional
+from probing.probe.fitting import fit
+from probing.probe.options import ProbeOptions
+from probing.probe.screen import Screen
+from tests.support import reference_probe as reference
+from tests.support.reference_probe import random_problem
+
+pytestmark = pytest.mark.filterwarnings("ignore:NMI is negative")
+
+INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
+ENGINES = [
+    pytest.param({"engine": "numba", "device": "cpu"}, id="numba"),
+    pytest.param({"engine": "torch", "device": "cpu"}, id="torch"),
+    pytest.param({"engine": "torch", "device": "cuda"}, id="torch-cuda", marks=pytest.mark.cuda),
+    pytest.param({"engine": "triton", "device": "cuda"}, id="triton-cuda", marks=pytest.mark.cuda),
+]
+
+
+@pytest.fixture(params=[{"engine": "triton", "device": "cpu"}] if INTERPRETED else ENGINES)
+def engine(request):
+    return request.param
+
+
+def assert_matches_reference(problem, engine, k=5, **options):
+    dimensions, nmi, accuracy = reference.probe(*problem, k, **options)
+    selection = select_dimensions(*problem, k=k, **options, **engine)
+    assert selection.dimensions == dimensions
+    np.testing.assert_allclose(selection.curves.nmi, nmi, rtol=1e-8, atol=1e-10)
+    np.testing.assert_allclose(selection.curves.accuracy, accuracy)
+    return selection
+
+
+@pytest.mark.parametrize("estimator", ["map", "pooled", "mle"])
+@pytest.mark.parametrize(("seed", "values", "diagonal"), [(0, 2, False), (1, 3, False), (2, 5, True)])
+def test_random_problems(engine, estimator, seed, values, diagonal):
+    assert_matches_reference(
+        random_problem(seed, values=values), engine, estimator=estimator, diagonal=diagonal
+    )
+
+
+@pytest.mark.parametrize("criterion", ["accuracy", "mi"])
+@pytest.mark.parametrize("seed", [3, 4])
+def test_criteria(engine, criterion, seed):
+    assert_matches_reference(random_problem(seed), engine, estimator="pooled", criterion=criterion)
+
+
+@pytest.mark.parametrize(
+    "options", [{"estimator": "map", "prior_dof": 90}, {"estimator": "pooled", "prior_strength": 7}]
+)
+def test_priors_can_be_overridden(engine, options):
+    assert_matches_reference(random_problem(5), engine, **options)
+
+
+@pytest.mark.parametrize("estimator", ["map", "pooled"])
+def test_constant_and_duplicate_dimensions(engine, estimator):
+    problem = random_problem(6)
+    best = reference.probe(*problem, 1, estimator)[0][0]
+    for vectors, _ in problem:
+        vectors[:, [2, 11]] = vectors[:, [best]]
+    problem[0][0][:, 0] = 0.1
+    selection = assert_matches_reference(problem, engine, k=11, estimator=estimator)
+    assert selection.dimensions[0] == min(best, 2)
+    assert selection.constant_dimensions == 1
+
+
+@pytest.mark.parametrize("estimator", ["map", "pooled"])
+def test_fewer_examples_than_dimensions(engine, estimator):
+    assert_matches_reference(
+        random_problem(7, width=37, sizes=(14, 30, 30)), engine, k=7, estimator=estimator
+    )
+
+
+def test_odds_beyond_float32(engine):
+    problem = random_problem(8, separation=4)
+    # Confident mistakes, whose loss the CPU kernel can only bound.
+    problem[1][1][:10] = (problem[1][1][:10] + 1) % 3
+    assert_matches_reference(problem, engine, k=8, estimator="map")
+
+
+def test_scale_and_offset_of_a_dimension_change_nothing(engine):
+    problem = random_problem(9)
+    scales = 10.0 ** np.arange(-30, 30, 5)
+    moved = [((vectors.astype(np.float64) + 1e5) * scales, labels) for vectors, labels in problem]
+    plain, scaled = (select_dimensions(*p, k=6, estimator="pooled", **engine) for p in (problem, moved))
+    assert scaled.dimensions == plain.dimensions
+    np.testing.assert_allclose(scaled.curves.nmi, plain.curves.nmi, atol=1e-7)
+
+
+def test_many_small_blocks(engine, monkeypatch):
+    monkeypatch.setattr(reading, "_BLOCK_CELLS", {"cpu": 1, "cuda": 1})
+    assert_matches_reference(random_problem(10), engine, estimator="map")
+
+
+@pytest.mark.parametrize("kept_tokens", [0, 25, 1000])
+@pytest.mark.parametrize("count_mistakes", [False, True])
+def test_a_kernel_estimates_every_candidates_loss(engine, kept_tokens, count_mistakes):
+    """Exact rescoring would hide a kernel that merely underestimates, so look at its own output."""
+    if engine["engine"] == "torch":
+        engine = {**engine, "engine": "numba" if engine["device"] == "cpu" else "triton"}
+    splits = splits_from_arrays(*random_problem(11, width=141, sizes=(400, 70, 20)))
+    repeated = splits.dev.take(np.repeat(np.arange(70), 1 + np.arange(70) % 3))
+    device = torch.device(engine["device"])
+    fold = fit(splits.train, repeated, 3, ProbeOptions(estimator="pooled"), device).folds[0]
+    state = Conditional(fold.gaussians, fold.held_out, steps=3, temperature=1.3)
+    screen = Screen(state, greedy._kernel(engine["engine"], state), budget=kept_tokens * 4 * 3 * 141)
+    for dimension in range(3):
+        candidates = torch.arange(dimension, 141, device=device)
+        estimates, exact = screen.losses(count_mistakes)[dimension:], state.losses(candidates, count_mistakes)
+        if count_mistakes:
+            assert (estimates <= exact).all()
+            assert (estimates == exact).double().mean() > 0.85
+        else:
+            torch.testing.assert_close(estimates, exact, rtol=2e-6, atol=0)
+        state.add(dimension)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux only")
+def test_the_gpu_kernel_under_tritons_interpreter():
+    # Triton decides when it is imported whether to interpret, so this takes a process of its own.
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        __file__,
+        "-k",
+        "every_candidate or criteria or duplicate",
+    ]
+    run = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout
