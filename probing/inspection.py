@@ -1,0 +1,10 @@
+"""What a request could probe, without computing a vector."""
+
+from probing.corpus.eligibility import Inspection, inspect_corpus
+from probing.preparation import prepare_corpus
+from probing.progress import Progress, no_progress
+from probing.settings import ProbeSettings
+
+
+def inspect_treebank(settings: ProbeSettings, progress: Progress = no_progress) -> Inspection:
+    return inspect_corpus(prepare_corpus(settings, progress), settings)

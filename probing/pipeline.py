@@ -1,0 +1,136 @@
+"""Treebank → labels → vectors → fit → greedy selection → curves and figures."""
+
+import re
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+from probing.analysis.aggregates import dimensions_to_reach
+from probing.analysis.extremes import extreme_words
+from probing.analysis.scrutiny import scrutinise
+from probing.corpus.corpus import SPLITS, Task
+from probing.corpus.eligibility import build_tasks
+from probing.embeddings.embed import embed
+from probing.embeddings.embedding import NO_VECTOR, Embedding
+from probing.errors import DimprobeError
+from probing.preparation import prepare_corpus
+from probing.probe.examples import Examples, Splits
+from probing.probe.selection import select
+from probing.probed import Probed
+from probing.progress import Progress, no_progress, within
+from probing.report.files import write_result_files
+from probing.report.html import write_probe_report
+from probing.results import ProbeOutcome, Result
+from probing.settings import ProbeSettings
+
+
+def run_probe(
+    settings: ProbeSettings,
+    folder: Path,
+    progress: Progress = no_progress,
+    *,
+    allow_pickle: bool = False,
+    treebank_name: str | None = None,
+) -> ProbeOutcome:
+    """Probe every attribute at every layer. Each result's files and the report go into `folder`."""
+    corpus = prepare_corpus(settings, progress)
+    corpus = replace(corpus, name=treebank_name or corpus.name)
+    results: list[Result] = []
+    notes = list(corpus.notes)
+
+    # Tasks are built before embedding too, so that a wrong attribute costs seconds and not minutes.
+    if tasks := build_tasks(corpus, settings):
+        sentences = corpus.sentences()
+        untrained = None
+        if "untrained" in settings.controls:
+            untrained = embed(
+                sentences,
+                settings,
+                progress=progress,
+                allow_pickle=allow_pickle,
+                untrained_seed=settings.seed,
+            )
+        embedding = embed(sentences, settings, progress=progress, allow_pickle=allow_pickle)
+        _check_named_dimensions(settings, embedding)
+        notes += embedding.notes
+        if (no_vector := embedding.row_of_word == NO_VECTOR).any():
+            corpus = corpus.without_words(no_vector, embedding.missing_reason)
+            tasks = build_tasks(corpus, settings)
+
+        pairs = list(product(zip(tasks, _folder_names(tasks), strict=True), sorted(embedding.layers)))
+        for done, ((task, name), layer) in enumerate(pairs):
+            part = within(progress, "probing", done, len(pairs), units=settings.k)
+            splits = _vectors_for(task, embedding, layer)
+            probed = Probed(corpus, task, splits, select(splits, settings.probe_options(), part))
+            result = _describe(probed, settings, embedding.revision, layer, f"{name}-layer{layer}")
+            untrained_splits = _vectors_for(task, untrained, layer) if untrained else None
+            result = scrutinise(result, probed, untrained_splits, settings, progress, allow_pickle)
+            (folder / result.folder).mkdir(parents=True, exist_ok=True)
+            write_result_files(probed, result, settings, folder / result.folder)
+            results.append(result)
+
+    outcome = ProbeOutcome(settings=settings, results=results, skipped=dict(corpus.skipped), notes=notes)
+    folder.mkdir(parents=True, exist_ok=True)
+    write_probe_report(outcome, folder)
+    return outcome
+
+
+def _check_named_dimensions(settings: ProbeSettings, embedding: Embedding) -> None:
+    width = min(vectors.shape[1] for vectors in embedding.layers.values())
+    plotted = [dimension for pair in settings.plot_pairs for dimension in pair]
+    for field, dimensions in (("given_dimensions", settings.given_dimensions), ("plot_pairs", plotted)):
+        if max(dimensions, default=0) >= width:
+            raise DimprobeError(
+                f"{field} names dimension {max(dimensions)}, but {settings.model} has dimensions 0 to {width - 1}.",
+                field=field,
+            )
+
+
+def _folder_names(tasks: list[Task]) -> list[str]:
+    """Attributes are users' text, so a folder takes only their plain letters, and a number on a clash."""
+    names: dict[str, str] = {}
+    for task in tasks:
+        name = re.sub(r"[^A-Za-z0-9]+", "_", task.attribute).strip("_")[:60] or "attribute"
+        name = f"{name}.{len(names)}" if name.lower() in names else name
+        names[name.lower()] = name
+    return list(names.values())
+
+
+def _vectors_for(task: Task, embedding: Embedding, layer: int) -> Splits:
+    parts = zip(SPLITS, (task.train, task.dev, task.test), strict=True)
+    train, dev, test = (
+        Examples(embedding.layers[layer], embedding.row_of_word[part.words], part.labels, name)
+        for name, part in parts
+    )
+    return Splits(task.values, train, dev, test)
+
+
+def _describe(probed: Probed, settings: ProbeSettings, revision: str, layer: int, folder: str) -> Result:
+    corpus, splits, selection = probed.corpus, probed.splits, probed.selection
+    return Result(
+        treebank=corpus.name,
+        language=corpus.language,
+        model=settings.model,
+        model_revision=revision,
+        data_hash=corpus.digest,
+        model_labelled=settings.labels_from is not None,
+        attribute=probed.task.attribute,
+        layer=layer,
+        values=splits.values,
+        tokens={part.name: len(part) for part in (splits.train, splits.dev, splits.test)},
+        width=splits.train.width,
+        constant_dimensions=selection.constant_dimensions,
+        estimator=settings.estimator,
+        fitted={**selection.model.settings, "temperature": selection.probe.temperature},
+        dimensions=selection.dimensions,
+        curves=selection.curves,
+        entropy=selection.entropy,
+        majority_accuracy=selection.majority_accuracy,
+        full_accuracy=selection.full_accuracy,
+        per_value=selection.per_value,
+        confusion=selection.confusion,
+        dimensions_to_reach=dimensions_to_reach(selection.curves),
+        extreme_words=extreme_words(probed),
+        warnings=selection.warnings,
+        folder=folder,
+    )

@@ -1,0 +1,25 @@
+"""The words that a request would probe: read, labelled, and without the sentences it leaves out."""
+
+from probing.corpus.corpus import Corpus
+from probing.corpus.loading import load_corpus
+from probing.embeddings.lengths import too_long
+from probing.progress import Progress, no_progress
+from probing.settings import MBERT, ProbeSettings
+
+
+def prepare_corpus(settings: ProbeSettings, progress: Progress = no_progress) -> Corpus:
+    corpus = load_corpus(settings, progress)
+    if settings.labels_from:
+        # The tagger needs torch, which `inspect` otherwise does without.
+        from probing.tagger.labelling import relabel
+
+        corpus = relabel(corpus, settings, progress)
+    if settings.long_sentences == "drop":
+        limits = {settings.model: settings.revision}
+        if settings.preset == "paper":
+            # The paper drops what mBERT cannot take, whichever model it then probes.
+            limits.setdefault(MBERT, None)
+        for model, revision in limits.items():
+            unwanted = too_long(corpus.sentences(), model, revision)
+            corpus = corpus.without_sentences(unwanted, "in a sentence too long for the model")
+    return corpus
