@@ -1,0 +1,1 @@
+"""Word vectors from transformers, fastText and precomputed files, and the cache that keeps them."""

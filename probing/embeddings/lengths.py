@@ -1,0 +1,33 @@
+"""Which sentences do not fit a model."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from probing.embeddings.checkpoint import find_checkpoint
+from probing.embeddings.entry import Entry, Manifest, Sentences, map_array
+from probing.embeddings.files import replacing
+from probing.embeddings.sources import parse_source
+from probing.progress import no_progress
+
+
+def too_long(sentences: Sentences, model: str, revision: str | None) -> NDArray[np.bool_]:
+    """For each sentence, whether it exceeds the model's input with its special tokens. Needs no weights."""
+    source = parse_source(model)
+    if source.kind != "transformer":
+        return np.zeros(len(sentences), dtype=bool)
+    checkpoint = find_checkpoint(source, revision)
+    entry = Entry.of(sentences, checkpoint.revision, holds="lengths")
+    path = entry.folder / "too-long.npy"
+    if (stored := map_array(path)) is not None:
+        entry.mark_used()
+        return np.array(stored)
+
+    from probing.embeddings.loading import load_architecture
+
+    flags = np.array(load_architecture(checkpoint).tokenizer.too_long(sentences, {}), dtype=bool)
+    words = sum(map(len, sentences))
+    with entry.locked(no_progress):
+        entry.save_manifest(Manifest(model=f"{model} (lengths)", revision=checkpoint.revision, words=words))
+        with replacing(path) as file:
+            np.save(file, flags)
+    return flags
