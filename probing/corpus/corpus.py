@@ -14,7 +14,7 @@ UNUSED = -1
 
 @dataclass(frozen=True)
 class Corpus:
-    """Every word of a treebank, in file order: train, then dev, then test.
+    """Every word of a treebank, in the order of its files: train, then dev, then test.
 
     A word that is left out keeps its place, so a word's number means the same to every model and cache.
     """
@@ -32,6 +32,11 @@ class Corpus:
     skipped: Mapping[str, int] = field(default_factory=dict)
     """Words left out, by reason."""
     notes: tuple[str, ...] = ()
+    on_request: tuple[str, ...] = ()
+    """Attributes probed only when named: part of speech, DEPREL, and MISC keys. A MISC key is in `labels`
+    only if it was named."""
+    removed: Mapping[str, str] = field(default_factory=dict)
+    """Attributes that the schema took from some words or all, and why."""
 
     def sentences(self) -> list[list[str]]:
         return [self.forms[start:stop] for start, stop in pairwise(self.sentence_starts.tolist())]

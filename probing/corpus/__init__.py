@@ -1,0 +1,1 @@
+"""Finding and reading treebanks, label schemas, splits and eligibility."""

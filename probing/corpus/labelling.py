@@ -1,0 +1,163 @@
+"""Applying a schema to every word, with the part-of-speech filter and any MISC keys that were named."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from probing.corpus import unimorph
+from probing.corpus.languages import find_language
+from probing.corpus.schemas import (
+    ColumnSchema,
+    Labels,
+    Schema,
+    UdSchema,
+    UnimorphSchema,
+    agreed,
+    is_converted,
+)
+from probing.corpus.words import NO_VALUE, Part, Words
+from probing.errors import DimprobeError
+from probing.settings import CorpusSettings
+
+
+@dataclass(frozen=True)
+class Labelling:
+    labels: list[Labels]  # (words,) equal labels are mostly one object
+    other_pos: NDArray[np.bool_]  # (words,) those that the part-of-speech filter leaves out
+    on_request: tuple[str, ...]
+    removed: Mapping[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+def label_words(
+    words: Words, settings: CorpusSettings, language: str | None, column: str | None
+) -> Labelling:
+    """`column` is the attribute of a TSV file, whose labels no schema changes."""
+    annotations = words.annotations()
+    if column:
+        return _apply(ColumnSchema(column), words, annotations, settings)
+    styles = {is_converted(part.feats) for parts in annotations for part in parts if part.feats != NO_VALUE}
+    if True in styles:
+        if False in styles and settings.label_schema == "ud":
+            raise _mixed_styles(words, annotations)
+        labelling = _apply(UnimorphSchema(language), words, annotations, settings)
+        return replace(labelling, notes=_converted_notes(words, annotations))
+    if settings.label_schema == "ud":
+        return _with_misc(_apply(UdSchema(), words, annotations, settings), words, settings)
+    schema = UnimorphSchema(language)
+    labelling = _apply(schema, words, annotations, settings)
+    return replace(labelling, removed=_removed(schema, annotations, words), notes=_language_notes(language))
+
+
+def _apply(
+    schema: Schema, words: Words, annotations: list[list[Part]], settings: CorpusSettings
+) -> Labelling:
+    chosen = _parts_with_pos(annotations, settings.pos) if settings.pos else annotations
+    # Of a multiword token, only the parts that pass the filter give labels.
+    by_code = [schema.label(kept or parts) for kept, parts in zip(chosen, annotations, strict=True)]
+    filtered = np.array([not kept for kept in chosen])
+    return Labelling(list(map(by_code.__getitem__, words.codes)), filtered[words.codes], schema.on_request)
+
+
+def _parts_with_pos(annotations: list[list[Part]], wanted: list[str]) -> list[list[Part]]:
+    """A part answers to its UPOS and to UniMorph's name for it."""
+    names = {part: _pos_names(part) for parts in annotations for part in parts}
+    known = set().union(*names.values())
+    for name in wanted:
+        if name.upper() not in known:
+            listed = sorted({part.upos for part in names} - {NO_VALUE} or known)
+            remedy = f"Choose from {', '.join(listed)}" if listed else "It marks none, so leave out --pos"
+            raise DimprobeError(
+                f"No word of the treebank has the part of speech {name}. {remedy}.", field="pos"
+            )
+    upper = {name.upper() for name in wanted}
+    return [[part for part in parts if names[part] & upper] for parts in annotations]
+
+
+def _pos_names(part: Part) -> set[str]:
+    if part.upos != NO_VALUE:
+        return {part.upos.upper(), unimorph.part_of_speech(part.upos) or part.upos.upper()}
+    tags = unimorph.split_tags(part.feats) if is_converted(part.feats) else []
+    return {tag for tag in tags if unimorph.attribute_of(tag) == unimorph.PART_OF_SPEECH}
+
+
+def _with_misc(labelling: Labelling, words: Words, settings: CorpusSettings) -> Labelling:
+    """Only the named keys are labelled: one such as Translit has as many values as there are forms."""
+    pairs = {text: _misc_pairs(text) for text in set(words.misc)}
+    distinct = {id(labels): labels for labels in labelling.labels}
+    taken = {name.casefold() for labels in distinct.values() for name in labels}
+    keys = sorted({key for found in pairs.values() for key, _ in found})
+    name_of = {key: f"MISC.{key}" if key.casefold() in taken else key for key in keys}
+    labelling = replace(labelling, on_request=(*labelling.on_request, *name_of.values()))
+    asked = {name.casefold() for name in settings.attributes}
+    named = {key: name for key, name in name_of.items() if name.casefold() in asked}
+    if not named:
+        return labelling
+    merged: dict[tuple[int, str], Labels] = {}
+    identities = list(zip(map(id, labelling.labels), words.misc, strict=True))
+    for identity, text in set(identities):
+        extra = agreed((named[key], value) for key, value in pairs[text] if key in named)
+        merged[identity, text] = {**distinct[identity], **extra} if extra else distinct[identity]
+    return replace(labelling, labels=list(map(merged.__getitem__, identities)))
+
+
+def _misc_pairs(text: str) -> list[tuple[str, str]]:
+    """MISC is free text: a value may hold `=` or a comma, and an item need not be a pair."""
+    items = (item.partition("=") for item in text.split("|"))
+    return [(key, value) for key, _, value in items if key and value]
+
+
+def _removed(schema: UnimorphSchema, annotations: list[list[Part]], words: Words) -> dict[str, str]:
+    ud = UdSchema()
+    in_ud = {name for parts in annotations for name in ud.label(parts)}
+    in_ud.update(key for text in set(words.misc) for key, _ in _misc_pairs(text))
+    in_unimorph = {name for parts in annotations for name in schema.label(parts)}
+    reasons = dict.fromkeys(sorted(in_ud - in_unimorph), "the unimorph schema has no attribute of that name")
+    convention = "the unimorph schema's conventions for this language remove it from some or all words"
+    return reasons | dict.fromkeys(sorted(schema.removed), convention)
+
+
+def _language_notes(language: str | None) -> tuple[str, ...]:
+    if language is None:
+        return (
+            "The file names do not show the language, so none of the unimorph schema's language conventions "
+            "were applied. Give --language.",
+        )
+    if not find_language(language):
+        return (f"{language} is not one of the paper's languages, so no language conventions were applied.",)
+    return ()
+
+
+def _converted_notes(words: Words, annotations: list[list[Part]]) -> tuple[str, ...]:
+    unknown: Counter[str] = Counter()
+    for code, count in Counter(words.codes).items():
+        tags = {
+            tag
+            for part in annotations[code]
+            if is_converted(part.feats)
+            for tag in unimorph.split_tags(part.feats)
+        }
+        unknown.update({tag: count for tag in sorted(tags) if not unimorph.attribute_of(tag)})
+    notes = ["FEATS holds UniMorph tags, which were used as they are."]
+    if unknown:
+        listed = ", ".join(f"{tag} ({count:,})" for tag, count in unknown.most_common(10))
+        notes.append(
+            f"{len(unknown)} tags belong to no known attribute and label nothing. By words: {listed}."
+        )
+    return tuple(notes)
+
+
+def _mixed_styles(words: Words, annotations: list[list[Part]]) -> DimprobeError:
+    code, part = next(
+        (code, part) for code, parts in enumerate(annotations) for part in parts if is_converted(part.feats)
+    )
+    word = words.codes.index(code)
+    sentence = int(np.searchsorted(words.sentence_starts, word, side="right")) - 1
+    return DimprobeError(
+        f"In sentence {words.sentence_ids[sentence]}, {words.forms[word]!r} has FEATS {part.feats!r}, but "
+        "other words have UD's Name=Value pairs. Correct it, or read both kinds with --schema unimorph.",
+        field="treebank",
+    )

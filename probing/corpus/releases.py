@@ -1,0 +1,107 @@
+"""Universal Dependencies treebanks by name and release, downloaded once."""
+
+import gzip
+import os
+import re
+import shutil
+import tarfile
+import tempfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Self
+
+from probing.corpus.languages import find_language
+from probing.corpus.text import MAX_FILE_BYTES
+from probing.downloads import NotFoundError, download, without_password
+from probing.errors import DimprobeError
+from probing.folders import cache_folder
+from probing.progress import Progress
+
+DEFAULT_RELEASE = "2.17"
+PAPER_RELEASE = "2.1"
+_DEFAULT_BASE_URL = "https://github.com/UniversalDependencies"
+_NAME = re.compile(r"UD_(?P<language>[A-Za-z_]+)(?P<part>-[A-Za-z0-9_]+)?(?:@r?(?P<release>[0-9]+\.[0-9]+))?")
+_WANTED_MEMBER = re.compile(r"\w[\w.-]*\.conllu|(?:README|LICENSE)(?:\.\w+)?", re.ASCII)
+_MAX_UNPACKED_BYTES = 4 * MAX_FILE_BYTES
+
+
+@dataclass(frozen=True)
+class Release:
+    repository: str
+    number: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        if not (name := _NAME.fullmatch(text)):
+            return None
+        if name["part"]:
+            return cls(f"UD_{name['language']}{name['part']}", name["release"] or DEFAULT_RELEASE)
+        # Names with no second part ended with 2.1. Their repositories were renamed and kept the old tags.
+        language = find_language(name["language"])
+        repository = f"{language.name}-{language.treebank}" if language else name["language"]
+        return cls(f"UD_{repository}", name["release"] or PAPER_RELEASE)
+
+    def __str__(self) -> str:
+        return f"{self.repository}@{self.number}"
+
+    @property
+    def url(self) -> str:
+        base = os.environ.get("DIMPROBE_UD_URL") or _DEFAULT_BASE_URL
+        return f"{base.rstrip('/')}/{self.repository}/archive/refs/tags/r{self.number}.tar.gz"
+
+    @property
+    def folder(self) -> Path:
+        return treebank_cache() / f"{self.repository}-r{self.number}"
+
+    def fetch(self, progress: Progress) -> Path:
+        """The folder of its files, which appears whole or not at all."""
+        if self.folder.is_dir():
+            return self.folder
+        archive = self.folder.with_name(f"{self.folder.name}.tar.gz")
+        try:
+            download(self.url, archive, progress)
+        except NotFoundError:
+            raise DimprobeError(
+                f"There is no {self.repository} in UD {self.number} ({without_password(self.url)} was not "
+                "found), and no folder of that name here. Names are case-sensitive and look like "
+                "UD_Turkish-IMST or UD_Turkish-IMST@2.1; universaldependencies.org lists them.",
+                field="treebank",
+            ) from None
+        try:
+            self._unpack(archive)
+        except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+            archive.unlink(missing_ok=True)
+            raise DimprobeError(
+                f"{without_password(self.url)} is not a treebank's archive: {str(error).splitlines()[0]}. "
+                "Try again, or check DIMPROBE_UD_URL.",
+                field="treebank",
+            ) from None
+        except OSError as error:
+            if not self.folder.is_dir():  # otherwise another process was quicker
+                raise DimprobeError(
+                    f"Cannot unpack into {self.folder}: {error.strerror}. Free some space, or set "
+                    "DIMPROBE_CACHE to another folder."
+                ) from None
+        return self.folder
+
+    def _unpack(self, archive: Path) -> None:
+        with tempfile.TemporaryDirectory(dir=archive.parent) as scratch, tarfile.open(archive, "r:gz") as tar:
+            staged = Path(scratch, "files")
+            staged.mkdir()
+            for member in tar:
+                if member.offset_data + member.size > _MAX_UNPACKED_BYTES:
+                    raise tarfile.TarError(f"it unpacks to over {_MAX_UNPACKED_BYTES >> 30} GiB")
+                # Only the top folder is the release. Only a checked base name is used, and no link.
+                parts = PurePosixPath(member.name).parts
+                wanted = member.isfile() and len(parts) == 2 and _WANTED_MEMBER.fullmatch(parts[1])
+                if wanted and (source := tar.extractfile(member)):
+                    with (staged / parts[1]).open("wb") as target:
+                        shutil.copyfileobj(source, target)
+            if not any(staged.glob("*.conllu")):
+                raise tarfile.TarError("it holds no .conllu file")
+            staged.rename(self.folder)
+
+
+def treebank_cache() -> Path:
+    return cache_folder() / "treebanks-v1"

@@ -1,0 +1,124 @@
+"""The lines of a text file, however it was compressed, encoded and ended, within limits."""
+
+import codecs
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Iterator
+from itertools import chain, groupby, islice
+from pathlib import Path
+
+from probing.errors import DimprobeError
+
+MAX_FILE_BYTES = 1 << 30  # after decompression
+MAX_FILE_LINES = 20_000_000
+MAX_LINE_CHARACTERS = 1_000_000
+MAX_SENTENCE_LINES = 10_000
+
+_PIECE_BYTES = 1 << 16
+_GZIP_MAGIC = b"\x1f\x8b"
+_GZIP_BEST_RATIO = 1032
+
+
+def fault(path: Path, line: int, cause: str) -> DimprobeError:
+    return DimprobeError(f"{path}, line {line}: {cause}", field="treebank")
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Each line without its ending. A line of white space comes as an empty one."""
+    return chain.from_iterable(_read_batches(path))
+
+
+def read_paragraphs(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Each run of lines between blank ones, with the number of its first line."""
+    number = 1
+    for filled, group in groupby(read_lines(path), bool):
+        if not filled:
+            number += sum(1 for _ in group)
+            continue
+        lines = list(islice(group, MAX_SENTENCE_LINES + 1))
+        if len(lines) > MAX_SENTENCE_LINES:
+            raise long_sentence(path, number)
+        yield number, lines
+        number += len(lines)
+
+
+def long_sentence(path: Path, line: int) -> DimprobeError:
+    return fault(
+        path,
+        line,
+        f"this sentence is over the limit of {MAX_SENTENCE_LINES:,} lines. Put a blank line after each "
+        "sentence.",
+    )
+
+
+def _read_batches(path: Path) -> Iterator[list[str]]:
+    number, unfinished = 1, ""
+    try:
+        for text in _decode(path):
+            lines = (unfinished + text).split("\n")
+            _check_batch(path, number, text, lines)
+            unfinished = lines.pop()
+            yield ["" if line.isspace() else line for line in lines]
+            number += len(lines)
+    except UnicodeDecodeError as error:
+        number += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+        raise fault(
+            path,
+            number,
+            f"byte 0x{error.object[error.start]:02X} is not valid {error.encoding.upper()}, so the file is "
+            "cut off or in another encoding. Save it as UTF-8.",
+        ) from None
+    except EOFError:
+        raise fault(path, number, "the gzip file is cut off here. Download or copy it again.") from None
+    except (gzip.BadGzipFile, zlib.error):
+        raise fault(path, number, "the gzip file is damaged. Download or copy it again.") from None
+    except OSError as error:
+        raise DimprobeError(f"Cannot read {path}: {error.strerror}.", field="treebank") from None
+    yield ["" if unfinished.isspace() else unfinished]
+
+
+def _check_batch(path: Path, number: int, text: str, lines: list[str]) -> None:
+    # A piece is much shorter than the limit, so only the line that began before it can be too long.
+    if len(lines[0]) > MAX_LINE_CHARACTERS:
+        cause = f"the line is over the limit of {MAX_LINE_CHARACTERS:,} characters. Put one word on a line."
+        raise fault(path, number, cause)
+    if number + len(lines) > MAX_FILE_LINES:
+        raise fault(path, number, f"the file is over the limit of {MAX_FILE_LINES:,} lines. Use less of it.")
+    if "\0" in text:
+        number += text.count("\n", 0, text.index("\0"))
+        raise fault(path, number, "this is binary data, not text. Unpack the file, or save it as UTF-8 text.")
+
+
+def _decode(path: Path) -> Iterator[str]:
+    with path.open("rb") as file:
+        compressed = file.peek().startswith(_GZIP_MAGIC)
+        _check_size(path, compressed)
+        stream = gzip.GzipFile(fileobj=file) if compressed else file
+        # Tells UTF-8, -16 and -32 apart, by the byte order mark or by where the zero bytes fall.
+        encoding = json.detect_encoding(stream.peek(4))
+        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+        while piece := stream.read1(_PIECE_BYTES):
+            yield decoder.decode(piece)
+        yield decoder.decode(b"", final=True)
+
+
+def _check_size(path: Path, compressed: bool) -> None:
+    size = path.stat().st_size
+    if compressed and size <= MAX_FILE_BYTES < size * _GZIP_BEST_RATIO:
+        size = _unpacked_size(path)
+    if size > MAX_FILE_BYTES:
+        raise DimprobeError(
+            f"{path} is over the limit of {MAX_FILE_BYTES / 2**30:g} GiB of text in a file. Use less of it.",
+            field="treebank",
+        )
+
+
+def _unpacked_size(path: Path) -> int:
+    """Up to just past the limit. Unpacking alone is far quicker than parsing that much."""
+    with gzip.open(path) as stream:
+        try:
+            return stream.seek(MAX_FILE_BYTES + 1)
+        except (EOFError, gzip.BadGzipFile, zlib.error):
+            return 0  # reading will meet the same damage, and knows its line
