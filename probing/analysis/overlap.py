@@ -1,6 +1,7 @@
 """Do treebanks share dimensions? An exact test for each pair, corrected for the number of pairs."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import combinations
 from math import comb
 
@@ -57,6 +58,7 @@ def pairwise_overlaps(results: Mapping[str, Result]) -> list[Overlap]:
     ]
 
 
+@lru_cache(maxsize=1024)
 def hypergeometric_tail(shared: int, first: int, second: int, candidates: int) -> float:
     """P(two random subsets of these sizes share at least `shared`).
 

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -67,6 +68,10 @@ def write_page(template: str, folder: Path, **content: Any) -> None:
     (folder / "report.html").write_text(page, encoding="utf-8")
 
 
+def read_scatter(read: Callable[[str], bytes], name: str) -> Scatter:
+    return Scatter(read(f"{name}.png"), HoverMap.model_validate_json(read(f"{name}.json")))
+
+
 def _best_layers(results: list[Result]) -> list[Result]:
     by_attribute = group_by(results, lambda result: result.attribute)
     return [max(layers, key=lambda result: result.curves.lbnmi[-1]) for layers in by_attribute.values()]
@@ -77,13 +82,7 @@ def _read_section(result: Result, folder: Path, scatters: list[str]) -> _Section
     return _Section(
         result,
         pictures={path.stem: path.read_bytes() for path in paths if path.exists()},
-        scatters=[
-            Scatter(
-                (folder / f"{name}.png").read_bytes(),
-                HoverMap.model_validate_json((folder / f"{name}.json").read_bytes()),
-            )
-            for name in scatters
-        ],
+        scatters=[read_scatter(lambda file: (folder / file).read_bytes(), name) for name in scatters],
     )
 
 

@@ -1,0 +1,1 @@
+"""Many probes from one request: treebanks × models × layers × attributes."""
