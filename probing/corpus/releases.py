@@ -5,17 +5,16 @@ import os
 import re
 import shutil
 import tarfile
-import tempfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Self
 
 from probing.corpus.languages import find_language
+from probing.corpus.store import create_whole, stored_folder
 from probing.corpus.text import MAX_FILE_BYTES
 from probing.downloads import NotFoundError, download, without_password
 from probing.errors import DimprobeError
-from probing.folders import cache_folder
 from probing.progress import Progress
 
 DEFAULT_RELEASE = "2.17"
@@ -52,7 +51,7 @@ class Release:
 
     @property
     def folder(self) -> Path:
-        return treebank_cache() / f"{self.repository}-r{self.number}"
+        return stored_folder(f"{self.repository}-r{self.number}")
 
     def fetch(self, progress: Progress) -> Path:
         """The folder of its files, which appears whole or not at all."""
@@ -68,40 +67,33 @@ class Release:
                 "UD_Turkish-IMST or UD_Turkish-IMST@2.1; universaldependencies.org lists them.",
                 field="treebank",
             ) from None
+        # The archive stays: another process may have been waiting for it.
+        create_whole(self.folder, lambda staged: self._unpack(archive, staged))
+        return self.folder
+
+    def _unpack(self, archive: Path, folder: Path) -> None:
         try:
-            self._unpack(archive)
+            _copy_members(archive, folder)
         except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error) as error:
             archive.unlink(missing_ok=True)
             raise DimprobeError(
-                f"{without_password(self.url)} is not a treebank's archive: {str(error).splitlines()[0]}. "
-                "Try again, or check DIMPROBE_UD_URL.",
+                f"{without_password(self.url)} is not a treebank's archive: {error}. Try again, or check "
+                "DIMPROBE_UD_URL.",
                 field="treebank",
             ) from None
-        except OSError as error:
-            if not self.folder.is_dir():  # otherwise another process was quicker
-                raise DimprobeError(
-                    f"Cannot unpack into {self.folder}: {error.strerror}. Free some space, or set "
-                    "DIMPROBE_CACHE to another folder."
-                ) from None
-        return self.folder
-
-    def _unpack(self, archive: Path) -> None:
-        with tempfile.TemporaryDirectory(dir=archive.parent) as scratch, tarfile.open(archive, "r:gz") as tar:
-            staged = Path(scratch, "files")
-            staged.mkdir()
-            for member in tar:
-                if member.offset_data + member.size > _MAX_UNPACKED_BYTES:
-                    raise tarfile.TarError(f"it unpacks to over {_MAX_UNPACKED_BYTES >> 30} GiB")
-                # Only the top folder is the release. Only a checked base name is used, and no link.
-                parts = PurePosixPath(member.name).parts
-                wanted = member.isfile() and len(parts) == 2 and _WANTED_MEMBER.fullmatch(parts[1])
-                if wanted and (source := tar.extractfile(member)):
-                    with (staged / parts[1]).open("wb") as target:
-                        shutil.copyfileobj(source, target)
-            if not any(staged.glob("*.conllu")):
-                raise tarfile.TarError("it holds no .conllu file")
-            staged.rename(self.folder)
 
 
-def treebank_cache() -> Path:
-    return cache_folder() / "treebanks-v1"
+def _copy_members(archive: Path, folder: Path) -> None:
+    with gzip.open(archive) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
+        for member in tar:
+            if member.offset_data + member.size > _MAX_UNPACKED_BYTES:
+                raise tarfile.TarError(f"it unpacks to over {_MAX_UNPACKED_BYTES >> 30} GiB")
+            # Only the top folder is the release. Only a checked base name is used, and no link.
+            parts = PurePosixPath(member.name).parts
+            wanted = member.isfile() and len(parts) == 2 and _WANTED_MEMBER.fullmatch(parts[1])
+            if wanted and (source := tar.extractfile(member)):
+                with (folder / parts[1]).open("wb") as target:
+                    shutil.copyfileobj(source, target)
+        stream.seek(_MAX_UNPACKED_BYTES)  # gzip's checksum is verified at the end, which tar stops short of
+    if not any(folder.glob("*.conllu")):
+        raise tarfile.TarError("it holds no .conllu file")

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from probing.corpus.releases import Release
+from probing.corpus.sample.files import sample_folder
 from probing.downloads import without_password
 from probing.errors import DimprobeError
 from probing.progress import Progress, no_progress
@@ -52,7 +53,7 @@ def find_files(settings: CorpusSettings, progress: Progress = no_progress) -> Fi
     if is_named_treebank(settings.treebank):
         _refuse_extra(extra)
         release = Release.parse(settings.treebank)
-        return _files_in(release.fetch(progress) if release else _sample_folder())
+        return _files_in(release.fetch(progress) if release else sample_folder())
     path = _as_path(settings.treebank)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         _refuse_extra(extra)
@@ -73,12 +74,6 @@ def unread_files(settings: CorpusSettings, files: Files) -> list[Path]:
     if not folder.is_dir():
         return []
     return [path for path in _data_files(folder) if not any(path in paths for paths in files.values())]
-
-
-def _sample_folder() -> Path:
-    from probing.corpus.sample.files import sample_folder
-
-    return sample_folder()
 
 
 def _as_path(text: str) -> Path:

@@ -1,0 +1,1 @@
+"""`sample`: a small English corpus, generated from the word lists here."""

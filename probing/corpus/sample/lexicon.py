@@ -1,0 +1,103 @@
+"""The sample's words. `stem/form` gives a plural or a past that the spelling rules would get wrong."""
+
+import re
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    lemma: str
+    inflected: str
+    """A noun's plural, or a verb's past."""
+
+
+def with_s(stem: str) -> str:
+    if re.search("[^aeiou]y$", stem):
+        return stem[:-1] + "ies"
+    return stem + ("es" if re.search("(s|x|z|ch|sh)$", stem) else "s")
+
+
+def _with_ed(stem: str) -> str:
+    if re.search("[^aeiou]y$", stem):
+        return stem[:-1] + "ied"
+    return stem.removesuffix("e") + "ed"
+
+
+def _entries(text: str, *, verbs: bool = False) -> list[Entry]:
+    regular = _with_ed if verbs else with_s
+    items = (item.partition("/") for item in text.split())
+    return [Entry(stem, irregular or regular(stem)) for stem, _, irregular in items]
+
+
+PEOPLE = _entries("""
+    actor actress architect artist aunt baker banker barber boss boy brother builder butcher captain
+    carpenter child/children clerk coach cook cousin customer dancer dentist doctor driver editor engineer
+    farmer fisherman/fishermen friend gardener girl guard guest guide hero/heroes hunter judge king lady
+    lawyer man/men mayor miner musician neighbour nurse officer painter passenger person/people pilot poet
+    priest princess queen sailor scientist secretary singer sister soldier spy stranger student tailor
+    teacher thief/thieves tourist uncle visitor waiter wife/wives witness woman/women worker writer
+""")
+ANIMALS = _entries("""
+    bear bird calf/calves cat deer/deer dog donkey duck fish/fish fox goat goose/geese horse monkey
+    moose/moose mouse/mice ox/oxen pony rabbit salmon/salmon sheep/sheep wolf/wolves
+""")
+THINGS = _entries("""
+    aircraft/aircraft apple bag barrel basket bell bench bicycle blanket boat book boot bottle bowl box
+    brick brush bucket bus cactus/cacti cake camera candle carpet cart chair clock coat coin compass cup
+    curtain desk dish door dress drum egg engine envelope flag flower glass glove hammer hat jacket key
+    knife/knives ladder lamp leaf/leaves lens letter loaf/loaves lock map mirror nail necklace parcel pencil
+    photo picture pipe plant plate potato/potatoes ring rope scarf/scarves shelf/shelves shirt sign spoon
+    stone table tent ticket tomato/tomatoes tooth/teeth toy wagon watch wheel window
+""")
+PLACES = _entries("""
+    bakery barn beach bridge castle cave church city cottage crossroads/crossroads factory farm fence field
+    forest fountain garden gate harbour hill hospital hotel house lake library market museum office orchard
+    park river road school shop station theatre tower tree village wall
+""")
+
+VERBS_ON_THINGS = _entries(
+    """
+    borrow break/broke bring/brought build/built burn bury buy/bought carry catch/caught check
+    choose/chose clean collect copy count cover crush cut/cut damage decorate deliver describe design destroy
+    discover display drag/dragged draw/drew drop/dropped examine fetch find/found fix forget/forgot
+    get/got grab/grabbed hang/hung hide/hid hit/hit hold/held inspect keep/kept kick leave/left lift
+    lose/lost make/made mark measure mend move need notice order own pack paint polish pull push raise
+    receive remove repair replace return sell/sold send/sent shake/shook share sketch split/split
+    steal/stole store take/took test throw/threw touch use want wash weigh wipe wrap/wrapped
+    """,
+    verbs=True,
+)
+VERBS_ON_PEOPLE = _entries(
+    """
+    admire annoy avoid beat/beat blame call chase feed/fed follow frighten greet hear/heard help hurt/hurt
+    ignore invite know/knew lead/led like love meet/met miss praise protect remember rescue see/saw
+    surprise teach/taught thank trust understand/understood upset/upset visit wake/woke warn watch welcome
+    """,
+    verbs=True,
+)
+VERBS_ALONE = _entries(
+    """
+    appear argue arrive camp come/came complain cough cry dance drink/drank eat/ate fall/fell fight/fought
+    hurry jump kneel/knelt laugh listen live pause play pray quit/quit read/read rest run/ran shout
+    sing/sang sit/sat sleep/slept smile speak/spoke stand/stood stay stop/stopped swim/swam talk travel/travelled
+    vanish wait walk wander wave whisper work write/wrote
+    """,
+    verbs=True,
+)
+
+
+def _words(text: str) -> list[str]:
+    return text.split()
+
+
+LIVING_ADJECTIVES = _words(
+    "angry brave clever curious friendly hungry lazy nervous old quiet shy tall tired young"
+)
+THING_ADJECTIVES = _words(
+    "ancient big blue cheap dusty empty green huge narrow new old plain red small strange"
+)
+ADVERBS = _words("again also carefully finally gladly never often quickly quietly rarely still suddenly")
+OPENERS = _words("apparently fortunately however meanwhile naturally sometimes somehow today")
+PREPOSITIONS = _words("at behind beside beyond by near outside")
+SUBORDINATORS = _words("after although because before until when while")
+MODALS = _words("can could may might must should will would")
+NUMERALS = _words("two three four five six ten twelve")
