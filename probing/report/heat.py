@@ -14,6 +14,8 @@ from probing.analysis.overlap import SIGNIFICANCE, Overlap
 from probing.report.style import GREY, HEAT, house_style, panels, save, shorten, text_width
 from probing.results import Result
 
+_MOST_VECTOR_CELLS = 2000
+
 
 @house_style()
 def draw_layers(results: Sequence[Result], title: str, folder: Path, name: str, *, pdf: bool = False) -> None:
@@ -26,10 +28,10 @@ def draw_layers(results: Sequence[Result], title: str, folder: Path, name: str, 
         scores[attributes.index(attribute), layers.index(layer)] = mean_at(cell, "lbnmi", steps)
 
     size = (max(1.5, 0.42 * len(layers)), max(1.3, 0.3 * len(attributes)))
-    figure, axes = _grid(title, attributes, size, bottom=0.55)
+    figure, axes = heat_grid(title, attributes, size, bottom=0.55)
     axes.set_xticks(range(len(layers)), list(map(str, layers)))
     axes.set_xlabel("Layer")
-    _fill(axes, scores, top=1, scale=f"LBNMI at {steps} dimensions")
+    fill_cells(axes, scores, top=1, scale=f"LBNMI at {steps} dimensions")
     for (row, column), score in np.ndenumerate(scores):
         if not np.isnan(score):
             _write(axes, row, column, f"{score:.2f}", shade=score)
@@ -47,9 +49,9 @@ def draw_overlap(overlaps: Sequence[Overlap], title: str, folder: Path, name: st
     top = max(1.0, float(np.nanmax(shared)))
 
     side = max(1.5, len(rows) * (0.4 if len(rows) < 12 else 0.25))
-    figure, axes = _grid(title, rows, (side, side), bottom=text_width(columns) + 0.45)
+    figure, axes = heat_grid(title, rows, (side, side), bottom=text_width(columns) + 0.45)
     axes.set_xticks(range(len(columns)), columns, rotation=90)
-    _fill(axes, shared, top=top, scale="Shared dimensions")
+    fill_cells(axes, shared, top=top, scale="Shared dimensions")
     for (row, column), pair in zip(cells, overlaps, strict=True):
         text = f"{pair.shared}{'*' if pair.significant else ''}"
         _write(axes, row, column, text, shade=pair.shared / top, bold=pair.significant)
@@ -59,7 +61,9 @@ def draw_overlap(overlaps: Sequence[Overlap], title: str, folder: Path, name: st
     save(figure, folder, name, pdf=True)
 
 
-def _grid(title: str, rows: list[str], size: tuple[float, float], *, bottom: float) -> tuple[Figure, Axes]:
+def heat_grid(
+    title: str, rows: list[str], size: tuple[float, float], *, bottom: float
+) -> tuple[Figure, Axes]:
     labels = [shorten(row, 24) for row in rows]
     figure, (axes,) = panels(title, size=size, left=text_width(labels) + 0.3, right=1.0, bottom=bottom)
     axes.set_yticks(range(len(labels)), labels)
@@ -68,9 +72,14 @@ def _grid(title: str, rows: list[str], size: tuple[float, float], *, bottom: flo
     return figure, axes
 
 
-def _fill(axes: Axes, cells: NDArray[np.float64], *, top: float, scale: str) -> None:
+def fill_cells(
+    axes: Axes, cells: NDArray[np.float64], *, top: float, scale: str, signed: bool = False
+) -> None:
+    """Colour the cells from 0, or from -top if signed, and add the colour bar."""
     down, across = (np.arange(count + 1) - 0.5 for count in cells.shape)
-    mesh = axes.pcolormesh(across, down, cells, cmap=HEAT, vmin=0, vmax=top)
+    colours, bottom = ("RdBu_r", -top) if signed else (HEAT, 0)
+    as_picture = cells.size > _MOST_VECTOR_CELLS
+    mesh = axes.pcolormesh(across, down, cells, cmap=colours, vmin=bottom, vmax=top, rasterized=as_picture)
     axes.invert_yaxis()
     inch = axes.figure.dpi / axes.bbox.width
     bar = axes.inset_axes((1 + 0.15 * inch, 0, 0.12 * inch, 1))
