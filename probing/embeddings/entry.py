@@ -12,20 +12,21 @@ whole, and a mapped file outlives its deletion.
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from probing.embeddings.embedding import Embedding
 from probing.embeddings.files import digest_of, replacing
 from probing.embeddings.layers import LayerRequest, resolve_layers
 from probing.folders import cache_folder
+from probing.locks import waiting_for
 from probing.progress import Progress
 
 Sentences = Sequence[Sequence[str]]
@@ -119,19 +120,8 @@ class Entry:
         # Outside the folder, so that evicting an entry does not take the lock from those who wait.
         return FileLock(self.folder.parent / "locks" / f"{self.folder.name}.lock")
 
-    @contextmanager
-    def locked(self, progress: Progress) -> Iterator[None]:
-        """Wait for any other writer. Progress is reported meanwhile, so the wait can be cancelled."""
-        lock = self.lock()
-        while not lock.is_locked:
-            try:
-                lock.acquire(timeout=1)
-            except Timeout:
-                progress("waiting for another worker's vectors", 0, 1)
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self, progress: Progress) -> AbstractContextManager[None]:
+        return waiting_for(self.lock(), "waiting for another worker's vectors", progress)
 
 
 def map_array(path: Path) -> np.ndarray | None:

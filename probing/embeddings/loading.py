@@ -1,17 +1,19 @@
 """Loading Hugging Face models: quietly, without their own code, and once per process."""
 
+import gc
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
 from transformers.utils import logging as transformers_logging
 
 from probing.embeddings.checkpoint import Checkpoint
+from probing.embeddings.language_model import LanguageModel, Prediction
 from probing.embeddings.network import Network
 from probing.embeddings.subtokens import WordTokenizer
 from probing.errors import DimprobeError
@@ -21,6 +23,10 @@ _LOCAL = {"local_files_only": True, "trust_remote_code": False}
 # An unset model_max_length is 1e30.
 _NO_LIMIT = 10**9
 
+Model = TypeVar("Model")
+_last_model: dict[Hashable, Any] = {}
+_last_model_lock = threading.Lock()
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -29,6 +35,7 @@ class Architecture:
     config: Any
     tokenizer: WordTokenizer
     depth: int
+    predicts: Prediction | None
 
 
 @lru_cache(maxsize=1)
@@ -45,11 +52,7 @@ def load_architecture(checkpoint: Checkpoint) -> Architecture:
         limits = [tokenizer.model_max_length, _positions(skeleton)]
         positions = min((limit for limit in limits if limit and 0 < limit < _NO_LIMIT), default=None)
         depth = skeleton.config.get_text_config().num_hidden_layers
-        return Architecture(config, WordTokenizer(tokenizer, positions), depth)
-
-
-_last_network: dict[tuple[object, ...], Network] = {}
-_last_network_lock = threading.Lock()
+        return Architecture(config, WordTokenizer(tokenizer, positions), depth, _prediction(config))
 
 
 def load_network(
@@ -60,24 +63,52 @@ def load_network(
     untrained_seed: int | None,
     progress: Progress,
 ) -> Network:
-    """The model without its head. The last one stays loaded, since a worker's next job often wants it."""
+    """The model without its head."""
     config = load_architecture(checkpoint).config
     weights = checkpoint.fetch_weights(allow_pickle, progress) if untrained_seed is None else None
-    key = (checkpoint.revision, device, untrained_seed)
-    with _last_network_lock:
-        if key not in _last_network:
-            _last_network.clear()  # First, so that two models never have to fit at once.
+
+    def load() -> Network:
+        if weights is not None:
+            model = _pretrained(_base_class(config), checkpoint, weights)
+        else:
+            with _loading(checkpoint), torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(untrained_seed or 0)
+                model = _base_class(config).from_config(config, dtype=torch.float32, trust_remote_code=False)
+        stack = _text_stack(model)
+        return _place(stack, stack, checkpoint, device)
+
+    return _keep_last((checkpoint.revision, device, untrained_seed), load, progress)
+
+
+def load_language_model(
+    checkpoint: Checkpoint, device: torch.device, *, allow_pickle: bool, progress: Progress
+) -> LanguageModel:
+    """The model with its head, for an architecture that predicts words."""
+    kind = load_architecture(checkpoint).predicts
+    assert kind is not None
+    weights = checkpoint.fetch_weights(allow_pickle, progress)
+
+    def load() -> LanguageModel:
+        auto_class = (
+            transformers.AutoModelForMaskedLM if kind == "masked" else transformers.AutoModelForCausalLM
+        )
+        model = _pretrained(auto_class, checkpoint, weights)
+        stack = getattr(model.base_model, "decoder", model.base_model)  # OPT's head calls it directly.
+        return LanguageModel(checkpoint.name, kind, model, _place(model, stack, checkpoint, device))
+
+    return _keep_last((checkpoint.revision, device, kind), load, progress)
+
+
+def _keep_last(key: Hashable, load: Callable[[], Model], progress: Progress) -> Model:
+    """The last model stays loaded, since a worker's next job often wants it."""
+    with _last_model_lock:
+        if key not in _last_model:
+            _last_model.clear()  # First, so that two models never have to fit at once.
+            gc.collect()
             progress("loading the model", 0, 1)
-            if weights is not None:
-                model = _pretrained(_base_class(config), checkpoint, weights)
-            else:
-                with _loading(checkpoint), torch.random.fork_rng(devices=[]):
-                    torch.default_generator.manual_seed(untrained_seed or 0)
-                    model = _base_class(config).from_config(config, dtype=torch.float32)
-            stack = _text_stack(model)
-            _last_network[key] = _place(stack, stack, checkpoint, device)
+            _last_model[key] = load()
             progress("loading the model", 1, 1)
-        return _last_network[key]
+        return _last_model[key]
 
 
 def _pretrained(auto_class: Any, checkpoint: Checkpoint, weights: str) -> Any:
@@ -128,6 +159,14 @@ def _text_stack(model: Any) -> Any:
     if stack.main_input_name != "input_ids":
         raise ValueError(f"a {model.config.model_type} model does not read text")
     return stack
+
+
+def _prediction(config: Any) -> Prediction | None:
+    if config.is_encoder_decoder:
+        return None
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        return "masked"
+    return "causal" if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else None
 
 
 def _positions(stack: Any) -> int | None:

@@ -21,7 +21,7 @@ class Network:
         self.depth = depth
         self.device = device
         self._stack = stack
-        self._one_pass_at_a_time = threading.Lock()  # Hooks belong to the model, not to a call.
+        self._one_pass_at_a_time = threading.RLock()  # Hooks belong to the model, not to a call.
         stack.config.use_cache = False
 
         tokens = torch.arange(5, 11, device=device).view(2, 3)
@@ -51,14 +51,14 @@ class Network:
             output.last_hidden_state = edit(output.last_hidden_state)
             return output
 
-        if layer == self.depth:
-            hook = self._stack.register_forward_hook(edit_output)
-        elif self._blocks is not None:
-            hook = _on_input(self._blocks[layer], edit)
-        else:
-            raise ValueError("only the last layer of this model can be edited")
-        with hook:
-            yield
+        with self._one_pass_at_a_time:
+            if layer == self.depth:
+                hook = self._stack.register_forward_hook(edit_output)
+            else:
+                assert self._blocks is not None, "check has_plain_blocks first"
+                hook = _on_input(self._blocks[layer], edit)
+            with hook:
+                yield
 
     @torch.inference_mode()
     def _reported_states(self, tokens: Tensor, mask: Tensor) -> list[Tensor]:

@@ -4,6 +4,7 @@ The spelling alone decides, never what happens to be on disk, so the API and a w
 folder cannot disagree about whether a request reads a path.
 """
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +15,13 @@ from probing.folders import cache_folder
 
 Kind = Literal["transformer", "fasttext", "word_list", "array", "neurox", "tagger"]
 
-FASTTEXT_URL = "https://dl.fbaipublicfiles.com/fasttext/vectors-crawl/cc.{language}.300.bin.gz"
 CHOICES = (
     "A model is a Hugging Face name (google-bert/bert-base-cased) or folder (./my-model), fasttext:LANG, "
     "static vectors (.bin, .vec, .txt), precomputed vectors (.npy, .safetensors, .hdf5, .h5, .json, "
     ".jsonl), or tagger:FOLDER."
 )
 
+_FASTTEXT_URL = "https://dl.fbaipublicfiles.com/fasttext/vectors-crawl"
 _FILE_KINDS: dict[str, Kind] = {
     ".bin": "fasttext",
     ".bin.gz": "fasttext",
@@ -92,7 +93,9 @@ def pending_download(model: str, revision: str | None) -> str | None:
     if source.path is not None:
         return None
     if source.kind == "fasttext":
-        return None if fasttext_file(source.name).exists() else FASTTEXT_URL.format(language=source.name)
+        from probing.downloads import without_password
+
+        return None if fasttext_file(source.name).exists() else without_password(fasttext_url(source.name))
 
     from probing.embeddings import hub
 
@@ -102,6 +105,11 @@ def pending_download(model: str, revision: str | None) -> str | None:
 def fasttext_file(language: str) -> Path:
     """Where the official vectors of a language are kept."""
     return cache_folder() / "fasttext" / f"cc.{language}.300.bin"
+
+
+def fasttext_url(language: str) -> str:
+    base = os.environ.get("DIMPROBE_FASTTEXT_URL") or _FASTTEXT_URL
+    return f"{base.rstrip('/')}/{fasttext_file(language).name}.gz"
 
 
 def _absolute(text: str) -> Path:
