@@ -33,8 +33,8 @@ class Corpus:
     """Words left out, by reason."""
     notes: tuple[str, ...] = ()
     on_request: tuple[str, ...] = ()
-    """Attributes probed only when named: part of speech, DEPREL, and MISC keys. A MISC key is in `labels`
-    only if it was named."""
+    """Attributes probed only when named: part of speech, DEPREL, and MISC keys. The last two are in
+    `labels` only if they were named."""
     removed: Mapping[str, str] = field(default_factory=dict)
     """Attributes that the schema took from some words or all, and why."""
 

@@ -1,8 +1,9 @@
 """Applying a schema to every word, with the part-of-speech filter and any MISC keys that were named."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from probing.corpus.schemas import (
     UnimorphSchema,
     agreed,
     is_converted,
+    single_features,
 )
 from probing.corpus.words import NO_VALUE, Part, Words
 from probing.errors import DimprobeError
@@ -25,11 +27,18 @@ from probing.settings import CorpusSettings
 
 @dataclass(frozen=True)
 class Labelling:
-    labels: list[Labels]  # (words,) equal labels are mostly one object
+    distinct: list[Labels]
+    codes: Sequence[int]  # (words,) an index into `distinct`
     other_pos: NDArray[np.bool_]  # (words,) those that the part-of-speech filter leaves out
     on_request: tuple[str, ...]
     removed: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+
+    def labels(self) -> list[Labels]:
+        return list(map(self.distinct.__getitem__, self.codes))
+
+    def attributes(self) -> set[str]:
+        return set().union(*self.distinct)
 
 
 def label_words(
@@ -39,7 +48,8 @@ def label_words(
     annotations = words.annotations()
     if column:
         return _apply(ColumnSchema(column), words, annotations, settings)
-    styles = {is_converted(part.feats) for parts in annotations for part in parts if part.feats != NO_VALUE}
+    feats = {part.feats for parts in annotations for part in parts} - {NO_VALUE}
+    styles = set(map(is_converted, feats))
     if True in styles:
         if False in styles and settings.label_schema == "ud":
             raise _mixed_styles(words, annotations)
@@ -49,7 +59,8 @@ def label_words(
         return _with_misc(_apply(UdSchema(), words, annotations, settings), words, settings)
     schema = UnimorphSchema(language)
     labelling = _apply(schema, words, annotations, settings)
-    return replace(labelling, removed=_removed(schema, annotations, words), notes=_language_notes(language))
+    removed = _removed(schema, words, feats, labelling.attributes())
+    return replace(labelling, removed=removed, notes=_language_notes(language))
 
 
 def _apply(
@@ -59,7 +70,7 @@ def _apply(
     # Of a multiword token, only the parts that pass the filter give labels.
     by_code = [schema.label(kept or parts) for kept, parts in zip(chosen, annotations, strict=True)]
     filtered = np.array([not kept for kept in chosen])
-    return Labelling(list(map(by_code.__getitem__, words.codes)), filtered[words.codes], schema.on_request)
+    return Labelling(by_code, words.codes, filtered[np.asarray(words.codes)], schema.on_request)
 
 
 def _parts_with_pos(annotations: list[list[Part]], wanted: list[str]) -> list[list[Part]]:
@@ -87,8 +98,7 @@ def _pos_names(part: Part) -> set[str]:
 def _with_misc(labelling: Labelling, words: Words, settings: CorpusSettings) -> Labelling:
     """Only the named keys are labelled: one such as Translit has as many values as there are forms."""
     pairs = {text: _misc_pairs(text) for text in set(words.misc)}
-    distinct = {id(labels): labels for labels in labelling.labels}
-    taken = {name.casefold() for labels in distinct.values() for name in labels}
+    taken = {name.casefold() for name in (*labelling.attributes(), *labelling.on_request)}
     keys = sorted({key for found in pairs.values() for key, _ in found})
     name_of = {key: f"MISC.{key}" if key.casefold() in taken else key for key in keys}
     labelling = replace(labelling, on_request=(*labelling.on_request, *name_of.values()))
@@ -96,12 +106,14 @@ def _with_misc(labelling: Labelling, words: Words, settings: CorpusSettings) -> 
     named = {key: name for key, name in name_of.items() if name.casefold() in asked}
     if not named:
         return labelling
-    merged: dict[tuple[int, str], Labels] = {}
-    identities = list(zip(map(id, labelling.labels), words.misc, strict=True))
-    for identity, text in set(identities):
-        extra = agreed((named[key], value) for key, value in pairs[text] if key in named)
-        merged[identity, text] = {**distinct[identity], **extra} if extra else distinct[identity]
-    return replace(labelling, labels=list(map(merged.__getitem__, identities)))
+    extra = {
+        text: tuple(agreed([(named[key], value) for key, value in found if key in named]).items())
+        for text, found in pairs.items()
+    }
+    code_of: defaultdict[tuple[int, tuple[tuple[str, str], ...]], int] = defaultdict(count().__next__)
+    codes = [code_of[code, extra[text]] for code, text in zip(labelling.codes, words.misc, strict=True)]
+    distinct: list[Labels] = [{**labelling.distinct[code], **dict(more)} for code, more in code_of]
+    return replace(labelling, distinct=distinct, codes=codes)
 
 
 def _misc_pairs(text: str) -> list[tuple[str, str]]:
@@ -110,11 +122,9 @@ def _misc_pairs(text: str) -> list[tuple[str, str]]:
     return [(key, value) for key, _, value in items if key and value]
 
 
-def _removed(schema: UnimorphSchema, annotations: list[list[Part]], words: Words) -> dict[str, str]:
-    ud = UdSchema()
-    in_ud = {name for parts in annotations for name in ud.label(parts)}
+def _removed(schema: UnimorphSchema, words: Words, feats: set[str], in_unimorph: set[str]) -> dict[str, str]:
+    in_ud = set(UdSchema.on_request).union(*map(single_features, feats))
     in_ud.update(key for text in set(words.misc) for key, _ in _misc_pairs(text))
-    in_unimorph = {name for parts in annotations for name in schema.label(parts)}
     reasons = dict.fromkeys(sorted(in_ud - in_unimorph), "the unimorph schema has no attribute of that name")
     convention = "the unimorph schema's conventions for this language remove it from some or all words"
     return reasons | dict.fromkeys(sorted(schema.removed), convention)
@@ -133,17 +143,17 @@ def _language_notes(language: str | None) -> tuple[str, ...]:
 
 def _converted_notes(words: Words, annotations: list[list[Part]]) -> tuple[str, ...]:
     unknown: Counter[str] = Counter()
-    for code, count in Counter(words.codes).items():
+    for code, size in Counter(words.codes).items():
         tags = {
             tag
             for part in annotations[code]
             if is_converted(part.feats)
             for tag in unimorph.split_tags(part.feats)
         }
-        unknown.update({tag: count for tag in sorted(tags) if not unimorph.attribute_of(tag)})
+        unknown.update({tag: size for tag in sorted(tags) if not unimorph.attribute_of(tag)})
     notes = ["FEATS holds UniMorph tags, which were used as they are."]
     if unknown:
-        listed = ", ".join(f"{tag} ({count:,})" for tag, count in unknown.most_common(10))
+        listed = ", ".join(f"{tag} ({size:,})" for tag, size in unknown.most_common(10))
         notes.append(
             f"{len(unknown)} tags belong to no known attribute and label nothing. By words: {listed}."
         )

@@ -1,7 +1,6 @@
 """The label schemas: how a word's annotation becomes attributes and values."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Protocol
 
@@ -28,11 +27,14 @@ class UdSchema:
     on_request: tuple[str, ...] = ("UPOS", "DEPREL")
 
     def label(self, parts: Sequence[Part]) -> Labels:
-        return agreed(pair for part in parts for pair in self._pairs(part))
-
-    def _pairs(self, part: Part) -> list[tuple[str, str]]:
-        columns = zip(self.on_request, (part.upos, part.deprel), strict=True)
-        return [*single_features(part.feats).items(), *(pair for pair in columns if pair[1] != NO_VALUE)]
+        pairs: list[tuple[str, str]] = []
+        for part in parts:
+            pairs += single_features(part.feats).items()
+            if part.upos != NO_VALUE:
+                pairs.append(("UPOS", part.upos))
+            if part.deprel != NO_VALUE:
+                pairs.append(("DEPREL", part.deprel))
+        return agreed(pairs)
 
 
 class UnimorphSchema:
@@ -49,15 +51,18 @@ class UnimorphSchema:
     def label(self, parts: Sequence[Part]) -> Labels:
         if len(parts) == 1:
             return self._label_part(parts[0])
-        pairs = [pair for part in parts for pair in self._label_part(part).items()]
-        carriers = Counter(attribute for attribute, _ in pairs)
-        return {attribute: value for attribute, value in pairs if carriers[attribute] == 1}
+        labels: dict[str, str] = {}
+        carried_twice: set[str] = set()
+        for own in map(self._label_part, parts):
+            carried_twice |= labels.keys() & own.keys()
+            labels.update(own)
+        return {attribute: value for attribute, value in labels.items() if attribute not in carried_twice}
 
     def _label_part(self, part: Part) -> Labels:
         key = part.upos, part.feats, part.ending
         if key not in self._known:
             tags = unimorph.split_tags(part.feats) if is_converted(part.feats) else self._convert(part)
-            labels = unimorph.labels_from_tags(tags)
+            labels = agreed([(name, tag) for tag in tags if (name := unimorph.attribute_of(tag))])
             if pos := unimorph.part_of_speech(part.upos):
                 labels.setdefault(unimorph.PART_OF_SPEECH, pos)
             self._known[key] = labels
@@ -94,19 +99,19 @@ def is_converted(feats: str) -> bool:
 @lru_cache(maxsize=1 << 14)
 def single_features(feats: str) -> Labels:
     """The features that have exactly one value."""
-    pairs = (pair for item in feats.split("|") for pair in (parse_dict_value(item) or {}).items())
-    return {
-        name: value for name, value in agreed(pair for pair in pairs if pair[1]).items() if "," not in value
-    }
+    return agreed(list(filter(None, map(_single_feature, feats.split("|")))))
 
 
-def agreed(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+@lru_cache(maxsize=1 << 12)
+def _single_feature(item: str) -> tuple[str, str] | None:
+    pairs = (parse_dict_value(item) or {}).items()
+    return next(((name, value) for name, value in pairs if value and "," not in value), None)
+
+
+def agreed(pairs: Sequence[tuple[str, str]]) -> dict[str, str]:
     """The names that are given one value, however many times."""
-    values: dict[str, str] = {}
-    disputed = set()
-    for name, value in pairs:
-        if values.setdefault(name, value) != value:
-            disputed.add(name)
-    for name in disputed:
-        del values[name]
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        for name in {name for name, value in pairs if values[name] != value}:
+            del values[name]
     return values

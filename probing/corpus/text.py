@@ -6,7 +6,6 @@ import io
 import json
 import zlib
 from collections.abc import Iterator
-from itertools import chain, groupby, islice
 from pathlib import Path
 
 from probing.errors import DimprobeError
@@ -15,6 +14,7 @@ MAX_FILE_BYTES = 1 << 30  # after decompression
 MAX_FILE_LINES = 20_000_000
 MAX_LINE_CHARACTERS = 1_000_000
 MAX_SENTENCE_LINES = 10_000
+MAX_SENTENCE_CHARACTERS = 4_000_000
 
 _PIECE_BYTES = 1 << 16
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -27,41 +27,32 @@ def fault(path: Path, line: int, cause: str) -> DimprobeError:
 
 def read_lines(path: Path) -> Iterator[str]:
     """Each line without its ending. A line of white space comes as an empty one."""
-    return chain.from_iterable(_read_batches(path))
-
-
-def read_paragraphs(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Each run of lines between blank ones, with the number of its first line."""
-    number = 1
-    for filled, group in groupby(read_lines(path), bool):
-        if not filled:
-            number += sum(1 for _ in group)
-            continue
-        lines = list(islice(group, MAX_SENTENCE_LINES + 1))
-        if len(lines) > MAX_SENTENCE_LINES:
-            raise long_sentence(path, number)
-        yield number, lines
-        number += len(lines)
+    for text in read_pieces(path):
+        yield from ("" if line.isspace() else line for line in text.split("\n")[:-1])
 
 
 def long_sentence(path: Path, line: int) -> DimprobeError:
     return fault(
         path,
         line,
-        f"this sentence is over the limit of {MAX_SENTENCE_LINES:,} lines. Put a blank line after each "
-        "sentence.",
+        f"this sentence is over the limit of {MAX_SENTENCE_LINES:,} lines or {MAX_SENTENCE_CHARACTERS:,} "
+        "characters. Put a blank line after each sentence.",
     )
 
 
-def _read_batches(path: Path) -> Iterator[list[str]]:
+def read_pieces(path: Path) -> Iterator[str]:
+    """The text, many whole lines at a time, each ending in a line feed."""
     number, unfinished = 1, ""
     try:
         for text in _decode(path):
-            lines = (unfinished + text).split("\n")
-            _check_batch(path, number, text, lines)
-            unfinished = lines.pop()
-            yield ["" if line.isspace() else line for line in lines]
-            number += len(lines)
+            lines, newline, rest = text.rpartition("\n")
+            count = text.count("\n")
+            _check_piece(path, number, len(unfinished), text, count)
+            if newline:
+                yield unfinished + lines + newline
+                unfinished = ""
+            unfinished += rest
+            number += count
     except UnicodeDecodeError as error:
         number += error.object[: error.start].decode(error.encoding, "replace").count("\n")
         raise fault(
@@ -76,15 +67,16 @@ def _read_batches(path: Path) -> Iterator[list[str]]:
         raise fault(path, number, "the gzip file is damaged. Download or copy it again.") from None
     except OSError as error:
         raise DimprobeError(f"Cannot read {path}: {error.strerror}.", field="treebank") from None
-    yield ["" if unfinished.isspace() else unfinished]
+    if unfinished:
+        yield unfinished + "\n"
 
 
-def _check_batch(path: Path, number: int, text: str, lines: list[str]) -> None:
+def _check_piece(path: Path, number: int, carried: int, text: str, lines: int) -> None:
     # A piece is much shorter than the limit, so only the line that began before it can be too long.
-    if len(lines[0]) > MAX_LINE_CHARACTERS:
+    if carried + (text.index("\n") if lines else len(text)) > MAX_LINE_CHARACTERS:
         cause = f"the line is over the limit of {MAX_LINE_CHARACTERS:,} characters. Put one word on a line."
         raise fault(path, number, cause)
-    if number + len(lines) > MAX_FILE_LINES:
+    if number + lines - 1 > MAX_FILE_LINES:
         raise fault(path, number, f"the file is over the limit of {MAX_FILE_LINES:,} lines. Use less of it.")
     if "\0" in text:
         number += text.count("\n", 0, text.index("\0"))

@@ -4,7 +4,8 @@ The correspondence is that of McCarthy et al. (2018), with the changes in the pa
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from functools import lru_cache
 
 PART_OF_SPEECH = "POS"
 
@@ -72,7 +73,7 @@ def part_of_speech(upos: str) -> str | None:
 
 def tags_from_ud(features: Mapping[str, str]) -> set[str]:
     """The tags of a word in any language, part of speech aside."""
-    tags = {_TAG_OF[pair] for pair in features.items() if pair in _TAG_OF}
+    tags = set(filter(None, map(_TAG_OF.get, features.items())))
     if features.get("Tense") == "Imp" and "Aspect" not in features:
         tags.add("IPFV")
     person, number = features.get("Person[psor]", ""), features.get("Number[psor]", "")
@@ -97,6 +98,7 @@ def _in_order(tag: str) -> str:
     return "PST+PRF" if conjunction == "PRF+PST" else conjunction
 
 
+@lru_cache(maxsize=1 << 12)
 def attribute_of(tag: str) -> str | None:
     if tag in _ATTRIBUTE_OF:
         return _ATTRIBUTE_OF[tag]
@@ -104,12 +106,3 @@ def attribute_of(tag: str) -> str | None:
         return "Possession"
     attributes = {_ATTRIBUTE_OF.get(conjunct) for conjunct in tag.split("+")}
     return attributes.pop() if len(attributes) == 1 else None
-
-
-def labels_from_tags(tags: Iterable[str]) -> dict[str, str]:
-    """Attribute → tag. An attribute with two tags has no label."""
-    found: dict[str, set[str]] = {}
-    for tag in tags:
-        if attribute := attribute_of(tag):
-            found.setdefault(attribute, set()).add(tag)
-    return {attribute: values.pop() for attribute, values in sorted(found.items()) if len(values) == 1}

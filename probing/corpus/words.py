@@ -2,14 +2,16 @@
 
 import hashlib
 from array import array
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import count, repeat
+from collections.abc import Iterable
+from itertools import accumulate, compress, count, repeat
 from pathlib import Path
 from sys import intern
 from typing import NamedTuple
 
-from probing.corpus.reader import DEPREL, FEATS, FORM, HEAD, ID, LEMMA, MISC, UPOS, Sentence, Token
+from probing.corpus.blocks import Block
+from probing.corpus.rows import DEPREL, FEATS, FORM, HEAD, ID, LEMMA, MISC, UPOS
 
 NO_VALUE = "_"
 _ENDING_LETTERS = 3
@@ -22,40 +24,64 @@ class Part(NamedTuple):
     feats: str
     deprel: str
     ending: str
-    """The form's last letters, for languages whose conventions need them. Otherwise empty."""
+    """The form's last letters."""
 
 
 class Words:
-    """Grows as files are read. Each distinct annotation is stored once, and so is labelled once."""
+    """Grows as files are read. Each distinct annotation is stored once, and so is labelled once.
 
-    def __init__(self, *, with_endings: bool = False) -> None:
+    Relations and endings multiply the distinct annotations, so they are kept only where they are needed.
+    """
+
+    def __init__(self, *, with_deprels: bool, with_endings: bool) -> None:
         self.forms: list[str] = []
         self.lemmas: list[str] = []
         self.misc: list[str] = []
         self.codes = array("i")  # (words,) an index into `annotations()`
         self.sentence_starts = [0]
         self.sentence_ids: list[str] = []
-        self.empty_nodes = 0
-        self._with_endings = with_endings
+        self._with_deprels, self._with_endings = with_deprels, with_endings
         # A key is the fields of each part, end to end: plain tuples are the quickest to build and hash.
         self._code_of: defaultdict[tuple[str, ...], int] = defaultdict(count().__next__)
         self._hash = hashlib.sha256()
+        self._empty_nodes = 0
         self._lone_ranges: list[str] = []
 
-    def add_conllu(self, path: Path, sentences: Iterable[Sentence]) -> None:
-        for sentence in sentences:
-            if sentence.is_plain:
-                self._add_plain(sentence.columns)
-            else:
-                self._add_tokens(path, sentence)
-            self._end_sentence(sentence.id, "\t".join(map("\t".join, sentence.columns)))
+    def add_block(self, block: Block, path: Path) -> None:
+        columns = block.columns
+        forms, lemmas, misc = columns[FORM], columns[LEMMA], columns[MISC]
+        deprels = columns[DEPREL] if self._with_deprels else repeat(NO_VALUE)
+        endings = [form[-_ENDING_LETTERS:] for form in forms] if self._with_endings else repeat("")
+        keys: Iterable[tuple[str, ...]] = zip(columns[UPOS], columns[FEATS], deprels, endings, strict=False)
+        offset = len(self.forms)
+        if block.ranges or block.empty_nodes:
+            keys, lemmas, misc = list(keys), lemmas.copy(), misc.copy()
+            for row, parts in block.ranges.items():
+                keys[row] = sum([keys[part] for part in parts], ())
+                lemmas[row] = lemmas[_head(block, parts)]
+                misc[row] = "|".join([misc[row], *[misc[part] for part in parts]])
+            is_token = block.token_rows()
+            self._extend(
+                *(compress(column, is_token) for column in (forms, lemmas, misc)), compress(keys, is_token)
+            )
+            before = list(accumulate(is_token, initial=offset))
+            self.sentence_starts += [before[row] for row in block.starts[1:]]
+            self._note_oddities(block, path)
+        else:
+            self._extend(forms, lemmas, misc, keys)
+            self.sentence_starts += [offset + row for row in block.starts[1:]]
+        names = enumerate(block.sentence_ids(), len(self.sentence_ids) + 1)
+        self.sentence_ids += [name or str(number) for number, name in names]
+        self._hash.update("\n\n".join([*block.bodies, ""]).encode())
 
     def add_labelled(self, sentences: Iterable[tuple[list[str], list[str]]]) -> None:
         """Sentences of forms and their labels, each label standing as the word's FEATS."""
         for forms, labels in sentences:
             blank = [NO_VALUE] * len(forms)
             self._extend(forms, blank, blank, zip(blank, labels, blank, repeat("")))
-            self._end_sentence(None, "\t".join(forms + labels))
+            self.sentence_starts.append(len(self.forms))
+            self.sentence_ids.append(str(len(self.sentence_ids) + 1))
+            self._hash.update("\t".join([*forms, *labels, "\n"]).encode())
 
     def end_split(self, split: str) -> None:
         self._hash.update(f"{split}\n\n".encode())
@@ -63,9 +89,10 @@ class Words:
     def annotations(self) -> list[list[Part]]:
         """The parts of each distinct annotation, by code."""
         size = len(Part._fields)
-        return [[Part(*key[at : at + size]) for at in range(0, len(key), size)] for key in self._code_of]
+        return [[Part._make(key[at : at + size]) for at in range(0, len(key), size)] for key in self._code_of]
 
     def digest(self) -> str:
+        """Of the rows, sentences and splits. Comments, encoding and compression do not change it."""
         return self._hash.hexdigest()
 
     def notes(self) -> list[str]:
@@ -75,60 +102,36 @@ class Words:
                 f"{self._lone_ranges[0]} covers one word, and was read as that word (ranges like this: "
                 f"{len(self._lone_ranges):,})."
             )
-        if self.empty_nodes:
-            notes.append(f"Empty nodes are not words of the text, and were dropped: {self.empty_nodes:,}.")
+        if self._empty_nodes:
+            notes.append(f"Empty nodes are not words of the text, and were dropped: {self._empty_nodes:,}.")
         return notes
-
-    def _add_plain(self, columns: list[tuple[str, ...]]) -> None:
-        endings = map(self._ending, columns[FORM]) if self._with_endings else repeat("")
-        keys = zip(columns[UPOS], columns[FEATS], columns[DEPREL], endings, strict=False)
-        self._extend(columns[FORM], columns[LEMMA], columns[MISC], keys)
-
-    def _add_tokens(self, path: Path, sentence: Sentence) -> None:
-        self.empty_nodes += "".join(sentence.columns[ID]).count(".")
-        forms, lemmas, misc, keys = [], [], [], []
-        for token in sentence.tokens():
-            surface, parts = token.surface, token.parts
-            forms.append(surface[FORM])
-            if surface is parts[0]:
-                lemmas.append(surface[LEMMA])
-                misc.append(surface[MISC])
-                keys.append(self._key(surface))
-                continue
-            lemmas.append(_head_lemma(token))
-            misc.append("|".join(row[MISC] for row in (surface, *parts)))
-            keys.append(tuple(field for row in parts for field in self._key(row)))
-            if len(parts) == 1:
-                line = sentence.line + sentence.columns[ID].index(surface[ID])
-                self._lone_ranges.append(f"{path.name}, line {line}: the multiword range {surface[ID]}")
-        self._extend(forms, lemmas, misc, keys)
-
-    def _key(self, row: list[str]) -> tuple[str, ...]:
-        return row[UPOS], row[FEATS], row[DEPREL], self._ending(row[FORM]) if self._with_endings else ""
-
-    @staticmethod
-    def _ending(form: str) -> str:
-        return form[-_ENDING_LETTERS:]
 
     def _extend(
         self,
-        forms: Sequence[str],
-        lemmas: Sequence[str],
-        misc: Sequence[str],
+        forms: Iterable[str],
+        lemmas: Iterable[str],
+        misc: Iterable[str],
         keys: Iterable[tuple[str, ...]],
     ) -> None:
         self.forms += map(intern, forms)
         self.lemmas += map(intern, lemmas)
         self.misc += map(intern, misc)
-        self.codes.extend(map(self._code_of.__getitem__, keys))
+        self.codes.fromlist(list(map(self._code_of.__getitem__, keys)))
 
-    def _end_sentence(self, name: str | None, content: str) -> None:
-        self.sentence_ids.append(name or str(len(self.sentence_starts)))
-        self.sentence_starts.append(len(self.forms))
-        self._hash.update(f"{content}\n".encode())
+    def _note_oddities(self, block: Block, path: Path) -> None:
+        self._empty_nodes += len(block.empty_nodes)
+        for row in [row for row, parts in block.ranges.items() if len(parts) == 1]:
+            sentence = bisect_right(block.starts, row) - 1
+            line = block.lines[sentence] + row - block.starts[sentence]
+            self._lone_ranges.append(
+                f"{path.name}, line {line}: the multiword range {block.columns[ID][row][1:]}"
+            )
 
 
-def _head_lemma(token: Token) -> str:
-    """The lemma of the part on which the others depend: a verb's, not its clitic's."""
-    inside = {row[ID] for row in token.parts}
-    return next((row for row in token.parts if row[HEAD] not in inside), token.parts[0])[LEMMA]
+def _head(block: Block, parts: list[int]) -> int:
+    """The part on which the others depend: a verb, not its clitic."""
+    inside = [block.columns[ID][part][1:] for part in parts]
+    for part in parts:
+        if block.columns[HEAD][part] not in inside:
+            return part
+    return parts[0]

@@ -1,0 +1,52 @@
+"""Reading and labelling whole treebanks, against `conllu.parse` on the same files."""
+
+import gzip
+from functools import partial
+from pathlib import Path
+
+import conllu
+
+from benchmarks.harness import Row, best_time, print_rows, treebank
+from probing.corpus.loading import load_corpus
+from probing.corpus.schemas import single_features
+from probing.corpus.sources import find_files
+from probing.settings import CorpusSettings
+
+TARGET = 8
+# Many words with few annotations, and few words with many annotations and multiword tokens.
+TREEBANKS = ("UD_English", "UD_Turkish")
+
+
+def measure() -> list[Row]:
+    rows = []
+    for name in TREEBANKS:
+        request = {"treebank": str(treebank(name))}
+        paths = [path for paths in find_files(CorpusSettings(**request)).values() for path in paths]
+        baseline = best_time(partial(_parse_with_conllu, paths), repeats=2)
+        for schema in ("ud", "unimorph"):
+            seconds = best_time(partial(_load, CorpusSettings(**request, schema=schema)))
+            ratio = baseline / seconds
+            rows.append(
+                Row(
+                    f"Reading and labelling {name}, {schema} schema",
+                    f"{TARGET} times conllu.parse",
+                    f"{ratio:.1f} times ({seconds:.2f} s against {baseline:.2f} s)",
+                    ratio >= TARGET,
+                )
+            )
+    return rows
+
+
+def _load(settings: CorpusSettings) -> None:
+    single_features.cache_clear()  # a repeat must not profit from the run before it
+    load_corpus(settings)
+
+
+def _parse_with_conllu(paths: list[Path]) -> None:
+    for path in paths:
+        content = path.read_bytes()
+        conllu.parse((gzip.decompress(content) if path.suffix == ".gz" else content).decode())
+
+
+if __name__ == "__main__":
+    print_rows(measure())
