@@ -5,12 +5,12 @@ check is gone through line by line, to find the place.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
 from pathlib import Path
 
-from probing.corpus.rows import COLUMNS, DEPREL, FEATS, FORM, ID, UPOS, find_ranges, is_feats, row_fault
+from probing.corpus.rows import COLUMNS, DEPREL, FEATS, FORM, ID, UPOS, Row, find_ranges, is_feats, row_fault
 from probing.corpus.text import MAX_SENTENCE_CHARACTERS, MAX_SENTENCE_LINES, fault, long_sentence, read_pieces
 
 _PREAMBLE = re.compile(r"\n\n((?:\n+|#.*\n)*+)")
@@ -21,6 +21,7 @@ _PLAIN_IDS = [f"\n{number}" for number in range(1, MAX_SENTENCE_LINES + 1)]
 
 @dataclass(frozen=True)
 class Block:
+    path: Path
     preambles: list[str]  # (sentences,) the comments and blank lines before each
     bodies: list[str]  # (sentences,) its rows, as text
     lines: list[int]  # (sentences,) the line number of its first row
@@ -59,6 +60,14 @@ def read_blocks(path: Path) -> Iterator[Block]:
             "every form is _, so this treebank's text is withheld. Its README says how to obtain the text "
             "and merge it in.",
         )
+
+
+def block_of(name: str, sentences: Sequence[list[Row]]) -> Block:
+    """Sentences that are already in memory. `name` stands for the file in an error."""
+    bodies = ["\n".join(map("\t".join, rows)) for rows in sentences]
+    sizes = list(map(len, sentences))
+    lines = [*accumulate((size + 1 for size in sizes[:-1]), initial=1)]
+    return _parse(Path(name), [""] * len(bodies), bodies, lines, sizes, set())
 
 
 def _split_sentences(path: Path) -> Iterator[tuple[list[str], list[str], list[int], list[int]]]:
@@ -112,7 +121,7 @@ def _parse(
         _raise_first_fault(path, bodies, lines)
     known_feats |= new_feats
 
-    block = Block(preambles, bodies, lines, starts, columns, {}, [])
+    block = Block(path, preambles, bodies, lines, starts, columns, {}, [])
     for line, start, size in zip(lines, starts, sizes, strict=False):
         ids = columns[ID][start : start + size]
         if ids != _PLAIN_IDS[:size]:

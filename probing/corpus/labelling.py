@@ -1,15 +1,19 @@
 """Applying a schema to every word, with the part-of-speech filter and any MISC keys that were named."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
 
 from probing.corpus import unimorph
+from probing.corpus.blocks import block_of
+from probing.corpus.conventions import LANGUAGES_WITH_ENDINGS
 from probing.corpus.languages import find_language
+from probing.corpus.reader import Sentence
 from probing.corpus.schemas import (
     ColumnSchema,
     Labels,
@@ -34,11 +38,29 @@ class Labelling:
     removed: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
 
+    @cached_property
     def labels(self) -> list[Labels]:
         return list(map(self.distinct.__getitem__, self.codes))
 
     def attributes(self) -> set[str]:
         return set().union(*self.distinct)
+
+
+def words_for(settings: CorpusSettings, language: str | None) -> Words:
+    """An empty collection that will keep what these settings need for labelling."""
+    return Words(
+        with_deprels="deprel" in map(str.casefold, settings.attributes),
+        with_endings=language in LANGUAGES_WITH_ENDINGS,
+    )
+
+
+def label_sentences(
+    sentences: Iterable[Sentence], settings: CorpusSettings, language: str | None
+) -> Labelling:
+    """Label sentences whose columns were rewritten in memory, as if they had been read from a file."""
+    words = words_for(settings, language)
+    words.add_block(block_of(settings.treebank, [sentence.rows for sentence in sentences]))
+    return label_words(words, settings, language, None)
 
 
 def label_words(

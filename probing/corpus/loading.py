@@ -5,9 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from probing.corpus.blocks import read_blocks
-from probing.corpus.conventions import LANGUAGES_WITH_ENDINGS
 from probing.corpus.corpus import SPLITS, Corpus
-from probing.corpus.labelling import label_words
+from probing.corpus.labelling import label_words, words_for
 from probing.corpus.languages import language_code
 from probing.corpus.sources import SAMPLE, Files, find_files, is_named_treebank, treebank_name, unread_files
 from probing.corpus.splitting import fill_missing_splits, split_by_type
@@ -27,10 +26,7 @@ def load_corpus(settings: CorpusSettings, progress: Progress = no_progress) -> C
     """Read and label every word. The words and sentences do not depend on the schema, filter or seed."""
     files = find_files(settings, progress)
     language = language_code(settings.language, _paths(files))
-    words = Words(
-        with_deprels="deprel" in map(str.casefold, settings.attributes),
-        with_endings=settings.label_schema == "unimorph" and language in LANGUAGES_WITH_ENDINGS,
-    )
+    words = words_for(settings, language)
     reading = _Reading(files, words, progress)
     sizes = [reading.read_split(split) for split in files]
     labelling = label_words(words, settings, language, reading.column())
@@ -40,7 +36,7 @@ def load_corpus(settings: CorpusSettings, progress: Progress = no_progress) -> C
         digest=words.digest(),
         forms=words.forms,
         lemmas=words.lemmas,
-        labels=labelling.labels(),
+        labels=labelling.labels,
         split=np.repeat(np.array([SPLITS.index(split) for split in files], dtype=np.int8), sizes),
         sentence_starts=np.array(words.sentence_starts, dtype=np.int64),
         sentence_ids=words.sentence_ids,
@@ -83,7 +79,7 @@ class _Reading:
                 self._words.add_labelled(text.sentences)
             else:
                 for block in read_blocks(path):
-                    self._words.add_block(block, path)
+                    self._words.add_block(block)
                     self._progress("reading", self._done, self._total)  # also the chance to cancel
             self._done += 1
             self._progress("reading", self._done, self._total)

@@ -6,7 +6,6 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import accumulate, compress, count, repeat
-from pathlib import Path
 from sys import intern
 from typing import NamedTuple
 
@@ -47,7 +46,7 @@ class Words:
         self._empty_nodes = 0
         self._lone_ranges: list[str] = []
 
-    def add_block(self, block: Block, path: Path) -> None:
+    def add_block(self, block: Block) -> None:
         columns = block.columns
         forms, lemmas, misc = columns[FORM], columns[LEMMA], columns[MISC]
         deprels = columns[DEPREL] if self._with_deprels else repeat(NO_VALUE)
@@ -66,7 +65,7 @@ class Words:
             )
             before = list(accumulate(is_token, initial=offset))
             self.sentence_starts += [before[row] for row in block.starts[1:]]
-            self._note_oddities(block, path)
+            self._note_oddities(block)
         else:
             self._extend(forms, lemmas, misc, keys)
             self.sentence_starts += [offset + row for row in block.starts[1:]]
@@ -118,13 +117,13 @@ class Words:
         self.misc += map(intern, misc)
         self.codes.fromlist(list(map(self._code_of.__getitem__, keys)))
 
-    def _note_oddities(self, block: Block, path: Path) -> None:
+    def _note_oddities(self, block: Block) -> None:
         self._empty_nodes += len(block.empty_nodes)
         for row in [row for row, parts in block.ranges.items() if len(parts) == 1]:
             sentence = bisect_right(block.starts, row) - 1
             line = block.lines[sentence] + row - block.starts[sentence]
             self._lone_ranges.append(
-                f"{path.name}, line {line}: the multiword range {block.columns[ID][row][1:]}"
+                f"{block.path.name}, line {line}: the multiword range {block.columns[ID][row][1:]}"
             )
 
 
