@@ -1,0 +1,113 @@
+"""A job as the table holds it, and what can go wrong in asking for one."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, Literal
+
+from probing.errors import DimprobeError
+
+MAX_ATTEMPTS = 3
+QUEUES = ("gpu", "cpu")
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    """Waiting for a worker."""
+    RUNNING = "running"
+    """A worker holds its lease; or it is a study, and one of its members has started."""
+    SUCCEEDED = "succeeded"
+    """Its result is stored."""
+    FAILED = "failed"
+    """It raised an error, ran out of memory or time, or lost three workers."""
+    CANCELLED = "cancelled"
+    """A user stopped it."""
+
+    @property
+    def is_final(self) -> bool:
+        return self not in (State.QUEUED, State.RUNNING)
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    kind: str
+    parent_id: str | None
+    """The study of which this job is a member."""
+    settings: dict[str, Any]
+    """The request as JSON, with every default filled in."""
+    treebank: str | None
+    model: str | None
+    device: str
+    """`cpu`, `cuda`, or `auto` for a job that prefers a GPU and can do without."""
+    time_limit: float
+
+    state: State
+    stage: str | None
+    done: int
+    total: int
+    """`done` of `total` units of the stage."""
+    attempts: int
+    """Times that a worker started it, less those it handed back."""
+    error: str | None
+    error_field: str | None
+
+    ready: bool
+    """True while it waits for nothing but a worker."""
+    queue: str | None
+    """Where its last message went."""
+    worker: str | None
+    snapshot: str | None
+    """The name of its latest files: a checkpoint, or once it has succeeded its artifacts."""
+
+    logged: bool
+    tracking_error: str | None
+    """Why MLflow is behind, if the last try to reach it failed."""
+    experiment_id: str | None
+    run_id: str | None
+
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+    @property
+    def tracking(self) -> Literal["pending", "logged"] | None:
+        """Whether MLflow has caught up with how the job ended. None until it ends."""
+        if not self.state.is_final:
+            return None
+        return "logged" if self.logged else "pending"
+
+    def mlflow_link(self, mlflow_url: str | None) -> str | None:
+        if not (mlflow_url and self.run_id):
+            return None
+        return f"{mlflow_url.rstrip('/')}/#/experiments/{self.experiment_id}/runs/{self.run_id}"
+
+
+def is_job_id(text: str) -> bool:
+    return re.fullmatch(r"[0-9a-f]{32}", text) is not None
+
+
+class NotFoundError(DimprobeError):
+    """No such job, upload or artifact."""
+
+
+class WrongStateError(DimprobeError):
+    """The job's state does not allow this."""
+
+
+class QueueFullError(DimprobeError):
+    """Too many jobs are waiting already."""
+
+
+class KeyReusedError(DimprobeError):
+    """The idempotency key came before with another request."""
+
+
+class LeaseLostError(DimprobeError):
+    """The job was cancelled or given to another worker, so this one may no longer write."""
+
+    def __init__(self, job_id: str) -> None:
+        super().__init__(
+            f"This lease on job {job_id} has ended: the job was cancelled or given to another worker."
+        )

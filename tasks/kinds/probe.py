@@ -1,0 +1,88 @@
+"""A probe: one treebank and one model, with all its layers and attributes."""
+
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, ClassVar
+
+from probing.embeddings.sources import uses_gpu
+from probing.results import ProbeOutcome, Result
+from probing.settings import ProbeSettings
+from tasks.artifacts import rewrite
+from tasks.kinds.kind import Finished, Kind, Role
+from tasks.tracking.keys import key
+from tasks.tracking.results import log_result
+from tasks.tracking.runs import Run
+
+if TYPE_CHECKING:
+    from tasks.running.workspace import Workspace
+
+
+class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
+    settings_model = ProbeSettings
+    outcome_model = ProbeOutcome
+    input_fields: ClassVar[dict[str, Role]] = {
+        "treebank": "treebank",
+        "dev_file": "file",
+        "test_file": "file",
+        "model": "model",
+        "labels_from": "tagger",
+    }
+
+    def device(self, settings: ProbeSettings) -> str:
+        gains_from_gpu = uses_gpu(settings.model) or settings.labels_from or settings.engine == "triton"
+        return "cpu" if settings.device == "auto" and not gains_from_gpu else settings.device
+
+    def title(self, settings: ProbeSettings) -> str:
+        return f"{PurePath(settings.treebank).name} · {PurePath(settings.model).name}"
+
+    def run(self, settings: ProbeSettings, workspace: "Workspace") -> ProbeOutcome:
+        from probing.pipeline import run_probe
+
+        located = self.with_inputs(settings, workspace.locate)
+        outcome = run_probe(
+            located,
+            workspace.folder,
+            workspace.progress,
+            allow_pickle=workspace.allow_pickle,
+            treebank_name=workspace.upload_name(settings.treebank),
+        )
+        return outcome if located == settings else _as_requested(outcome, settings, workspace.folder)
+
+    def log_children(self, finished: Finished[ProbeOutcome], parent: Run) -> ProbeOutcome:
+        outcome, results = finished.outcome, []
+        for result in outcome.results:
+            name = f"{result.attribute} · layer {result.layer} · {result.treebank} · {PurePath(result.model).name}"
+            with parent.child(result.folder, name).ending() as run:
+                results.append(result.model_copy(update={"run_id": run.id}))
+                _write_result(results[-1], finished.folder)
+                log_result(run, result, outcome.settings)
+                run.artifacts(finished.folder / result.folder)
+        return outcome.model_copy(update={"results": results})
+
+    def log(self, finished: Finished[ProbeOutcome], run: Run) -> None:
+        outcome = finished.outcome
+        for result in outcome.results:
+            run.tags(result.model_dump(include={"treebank", "language", "model_revision", "data_hash"}))
+            run.tags({"model_labelled": str(result.model_labelled).lower()})
+            for metric in ("lbnmi", "lba"):
+                run.curve(
+                    key(metric, result.attribute, f"layer {result.layer}"), getattr(result.curves, metric)
+                )
+        run.tags({"notes": " ".join(outcome.notes) or None})
+        run.metrics({key("skipped", reason): count for reason, count in outcome.skipped.items()})
+        run.artifacts(finished.folder, keep=lambda name: "/" not in name)
+
+
+def _as_requested(outcome: ProbeOutcome, settings: ProbeSettings, folder: Path) -> ProbeOutcome:
+    """Name uploads and taggers by their ids again: where they lay on a worker is of no use to anyone."""
+    from probing.report.html import write_probe_report
+
+    results = [result.model_copy(update={"model": settings.model}) for result in outcome.results]
+    for result in results:
+        _write_result(result, folder)
+    outcome = outcome.model_copy(update={"settings": settings, "results": results})
+    write_probe_report(outcome, folder)
+    return outcome
+
+
+def _write_result(result: Result, folder: Path) -> None:
+    rewrite(folder / result.folder / "result.json", result.model_dump_json(indent=1))

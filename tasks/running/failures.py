@@ -1,0 +1,65 @@
+"""Turning the ways in which a job can die into words for its user."""
+
+import errno
+import logging
+import re
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+from probing.errors import DimprobeError
+
+log = logging.getLogger(__name__)
+
+_REMEDY = "Ask for fewer layers or a smaller model, or give the worker more memory."
+KILLED_FOR_MEMORY = f"The job ran out of memory, and the kernel killed it. {_REMEDY}"
+
+# Torch raises a plain RuntimeError on the CPU, and cuBLAS and OpenMP have words of their own.
+_NO_MEMORY = re.compile(r"out of memory|can(?:not|'t) allocate memory|ALLOC_FAILED|bad_alloc", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    field: str | None = None
+    expected: bool = False
+    """False if the process may be left unfit for another job."""
+
+
+def explain(error: Exception, job_id: str) -> Failure:
+    """What to tell the user. The traceback of anything unforeseen goes to the log."""
+    if isinstance(error, DimprobeError):
+        return Failure(str(error), error.field, expected=True)
+    log.error("The job raised %s", type(error).__name__, exc_info=error, extra={"job_id": job_id})
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+        where = "GPU memory" if "CUDA" in str(error) else "memory"
+        return Failure(f"The job ran out of {where}. {_REMEDY}")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Failure(
+            "The worker's disk is full. Free some space, or prune its cache with `dimprobe cache`."
+        )
+    return Failure(
+        f"The job met an internal error ({type(error).__name__}). The log has its traceback, under job {job_id}."
+    )
+
+
+def memory_kills() -> int:
+    """How many processes Linux has killed for want of memory. It tells such a death from a `kill -9`."""
+    try:
+        found = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+    except OSError:
+        return 0
+    return int(found[1]) if found else 0
+
+
+def was_killed_for_memory(status: int, kills_before: int, kills_after: int) -> bool:
+    return status == -signal.SIGKILL and kills_after > kills_before
+
+
+def describe_exit(status: int) -> str:
+    how = (
+        f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        if status < 0
+        else f"exited with status {status}"
+    )
+    return f"The process that ran it {how}."

@@ -1,0 +1,75 @@
+"""The process in which a worker's jobs run, one after another, so that a model stays loaded."""
+
+import importlib
+import os
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from probing.folders import cache_folder
+from tasks.backend import Backend
+from tasks.child import join_parent
+from tasks.job import LeaseLostError
+from tasks.logs import configure_logs
+from tasks.running.failures import Failure, explain
+from tasks.running.messages import Order, Stop, Stopped, Success
+from tasks.running.patience import patiently
+from tasks.running.workspace import Workspace
+from tasks.table.leases import Position
+
+_REPORT_PERIOD = 0.1
+
+
+class _Interrupted(BaseException):
+    """Not an `Exception`, so that no library swallows it."""
+
+
+class _Reporter:
+    """The job's progress callback, and its chance to stop without being killed."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+        self._stage = ""
+        self._sent_at = 0.0
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        if stage == self._stage and done < total and time.monotonic() < self._sent_at + _REPORT_PERIOD:
+            return
+        if self._pipe.poll():
+            raise _Interrupted
+        self._pipe.send(Position(stage, int(done), int(total)))
+        self._stage, self._sent_at = stage, time.monotonic()
+
+
+def _run(backend: Backend, order: Order, pipe: Connection) -> Success | Failure | Stopped:
+    configure_logs(job_id=order.job.id)
+    try:
+        return Success(Workspace(backend, order.job, order.lease, order.scratch, _Reporter(pipe)).run())
+    except (_Interrupted, LeaseLostError):
+        return Stopped()
+    except Exception as error:
+        return explain(error, order.job.id)
+    finally:
+        configure_logs()
+
+
+def main() -> None:
+    config, pipe = join_parent()
+    with suppress(OSError):
+        # When memory runs out, let Linux take this process and not the worker, which can then say so.
+        Path("/proc/self/oom_score_adj").write_text("800")
+    backend = patiently(lambda: Backend(config))
+    # Away from the folder in which the worker was started, where one called `sample` would hide the sample.
+    os.environ["DIMPROBE_CACHE"] = str(cache_folder())
+    os.chdir(backend.scratch)
+    # Seconds of imports, better spent before the first job arrives.
+    importlib.import_module("probing.pipeline")
+    with suppress(EOFError, ConnectionError):
+        while True:
+            if not isinstance(order := pipe.recv(), Stop):
+                pipe.send(_run(backend, order, pipe))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The job table and its neighbours: the one source of truth about jobs."""

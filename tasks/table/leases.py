@@ -1,0 +1,171 @@
+"""The job table as workers and the sweeper see it.
+
+Every write names the lease under which it is made, in the statement that makes it. So a worker that was
+cancelled, or given up for dead, can change nothing however late it wakes.
+"""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Engine, case, func, insert, select, update
+
+from tasks.job import MAX_ATTEMPTS, Job, LeaseLostError, State
+from tasks.table.database import NOW
+from tasks.table.rows import (
+    JOB_COLUMNS,
+    NO_LEASE,
+    UNFINISHED,
+    WAITING,
+    add_to_outbox,
+    end_jobs,
+    storable,
+    to_job,
+)
+from tasks.table.schema import jobs, outcomes
+
+_BACK_IN_LINE = {
+    **NO_LEASE,
+    **{
+        "state": State.QUEUED,
+        "ready": True,
+        "sent_at": None,
+        "worker": None,
+        "stage": None,
+        "done": 0,
+        "total": 0,
+    },
+}
+_HANDED_BACK = {**_BACK_IN_LINE, "attempts": jobs.c.attempts - 1}
+
+
+@dataclass(frozen=True)
+class Lease:
+    job_id: str
+    token: str
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a job has come."""
+
+    stage: str
+    done: int
+    total: int
+
+
+class LeaseStore:
+    def __init__(self, engine: Engine, lease_seconds: float) -> None:
+        self._engine = engine
+        self._expiry = NOW + lease_seconds
+
+    def claim(self, job_id: str, worker: str) -> tuple[Job, Lease] | None:
+        """Take a job, unless it is taken, finished, or waiting for its members."""
+        lease = Lease(job_id, secrets.token_hex(16))
+        with self._engine.begin() as connection:
+            row = connection.execute(
+                update(jobs)
+                .where(jobs.c.id == job_id, WAITING)
+                .values(state=State.RUNNING, ready=False, worker=worker, attempts=jobs.c.attempts + 1)
+                .values(lease=lease.token, lease_expires=self._expiry, stage="starting", done=0, total=0)
+                # A study has been running since its first member started.
+                .values(started_at=case((jobs.c.state == State.RUNNING, jobs.c.started_at), else_=NOW))
+                .returning(*JOB_COLUMNS)
+            ).first()
+        return (to_job(row), lease) if row else None
+
+    def renew(self, lease: Lease, position: Position | None = None) -> None:
+        values: dict[str, Any] = {"lease_expires": self._expiry}
+        if position:
+            values |= {"stage": storable(position.stage), "done": position.done, "total": position.total}
+        with self._engine.begin() as connection:
+            _write(connection, lease, values)
+
+    def save_snapshot(self, lease: Lease, snapshot: str) -> str | None:
+        """Make these the job's files, and return the name of those they replace."""
+        with self._engine.begin() as connection:
+            _write(connection, lease, {"lease_expires": self._expiry})
+            replaced = connection.scalar(select(jobs.c.snapshot).where(jobs.c.id == lease.job_id))
+            _write(connection, lease, {"snapshot": snapshot})
+        return replaced
+
+    def succeed(self, lease: Lease, outcome: str) -> None:
+        """Store the result, the state and the outbox entry in one transaction."""
+        with self._engine.begin() as connection:
+            _write(connection, lease, {"done": jobs.c.total})
+            end_jobs(connection, _held(lease), State.SUCCEEDED)
+            connection.execute(insert(outcomes).values(job_id=lease.job_id, document=outcome))
+
+    def fail(self, lease: Lease, error: str, field: str | None = None) -> None:
+        with self._engine.begin() as connection:
+            if not end_jobs(connection, _held(lease), State.FAILED, error, field):
+                raise LeaseLostError(lease.job_id)
+
+    def hand_back(self, lease: Lease) -> None:
+        """Return a job to the queue without using up an attempt."""
+        with self._engine.begin() as connection:
+            _write(connection, lease, _HANDED_BACK)
+
+    def take_back(self, root_id: str) -> None:
+        """Hand back a job and its members on behalf of a holder that is known to be gone."""
+        family = (jobs.c.id == root_id) | (jobs.c.parent_id == root_id)
+        with self._engine.begin() as connection:
+            connection.execute(update(jobs).where(family, jobs.c.lease.is_not(None)).values(_HANDED_BACK))
+
+    def lose(self, lease: Lease, cause: str) -> None:
+        """End an attempt that died, without waiting for its lease to run out."""
+        self._lose(_held(lease), cause)
+
+    def expire(self) -> list[str]:
+        """End the attempts whose leases ran out, and return their jobs' ids."""
+        overdue = (jobs.c.state == State.RUNNING) & (jobs.c.lease_expires < NOW)
+        with self._engine.connect() as connection:
+            job_ids = connection.scalars(select(jobs.c.id).where(overdue)).all()
+        cause = "Its worker stopped answering."
+        return [job_id for job_id in job_ids if self._lose(overdue & (jobs.c.id == job_id), cause)]
+
+    def _lose(self, which: ColumnElement[bool], cause: str) -> bool:
+        last_words = (
+            f"The job was given up after {MAX_ATTEMPTS} attempts that died. {cause} "
+            "It may need more memory than the workers have; see their logs."
+        )
+        with self._engine.begin() as connection:
+            if end_jobs(connection, which & (jobs.c.attempts >= MAX_ATTEMPTS), State.FAILED, last_words):
+                return True
+            requeued = connection.scalars(
+                update(jobs)
+                .where(which, jobs.c.attempts < MAX_ATTEMPTS)
+                .values(_BACK_IN_LINE)
+                .returning(jobs.c.id)
+            ).all()
+            add_to_outbox(connection, requeued, "lost", cause)
+        return bool(requeued)
+
+    def follow_members(self) -> None:
+        """Bring each waiting study's state and progress up to date, and free it once its members have ended."""
+        member = jobs.alias("member")
+        count = select(func.count()).where(member.c.parent_id == jobs.c.id)
+        total = count.scalar_subquery()
+        done = count.where(member.c.finished_at.is_not(None)).scalar_subquery()
+        begun = count.where(member.c.state != State.QUEUED).scalar_subquery() > 0
+        blocked = UNFINISHED & ~jobs.c.ready & jobs.c.lease.is_(None)
+        behind = blocked & begun & ((jobs.c.state == State.QUEUED) | (jobs.c.done != done))
+        with self._engine.connect() as connection:
+            job_ids = connection.scalars(select(jobs.c.id).where(behind)).all()
+        for job_id in job_ids:
+            with self._engine.begin() as connection:
+                connection.execute(
+                    update(jobs)
+                    .where(jobs.c.id == job_id, blocked)
+                    .values(state=State.RUNNING, started_at=func.coalesce(jobs.c.started_at, NOW))
+                    .values(stage="members", done=done, total=total, ready=done == total)
+                )
+
+
+def _held(lease: Lease) -> ColumnElement[bool]:
+    return (jobs.c.id == lease.job_id) & (jobs.c.lease == lease.token)
+
+
+def _write(connection: Connection, lease: Lease, values: dict[str, Any]) -> None:
+    if not connection.execute(update(jobs).where(_held(lease)).values(values)).rowcount:
+        raise LeaseLostError(lease.job_id)

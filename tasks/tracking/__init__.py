@@ -1,0 +1,1 @@
+"""Bringing MLflow up to date. The only code that imports it."""

@@ -1,0 +1,53 @@
+"""Opening MLflow's store, which may be a server or a database."""
+
+import itertools
+import logging
+import os
+from typing import Any
+
+from filelock import FileLock
+
+from tasks.config import Config
+
+_ENVIRONMENT = {
+    # The outbox does the retrying. MLflow's own would block for minutes, and could create a run twice.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_CONFIGURE_LOGGING": "false",
+}
+
+
+def prepare_store(config: Config) -> Any:
+    """An `MlflowClient`. Two first starts on one database would race in its migration, hence the lock."""
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    from mlflow import MlflowClient  # Seconds to import.
+
+    logging.getLogger("mlflow").setLevel(logging.WARNING)
+    config.home.mkdir(parents=True, exist_ok=True)
+    with FileLock(config.home / "mlflow.lock"):
+        return MlflowClient(config.tracking_uri)
+
+
+def experiment_id(client: Any, config: Config) -> str:
+    """The experiment to log into. A deleted one keeps its name, so the next takes a number."""
+    from mlflow.exceptions import MlflowException
+
+    # A server chooses where artifacts go. A bare database would put them in the working folder.
+    is_server = config.tracking_uri.startswith(("http://", "https://"))
+    artifacts = None if is_server else (config.home / "mlflow-artifacts").as_uri()
+    for number in itertools.count(1):
+        name = config.experiment if number == 1 else f"{config.experiment}-{number}"
+        experiment = client.get_experiment_by_name(name)
+        if experiment is None:
+            try:
+                return client.create_experiment(name, artifact_location=artifacts)
+            except MlflowException:
+                # Another process may have been quicker.
+                if (experiment := client.get_experiment_by_name(name)) is None:
+                    raise
+        if experiment.lifecycle_stage == "active":
+            break
+    return experiment.experiment_id
