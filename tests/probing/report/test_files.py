@@ -1,0 +1,123 @@
+import json
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from matplotlib.colors import to_rgb
+from matplotlib.image import imread
+from safetensors import safe_open
+from scipy import special, stats
+
+from probing.errors import DimprobeError
+from probing.report.hover import HoverMap
+from probing.report.scatter import contour
+from probing.report.style import colour, marker
+from probing.report.token_scores import read_token_scores
+from probing.results import Result
+from tests.support.planted import HOSTILE_WORDS, PLANTED
+
+
+def texts_in(svg):
+    return {
+        "".join(node.itertext()) for node in ElementTree.parse(svg).iter("{http://www.w3.org/2000/svg}text")
+    }
+
+
+def test_result_json_reads_back(planted):
+    assert Result.model_validate_json((planted.files / "result.json").read_bytes()) == planted.result
+
+
+def test_token_scores_give_the_curves_again(planted):
+    scores = read_token_scores((planted.files / "test_scores.csv").read_text(encoding="utf-8"))
+    result = planted.result
+    assert scores.correct.mean(1) == pytest.approx(result.curves.accuracy)
+    mi = result.entropy + scores.log_probabilities.mean(1) / np.log(2)
+    assert mi == pytest.approx(result.curves.mi, abs=1e-6)
+    assert [token[:2] for token in scores.tokens[2:4]] == [("test-0", "3"), ("test-1", "1")]
+    assert {"'=1+1", '"a,b"', "שלום"} <= {token[2] for token in scores.tokens}
+
+
+@pytest.mark.parametrize("length", [0, 30, -40])
+def test_a_cut_score_file_is_refused(planted, length):
+    with pytest.raises(DimprobeError, match="not a whole test_scores"):
+        read_token_scores((planted.files / "test_scores.csv").read_text(encoding="utf-8")[:length])
+
+
+def test_the_stored_probe_alone_reproduces_a_tokens_score(planted):
+    with safe_open(planted.files / "probe.safetensors", "numpy") as file:
+        metadata = file.metadata()
+        means, covariances, log_priors = map(file.get_tensor, ("means", "covariances", "log_priors"))
+    scores = read_token_scores((planted.files / "test_scores.csv").read_text(encoding="utf-8"))
+    index = int(scores.log_probabilities[-1].argmin())
+    *_, word, value = scores.tokens[index]
+    point = planted.vectors[word.removeprefix("'")][json.loads(metadata["dimensions"])]
+    densities = [
+        stats.multivariate_normal(*pair).logpdf(point) for pair in zip(means, covariances, strict=True)
+    ]
+    expected = special.log_softmax(log_priors + densities)[json.loads(metadata["values"]).index(value)]
+    assert metadata["format_version"] == "1"
+    assert scores.log_probabilities[-1, index] == pytest.approx(expected, abs=1e-3)
+
+
+def test_extreme_words_are_the_ends_of_the_planted_dimension(planted):
+    ends = planted.result.extreme_words[0]
+    activations = {form: vector[ends.dimension] for form, vector in planted.vectors.items()}
+    ascending = sorted(
+        (form for form in activations if "test" in form or form in HOSTILE_WORDS), key=activations.get
+    )
+    assert ends.dimension == PLANTED["Number"]
+    assert [word.form for word in ends.lowest] == ascending[:10]
+    assert [word.form for word in ends.highest] == ascending[::-1][:10]
+    assert ends.highest[0].activation == pytest.approx(activations[ascending[-1]], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "labels"),
+    [
+        ("curves", {"NMI", "LBNMI", "LBA", "Majority", "Bands: 95% intervals"}),
+        ("controls", {"random labels", "Selectivity"}),
+        ("rankings", {"greedy", "random", "probeless", "pooled probe", "logistic regression"}),
+        ("stability", {"Share of 2 resamples"}),
+        ("scatter", {"Dimension 3", "$\\bad{$", "_Sing"}),
+        ("scatter_5_3", {"Dimension 5", "Dimension 3"}),
+    ],
+)
+def test_each_figure_is_a_png_and_an_svg_with_its_labels(planted, name, labels):
+    assert labels <= texts_in(planted.files / f"{name}.svg")
+    assert imread(planted.files / f"{name}.png").std() > 0
+
+
+def test_hover_places_lie_on_the_pictures_dots(planted):
+    hover = HoverMap.model_validate_json((planted.files / "scatter.json").read_bytes())
+    picture = imread(planted.files / "scatter.png")[..., :3]
+    assert picture.shape[:2] == (hover.height, hover.width)
+    palette = np.array([to_rgb(colour(0)), to_rgb(colour(1)), (1, 1, 1)])
+    palette[:2] = 0.6 * palette[:2] + 0.4
+    seen = [
+        np.linalg.norm(palette - picture[int(word.y), int(word.x)], axis=1).argmin() for word in hover.words
+    ]
+    # A few dots lie under another value's dot or contour.
+    assert np.mean(np.equal(seen, [planted.result.values.index(word.value) for word in hover.words])) > 0.9
+
+
+@pytest.mark.parametrize("dof", [None, 4.0])
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_contour_holds_its_mass(size, dof):
+    mean, covariance = np.array([1.0, -2.0])[:size], np.array([[2.0, 1.2], [1.2, 1.0]])[:size, :size]
+    draws = stats.multivariate_t(mean, covariance, df=dof or np.inf, seed=0).rvs(40_000).reshape(-1, size)
+
+    def distances(points):
+        return np.einsum("ni,ij,nj->n", points - mean, np.linalg.inv(covariance), points - mean)
+
+    edge = distances(contour(mean, covariance, dof, 0.9))
+    assert edge == pytest.approx(edge[0])
+    assert np.mean(distances(draws) < edge[0]) == pytest.approx(0.9, abs=0.005)
+
+
+def test_one_dimension_and_forty_values_are_drawn_from_a_stated_sample(run_planted):
+    values = [f"V{number:02}" for number in range(40)]
+    run = run_planted({"Case": values}, k=1)
+    texts = texts_in(run.files / "scatter.svg")
+    assert set(values) <= texts
+    assert any(text.startswith("A sample of 800 of the 1,200 test words") for text in texts)
+    assert len({(colour(index), marker(index)) for index in range(40)}) == 40
