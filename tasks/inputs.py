@@ -20,8 +20,8 @@ _MOST_FILES = 20_000
 
 def reference(named: Input) -> str | None:
     """The id of the upload or the job that this input names, if it names one."""
-    if named.role in ("treebank", "file"):
-        return named.text if is_upload_id(named.text) else None
+    if named.role in ("treebank", "file", "model") and is_upload_id(named.text):
+        return named.text
     if named.role == "tagger" or (named.role == "model" and named.text.startswith(_TAGGER)):
         return _location(named) if is_job_id(_location(named)) else None
     return None
@@ -126,6 +126,6 @@ def _instead(named: Input) -> str:
         "treebank": f"Use an upload's id, a UD name such as UD_Turkish-IMST, or {SAMPLE}",
         "file": "Use an upload's id",
         "folder": "Leave it out",
-        "model": "Use a Hugging Face name, fasttext:LANG or tagger:JOB_ID",
+        "model": "Use an upload's id, a Hugging Face name, fasttext:LANG or tagger:JOB_ID",
         "tagger": "Use the id of the job that trained the tagger",
     }[named.role]

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -32,6 +32,15 @@ class Upload(BaseModel):
 
 def is_upload_id(text: str) -> bool:
     return re.fullmatch(r"upload-[0-9a-f]{32}", text) is not None
+
+
+def upload_id_of(files: Mapping[str, Path]) -> str:
+    """Names count as well as content: they say which file is which split."""
+    digest = hashlib.sha256()
+    for name, path in sorted(files.items()):
+        with path.open("rb") as file:
+            digest.update(name.encode() + b"\0" + hashlib.file_digest(file, "sha256").digest())
+    return f"upload-{digest.hexdigest()[:32]}"
 
 
 def read_upload(folder: Path) -> tuple[Upload, Path]:
@@ -65,13 +74,8 @@ class UploadStore:
         files = files_under(folder)
         if not files:
             raise DimprobeError("The upload holds no files. Send a treebank's CoNLL-U files.")
-        digest = hashlib.sha256()
-        for file_name, path in files.items():
-            with path.open("rb") as file:
-                # Names count: they say which file is which split.
-                digest.update(file_name.encode() + b"\0" + hashlib.file_digest(file, "sha256").digest())
         upload = Upload(
-            id=f"upload-{digest.hexdigest()[:32]}",
+            id=upload_id_of(files),
             name=name,
             files={file_name: path.stat().st_size for file_name, path in files.items()},
             created_at=datetime.now(UTC),

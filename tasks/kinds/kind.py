@@ -29,7 +29,7 @@ class Input:
     field: str
     text: str
     role: Role
-    """A `treebank` or a `file` may be an upload's id, and a `tagger` the id of the job that trained it."""
+    """A `treebank`, `file` or `model` may be an upload's id, and a `tagger` the id of its training job."""
 
 
 @dataclass(frozen=True)
