@@ -5,20 +5,27 @@ name, and would ask the Hub about each optional file on every load.
 """
 
 import re
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils.tqdm import tqdm
 
 from probing.embeddings.sources import CHOICES
 from probing.embeddings.weights import PICKLED, SAFE, choose_weights, has_weights, shards
 from probing.errors import DimprobeError
 from probing.progress import Progress
 
-_TIMEOUT_SECONDS = 15
 _TOKENIZER_FILE = re.compile(r"[\w.-]*(token|vocab|merges)[\w.-]*\.(json|txt)|[\w.-]+\.(model|codes|spm)")
+
+
+class _Silent(tqdm):
+    def __init__(self, **_: object) -> None:
+        super().__init__(disable=True)
 
 
 def address(name: str) -> str:
@@ -37,7 +44,7 @@ def find_snapshot(name: str, revision: str | None) -> Path:
     with _explained(name, revision):
         # A single attempt first: a download retries a dead host for a long time before it gives up.
         url = huggingface_hub.hf_hub_url(name, "config.json", revision=revision)
-        huggingface_hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
+        huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         return _download(name, revision, "config.json").parent
 
 
@@ -61,12 +68,36 @@ def fetch_weights(name: str, snapshot: Path, allow_pickle: bool, progress: Progr
     if has_weights(snapshot, SAFE + PICKLED if allow_pickle else SAFE):
         return
     weights = choose_weights(name, _list_files(name, snapshot.name), allow_pickle)
-    progress("downloading the model", 0, 1)
-    with _explained(name, snapshot.name):
-        files = shards(_download(name, snapshot.name, weights))
-        for done, file in enumerate(files, 1):
-            _download(name, snapshot.name, file)
-            progress("downloading the model", done, len(files))
+    _download_reporting(name, snapshot.name, weights, progress)
+    for file in shards(snapshot / weights):
+        _download_reporting(name, snapshot.name, file, progress)
+
+
+def _download_reporting(name: str, commit: str, file: str, progress: Progress) -> None:
+    """Download in a thread, so that `progress` is called from ours, and can raise to stop the wait."""
+    counts = {"done": 0, "total": 0}
+    outcome: Future[Path] = Future()
+
+    class Counter(_Silent):
+        def __init__(self, *, total: int | None = None, initial: int = 0, **_: object) -> None:
+            super().__init__()
+            counts.update(done=initial, total=total or 0)
+
+        def update(self, n: float | None = 1) -> None:
+            counts["done"] += int(n or 0)
+
+    def work() -> None:
+        try:
+            outcome.set_result(_download(name, commit, file, Counter))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    while not wait([outcome], timeout=0.25).done:
+        progress("downloading the model", counts["done"], max(counts["total"], counts["done"] + 1))
+    with _explained(name, commit):
+        size = outcome.result().stat().st_size
+    progress("downloading the model", size, size)
 
 
 def _known_snapshot(name: str, revision: str | None) -> Path | None:
@@ -79,12 +110,12 @@ def _known_snapshot(name: str, revision: str | None) -> Path | None:
 
 def _list_files(name: str, commit: str) -> list[str]:
     with _explained(name, commit):
-        info = huggingface_hub.model_info(name, revision=commit, timeout=_TIMEOUT_SECONDS)
+        info = huggingface_hub.model_info(name, revision=commit, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     return [file.rfilename for file in info.siblings or []]
 
 
-def _download(name: str, revision: str | None, file: str) -> Path:
-    return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
+def _download(name: str, revision: str | None, file: str, bar: type[_Silent] = _Silent) -> Path:
+    return Path(huggingface_hub.hf_hub_download(name, file, revision=revision, tqdm_class=bar))
 
 
 @contextmanager

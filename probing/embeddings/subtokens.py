@@ -21,6 +21,12 @@ class WordTokenizer:
         self.opening, self.closing = self._find_special_tokens()
         self.padding: int = tokenizer.pad_token_id or 0  # GPT-2 has none; padding is masked anyway.
         self.unknown: int | None = tokenizer.unk_token_id
+        # split_special_tokens does not stop SentencePiece from reading the word "</s>" as the end of a text.
+        self._spellings: dict[int, list[int]] = {
+            token: tokenizer.convert_tokens_to_ids(list(text))
+            for token, text in zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=True)
+            if token != self.unknown
+        }
         self.capacity = None if positions is None else positions - len(self.opening) - len(self.closing)
         """The most sub-tokens of words that one input holds."""
 
@@ -28,6 +34,8 @@ class WordTokenizer:
         """Add the forms of these sentences to `pieces`, and return it."""
         forms = list({form for sentence in sentences for form in sentence if form not in pieces})
         for form, ids in zip(forms, self._encode(self._word_start + form for form in forms), strict=True):
+            if not self._spellings.keys().isdisjoint(ids):
+                ids = [piece for token in ids for piece in self._spellings.get(token, [token])]
             pieces[form] = ids if form.strip() else []
         return pieces
 

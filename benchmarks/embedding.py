@@ -1,0 +1,193 @@
+"""Embedding's speed and memory: python -m benchmarks.embedding [--cuda]
+
+Every timed call is `embed` with an empty cache, so it includes tokenising, pooling and writing to disk.
+"""
+
+import os
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from benchmarks.harness import Row, best_time, print_rows, treebank
+from probing.corpus.loading import load_corpus
+from probing.embeddings.checkpoint import find_checkpoint
+from probing.embeddings.embed import embed
+from probing.embeddings.entry import Sentences
+from probing.embeddings.network import Network
+from probing.embeddings.sources import parse_source
+from probing.settings import MBERT, CorpusSettings, EmbeddingSettings
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+# A multiplication and an addition for each weight of mBERT's 12 blocks. Attention's own products are left
+# out, so the limit is a little higher than any implementation can reach.
+MBERT_FLOPS_PER_TOKEN = 2 * 12 * (4 * 768 * 768 + 2 * 768 * 3072)
+
+
+def measure() -> list[Row]:
+    return [*_mbert_on_cpu(), _peak_memory(), _static_vectors()]
+
+
+def measure_cuda() -> list[Row]:
+    """A random model of mBERT's shape on generated sentences, so that nothing is downloaded."""
+    with tempfile.TemporaryDirectory() as model:
+        sentences = _save_random_bert(model)
+        _embedding_time(sentences[:2000], model=model, device="cuda")
+        one_at_a_time = _one_at_a_time(model, "cuda")
+        sample = sentences[:300]
+        baseline = _tokens(sample) / best_time(lambda: one_at_a_time(sample), 2)
+        rows = []
+        for precision in ("float32", "tf32", "bfloat16"):
+            seconds = min(
+                _embedding_time(sentences, model=model, device="cuda", precision=precision) for _ in "12"
+            )
+            rate = _tokens(sentences) / seconds
+            share = rate / _matmul_limit("cuda", precision)
+            measured = f"{rate / baseline:.0f}× ({rate:,.0f} sub-tokens/s, {share:.0%} of the matrix product's limit)"
+            work = f"mBERT's shape on {torch.cuda.get_device_name()}, {precision}"
+            rows.append(Row(work, "2× one sentence at a time", measured, rate >= 2 * baseline))
+    return rows
+
+
+def _mbert_on_cpu() -> list[Row]:
+    sentences = _sentences("UD_Lithuanian")
+    _embedding_time(sentences[:2], device="cpu")
+    one_at_a_time = _one_at_a_time(find_checkpoint(parse_source(MBERT), None).folder, "cpu")
+    one_at_a_time(sentences[:2])
+    baseline = best_time(lambda: one_at_a_time(sentences), 1)
+
+    with patch.object(Network, "hidden_states", autospec=True, side_effect=Network.hidden_states) as passes:
+        last = _embedding_time(sentences, device="cpu")
+    masks = [call.args[2] for call in passes.call_args_list]
+    tokens = sum(int(mask.sum()) for mask in masks)
+    padding = 1 - tokens / sum(mask.numel() for mask in masks)
+    share = tokens / last / _matmul_limit("cpu", "float32")
+    every = _embedding_time(sentences, device="cpu", layers="all")
+    return [
+        Row(
+            "mBERT embedding on CPU, float32, Lithuanian",
+            "2× one sentence at a time, or 90% of a matrix product's limit",
+            f"{baseline / last:.2f}×, {share:.0%} ({tokens / last:,.0f} sub-tokens/s)",
+            baseline / last >= 2 or share >= 0.9,
+        ),
+        Row("Its padding", "under 5%", f"{padding:.1%}", padding < 0.05),
+        Row("All 13 of its layers", "under 1.3× one layer", f"{every / last:.2f}×", every < 1.3 * last),
+    ]
+
+
+def _peak_memory() -> Row:
+    sentences = _sentences("UD_Turkish")
+    sample = sentences[: len(sentences) // 10]
+    measured = []
+    for text in (sample, sample * 10):
+        with ProcessPoolExecutor(1, get_context("spawn")) as fresh_process:
+            measured.append(fresh_process.submit(_peak_and_output_megabytes, text).result())
+    peak, output = np.subtract(measured[1], measured[0])
+    return Row(
+        "Peak memory at 10× the corpus, MiniLM's 7 layers",
+        "grows by less than the output",
+        f"{peak:+.0f} MB, for {output:+.0f} MB of output",
+        peak < output,
+    )
+
+
+def _peak_and_output_megabytes(sentences: Sentences) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["DIMPROBE_CACHE"] = cache
+        embedding = embed(sentences, EmbeddingSettings(model=MINILM, layers="all", device="cpu"))
+    output = sum(vectors.nbytes for vectors in embedding.layers.values()) / 1e6
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, output
+    # On Linux ru_maxrss starts from the parent's peak, which would hide any growth.
+    peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    return int(peak) * 1024 / 1e6, output
+
+
+def _static_vectors() -> Row:
+    sentences = _sentences("UD_Turkish")
+    forms = {form for sentence in sentences for form in sentence}
+    values = " ".join(f"{value:.4f}" for value in np.random.default_rng(0).normal(size=300))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "vectors.vec")
+        path.write_text("".join([f"{len(forms)} 300\n", *(f"{form} {values}\n" for form in forms)]), "utf-8")
+        once, tenfold = (
+            min(_embedding_time(text, model=str(path)) for _ in range(3))
+            for text in (sentences, sentences * 10)
+        )
+    work = "Embedding with static vectors, 10× the tokens and the same forms"
+    return Row(work, "under 2× the time", f"{tenfold / once:.2f}×", tenfold < 2 * once)
+
+
+def _sentences(name: str) -> list[list[str]]:
+    return load_corpus(CorpusSettings(treebank=str(treebank(name)))).sentences()
+
+
+def _embedding_time(sentences: Sentences, **settings: Any) -> float:
+    with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, DIMPROBE_CACHE=cache):
+        request = EmbeddingSettings(**settings)
+        if (source := parse_source(request.model)).kind == "transformer":
+            find_checkpoint(source, None)  # A folder is hashed once in its life, not once for each text.
+        start = time.perf_counter()
+        embed(sentences, request)
+        return time.perf_counter() - start
+
+
+def _one_at_a_time(folder: Path | str, device: str) -> Callable[[Sentences], None]:
+    """The usual loop: tokenise a sentence, run the model, and average each word's sub-tokens."""
+    from transformers import AutoModel, AutoTokenizer
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModel.from_pretrained(folder).to(device)
+
+    @torch.inference_mode()
+    def run(sentences: Sentences) -> None:
+        for sentence in sentences:
+            inputs = tokenizer(sentence, is_split_into_words=True, return_tensors="pt")
+            owners = np.array(inputs.word_ids())
+            states = model(**inputs.to(device)).last_hidden_state[0].cpu().numpy()
+            np.stack([states[owners == word].mean(axis=0) for word in set(owners) - {None}])
+
+    return run
+
+
+def _matmul_limit(device: str, precision: str) -> float:
+    """mBERT's sub-tokens a second if it ran at the speed of one large matrix product."""
+    size = 8192 if device == "cuda" else 2048
+    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if precision == "bfloat16" else None)
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if precision == "tf32" else "ieee"
+    seconds = best_time(lambda: (matrix @ matrix)[0, 0].item(), 5)
+    matmul.fp32_precision = before
+    return 2 * size**3 / seconds / MBERT_FLOPS_PER_TOKEN
+
+
+def _save_random_bert(folder: str) -> list[list[str]]:
+    """Returns 20,000 sentences with a treebank's spread of lengths, whose words have two sub-tokens each."""
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    stems, endings = [f"w{number}" for number in range(5000)], list("abcdefghij")
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *stems, *(f"##{ending}" for ending in endings)]
+    BertTokenizer(vocab={token: number for number, token in enumerate(tokens)}).save_pretrained(folder)
+    BertModel(BertConfig(vocab_size=len(tokens))).save_pretrained(folder)
+    forms = np.array([stem + ending for stem in stems for ending in endings])
+    random = np.random.default_rng(0)
+    return [random.choice(forms, 1 + int(length)).tolist() for length in random.gamma(3, 6, 20_000)]
+
+
+def _tokens(generated: Sentences) -> int:
+    return sum(2 * len(sentence) + 2 for sentence in generated)
+
+
+if __name__ == "__main__":
+    print_rows(measure_cuda() if "--cuda" in sys.argv[1:] else measure())
