@@ -3,7 +3,6 @@
 It is one safetensors file, with its JSON in the header, so that a single rename replaces all of it.
 """
 
-import os
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +12,7 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 
+from probing.embeddings.files import replacing
 from probing.errors import DimprobeError
 from probing.results import Record
 from probing.tagger.model import Tagger
@@ -40,6 +40,10 @@ class TrainingState:
         """The earliest of the epochs with the highest micro F1 on dev."""
         return max(self.epochs, key=lambda epoch: epoch.dev.micro_f1)
 
+    @property
+    def epochs_since_best(self) -> int:
+        return len(self.epochs) - self.best.epoch if self.epochs else 0
+
     def add(self, epoch: Epoch) -> None:
         self.epochs.append(epoch)
         if self.best is epoch:
@@ -54,12 +58,8 @@ class TrainingState:
             for name, tensor in members.items()
         }
         header = _Header(identity=self.identity, epochs=self.epochs).model_dump_json()
-        partial = path.with_name(f".{path.name}.partial")
-        with partial.open("wb") as file:
+        with replacing(path) as file:
             file.write(safetensors.torch.save(tensors, {"dimprobe": header}))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
 
     def restore(self, path: Path) -> None:
         unreadable = DimprobeError(

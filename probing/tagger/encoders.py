@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
+from probing.errors import DimprobeError
 from probing.tagger.settings import TaggerDesign
 from probing.tagger.vocabulary import Sentence
 
 UNSEEN = 0
 # A longer word, such as a URL, is read by its two ends, where affixes are.
 LONGEST_WORD = 64
+_CALIBRATION_SENTENCES = 5000
 
 
 class LstmEncoder(nn.Module):
@@ -92,8 +94,13 @@ class FrozenEncoder(nn.Module):
         self.dropout = nn.Dropout(design.dropout)
 
     def calibrate(self, sentences: Sequence[Sentence]) -> None:
-        vectors = _vectors(sentences)
+        vectors = _vectors(sentences[:: 1 + len(sentences) // _CALIBRATION_SENTENCES])
         vectors = vectors[~vectors[:, 0].isnan()]
+        if not len(vectors):
+            raise DimprobeError(
+                "The encoder has no vector for the training words. Choose one for these languages.",
+                field="encoder",
+            )
         deviation = vectors.std(0, correction=0)
         self.mean.copy_(vectors.mean(0))
         self.deviation.copy_(deviation.where(deviation > 0, 1))
@@ -105,4 +112,6 @@ class FrozenEncoder(nn.Module):
 
 
 def _vectors(sentences: Sequence[Sentence]) -> Tensor:
-    return torch.from_numpy(np.concatenate([np.asarray(sentence.vectors) for sentence in sentences]))
+    return torch.from_numpy(
+        np.concatenate([sentence.vectors() for sentence in sentences if sentence.vectors])
+    )

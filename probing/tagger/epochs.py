@@ -58,7 +58,7 @@ def train_epoch(
     tagger.train()
     losses = []
     for done, batch in enumerate(batches):
-        progress(f"Training, epoch {epoch} of {settings.epochs}", done, len(batches))
+        progress(f"training, epoch {epoch} of {settings.epochs}", done, len(batches))
         losses.append(train_step(tagger, optimiser, batch))
         if not math.isfinite(losses[-1]):
             raise DimprobeError(

@@ -1,6 +1,8 @@
 """What a tagger stores and reports: the formats of `tagger.json` and of the results. Light: no torch."""
 
-from typing import Literal
+from typing import Literal, Self
+
+from pydantic import model_validator
 
 from probing.results import Record
 from probing.settings import Count
@@ -11,12 +13,17 @@ CARD_FILE = "tagger.json"
 WEIGHTS_FILE = "model.safetensors"
 CHECKPOINT_FILE = "checkpoint.safetensors"
 RESULT_FILE = "result.json"
+SCORE_NAMES = {
+    "accuracy": "Accuracy",
+    "micro_f1": "Micro F1",
+    "macro_f1": "Macro F1",
+    "weighted_f1": "Weighted F1",
+}
 
 
 class FrozenModel(Record):
     """The vectors that a tagger with a frozen encoder was trained on."""
 
-    model: str
     revision: str
     """The model's commit, or a hash of its files."""
     layer: int
@@ -29,6 +36,12 @@ class Blueprint(Record):
     design: TaggerDesign
     vocabulary: Vocabulary
     frozen: FrozenModel | None = None
+
+    @model_validator(mode="after")
+    def _check_encoder(self) -> Self:
+        if (self.frozen is None) != (self.design.encoder is None):
+            raise ValueError("a frozen encoder needs both `design.encoder` and `frozen`")
+        return self
 
 
 class TaggerCard(Blueprint):
@@ -57,7 +70,7 @@ class Scores(Record):
     """Those of them that were tagged right. The baseline can get none."""
 
     def headline(self) -> dict[str, float]:
-        return self.model_dump(include={"accuracy", "micro_f1", "macro_f1", "weighted_f1"})
+        return self.model_dump(include=set(SCORE_NAMES))
 
 
 class Epoch(Record):

@@ -90,7 +90,7 @@ class EvaluationSettings(TaggerUse):
     treebank: Location
     """A folder, one file, a UD name, an upload's id, or 'sample'."""
     split: Literal["train", "dev", "test"] | None = None
-    """The split to score. Default: test, or the only one there is."""
+    """The split to score. Default: test, or else dev, or else train."""
 
 
 class TaggingSettings(TaggerUse):

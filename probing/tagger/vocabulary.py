@@ -1,7 +1,7 @@
 """Labelled sentences, and the characters, categories and values that a tagger learns from them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Self
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, StringConstraints, model_validator
 
+from probing.corpus.languages import language_code
 from probing.errors import DimprobeError
 from probing.results import Record
 
@@ -23,7 +24,8 @@ Label = Annotated[str, StringConstraints(pattern=r"^[^\t\r\n]+$")]
 class Sentence:
     forms: Sequence[str]
     bundles: Sequence[Bundle] = ()
-    vectors: NDArray[np.float32] | None = None  # (words, width) from a frozen encoder; NaN where it has none
+    vectors: Callable[[], NDArray[np.float32]] | None = None
+    """Reads a frozen encoder's (words, width) from the cache, with NaN for a word that has no vector."""
 
 
 class Vocabulary(Record):
@@ -78,6 +80,7 @@ class Vocabulary(Record):
 
     def choose_language(self, language: str | None) -> str:
         """The language asked for, or the target."""
+        language = language_code(language, [])
         if language is None:
             return self.languages[-1]
         if language not in self.languages:

@@ -1,0 +1,106 @@
+"""Tagging a file, and writing it as CoNLL-U with each label's confidence."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+from probing.corpus import reader
+from probing.corpus.text import MAX_SENTENCE_LINES, fault, read_lines
+from probing.corpus.words import NO_VALUE
+from probing.devices import resolve_device
+from probing.progress import Progress, no_progress
+from probing.settings import Device
+from probing.tagger.frozen import as_in_training
+from probing.tagger.model import TaggedWord, Tagger
+from probing.tagger.records import TaggingOutcome
+from probing.tagger.settings import TaggingSettings
+from probing.tagger.storage import load_tagger
+from probing.tagger.treebanks import blaming, word_rows
+from probing.tagger.vocabulary import UPOS, Bundle, Sentence
+
+CONFIDENCE_KEY = "Confidence"
+_LINES_TO_SNIFF = 20
+
+
+def tag_file(
+    settings: TaggingSettings, output: TextIO, progress: Progress = no_progress, *, allow_pickle: bool = False
+) -> TaggingOutcome:
+    """Replace UPOS and FEATS, and add the confidences to MISC. Nothing is written if the file has a fault."""
+    tagger = load_tagger(Path(settings.tagger), resolve_device(settings.device))
+    language = tagger.blueprint.vocabulary.choose_language(settings.language)
+    path = Path(settings.file)
+    with blaming("file"):
+        is_conllu = settings.format == "conllu" or (settings.format == "auto" and _looks_like_conllu(path))
+        sentences = list(reader.read_sentences(path) if is_conllu else _read_text(path))
+    tagged, notes = tag_sentences(tagger, sentences, language, settings.device, progress, allow_pickle)
+
+    words = iter(tagged)
+    for sentence in sentences:
+        for row in word_rows(sentence):
+            word = next(words)
+            row[reader.UPOS], row[reader.FEATS] = label_columns(word.bundle)
+            row[reader.MISC] = _with_confidence(row[reader.MISC], word)
+        output.write("\n".join([*sentence.comments, *map("\t".join, sentence.rows)]) + "\n\n")
+    return TaggingOutcome(
+        settings=settings, language=language, sentences=len(sentences), words=len(tagged), notes=notes
+    )
+
+
+def tag_sentences(
+    tagger: Tagger,
+    sentences: Iterable[reader.Sentence],
+    language: str,
+    device: Device,
+    progress: Progress,
+    allow_pickle: bool,
+) -> tuple[list[TaggedWord], list[str]]:
+    """The labels of every word row, in order, and notes."""
+    forms = [Sentence([row[reader.FORM] for row in word_rows(sentence)]) for sentence in sentences]
+    ready, notes = as_in_training(forms, tagger.blueprint, device, progress, allow_pickle)
+    return tagger.predict(ready, language, progress), notes
+
+
+def label_columns(bundle: Bundle) -> tuple[str, str]:
+    """UPOS and FEATS. UD sorts features without regard to letter case."""
+    features = [f"{name}={bundle[name]}" for name in sorted(bundle, key=str.lower) if name != UPOS]
+    return bundle.get(UPOS, NO_VALUE), "|".join(features) or NO_VALUE
+
+
+def unlabelled_sentence(line: int, forms: Sequence[str]) -> reader.Sentence:
+    blank = [NO_VALUE] * (len(reader.COLUMNS) - 2)
+    rows = [[str(number), form, *blank] for number, form in enumerate(forms, start=1)]
+    comments = [f"# sent_id = {line}", f"# text = {' '.join(forms)}"]
+    return reader.Sentence(line, comments, rows)
+
+
+def _with_confidence(misc: str, word: TaggedWord) -> str:
+    """An earlier tagger's confidences go, with the labels that they belonged to."""
+    items = [] if misc == NO_VALUE else misc.split("|")
+    items = [item for item in items if not item.startswith(f"{CONFIDENCE_KEY}=")]
+    if word.confidence:
+        listed = ",".join(f"{name}:{probability:.3f}" for name, probability in word.confidence.items())
+        items.append(f"{CONFIDENCE_KEY}={listed}")
+    return "|".join(items) or NO_VALUE
+
+
+def _looks_like_conllu(path: Path) -> bool:
+    """Any tab counts, so that a damaged table is refused and not tagged as prose."""
+    lines = (line for line in read_lines(path) if line and not line.startswith("#"))
+    return ".conll" in path.name.lower() or any(
+        "\t" in line.strip() for line in islice(lines, _LINES_TO_SNIFF)
+    )
+
+
+def _read_text(path: Path) -> Iterator[reader.Sentence]:
+    """A sentence's id is the number of its line."""
+    empty = True
+    for number, line in enumerate(read_lines(path), start=1):
+        forms = line.split()
+        if len(forms) > MAX_SENTENCE_LINES:
+            raise fault(path, number, f"over {MAX_SENTENCE_LINES:,} words. Put one sentence on each line.")
+        if forms:
+            empty = False
+            yield unlabelled_sentence(number, forms)
+    if empty:
+        raise fault(path, 1, "the file holds no words. Put one tokenised sentence on each line.")

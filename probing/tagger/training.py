@@ -1,0 +1,124 @@
+"""Treebanks → vocabulary → epochs with early stopping → the best model, its scores and its figures."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryFile
+
+import torch
+
+from probing.devices import resolve_device
+from probing.embeddings.sources import anchored
+from probing.errors import DimprobeError
+from probing.progress import Progress, no_progress
+from probing.tagger.checkpoint import TrainingState
+from probing.tagger.data import TrainingData, load_training_data
+from probing.tagger.encoders import FrozenEncoder
+from probing.tagger.epochs import new_optimiser, train_epoch
+from probing.tagger.evaluation import score_sentences
+from probing.tagger.figures import draw_learning_curves, draw_tables
+from probing.tagger.model import Tagger
+from probing.tagger.records import (
+    CARD_FILE,
+    CHECKPOINT_FILE,
+    RESULT_FILE,
+    WEIGHTS_FILE,
+    Blueprint,
+    Epoch,
+    TaggerOutcome,
+)
+from probing.tagger.settings import TaggerDesign, TaggerSettings
+from probing.tagger.storage import save_tagger
+from probing.tagger.vocabulary import Vocabulary
+
+# A resumed run may train for longer, on another device, and find its inputs in another place.
+_FREE_ON_RESUME = {"epochs", "patience", "device", "source", "target", "encoder"}
+
+
+def train_tagger(
+    settings: TaggerSettings,
+    folder: Path,
+    progress: Progress = no_progress,
+    *,
+    allow_pickle: bool = False,
+    on_checkpoint: Callable[[], None] = lambda: None,
+) -> TaggerOutcome:
+    """Train into `folder`, carrying on from its checkpoint if it has one. The checkpoint goes at the end."""
+    device = resolve_device(settings.device)
+    _refuse_to_overwrite(folder)
+    data = load_training_data(settings, progress, allow_pickle=allow_pickle)
+    _make_folder(folder)
+    checkpoint, notes = folder / CHECKPOINT_FILE, list(data.notes)
+    digest, revision = data.digest(), data.frozen and data.frozen.revision
+    identity = settings.model_dump(exclude=_FREE_ON_RESUME)
+    identity |= {"the treebanks' content": digest, "the encoder's content": revision}
+
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        tagger = new_tagger(settings, data).to(device)
+        state = TrainingState(identity, tagger, new_optimiser(tagger, settings))
+        if checkpoint.exists():
+            state.restore(checkpoint)
+            notes.append(f"Training resumed after epoch {len(state.epochs)}.")
+        while len(state.epochs) < settings.epochs and state.epochs_since_best < settings.patience:
+            state.add(_next_epoch(state, data, settings, progress))
+            state.save(checkpoint)
+            on_checkpoint()
+
+    tagger.load_state_dict(state.best_weights)
+    outcome = TaggerOutcome(
+        settings=settings,
+        languages=tagger.blueprint.vocabulary.languages,
+        data_hash=digest,
+        encoder_revision=revision,
+        sentences={name: len(part) for name, part in data.parts().items()},
+        epochs=state.epochs,
+        best_epoch=state.best.epoch,
+        dev=state.best.dev,
+        test=score_sentences(tagger, data.test, data.target_language, progress) if data.test else None,
+        notes=notes,
+    )
+    save_tagger(tagger, folder)
+    draw_learning_curves(outcome, folder)
+    draw_tables(tagger, folder)
+    (folder / RESULT_FILE).write_text(outcome.model_dump_json(indent=1), encoding="utf-8")
+    checkpoint.unlink()
+    return outcome
+
+
+def new_tagger(settings: TaggerSettings, data: TrainingData) -> Tagger:
+    design = settings.model_dump(include=set(TaggerDesign.model_fields))
+    design["encoder"] = settings.encoder and anchored(settings.encoder)
+    vocabulary = Vocabulary.of(data.by_language(upsample=1))
+    torch.manual_seed(settings.seed)
+    tagger = Tagger(Blueprint(design=TaggerDesign(**design), vocabulary=vocabulary, frozen=data.frozen))
+    if isinstance(tagger.encoder, FrozenEncoder):
+        tagger.encoder.calibrate(data.source + data.target)
+    return tagger
+
+
+def _next_epoch(
+    state: TrainingState, data: TrainingData, settings: TaggerSettings, progress: Progress
+) -> Epoch:
+    start, number = time.perf_counter(), len(state.epochs) + 1
+    sentences = data.by_language(settings.upsample)
+    loss = train_epoch(state.tagger, state.optimiser, sentences, settings, number, progress)
+    dev = score_sentences(state.tagger, data.dev, data.target_language, progress)
+    return Epoch(epoch=number, loss=loss, seconds=time.perf_counter() - start, dev=dev)
+
+
+def _refuse_to_overwrite(folder: Path) -> None:
+    finished = [name for name in (CARD_FILE, WEIGHTS_FILE, RESULT_FILE) if (folder / name).exists()]
+    if finished and not (folder / CHECKPOINT_FILE).exists():
+        raise DimprobeError(
+            f"{folder} already holds {finished[0]}, which training would replace. Choose another folder, or "
+            "delete this one."
+        )
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Better to learn of a folder that cannot be written now than after an epoch.
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise DimprobeError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None

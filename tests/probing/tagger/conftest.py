@@ -1,0 +1,35 @@
+from types import SimpleNamespace
+
+import pytest
+
+from probing.tagger.settings import TaggerSettings
+from probing.tagger.training import train_tagger
+from tests.support.taggers import SMALL, SMALL_MODEL, toy_settings
+
+
+def trained(settings, folder):
+    return SimpleNamespace(settings=settings, folder=folder, outcome=train_tagger(settings, folder))
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """A factor graph for the made-up language."""
+    folder = tmp_path_factory.mktemp("toy")
+    return trained(toy_settings(folder), folder / "tagger")
+
+
+@pytest.fixture(scope="session")
+def english(tmp_path_factory):
+    """A two-layer tagger for the sample corpus, without the cost of belief propagation."""
+    changes = {"lstm_layers": 2, "pairwise": False, "transitions": False}
+    settings = TaggerSettings(target="sample", epochs=2, **SMALL | changes)
+    return trained(settings, tmp_path_factory.mktemp("english"))
+
+
+@pytest.fixture(scope="session")
+def frozen(tmp_path_factory):
+    """A factor graph over a frozen transformer, for the sample corpus."""
+    settings = TaggerSettings(
+        target="sample", target_size=200, upsample=1, epochs=2, encoder=SMALL_MODEL, **SMALL
+    )
+    return trained(settings, tmp_path_factory.mktemp("frozen"))

@@ -1,0 +1,132 @@
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from probing.errors import DimprobeError
+from probing.tagger.evaluation import evaluate_tagger
+from probing.tagger.records import CHECKPOINT_FILE, TaggerOutcome
+from probing.tagger.settings import EvaluationSettings
+from probing.tagger.storage import load_tagger
+from probing.tagger.training import train_tagger
+from probing.tagger.vocabulary import Sentence
+from tests.support.taggers import HELD_OUT, noun, toy_settings
+
+QUICK = {"source_size": 32, "upsample": 1, "lstm_layers": 2, "epochs": 3}
+
+
+class KilledError(Exception):
+    pass
+
+
+def train_until(stage, settings, folder):
+    def progress(current, done, total):
+        if current.startswith(stage) and done:
+            raise KilledError
+
+    with pytest.raises(KilledError):
+        train_tagger(settings, folder, progress)
+
+
+def test_a_bundle_that_training_never_contained_is_tagged_right(toy):
+    tagger = load_tagger(toy.folder, torch.device("cpu"))
+    new = [{"UPOS": "NOUN", **features} for features in HELD_OUT]
+    assert not any(bundle in tagger.blueprint.vocabulary.bundles for bundle in new)
+    tagged = tagger.predict([Sentence([noun("sole", features)[0], "paraz"]) for features in HELD_OUT], "xt")
+    assert sum(word.bundle == bundle for word, bundle in zip(tagged[::2], new, strict=True)) >= 2
+    assert toy.outcome.test.new_bundles == 20
+    assert toy.outcome.test.new_bundles_right >= 8
+
+
+def test_the_baseline_learns_the_seen_bundles_and_no_other(tmp_path):
+    outcome = train_tagger(toy_settings(tmp_path, architecture="baseline"), tmp_path / "tagger")
+    assert outcome.dev.accuracy > 0.9
+    assert (outcome.test.new_bundles, outcome.test.new_bundles_right) == (20, 0)
+
+
+def test_the_folder_holds_the_model_its_scores_and_its_figures(toy):
+    figures = {
+        f"{name}.{kind}" for name in ("learning", "pairwise", "transitions") for kind in ("png", "svg")
+    }
+    assert {path.name for path in toy.folder.iterdir()} == {
+        "model.safetensors",
+        "tagger.json",
+        "result.json",
+        *figures,
+    }
+    assert TaggerOutcome.model_validate_json((toy.folder / "result.json").read_text()) == toy.outcome
+    assert "Person[psor]=2" in (toy.folder / "pairwise.svg").read_text()
+    assert toy.outcome.epochs[-1].loss < toy.outcome.epochs[0].loss / 5
+
+
+def test_evaluating_the_saved_tagger_repeats_training_s_scores(toy):
+    request = {"tagger": str(toy.folder), "treebank": toy.settings.target, "device": "cpu"}
+    assert evaluate_tagger(EvaluationSettings(**request)).scores == toy.outcome.test
+    assert evaluate_tagger(EvaluationSettings(**request, split="dev")).scores == toy.outcome.dev
+    assert evaluate_tagger(EvaluationSettings(**request | {"treebank": toy.settings.source})).language == "xs"
+    with pytest.raises(DimprobeError, match=r"no labelled test split\. It has: train"):
+        evaluate_tagger(EvaluationSettings(**request | {"treebank": toy.settings.source}, split="test"))
+
+
+def test_training_stops_early_and_keeps_the_best_epoch(tmp_path):
+    settings = toy_settings(tmp_path, epochs=50, patience=2, pairwise=False, transitions=False)
+    outcome = train_tagger(settings, tmp_path / "long")
+    assert len(outcome.epochs) == outcome.best_epoch + 2 < 50
+    assert outcome.dev.micro_f1 == max(epoch.dev.micro_f1 for epoch in outcome.epochs)
+    train_tagger(settings.model_copy(update={"epochs": outcome.best_epoch}), tmp_path / "short")
+    assert_close(
+        *(load_file(tmp_path / name / "model.safetensors") for name in ("long", "short")), atol=0, rtol=0
+    )
+
+
+# On a GPU, sums are taken in no fixed order.
+@pytest.mark.parametrize(
+    ("device", "tolerance"), [("cpu", 0), pytest.param("cuda", 0.01, marks=pytest.mark.cuda)]
+)
+def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, device, tolerance):
+    settings = toy_settings(tmp_path, **QUICK, device=device)
+    unbroken = train_tagger(settings, tmp_path / "unbroken")
+    train_until("training, epoch 2", settings, tmp_path / "broken")
+    stages = set()
+    resumed = train_tagger(settings, tmp_path / "broken", lambda stage, *_: stages.add(stage))
+
+    assert {stage for stage in stages if "epoch" in stage} == {f"training, epoch {n} of 3" for n in (2, 3)}
+    assert "Training resumed after epoch 1." in resumed.notes
+    assert resumed.best_epoch > 1
+    losses = [[epoch.loss for epoch in outcome.epochs] for outcome in (resumed, unbroken)]
+    weights = [load_file(tmp_path / name / "model.safetensors") for name in ("broken", "unbroken")]
+    assert_close(*losses, atol=tolerance, rtol=0)
+    assert_close(*weights, atol=tolerance, rtol=0)
+
+
+@pytest.mark.cuda
+def test_a_tagger_trained_on_a_gpu_scores_the_same_on_a_cpu(tmp_path):
+    settings = toy_settings(tmp_path, device="cuda")
+    outcome = train_tagger(settings, tmp_path / "tagger")
+    on_cpu = evaluate_tagger(
+        EvaluationSettings(tagger=str(tmp_path / "tagger"), treebank=settings.target, device="cpu")
+    )
+    assert outcome.dev.accuracy > 0.9
+    assert on_cpu.scores.headline() == pytest.approx(outcome.test.headline(), abs=0.02)
+
+
+def test_a_checkpoint_is_resumed_only_by_its_own_run(tmp_path):
+    settings, folder = toy_settings(tmp_path, **QUICK), tmp_path / "tagger"
+    train_until("training, epoch 2", settings, folder)
+    checkpoint = (folder / CHECKPOINT_FILE).read_bytes()
+    with pytest.raises(DimprobeError, match="differs in: target_size, seed, the treebanks' content"):
+        train_tagger(settings.model_copy(update={"seed": 1, "target_size": 9}), folder)
+    with pytest.raises(DimprobeError, match="training stopped early"):
+        load_tagger(folder, torch.device("cpu"))
+    assert (folder / CHECKPOINT_FILE).read_bytes() == checkpoint
+
+    (folder / CHECKPOINT_FILE).write_bytes(checkpoint[:-100])
+    with pytest.raises(DimprobeError, match=r"checkpoint\.safetensors is damaged.*Delete it"):
+        train_tagger(settings, folder)
+
+
+def test_a_trained_tagger_is_never_overwritten(toy):
+    with pytest.raises(DimprobeError, match=r"already holds tagger\.json"):
+        train_tagger(toy.settings, toy.folder)
+    with pytest.raises(DimprobeError, match="Cannot write to"):
+        train_tagger(toy.settings, toy.folder / "tagger.json")
