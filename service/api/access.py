@@ -1,0 +1,64 @@
+"""Who may talk to the API: whoever has the token or, where none is set, programs on this machine."""
+
+import hmac
+import ipaddress
+from urllib.parse import urlsplit
+
+from flask import Flask, Response, request
+
+from service.api.problems import Refusal
+
+_OPEN_BLUEPRINTS = ("health", "docs")
+_PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def control_access(app: Flask, token: str | None) -> None:
+    @app.before_request
+    def admit() -> None:
+        if token is None:
+            _require_this_machine()
+            _refuse_other_sites()
+        elif request.blueprint not in _OPEN_BLUEPRINTS:
+            _require_token(token)
+
+    @app.after_request
+    def restrain_browsers(response: Response) -> Response:
+        response.headers["X-Content-Type-Options"] = "nosniff"
+        response.headers.setdefault("Content-Security-Policy", "default-src 'none'; frame-ancestors 'none'")
+        return response
+
+
+def _require_token(token: str) -> None:
+    scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not hmac.compare_digest(offered.strip().encode(), token.encode()):
+        raise Refusal(
+            401,
+            "This server needs its token. Set DIMPROBE_TOKEN, or send 'Authorization: Bearer TOKEN'.",
+            field="Authorization",
+        )
+
+
+def _require_this_machine() -> None:
+    remedy = "Set DIMPROBE_TOKEN on the server to let others in."
+    if not is_loopback(request.remote_addr or "") or any(name in request.headers for name in _PROXY_HEADERS):
+        raise Refusal(403, f"Without a token this server answers its own machine only. {remedy}")
+    # A web page can point its own host name at 127.0.0.1, and would then count as the same origin.
+    if not is_loopback(urlsplit(f"//{request.host}").hostname or ""):
+        raise Refusal(403, f"Without a token the host must be localhost or 127.0.0.1. {remedy}", field="Host")
+
+
+def _refuse_other_sites() -> None:
+    """Any page that the user has open can make their browser send a form to localhost."""
+    if request.method in ("GET", "HEAD", "OPTIONS"):
+        return
+    own_origin = f"{request.scheme}://{request.host}"
+    foreign = request.headers.get("Origin", own_origin) != own_origin
+    if foreign or request.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):
+        raise Refusal(403, "Pages from other sites may not send requests to this server.", field="Origin")

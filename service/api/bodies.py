@@ -1,0 +1,55 @@
+"""Reading a request's JSON body, within limits."""
+
+import json
+from collections import Counter
+from typing import Any
+
+from flask import request
+from werkzeug.exceptions import RequestEntityTooLarge
+
+from probing.errors import DimprobeError
+from service.api.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH
+from service.api.problems import Refusal
+
+
+def read_json() -> Any:
+    if not request.is_json:
+        raise Refusal(415, "Send JSON, with 'Content-Type: application/json'.", field="Content-Type")
+    too_large = Refusal(413, f"A request holds at most {MAX_BODY_BYTES:,} bytes. Upload data to /treebanks.")
+    # One byte more, since a body of no stated length is cut at the limit and not refused.
+    request.max_content_length = MAX_BODY_BYTES + 1
+    try:
+        body = request.get_data()
+    except RequestEntityTooLarge:
+        raise too_large from None
+    if len(body) > MAX_BODY_BYTES:
+        raise too_large
+    too_deep = DimprobeError(
+        f"The JSON is nested more than {MAX_JSON_DEPTH} levels deep. No request needs that."
+    )
+    try:
+        document = json.loads(body, object_pairs_hook=_without_repeats)
+    except RecursionError:
+        raise too_deep from None
+    except DimprobeError:
+        raise
+    except ValueError as error:
+        raise Refusal(400, f"The body is not valid JSON: {error}.") from None
+    if _is_too_deep(document):
+        raise too_deep
+    return document
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise DimprobeError(f"{name}: given twice. Give it once.", field=name)
+    return members
+
+
+def _is_too_deep(value: Any, levels_left: int = MAX_JSON_DEPTH) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels_left == 0 or any(_is_too_deep(child, levels_left - 1) for child in children)

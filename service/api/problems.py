@@ -1,0 +1,69 @@
+"""Every error leaves the API as an RFC 9457 problem document."""
+
+import logging
+from http import HTTPStatus
+
+from flask import Flask, Response, request
+from pydantic import ValidationError
+from sqlalchemy.exc import OperationalError
+from werkzeug.exceptions import HTTPException
+
+from probing.errors import DimprobeError
+from service.documents import Problem
+from tasks.job import LeaseLostError, NotFoundError, QueueFullError, WrongStateError
+
+MEDIA_TYPE = "application/problem+json"
+_RETRY_SECONDS = "5"
+_STATUSES = {NotFoundError: 404, WrongStateError: 409, LeaseLostError: 409, QueueFullError: 429}
+
+log = logging.getLogger(__name__)
+
+
+class Refusal(DimprobeError):  # noqa: N818
+    """An error with an HTTP status of its own."""
+
+    def __init__(self, status: int, message: str, *, field: str | None = None) -> None:
+        super().__init__(message, field=field)
+        self.status = status
+
+
+def problem(status: int, detail: str, field: str | None = None) -> Response:
+    # A lone surrogate in a request is legal JSON, but cannot be echoed as UTF-8.
+    detail, field = (text and text.encode(errors="backslashreplace").decode() for text in (detail, field))
+    document = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, field=field)
+    response = Response(document.model_dump_json(), status, mimetype=MEDIA_TYPE)
+    if status == HTTPStatus.UNAUTHORIZED:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    if status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE):
+        response.headers["Retry-After"] = _RETRY_SECONDS
+    return response
+
+
+def invalid_parameter(error: ValidationError) -> Response:
+    """For a query, header or form that does not fit its model."""
+    fault = error.errors()[0]
+    field = str(fault["loc"][0]) if fault["loc"] else None
+    return problem(422, f"{field}: {fault['msg']}.", field)
+
+
+def answer_errors_with_problems(app: Flask) -> None:
+    @app.errorhandler(DimprobeError)
+    def explained(error: DimprobeError) -> Response:
+        status = error.status if isinstance(error, Refusal) else _STATUSES.get(type(error), 422)
+        return problem(status, str(error), error.field)
+
+    @app.errorhandler(HTTPException)
+    def from_flask(error: HTTPException) -> Response:
+        response = problem(error.code or 500, error.description or error.name)
+        response.headers.extend((name, value) for name, value in error.get_headers() if name == "Allow")
+        return response
+
+    @app.errorhandler(OperationalError)
+    def database_down(error: OperationalError) -> Response:
+        log.error("The job table does not answer: %s", error.orig)
+        return problem(503, "The job table's database does not answer. Try again shortly.")
+
+    @app.errorhandler(Exception)
+    def unexpected(error: Exception) -> Response:
+        log.exception("%s %s failed", request.method, request.path)
+        return problem(500, "The server met an error of its own. Its log has the details.")

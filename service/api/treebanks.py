@@ -1,0 +1,88 @@
+"""`/treebanks`: uploads, each named by its content."""
+
+from flask import Response, request, url_for
+from flask_openapi3 import APIBlueprint, FileStorage
+from pydantic import BaseModel, ConfigDict, Field
+
+from probing.errors import DimprobeError
+from probing.settings import Name
+from service.api.archives import Unpacker, archive_suffix
+from service.api.context import backend, limits
+from service.api.openapi import api_blueprint, problems, reply
+from service.api.problems import Refusal
+from service.api.status import Paging, Parameters
+from service.documents import StoredUpload, UploadPage
+from tasks.uploads import Upload
+
+
+class UploadForm(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    files: list[FileStorage] = Field(
+        min_length=1,
+        description="Files, whose names say which is which split, or a zip or tar archive of them.",
+    )
+
+
+class UploadOptions(Parameters):
+    name: Name | None = None
+    """What results call the treebank. Default: the first file's name."""
+
+
+class UploadPath(Parameters):
+    id: str
+
+
+def treebanks_blueprint() -> APIBlueprint:
+    blueprint = api_blueprint("/treebanks", "Your own treebanks, and files of vectors or text.")
+
+    @blueprint.before_request
+    def limit_size() -> None:
+        request.max_content_length = limits().upload_bytes
+        if (request.content_length or 0) > limits().upload_bytes:
+            raise Refusal(
+                413,
+                f"An upload holds at most {limits().upload_bytes // 10**6} MB. Compress it, or raise "
+                "DIMPROBE_MAX_UPLOAD_MB on the server.",
+                field="files",
+            )
+
+    @blueprint.post("", responses={201: StoredUpload, **problems(400, 413)})
+    def upload(form: UploadForm, query: UploadOptions) -> Response:
+        """Upload a treebank
+        The same files always get the same id.
+        """
+        uploads = backend().uploads
+        with uploads.staging() as folder:
+            unpacker = Unpacker(folder, limits().unpacked_bytes)
+            for file in form.files:
+                unpacker.add(file.filename or "", file.stream)
+            stored = uploads.add(folder, query.name or _default_name(form.files[0].filename))
+        response = reply(StoredUpload(**stored.model_dump(), notes=tuple(unpacker.notes)), 201)
+        response.headers["Location"] = url_for(".describe", id=stored.id)
+        return response
+
+    @blueprint.get("", responses={200: UploadPage})
+    def list_uploads(query: Paging) -> Response:
+        """List uploads"""
+        uploads = backend().uploads.all()
+        ids = [upload.id for upload in uploads]
+        if query.cursor and query.cursor not in ids:
+            raise DimprobeError(
+                "This cursor is not from a page of uploads. Start again without it.", field="cursor"
+            )
+        start = ids.index(query.cursor) + 1 if query.cursor else 0
+        stop = start + query.limit
+        return reply(UploadPage(items=uploads[start:stop], next_cursor=ids[stop - 1] if ids[stop:] else None))
+
+    @blueprint.get("/<id>", responses={200: Upload, **problems(404)})
+    def describe(path: UploadPath) -> Response:
+        """See an upload's name and files"""
+        return reply(backend().uploads.get(path.id))
+
+    return blueprint
+
+
+def _default_name(file_name: str) -> str:
+    stem = file_name[: len(file_name) - len(archive_suffix(file_name) or "")]
+    return "".join(filter(str.isprintable, stem))[:200] or "upload"

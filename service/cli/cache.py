@@ -1,0 +1,76 @@
+"""`cache`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+from pydantic_core import to_jsonable_python
+
+from service.cli.options import json_option
+from service.terminal import print_json, print_table, readable_size, say
+
+if TYPE_CHECKING:
+    from probing.embeddings.cache import CachedVectors
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def cache(context: click.Context, as_json: bool) -> None:
+    """List or prune the cached vectors."""
+    if context.invoked_subcommand is None:
+        context.invoke(list_vectors, as_json=as_json)
+    elif as_json:
+        raise click.UsageError(f"Put --json after {context.invoked_subcommand}.")
+
+
+@cache.command("list")
+@json_option
+def list_vectors(as_json: bool) -> None:
+    """List the cached vectors, the most recently used first."""
+    from probing.embeddings.cache import list_entries, size_limit
+    from probing.embeddings.entry import vectors_folder
+
+    entries, limit, folder = list_entries(), size_limit(), vectors_folder()
+    if as_json:
+        print_json({"folder": str(folder), "limit": limit, "entries": _as_json(entries)})
+    else:
+        _print_entries(entries)
+        say(f"{_total(entries)} of at most {readable_size(limit)}, in {folder}")
+
+
+@cache.command()
+@click.option("--keep-gb", type=click.FloatRange(0, 1e9), help="Stop once this many gigabytes remain.")
+@click.option("--unused-days", type=click.FloatRange(0, 1e6), help="Spare what was used in this many days.")
+@json_option
+def prune(keep_gb: float | None, unused_days: float | None, as_json: bool) -> None:
+    """Remove cached vectors, the least recently used first; by default, all that are not being written."""
+    from probing.embeddings.cache import prune as prune_entries
+
+    removed = prune_entries(keep_bytes=int((keep_gb or 0) * 10**9), unused_for_days=unused_days or 0)
+    if as_json:
+        print_json({"removed": _as_json(removed)})
+    else:
+        _print_entries(removed)
+        say(f"Removed {_total(removed)}.")
+
+
+def _print_entries(entries: "list[CachedVectors]") -> None:
+    rows = [
+        [
+            *(entry.key[:8], entry.model, entry.words),
+            " ".join([*map(str, entry.layers), *(f"({layer})" for layer in entry.unfinished_layers)]),
+            *(readable_size(entry.size), f"{entry.last_used.astimezone():%Y-%m-%d %H:%M}"),
+        ]
+        for entry in entries
+    ]
+    if rows:
+        print_table(["Key", "Model", "Words", "Layers (unfinished)", "Size", "Last used"], rows)
+
+
+def _as_json(entries: "list[CachedVectors]") -> object:
+    return to_jsonable_python([asdict(entry) for entry in entries])
+
+
+def _total(entries: "list[CachedVectors]") -> str:
+    return readable_size(sum(entry.size for entry in entries))

@@ -1,0 +1,54 @@
+"""`demo`."""
+
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import click
+
+from service.cli.servers import API_PORT, MLFLOW_PORT
+from service.cli.tables import print_probe
+from service.terminal import remark, say
+from tasks.config import Config
+
+
+@click.command()
+@click.option("--model", help="The model to probe. Default: mBERT.")
+def demo(model: str | None) -> None:
+    """Start the service, probe a generated corpus through it, and stop."""
+    from service.client import Client
+    from service.launch.ports import usual_or_free_port
+    from service.launch.stack import running_stack
+
+    config = Config.from_environment()
+    port, mlflow_port = usual_or_free_port(API_PORT), usual_or_free_port(MLFLOW_PORT)
+    remark("Starting the API, MLflow and a worker…")
+    with running_stack(config, port, mlflow_port, log_file=config.home / "demo.log") as stack:
+        remark(f"POST {stack.api_url}/api/v1/probes")
+        job = Client(stack.api_url).submit("sample", **({"model": model} if model else {}))
+        outcome = job.wait(meanwhile=stack.revive)
+        say()
+        print_probe(outcome)
+    status = job.last_status
+    if status.tracking != "logged":
+        remark(f"Warning: the result is not in MLflow yet. {status.tracking_error or ''}")
+        return
+    ports = f" --port {port}" * (port != API_PORT) + f" --mlflow-port {mlflow_port}" * (
+        mlflow_port != MLFLOW_PORT
+    )
+    say(f"\nTo see the curves, figures and report in MLflow, run\n    {_this_command()} serve{ports}")
+    say(f"and open\n    {status.mlflow_url}")
+
+
+def _this_command() -> str:
+    """`make demo` runs this from a virtual environment that is not on the PATH."""
+    installed = Path(sys.executable).with_name("dimprobe")
+    on_path = shutil.which("dimprobe") == str(installed) or not installed.exists()
+    home = (
+        f"DIMPROBE_HOME={shlex.quote(os.environ['DIMPROBE_HOME'])} "
+        if os.environ.get("DIMPROBE_HOME")
+        else ""
+    )
+    return home + ("dimprobe" if on_path else shlex.quote(str(installed)))

@@ -1,0 +1,124 @@
+"""Command-line options, generated from the models that validate a request."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+
+import click
+from pydantic.fields import FieldInfo
+
+from probing.settings import Settings
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+# A list is given by repeating its option, which reads better in the singular.
+_SINGULAR = {"attributes", "controls", "given_dimensions", "layers", "plot_pairs", "rankings"}
+_PLAIN_TYPES: dict[type, click.ParamType] = {int: click.INT, float: click.FLOAT}
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON on stdout.")
+out_option = click.option(
+    "--out",
+    type=click.Path(file_okay=False, writable=True, path_type=Path),
+    help="Copy the figures, the report and the other files into this folder.",
+)
+pickle_option = click.option(
+    "--allow-pickle",
+    is_flag=True,
+    help="Load pickled weights, which can run any code, if a model has no others.",
+)
+url_option = click.option(
+    "--url", metavar="URL", help="Address of the API. Default: DIMPROBE_URL, or http://127.0.0.1:8000."
+)
+
+
+def settings_options(model: type[Settings], *, skip: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Give a command one option per field of `model`. Pass what it receives to `given`."""
+
+    def decorate(command: Command) -> Command:
+        for name, info in reversed(model.model_fields.items()):
+            if (field := info.alias or name) not in skip:
+                command = _option(field, info)(command)
+        return command
+
+    return decorate
+
+
+def given(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that the user typed, as a request. Leaving defaults out lets a preset fill them."""
+    return {field: value for field, value in options.items() if value is not None}
+
+
+def _option(field: str, info: FieldInfo) -> Callable[[Command], Command]:
+    word = (field.removesuffix("s") if field in _SINGULAR else field).replace("_", "-")
+    flag = f"-{word}" if len(word) == 1 else f"--{word}"
+    common: dict[str, Any] = {"help": _help(info), "required": info.is_required()}
+    if not info.is_required():
+        common["default"] = None
+    shapes = list(_alternatives(info.annotation))
+    if shapes == [bool]:
+        flags = f"{flag}/--no-{word}" if info.default else flag
+        return click.option(flags, field, is_flag=True, **common)
+    lists = [shape for shape in shapes if get_origin(shape) is list]
+    if not lists:
+        return click.option(flag, field, type=_click_type(shapes[0]), **common)
+
+    item = next(_alternatives(get_args(lists[0])[0]))
+    words = [word for shape in shapes if get_origin(shape) is Literal for word in get_args(shape)]
+    common["help"] += " Repeat for several."
+    item_type = _NumberOrWord(words) if words else _click_type(item)
+    return click.option(flag, field, type=item_type, multiple=True, callback=_collect(words), **common)
+
+
+def _alternatives(annotation: Any) -> Iterator[Any]:
+    """The types that an annotation allows, without their constraints and without None."""
+    if get_origin(annotation) is Annotated:
+        yield from _alternatives(get_args(annotation)[0])
+    elif get_origin(annotation) in (Union, UnionType):
+        for member in get_args(annotation):
+            yield from _alternatives(member)
+    elif annotation is not NoneType:
+        yield annotation
+
+
+def _click_type(shape: Any) -> click.ParamType:
+    if get_origin(shape) is Literal:
+        return click.Choice(get_args(shape))
+    if get_origin(shape) is tuple:
+        return click.Tuple([_click_type(next(_alternatives(part))) for part in get_args(shape)])
+    return _PLAIN_TYPES.get(shape, click.STRING)
+
+
+def _help(info: FieldInfo) -> str:
+    text = " ".join((info.description or "").split())
+    default = info.default
+    if info.is_required() or isinstance(default, bool) or default in (None, []):
+        return text
+    return f"{text} Default: {default}."
+
+
+def _collect(words: Collection[str]) -> Callable[[click.Context, click.Parameter, tuple[Any, ...]], Any]:
+    def collect(context: click.Context, option: click.Parameter, values: tuple[Any, ...]) -> Any:
+        word = next((value for value in values if value in words), None)
+        if word and len(values) > 1:
+            raise click.BadParameter(f"{word!r} stands alone; otherwise give numbers only.")
+        return word or list(values) or None
+
+    return collect
+
+
+class _NumberOrWord(click.ParamType):
+    def __init__(self, words: list[str]) -> None:
+        self.words = words
+        self.name = "|".join(["N", *words])
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return f"[{self.name}]"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int | str:
+        if value in self.words:
+            return str(value)
+        try:
+            return int(value)
+        except ValueError:
+            self.fail(f"{value!r} is neither a number nor one of: {', '.join(self.words)}.", param, ctx)

@@ -1,0 +1,187 @@
+"""Results as tables for people to read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from service.terminal import print_table, remark, say
+
+if TYPE_CHECKING:
+    from probing.corpus.inspection import Inspection
+    from probing.results import ProbeOutcome, Result
+    from probing.study.outcome import Omission, StudyOutcome
+    from probing.study.plan import StudyPlan
+    from service.pairing import PairedResult
+
+_MODEL_LABELLED = "These results are model-labelled: their labels came from a tagger."
+
+
+def print_probe(outcome: ProbeOutcome) -> None:
+    settings = outcome.settings
+    treebank = outcome.results[0].treebank if outcome.results else settings.treebank
+    say(f"{treebank} · {settings.model} · {settings.label_schema} labels · {settings.estimator} estimator\n")
+    if outcome.results:
+        _print_scores(outcome.results)
+        _print_checks(outcome.results)
+    else:
+        say("None of the attributes asked for is eligible, so there are no results.")
+    _print_notes(outcome.skipped, outcome.notes)
+    _print_warnings(outcome.results)
+
+
+def print_study(outcome: StudyOutcome) -> None:
+    summary = outcome.summary
+    say(f"{outcome.settings.name}: {len(outcome.results)} results\n")
+    print_table(
+        ["Treebank", "Series", "Layer", "Attribute", "LBNMI", "NMI", "Accuracy", "Majority"],
+        [
+            [result.treebank_name, result.series, result.layer, result.attribute, *_last_scores(result)]
+            for result in outcome.results
+        ],
+    )
+    steps = _shown_steps(max((max(means.lbnmi) for means in summary.means), default=1))
+    say()
+    print_table(
+        ["Mean of", "Layer", "Results", *(f"LBNMI@{step}" for step in steps), "With LBNMI 0"],
+        [
+            [means.series, means.layer, means.results, *map(means.lbnmi.get, steps), means.zero_lbnmi]
+            for means in summary.means
+        ],
+    )
+    if any(result.model_labelled for result in outcome.results):
+        say(_MODEL_LABELLED)
+    _print_omissions("Skipped", summary.skipped)
+    _print_omissions("Failed", summary.failed)
+    if warned := sum(bool(result.warnings) for result in outcome.results):
+        remark(f"Warning: {warned} of the results have warnings, which --json shows.")
+
+
+def print_plan(plan: StudyPlan) -> None:
+    print_table(
+        ["Treebank", "Series", "Model", "Layers", "Attributes"],
+        [
+            [
+                *(probe.treebank_name, probe.series, probe.model),
+                probe.layers if isinstance(probe.layers, str) else _joined(probe.layers),
+                _joined(probe.attributes) or "all eligible",
+            ]
+            for probe in plan.probes
+        ],
+    )
+    say(f"\nProbes: {len(plan.probes)}. Passes of a model over a treebank: at most {plan.embeddings}.")
+    say(f"Downloads: {len(plan.downloads) or 'none'}.")
+    for address in plan.downloads:
+        say(f"  {address}")
+    _print_omissions("Skipped", plan.skipped)
+
+
+def print_inspection(inspection: Inspection) -> None:
+    say(f"{inspection.treebank}, language {inspection.language or 'unknown'}")
+    for split, size in inspection.splits.items():
+        say(f"  {split}: {size.sentences:,} sentences, {size.words:,} words")
+    rows = []
+    for attribute, values in inspection.counts.items():
+        for value, counts in values.items():
+            sizes = [
+                f"{counts[split].tokens}/{counts[split].types}" if split in counts else None
+                for split in inspection.splits
+            ]
+            rows.append([attribute, value, *sizes, inspection.left_out.get(attribute, {}).get(value, "kept")])
+    say("\nTokens/distinct forms in each split:")
+    print_table(["Attribute", "Value", *inspection.splits, "Kept, or why not"], rows)
+    say()
+    for attribute, kept in inspection.eligible.items():
+        say(f"Eligible: {attribute} ({_joined(kept)})")
+    if not inspection.eligible:
+        say(
+            f"Nothing is eligible. A value needs {inspection.min_types} distinct forms in each split (--min-types)."
+        )
+    if inspection.on_request:
+        say(f"Counted only when named with --attribute: {_joined(inspection.on_request)}")
+    _print_notes(inspection.skipped, inspection.notes)
+
+
+def print_paired(pairs: Sequence[PairedResult]) -> None:
+    say("First minus second, on the same test words:\n")
+    print_table(
+        ["Attribute", "Layers", "Dimensions", "Score", "Difference", "95% interval", "p"],
+        [
+            [
+                *(pair.attribute, _joined(pair.layers), pair.test.k, name, difference.estimate),
+                *(f"{difference.low:.3f} to {difference.high:.3f}", f"{difference.p_value:.4f}"),
+            ]
+            for pair in pairs
+            for name, difference in (("NMI", pair.test.nmi), ("accuracy", pair.test.accuracy))
+        ],
+    )
+    if any(pair.model_labelled for pair in pairs):
+        say(_MODEL_LABELLED)
+
+
+def _print_scores(results: Sequence[Result]) -> None:
+    longest = max(len(result.dimensions) for result in results)
+    early = _shown_steps(longest)[:-1]
+    print_table(
+        [
+            *("Attribute", "Layer", "First\ndimensions"),
+            *(f"LBNMI\n@{step}" for step in (*early, longest)),
+            *(f"NMI\n@{longest}", f"Accuracy\n@{longest}", "Majority"),
+        ],
+        [
+            [
+                *(result.attribute, result.layer, " ".join(map(str, result.dimensions[:3]))),
+                *(result.curves.lbnmi[:step][-1] for step in early),
+                *_last_scores(result),
+            ]
+            for result in results
+        ],
+    )
+    say("\nOn the test split. NMI@n is the share of the attribute's information that n dimensions carry;")
+    say("LBNMI@n is the best NMI up to n, and at least 0.")
+    if any(result.model_labelled for result in results):
+        say(_MODEL_LABELLED)
+
+
+def _print_checks(results: Sequence[Result]) -> None:
+    rows = [
+        [result.attribute, result.layer, name, check.curves.nmi[-1], check.curves.accuracy[-1]]
+        for result in results
+        for name, check in {**result.controls, **result.rankings}.items()
+    ]
+    if rows:
+        say()
+        print_table(["Attribute", "Layer", "Control or ranking", "NMI", "Accuracy"], rows)
+    if any(result.stability or result.intervention for result in results):
+        say("\nStability and interventions are in the report, and in --json.")
+
+
+def _print_notes(skipped: dict[str, int], notes: Sequence[str]) -> None:
+    for reason, count in skipped.items():
+        remark(f"Words left out ({reason}): {count:,}")
+    for note in notes:
+        remark(note)
+
+
+def _print_warnings(results: Sequence[Result]) -> None:
+    for result in results:
+        for warning in result.warnings:
+            remark(f"Warning ({result.attribute}, layer {result.layer}): {warning}")
+
+
+def _print_omissions(title: str, omissions: Sequence[Omission]) -> None:
+    for omission in omissions:
+        say(f"{title}: {' · '.join(filter(None, (omission.treebank, omission.series)))}: {omission.reason}")
+
+
+def _last_scores(result: Result) -> list[float]:
+    curves = result.curves
+    return [curves.lbnmi[-1], curves.nmi[-1], curves.accuracy[-1], result.majority_accuracy]
+
+
+def _shown_steps(longest: int) -> list[int]:
+    return [*(step for step in (2, 10) if step < longest), longest]
+
+
+def _joined(items: Sequence[object]) -> str:
+    return ", ".join(map(str, items))

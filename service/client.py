@@ -1,0 +1,176 @@
+"""The Python client of the API.
+
+job = Client("http://127.0.0.1:8000").submit(treebank="sample", attributes=["Tense"])
+job.wait().to_dataframe()
+"""
+
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from pydantic_core import to_jsonable_python
+
+from probing.errors import DimprobeError
+from probing.settings import parse_settings
+from probing.study.loading import load_study
+from probing.study.settings import StudySettings
+from service import resources
+from service.documents import JobPage, JobStatus, StoredUpload
+from service.remote.connection import Connection, ServiceError
+from service.remote.job import JobFailedError, RemoteJob
+from service.remote.results import Comparison, ProbeResults, StudyResults, comparison_link
+from service.remote.uploads import Uploader
+from service.resources import Outcome, Resource
+from tasks.job import is_job_id
+
+if TYPE_CHECKING:
+    from service.pairing import PairedResult, Side
+
+__all__ = ["Client", "JobFailedError", "RemoteJob", "ServiceError"]
+
+_PROBES = resources.PROBES.read_as(ProbeResults)
+_STUDIES = resources.STUDIES.read_as(StudyResults)
+_RESOURCES: dict[str, Resource[Any]] = {**resources.RESOURCES, "probe": _PROBES, "study": _STUDIES}
+
+
+class Client:
+    def __init__(
+        self, url: str | None = None, token: str | None = None, *, retry_for: float = 60, quiet: bool = False
+    ) -> None:
+        """`url` and `token` default to DIMPROBE_URL and DIMPROBE_TOKEN.
+
+        A request is repeated for `retry_for` seconds while the server is away or busy. Progress goes to
+        stderr unless `quiet`.
+        """
+        self._connection = Connection(url, token, retry_for, quiet=quiet)
+
+    def submit(self, treebank: str | os.PathLike[str], **fields: Any) -> RemoteJob[ProbeResults]:
+        """Queue a probe. Takes any field of a request, and the options of `start`."""
+        return self.start(_PROBES, treebank=treebank, **fields)
+
+    def study(self, source: str | os.PathLike[str] | None = None, **fields: Any) -> RemoteJob[StudyResults]:
+        """Queue a study from a TOML file, a name such as "paper", or fields alone. Fields beat the file."""
+        if source is None:
+            return self.start(_STUDIES, **fields)
+        options = {
+            name: fields.pop(name) for name in ("idempotency_key", "time_limit", "upload") if name in fields
+        }
+        study = load_study(os.fspath(source), _as_json(fields))
+        return self.start(_STUDIES, **options, **study.model_dump(mode="json", exclude_unset=True))
+
+    def start(
+        self,
+        resource: Resource[Outcome],
+        /,
+        *,
+        idempotency_key: str | None = None,
+        time_limit: int | None = None,
+        upload: bool = True,
+        **fields: Any,
+    ) -> RemoteJob[Outcome]:
+        """Queue a job of any kind.
+
+        Files on this machine are uploaded first; with `upload=False`, paths are the server's. However often
+        the request is sent, one job comes of it; give an `idempotency_key` to extend that to a later call.
+        """
+        request = _as_json(fields)
+        settings = parse_settings(resource.settings, request)
+        if upload:
+            with self._connection.progress() as progress:
+                uploader = Uploader(self._connection, progress)
+                if isinstance(settings, StudySettings):
+                    request = uploader.study_with_uploads(settings)
+                else:
+                    request = uploader.with_uploads(request)
+        status = self._connection.document(
+            JobStatus,
+            "POST",
+            resource.route,
+            json=request,
+            params={"time_limit": time_limit},
+            headers={"Idempotency-Key": quote(idempotency_key or uuid.uuid4().hex)},
+        )
+        return RemoteJob(self._connection, resource, status)
+
+    def upload(self, path: str | os.PathLike[str]) -> StoredUpload:
+        """Send a treebank's folder, an archive or one file, unless the server has it."""
+        with self._connection.progress() as progress:
+            return Uploader(self._connection, progress).upload(os.fspath(path))
+
+    def job(self, job_id: str) -> RemoteJob[Any]:
+        """A job of any kind, by its id."""
+        return self._handle(self._connection.document(JobStatus, "GET", f"/jobs/{quote(job_id, safe='')}"))
+
+    def jobs(self, kind: str | None = None, **filters: str | None) -> Iterator[RemoteJob[Any]]:
+        """Newest first, a page at a time. The filters are `state`, `treebank`, `model` and `parent_id`."""
+        if kind is not None and kind not in _RESOURCES:
+            raise DimprobeError(f"No kind of job is called {kind!r}. The kinds are: {', '.join(_RESOURCES)}.")
+        route, cursor = _RESOURCES[kind].route if kind else "/jobs", None
+        while True:
+            page = self._connection.document(JobPage, "GET", route, params={**filters, "cursor": cursor})
+            yield from map(self._handle, page.items)
+            if not (cursor := page.next_cursor):
+                return
+
+    def compare(self, jobs: Iterable[RemoteJob[Any] | str]) -> Comparison:
+        """Pull the results of finished probes and studies."""
+        statuses, results = [], []
+        for job in jobs:
+            handle = self._of_kind(job, "probe", "study")
+            statuses.append(handle.last_status)
+            results += handle.results().results
+        return Comparison(results, comparison_link(statuses, results))
+
+    def paired_test(
+        self,
+        first: "RemoteJob[Any] | str | os.PathLike[str]",
+        second: "RemoteJob[Any] | str | os.PathLike[str]",
+        *,
+        attribute: str | None = None,
+        layers: tuple[int, int] | None = None,
+        k: int | None = None,
+    ) -> "list[PairedResult]":
+        """Test the first probe against the second on the same test words, for each attribute of both.
+
+        Each is a job, its id, or a folder of its files. `layers` picks one layer of each.
+        """
+        from service.pairing import paired_tests  # It needs NumPy and SciPy, which submitting does not.
+
+        return paired_tests(self._side(first), self._side(second), attribute=attribute, layers=layers, k=k)
+
+    def _side(self, probe: "RemoteJob[Any] | str | os.PathLike[str]") -> "Side":
+        from service.pairing import Side, side_in_folder
+
+        if isinstance(probe, os.PathLike) or (isinstance(probe, str) and not is_job_id(probe)):
+            return side_in_folder(Path(probe).expanduser())
+        job = self._of_kind(probe, "probe")
+        return Side(job.results().results, lambda result: job.artifact(f"{result.folder}/test_scores.csv"))
+
+    def _of_kind(self, job: RemoteJob[Any] | str, *kinds: str) -> RemoteJob[Any]:
+        fresh = self.job(job if isinstance(job, str) else job.id)
+        if fresh.last_status.kind not in kinds:
+            raise DimprobeError(
+                f"Job {fresh.id} is of the kind {fresh.last_status.kind}. Give a {' or a '.join(kinds)}."
+            )
+        return fresh
+
+    def _handle(self, status: JobStatus) -> RemoteJob[Any]:
+        if status.kind not in _RESOURCES:
+            raise ServiceError(f"Job {status.id} is of a kind, {status.kind}, that needs a newer dimprobe.")
+        return RemoteJob(self._connection, _RESOURCES[status.kind], status)
+
+
+def _as_json(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Paths become text; ranges and NumPy's arrays and numbers become plain ones."""
+    return to_jsonable_python(dict(fields), fallback=_plain)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, range):
+        return list(value)
+    if not hasattr(value, "tolist"):
+        raise DimprobeError(f"A request cannot hold a {type(value).__name__}. Give text, numbers or lists.")
+    return value.tolist()

@@ -1,0 +1,1 @@
+"""Starting the API, MLflow and a worker as processes."""

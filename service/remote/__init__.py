@@ -1,0 +1,1 @@
+"""The parts behind `service.client.Client`."""

@@ -1,0 +1,105 @@
+"""HTTP to the API: the token, retries, and problem documents turned into exceptions."""
+
+import os
+import time
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import requests
+from pydantic import BaseModel, ValidationError
+
+from probing.errors import DimprobeError
+from probing.progress import Progress, no_progress
+from service.documents import API_PREFIX, Problem
+from service.terminal import show_progress
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+_TIMEOUTS = (10, 300)  # to connect, to answer
+_BUSY = (429, 502, 503, 504)
+_BROKEN = (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError)
+
+Document = TypeVar("Document", bound=BaseModel)
+
+
+class ServiceError(DimprobeError):
+    """The API refused a request, or could not be reached, in which case `status` is None."""
+
+    def __init__(self, message: str, *, status: int | None = None, field: str | None = None) -> None:
+        super().__init__(message, field=field)
+        self.status = status
+
+
+class Connection:
+    """Every request that the client makes is safe to repeat, so all are retried alike."""
+
+    def __init__(self, url: str | None, token: str | None, retry_for: float, *, quiet: bool) -> None:
+        self._quiet = quiet
+        self.url = (url or os.environ.get("DIMPROBE_URL") or DEFAULT_URL).rstrip("/")
+        if not self.url.startswith(("http://", "https://")):
+            raise ServiceError(f"{self.url!r} is not an address of the API. Give one like {DEFAULT_URL}.")
+        self.retry_for = retry_for
+        self._session = requests.Session()
+        self._token = (token or os.environ.get("DIMPROBE_TOKEN", "")).strip()
+        if not (self._token.isascii() and self._token.isprintable()):
+            raise ServiceError("The token holds characters that no token has. Check DIMPROBE_TOKEN.")
+        # As `auth`, so that a ~/.netrc entry does not replace it.
+        self._session.auth = self._authorise
+        self._has_answered = False
+
+    def progress(self) -> AbstractContextManager[Progress]:
+        return nullcontext(no_progress) if self._quiet else show_progress()
+
+    def document(self, model: type[Document], method: str, route: str, **options: Any) -> Document:
+        response = self.request(method, route, **options)
+        try:
+            return model.model_validate_json(response.content)
+        except ValidationError:
+            raise ServiceError(
+                f"{response.url} did not answer as dimprobe's API does. Check the address, "
+                "and that the server and this client are of the same version.",
+                status=response.status_code,
+            ) from None
+
+    def request(self, method: str, route: str, **options: Any) -> requests.Response:
+        started, pause = time.monotonic(), 0.25
+        while True:
+            try:
+                response = self._session.request(
+                    method, f"{self.url}{API_PREFIX}{route}", timeout=_TIMEOUTS, **options
+                )
+            except requests.exceptions.SSLError as error:
+                raise ServiceError(f"No secure connection to {self.url}: {error}") from None
+            except _BROKEN:
+                failure = ServiceError(
+                    f"Cannot reach the API at {self.url}. Start it with `dimprobe serve`, "
+                    "or set DIMPROBE_URL to its address."
+                )
+            except requests.RequestException as error:
+                raise ServiceError(f"Cannot send a request to {self.url}: {error}") from None
+            else:
+                self._has_answered = True
+                if response.ok:
+                    return response
+                failure = _refusal(response)
+                if response.status_code not in _BUSY:
+                    raise failure
+            # A server that has never answered is more likely a wrong address than a restart.
+            patience = self.retry_for if self._has_answered else min(self.retry_for, 3)
+            if time.monotonic() + pause - started > patience:
+                raise failure
+            time.sleep(pause)
+            pause = min(2 * pause, 4)
+
+    def _authorise(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        if self._token:
+            request.headers["Authorization"] = f"Bearer {self._token}"
+        return request
+
+
+def _refusal(response: requests.Response) -> ServiceError:
+    try:
+        problem = Problem.model_validate_json(response.content)
+    except ValidationError:
+        message = f"{response.url} answered {response.status_code} {response.reason}, and not as dimprobe's API does."
+        return ServiceError(message, status=response.status_code)
+    return ServiceError(problem.detail, status=response.status_code, field=problem.field)

@@ -1,0 +1,124 @@
+"""Sending the local files that a request names, and naming their uploads instead."""
+
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from urllib3.fields import format_multipart_header_param
+
+from probing.corpus.sources import find_files, treebank_name, unread_files
+from probing.embeddings.sources import anchored, parse_source
+from probing.errors import DimprobeError
+from probing.progress import Progress
+from probing.settings import CorpusSettings
+from probing.study.settings import StudySettings
+from service.documents import StoredUpload
+from service.remote.connection import Connection, ServiceError
+from tasks.uploads import upload_id_of
+
+_PIECE_BYTES = 1 << 20
+
+
+class Uploader:
+    """Whatever does not exist on this machine is left as it is, for the server to find."""
+
+    def __init__(self, connection: Connection, progress: Progress) -> None:
+        self._connection = connection
+        self._progress = progress
+
+    def upload(self, location: str) -> StoredUpload:
+        """A treebank's folder, an archive, or any one file."""
+        path = Path(os.path.expanduser(location))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+        settings = CorpusSettings(treebank=str(path.absolute()))
+        by_split = find_files(settings)
+        # The unread ones go too, so that the result says that they were not read.
+        paths = [*(path for paths in by_split.values() for path in paths), *unread_files(settings, by_split)]
+        files = {path.name: path for path in paths}
+        try:
+            return self._connection.document(StoredUpload, "GET", f"/treebanks/{upload_id_of(files)}")
+        except ServiceError as error:
+            if error.status != 404:
+                raise
+        except OSError as error:
+            raise DimprobeError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        form = _Form(files, self._progress)
+        return self._connection.document(
+            StoredUpload,
+            "POST",
+            "/treebanks",
+            params={"name": treebank_name(location)[:200]} if path.is_dir() else {},
+            headers={"Content-Type": f"multipart/form-data; boundary={form.boundary}"},
+            data=form,
+        )
+
+    def with_uploads(self, request: dict[str, Any]) -> dict[str, Any]:
+        """For a request of any kind, or one entry of a study."""
+        senders: dict[str, Callable[[str], str]] = {
+            **dict.fromkeys(("treebank", "dev_file", "test_file", "source", "target", "file"), self._data),
+            **dict.fromkeys(("model", "encoder"), self._model),
+        }
+        return {
+            field: senders[field](value) if field in senders and value else value
+            for field, value in request.items()
+        }
+
+    def study_with_uploads(self, study: StudySettings) -> dict[str, Any]:
+        # A model named after each treebank's folder is on the server, and needs those folders' names.
+        keep_places = any("{treebank}" in entry.model for entry in study.models)
+        places = [study.ud_folder] if study.ud_folder else [entry.treebank for entry in study.treebanks]
+        send_treebanks = not keep_places and any(is_here(place) for place in places)
+        request = (study.located() if send_treebanks else study).model_dump(mode="json", exclude_unset=True)
+        if send_treebanks:
+            request["treebanks"] = [
+                entry if entry.get("skip") else self.with_uploads(entry) for entry in request["treebanks"]
+            ]
+        for entry in request.get("models", []):
+            if "{" not in entry["model"] and (sent := self._model(entry["model"])) != entry["model"]:
+                entry.update(name=entry.get("name") or Path(entry["model"]).name[:200], model=sent)
+        return request
+
+    def _data(self, location: str) -> str:
+        return self.upload(location).id if is_here(location) else location
+
+    def _model(self, model: str) -> str:
+        """A file of vectors is sent. A model's folder must be one that the server has too."""
+        source = parse_source(anchored(model))
+        if source.path is None or not is_here(str(source.path)):
+            return model
+        return self.upload(str(source.path)).id if source.path.is_file() else anchored(model)
+
+
+def is_here(location: str) -> bool:
+    return os.path.exists(os.path.expanduser(location))  # noqa: PTH110, PTH111 (these never raise)
+
+
+class _Form:
+    """A multipart body that is read from disk as it is sent, and anew for each attempt."""
+
+    def __init__(self, files: dict[str, Path], progress: Progress) -> None:
+        self.boundary = uuid.uuid4().hex
+        self._progress = progress
+        self._parts: list[bytes | Path] = []
+        for name, path in files.items():
+            disposition = f'form-data; name="files"; {format_multipart_header_param("filename", name)}'
+            head = f"--{self.boundary}\r\nContent-Disposition: {disposition}\r\n\r\n"
+            self._parts += [head.encode(), path, b"\r\n"]
+        self._parts.append(f"--{self.boundary}--\r\n".encode())
+
+    def __len__(self) -> int:
+        return sum(len(part) if isinstance(part, bytes) else part.stat().st_size for part in self._parts)
+
+    def __iter__(self) -> Iterator[bytes]:
+        sent, total = 0, len(self)
+        for part in self._parts:
+            for piece in [part] if isinstance(part, bytes) else _pieces(part):
+                yield piece
+                sent += len(piece)
+                self._progress("uploading", sent, total)
+
+
+def _pieces(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(_PIECE_BYTES), b"")

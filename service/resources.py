@@ -1,0 +1,32 @@
+"""The kinds of job that the API offers. Its routes and the client are both built from this table."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from pydantic import BaseModel
+
+from probing.results import ProbeOutcome
+from probing.settings import ProbeSettings, Settings
+from probing.study.outcome import StudyOutcome
+from probing.study.settings import StudySettings
+
+Outcome = TypeVar("Outcome", bound=BaseModel)
+Richer = TypeVar("Richer", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Resource(Generic[Outcome]):
+    kind: str
+    """Its name in the job table."""
+    route: str
+    settings: type[Settings]
+    outcome: type[Outcome]
+
+    def read_as(self, outcome: type[Richer]) -> "Resource[Richer]":
+        return Resource(self.kind, self.route, self.settings, outcome)
+
+
+PROBES = Resource("probe", "/probes", ProbeSettings, ProbeOutcome)
+STUDIES = Resource("study", "/studies", StudySettings, StudyOutcome)
+
+RESOURCES: dict[str, Resource] = {resource.kind: resource for resource in (PROBES, STUDIES)}

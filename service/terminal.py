@@ -1,0 +1,121 @@
+"""Writing to a terminal. Words and labels come from users' files, so nothing is read as markup."""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+from pydantic import BaseModel
+
+from probing.progress import Progress
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_SECONDS_BETWEEN_LINES = 15
+
+
+def say(text: str = "") -> None:
+    """Print on stdout."""
+    print(_printable(text), flush=True)
+
+
+def remark(text: str) -> None:
+    """Print on stderr, which is for everything but the answer."""
+    print(_printable(text), file=sys.stderr, flush=True)
+
+
+def print_json(document: BaseModel | Any) -> None:
+    content = document.model_dump(mode="json") if isinstance(document, BaseModel) else document
+    print(json.dumps(content), flush=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Numbers are aligned right, floats have three decimals, and None is a dash."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    rows = list(rows)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for column, title in enumerate(header):
+        numeric = any(isinstance(row[column], int | float) for row in rows)
+        table.add_column(Text(_printable(title)), justify="right" if numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(_cell(value)) for value in row))
+    # A pipe has no width, and whatever reads it wants one row a line.
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+@contextmanager
+def show_progress() -> Iterator[Progress]:
+    """Bars on a terminal, or a line now and then in a log, always on stderr."""
+    if not sys.stderr.isatty():
+        yield _ProgressLines()
+        return
+    from rich import progress as columns
+    from rich.console import Console
+
+    bars = columns.Progress(
+        columns.SpinnerColumn(),
+        columns.TextColumn("{task.description}", markup=False),
+        columns.BarColumn(),
+        columns.TaskProgressColumn(),
+        columns.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+    )
+    current, bar = "Starting", bars.add_task("Starting", total=None)
+
+    def advance(stage: str, done: int, total: int) -> None:
+        nonlocal current, bar
+        if stage != current:
+            bars.remove_task(bar)
+            current, bar = stage, bars.add_task(_printable(stage), total=None)
+        bars.update(bar, completed=done, total=total or None)
+
+    with bars:
+        yield advance
+
+
+@contextmanager
+def working() -> Iterator[Progress]:
+    """Show progress, and keep what libraries print off stdout, which is for the answer alone."""
+    with redirect_stdout(sys.stderr), show_progress() as progress:
+        yield progress
+
+
+def readable_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.{0 if unit == 'B' else 1}f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"
+
+
+class _ProgressLines:
+    def __init__(self) -> None:
+        self.stage = ""
+        self.printed_at = 0.0
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        if stage != self.stage:
+            remark(stage)
+        elif total and now - self.printed_at > _SECONDS_BETWEEN_LINES:
+            remark(f"{stage}: {done / total:.0%}")
+        else:
+            return
+        self.stage, self.printed_at = stage, now
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.3f}" if isinstance(value, float) else _printable(str(value))
+
+
+def _printable(text: str) -> str:
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
