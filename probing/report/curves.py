@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 
 from probing.report.style import (
     GREY,
+    LOWEST_NMI,
     METRIC_NAMES,
     colour,
     dashes,
@@ -20,7 +21,6 @@ from probing.report.style import (
 )
 from probing.results import Control, Ranking, Result, Stability
 
-_LOWEST_NMI = -1.0
 _MOST_NAMED_DIMENSIONS = 60
 
 
@@ -115,8 +115,8 @@ def _draw_scores(axes: Axes, scored: Result | Control | Ranking, metric: str, **
 
 
 def _cut_deep_negatives(axes: Axes) -> None:
-    """One overconfident curve at -20 would flatten the rest. The result's own plot shows it whole."""
+    """The result's own plot shows its curve whole."""
     bottom, top = axes.get_ylim()
-    if bottom < _LOWEST_NMI < top:
-        axes.set_ylim(_LOWEST_NMI, min(top, 1.0))
-        axes.set_ylabel(f"NMI (cut at {_LOWEST_NMI:g})")
+    if bottom < LOWEST_NMI < top:
+        axes.set_ylim(LOWEST_NMI, min(top, 1.0))
+        axes.set_ylabel(f"NMI (cut at {LOWEST_NMI:g})")

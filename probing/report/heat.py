@@ -31,10 +31,11 @@ def draw_layers(results: Sequence[Result], title: str, folder: Path, name: str, 
     figure, axes = heat_grid(title, attributes, size, bottom=0.55)
     axes.set_xticks(range(len(layers)), list(map(str, layers)))
     axes.set_xlabel("Layer")
-    fill_cells(axes, scores, top=1, scale=f"LBNMI at {steps} dimensions")
+    top = max(0.1, float(np.nanmax(scores)))
+    fill_cells(axes, scores, top=top, scale=f"LBNMI at {steps} dimensions")
     for (row, column), score in np.ndenumerate(scores):
         if not np.isnan(score):
-            _write(axes, row, column, f"{score:.2f}", shade=score)
+            _write(axes, row, column, f"{score:.2f}", shade=score / top)
     save(figure, folder, name, pdf=pdf)
 
 

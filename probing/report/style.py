@@ -23,6 +23,8 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 GREY = "#666666"
 HEAT = "cividis"
 DPI = 130
+LOWEST_NMI = -1.0
+"""Where a shared axis is cut: one overconfident curve at -20 would flatten the rest."""
 METRIC_NAMES = {"nmi": "NMI", "lbnmi": "LBNMI", "accuracy": "Accuracy", "lba": "LBA"}
 
 _MARKERS = ("o", "^", "s", "D", "v", "P")

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 
 _IDENTITY = ("treebank", "language", "model", "layer", "attribute", "estimator", "model_labelled", "run_id")
+_STUDY_IDENTITY = ("series", "treebank_name")
 _METRICS = tuple(field.name for field in fields(Curves))
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -54,11 +55,12 @@ def to_csv(rows: Sequence[Row]) -> str:
     if not rows:
         return ""
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(rows[0])
-    writer.writerows(
-        [as_text(cell) if isinstance(cell, str) else cell for cell in row.values()] for row in rows
-    )
+    writer = csv.DictWriter(text, list(dict.fromkeys(column for row in rows for column in row)))
+    writer.writeheader()
+    for row in rows:
+        writer.writerow(
+            {column: as_text(cell) if isinstance(cell, str) else cell for column, cell in row.items()}
+        )
     return text.getvalue()
 
 
@@ -76,7 +78,8 @@ def as_text(cell: str) -> str:
 
 
 def _identity(result: Result) -> Row:
-    return {name: getattr(result, name) for name in _IDENTITY}
+    in_study = (name for name in _STUDY_IDENTITY if hasattr(result, name))
+    return {name: getattr(result, name) for name in (*in_study, *_IDENTITY)}
 
 
 def _scores(result: Result, index: int) -> Row:

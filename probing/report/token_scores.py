@@ -37,7 +37,7 @@ def write_token_scores(probed: "Probed", path: Path) -> None:
     numbers = ",%.7g" * steps + ",%d" * steps + "\n"
     with path.open("w", encoding="utf-8", newline="") as file:
         file.write(",".join(_header(steps)) + "\n")
-        writer = csv.writer(file, lineterminator="")
+        writer = csv.writer(file, lineterminator="", quoting=csv.QUOTE_NONNUMERIC)
         for i, (word, sentence) in enumerate(zip(test.words.tolist(), sentences.tolist(), strict=True)):
             form, value = as_text(corpus.forms[word]), as_text(probed.task.values[test.labels[i]])
             writer.writerow([sentence, as_text(corpus.sentence_ids[sentence]), positions[i], form, value])

@@ -12,6 +12,7 @@ from matplotlib.patches import Patch
 from probing.analysis.aggregates import group_by, mean_at, mean_curve, milestones, most_steps
 from probing.report.style import (
     GREY,
+    LOWEST_NMI,
     METRIC_NAMES,
     colour,
     dashes,
@@ -26,7 +27,7 @@ from probing.report.style import (
 from probing.study.outcome import StudyResult
 
 _PANELS_PER_ROW = 4
-_LOWEST_NMI = -1.0
+_THINNEST_BAR = 0.005
 
 
 def titled(title: str, results: Sequence[StudyResult]) -> str:
@@ -81,8 +82,10 @@ def draw_bars(
         for step, shade in reversed(list(zip(steps, _shades(colour(index), len(steps)), strict=True))):
             scores = [mean_at(group, "lbnmi", step) for group in present.values()]
             axes.barh(places, scores, height=0.75, color=shade)
-        for place in set(range(len(order))) - set(places):
-            axes.text(0.02, place, "no result", va="center", color=GREY, fontsize=7)
+        for place, group in enumerate(order):
+            if group not in present or mean_at(present[group], "lbnmi", steps[-1]) < _THINNEST_BAR:
+                note = "0.00" if group in present else "no result"
+                axes.text(0.02, place, note, va="center", color=GREY, fontsize=7)
         axes.set(xlim=(0, 1), ylim=(len(order) - 0.4, -0.6), xlabel="LBNMI")
         axes.set_title(shorten(label, 28 if columns > 2 else 45), fontsize=8)
         axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0", "", "0.5", "", "1"])
@@ -110,7 +113,7 @@ def draw_raw_against_bound(results: Sequence[StudyResult], folder: Path, name: s
         gap=(0.3, 0.45),
     )
     curves = [(mean_curve(group, "nmi"), mean_curve(group, "lbnmi")) for group in treebanks.values()]
-    lowest = max(_LOWEST_NMI, min(0, *(min(raw) for raw, _ in curves)))
+    lowest = max(LOWEST_NMI, min(0, *(min(raw) for raw, _ in curves)))
     highest = max(0.1, *(bound[-1] for _, bound in curves))
     for index, (axes, treebank, (raw, bound)) in enumerate(zip(grid, treebanks, curves, strict=False)):
         draw_curve(axes, raw, color=colour(0))

@@ -11,9 +11,9 @@ from probing.progress import Progress
 from probing.report.heat import draw_layers, draw_overlap
 from probing.report.html import read_scatter, write_page
 from probing.report.style import shorten
-from probing.report.tables import Row, summary_rows, tidy_rows, to_csv
 from probing.study.figures import draw_bars, draw_mean_curves, draw_raw_against_bound, titled
 from probing.study.outcome import StudyOutcome, StudyResult
+from probing.study.tables import write_study_tables
 
 _MOST_SCATTERS = 6
 
@@ -32,10 +32,7 @@ def write_study_files(
 ) -> None:
     figures = folder / "figures"
     figures.mkdir(parents=True, exist_ok=True)
-    (folder / "summary.json").write_text(outcome.summary.model_dump_json(indent=1), encoding="utf-8")
-    for name, rows in _tables(outcome).items():
-        if rows:
-            (folder / f"{name}.csv").write_text(to_csv(rows), encoding="utf-8")
+    write_study_tables(outcome, folder)
 
     headline = _deepest_layers(outcome.results)
     pictures = list(_pictures(outcome, headline)) if headline else []
@@ -62,22 +59,6 @@ def write_study_files(
             for result in _clearest(headline)
         ],
     )
-
-
-def _tables(outcome: StudyOutcome) -> dict[str, list[Row]]:
-    def placed(rows_of: Callable[[list[StudyResult]], list[Row]]) -> list[Row]:
-        return [{"series": result.series, **row} for result in outcome.results for row in rows_of([result])]
-
-    overlaps = [
-        {
-            **family.model_dump(exclude={"pairs"}),
-            **dict(pair),
-            "dimensions": " ".join(map(str, pair.dimensions)),
-        }
-        for family in outcome.summary.overlaps
-        for pair in family.pairs
-    ]
-    return {"curves": placed(tidy_rows), "results": placed(summary_rows), "overlap": overlaps}
 
 
 def _pictures(outcome: StudyOutcome, headline: list[StudyResult]) -> Iterator[_Picture]:

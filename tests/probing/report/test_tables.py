@@ -37,6 +37,7 @@ def test_a_summary_row_holds_the_last_step():
         (" @x", "' @x"),
         ("\tx", "'\tx"),
         ('a,"b"\n=c', 'a,"b"\n=c'),
+        ("a\r=c", "a\r=c"),
         ("Склон", "Склон"),
     ],
 )

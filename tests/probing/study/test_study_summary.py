@@ -89,7 +89,12 @@ def test_every_figure_comes_in_three_formats(finished):
         f"{name}.{kind}" for name in names for kind in ("png", "svg", "pdf")
     }
     assert ">$one_$<" in (finished.files / "figures/by_treebank.svg").read_text(encoding="utf-8")
-    assert len((finished.files / "curves.csv").read_text(encoding="utf-8").splitlines()) == 1 + 3 * 3
+
+
+def test_the_tidy_table_names_each_results_place_in_the_study(finished):
+    with (finished.files / "curves.csv").open(encoding="utf-8") as file:
+        places = [(row["series"], row["treebank_name"]) for row in csv.DictReader(file)]
+    assert places == [("words.vec", "$one_$")] * 6 + [("words.vec", "'=<script>")] * 3
 
 
 def test_the_report_in_a_browser(finished):
@@ -130,7 +135,10 @@ def test_overlap_is_tested_only_within_one_model_layer_and_estimator():
 def test_layers_get_a_heat_map_of_means_and_the_deepest_is_compared(finished, tmp_path):
     settings = StudySettings(treebanks=["a", "b"], models=["bert"])
     runs = [
-        ProbeOutcome(settings=member, results=[result_of([0.9], layer=1), result_of([last], layer=2)])
+        ProbeOutcome(
+            settings=member,
+            results=[result_of([0.9], layer=1, warnings=["Odd."]), result_of([last], layer=2)],
+        )
         for member, last in zip(settings.members(), [0.2, 0.6], strict=True)
     ]
     scatter = finished.files.parent / "0" / "Number-layer0"
@@ -139,6 +147,7 @@ def test_layers_get_a_heat_map_of_means_and_the_deepest_is_compared(finished, tm
     )
     heat_map = (tmp_path / "figures/layers_bert.svg").read_text(encoding="utf-8")
     assert (heat_map.count(">0.90<"), heat_map.count(">0.40<")) == (1, 1)
+    assert "a, bert, Number, layer 1: Odd." in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert ">bert, layer 2<" in (tmp_path / "figures/mean_curves.svg").read_text(encoding="utf-8")
 
 
