@@ -1,0 +1,86 @@
+"""Against a local stand-in for the Hub, in a fresh process, since its client reads the address on import."""
+
+import hashlib
+import json
+import os
+
+import pytest
+
+from tests.support.embedding import run_python
+
+COMMIT = "c0ffee" + "0" * 34
+FETCH = """
+    import sys
+    from probing.embeddings.checkpoint import find_checkpoint
+    from probing.embeddings.sources import parse_source, pending_download
+    from probing.errors import DimprobeError
+    for request in sys.argv[1:]:
+        name, _, revision = request.partition("@")
+        try:
+            pending = pending_download(name, revision or None)
+            checkpoint = find_checkpoint(parse_source(name), revision or None)
+            checkpoint.fetch_tokenizer()
+            checkpoint.fetch_weights(False, lambda *_: None)
+            print(pending, checkpoint.revision, *sorted(path.name for path in checkpoint.folder.iterdir()))
+        except DimprobeError as error:
+            print(error.field, error)
+"""
+
+
+def publish(server, name, files, branch="main"):
+    files = {"config.json": b"{}", "tokenizer.json": b"[]", "tokenizer_config.json": b"{ }", **files}
+    listing = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
+    server.replies[f"/api/models/{name}/revision/{COMMIT}"] = (200, {}, json.dumps(listing).encode())
+    for file, body in files.items():
+        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}
+        for revision in (branch, COMMIT):
+            server.replies[f"/{name}/resolve/{revision}/{file}"] = (200, headers, body)
+
+
+@pytest.fixture
+def fetch(server, tmp_path):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    environment |= {
+        "HF_ENDPOINT": server.url,
+        "HF_HOME": str(tmp_path / "hf"),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+    return lambda *requests: run_python(FETCH, *requests, env=environment).splitlines()
+
+
+def test_only_the_files_that_we_load_are_fetched_and_only_once(server, fetch):
+    index = json.dumps({"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}).encode()
+    weights = {"model.safetensors.index.json": index, "one.safetensors": b"1", "two.safetensors": b"2"}
+    publish(server, "lab/bert", {**weights, "pytorch_model.bin": b"3", "modeling.py": b"4"}, branch="step100")
+    files = " ".join(sorted([*weights, "config.json", "tokenizer.json", "tokenizer_config.json"]))
+
+    assert fetch("lab/bert@step100") == [f"{server.url}/lab/bert {COMMIT} {files}"]
+    server.requests.clear()
+    assert fetch("lab/bert@step100", f"lab/bert@{COMMIT}") == [f"None {COMMIT} {files}"] * 2
+    assert server.requests == []
+
+
+def test_each_wrong_request_gets_one_message_and_no_retries(server, fetch):
+    publish(server, "lab/old", {"pytorch_model.bin": b"1"})
+    failures = {
+        "/lab/old/resolve/v9/config.json": (404, {"X-Error-Code": "RevisionNotFound"}, b""),
+        "/lab/gated/resolve/main/config.json": (403, {"X-Error-Code": "GatedRepo"}, b""),
+        "/lab/typo/resolve/main/config.json": (401, {}, b""),
+        "/lab/down/resolve/main/config.json": (503, {}, b""),
+    }
+    server.replies |= failures
+
+    pickled, revision, gated, typo, down, escape = fetch(
+        "lab/old", "lab/old@v9", "lab/gated", "lab/typo", "lab/down", "lab/old@../../x"
+    )
+
+    assert pickled.startswith("model lab/old has only pickled weights")
+    assert revision.startswith("revision lab/old has no revision 'v9'")
+    assert gated.startswith("model lab/gated is gated")
+    assert "has no transformers model 'lab/typo'" in typo
+    assert "fasttext:LANG" in typo
+    assert typo.endswith("Already downloaded: lab/old.")
+    assert down.startswith(f"model Could not fetch 'lab/down' from {server.url}")
+    assert escape == "revision '../../x' is not a branch, a tag or a commit."
+    assert [server.requests.count(path) for path in failures] == [1] * 4
+    assert not any("pytorch_model" in path for path in server.requests)
