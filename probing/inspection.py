@@ -1,6 +1,7 @@
 """What a request could probe, without computing a vector."""
 
-from probing.corpus.eligibility import Inspection, inspect_corpus
+from probing.corpus.eligibility import inspect_corpus
+from probing.corpus.inspection import Inspection
 from probing.preparation import prepare_corpus
 from probing.progress import Progress, no_progress
 from probing.settings import ProbeSettings

@@ -8,15 +8,14 @@ from pathlib import Path
 from probing.analysis.aggregates import dimensions_to_reach
 from probing.analysis.extremes import extreme_words
 from probing.analysis.scrutiny import scrutinise
-from probing.corpus.corpus import SPLITS, Task
+from probing.corpus.corpus import Task
 from probing.corpus.eligibility import build_tasks
 from probing.embeddings.embed import embed
 from probing.embeddings.embedding import NO_VECTOR, Embedding
 from probing.errors import DimprobeError
 from probing.preparation import prepare_corpus
-from probing.probe.examples import Examples, Splits
 from probing.probe.selection import select
-from probing.probed import Probed
+from probing.probed import Probed, vectors_for
 from probing.progress import Progress, no_progress, within
 from probing.report.files import write_result_files
 from probing.report.html import write_probe_report
@@ -33,7 +32,7 @@ def run_probe(
     treebank_name: str | None = None,
 ) -> ProbeOutcome:
     """Probe every attribute at every layer. Each result's files and the report go into `folder`."""
-    corpus = prepare_corpus(settings, progress)
+    corpus = prepare_corpus(settings, progress, allow_pickle=allow_pickle)
     corpus = replace(corpus, name=treebank_name or corpus.name)
     results: list[Result] = []
     notes = list(corpus.notes)
@@ -60,10 +59,10 @@ def run_probe(
         pairs = list(product(zip(tasks, _folder_names(tasks), strict=True), sorted(embedding.layers)))
         for done, ((task, name), layer) in enumerate(pairs):
             part = within(progress, "probing", done, len(pairs), units=settings.k)
-            splits = _vectors_for(task, embedding, layer)
+            splits = vectors_for(task, embedding, layer)
             probed = Probed(corpus, task, splits, select(splits, settings.probe_options(), part))
             result = _describe(probed, settings, embedding.revision, layer, f"{name}-layer{layer}")
-            untrained_splits = _vectors_for(task, untrained, layer) if untrained else None
+            untrained_splits = vectors_for(task, untrained, layer) if untrained else None
             result = scrutinise(result, probed, untrained_splits, settings, progress, allow_pickle)
             (folder / result.folder).mkdir(parents=True, exist_ok=True)
             write_result_files(probed, result, settings, folder / result.folder)
@@ -94,15 +93,6 @@ def _folder_names(tasks: list[Task]) -> list[str]:
         name = f"{name}.{len(names)}" if name.lower() in names else name
         names[name.lower()] = name
     return list(names.values())
-
-
-def _vectors_for(task: Task, embedding: Embedding, layer: int) -> Splits:
-    parts = zip(SPLITS, (task.train, task.dev, task.test), strict=True)
-    train, dev, test = (
-        Examples(embedding.layers[layer], embedding.row_of_word[part.words], part.labels, name)
-        for name, part in parts
-    )
-    return Splits(task.values, train, dev, test)
 
 
 def _describe(probed: Probed, settings: ProbeSettings, revision: str, layer: int, folder: str) -> Result:

@@ -7,13 +7,18 @@ from probing.progress import Progress, no_progress
 from probing.settings import MBERT, ProbeSettings
 
 
-def prepare_corpus(settings: ProbeSettings, progress: Progress = no_progress) -> Corpus:
-    corpus = load_corpus(settings, progress)
+def prepare_corpus(
+    settings: ProbeSettings, progress: Progress = no_progress, *, allow_pickle: bool = False
+) -> Corpus:
     if settings.labels_from:
         # The tagger needs torch, which `inspect` otherwise does without.
         from probing.tagger.labelling import relabel
 
-        corpus = relabel(corpus, settings, progress)
+        # Here `pos` means the predicted part of speech, which `relabel` filters by.
+        corpus = load_corpus(settings.model_copy(update={"pos": []}), progress)
+        corpus = relabel(corpus, settings, progress, allow_pickle=allow_pickle)
+    else:
+        corpus = load_corpus(settings, progress)
     if settings.long_sentences == "drop":
         limits = {settings.model: settings.revision}
         if settings.preset == "paper":

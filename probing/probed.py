@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.analysis.bootstrap import curve_intervals
-from probing.corpus.corpus import Corpus, Task
-from probing.probe.examples import Splits
+from probing.corpus.corpus import SPLITS, Corpus, Task
+from probing.embeddings.embedding import Embedding
+from probing.probe.examples import Examples, Splits
 from probing.probe.selection import Selection
 from probing.results import Intervals
 from probing.settings import ProbeSettings
@@ -33,3 +34,12 @@ class Probed:
         return curve_intervals(
             scores, predictions, splits.test.labels, sentences, settings.bootstrap, settings.seed
         )
+
+
+def vectors_for(task: Task, embedding: Embedding, layer: int) -> Splits:
+    parts = zip(SPLITS, (task.train, task.dev, task.test), strict=True)
+    train, dev, test = (
+        Examples(embedding.layers[layer], embedding.row_of_word[part.words], part.labels, name)
+        for name, part in parts
+    )
+    return Splits(task.values, train, dev, test)
