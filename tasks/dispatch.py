@@ -39,7 +39,7 @@ class Dispatcher:
         try:
             with connect(self._celery) as outlet:
                 for job in unsent:
-                    self._send(outlet, job.id, queue_for(job.device, served))
+                    self._send(outlet, job, queue_for(job.device, served))
         except BrokerDownError as error:
             log.warning(
                 "The broker is down, so the job waits for the sweeper: %s", error, extra={"job_id": root_id}
@@ -65,7 +65,7 @@ class Dispatcher:
                 lost = sent[: max(0, len(sent) - outlet.depth(queue))]
                 unsent = [job for job in belong if job.sent_at is None or job.queue != queue]
                 for job in [job for job in lost if job.age > grace] + unsent:
-                    self._send(outlet, job.id, queue)
+                    self._send(outlet, job, queue)
                     count += 1
         return count
 
@@ -78,10 +78,12 @@ class Dispatcher:
         with self._engine.connect() as connection:
             return list(connection.execute(query.order_by(jobs.c.number)))
 
-    def _send(self, outlet: Outlet, job_id: str, queue: str) -> None:
-        # Noted first: if the message then fails to leave, it is one more that the broker lost.
+    def _send(self, outlet: Outlet, job: Row[Any], queue: str) -> None:
+        # Noted first, so that of two senders only one goes on. If the message then fails to leave, it is one
+        # more that the broker lost.
+        as_read = (jobs.c.id == job.id) & jobs.c.ready & (jobs.c.sent_at == job.sent_at)
         with self._engine.begin() as connection:
-            noted = update(jobs).where(jobs.c.id == job_id, jobs.c.ready).values(queue=queue, sent_at=NOW)
+            noted = update(jobs).where(as_read).values(queue=queue, sent_at=NOW)
             still_waiting = connection.execute(noted).rowcount
         if still_waiting:
-            outlet.send(job_id, queue)
+            outlet.send(job.id, queue)

@@ -5,10 +5,12 @@ import os
 import secrets
 import socket
 import threading
+import warnings
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
 from celery import signals
+from celery.exceptions import SecurityWarning
 from sqlalchemy.exc import OperationalError
 
 from probing.errors import DimprobeError
@@ -71,8 +73,8 @@ def _consume(config: Config, queues: Sequence[str], supervisor: Supervisor) -> N
     signals.worker_shutting_down.connect(lambda **_: supervisor.stopping.set(), weak=False)
     # With any receiver here, Celery leaves our logging alone.
     signals.setup_logging.connect(lambda **_: None, weak=False)
-    # Celery's warning about root is for pickled messages, and ours are JSON.
-    os.environ.setdefault("C_FORCE_ROOT", "1")
+    # Its warning about root recommends an option that `dimprobe worker` lacks.
+    warnings.simplefilter("ignore", SecurityWarning)
     # The solo pool runs the task in this thread, and so takes no message that another worker could use.
     app.Worker(
         pool_cls="solo",

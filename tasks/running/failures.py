@@ -11,7 +11,7 @@ from probing.errors import DimprobeError
 
 log = logging.getLogger(__name__)
 
-_REMEDY = "Ask for fewer layers or a smaller model, or give the worker more memory."
+_REMEDY = "Ask for fewer layers or a smaller model, or run it where there is more memory."
 KILLED_FOR_MEMORY = f"The job ran out of memory, and the kernel killed it. {_REMEDY}"
 
 # Torch raises a plain RuntimeError on the CPU, and cuBLAS and OpenMP have words of their own.
@@ -30,17 +30,24 @@ def explain(error: Exception, job_id: str) -> Failure:
     """What to tell the user. The traceback of anything unforeseen goes to the log."""
     if isinstance(error, DimprobeError):
         return Failure(str(error), error.field, expected=True)
-    log.error("The job raised %s", type(error).__name__, exc_info=error, extra={"job_id": job_id})
-    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
-        where = "GPU memory" if "CUDA" in str(error) else "memory"
-        return Failure(f"The job ran out of {where}. {_REMEDY}")
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return Failure(
-            "The worker's disk is full. Free some space, or prune its cache with `dimprobe cache`."
-        )
+    shortage = _shortage(error)
+    # A run without the service prints only warnings and worse, and a shortage is no bug to show there.
+    level = logging.INFO if shortage else logging.ERROR
+    log.log(level, "The job raised %s", type(error).__name__, exc_info=error, extra={"job_id": job_id})
     return Failure(
-        f"The job met an internal error ({type(error).__name__}). The log has its traceback, under job {job_id}."
+        shortage
+        or f"The job met an internal error ({type(error).__name__}). The log has its traceback, under job {job_id}."
     )
+
+
+def _shortage(error: Exception) -> str | None:
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+        return f"The job ran out of {'GPU memory' if 'CUDA' in str(error) else 'memory'}. {_REMEDY}"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return (
+            "The disk is full where the job ran. Free some space, or prune the cache with `dimprobe cache`."
+        )
+    return None
 
 
 def memory_kills() -> int:

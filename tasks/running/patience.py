@@ -7,6 +7,8 @@ from typing import TypeVar
 
 from sqlalchemy.exc import OperationalError
 
+from tasks.table.database import DatabaseDownError
+
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
@@ -21,7 +23,7 @@ def patiently(step: Callable[[], T], give_up: Callable[[], bool] = lambda: False
     while True:
         try:
             return step()
-        except (OperationalError, ApiDownError) as error:
+        except (OperationalError, DatabaseDownError, ApiDownError) as error:
             if give_up():
                 raise
             log.warning("Trying again in %.1f s: %s", pause, str(error).partition("\n")[0])

@@ -15,6 +15,10 @@ REVISION = "0001"
 _MIGRATION_LOCK = int.from_bytes(b"dimprobe")
 
 
+class DatabaseDownError(DimprobeError):
+    """The job database could not be opened."""
+
+
 class _Now(FunctionElement[float]):
     type = Double()
     inherit_cache = True
@@ -39,8 +43,12 @@ def open_database(database_url: str) -> Engine:
     url = _parse(database_url)
     try:
         return _open_sqlite(url) if url.get_backend_name() == "sqlite" else _open_postgresql(url)
-    except DBAPIError as error:
+    except OSError as error:
         raise DimprobeError(
+            f"Cannot open the job database: {error}. Correct DIMPROBE_DATABASE_URL."
+        ) from None
+    except DBAPIError as error:
+        raise DatabaseDownError(
             f"Cannot open the job database {url.render_as_string(hide_password=True)}: {reason(error)}. "
             "Start it, or correct DIMPROBE_DATABASE_URL."
         ) from None

@@ -18,6 +18,7 @@ _UNSUCCESSFUL = jobs.c.state.in_([State.FAILED, State.CANCELLED])
 _AFRESH = {
     **NO_LEASE,
     **dict.fromkeys(["stage", "error", "error_field", "sent_at", "worker", "started_at", "finished_at"]),
+    **dict.fromkeys(["experiment_id", "run_id"]),
     **{"state": State.QUEUED, "done": 0, "total": 0, "attempts": 0, "logged": False},
 }
 

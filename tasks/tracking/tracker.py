@@ -141,13 +141,13 @@ def _describe_ending(run: Run, job: Job, entry: Entry) -> None:
 
 def main() -> None:
     config, _ = join_parent()
-    # Jobs and status requests come first.
-    os.nice(5)
     backend = patiently(lambda: Backend(config))
     tracker = Tracker(backend)
     # Open the store now, so that the first job need not wait. If that fails, logging it will say why.
     with suppress(Exception):
         _ = tracker.client
+    # Jobs and status requests come first.
+    os.nice(5)
     while True:
         # The sweeper reports a database that is down.
         with suppress(DBAPIError):

@@ -1,0 +1,56 @@
+"""Backends for tests, and a look at what reached MLflow."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+from probing.settings import ProbeSettings
+from probing.study.settings import StudySettings
+from tasks.backend import Backend, plan
+from tasks.config import Config
+
+
+def make_backend(home, **environment):
+    return Backend(Config.from_environment({"DIMPROBE_HOME": str(home), **environment}))
+
+
+def add_job(backend, kind="probe", settings=None, **options):
+    """Store a job without telling a broker."""
+    request, members = plan(kind, settings or ProbeSettings(treebank="sample"), 60, lambda named: named.text)
+    return backend.jobs.add(request, members, reserve=backend.artifacts.reserve, **options)
+
+
+def add_study(backend, members=3):
+    settings = StudySettings(treebanks=["sample"], models=[f"model-{number}" for number in range(members)])
+    study = add_job(backend, "study", settings)
+    return study, backend.jobs.members(study.id)
+
+
+def claim(backend, job):
+    return backend.leases.claim(job.id, "a worker")[1]
+
+
+def runs_of(mlflow, job_id):
+    """The top-level runs that name this job, and all the runs under them."""
+    experiments = [experiment.experiment_id for experiment in mlflow.search_experiments()]
+    tagged = mlflow.search_runs(experiments, f"tags.`dimprobe.job` = '{job_id}'")
+    parents = [run for run in tagged if "mlflow.parentRunId" not in run.data.tags]
+    children = [
+        child
+        for parent in parents
+        for child in mlflow.search_runs(experiments, f"tags.mlflow.parentRunId = '{parent.info.run_id}'")
+    ]
+    return parents, children
+
+
+def statuses(runs):
+    return dict(Counter(run.info.status for run in runs))
+
+
+def history(mlflow, run_id, key):
+    return sorted((point.step, point.value) for point in mlflow.get_metric_history(run_id, key))
+
+
+def logged_result(mlflow, run_id, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    return json.loads(Path(mlflow.download_artifacts(run_id, "result.json", str(folder))).read_text())

@@ -1,0 +1,34 @@
+import pytest
+
+from probing.errors import DimprobeError
+from tasks.config import Config
+
+
+def test_empty_variables_count_as_unset(tmp_path):
+    config = Config.from_environment(
+        {"DIMPROBE_HOME": str(tmp_path), "DIMPROBE_TOKEN": "", "DIMPROBE_DATA_DIRS": ""}
+    )
+    assert (config.token, config.data_dirs, config.broker_url, config.mlflow_url) == (None, (), None, None)
+    assert config.database_url == f"sqlite:///{tmp_path}/jobs.db"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("DIMPROBE_LEASE_SECONDS", "soon"),
+        ("DIMPROBE_TIME_LIMIT", "0"),
+        ("DIMPROBE_MAX_QUEUED", "inf"),
+        ("DIMPROBE_BROKER_URL", "localhost:6379"),
+    ],
+)
+def test_a_bad_value_is_named(name, value):
+    with pytest.raises(DimprobeError, match=name):
+        Config.from_environment({name: value})
+
+
+def test_secrets_stay_out_of_links_and_logs():
+    config = Config.from_environment(
+        {"MLFLOW_TRACKING_URI": "http://me:hunter2@host:5000", "DIMPROBE_TOKEN": "hunter2"}
+    )
+    assert config.mlflow_url == "http://host:5000"
+    assert "hunter2" not in repr(config)
