@@ -5,6 +5,7 @@ check is gone through line by line, to find the place.
 """
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
@@ -34,6 +35,10 @@ class Block:
     def sentence_ids(self) -> list[str | None]:
         return [found[1] if found else None for found in map(_SENTENCE_ID.search, self.preambles)]
 
+    def line_of(self, row: int) -> int:
+        sentence = bisect_right(self.starts, row) - 1
+        return self.lines[sentence] + row - self.starts[sentence]
+
     def token_rows(self) -> list[bool]:
         """For each row, whether it is a word of the text: not a part of one, nor an empty node."""
         is_token = [True] * self.starts[-1]
@@ -45,9 +50,13 @@ class Block:
 def read_blocks(path: Path) -> Iterator[Block]:
     """Comments that stand apart go to the next sentence."""
     first_line, has_text = 0, False
-    known_feats: set[str] = set()
+    known_feats = {"_"}
+    styles: dict[bool, tuple[int, str]] = {}
     for preambles, bodies, lines, sizes in _split_sentences(path):
-        block = _parse(path, preambles, bodies, lines, sizes, known_feats)
+        block = _parse(path, preambles, bodies, lines, sizes)
+        new_feats = set(block.columns[FEATS]) - known_feats
+        _check_feats(block, new_feats, styles)
+        known_feats |= new_feats
         first_line = first_line or lines[0]
         has_text = has_text or set(block.columns[FORM]) != {"_"}
         yield block
@@ -67,7 +76,7 @@ def block_of(name: str, sentences: Sequence[list[Row]]) -> Block:
     bodies = ["\n".join(map("\t".join, rows)) for rows in sentences]
     sizes = list(map(len, sentences))
     lines = [*accumulate((size + 1 for size in sizes[:-1]), initial=1)]
-    return _parse(Path(name), [""] * len(bodies), bodies, lines, sizes, set())
+    return _parse(Path(name), [""] * len(bodies), bodies, lines, sizes)
 
 
 def _split_sentences(path: Path) -> Iterator[tuple[list[str], list[str], list[int], list[int]]]:
@@ -104,22 +113,18 @@ def _parse(
     bodies: list[str],
     lines: list[int],
     sizes: list[int],
-    known_feats: set[str],
 ) -> Block:
     starts = [0, *accumulate(sizes)]
     # Each line's first cell keeps the line feed, so a line of nine cells cannot borrow from one of eleven.
     cells = "\n".join(["", *bodies]).replace("\n", "\t\n").split("\t")
     columns = [cells[1 + column :: len(COLUMNS)] for column in range(len(COLUMNS))]
-    new_feats = set(columns[FEATS]) - known_feats
     if not (
         len(cells) == 1 + len(COLUMNS) * starts[-1]
         and "".join(columns[ID]).count("\n") == starts[-1]
         and all(map(all, columns))
-        and all(map(is_feats, new_feats))
         and " " not in "".join(columns[UPOS] + columns[DEPREL])
     ):
         _raise_first_fault(path, bodies, lines)
-    known_feats |= new_feats
 
     block = Block(path, preambles, bodies, lines, starts, columns, {}, [])
     for line, start, size in zip(lines, starts, sizes, strict=False):
@@ -129,6 +134,22 @@ def _parse(
             block.ranges.update(ranges)
             block.empty_nodes.extend(empty_nodes)
     return block
+
+
+def _check_feats(block: Block, new_feats: set[str], styles: dict[bool, tuple[int, str]]) -> None:
+    """`styles` gathers the first line and text of UD's pairs and of UniMorph's tags: a file has one kind."""
+    if not all(map(is_feats, new_feats)):
+        _raise_first_fault(block.path, block.bodies, block.lines)
+    for style in {"=" in text for text in new_feats} - styles.keys():
+        row = min(block.columns[FEATS].index(text) for text in new_feats if ("=" in text) == style)
+        styles[style] = block.line_of(row), block.columns[FEATS][row]
+    if len(styles) > 1:
+        raise fault(
+            block.path,
+            styles[False][0],
+            f"FEATS {styles[False][1][:80]!r} is not in UD's Name=Value form, as line {styles[True][0]} is. "
+            "Write every word's features the same way.",
+        )
 
 
 def _raise_first_fault(path: Path, bodies: list[str], lines: list[int]) -> None:

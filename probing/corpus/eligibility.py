@@ -99,7 +99,7 @@ def _chosen_attributes(corpus: Corpus, tallies: Tallies, settings: CorpusSetting
             chosen.append(name)
         elif settings.missing_attributes == "fail":
             close = difflib.get_close_matches(asked.casefold(), by_folded, n=1)
-            hint = _removal(corpus, asked) or (f" Did you mean {by_folded[close[0]]}?" if close else "")
+            hint = _removal(corpus, asked) + (f" Did you mean {by_folded[close[0]]}?" if close else "")
             raise DimprobeError(
                 f"{corpus.name} has no attribute {asked}.{hint} It has {', '.join(known) or 'none'}.",
                 field="attributes",
@@ -152,7 +152,7 @@ def _missing_split(corpus: Corpus) -> str | None:
     absent = [split for number, split in enumerate(SPLITS) if not np.any(corpus.split == number)]
     if not absent:
         return None
-    cause = f"{corpus.name} has no words in {' or '.join(absent)}, so nothing can be probed."
+    cause = f"{corpus.name} has no words in {' or '.join(absent)}, so no --min-types would do."
     if corpus.skipped:
         cause += (
             " Left out: " + ", ".join(f"{number:,} ({why})" for why, number in corpus.skipped.items()) + "."

@@ -68,13 +68,12 @@ def label_words(
 ) -> Labelling:
     """`column` is the attribute of a TSV file, whose labels no schema changes."""
     annotations = words.annotations()
+    if column and settings.pos:
+        raise DimprobeError("A two-column file marks no parts of speech. Leave out --pos.", field="pos")
     if column:
         return _apply(ColumnSchema(column), words, annotations, settings)
     feats = {part.feats for parts in annotations for part in parts} - {NO_VALUE}
-    styles = set(map(is_converted, feats))
-    if True in styles:
-        if False in styles and settings.label_schema == "ud":
-            raise _mixed_styles(words, annotations)
+    if any(map(is_converted, feats)):
         labelling = _apply(UnimorphSchema(language), words, annotations, settings)
         return replace(labelling, notes=_converted_notes(words, annotations))
     if settings.label_schema == "ud":
@@ -180,16 +179,3 @@ def _converted_notes(words: Words, annotations: list[list[Part]]) -> tuple[str, 
             f"{len(unknown)} tags belong to no known attribute and label nothing. By words: {listed}."
         )
     return tuple(notes)
-
-
-def _mixed_styles(words: Words, annotations: list[list[Part]]) -> DimprobeError:
-    code, part = next(
-        (code, part) for code, parts in enumerate(annotations) for part in parts if is_converted(part.feats)
-    )
-    word = words.codes.index(code)
-    sentence = int(np.searchsorted(words.sentence_starts, word, side="right")) - 1
-    return DimprobeError(
-        f"In sentence {words.sentence_ids[sentence]}, {words.forms[word]!r} has FEATS {part.feats!r}, but "
-        "other words have UD's Name=Value pairs. Correct it, or read both kinds with --schema unimorph.",
-        field="treebank",
-    )

@@ -17,7 +17,11 @@ SAMPLE = "sample"
 Files = dict[str, list[Path]]
 """By split, in the order train, dev, test. A split with no file is absent."""
 
-_DATA_FILE = re.compile(r"[^.].*\.(?:conllu|conll|tsv)(?:\.gz)?", re.IGNORECASE)
+# The first kind that a folder holds is its data, since a treebank may keep tables and notes beside it.
+_DATA_FILES = [
+    re.compile(rf"(?!\.|readme|licen[cs]e).+\.{suffix}(?:\.gz)?", re.IGNORECASE)
+    for suffix in ("conllu?", "tsv", "txt")
+]
 _SPLIT_NAMES = {"train": "train(?:ing)?", "dev": "dev(?:el)?|val(?:id(?:ation)?)?", "test": "test"}
 _SPLIT_IN_NAME = re.compile(
     # The last such word counts, as in my-test-ud-train.conllu.
@@ -109,13 +113,13 @@ def _existing_file(text: str, field: str) -> Path:
 
 
 def _data_files(folder: Path) -> list[Path]:
-    """CoNLL-U if there is any, since a treebank may keep tables beside it. A file wins over its own gzip."""
     try:
-        names = {path.name for path in folder.iterdir() if _DATA_FILE.fullmatch(path.name) and path.is_file()}
+        names = {path.name for path in folder.iterdir() if path.is_file()}
     except OSError as error:
         raise DimprobeError(f"Cannot read {folder}: {error.strerror}.", field="treebank") from None
-    names -= {f"{name}.gz" for name in names}
-    return [folder / name for name in sorted({name for name in names if ".conll" in name.lower()} or names)]
+    names -= {f"{name}.gz" for name in names}  # a file wins over its own gzip
+    kinds = ([folder / name for name in sorted(names) if kind.fullmatch(name)] for kind in _DATA_FILES)
+    return next(filter(None, kinds), [])
 
 
 def _files_in(folder: Path) -> Files:

@@ -28,7 +28,7 @@ def fill_missing_splits(corpus: Corpus, present: Sequence[str], seed: int) -> Co
         f"{np.count_nonzero(by_sentence == SPLITS.index(split)):,} became {split}" for split in missing
     )
     note = (
-        f"The treebank has no {' or '.join(missing)} split. Of {len(train):,} training sentences, {made}, "
+        f"The treebank has no {' or '.join(missing)} split. Of {len(train):,} sentences in train, {made}, "
         f"drawn with seed {seed}."
     )
     split = np.repeat(by_sentence, np.diff(corpus.sentence_starts))

@@ -26,7 +26,7 @@ class LabelledText:
 
 def is_tsv(path: Path) -> bool:
     """By content unless the name says CoNLL-U, since a .tsv or .txt file may be either."""
-    if ".conll" in path.name.lower():
+    if ".conllu" in path.name.lower():
         return False
     rows = list(islice((line for line in read_lines(path) if line and line[0] != "#"), 20))
     return bool(rows) and not any(map(_CONLLU_ROW.match, rows))

@@ -2,7 +2,6 @@
 
 import hashlib
 from array import array
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import accumulate, compress, count, repeat
@@ -120,10 +119,8 @@ class Words:
     def _note_oddities(self, block: Block) -> None:
         self._empty_nodes += len(block.empty_nodes)
         for row in [row for row, parts in block.ranges.items() if len(parts) == 1]:
-            sentence = bisect_right(block.starts, row) - 1
-            line = block.lines[sentence] + row - block.starts[sentence]
             self._lone_ranges.append(
-                f"{block.path.name}, line {line}: the multiword range {block.columns[ID][row][1:]}"
+                f"{block.path.name}, line {block.line_of(row)}: the multiword range {block.columns[ID][row][1:]}"
             )
 
 
