@@ -50,7 +50,7 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         *(demo.demo, local.inspect, local.run, study.study, jobs.compare),
-        *(servers.serve, servers.api, servers.worker),
+        *(servers.serve, servers.api, servers.worker, servers.migrate),
         *(jobs.submit, jobs.status, jobs.results, jobs.cancel, jobs.retry),
         cache.cache,
     ],

@@ -1,4 +1,4 @@
-"""`serve`, `api` and `worker`."""
+"""`serve`, `api`, `worker` and `migrate`."""
 
 import time
 from contextlib import suppress
@@ -65,3 +65,12 @@ def worker(queues: tuple[str, ...], gpu: int | None) -> None:
     from tasks.worker import run_worker
 
     run_worker(Config.from_environment(), queues=list(queues) or None, gpu=gpu)
+
+
+@click.command()
+def migrate() -> None:
+    """Create the job table, or bring it up to this version."""
+    from tasks.backend import Backend
+
+    Backend(Config.from_environment()).close()
+    remark("The job table is up to date.")

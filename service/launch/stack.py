@@ -10,10 +10,9 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import requests
-
 from probing.errors import DimprobeError
 from service.api.limits import Limits
+from service.launch.health import answers
 from service.launch.ports import listen
 from service.terminal import remark
 from tasks.backend import Backend
@@ -131,7 +130,7 @@ class Stack:
 
     def _await(self, name: str, url: str) -> None:
         give_up = time.monotonic() + _STARTUP_SECONDS
-        while not _answers(url):
+        while not answers(url):
             if dead := next(filter(_Child.has_ended, self._children), None):
                 raise DimprobeError(f"{dead.name} did not start. {self._where_to_look()}")
             if time.monotonic() > give_up:
@@ -155,12 +154,3 @@ def running_stack(
         yield stack
     finally:
         stack.stop()
-
-
-def _answers(url: str) -> bool:
-    with requests.Session() as session:
-        session.trust_env = False  # A proxy would not find this machine's loopback.
-        try:
-            return session.get(url, timeout=5).ok
-        except requests.RequestException:
-            return False

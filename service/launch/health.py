@@ -1,0 +1,32 @@
+"""Health checks, also for containers: `python -m service.launch.health URL|worker` exits 0 if all is well."""
+
+import socket
+import sys
+from contextlib import closing
+
+import requests
+
+from tasks.config import Config
+
+
+def answers(url: str) -> bool:
+    with requests.Session() as session:
+        session.trust_env = False  # A proxy would not find this machine's loopback.
+        try:
+            return session.get(url, timeout=5).ok
+        except requests.RequestException:
+            return False
+
+
+def has_live_worker(config: Config) -> bool:
+    """Whether a worker on this host has lately reported to the job table."""
+    from tasks.backend import Backend
+
+    with closing(Backend(config)) as backend:
+        return any(name.startswith(f"{socket.gethostname()}:") for name in backend.roster.alive())
+
+
+if __name__ == "__main__":
+    [target] = sys.argv[1:]
+    healthy = has_live_worker(Config.from_environment()) if target == "worker" else answers(target)
+    sys.exit(0 if healthy else 1)
