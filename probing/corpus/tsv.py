@@ -1,9 +1,13 @@
 """Two columns, a word and its label, with a blank line after each sentence."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
+from operator import attrgetter
 from pathlib import Path
+from sys import intern
+from typing import NamedTuple
 
 from probing.corpus.text import MAX_SENTENCE_LINES, fault, long_sentence, read_lines
 from probing.corpus.words import NO_VALUE
@@ -11,8 +15,16 @@ from probing.corpus.words import NO_VALUE
 DEFAULT_ATTRIBUTE = "Label"
 
 _WORD_HEADINGS = frozenset({"word", "words", "form", "forms", "token", "tokens", "wordform", "text"})
-_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_TITLE_ROWS = 4
+_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 _CONLLU_ROW = re.compile(r"[0-9][0-9.-]*(?:\s+\S+){5}")
+
+
+class _Row(NamedTuple):
+    line: int
+    sentence_line: int
+    form: str
+    label: str
 
 
 @dataclass(frozen=True)
@@ -33,50 +45,44 @@ def is_tsv(path: Path) -> bool:
 
 
 def read_tsv(path: Path) -> LabelledText:
-    sentences, starts = _read_pairs(path)
-    attribute = _take_heading(sentences)
-    notes = []
+    rows, notes = _read_rows(path), []
+    attribute = rows.pop(0).label if _has_header(path, rows) else None
     if attribute:
         notes.append(f"{path.name}: the first row was read as a header that names the attribute {attribute}.")
-        if not sentences[0][0]:
-            del sentences[0], starts[0]
-    if all(label == NO_VALUE for _, labels in sentences for label in labels):
+    if all(row.label == NO_VALUE for row in rows):
         cause = "no word has a label. Write a word, a tab (not a comma or a semicolon) and its label."
-        raise fault(path, starts[0] if starts else 1, cause)
-    if len(sentences) == 1:
+        raise fault(path, rows[0].line if rows else 1, cause)
+    if rows[0].sentence_line == rows[-1].sentence_line:
         notes.append(
             f"{path.name} has no blank line between sentences, so it was read as a list of words, each "
             "without context."
         )
-        words = [([form], [label]) for form, label in zip(*sentences[0], strict=True)]
-        return LabelledText(attribute, words, notes)
-    for start, (forms, _) in zip(starts, sentences, strict=True):
-        if len(forms) > MAX_SENTENCE_LINES:
-            raise long_sentence(path, start)
+        return LabelledText(attribute, [([row.form], [row.label]) for row in rows], notes)
+    sentences = []
+    for line, group in groupby(rows, attrgetter("sentence_line")):
+        words = list(group)
+        if len(words) > MAX_SENTENCE_LINES:
+            raise long_sentence(path, line)
+        sentences.append(([row.form for row in words], [row.label for row in words]))
     return LabelledText(attribute, sentences, notes)
 
 
-def _read_pairs(path: Path) -> tuple[list[tuple[list[str], list[str]]], list[int]]:
-    sentences: list[tuple[list[str], list[str]]] = []
-    starts = []
-    after_blank = True
+def _read_rows(path: Path) -> list[_Row]:
+    rows = []
+    sentence_line = 0
     for number, line in enumerate(read_lines(path), 1):
-        if line.startswith("# ") and "\t" not in line.rstrip():
+        if line.startswith("# ") and "\t" not in line.rstrip() and line[1:].strip():
             continue
         cells = [_unquote(cell.strip(" ")) for cell in line.split("\t")]
         if not any(cells):
-            after_blank = True
+            sentence_line = 0
             continue
         if cause := _row_fault(cells):
             raise fault(path, number, cause)
-        if after_blank:
-            sentences.append(([], []))
-            starts.append(number)
-            after_blank = False
-        forms, labels = sentences[-1]
-        forms.append(cells[0])
-        labels.append((cells[1].strip() if len(cells) > 1 else "") or NO_VALUE)
-    return sentences, starts
+        sentence_line = sentence_line or number
+        label = " ".join("".join(cells[1:]).split())  # a no-break space must not make another value
+        rows.append(_Row(number, sentence_line, intern(cells[0]), intern(label or NO_VALUE)))
+    return rows
 
 
 def _unquote(cell: str) -> str:
@@ -95,20 +101,26 @@ def _row_fault(cells: list[str]) -> str | None:
         return "a label with no word. Put the word in the first column."
     if len(cells) == 1 and " " in cells[0]:
         return (
-            f"{cells[0][:40]!r} has spaces but no tab. Put a tab before the label, or end the line with a "
-            "tab if this is one word with no label."
+            f"{cells[0][:40]!r} has spaces but no tab. Put a tab (not a comma or a semicolon) before the "
+            "label, or end the line with a tab if this is one word with no label."
         )
     return None
 
 
-def _take_heading(sentences: list[tuple[list[str], list[str]]]) -> str | None:
-    """A first row such as `word, Animacy` is a header, unless some other word has that label too."""
-    if not sentences:
-        return None
-    forms, labels = sentences[0]
-    if forms[0].casefold() not in _WORD_HEADINGS or labels[0] == NO_VALUE:
-        return None
-    if sum(others.count(labels[0]) for _, others in sentences) > 1:
-        return None
-    del forms[0]
-    return labels.pop(0)
+def _has_header(path: Path, rows: list[_Row]) -> bool:
+    """A row such as `word, Animacy` is a header, unless some other word has that label too."""
+    uses = Counter(row.label for row in rows)
+    for row in rows[: _TITLE_ROWS + 1]:
+        if row.label == NO_VALUE:
+            continue
+        if uses[row.label] > 1:
+            break
+        if row.form.casefold() in _WORD_HEADINGS:
+            if row is not rows[0]:
+                raise fault(path, row.line, "a header must be the first row. Remove the rows above it.")
+            return True
+        if row.label.casefold() in _WORD_HEADINGS:
+            raise fault(
+                path, row.line, "the header puts the word second. Put the word first, then its label."
+            )
+    return False

@@ -27,6 +27,7 @@ def test_words_labels_and_sentences(tmp_path):
         pytest.param(CLEAN.replace("\t_", "\t"), id="empty-labels"),
         pytest.param(CLEAN.replace("say\t_", "say"), id="no-label"),
         pytest.param(CLEAN.replace("\t", " \t "), id="padded"),
+        pytest.param(CLEAN.replace("living ", "living\u00a0"), id="no-break-space"),
         pytest.param("# a comment\n" + CLEAN, id="comment"),
         pytest.param("word\tLabel\n" + CLEAN, id="header"),
         pytest.param("Token\tLabel\n\n" + CLEAN, id="header-apart"),
@@ -65,11 +66,13 @@ def test_conllu_is_recognised_under_any_name(tmp_path):
         ("a\tX\nb Y\n", "line 2: 'b Y' has spaces but no tab"),
         ("a\tX\nb\tY\tZ\n", "line 2: expected 2 tab-separated columns"),
         ("a\tX\n\tY\n", "line 2: a label with no word"),
+        ("My words\t\n\nword\tCase\na\tX\n", "line 3: a header must be the first row"),
+        ("Case\tword\nX\ta\n", "line 1: the header puts the word second"),
         ("a,X\nb,Y\n", "line 1: no word has a label.*not a comma"),
         ("word\tlabel\n", "line 1: no word has a label"),
         ("a\tX\n\n" + "b\tY\n" * 10_001, "line 3: this sentence is over the limit"),
     ],
-    ids=["spaces", "columns", "no-word", "commas", "only-header", "long"],
+    ids=["spaces", "columns", "no-word", "title", "swapped", "commas", "only-header", "long"],
 )
 def test_faults(tmp_path, content, message):
     with pytest.raises(DimprobeError, match=f"words.tsv, {message}"):
