@@ -6,9 +6,10 @@ from urllib.parse import urlsplit
 
 import requests
 import urllib3
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from probing.errors import DimprobeError
+from probing.locks import waiting_for
 from probing.progress import Progress, no_progress
 
 RETRY_DELAYS = (1.0, 3.0, 9.0)
@@ -33,14 +34,13 @@ def download(url: str, destination: Path, progress: Progress = no_progress) -> P
     lock = FileLock(destination.with_name(destination.name + ".lock"))
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
-        _wait_for(lock, progress)
-        try:
-            if not destination.exists():
-                _fetch_with_retries(url, partial, progress)
-                partial.replace(destination)
-        finally:
-            partial.unlink(missing_ok=True)
-            lock.release()
+        with waiting_for(lock, "waiting for another download", progress):
+            try:
+                if not destination.exists():
+                    _fetch_with_retries(url, partial, progress)
+                    partial.replace(destination)
+            finally:
+                partial.unlink(missing_ok=True)
     except OSError as error:
         raise DimprobeError(
             f"Cannot write {destination}: {error.strerror}. Free some space, or set DIMPROBE_CACHE to "
@@ -53,16 +53,6 @@ def without_password(url: str) -> str:
     """A mirror's address may hold credentials, and messages are stored and shown."""
     parts = urlsplit(url)
     return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-
-
-def _wait_for(lock: FileLock, progress: Progress) -> None:
-    while True:
-        try:
-            lock.acquire(timeout=0.5)
-        except Timeout:
-            progress("waiting for another download", 0, 1)  # may raise, to cancel
-        else:
-            return
 
 
 def _fetch_with_retries(url: str, partial: Path, progress: Progress) -> None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import groupby, islice
 from operator import attrgetter
 from pathlib import Path
-from sys import intern
 from typing import NamedTuple
 
 from probing.corpus.text import MAX_SENTENCE_LINES, fault, long_sentence, read_lines
@@ -81,7 +80,7 @@ def _read_rows(path: Path) -> list[_Row]:
             raise fault(path, number, cause)
         sentence_line = sentence_line or number
         label = " ".join("".join(cells[1:]).split())  # a no-break space must not make another value
-        rows.append(_Row(number, sentence_line, intern(cells[0]), intern(label or NO_VALUE)))
+        rows.append(_Row(number, sentence_line, cells[0], label or NO_VALUE))
     return rows
 
 

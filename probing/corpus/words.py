@@ -3,10 +3,9 @@
 import hashlib
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, compress, count, repeat
-from sys import intern
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from probing.corpus.blocks import Block
 from probing.corpus.rows import DEPREL, FEATS, FORM, HEAD, ID, LEMMA, MISC, UPOS
@@ -39,8 +38,9 @@ class Words:
         self.sentence_starts = [0]
         self.sentence_ids: list[str] = []
         self._with_deprels, self._with_endings = with_deprels, with_endings
-        # A key is the fields of each part, end to end: plain tuples are the quickest to build and hash.
-        self._code_of: defaultdict[tuple[str, ...], int] = defaultdict(count().__next__)
+        # A key is a part's fields, or the codes of a multiword token's parts.
+        self._code_of: defaultdict[tuple[Any, ...], int] = defaultdict(count().__next__)
+        self._strings: dict[str, str] = {}
         self._hash = hashlib.sha256()
         self._empty_nodes = 0
         self._lone_ranges: list[str] = []
@@ -50,24 +50,21 @@ class Words:
         forms, lemmas, misc = columns[FORM], columns[LEMMA], columns[MISC]
         deprels = columns[DEPREL] if self._with_deprels else repeat(NO_VALUE)
         endings = [form[-_ENDING_LETTERS:] for form in forms] if self._with_endings else repeat("")
-        keys: Iterable[tuple[str, ...]] = zip(columns[UPOS], columns[FEATS], deprels, endings, strict=False)
-        offset = len(self.forms)
+        codes = self._encode(zip(columns[UPOS], columns[FEATS], deprels, endings, strict=False))
+        words_before: Sequence[int] = range(len(self.forms), len(self.forms) + len(forms) + 1)  # by row
         if block.ranges or block.empty_nodes:
-            keys, lemmas, misc = list(keys), lemmas.copy(), misc.copy()
+            lemmas, misc = lemmas.copy(), misc.copy()
             for row, parts in block.ranges.items():
-                keys[row] = sum([keys[part] for part in parts], ())
+                codes[row] = self._code_of[tuple(map(codes.__getitem__, parts))]
                 lemmas[row] = lemmas[_head(block, parts)]
-                misc[row] = "|".join([misc[row], *[misc[part] for part in parts]])
+                misc[row] = "|".join(map(misc.__getitem__, [row, *parts]))
             is_token = block.token_rows()
-            self._extend(
-                *(compress(column, is_token) for column in (forms, lemmas, misc)), compress(keys, is_token)
-            )
-            before = list(accumulate(is_token, initial=offset))
-            self.sentence_starts += [before[row] for row in block.starts[1:]]
+            forms, lemmas, misc = (list(compress(column, is_token)) for column in (forms, lemmas, misc))
+            codes = list(compress(codes, is_token))
+            words_before = list(accumulate(is_token, initial=len(self.forms)))
             self._note_oddities(block)
-        else:
-            self._extend(forms, lemmas, misc, keys)
-            self.sentence_starts += [offset + row for row in block.starts[1:]]
+        self._extend(forms, lemmas, misc, codes)
+        self.sentence_starts += map(words_before.__getitem__, block.starts[1:])
         names = enumerate(block.sentence_ids(), len(self.sentence_ids) + 1)
         self.sentence_ids += [name or str(number) for number, name in names]
         self._hash.update("\n\n".join([*block.bodies, ""]).encode())
@@ -76,7 +73,7 @@ class Words:
         """Sentences of forms and their labels, each label standing as the word's FEATS."""
         for forms, labels in sentences:
             blank = [NO_VALUE] * len(forms)
-            self._extend(forms, blank, blank, zip(blank, labels, blank, repeat("")))
+            self._extend(forms, blank, blank, self._encode(zip(blank, labels, blank, repeat(""))))
             self.sentence_starts.append(len(self.forms))
             self.sentence_ids.append(str(len(self.sentence_ids) + 1))
             self._hash.update("\t".join([*forms, *labels, "\n"]).encode())
@@ -86,8 +83,10 @@ class Words:
 
     def annotations(self) -> list[list[Part]]:
         """The parts of each distinct annotation, by code."""
-        size = len(Part._fields)
-        return [[Part._make(key[at : at + size]) for at in range(0, len(key), size)] for key in self._code_of]
+        found: list[list[Part]] = []
+        for key in self._code_of:
+            found.append([Part(*key)] if isinstance(key[0], str) else [found[code][0] for code in key])
+        return found
 
     def digest(self) -> str:
         """Of the rows, sentences and splits. Comments, encoding and compression do not change it."""
@@ -104,17 +103,15 @@ class Words:
             notes.append(f"Empty nodes are not words of the text, and were dropped: {self._empty_nodes:,}.")
         return notes
 
-    def _extend(
-        self,
-        forms: Iterable[str],
-        lemmas: Iterable[str],
-        misc: Iterable[str],
-        keys: Iterable[tuple[str, ...]],
-    ) -> None:
-        self.forms += map(intern, forms)
-        self.lemmas += map(intern, lemmas)
-        self.misc += map(intern, misc)
-        self.codes.fromlist(list(map(self._code_of.__getitem__, keys)))
+    def _encode(self, parts: Iterable[tuple[str, ...]]) -> list[int]:
+        return list(map(self._code_of.__getitem__, parts))
+
+    def _extend(self, forms: list[str], lemmas: list[str], misc: list[str], codes: list[int]) -> None:
+        shared = self._strings.setdefault  # equal strings become one object
+        self.forms += map(shared, forms, forms)
+        self.lemmas += map(shared, lemmas, lemmas)
+        self.misc += map(shared, misc, misc)
+        self.codes.fromlist(codes)
 
     def _note_oddities(self, block: Block) -> None:
         self._empty_nodes += len(block.empty_nodes)
