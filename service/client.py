@@ -17,12 +17,13 @@ from probing.errors import DimprobeError
 from probing.settings import parse_settings
 from probing.study.loading import load_study
 from probing.study.settings import StudySettings
+from probing.tagger.records import EvaluationOutcome, TaggerOutcome, TaggingOutcome
 from service import resources
 from service.documents import JobPage, JobStatus, StoredUpload
 from service.remote.connection import Connection, ServiceError
 from service.remote.job import JobFailedError, RemoteJob
 from service.remote.results import Comparison, ProbeResults, StudyResults, comparison_link
-from service.remote.uploads import Uploader
+from service.remote.uploads import Uploader, explain_missing_path
 from service.resources import Outcome, Resource
 from tasks.job import is_job_id
 
@@ -61,6 +62,20 @@ class Client:
         study = load_study(os.fspath(source), _as_json(fields))
         return self.start(_STUDIES, **options, **study.model_dump(mode="json", exclude_unset=True))
 
+    def train_tagger(self, target: str | os.PathLike[str], **fields: Any) -> RemoteJob[TaggerOutcome]:
+        """Queue a tagger's training. Later requests name the tagger by this job's id."""
+        return self.start(resources.TAGGERS, target=target, **fields)
+
+    def evaluate_tagger(
+        self, tagger: str, treebank: str | os.PathLike[str], **fields: Any
+    ) -> RemoteJob[EvaluationOutcome]:
+        """Queue the scoring of a trained tagger against a treebank."""
+        return self.start(resources.EVALUATIONS, tagger=tagger, treebank=treebank, **fields)
+
+    def tag(self, tagger: str, file: str | os.PathLike[str], **fields: Any) -> RemoteJob[TaggingOutcome]:
+        """Queue the tagging of a file. The answer is the job's artifact tagged.conllu."""
+        return self.start(resources.TAGGINGS, tagger=tagger, file=file, **fields)
+
     def start(
         self,
         resource: Resource[Outcome],
@@ -85,14 +100,17 @@ class Client:
                     request = uploader.study_with_uploads(settings)
                 else:
                     request = uploader.with_uploads(request)
-        status = self._connection.document(
-            JobStatus,
-            "POST",
-            resource.route,
-            json=request,
-            params={"time_limit": time_limit},
-            headers={"Idempotency-Key": quote(idempotency_key or uuid.uuid4().hex)},
-        )
+        try:
+            status = self._connection.document(
+                JobStatus,
+                "POST",
+                resource.route,
+                json=request,
+                params={"time_limit": time_limit},
+                headers={"Idempotency-Key": quote(idempotency_key or uuid.uuid4().hex)},
+            )
+        except ServiceError as refusal:
+            raise explain_missing_path(refusal, request) if upload else refusal from None
         return RemoteJob(self._connection, resource, status)
 
     def upload(self, path: str | os.PathLike[str]) -> StoredUpload:

@@ -68,7 +68,7 @@ class Uploader:
         # A model named after each treebank's folder is on the server, and needs those folders' names.
         keep_places = any("{treebank}" in entry.model for entry in study.models)
         places = [study.ud_folder] if study.ud_folder else [entry.treebank for entry in study.treebanks]
-        send_treebanks = not keep_places and any(is_here(place) for place in places)
+        send_treebanks = not keep_places and any(_is_here(place) for place in places)
         request = (study.located() if send_treebanks else study).model_dump(mode="json", exclude_unset=True)
         if send_treebanks:
             request["treebanks"] = [
@@ -80,17 +80,30 @@ class Uploader:
         return request
 
     def _data(self, location: str) -> str:
-        return self.upload(location).id if is_here(location) else location
+        return self.upload(location).id if _is_here(location) else location
 
     def _model(self, model: str) -> str:
         """A file of vectors is sent. A model's folder must be one that the server has too."""
         source = parse_source(anchored(model))
-        if source.path is None or not is_here(str(source.path)):
+        if source.path is None or not _is_here(str(source.path)):
             return model
         return self.upload(str(source.path)).id if source.path.is_file() else anchored(model)
 
 
-def is_here(location: str) -> bool:
+def explain_missing_path(refusal: ServiceError, request: dict[str, Any]) -> ServiceError:
+    """To the server, a mistyped local path is only a path that it may not read."""
+    named = request.get(refusal.field or "")
+    if (
+        not isinstance(named, str)
+        or "DIMPROBE_DATA_DIRS" not in str(refusal)
+        or _is_here(named.removeprefix("tagger:"))
+    ):
+        return refusal
+    message = f"There is nothing on this machine to upload at {named}. The server says: {refusal}"
+    return ServiceError(message, status=refusal.status, field=refusal.field)
+
+
+def _is_here(location: str) -> bool:
     return os.path.exists(os.path.expanduser(location))  # noqa: PTH110, PTH111 (these never raise)
 
 

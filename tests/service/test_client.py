@@ -1,0 +1,142 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from probing.errors import DimprobeError
+from service.client import Client, JobFailedError, ServiceError
+from tests.support.api import serving
+from tests.support.servers import free_port
+from tests.support.stack import TELLING_DIMENSION, tiny_request
+
+
+@pytest.fixture
+def client(url):
+    return Client(url, quiet=True)
+
+
+def test_local_files_are_uploaded_once_and_probed(app, tmp_path, capsys):
+    request, posts = tiny_request(tmp_path / "laptop", name='Čia "mano"'), []
+
+    def counting(environ, respond):
+        posts.append((environ["REQUEST_METHOD"], environ["PATH_INFO"]))
+        return app.flask(environ, respond)
+
+    with serving(counting) as url:
+        job = Client(url).submit(**request)
+        assert "uploading" in capsys.readouterr().err
+        assert Client(url).submit(**request).last_status.treebank == job.last_status.treebank
+        assert posts.count(("POST", "/api/v1/treebanks")) == 2  # The treebank and the vectors.
+        app.run(job.id)
+        # No sweeper runs here, so MLflow never catches up.
+        results = job.wait(timeout=0)
+    assert results.results[0].treebank == 'Čia "mano"'
+    frame = results.to_dataframe()
+    assert (frame["step"].tolist(), frame["dimension"][0]) == ([1, 2, 3], TELLING_DIMENSION)
+
+
+def test_three_files_or_an_archive_are_uploaded(app, client, tmp_path):
+    folder = Path(tiny_request(tmp_path)["treebank"])
+    train, dev, test = (folder / f"en-ud-{split}.conllu" for split in ("train", "dev", "test"))
+    stored = client.submit(train, dev_file=dev, test_file=test).last_status.settings
+    for field, path in (("treebank", train), ("dev_file", dev), ("test_file", test)):
+        assert app.backend.uploads.path(stored[field]).read_bytes() == path.read_bytes()
+    archive = shutil.make_archive(tmp_path / "packed", "gztar", tmp_path, folder.name)
+    assert client.submit(archive).last_status.treebank == client.upload(folder).id
+
+
+def test_a_path_on_the_server_need_not_be_uploaded(app, client):
+    request = tiny_request(app.data)
+    assert client.submit(**request, upload=False).last_status.treebank == request["treebank"]
+    assert app.backend.uploads.all() == []
+
+
+def test_a_study_uploads_what_a_local_ud_folder_has(client, tmp_path):
+    tiny_request(tmp_path, name="UD_English")
+    study = client.study("paper", ud_folder=tmp_path, k=np.int64(3), layers=range(2))
+    settings = study.last_status.settings
+    [english] = [entry for entry in settings["treebanks"] if not entry["skip"]]
+    assert (english["name"], english["treebank"]) == ("English", client.upload(tmp_path / "UD_English").id)
+    assert (settings["k"], settings["layers"], settings["estimator"]) == (3, [0, 1], "map")
+    models = {job.last_status.model for job in client.jobs(parent_id=study.id)}
+    assert models == {"google-bert/bert-base-multilingual-cased", "fasttext:en"}
+
+
+def test_a_lost_answer_is_retried_and_makes_no_second_job(app, tmp_path):
+    answered = []
+
+    def lose_every_other_answer(environ, respond):
+        answered.append(environ["PATH_INFO"])
+        if environ["REQUEST_METHOD"] == "GET" or answered[-2:-1] == answered[-1:]:
+            return app.flask(environ, respond)
+        list(app.flask(environ, lambda *_: None))
+        respond("502 Bad Gateway", [])
+        return []
+
+    with serving(lose_every_other_answer) as url:
+        job = Client(url, quiet=True).submit(tiny_request(tmp_path)["treebank"])
+    assert (answered.count("/api/v1/treebanks"), answered.count("/api/v1/probes")) == (2, 2)
+    assert [stored.id for stored in app.backend.jobs.page().jobs] == [job.id]
+
+
+def test_waiting_says_how_a_job_ended(app, client):
+    job = client.submit("sample")
+    with pytest.raises(TimeoutError, match="still queued"):
+        job.wait(timeout=0)
+    app.fail(job.id, "Tense is not eligible.", "attributes")
+    with pytest.raises(JobFailedError, match=f"Job {job.id} failed: Tense is not eligible") as failure:
+        job.wait()
+    assert failure.value.field == "attributes"
+    assert (job.retry().state, job.cancel().state) == ("queued", "cancelled")
+    with pytest.raises(JobFailedError, match="was cancelled"):
+        job.wait()
+
+
+def test_a_wrong_field_is_refused_before_anything_is_uploaded(app, client, tmp_path):
+    with pytest.raises(DimprobeError, match="did you mean estimator"):
+        client.submit(tiny_request(tmp_path)["treebank"], estimater="map")
+    assert app.backend.uploads.all() == []
+
+
+def test_a_mistyped_local_path_is_said_to_be_missing_here(client, tmp_path):
+    with pytest.raises(ServiceError, match="nothing on this machine") as refusal:
+        client.submit(tmp_path / "UD_Mistyped")
+    assert (refusal.value.status, refusal.value.field) == (422, "treebank")
+
+
+def test_the_token_comes_from_the_environment(make_app, monkeypatch):
+    with serving(make_app(DIMPROBE_TOKEN="secret").flask) as url:
+        with pytest.raises(ServiceError, match="DIMPROBE_TOKEN") as refusal:
+            Client(url).submit("sample")
+        assert refusal.value.status == 401
+        monkeypatch.setenv("DIMPROBE_TOKEN", "secret")
+        monkeypatch.setenv("DIMPROBE_URL", url)
+        assert Client().submit("sample").status().state == "queued"
+
+
+def test_a_wrong_address_is_explained():
+    def another_program(environ, respond):
+        respond("200 OK", [])
+        return [b"<html>"]
+
+    with pytest.raises(ServiceError, match="dimprobe serve"):
+        Client(f"http://127.0.0.1:{free_port()}", retry_for=0).submit("sample")
+    with serving(another_program) as url, pytest.raises(ServiceError, match="did not answer as dimprobe"):
+        Client(url).submit("sample")
+
+
+def test_listing_follows_the_pages(app, client):
+    study = client.study(treebanks=["sample"], models=[f"lab/model-{number}" for number in range(60)])
+    assert len({job.id for job in client.jobs("probe", state="queued")}) == 60
+    assert [job.id for job in client.jobs("study")] == [study.id]
+
+
+def test_past_runs_are_pulled_and_tested_against_each_other(finished, tmp_path):
+    client = Client(finished.url, quiet=True)
+    summary = client.compare([finished.good, client.job(finished.poor)]).summary()
+    [pair] = client.paired_test(finished.good, client.job(finished.poor).download(tmp_path))
+    assert pair.test.nmi.estimate == pytest.approx(summary["nmi"][0] - summary["nmi"][1], abs=1e-5)
+    assert pair.test.nmi.low > 0.3
+    with pytest.raises(DimprobeError, match="The first has Number at layer 0"):
+        client.paired_test(finished.good, finished.poor, attribute="Case")
