@@ -42,6 +42,7 @@ _STYLE: dict[Any, Any] = {
     "lines.linewidth": 1.4,
     "text.parse_math": False,  # A value such as $x$ is text.
     "text.usetex": False,
+    "text.hinting": "no_hinting",  # Hinting slows every PNG.
     "savefig.bbox": None,
     "svg.fonttype": "none",
     "svg.hashsalt": "dimprobe",

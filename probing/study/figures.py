@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-from matplotlib.colors import to_rgb
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
@@ -141,9 +141,10 @@ def _grid_shape(count: int, most_columns: int = _PANELS_PER_ROW) -> tuple[int, i
     return math.ceil(count / most_columns), min(count, most_columns)
 
 
-def _shades(full: str, count: int) -> list[tuple[float, ...]]:
+def _shades(full: str, count: int) -> list[str]:
     """From dark to light, which needs no colour vision."""
-    return [tuple(1 - (1 - np.array(to_rgb(full))) * strength) for strength in (1, 0.6, 0.3, 0.15)[:count]]
+    ink = 1 - np.array(to_rgb(full))
+    return [to_hex(1 - ink * strength) for strength in (1, 0.6, 0.3, 0.15)[:count]]
 
 
 def _save_without_spare_panels(figure: Figure, used: int, folder: Path, name: str) -> None:

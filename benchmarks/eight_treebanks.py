@@ -1,0 +1,98 @@
+"""The study of docs/studies.md: mBERT and a small fastText model, under `map` and `pooled`.
+
+Each fastText model is trained here, on its treebank's training text. They are not the paper's vectors.
+Run it from the repository's root. A second run resumes, and embeds nothing again.
+"""
+
+import argparse
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import fasttext
+
+from benchmarks.harness import hardware, print_table, treebank
+from probing.analysis.aggregates import group_by, mean_at
+from probing.corpus.loading import load_corpus
+from probing.study.loading import load_study
+from probing.study.outcome import StudyOutcome
+from tasks.config import Config
+from tasks.local import run_locally
+
+STUDY = Path(__file__).with_suffix(".toml")
+DOCUMENTED_FIGURES = (
+    "mean_curves",
+    "by_attribute",
+    "by_treebank",
+    "raw_nmi_mbert_map",
+    "overlap_mbert_pooled_number_layer_12",
+)
+
+
+def train_fasttext(sentences: list[list[str]], path: Path) -> None:
+    """Skip-gram with character n-grams, on one thread so that it repeats exactly."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        text, staged = Path(scratch, "text.txt"), Path(scratch, path.name)
+        text.write_text("".join(" ".join(words) + "\n" for words in sentences), encoding="utf-8")
+        model = fasttext.train_unsupervised(
+            str(text), dim=100, epoch=20, minCount=1, bucket=100_000, thread=1, verbose=0
+        )
+        model.save_model(str(staged))
+        staged.rename(path)
+
+
+def print_tables(outcome: StudyOutcome) -> None:
+    print(hardware(), end="\n\n")
+    print_table(
+        ["Model, estimator", "Results", "LBNMI at 2", "at 10", "at 50", "NMI at 50", "LBA at 50", "LBNMI 0"],
+        (
+            [
+                means.series,
+                means.results,
+                *(f"{score:.3f}" for score in (*means.lbnmi.values(), means.nmi[50], means.lba[50])),
+                means.zero_lbnmi,
+            ]
+            for means in outcome.summary.means
+        ),
+    )
+    print("\nLBNMI at 50 dimensions, mean over attributes:\n")
+    series = [means.series for means in outcome.summary.means]
+    rows = []
+    for name, results in group_by(outcome.results, lambda result: result.treebank_name).items():
+        cells = group_by(results, lambda result: result.series)
+        scores = (f"{mean_at(cells[each], 'lbnmi', 50):.3f}" if each in cells else "–" for each in series)
+        rows.append([name, len({result.attribute for result in results}), *scores])
+    print_table(["Treebank", "Attributes", *series], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("treebanks", nargs="*", help="only these, as in UD_Latin")
+    parser.add_argument("--figures", type=Path, help="copy the figures that the docs show into this folder")
+    arguments = parser.parse_args()
+
+    chosen = {"treebanks": arguments.treebanks} if arguments.treebanks else {}
+    settings = load_study(STUDY, {"ud_folder": str(treebank("UD_Lithuanian").parent), **chosen})
+    for member in settings.members():
+        if member.model.endswith(".bin") and not Path(member.model).exists():
+            print(f"Training {member.model}", file=sys.stderr)
+            corpus = load_corpus(member)
+            in_train = corpus.split[corpus.sentence_starts[:-1]] == 0
+            sentences = [words for words, kept in zip(corpus.sentences(), in_train, strict=True) if kept]
+            train_fasttext(sentences, Path(member.model))
+
+    run = run_locally(Config.from_environment(), "study", settings)
+    print_tables(run.outcome)
+    print(f"\nThe report: {run.folder / 'report.html'}")
+    if omitted := run.outcome.summary.failed + run.outcome.summary.skipped:
+        sys.exit("\n".join(f"No result for {each.treebank}: {each.reason}" for each in omitted))
+    if arguments.figures:
+        arguments.figures.mkdir(parents=True, exist_ok=True)
+        for name in DOCUMENTED_FIGURES:
+            shutil.copy(run.folder / "figures" / f"{name}.png", arguments.figures)
+
+
+if __name__ == "__main__":
+    main()
