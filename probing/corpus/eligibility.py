@@ -22,7 +22,7 @@ def build_tasks(corpus: Corpus, settings: CorpusSettings) -> list[Task]:
     for attribute in _chosen_attributes(corpus, tallies, settings):
         tally = tallies.of(attribute)
         if values := tally.kept(settings.min_types):
-            tasks.append(_task(corpus, attribute, tally, values))
+            tasks.append(_task(corpus, tallies, attribute, values))
         else:
             refused[attribute] = tally
     if settings.missing_attributes == "skip" or (tasks and not (settings.attributes and refused)):
@@ -107,10 +107,8 @@ def _chosen_attributes(corpus: Corpus, tallies: Tallies, settings: CorpusSetting
     return list(dict.fromkeys(chosen))
 
 
-def _task(corpus: Corpus, attribute: str, tally: Tally, values: list[str]) -> Task:
-    index = {value: number for number, value in enumerate(values)}
-    # The extra last entry is what UNLABELLED, -1, picks.
-    labels = np.array([*(index.get(value, UNLABELLED) for value in tally.values), UNLABELLED])[tally.labels]
+def _task(corpus: Corpus, tallies: Tallies, attribute: str, values: list[str]) -> Task:
+    labels = tallies.labels(attribute, values)
     words = [np.flatnonzero((labels != UNLABELLED) & (corpus.split == split)) for split in range(len(SPLITS))]
     return Task(attribute, values, *(LabelledWords(numbers, labels[numbers]) for numbers in words))
 
@@ -198,8 +196,10 @@ def _why_nothing(
     if workable:
         listed = ", ".join(f"{name} at {thresholds[name]}" for name in workable[:_MAX_LISTED])
         remedy = f"--min-types {thresholds[workable[0]]} would do ({listed})."
+    elif refused:
+        remedy = f"No --min-types would do for any of its features: {', '.join(refused)}."
     else:
-        remedy = f"No --min-types would do (its features: {', '.join(refused) or 'none'})."
+        remedy = "It marks no features, so no --min-types would do."
     by_name = [name for name in corpus.on_request if tallies.of(name).kept(settings.min_types)]
     if by_name:
         remedy += f" With --attribute you can probe {' or '.join(by_name)}."

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
@@ -12,26 +13,17 @@ from probing.corpus.corpus import SPLITS, UNUSED, Corpus
 UNLABELLED = -1
 
 
+@dataclass(frozen=True)
 class Tally:
     """One attribute's values, with their tokens and distinct forms in each split."""
 
-    def __init__(
-        self, values: list[str], labels: NDArray[np.int64], forms: NDArray[np.int64], split: NDArray[np.int8]
-    ) -> None:
-        self.values = values  # sorted
-        self.labels = labels  # (words,) an index into `values`, or UNLABELLED
-        counted = (labels != UNLABELLED) & (split != UNUSED)
-        cells = labels[counted] * len(SPLITS) + split[counted]
-        distinct = np.unique(cells * len(forms) + forms[counted]) // len(forms)
-        size = len(values) * len(SPLITS)
-        self.tokens = np.bincount(cells, minlength=size).reshape(-1, len(SPLITS))  # (values, splits)
-        self.types = np.bincount(distinct, minlength=size).reshape(-1, len(SPLITS))  # (values, splits)
+    values: list[str]  # sorted
+    tokens: NDArray[np.int64]  # (values, splits)
+    types: NDArray[np.int64]  # (values, splits)
 
     def kept(self, min_types: int) -> list[str]:
         """The values with that many distinct forms in every split, if there are two or more."""
-        values = [
-            value for value, types in zip(self.values, self.types, strict=True) if min(types) >= min_types
-        ]
+        values = [self.values[row] for row in np.flatnonzero(self.types.min(axis=1) >= min_types)]
         return values if len(values) > 1 else []
 
     def workable_threshold(self) -> int:
@@ -50,13 +42,22 @@ class Tallies:
         self.attributes = sorted({name for labels in self._mappings for name in labels})
 
     def of(self, attribute: str) -> Tally:
-        found = [labels.get(attribute) for labels in self._mappings]
-        values = sorted({value for value in found if value is not None})
-        index = {value: number for number, value in enumerate(values)}
-        by_mapping = np.array(
-            [UNLABELLED if value is None else index[value] for value in found], dtype=np.int64
+        values = sorted({labels[attribute] for labels in self._mappings if attribute in labels})
+        labels = self.labels(attribute, values)
+        counted = (labels != UNLABELLED) & (self._split != UNUSED)
+        cells = labels[counted] * len(SPLITS) + self._split[counted]
+        distinct = np.unique(cells * len(self._forms) + self._forms[counted]) // len(self._forms)
+        tokens, types = (
+            np.bincount(found, minlength=len(values) * len(SPLITS)).reshape(-1, len(SPLITS))
+            for found in (cells, distinct)
         )
-        return Tally(values, by_mapping[self._mapping_of_word], self._forms, self._split)
+        return Tally(values, tokens, types)
+
+    def labels(self, attribute: str, values: list[str]) -> NDArray[np.int64]:
+        """For each word, an index into `values`, or UNLABELLED."""
+        index: dict[str | None, int] = {value: number for number, value in enumerate(values)}
+        by_mapping = [index.get(labels.get(attribute), UNLABELLED) for labels in self._mappings]
+        return np.array(by_mapping, dtype=np.int64)[self._mapping_of_word]
 
 
 def _number(items: Iterable[object]) -> NDArray[np.int64]:
