@@ -32,6 +32,11 @@ def run_probe(
     treebank_name: str | None = None,
 ) -> ProbeOutcome:
     """Probe every attribute at every layer. Each result's files and the report go into `folder`."""
+    if settings.intervene:
+        # Imports transformers, which a plain probe from the cache does without.
+        from probing.analysis.intervention import check_can_intervene
+
+        check_can_intervene(settings)
     corpus = prepare_corpus(settings, progress, allow_pickle=allow_pickle)
     corpus = replace(corpus, name=treebank_name or corpus.name)
     results: list[Result] = []

@@ -1,7 +1,7 @@
 """Rival orders of the dimensions, each scored by our probe and by a logistic regression."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,10 +9,11 @@ from scipy.stats import ortho_group
 
 from probing.analysis.linear import fit_linear
 from probing.probe import metrics
+from probing.probe.classifier import Probe
 from probing.probe.examples import Examples, Splits
-from probing.probe.fitting import Model
+from probing.probe.model import Model
 from probing.probe.reading import Tokens
-from probing.probe.selection import fit_and_choose
+from probing.probe.selection import learn
 from probing.probed import Probed
 from probing.progress import Progress
 from probing.results import Ranking
@@ -24,15 +25,15 @@ _ROTATION_BLOCK = 4096
 
 def compare_rankings(probed: Probed, settings: ProbeSettings, progress: Progress) -> dict[str, Ranking]:
     rivals = len(set(settings.rankings)) + bool(settings.given_dimensions)
+    model = probed.selection.model
     rankings: dict[str, Ranking] = {}
     progress("ranking", 0, rivals + 1)
-    for name, splits, model, dimensions in _orders(probed, settings):
-        scores, predictions = model.marginal(dimensions).score(
-            Tokens(splits.test, model.gaussians.means.device)
-        )
+    for name, splits, probe in _rivals(probed, settings):
+        dimensions = probe.dimensions
+        scores, predictions = probe.score(Tokens(splits.test, model.gaussians.means.device))
         steps = [*(step for step in _LINEAR_STEPS if step < len(dimensions)), len(dimensions)]
         linear = [
-            fit_linear(splits, dimensions[:step], refit_with_dev=model.fitted_on_dev).score(splits.test)
+            fit_linear(splits, dimensions[:step], refit_with_dev=model.cross_fitted).score(splits.test)
             for step in steps
         ]
         rankings[name] = Ranking(
@@ -53,29 +54,26 @@ def by_mean_difference(model: Model) -> list[int]:
     return (means[:, None] - means).abs().sum((0, 1)).argsort(descending=True, stable=True).tolist()
 
 
-def _orders(probed: Probed, settings: ProbeSettings) -> Iterator[tuple[str, Splits, Model, list[int]]]:
+def _rivals(probed: Probed, settings: ProbeSettings) -> Iterator[tuple[str, Splits, Probe]]:
     splits, model, k = probed.splits, probed.selection.model, len(probed.selection.dimensions)
-    varying = model.gaussians.total_variance.nonzero()[:, 0].tolist()
-    yield "greedy", splits, model, probed.selection.dimensions
-    if "random" in settings.rankings:
-        yield "random", splits, model, np.random.default_rng(settings.seed).permutation(varying)[:k].tolist()
-    if "probeless" in settings.rankings:
-        yield "probeless", splits, model, by_mean_difference(model)[:k]
-    if "linear" in settings.rankings:
-        yield (
-            "linear",
-            splits,
-            model,
-            fit_linear(splits, varying, refit_with_dev=model.fitted_on_dev).ranking()[:k],
-        )
+    varying = model.candidates.nonzero()[:, 0].tolist()
+    orders: dict[str, Callable[[], list[int]]] = {
+        "random": lambda: np.random.default_rng(settings.seed).permutation(varying).tolist(),
+        "probeless": lambda: by_mean_difference(model),
+        "linear": lambda: fit_linear(splits, varying, refit_with_dev=model.cross_fitted).ranking(),
+    }
+    yield "greedy", splits, probed.selection.probe
+    for name, order in orders.items():
+        if name in settings.rankings:
+            yield name, splits, model.marginal(order()[:k])
     if "rotation" in settings.rankings:
         # If greedy selection does as well in a random basis, the model's own axes are not special.
         rotation = ortho_group.rvs(splits.train.width, random_state=settings.seed)
         train, dev, test = (_rotated(part, rotation) for part in (splits.train, splits.dev, splits.test))
-        rotated_model, dimensions = fit_and_choose(train, dev, splits.values, settings.probe_options())
-        yield "rotation", Splits(splits.values, train, dev, test), rotated_model, dimensions
+        _, probe = learn(train, dev, splits.values, settings.probe_options())
+        yield "rotation", Splits(splits.values, train, dev, test), probe
     if settings.given_dimensions:
-        yield "given", splits, model, settings.given_dimensions
+        yield "given", splits, model.marginal(settings.given_dimensions)
 
 
 def _rotated(examples: Examples, rotation: metrics.Floats) -> Examples:

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from probing.errors import DimprobeError
 from probing.probe.examples import Examples
-from probing.probe.selection import fit_and_choose
+from probing.probe.selection import learn
 from probing.probed import Probed
 from probing.progress import Progress
 from probing.results import Stability
@@ -23,8 +23,8 @@ def measure_stability(probed: Probed, settings: ProbeSettings, progress: Progres
         progress("resampling", done, settings.stability)
         train = _resample(splits.train, sentence_of(task.train.words), generator)
         dev = _resample(splits.dev, sentence_of(task.dev.words), generator)
-        _, dimensions = fit_and_choose(train, dev, splits.values, settings.probe_options())
-        chosen_again += np.isin(probed.selection.dimensions, dimensions)
+        _, probe = learn(train, dev, splits.values, settings.probe_options())
+        chosen_again += np.isin(probed.selection.dimensions, probe.dimensions)
     progress("resampling", settings.stability, settings.stability)
     return Stability(resamples=settings.stability, frequency=(chosen_again / settings.stability).tolist())
 

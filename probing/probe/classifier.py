@@ -17,7 +17,7 @@ class Probe:
     log_priors: NDArray[np.float64]  # (values,)
     means: NDArray[np.float64]  # (values, dimensions)
     factors: NDArray[np.float64]  # (values, dimensions, dimensions) lower Cholesky factors
-    temperatures: NDArray[np.float64]  # (dimensions,) what divides the logits on each prefix
+    temperatures: NDArray[np.float64]  # (dimensions,) what divides the log-densities on each prefix
     dof: float | None = None
     """A Student-t's degrees of freedom, or None for a Gaussian."""
 
@@ -52,7 +52,7 @@ class Probe:
         log_determinants = 2 * factors.diagonal(dim1=1, dim2=2).log().cumsum(1)[..., None]
         sizes = torch.arange(1, len(self.dimensions) + 1, device=points.device)[:, None]
         logits = log_density(whitened.square_().cumsum(1), log_determinants, sizes, self.dof)
-        return ((logits + log_priors[:, None, None]) / temperatures[:, None]).log_softmax(0)
+        return (logits / temperatures[:, None] + log_priors[:, None, None]).log_softmax(0)
 
     def score(self, tokens: Tokens) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         """The true value's log-probability, and the predicted value: (prefixes, examples) each."""
@@ -89,25 +89,3 @@ def marginal(gaussians: Gaussians, dimensions: list[int]) -> Probe:
         temperatures=np.ones(len(dimensions)),
         dof=gaussians.dof,
     )
-
-
-def full_accuracy(gaussians: Gaussians, tokens: Tokens) -> float | None:
-    """Accuracy on every dimension that varies, or None if a covariance is singular there."""
-    scatters, varying = gaussians.moments.scatters, gaussians.total_variance > 0
-    values, width = gaussians.means.shape
-    pooled, size = scatters.sum(0), int(varying.sum())
-    logits = scatters.new_empty((values, len(tokens)))
-    # One value at a time: at a width of thousands, all the factors together would take gigabytes.
-    for value, variances in enumerate(gaussians.variances().maximum(gaussians.floor)):
-        factor = (gaussians.own[value] * scatters[value]).addcmul_(gaussians.shared[value], pooled)
-        factor.diagonal().copy_(variances)
-        factor, failed = torch.linalg.cholesky_ex(factor)
-        if failed or (factor.diagonal() ** 2 < gaussians.floor / 2).any():
-            return None
-        log_determinant = 2 * factor.diagonal()[varying].log().sum()
-        for span in tokens.spans(min(width, 768)):
-            centred = tokens.block(span).sub_(gaussians.means[value]).mul_(varying)
-            distances = torch.linalg.solve_triangular(factor, centred.T, upper=False).square_().sum(0)
-            logits[value, span] = log_density(distances, log_determinant, size, gaussians.dof)
-    correct = (logits + gaussians.log_priors[:, None]).max(0).indices == tokens.labels
-    return float(tokens.weights[correct].sum() / tokens.weights.sum())

@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from probing.probe.moments import Moments
+from probing.probe.moments import Statistics
 
 DEFAULT_PRIOR_STRENGTH = 4000.0
 _RELATIVE_FLOOR = 1e-10
@@ -19,7 +19,7 @@ _RELATIVE_FLOOR = 1e-10
 
 @dataclass(frozen=True)
 class Gaussians:
-    moments: Moments
+    moments: Statistics
     own: Tensor  # (values,)
     shared: Tensor  # (values,)
     ridge: Tensor  # (values, width)
@@ -40,7 +40,7 @@ class Gaussians:
         counts = self.moments.counts
         shares = counts / counts.sum()
         offsets = self.means - self.means[0]
-        return self.moments.diagonals().sum(0) / counts.sum() + shares @ (offsets - shares @ offsets) ** 2
+        return self.moments.diagonals.sum(0) / counts.sum() + shares @ (offsets - shares @ offsets) ** 2
 
     @cached_property
     def spread(self) -> Tensor:
@@ -54,7 +54,7 @@ class Gaussians:
 
     def variances(self) -> Tensor:
         """(values, width)"""
-        scatter = self.moments.diagonals()
+        scatter = self.moments.diagonals
         return self.own[:, None] * scatter + self.shared[:, None] * scatter.sum(0) + self.ridge
 
     def covariance_rows(self, dimensions: Tensor) -> Tensor:
@@ -65,30 +65,32 @@ class Gaussians:
         rows[:, torch.arange(len(dimensions), device=rows.device), dimensions] += self.ridge[:, dimensions]
         return rows
 
-    def diagonal(self) -> "Gaussians":
-        zeros = torch.zeros_like(self.own)
-        return replace(self, own=zeros, shared=zeros, ridge=self.variances())
+    def decorrelated(self, share: float) -> "Gaussians":
+        """Take this share off every covariance between two dimensions. At 1 the covariances are diagonal."""
+        kept = 1 - share
+        ridge = kept * self.ridge + share * self.variances()
+        return replace(self, own=kept * self.own, shared=kept * self.shared, ridge=ridge)
 
 
-def maximum_likelihood(moments: Moments) -> Gaussians:
+def maximum_likelihood(moments: Statistics) -> Gaussians:
     """`S / n`."""
     n = moments.counts
     return Gaussians(moments, own=1 / n, shared=torch.zeros_like(n), ridge=torch.zeros_like(moments.means))
 
 
-def posterior_mode(moments: Moments, prior_dof: float) -> Gaussians:
+def posterior_mode(moments: Statistics, prior_dof: float) -> Gaussians:
     """The paper's `(diag(S / n) + S) / (ν₀ + n + d + 2)`, with `d` the full width whatever the subset."""
     n, width = moments.counts, moments.means.shape[1]
     own = 1 / (prior_dof + n + width + 2)
-    return Gaussians(moments, own, shared=torch.zeros_like(n), ridge=(own / n)[:, None] * moments.diagonals())
+    return Gaussians(moments, own, shared=torch.zeros_like(n), ridge=(own / n)[:, None] * moments.diagonals)
 
 
-def pooled(moments: Moments, prior_strength: float) -> Gaussians:
+def pooled(moments: Statistics, prior_strength: float) -> Gaussians:
     """The posterior mean `(m P + S) / (m + n)`, around the shared `P = (W + diag(W / N)) / N`."""
     n, total = moments.counts, moments.counts.sum()
     own = 1 / (prior_strength + n)
     shared = own * prior_strength / total
-    return Gaussians(moments, own, shared, ridge=shared[:, None] * moments.diagonals().sum(0) / total)
+    return Gaussians(moments, own, shared, ridge=shared[:, None] * moments.diagonals.sum(0) / total)
 
 
 def log_density(distances: Tensor, log_determinants: Tensor, size: Tensor | int, dof: float | None) -> Tensor:

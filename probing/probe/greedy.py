@@ -10,26 +10,25 @@ from torch import Tensor
 
 from probing.errors import DimprobeError
 from probing.probe.conditional import Conditional
-from probing.probe.options import Engine
+from probing.probe.model import Model
+from probing.probe.options import Engine, ProbeOptions
 from probing.probe.screen import Kernel, Screen
 
 # How far float32 rounding may lift an estimate: in bits per token, and as a share of the loss.
 _ABSOLUTE_ROUNDING, _RELATIVE_ROUNDING = 3e-7, 1e-4
 # Duplicate dimensions can differ in their last bits, and should still tie.
 _TIE = 1e-12
-# The scatters and the kept residuals together stay within this on a CPU.
-_CPU_BYTES = 1_300_000_000
+# On a CPU, the fitted model and the kept residuals together stay within this.
+_CPU_BYTES = 1_200_000_000
 
 
-def choose(
-    folds: Sequence[Conditional], candidates: Tensor, steps: int, engine: Engine, count_mistakes: bool
-) -> Iterator[int]:
-    """Yield dimensions from the mask `candidates`, best first. A loss is the total over the folds.
-
-    Each dimension is added to the folds when the next one is asked for.
-    """
-    remaining = candidates.clone()
-    screens = _screens(folds, engine)
+def choose(model: Model, steps: int, options: ProbeOptions) -> Iterator[int]:
+    """Yield dimensions, best first. A loss is the total over the folds."""
+    folds = [
+        Conditional(fold.gaussians, fold.held_out, steps, model.selection_temperature) for fold in model.folds
+    ]
+    screens = _screens(folds, options.engine, model.size_in_bytes)
+    remaining, count_mistakes = model.candidates.clone(), options.criterion == "accuracy"
     tokens = sum(fold.tokens.weights.sum().item() for fold in folds)
     for _ in range(steps):
         if screens:
@@ -56,16 +55,14 @@ def _best(folds: Sequence[Conditional], bounds: Tensor, count_mistakes: bool) ->
     return int((losses <= losses.min() * (1 + _TIE)).nonzero()[0])
 
 
-def _screens(folds: Sequence[Conditional], engine: Engine) -> list[Screen]:
+def _screens(folds: Sequence[Conditional], engine: Engine, model_bytes: int) -> list[Screen]:
     kernel = _kernel(engine, folds[0])
     if kernel is None:
         return []
     device = folds[0].device
-    if device.type == "cuda":
-        budget = torch.cuda.mem_get_info(device)[0] // 2
-    else:
-        values, width = folds[0].variances.shape
-        budget = max(_CPU_BYTES - 8 * values * width**2, 0)
+    budget = (
+        torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else max(_CPU_BYTES - model_bytes, 0)
+    )
     return [Screen(fold, kernel, budget // len(folds)) for fold in folds]
 
 

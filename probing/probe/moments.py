@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,20 +13,39 @@ from probing.probe.examples import Examples
 from probing.probe.reading import Tokens
 
 _PANEL = 192
+_SCAN = 1024
+
+
+class Statistics(Protocol):
+    """What an estimator reads. A scatter is `Σ (x − x̄)(x − x̄)ᵀ` over one value's tokens."""
+
+    @property
+    def counts(self) -> Tensor:
+        """(values,)"""
+
+    @property
+    def means(self) -> Tensor:
+        """(values, width)"""
+
+    @property
+    def diagonals(self) -> Tensor:
+        """Of the scatters: (values, width)."""
+
+    def rows(self, dimensions: Tensor) -> Tensor:
+        """A copy of these rows of every scatter: (values, dimensions, width)."""
 
 
 @dataclass(frozen=True)
 class Moments:
     counts: Tensor  # (values,)
     means: Tensor  # (values, width)
-    scatters: Tensor  # (values, width, width) Σ (x − x̄)(x − x̄)ᵀ
+    scatters: Tensor  # (values, width, width)
 
+    @property
     def diagonals(self) -> Tensor:
-        """(values, width)"""
         return self.scatters.diagonal(dim1=1, dim2=2)
 
     def rows(self, dimensions: Tensor) -> Tensor:
-        """These rows of every scatter: (values, dimensions, width)."""
         return self.scatters[:, dimensions]
 
 
@@ -52,6 +73,16 @@ def measure(parts: Sequence[Examples], values: int, device: torch.device) -> Mom
         scatter.addr_(total, total, alpha=-1 / counts[value].item())
         means[value] = origin + total / counts[value]
     return Moments(counts, means, scatters)
+
+
+def varying_dimensions(examples: Examples, device: torch.device) -> Tensor:
+    """A mask of the dimensions that are not constant. The first block usually settles it."""
+    first, varies = examples.vectors[examples.rows[0]], np.zeros(examples.width, bool)
+    for start in range(0, len(examples), _SCAN):
+        varies |= (examples.vectors[examples.rows[start : start + _SCAN]] != first).any(0)
+        if varies.all():
+            break
+    return torch.from_numpy(varies).to(device)
 
 
 def _add_upper_product(scatter: Tensor, block: Tensor) -> None:

@@ -26,8 +26,8 @@ _f32 = np.float32
 
 # Adding 1.5 × 2²³ rounds a float32 to an integer, which is left in the low bits.
 _ROUNDER = _f32(12582912.0)
-# 2^f on [−½, ½], to within 2e-7, and exactly 1 at 0.
-_C1, _C2, _C3, _C4, _C5 = map(_f32, (0.69314698, 0.24022242, 0.05550734, 0.00967151, 0.00132647))
+# 2^f on [−½, ½], to within 3e-6, and exactly 1 at 0.
+_C1, _C2, _C3, _C4 = map(_f32, (0.69312419, 0.24024099, 0.05590643, 0.00958285))
 # Leaves room to add up 2¹⁶ values.
 _ODDS_CAP = _f32(110)
 _CLEAR_ODDS = _f32(CLEAR_ODDS)
@@ -45,11 +45,10 @@ def _from_bits(typing_context: Any, bits: Any) -> Any:
 
 @_inlined
 def _exp2(x: np.float32) -> np.float32:
-    x = x if x < _ODDS_CAP else _ODDS_CAP
-    x = x if x > -_ODDS_CAP else -_ODDS_CAP
+    x = max(min(x, _ODDS_CAP), -_ODDS_CAP)
     rounded = x + _ROUNDER
     f = x - (rounded - _ROUNDER)
-    power = _f32(1) + f * (_C1 + f * (_C2 + f * (_C3 + f * (_C4 + f * _C5))))
+    power = (_f32(1) + f * _C1) + f * f * ((_C2 + f * _C3) + f * f * _C4)
     return _from_bits(np.int32(_bits(power) + (_bits(rounded) << 23)))
 
 

@@ -11,7 +11,7 @@ Estimator = Literal["crossfit", "pooled", "map", "mle", "student"]
 Criterion = Literal["likelihood", "mi", "accuracy"]
 Engine = Literal["auto", "numba", "torch", "triton"]
 
-DEFAULT_ESTIMATOR: Estimator = "pooled"
+DEFAULT_ESTIMATOR: Estimator = "crossfit"
 DEFAULT_K = 50
 _PRIOR_USERS = {"prior_strength": ("crossfit", "pooled", "student"), "prior_dof": ("map",)}
 

@@ -47,7 +47,7 @@ class Tokens:
         length = block_length(cells_per_token, self.device)
         return (slice(start, start + length) for start in range(0, len(self), length))
 
-    def block(self, tokens: slice) -> Tensor:
+    def block(self, tokens: slice | Tensor) -> Tensor:
         """A float64 copy of these tokens' vectors, on the device."""
         return self._gather(self._rows[tokens]).double()
 

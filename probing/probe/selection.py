@@ -1,7 +1,7 @@
 """Fit, select and score: the probe from end to end."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,12 @@ from probing.devices import resolve_device
 from probing.errors import DimprobeError
 from probing.probe import greedy, metrics
 from probing.probe.arrays import LabelledArray, splits_from_arrays
-from probing.probe.classifier import Probe, full_accuracy
-from probing.probe.conditional import Conditional
+from probing.probe.classifier import Probe
+from probing.probe.estimators import Gaussians
 from probing.probe.examples import Examples, Splits
-from probing.probe.fitting import Model, fit
+from probing.probe.fitting import fit
+from probing.probe.full_width import full_accuracy
+from probing.probe.model import Model
 from probing.probe.options import DEFAULT_ESTIMATOR, DEFAULT_K, Criterion, Engine, Estimator, ProbeOptions
 from probing.probe.reading import Tokens
 from probing.probe.scores import Curves, ValueScores
@@ -76,21 +78,20 @@ def select(splits: Splits, options: ProbeOptions, progress: Progress = no_progre
     device = resolve_device(options.device)
     test = Tokens(splits.test, device)
     test.pin()
-    model, dimensions = fit_and_choose(splits.train, splits.dev, splits.values, options, progress)
-    probe = model.marginal(dimensions)
+    model, probe = learn(splits.train, splits.dev, splits.values, options, progress)
     log_probabilities, predictions = probe.score(test)
     curves = metrics.curves(log_probabilities, predictions, splits.test.labels)
     confusion = metrics.confusion_matrix(predictions[-1], splits.test.labels, len(splits.values))
     return Selection(
         values=splits.values,
-        dimensions=dimensions,
+        dimensions=probe.dimensions,
         curves=curves,
         entropy=float(metrics.entropy(confusion.sum(1))),
         majority_accuracy=float(confusion.sum(1).max() / confusion.sum()),
         full_accuracy=full_accuracy(model.gaussians, test),
         per_value=metrics.value_scores(confusion, splits.values),
         confusion=confusion.tolist(),
-        constant_dimensions=int((model.gaussians.total_variance == 0).sum()),
+        constant_dimensions=int((~model.candidates).sum()),
         warnings=_warnings(curves, options),
         probe=probe,
         model=model,
@@ -99,26 +100,30 @@ def select(splits: Splits, options: ProbeOptions, progress: Progress = no_progre
     )
 
 
-def fit_and_choose(
+def learn(
     train: Examples, dev: Examples, values: list[Any], options: ProbeOptions, progress: Progress = no_progress
-) -> tuple[Model, list[int]]:
-    """All that is learnt. The test split has no way in."""
-    progress("fitting", 0, 1)
+) -> tuple[Model, Probe]:
+    """The fit, and the probe on the dimensions selected with it. The test split has no way in."""
+    progress("selecting", 0, options.k)
     model = fit(train, dev, len(values), options, resolve_device(options.device))
-    candidates = model.gaussians.total_variance > 0
-    steps = min(options.k, int(candidates.sum()))
+    steps = min(options.k, int(model.candidates.sum()))
     if not steps:
         raise DimprobeError(
             "Every dimension is constant over train. Check the vectors, or try another layer."
         )
-    folds = [Conditional(fold.gaussians, fold.held_out, steps) for fold in model.folds]
-    dimensions: list[int] = []
-    for dimension in greedy.choose(folds, candidates, steps, options.engine, options.criterion == "accuracy"):
-        dimensions.append(dimension)
-        if options.estimator == "mle":
-            _check_regular(folds[0], dimensions, values)
-        progress("selecting", len(dimensions), steps)
-    return model, dimensions
+
+    searches = [model, model.rehearsal.model] if model.rehearsal else [model]
+    orders: list[list[int]] = [[] for _ in searches]
+    for search, order in zip(searches, orders, strict=True):
+        for dimension in greedy.choose(search, steps, options):
+            order.append(dimension)
+            progress("selecting", sum(map(len, orders)), steps * len(orders))
+    probe = model.marginal(orders[0])
+    if model.rehearsal:
+        probe = replace(probe, temperatures=probe.temperatures * model.rehearsal.optimism(orders[1]))
+    if options.estimator == "mle":
+        _check_regular(probe, model.gaussians, values)
+    return model, probe
 
 
 def _check_labels(splits: Splits) -> None:
@@ -136,15 +141,15 @@ def _check_labels(splits: Splits) -> None:
             )
 
 
-def _check_regular(state: Conditional, dimensions: list[int], values: list[Any]) -> None:
-    singular = (state.variances[:, dimensions[-1]] <= state.gaussians.floor[dimensions[-1]]).nonzero()
+def _check_regular(probe: Probe, gaussians: Gaussians, values: list[Any]) -> None:
+    floors = gaussians.floor[probe.dimensions].cpu().numpy()
+    singular = np.argwhere(2 * floors[:, None] > probe.factors.diagonal(axis1=1, axis2=2).T ** 2)
     if len(singular):
-        value = int(singular[0])
-        smaller_k = f", or k = {len(dimensions) - 1}" if len(dimensions) > 1 else ""
+        step, value = singular[0]
         raise DimprobeError(
-            f"The mle covariance of value {values[value]!r} ({state.gaussians.moments.counts[value]:.0f} training "
-            f"examples) is singular at step {len(dimensions)}: dimension {dimensions[-1]} is constant there, or "
-            f"follows from those before it. Use estimator 'pooled'{smaller_k}.",
+            f"The mle covariance of value {values[value]!r} ({gaussians.moments.counts[value]:.0f} training "
+            f"examples) is singular at step {step + 1}: dimension {probe.dimensions[step]} is constant there, or "
+            f"follows from those before it. Use estimator 'pooled'{f', or k = {step}' if step else ''}.",
             field="estimator",
         )
 

@@ -49,17 +49,19 @@ def log_posteriors(fitted, vectors, dimensions, *, dof=None, temperature=1.0):
             density = multivariate_normal(mean[dimensions], corner)
         else:
             density = multivariate_t(mean[dimensions], corner * (dof - 2) / dof, df=dof)
-        columns.append(np.log(prior) + density.logpdf(vectors[:, dimensions].astype(np.float64)))
-    return log_softmax(np.stack(columns, 1) / temperature, axis=1)
+        columns.append(
+            np.log(prior) + density.logpdf(vectors[:, dimensions].astype(np.float64)) / temperature
+        )
+    return log_softmax(np.stack(columns, 1), axis=1)
 
 
-def greedy(folds, candidates, k, criterion="likelihood", **density):
+def greedy(folds, candidates, k, criterion="likelihood", *, dof=None, softness=1.0):
     """`folds` are (fitted, vectors, labels)."""
 
     def score(dimensions):
         total = 0
         for fitted, vectors, labels in folds:
-            scores = log_posteriors(fitted, vectors, dimensions, **density)
+            scores = log_softmax(log_posteriors(fitted, vectors, dimensions, dof=dof) / softness, axis=1)
             hits = scores.argmax(1) == labels
             total += hits.sum() if criterion == "accuracy" else scores[np.arange(len(labels)), labels].sum()
         return round(total, 8)

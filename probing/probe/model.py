@@ -1,0 +1,75 @@
+"""A fit, with the held-out tokens that judge its candidates and calibrate its probes."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from probing.probe.calibration import Calibration, calibrate
+from probing.probe.classifier import Probe, marginal
+from probing.probe.estimators import Gaussians
+from probing.probe.reading import Tokens
+
+
+@dataclass(frozen=True)
+class Fold:
+    gaussians: Gaussians
+    held_out: Tokens
+    """Tokens that `gaussians` has not seen."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """A probe of every subset of the dimensions."""
+
+    gaussians: Gaussians
+    folds: list[Fold]
+    candidates: torch.Tensor
+    """A mask of the dimensions that vary over train."""
+    settings: dict[str, float]
+    size_in_bytes: int
+    cross_fitted: bool = False
+    """Fitted on train and dev together, and calibrated on the folds."""
+    selection_temperature: float = 1.0
+    rehearsal: "Rehearsal | None" = None
+
+    def marginal(self, dimensions: list[int]) -> Probe:
+        probe = marginal(self.gaussians, list(dimensions))
+        if not self.cross_fitted:
+            return probe
+        inverses = _calibrate(self.folds, probe.dimensions).inverse_temperatures
+        return replace(probe, temperatures=inverses.reciprocal().cpu().numpy())
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """The same search with one fold kept out of it altogether.
+
+    Folds flatter the dimensions that were selected on them, so a temperature fitted there is too low.
+    The fold that was kept out shows by how much.
+    """
+
+    model: Model
+    audience: Fold
+
+    def optimism(self, dimensions: list[int]) -> NDArray[np.float64]:
+        """The factor that each prefix's temperature lacks, given the order that `model` selected."""
+        flattered, honest = _calibrate(self.model.folds, dimensions), _calibrate([self.audience], dimensions)
+        # One fold is a small sample, so only what exceeds its noise counts.
+        plausible = honest.inverse_temperatures + honest.standard_errors
+        return (flattered.inverse_temperatures / plausible).clamp(min=1).cpu().numpy()
+
+
+def _calibrate(folds: list[Fold], dimensions: list[int]) -> Calibration:
+    odds = []
+    for fold in folds:
+        tokens = fold.held_out
+        scores = marginal(fold.gaussians, dimensions).prefix_log_probabilities(
+            tokens.columns(torch.tensor(dimensions))
+        )
+        odds.append(scores - scores.gather(0, tokens.labels.expand(1, len(dimensions), -1)))
+    weights = torch.cat([fold.held_out.weights for fold in folds])
+    log_priors = folds[0].gaussians.log_priors
+    labels = torch.cat([fold.held_out.labels for fold in folds])
+    return calibrate(torch.cat(odds, 2), (log_priors[:, None] - log_priors[labels])[:, None], weights)
