@@ -1,0 +1,52 @@
+"""Probing problems for the benchmarks: real ones on mBERT's last layer, and random ones of any size."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from benchmarks.harness import treebank
+from probing.probe.examples import Examples, Splits
+
+CZECH_CASE = (670_000, 90_000, 90_000)
+
+
+def real_problems(name: str) -> dict[str, Splits]:
+    """A treebank's attributes with the paper's labels. The first call embeds it into the cache."""
+    # Imported here, so that random problems need only the probe's own dependencies.
+    from probing.corpus.eligibility import build_tasks
+    from probing.embeddings.embed import embed
+    from probing.embeddings.embedding import NO_VECTOR
+    from probing.preparation import prepare_corpus
+    from probing.probed import vectors_for
+    from probing.settings import ProbeSettings
+
+    settings = ProbeSettings.model_validate({"treebank": str(treebank(name)), "preset": "paper"})
+    corpus = prepare_corpus(settings)
+    embedding = embed(corpus.sentences(), settings)
+    corpus = corpus.without_words(embedding.row_of_word == NO_VECTOR, embedding.missing_reason)
+    return {task.attribute: vectors_for(task, embedding, 12) for task in build_tasks(corpus, settings)}
+
+
+def random_problem(values: int, sizes: tuple[int, ...], width: int, file: Path | None = None) -> Splits:
+    """Correlated float32 vectors, memory-mapped from `file` if one is given."""
+    generator = torch.Generator().manual_seed(0)
+    total = sum(sizes)
+    labels = torch.randint(values, (total,), generator=generator)
+    means = 0.2 * torch.randn((values, width), generator=generator)
+    factors = 0.15 * torch.randn((16, width), generator=generator)
+    vectors: NDArray[np.float32] = (
+        np.memmap(file, np.float32, "w+", shape=(total, width))
+        if file
+        else np.empty((total, width), np.float32)
+    )
+    for block, own in zip(torch.from_numpy(vectors).split(4096), labels.split(4096), strict=True):
+        block.normal_(generator=generator).add_(means[own])
+        block.addmm_(torch.randn((len(block), 16), generator=generator), factors)
+    parts = np.split(np.arange(total), np.cumsum(sizes)[:-1])
+    return Splits(list(range(values)), *(Examples(vectors, rows, labels.numpy()[rows]) for rows in parts))
+
+
+def as_arrays(examples: Examples) -> tuple[NDArray[np.floating], NDArray[np.int64]]:
+    return np.asarray(examples.vectors[examples.rows]), examples.labels
