@@ -8,8 +8,10 @@ from pathlib import Path
 
 from probing.corpus.releases import Release
 from probing.corpus.sources import SAMPLE
-from probing.embeddings.sources import local_path, parse_source
+from probing.embeddings.sources import local_path
 from probing.errors import DimprobeError
+from probing.tagger.card import read_card
+from probing.tagger.records import CARD_FILE
 from tasks.job import is_job_id
 from tasks.kinds.kind import Input
 from tasks.uploads import is_upload_id
@@ -22,9 +24,7 @@ def reference(named: Input) -> str | None:
     """The id of the upload or the job that this input names, if it names one."""
     if named.role in ("treebank", "file", "model") and is_upload_id(named.text):
         return named.text
-    if named.role == "tagger" or (named.role == "model" and named.text.startswith(_TAGGER)):
-        return _location(named) if is_job_id(_location(named)) else None
-    return None
+    return _location(named) if _is_tagger(named) and is_job_id(_location(named)) else None
 
 
 def named_path(named: Input) -> Path | None:
@@ -40,14 +40,14 @@ def named_path(named: Input) -> Path | None:
 
 def pointing_at(named: Input, path: Path) -> str:
     """The text that makes this input name `path`."""
-    is_tagger_model = named.role == "model" and parse_source(named.text).kind == "tagger"
-    return f"{_TAGGER}{path}" if is_tagger_model else str(path)
+    return f"{_TAGGER}{path}" if named.role == "model" and _is_tagger(named) else str(path)
 
 
-def confined(named: Input, data_dirs: Sequence[Path]) -> str:
+def confined(named: Input, data_dirs: Sequence[Path], within: Sequence[Path] = ()) -> str:
     """The input with any path made absolute, or an error if it leads outside `data_dirs`.
 
-    A relative path is looked for in each data folder, then in the working folder.
+    A relative path is looked for in each data folder, then in the working folder. `within` are the taggers
+    that led here, each naming the next as its encoder.
     """
     if re.match(r"[a-z][a-z0-9+.-]*://", _location(named), re.IGNORECASE):
         raise DimprobeError(
@@ -76,6 +76,8 @@ def confined(named: Input, data_dirs: Sequence[Path]) -> str:
     # Of a folder of treebanks only some are read, and each of those is checked as a treebank.
     if named.role != "folder":
         _check_contents(named, path, data_dirs)
+    if _is_tagger(named) and path not in within:
+        _check_encoder(named, path, data_dirs, (*within, path))
     return pointing_at(named, path)
 
 
@@ -103,6 +105,25 @@ def _check_contents(named: Input, path: Path, data_dirs: Sequence[Path]) -> None
                 "or add the link's target to the setting.",
                 field=named.field,
             )
+
+
+def _check_encoder(named: Input, folder: Path, data_dirs: Sequence[Path], within: Sequence[Path]) -> None:
+    """A tagger's folder can name a frozen encoder, which is read along with it."""
+    if not os.path.isfile(folder / CARD_FILE):  # noqa: PTH113 (never raises)
+        return
+    if encoder := read_card(folder, field=named.field).design.encoder:
+        inner = Input(named.field, encoder, "model")
+        if (path := named_path(inner)) and not path.is_absolute():
+            raise DimprobeError(
+                f"The tagger at {folder} names its encoder by the relative path {encoder}. "
+                f"Make it absolute in {CARD_FILE}.",
+                field=named.field,
+            )
+        confined(inner, data_dirs, within)
+
+
+def _is_tagger(named: Input) -> bool:
+    return named.role == "tagger" or (named.role == "model" and named.text.startswith(_TAGGER))
 
 
 def _is_inside(path: Path, data_dirs: Sequence[Path]) -> bool:

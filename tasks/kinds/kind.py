@@ -36,7 +36,6 @@ class Input:
 class Finished(Generic[Outcome]):
     """A job that succeeded, as it is handed over for logging."""
 
-    job_id: str
     outcome: Outcome
     folder: Path
     """Its artifacts."""

@@ -1,6 +1,8 @@
 """A study: its members are probes, and its own work is the summary once they have all ended."""
 
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from probing.errors import DimprobeError
@@ -8,6 +10,7 @@ from probing.results import ProbeOutcome
 from probing.settings import Settings
 from probing.study.outcome import StudyOutcome
 from probing.study.settings import StudySettings
+from probing.study.tables import write_study_tables
 from tasks.kinds.kind import Finished, Input, Kind, Role, replace_fields
 from tasks.tracking.keys import key
 from tasks.tracking.runs import Run
@@ -79,7 +82,13 @@ class StudyKind(Kind[StudySettings, StudyOutcome]):
             result.model_copy(update={"run_id": run_ids[result.member, result.folder]})
             for result in finished.outcome.results
         ]
-        return finished.outcome.model_copy(update={"results": results})
+        outcome = finished.outcome.model_copy(update={"results": results})
+        # The tables have a column for the ids. They are written aside, since somebody may be reading them.
+        with tempfile.TemporaryDirectory(dir=finished.folder.parent) as drafts:
+            write_study_tables(outcome, Path(drafts))
+            for draft in Path(drafts).iterdir():
+                draft.replace(finished.folder / draft.name)
+        return outcome
 
     def log(self, finished: Finished[StudyOutcome], run: Run) -> None:
         outcome = finished.outcome

@@ -111,7 +111,6 @@ class Tracker:
     def _log_outcome(self, job: Job, run: Run) -> str:
         kind = kind_named(job.kind)
         finished = Finished(
-            job_id=job.id,
             outcome=kind.outcome_model.model_validate_json(self._backend.jobs.outcome(job.id)),
             folder=self._backend.artifacts.folder(job),
             member_outcomes=[outcome for _, outcome in self._backend.jobs.members_with_outcomes(job.id)],

@@ -38,6 +38,16 @@ def tiny_request(folder, name="tiny", seed=0):
     return {"treebank": str(treebank), "model": f"{treebank}.npy", **small}
 
 
+def tiny_study(folder, names):
+    """A study of one tiny treebank for each name."""
+    probes = [tiny_request(folder, name, seed) for seed, name in enumerate(names)]
+    return {
+        **{field: value for field, value in probes[0].items() if field not in ("treebank", "model")},
+        "treebanks": [probe["treebank"] for probe in probes],
+        "models": [{"model": f"{folder}/{{treebank}}.npy", "name": "planted"}],
+    }
+
+
 def helper_of(pid, module):
     """The live descendant of a process that runs `python -m module`, once there is one."""
 

@@ -2,6 +2,7 @@ from contextlib import closing
 
 import pytest
 
+from tasks.tracking.store import prepare_store
 from tests.support.jobs import make_backend
 from tests.support.servers import Postgres
 
@@ -31,3 +32,22 @@ def backend(tmp_path):
     (tmp_path / "data").mkdir()
     with closing(make_backend(tmp_path / "home", DIMPROBE_DATA_DIRS=str(tmp_path / "data"))) as backend:
         yield backend
+
+
+@pytest.fixture(scope="session")
+def tracking_uri(tmp_path_factory):
+    """One store for every test, since making it takes seconds."""
+    return f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/mlflow.db"
+
+
+@pytest.fixture
+def tracked(tmp_path, tracking_uri):
+    """A backend with an MLflow experiment of its own."""
+    environment = {"MLFLOW_TRACKING_URI": tracking_uri, "MLFLOW_EXPERIMENT_NAME": str(tmp_path)}
+    with closing(make_backend(tmp_path / "home", DIMPROBE_SWEEP_SECONDS="0.001", **environment)) as backend:
+        yield backend
+
+
+@pytest.fixture
+def mlflow(tracked):
+    return prepare_store(tracked.config)
