@@ -37,6 +37,12 @@ class Chains:
         neighbour = torch.where(sentence[beside] == sentence, beside, word)[:, None]
         return cls(len(lengths), sentence.to(device), neighbour.to(device), (neighbour != word).to(device))
 
+    def among(self, words: Tensor) -> "Chains":
+        """The chains of some whole sentences, given by their words."""
+        return Chains.of(
+            self.sentence[words].unique_consecutive(return_counts=True)[1].tolist(), words.device
+        )
+
 
 class FactorGraph(nn.Module):
     """The structure alone. It has no weights, and is a module only so that it moves between devices.

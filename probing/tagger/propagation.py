@@ -11,6 +11,7 @@ from probing.tagger.graph import Chains, FactorGraph
 
 TOLERANCE = 0.05
 MAX_ROUNDS = 50
+_WORTH_DROPPING_BELOW = 0.6
 
 
 @torch.no_grad()
@@ -31,9 +32,21 @@ def propagate(
     messages = unary.new_zeros(graph.slots, *unary.shape)
     if not graph.slots:
         return messages
-    weights = graph.log_weights(tables).exp()
+    return _settle(graph, unary, graph.log_weights(tables).exp(), chains, messages, tolerance, max_rounds)
+
+
+def _settle(
+    graph: FactorGraph,
+    unary: Tensor,
+    weights: Tensor,
+    chains: Chains,
+    messages: Tensor,
+    tolerance: float,
+    rounds: int,
+) -> Tensor:
+    """Update `messages` in place, and return them."""
     moving = torch.ones_like(chains.sentence, dtype=torch.bool)
-    for _ in range(max_rounds):
+    for rounds_left in reversed(range(rounds)):
         scores = messages.sum(0).add_(unary)
         cavities = (scores.sub_(graph.spread(scores, "max")) - messages).exp_()
         sent = graph.send(cavities, weights, chains, at_edge=1).flatten(0, 1)
@@ -43,8 +56,15 @@ def propagate(
         largest = unary.new_zeros(chains.sentences)
         largest.scatter_reduce_(0, chains.sentence, step.abs_().amax((0, 1)), "amax")
         moving &= (largest > tolerance).index_select(0, chains.sentence)
-        if not moving.any():
+        unsettled = int(moving.count_nonzero())
+        if not unsettled:
             break
+        # A CPU's time grows with the words, so it drops settled sentences. A GPU's hardly does.
+        if unary.is_cpu and unsettled < _WORTH_DROPPING_BELOW * len(moving):
+            keep = moving.nonzero()[:, 0]
+            rest = messages.flatten(0, 1).index_select(1, keep).view(graph.slots, -1, unsettled)
+            _settle(graph, unary[:, keep], weights, chains.among(keep), rest, tolerance, rounds_left)
+            return messages.index_copy_(2, keep, rest)
     return messages
 
 
