@@ -15,6 +15,7 @@ from service.api.openapi import SECURITY_SCHEMES, docs_blueprint
 from service.api.probes import probes_blueprint, studies_blueprint
 from service.api.problems import answer_errors_with_problems, invalid_parameter
 from service.api.status import any_job_blueprint
+from service.api.taggers import evaluations_blueprint, taggers_blueprint, taggings_blueprint
 from service.api.treebanks import treebanks_blueprint
 from service.documents import Problem
 from tasks.backend import Backend
@@ -45,6 +46,9 @@ def create_app(backend: Backend, limits: Limits) -> Flask:
     for make_blueprint in (
         probes_blueprint,
         studies_blueprint,
+        taggers_blueprint,
+        evaluations_blueprint,
+        taggings_blueprint,
         treebanks_blueprint,
         any_job_blueprint,
         health_blueprint,

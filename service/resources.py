@@ -9,6 +9,8 @@ from probing.results import ProbeOutcome
 from probing.settings import ProbeSettings, Settings
 from probing.study.outcome import StudyOutcome
 from probing.study.settings import StudySettings
+from probing.tagger.records import EvaluationOutcome, TaggerOutcome, TaggingOutcome
+from probing.tagger.settings import EvaluationSettings, TaggerSettings, TaggingSettings
 
 Outcome = TypeVar("Outcome", bound=BaseModel)
 Richer = TypeVar("Richer", bound=BaseModel)
@@ -28,5 +30,10 @@ class Resource(Generic[Outcome]):
 
 PROBES = Resource("probe", "/probes", ProbeSettings, ProbeOutcome)
 STUDIES = Resource("study", "/studies", StudySettings, StudyOutcome)
+TAGGERS = Resource("tagger", "/taggers", TaggerSettings, TaggerOutcome)
+EVALUATIONS = Resource("evaluation", "/taggers/evaluations", EvaluationSettings, EvaluationOutcome)
+TAGGINGS = Resource("tagging", "/taggers/taggings", TaggingSettings, TaggingOutcome)
 
-RESOURCES: dict[str, Resource] = {resource.kind: resource for resource in (PROBES, STUDIES)}
+RESOURCES: dict[str, Resource] = {
+    resource.kind: resource for resource in (PROBES, STUDIES, TAGGERS, EVALUATIONS, TAGGINGS)
+}

@@ -1,12 +1,16 @@
-"""Reading `tagger.json`. Light: no torch, so the API can check a request against it."""
+"""Reading and writing `tagger.json`. Light: no torch, so the API can check a request against it."""
 
 import json
+import shutil
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from probing.embeddings.sources import parse_source
 from probing.errors import DimprobeError
 from probing.tagger.records import CARD_FILE, CHECKPOINT_FILE, TaggerCard
+
+_ENCODER_FOLDER = "encoder"
 
 
 def read_card(folder: Path, *, field: str = "tagger") -> TaggerCard:
@@ -35,11 +39,32 @@ def read_card(folder: Path, *, field: str = "tagger") -> TaggerCard:
             field=field,
         )
     try:
-        return TaggerCard.model_validate(document)
+        card = TaggerCard.model_validate(document)
     except ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"])) or "the top level"
         raise damaged(path, f"{place}: {fault['msg']}", field) from None
+    if not card.encoder_enclosed or card.design.encoder is None:
+        return card
+    source = parse_source(card.design.encoder)
+    copy = folder.absolute() / _ENCODER_FOLDER / Path(source.name).name
+    encoder = f"tagger:{copy}" if source.kind == "tagger" else str(copy)
+    return card.model_copy(update={"design": card.design.model_copy(update={"encoder": encoder})})
+
+
+def write_card(card: TaggerCard, folder: Path) -> None:
+    (folder / CARD_FILE).write_text(card.model_dump_json(indent=1), encoding="utf-8")
+
+
+def enclose_encoder(folder: Path) -> None:
+    """Copy the file or folder of a tagger's frozen encoder in beside it, for when the original will go."""
+    card = read_card(folder)
+    original = parse_source(card.design.encoder).path if card.design.encoder else None
+    if original:
+        (folder / _ENCODER_FOLDER).mkdir()
+        copy = shutil.copytree if original.is_dir() else shutil.copyfile
+        copy(original, folder / _ENCODER_FOLDER / original.name)
+        write_card(card.model_copy(update={"encoder_enclosed": True}), folder)
 
 
 def damaged(path: Path, reason: str, field: str) -> DimprobeError:

@@ -13,6 +13,7 @@ CARD_FILE = "tagger.json"
 WEIGHTS_FILE = "model.safetensors"
 CHECKPOINT_FILE = "checkpoint.safetensors"
 RESULT_FILE = "result.json"
+TAGGED_FILE = "tagged.conllu"
 SCORE_NAMES = {
     "accuracy": "Accuracy",
     "micro_f1": "Micro F1",
@@ -49,6 +50,8 @@ class TaggerCard(Blueprint):
 
     format_version: Literal[1] = 1
     weights_sha256: str
+    encoder_enclosed: bool = False
+    """Whether the frozen encoder is read from a copy in the tagger's own folder."""
 
 
 class Scores(Record):
@@ -71,6 +74,10 @@ class Scores(Record):
 
     def headline(self) -> dict[str, float]:
         return self.model_dump(include=set(SCORE_NAMES))
+
+    def totals(self) -> dict[str, float]:
+        """Every figure but those by category."""
+        return self.model_dump(exclude={"category_f1"})
 
 
 class Epoch(Record):
@@ -102,6 +109,9 @@ class TaggerOutcome(Record):
     notes: list[str]
     run_id: str | None = None
     """The MLflow run."""
+
+    def scores_by_split(self) -> dict[str, Scores]:
+        return {"dev": self.dev, **({"test": self.test} if self.test else {})}
 
 
 class EvaluationOutcome(Record):

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
-from probing.tagger.card import damaged, read_card
+from probing.tagger.card import damaged, read_card, write_card
 from probing.tagger.model import Tagger
 from probing.tagger.records import CARD_FILE, WEIGHTS_FILE, TaggerCard
 
@@ -20,7 +20,7 @@ def save_tagger(tagger: Tagger, folder: Path) -> None:
     weights = safetensors.torch.save(copy_weights(tagger))
     card = TaggerCard(**dict(tagger.blueprint), weights_sha256=hashlib.sha256(weights).hexdigest())
     (folder / WEIGHTS_FILE).write_bytes(weights)
-    (folder / CARD_FILE).write_text(card.model_dump_json(indent=1), encoding="utf-8")
+    write_card(card, folder)
 
 
 def load_tagger(folder: Path, device: torch.device, *, field: str = "tagger") -> Tagger:

@@ -3,15 +3,17 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, StringConstraints, model_validator
 
 from probing.corpus.languages import language_code
 from probing.errors import DimprobeError
 from probing.results import Record
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 UPOS = "UPOS"
 Bundle = Mapping[str, str]
@@ -24,7 +26,7 @@ Label = Annotated[str, StringConstraints(pattern=r"^[^\t\r\n]+$")]
 class Sentence:
     forms: Sequence[str]
     bundles: Sequence[Bundle] = ()
-    vectors: Callable[[], NDArray[np.float32]] | None = None
+    vectors: "Callable[[], NDArray[np.float32]] | None" = None
     """Reads a frozen encoder's (words, width) from the cache, with NaN for a word that has no vector."""
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from probing.errors import DimprobeError
-from service.cli import cache, demo, jobs, local, servers, study
+from service.cli import cache, demo, jobs, local, servers, study, tagger
 from service.terminal import remark
 
 _USERS_ERROR = 2
@@ -49,7 +49,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        *(demo.demo, local.inspect, local.run, study.study, jobs.compare),
+        *(demo.demo, local.inspect, local.run, study.study, jobs.compare, tagger.tagger),
         *(servers.serve, servers.api, servers.worker, servers.migrate),
         *(jobs.submit, jobs.status, jobs.results, jobs.cancel, jobs.retry),
         cache.cache,

@@ -11,6 +11,7 @@ import click
 from probing.settings import ProbeSettings
 from service.cli.options import given, json_option, out_option, settings_options, url_option
 from service.cli.tables import print_paired, print_probe, print_study
+from service.cli.tagger_tables import print_evaluation, print_tagging, print_training
 from service.terminal import print_json, print_table, remark, say
 from tasks.job import State
 
@@ -18,7 +19,13 @@ if TYPE_CHECKING:
     from service.client import Client, RemoteJob
     from service.documents import JobStatus
 
-PRINTERS: dict[str, Callable[[Any], None]] = {"probe": print_probe, "study": print_study}
+PRINTERS: dict[str, Callable[[Any], None]] = {
+    "probe": print_probe,
+    "study": print_study,
+    "tagger": print_training,
+    "evaluation": print_evaluation,
+    "tagging": print_tagging,
+}
 """How each kind of job's results are shown to people."""
 
 _id_argument = click.argument("job_id", metavar="ID")

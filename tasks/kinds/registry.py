@@ -9,6 +9,9 @@ from tasks.kinds.kind import Kind
 _KINDS = {
     "probe": "tasks.kinds.probe:ProbeKind",
     "study": "tasks.kinds.study:StudyKind",
+    "tagger": "tasks.kinds.tagger:TrainingKind",
+    "evaluation": "tasks.kinds.tagger:EvaluationKind",
+    "tagging": "tasks.kinds.tagger:TaggingKind",
 }
 
 

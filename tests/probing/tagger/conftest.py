@@ -20,9 +20,9 @@ def toy(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def english(tmp_path_factory):
-    """A two-layer tagger for the sample corpus, without the cost of belief propagation."""
+    """A two-layer tagger for the sample corpus, barely trained."""
     changes = {"lstm_layers": 2, "pairwise": False, "transitions": False}
-    settings = TaggerSettings(target="sample", epochs=2, **SMALL | changes)
+    settings = TaggerSettings(target="sample", target_size=50, upsample=1, epochs=1, **SMALL | changes)
     return trained(settings, tmp_path_factory.mktemp("english"))
 
 
