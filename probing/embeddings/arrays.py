@@ -24,7 +24,7 @@ WORD_ORDER = (
 
 # NumPy has no bfloat16. Its bits are the upper half of a float32's.
 _BFLOAT16 = np.dtype([("bits", "<u2")])
-_SAFETENSORS_TYPES = {
+_SAFETENSORS_TYPES: dict[str, np.dtype] = {
     "F16": np.dtype("<f2"),
     "F32": np.dtype("<f4"),
     "F64": np.dtype("<f8"),

@@ -59,7 +59,7 @@ def prune(*, keep_bytes: int = 0, unused_for_days: float = 0) -> list[CachedVect
     """
     entries = list_entries()
     excess = sum(entry.size for entry in entries) - keep_bytes
-    cutoff = time.time() - unused_for_days * 86_400
+    cutoff = time.time() - unused_for_days * 86_400 if unused_for_days else math.inf
     removed = []
     for entry in reversed(entries):
         if excess <= 0 or entry.last_used.timestamp() > cutoff:

@@ -72,7 +72,8 @@ def _tokenizer_notes(sentences: Sentences, tokenizer: WordTokenizer, pieces: Pie
 def _precision_notes(stream: Stream, sentences: int, layers: list[int], precision: str) -> dict[int, str]:
     """How far each layer is from float32, on a seeded sample of the sentences."""
     sample = random.Random(0).sample(range(sentences), min(sentences, _PRECISION_SAMPLE_SENTENCES))
-    batches = stream.batches(sample)
+    if not (batches := stream.batches(sample)):
+        return {}
 
     def embed_sample(arithmetic: str) -> list[torch.Tensor]:
         parts = [vectors for batch in batches for _, vectors in stream.run(batch, layers, arithmetic)]
@@ -81,7 +82,5 @@ def _precision_notes(stream: Stream, sentences: int, layers: list[int], precisio
     return {
         layer: f"In {precision}, layer {layer} differs from float32 by a relative error of "
         f"{float((fast - exact).norm() / exact.norm()):.1e}, measured on {len(exact):,} words."
-        for layer, fast, exact in zip(
-            layers, embed_sample(precision), embed_sample("float32"), strict=bool(batches)
-        )
+        for layer, fast, exact in zip(layers, embed_sample(precision), embed_sample("float32"), strict=True)
     }

@@ -9,6 +9,7 @@ from probing.embeddings.arrays import embed_from_array
 from probing.embeddings.checkpoint import find_checkpoint
 from probing.embeddings.embedding import Embedding
 from probing.embeddings.entry import Entry, Sentences
+from probing.embeddings.files import file_errors_explained
 from probing.embeddings.layers import resolve_layers
 from probing.embeddings.neurox import embed_from_neurox
 from probing.embeddings.sources import CHOICES, Source, parse_source
@@ -34,18 +35,12 @@ def embed(
     """
     source = parse_source(settings.model)
     _check_request(sentences, source, settings, untrained_seed)
-    try:
+    with file_errors_explained(settings.model):
         if source.kind == "transformer":
             return _embed_with_transformer(
                 sentences, source, settings, progress, allow_pickle, untrained_seed
             )
         embedding = _embed_without_transformer(sentences, source, settings, progress)
-    except OSError as error:
-        raise DimprobeError(
-            f"Could not embed with {settings.model}: {error}. Check that the model can be read, and that the "
-            "cache (DIMPROBE_CACHE) can be written and has space.",
-            field="model",
-        ) from error
     if settings.pooling != "mean" or settings.precision != "float32":
         return _with_note(embedding, f"Pooling and precision do not apply to {settings.model}.")
     return embedding

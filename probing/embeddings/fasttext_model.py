@@ -10,7 +10,7 @@ import numpy as np
 from filelock import FileLock
 
 from probing.downloads import NotFoundError, download
-from probing.embeddings.files import replacing
+from probing.embeddings.files import remove_drafts, replacing
 from probing.embeddings.form_vectors import FormVectors
 from probing.embeddings.sources import fasttext_file, fasttext_url
 from probing.errors import DimprobeError
@@ -66,6 +66,7 @@ def look_up(path: Path, forms: list[str], progress: Progress) -> FormVectors:
 
 def _unpack(archive: Path, model: Path, progress: Progress) -> None:
     size = archive.stat().st_size
+    remove_drafts(model)
     try:
         with archive.open("rb") as packed, gzip.open(packed) as unpacked, replacing(model) as file:
             while piece := unpacked.read(2**24):

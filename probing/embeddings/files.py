@@ -1,4 +1,4 @@
-"""Hashing a model's files, and replacing a file in one step."""
+"""Hashing a model's files, replacing a file in one step, and explaining what the disk refuses."""
 
 import hashlib
 import json
@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from probing.errors import DimprobeError
 from probing.folders import cache_folder
 
 # Below this, hashing again costs less than remembering.
@@ -19,7 +20,7 @@ _REMEMBER_FROM_BYTES = 2**22
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file that readers see whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.draft")
     try:
         with draft.open("wb") as file:
             yield file
@@ -28,6 +29,24 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def remove_drafts(path: Path) -> None:
+    """Clear what killed writers of this file left. The caller must be its only writer."""
+    for draft in path.parent.glob(f".{path.name}.*.draft"):
+        draft.unlink()
+
+
+@contextmanager
+def file_errors_explained(model: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DimprobeError(
+            f"Could not use {model}: {error}. Check that the model can be read, and that the cache "
+            "(DIMPROBE_CACHE) can be written and has space.",
+            field="model",
+        ) from error
 
 
 def digest_of(value: object) -> str:

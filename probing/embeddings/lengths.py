@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.embeddings.checkpoint import find_checkpoint
+from probing.embeddings.checkpoint import Checkpoint, find_checkpoint
 from probing.embeddings.entry import Entry, Manifest, Sentences, map_array
-from probing.embeddings.files import replacing
+from probing.embeddings.files import file_errors_explained, replacing
 from probing.embeddings.sources import parse_source
 from probing.progress import no_progress
 
@@ -15,7 +15,11 @@ def too_long(sentences: Sentences, model: str, revision: str | None) -> NDArray[
     source = parse_source(model)
     if source.kind != "transformer":
         return np.zeros(len(sentences), dtype=bool)
-    checkpoint = find_checkpoint(source, revision)
+    with file_errors_explained(model):
+        return _measure(sentences, find_checkpoint(source, revision))
+
+
+def _measure(sentences: Sentences, checkpoint: Checkpoint) -> NDArray[np.bool_]:
     entry = Entry.of(sentences, checkpoint.revision, holds="lengths")
     path = entry.folder / "too-long.npy"
     if (stored := map_array(path)) is not None:
@@ -27,7 +31,9 @@ def too_long(sentences: Sentences, model: str, revision: str | None) -> NDArray[
     flags = np.array(load_architecture(checkpoint).tokenizer.too_long(sentences, {}), dtype=bool)
     words = sum(map(len, sentences))
     with entry.locked(no_progress):
-        entry.save_manifest(Manifest(model=f"{model} (lengths)", revision=checkpoint.revision, words=words))
+        entry.save_manifest(
+            Manifest(model=f"{checkpoint.name} (lengths)", revision=checkpoint.revision, words=words)
+        )
         with replacing(path) as file:
             np.save(file, flags)
     return flags

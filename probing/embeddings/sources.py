@@ -36,7 +36,7 @@ _FILE_KINDS: dict[str, Kind] = {
     ".json": "neurox",
     ".jsonl": "neurox",
 }
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
 @dataclass(frozen=True)

@@ -33,8 +33,12 @@ class Pace:
     max_padding: float
 
 
-# On a CPU, larger batches fall out of the processor's cache. On a GPU, a launch costs more than padding.
-PACES = {"cpu": Pace(16_384, 768, 0.045), "cuda": Pace(131_072, 32_768, 0.2)}
+PACES = {
+    # Enough rows to keep each thread's matrix product efficient; more would fall out of the cache.
+    "cpu": Pace(16_384, max(768, 256 * torch.get_num_threads()), 0.035),
+    # Here one more batch costs more than some padding does.
+    "cuda": Pace(131_072, 32_768, 0.2),
+}
 _WRITES_IN_FLIGHT = 3
 
 
