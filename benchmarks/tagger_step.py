@@ -1,0 +1,75 @@
+"""The share of a training step that belief propagation takes, at the authors' sizes.
+
+Everything after the encoder counts as belief propagation: the unary layer, the messages, the beliefs and
+their gradients. The number of rounds depends on the tables. With no arguments this measures the worst
+case, random tables on which no batch settles before the last round. `--tagger` measures a trained
+Finnish → Hungarian tagger instead, such as `benchmarks.tagger --out` keeps.
+"""
+
+import argparse
+import random
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from benchmarks.harness import Row, best_time, print_rows, treebank
+from probing.progress import no_progress
+from probing.tagger.data import load_training_data
+from probing.tagger.epochs import new_optimiser, shuffled_batches, train_step
+from probing.tagger.propagation import MAX_ROUNDS
+from probing.tagger.settings import TaggerSettings
+from probing.tagger.storage import load_tagger
+from probing.tagger.training import new_tagger
+
+BATCHES = {"cpu": 4, "cuda": 20}
+
+
+def measure(trained: Path | None = None) -> list[Row]:
+    devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    return [_measure_on(torch.device(device), trained) for device in devices]
+
+
+def _measure_on(device: torch.device, trained: Path | None) -> Row:
+    source, target = str(treebank("UD_Finnish")), str(treebank("UD_Hungarian"))
+    # A tiny learning rate, so that repeated steps do the same work.
+    settings = TaggerSettings(source=source, target=target, target_size=100, learning_rate=1e-9)
+    data = load_training_data(settings, no_progress, allow_pickle=False)
+    tagger = load_tagger(trained, device) if trained else new_tagger(settings, data).to(device)
+    if not trained:
+        torch.nn.init.normal_(tagger.head.shared_tables)
+    tagger.train()
+    optimiser = new_optimiser(tagger, settings)
+    batches = shuffled_batches(data.by_language(None), settings.batch_size, random.Random(0))
+    batches = batches[: BATCHES[device.type]]
+    encoded = [tagger.encoder(sentences).detach().requires_grad_() for _, sentences in batches]
+
+    def steps() -> None:
+        for batch in batches:
+            train_step(tagger, optimiser, batch)
+
+    def propagation() -> None:
+        for words, (language, sentences) in zip(encoded, batches, strict=True):
+            loss = tagger.head.loss(words, sentences, tagger.blueprint.vocabulary.languages.index(language))
+            loss.backward()
+            loss.item()  # Waits for the GPU.
+
+    def milliseconds(work: Callable[[], None]) -> float:
+        return 1000 * best_time(work) / len(batches)
+
+    step, part = milliseconds(steps), milliseconds(propagation)
+    where = (
+        torch.cuda.get_device_name() if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    )
+    return Row(
+        f"Belief propagation in a tagger's step, {'trained' if trained else f'all {MAX_ROUNDS} rounds'}, {where}",
+        "under 50%",
+        f"{part / step:.0%} ({part:.1f} of {step:.1f} ms)",
+        part < step / 2,
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tagger", type=Path)
+    print_rows(measure(parser.parse_args().tagger))
