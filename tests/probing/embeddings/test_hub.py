@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -25,6 +27,34 @@ FETCH = """
         except DimprobeError as error:
             print(error.field, error)
 """
+
+
+@pytest.fixture
+def server():
+    """Answers HEAD too, as the Hub does. `server.replies` maps a path to (status, headers, body); the rest is 404."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            path = self.path.partition("?")[0]
+            site.requests.append(path)
+            status, headers, body = site.replies.get(path, (404, {}, b""))
+            self.send_response(status)
+            for name, value in {"Content-Length": str(len(body)), **headers}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as site:
+        site.replies, site.requests, site.url = {}, [], f"http://127.0.0.1:{site.server_port}"
+        threading.Thread(target=site.serve_forever, args=(0.01,)).start()
+        yield site
+        site.shutdown()
 
 
 def publish(server, name, files, branch="main"):

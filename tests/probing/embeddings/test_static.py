@@ -12,6 +12,7 @@ from probing.errors import DimprobeError
 from probing.settings import CorpusSettings
 from tests.support.embedding import embed_with
 from tests.support.models import train_fasttext, word_vectors
+from tests.support.treebanks import file_server
 
 TEXT = [["the", "26 000", "The"], ["a\u2009b", "the", "7"]]
 LINES = "7 1 2\nthe 0.5 -1e-2\n26 000 3 4\nunused 9 9\na\u2009b 5 6\n"
@@ -54,22 +55,21 @@ def test_a_binary_model_that_is_cut_short_is_refused(binary, tmp_path, kept, mes
         embed_with(tmp_path / "cut.bin", TEXT)
 
 
-def test_official_vectors_are_fetched_once(binary, server, monkeypatch):
-    monkeypatch.setenv("DIMPROBE_FASTTEXT_URL", server.url)
+def test_official_vectors_are_fetched_once(binary, monkeypatch):
     archive = gzip.compress(binary.read_bytes(), 1)
-    server.replies["/cc.lt.300.bin.gz"] = (200, {}, archive[:-100])
-    with pytest.raises(DimprobeError, match="damaged, and has been deleted"):
-        embed_with("fasttext:lt", TEXT)
-    assert pending_download("fasttext:lt", None) == f"{server.url}/cc.lt.300.bin.gz"
+    with file_server({"/cc.lt.300.bin.gz": [archive[:-100], archive]}) as (url, asked):
+        monkeypatch.setenv("DIMPROBE_FASTTEXT_URL", url)
+        with pytest.raises(DimprobeError, match="damaged, and has been deleted"):
+            embed_with("fasttext:lt", TEXT)
+        assert pending_download("fasttext:lt", None) == f"{url}/cc.lt.300.bin.gz"
 
-    server.replies["/cc.lt.300.bin.gz"] = (200, {}, archive)
-    for text in (TEXT, TEXT[:1]):
-        fetched = word_vectors(embed_with("fasttext:lt", text), 0)
-        assert np.array_equal(fetched, word_vectors(embed_with(binary, text), 0))
-    assert len(server.requests) == 2
-    assert pending_download("fasttext:lt", None) is None
-    with pytest.raises(DimprobeError, match="no fastText vectors for 'xx'"):
-        embed_with("fasttext:xx", TEXT)
+        for text in (TEXT, TEXT[:1]):
+            fetched = word_vectors(embed_with("fasttext:lt", text), 0)
+            assert np.array_equal(fetched, word_vectors(embed_with(binary, text), 0))
+        assert len(asked) == 2
+        assert pending_download("fasttext:lt", None) is None
+        with pytest.raises(DimprobeError, match="no fastText vectors for 'xx'"):
+            embed_with("fasttext:xx", TEXT)
 
 
 @pytest.mark.parametrize(
