@@ -126,6 +126,6 @@ def _describe(probed: Probed, settings: ProbeSettings, revision: str, layer: int
         confusion=selection.confusion,
         dimensions_to_reach=dimensions_to_reach(selection.curves),
         extreme_words=extreme_words(probed),
-        warnings=selection.warnings,
+        warnings=[*corpus.warnings, *selection.warnings],
         folder=folder,
     )

@@ -32,6 +32,8 @@ class Corpus:
     skipped: Mapping[str, int] = field(default_factory=dict)
     """Words left out, by reason."""
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """Doubts about the labels, which every result repeats."""
     on_request: tuple[str, ...] = ()
     """Attributes probed only when named: part of speech, DEPREL, and MISC keys. The last two are in
     `labels` only if they were named."""
