@@ -1,22 +1,14 @@
 """Who may talk to the API: whoever has the token or, where none is set, programs on this machine."""
 
 import hmac
-import ipaddress
-from urllib.parse import urlsplit
 
 from flask import Flask, Response, request
 
+from service.addresses import is_loopback, is_loopback_url
 from service.api.problems import Refusal
 
 _OPEN_BLUEPRINTS = ("health", "docs")
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def control_access(app: Flask, token: str | None) -> None:
@@ -50,7 +42,7 @@ def _require_this_machine() -> None:
     if not is_loopback(request.remote_addr or "") or any(name in request.headers for name in _PROXY_HEADERS):
         raise Refusal(403, f"Without a token this server answers its own machine only. {remedy}")
     # A web page can point its own host name at 127.0.0.1, and would then count as the same origin.
-    if not is_loopback(urlsplit(f"//{request.host}").hostname or ""):
+    if not is_loopback_url(f"//{request.host}"):
         raise Refusal(403, f"Without a token the host must be localhost or 127.0.0.1. {remedy}", field="Host")
 
 

@@ -88,15 +88,12 @@ def print_inspection(inspection: Inspection) -> None:
                 for split in inspection.splits
             ]
             rows.append([attribute, value, *sizes, inspection.left_out.get(attribute, {}).get(value, "kept")])
-    say("\nTokens/distinct forms in each split:")
-    print_table(["Attribute", "Value", *inspection.splits, "Kept, or why not"], rows)
+    if rows:
+        say("\nTokens/distinct forms in each split:")
+        print_table(["Attribute", "Value", *inspection.splits, "Kept, or why not"], rows)
     say()
     for attribute, kept in inspection.eligible.items():
         say(f"Eligible: {attribute} ({_joined(kept)})")
-    if not inspection.eligible:
-        say(
-            f"Nothing is eligible. A value needs {inspection.min_types} distinct forms in each split (--min-types)."
-        )
     if inspection.on_request:
         say(f"Counted only when named with --attribute: {_joined(inspection.on_request)}")
     _print_notes(inspection.skipped, inspection.notes)

@@ -7,7 +7,7 @@ from gunicorn.app.base import BaseApplication
 from gunicorn.glogging import Logger
 
 from probing.errors import DimprobeError
-from service.api.access import is_loopback
+from service.addresses import is_loopback
 from service.api.limits import Limits
 from service.app import create_app
 from service.launch.ports import listen
@@ -21,7 +21,7 @@ _SHORTEST_TOKEN = 16
 
 def run_api(config: Config, host: str, port: int) -> None:
     """Serve until SIGTERM or Ctrl-C."""
-    check_exposure(config, host)
+    _check_exposure(config, host)
     limits = Limits.from_environment()
     listener = listen(host, port, "--port")
     configure_logs()
@@ -30,7 +30,7 @@ def run_api(config: Config, host: str, port: int) -> None:
     _Server(config, limits, listener.detach()).run()
 
 
-def check_exposure(config: Config, host: str) -> None:
+def _check_exposure(config: Config, host: str) -> None:
     if not is_loopback(host) and len(config.token or "") < _SHORTEST_TOKEN:
         raise DimprobeError(
             f"Listening on {host or 'every address'} lets other machines in, so DIMPROBE_TOKEN must be set, to "

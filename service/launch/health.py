@@ -6,12 +6,12 @@ from contextlib import closing
 
 import requests
 
+from service.addresses import session_for
 from tasks.config import Config
 
 
 def answers(url: str) -> bool:
-    with requests.Session() as session:
-        session.trust_env = False  # A proxy would not find this machine's loopback.
+    with session_for(url) as session:
         try:
             return session.get(url, timeout=5).ok
         except requests.RequestException:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from probing.errors import DimprobeError
 from probing.progress import Progress, no_progress
+from service.addresses import session_for
 from service.documents import API_PREFIX, Problem
 from service.terminal import show_progress
 
@@ -38,7 +39,7 @@ class Connection:
         if not self.url.startswith(("http://", "https://")):
             raise ServiceError(f"{self.url!r} is not an address of the API. Give one like {DEFAULT_URL}.")
         self.retry_for = retry_for
-        self._session = requests.Session()
+        self._session = session_for(self.url)
         self._token = (token or os.environ.get("DIMPROBE_TOKEN", "")).strip()
         if not (self._token.isascii() and self._token.isprintable()):
             raise ServiceError("The token holds characters that no token has. Check DIMPROBE_TOKEN.")
@@ -61,7 +62,7 @@ class Connection:
             ) from None
 
     def request(self, method: str, route: str, **options: Any) -> requests.Response:
-        started, pause = time.monotonic(), 0.25
+        failing_since, pause = 0.0, 0.25
         while True:
             try:
                 response = self._session.request(
@@ -83,9 +84,10 @@ class Connection:
                 failure = _refusal(response)
                 if response.status_code not in _BUSY:
                     raise failure
+            failing_since = failing_since or time.monotonic()
             # A server that has never answered is more likely a wrong address than a restart.
             patience = self.retry_for if self._has_answered else min(self.retry_for, 3)
-            if time.monotonic() + pause - started > patience:
+            if time.monotonic() + pause - failing_since > patience:
                 raise failure
             time.sleep(pause)
             pause = min(2 * pause, 4)

@@ -115,6 +115,13 @@ def test_the_token_comes_from_the_environment(make_app, monkeypatch):
         assert Client().submit("sample").status().state == "queued"
 
 
+def test_a_proxy_is_not_used_for_this_machine(url, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setenv("NO_PROXY", "")
+    assert Client(url, retry_for=0).submit("sample").last_status.state == "queued"
+
+
 def test_a_wrong_address_is_explained():
     def another_program(environ, respond):
         respond("200 OK", [])

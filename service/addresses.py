@@ -1,0 +1,27 @@
+"""Telling this machine's own addresses from all others."""
+
+import ipaddress
+from urllib.parse import urlsplit
+
+import requests
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def is_loopback_url(url: str) -> bool:
+    try:
+        return is_loopback(urlsplit(url).hostname or "")
+    except ValueError:
+        return False
+
+
+def session_for(url: str) -> requests.Session:
+    session = requests.Session()
+    # Clusters often set HTTP_PROXY for everything, and a proxy would not find this machine's loopback.
+    session.trust_env = not (is_loopback_url(url) and url.startswith("http://"))
+    return session

@@ -1,0 +1,153 @@
+"""The compose file, without Docker: its commands and environment are run as local processes."""
+
+import json
+import os
+import re
+import secrets
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import psycopg
+import pytest
+import requests
+from mlflow import MlflowClient
+
+from service.client import Client, ServiceError
+from tests.support.requirements import program
+from tests.support.served import curve_in_mlflow
+from tests.support.servers import Postgres, Process, answers, free_port, wait_for
+from tests.support.stack import TELLING_DIMENSION, tiny_request
+
+PROJECT = Path(__file__).parents[2]
+SECRETS = {name: secrets.token_hex(16) for name in ("DIMPROBE_TOKEN", "POSTGRES_PASSWORD", "REDIS_PASSWORD")}
+
+
+def compose_config(environment):
+    command = [
+        program("docker-compose"),
+        "--env-file",
+        os.devnull,
+        "--profile",
+        "gpu",
+        "config",
+        "--format",
+        "json",
+    ]
+    return subprocess.run(command, cwd=PROJECT, env=environment, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def compose():
+    done = compose_config(SECRETS)
+    assert (done.returncode, done.stderr) == (0, "")
+    return json.loads(done.stdout)
+
+
+class Container(Process):
+    """One service. Its host names and ports become loopback ones, and its /data a folder of its own."""
+
+    def __init__(self, name, service, folder, ports):
+        self.ports, self.data = ports, folder / name
+        self.data.mkdir()
+        environment = {variable: self.localise(value) for variable, value in service["environment"].items()}
+        environment |= {
+            "DIMPROBE_HOME": self.data,
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        }
+        if hosts := service["environment"].get("MLFLOW_SERVER_ALLOWED_HOSTS"):
+            environment["MLFLOW_SERVER_ALLOWED_HOSTS"] = hosts
+        self.health_check = list(map(self.localise, service.get("healthcheck", {}).get("test", [])[1:]))
+        command = list(map(self.localise, service["command"]))
+        loopback_only = ["--bind", "127.0.0.1"] if name == "redis" else []
+        super().__init__(command + loopback_only, folder / f"{name}.log", environment, cwd=self.data)
+
+    def localise(self, text):
+        text = re.sub(r"\b(postgres|redis|mlflow|api)(?=:\d)|0\.0\.0\.0", "127.0.0.1", text)
+        text = re.sub(
+            r"^\d+$|(?<=127\.0\.0\.1:)\d+", lambda port: str(self.ports.get(port[0], port[0])), text
+        )
+        return re.sub(r"^/data\b", str(self.data), text)
+
+    def is_healthy(self):
+        environment = os.environ | {name: str(value) for name, value in self.environment.items()}
+        return subprocess.run(self.health_check, env=environment, capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize("secret", SECRETS)
+def test_no_secret_has_a_default(secret):
+    done = compose_config({**SECRETS, secret: ""})
+    assert done.returncode != 0
+    assert f"put a random {secret} in .env" in done.stderr
+
+
+def test_ports_are_on_loopback_and_state_is_on_volumes(compose):
+    services = compose["services"]
+    published = {
+        name: [port["host_ip"] for port in each["ports"]]
+        for name, each in services.items()
+        if "ports" in each
+    }
+    assert published == {"api": ["127.0.0.1"], "mlflow": ["127.0.0.1"]}
+    for name in services.keys() - {"migrate"}:
+        assert services[name]["healthcheck"]["test"]
+        assert services[name]["volumes"]
+    for name in ("api", "worker", "worker-gpu"):
+        assert services[name]["depends_on"]["migrate"]["condition"] == "service_completed_successfully"
+    assert services["worker-gpu"]["profiles"] == ["gpu"]
+    assert services["worker-gpu"]["environment"] == services["worker"]["environment"]
+
+
+def test_the_image_is_not_root_and_can_see_what_it_copies():
+    dockerfile = (PROJECT / "Dockerfile").read_text()
+    assert int(re.findall(r"^USER (\d+)$", dockerfile, re.MULTILINE)[-1]) > 0
+    copied = {
+        name for line in re.findall(r"^COPY (.*) \S+$", dockerfile, re.MULTILINE) for name in line.split()
+    }
+    assert copied == set(re.findall(r"^!(.*)$", (PROJECT / ".dockerignore").read_text(), re.MULTILINE))
+    assert [name for name in copied if not (PROJECT / name).exists()] == []
+
+
+def test_the_files_commands_make_a_working_service(compose, tmp_path):
+    with ExitStack() as running:
+        postgres = running.enter_context(Postgres(tmp_path))
+        postgres.new_database(compose["services"]["postgres"]["environment"]["POSTGRES_USER"])
+        with psycopg.connect(postgres.url(), autocommit=True) as connection:
+            connection.execute(compose["configs"]["mlflow-database"]["content"])
+        ports = {"5432": postgres.port, **{port: free_port() for port in ("6379", "5000", "8000")}}
+        api_url, mlflow_url = (f"http://127.0.0.1:{ports[port]}" for port in ("8000", "5000"))
+        redis, migrate, mlflow, api, worker = (
+            Container(name, compose["services"][name], tmp_path, ports)
+            for name in ("redis", "migrate", "mlflow", "api", "worker")
+        )
+
+        assert migrate.launch().popen.wait(120) == 0, migrate.output()
+        assert [each.is_healthy() for each in (redis, api, worker)] == [False] * 3
+        for each in (redis, mlflow, api, worker):
+            running.enter_context(each)
+        wait_for(
+            lambda: answers(f"{api_url}/readyz"), lambda: api.output() + worker.output() + mlflow.output()
+        )
+        assert [each.is_healthy() for each in (redis, mlflow, api, worker)] == [True] * 4
+        for host, status in (("mlflow:5000", 200), ("site.example", 403)):
+            route = f"{mlflow_url}/api/2.0/mlflow/experiments/get?experiment_id=0"
+            assert requests.get(route, headers={"Host": host}, timeout=60).status_code == status
+
+        request = tiny_request(tmp_path / "laptop")
+        with pytest.raises(ServiceError, match="DIMPROBE_TOKEN"):
+            Client(api_url).submit(**request)
+        job = Client(api_url, SECRETS["DIMPROBE_TOKEN"], quiet=True).submit(**request)
+        [result] = job.wait().results
+        assert result.dimensions[0] == TELLING_DIMENSION
+        assert job.last_status.mlflow_url.startswith("http://127.0.0.1:5001/#/experiments/")
+        assert curve_in_mlflow(mlflow_url, result.run_id, "nmi") == result.curves.nmi
+        assert "curves.png" in [file.path for file in MlflowClient(mlflow_url).list_artifacts(result.run_id)]
+        homes = {each.data.name for each in (api, mlflow, worker) if any(each.data.rglob("curves.png"))}
+        assert homes == {"api", "mlflow"}
+
+        for each in (api, worker):
+            assert each.stop() == 0
+            lines = [json.loads(line) for line in each.output().splitlines() if line.startswith("{")]
+            assert any(line.get("job_id") == job.id for line in lines)
+            assert not any(secret in each.output() for secret in SECRETS.values())

@@ -1,0 +1,88 @@
+"""From an HTTP request, through Redis and a worker, to MLflow."""
+
+import json
+import subprocess
+
+import pytest
+from mlflow import MlflowClient
+
+from probing.corpus.loading import load_corpus
+from probing.settings import CorpusSettings
+from service.client import JobFailedError
+from tests.support.models import train_fasttext
+from tests.support.served import curve_in_mlflow
+from tests.support.stack import DIMPROBE, tiny_request
+
+
+def test_lithuanian_gives_the_expected_curves_in_the_api_and_in_mlflow(served, paper_job, test_data):
+    expected = json.loads((test_data / "expected/curves/UD_Lithuanian.json").read_text())
+    outcome = paper_job.results()
+    assert served.redis.client().info("commandstats")["cmdstat_lpush"]["calls"] >= 1
+    assert outcome.results[0].dimensions[:3] == [633, 329, 465]
+    for result, curves in zip(outcome.results, expected, strict=True):
+        assert (result.attribute, result.values, result.layer) == (curves["attribute"], curves["values"], 12)
+        # Every margin here is above the 1e-5 within which rounding could change a choice.
+        assert result.dimensions == curves["dimensions"]
+        assert result.curves.nmi == pytest.approx(curves["nmi"], abs=1e-3, rel=1e-3)
+        assert result.curves.accuracy == pytest.approx(curves["accuracy"], abs=1e-6)
+        assert result.curves.lbnmi == [0] * 50
+        assert "pooled" in " ".join(result.warnings)
+        for metric in ("nmi", "accuracy"):
+            assert curve_in_mlflow(served.mlflow_url, result.run_id, metric) == getattr(result.curves, metric)
+        run = MlflowClient(served.mlflow_url).get_run(result.run_id)
+        assert (run.info.status, run.data.tags["mlflow.parentRunId"]) == ("FINISHED", outcome.run_id)
+        assert (run.data.params["estimator"], run.data.params["schema"]) == ("map", "unimorph")
+
+
+def test_the_pooled_estimator_finds_what_the_papers_misses(served, paper_job, lithuanian):
+    command = [*DIMPROBE, "submit", lithuanian, "--preset", "paper", "--estimator", "pooled"]
+    done = subprocess.run([*command, "--url", served.url, "--wait", "--json"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout)["results"]
+    assert [result["attribute"] for result in results] == ["Case", "Gender", "Number"]
+    for result in results:
+        assert result["treebank"] == "UD_Lithuanian"
+        lbnmi = curve_in_mlflow(served.mlflow_url, result["run_id"], "lbnmi")
+        assert lbnmi == sorted(lbnmi)
+        assert lbnmi[0] < lbnmi[9] < lbnmi[49]
+        assert lbnmi[49] > 0.25
+
+    pairs = served.client.paired_test(next(served.client.jobs("probe")), paper_job)
+    assert [pair.test.nmi.p_value < 0.01 and pair.test.nmi.low > 0 for pair in pairs] == [True] * 3
+
+
+def test_fasttext_runs_through_to_mlflow(served, lithuanian, tmp_path):
+    sentences = load_corpus(CorpusSettings(treebank=str(lithuanian))).sentences()
+    model = train_fasttext(sentences, tmp_path, epochs=30)
+    [result] = served.client.submit(lithuanian, model=model, attributes=["case"], k=10).wait().results
+    assert (result.attribute, result.width, result.layer) == ("Case", 20, 0)
+    assert result.curves.lba[-1] > result.majority_accuracy + 0.05
+    assert curve_in_mlflow(served.mlflow_url, result.run_id, "lba") == result.curves.lba
+
+
+def test_a_decoder_runs_through_to_mlflow(served):
+    job = served.client.submit(
+        "sample", model="distilbert/distilgpt2", layers=[1], attributes=["Tense"], k=10
+    )
+    [result] = job.wait().results
+    assert (result.width, result.layer) == (768, 1)
+    assert result.curves.lbnmi[-1] > 0.2
+    assert curve_in_mlflow(served.mlflow_url, result.run_id, "lbnmi") == result.curves.lbnmi
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "available"),
+    [
+        ("treebank", "tinny", "Did you mean"),
+        ("attributes", ["Tense"], "Number"),
+        ("model", "./absent", "fasttext:LANG"),
+    ],
+)
+def test_a_mistake_that_only_a_worker_can_see_fails_the_job(served, field, value, available):
+    request = {**tiny_request(served.data / field), field: value}
+    if field != "attributes":
+        request[field] = str(served.data / field / value)
+    job = served.client.submit(**request, upload=False)
+    with pytest.raises(JobFailedError, match=available) as failure:
+        job.wait()
+    assert (failure.value.field, failure.value.status.attempts) == (field, 1)

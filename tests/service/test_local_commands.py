@@ -1,0 +1,148 @@
+"""The commands that need no service."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.models import save_tiny_model
+from tests.support.stack import TELLING_DIMENSION, tiny_request
+
+SMALL = ["-k", 3, "--min-types", 5, "--bootstrap", 0]
+
+
+@pytest.fixture
+def tiny(tmp_path, monkeypatch):
+    """A treebank `tiny` and its vectors `tiny.npy`, in the working folder."""
+    monkeypatch.chdir(tmp_path)
+    tiny_request(tmp_path)
+
+
+def modules_after(code):
+    script = f"import sys\n{code}\nprint(*sys.modules, file=sys.stderr)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return set(done.stderr.splitlines()[-1].split())
+
+
+def modules_after_command(*arguments):
+    return modules_after(
+        f"from service.cli import main\nmain({list(map(str, arguments))}, standalone_mode=False)"
+    )
+
+
+def test_help_imports_nothing_heavy():
+    heavy = {"torch", "numpy", "pandas", "flask", "sqlalchemy", "celery", "requests", "rich"}
+    assert not modules_after_command("--help") & heavy
+
+
+def test_the_api_and_the_client_never_import_torch(tmp_path):
+    modules = modules_after(
+        "from pathlib import Path\n"
+        "import service.launch.api, service.pairing\n"
+        "from service.client import Client\n"
+        "from tests.support.api import App, serving\n"
+        f"with serving(App(Path({str(tmp_path)!r})).flask) as url:\n"
+        "    Client(url).submit('sample').cancel()\n"
+        "    Client(url).study('paper').cancel()"
+    )
+    assert "flask" in modules
+    assert not modules & {"torch", "transformers", "matplotlib", "mlflow"}
+
+
+def test_inspect_counts_and_explains(dimprobe, lithuanian):
+    document = json.loads(dimprobe("inspect", lithuanian, "--schema", "unimorph", "--json").stdout)
+    assert document["eligible"]["Case"] == ["GEN", "NOM"]
+    genitive = document["counts"]["Case"]["GEN"]["train"]
+    assert genitive["tokens"] == 356
+    table = dimprobe("inspect", lithuanian, "--schema", "unimorph").stdout
+    assert "Eligible: Case (GEN, NOM)" in table
+    assert f"356/{genitive['types']}" in table
+    assert document["left_out"]["Case"]["ACC"] in table
+
+
+@pytest.mark.usefixtures("tiny")
+def test_run_prints_json_alone_or_a_table_and_copies_its_files(dimprobe):
+    done = dimprobe("run", "tiny", "--model", "tiny.npy", *SMALL, "--json", "--out", "first")
+    [result] = json.loads(done.stdout)["results"]
+    assert (done.exit_code, result["dimensions"][0], len(result["run_id"])) == (0, TELLING_DIMENSION, 32)
+    assert "probing" in done.stderr
+
+    table = dimprobe("run", "tiny", "--model", "tiny.npy", *SMALL, "--out", "second").stdout
+    [row] = [line.split() for line in table.splitlines() if line.startswith("Number")]
+    assert row[2:5] == list(map(str, result["dimensions"]))
+    assert row[-3:-1] == [f"{result['curves'][name][-1]:.3f}" for name in ("nmi", "accuracy")]
+
+    [pair] = json.loads(dimprobe("compare", "first", f"second/{result['folder']}", "--json").stdout)["pairs"]
+    assert (pair["test"]["nmi"]["estimate"], pair["test"]["nmi"]["p_value"]) == (0, 1)
+    assert "1.0000" in dimprobe("compare", "first", "second").stdout
+
+
+@pytest.mark.usefixtures("tiny")
+def test_a_repeat_comes_from_the_cache_which_can_be_listed_and_pruned(dimprobe, tmp_path, monkeypatch):
+    monkeypatch.setenv("DIMPROBE_CACHE", str(tmp_path / "cache"))
+    save_tiny_model(tmp_path / "my-model")
+    command = ["run", "tiny", "--model", "my-model", "--layer", 2, *SMALL]
+    assert dimprobe(*command).exit_code == 0
+    assert "transformers" not in modules_after_command(*command)
+
+    [entry] = json.loads(dimprobe("cache", "--json").stdout)["entries"]
+    assert (entry["model"], entry["words"], entry["layers"]) == (str(tmp_path / "my-model"), 360, [2])
+    assert json.loads(dimprobe("cache", "prune", "--unused-days", 1, "--json").stdout) == {"removed": []}
+    assert entry["key"][:8] in dimprobe("cache", "list").stdout
+    assert entry["key"][:8] in dimprobe("cache", "prune").stdout
+    assert dimprobe("cache").stdout.startswith("0 B of")
+
+
+@pytest.mark.usefixtures("tiny")
+def test_a_study_goes_on_past_a_failure_and_resumes(dimprobe):
+    Path("mine.toml").write_text(
+        'treebanks = ["tiny"]\nmodels = ["tiny.npy", "late.npy"]\nk = 3\nmin_types = 5\nbootstrap = 0\n'
+    )
+    first = json.loads(dimprobe("study", "mine.toml", "--json").stdout)
+    assert [failure["series"] for failure in first["summary"]["failed"]] == ["late.npy"]
+
+    Path("late.npy").write_bytes(Path("tiny.npy").read_bytes())
+    second = dimprobe("study", "mine.toml", "--out", "files")
+    assert "mine: 2 results" in second.stdout
+    assert "probe 2 of 2: probing" in second.stderr
+    assert "probe 1 of 2" not in second.stderr
+    assert first["results"][0]["run_id"] in Path("files/results.csv").read_text()
+
+
+def test_a_dry_run_of_the_papers_study(dimprobe, test_data):
+    plan = json.loads(dimprobe("study", "paper", "--dry-run", "--json").stdout)
+    assert len(plan["probes"]) == 72
+    local = dimprobe("study", "paper", "--dry-run", "--ud-folder", test_data / "ud/r2.1").stdout
+    assert "Probes: 16." in local
+    assert "Skipped: Czech" in local
+    assert "cc.lt.300.bin" in local
+
+
+@pytest.mark.usefixtures("tiny")
+@pytest.mark.parametrize(
+    ("line", "available"),
+    [
+        ("run tinny", "Did you mean tiny"),
+        ("inspect tinny --json", "a UD name"),
+        ("run sample --attribute Tens", "Tense"),
+        ("run tiny --min-types 5 --model ./absent --json", "fasttext:LANG"),
+        ("run tiny --min-types 5 --model tiny.npy --layer 3", "only layer is 0"),
+        ("run sample --estimator best", "'pooled'"),
+        ("run sample --layer top", "last, all"),
+        ("run sample --atribute Tense", "--min-types"),
+        ("run sample -k 0", "greater than or equal to 1"),
+        ("study absent.toml", "paper"),
+        ("study paper --wait", "--submit"),
+        ("compare tiny tiny", "--out"),
+        ("probe sample", "inspect, run"),
+        ("api --host 0.0.0.0", "DIMPROBE_TOKEN"),
+        ("serve --port 8123 --mlflow-port 8123", "--mlflow-port"),
+    ],
+)
+def test_a_mistake_gets_one_message_that_says_what_is_available(dimprobe, line, available):
+    done = dimprobe(*line.split())
+    assert (done.exit_code, done.stdout, done.stderr.count("Error:")) == (2, "", 1)
+    assert available in done.stderr.partition("Error:")[2]

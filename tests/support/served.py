@@ -1,0 +1,33 @@
+"""`dimprobe serve` as a process."""
+
+from pathlib import Path
+
+from mlflow import MlflowClient
+
+from service.client import Client
+from tests.support.servers import Process, free_port
+from tests.support.stack import DIMPROBE
+
+
+class Serve(Process):
+    def __init__(self, folder, ports=None, **environment):
+        self.home = Path(folder, "home")
+        self.ports = ports or (free_port(), free_port())
+        self.url, self.mlflow_url = (f"http://127.0.0.1:{port}" for port in self.ports)
+        self.client = Client(self.url, quiet=True)
+        command = [*DIMPROBE, "serve", "--port", self.ports[0], "--mlflow-port", self.ports[1]]
+        log = Path(folder, f"serve-{len(list(Path(folder).glob('serve-*')))}.log")
+        super().__init__(command, log, {"DIMPROBE_HOME": self.home, **environment})
+
+    def is_ready(self):
+        return "Ctrl-C stops everything" in self.output()
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+def curve_in_mlflow(mlflow_url, run_id, metric):
+    """The points of a metric, whose steps must count the dimensions."""
+    points = sorted(MlflowClient(mlflow_url).get_metric_history(run_id, metric), key=lambda point: point.step)
+    assert [point.step for point in points] == list(range(1, len(points) + 1))
+    return [point.value for point in points]
