@@ -77,7 +77,7 @@ def test_labels_from_a_tagger_are_marked(planted, tmp_path):
 
 def test_many_layers_get_a_heat_map_and_only_the_best_is_pictured(planted, tmp_path):
     report = report_of(planted, tmp_path, [planted.result.model_copy(update={"layer": n}) for n in range(25)])
-    assert (report.count("<section"), report.count('class="scatter"')) == (25, 2)
+    assert (report.count('class="result">'), report.count('class="scatter"')) == (25, 2)
     assert report.count("only each attribute's best layer") == 24
     heat_map = (tmp_path / "layers.svg").read_text(encoding="utf-8")
     assert heat_map.count(f">{planted.result.curves.lbnmi[-1]:.2f}<") == 25
