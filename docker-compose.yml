@@ -83,6 +83,7 @@ services:
       MLFLOW_BACKEND_STORE_URI: postgresql+psycopg://dimprobe:${POSTGRES_PASSWORD:?put a random POSTGRES_PASSWORD in .env}@postgres:5432/mlflow
       MLFLOW_SERVER_ALLOWED_HOSTS: mlflow:5000,localhost:*,127.0.0.1:*
       MLFLOW_SERVER_ENABLE_JOB_EXECUTION: "false"
+      MLFLOW_ENABLE_AI_GATEWAY: "false"
       MLFLOW_DISABLE_TELEMETRY: "true"
     # MLflow has no login. Keep it on loopback.
     ports: ["127.0.0.1:${MLFLOW_PORT:-5001}:5000"]

@@ -1,4 +1,4 @@
-"""The `dimprobe` command. Commands import what they need when they run, so that `--help` is quick."""
+"""The `dimprobe` command."""
 
 from service.cli.group import main
 

@@ -1,28 +1,64 @@
 """The list of commands, and how their errors reach the user."""
 
+from importlib import import_module
 from typing import Any
 
 import click
 
 from probing.errors import DimprobeError
-from service.cli import cache, demo, jobs, local, servers, study, tagger
 from service.terminal import remark
 
 _USERS_ERROR = 2
 _SYSTEM_ERROR = 1
 _INTERRUPTED = 130
 
+# Each command's module and summary. Listing them imports none, which keeps `--help` quick.
+_SECTIONS = {
+    "Without the service": {
+        "inspect": ("local", "Show what a treebank offers to probe."),
+        "run": ("local", "Probe a treebank, and record it in MLflow."),
+        "study": ("study", "Probe many treebanks with many models."),
+        "compare": ("jobs", "Test whether one probe beats another."),
+        "tagger": ("tagger", "Train, score and apply a morphological tagger."),
+        "cache": ("cache", "List or prune the cached vectors."),
+    },
+    "Running the service": {
+        "demo": ("demo", "Start it, probe a generated corpus through it, and stop."),
+        "serve": ("servers", "Run the API, MLflow and a worker until Ctrl-C."),
+        "api": ("servers", "Run the API alone."),
+        "worker": ("servers", "Run one worker alone."),
+        "migrate": ("servers", "Bring the job table up to this version."),
+    },
+    "Through the API": {
+        "submit": ("jobs", "Queue a probe."),
+        "status": ("jobs", "Show where a job stands, or list the jobs."),
+        "results": ("jobs", "Print a finished job's results."),
+        "cancel": ("jobs", "Stop a queued or running job."),
+        "retry": ("jobs", "Queue again what failed or was cancelled."),
+    },
+}
+_MODULES = {name: module for section in _SECTIONS.values() for name, (module, _) in section.items()}
+
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        """In the order in which a newcomer needs them."""
-        return list(self.commands)
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        return getattr(import_module(f"service.cli.{_MODULES[cmd_name]}"), cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name, summary) for name, (_, summary) in commands.items()])
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        if args[0] not in self.commands and not args[0].startswith("-") and not ctx.resilient_parsing:
-            ctx.fail(f"No such command {args[0]!r}. The commands are: {', '.join(self.commands)}.")
+        if args[0] not in _MODULES and not args[0].startswith("-") and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}. The commands are: {', '.join(_MODULES)}.")
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -48,12 +84,6 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[
-        *(demo.demo, local.inspect, local.run, study.study, jobs.compare, tagger.tagger),
-        *(servers.serve, servers.api, servers.worker, servers.migrate),
-        *(jobs.submit, jobs.status, jobs.results, jobs.cancel, jobs.retry),
-        cache.cache,
-    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="dimprobe", prog_name="dimprobe")

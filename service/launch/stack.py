@@ -122,6 +122,7 @@ class Stack:
             "MLFLOW_BACKEND_STORE_URI": self._config.tracking_uri,
             # Its job runner would take nine more processes and 1.6 GB.
             "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+            "MLFLOW_ENABLE_AI_GATEWAY": "false",
             "MLFLOW_DISABLE_TELEMETRY": "true",
         }
         child = _Child(name, [*_PYTHON, *arguments], environment, self._log_file)

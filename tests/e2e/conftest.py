@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.served import Serve
-from tests.support.servers import Redis
+from tests.support.servers import Redis, answers
 
 
 @pytest.fixture(scope="session")
@@ -16,6 +16,9 @@ def served(tmp_path_factory, test_data):
     ):
         serve.data, serve.redis = data, redis
         yield serve
+        assert serve.stop() == 0, "SIGTERM must stop it cleanly"
+        assert not answers(f"{serve.url}/healthz")
+        assert not answers(f"{serve.mlflow_url}/health")
 
 
 @pytest.fixture(scope="session")

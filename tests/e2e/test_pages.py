@@ -8,15 +8,24 @@ from tests.support.browser import open_tab
 PATIENCE = {"timeout": 90_000}
 
 
-@pytest.fixture
-def tab(tmp_path):
+@pytest.fixture(scope="module")
+def browser():
     with open_tab() as opened:
         yield opened
-        opened.page.screenshot(path=tmp_path / "page.png")
 
 
-def test_the_docs_page_needs_no_other_server_and_can_send_a_request(served, tab):
+@pytest.fixture
+def tab(browser, tmp_path):
+    browser.requests.clear()
+    browser.errors.clear()
+    yield browser
+    browser.page.screenshot(path=tmp_path / "page.png")
+
+
+def test_the_docs_page_needs_no_other_server_and_can_send_a_request(served, tab, tmp_path):
     tab.page.goto(f"{served.url}/docs")
+    expect(tab.page.locator("h1.title, h2.title")).to_contain_text("dimprobe", **PATIENCE)
+    tab.page.screenshot(path=tmp_path / "top.png")
     operation = tab.page.locator(".opblock", has_text="List jobs of every kind")
     operation.locator(".opblock-summary-control").click()
     operation.get_by_role("button", name="Try it out").click()

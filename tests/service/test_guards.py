@@ -23,6 +23,13 @@ PLACES = {
         lambda path: {"treebanks": ["sample"], "models": [path + "/{language}.vec"]},
     ),
     "labels_from in a study": ("/studies", lambda path: {"treebanks": ["sample"], "labels_from": path}),
+    "target": ("/taggers", lambda path: {"target": path}),
+    "source": ("/taggers", lambda path: {"target": "sample", "source": path}),
+    "encoder": ("/taggers", lambda path: {"target": "sample", "encoder": path}),
+    "tagger to score": ("/taggers/evaluations", lambda path: {"tagger": path, "treebank": "sample"}),
+    "treebank to score on": ("/taggers/evaluations", lambda path: {"tagger": "inside", "treebank": path}),
+    "tagger to tag with": ("/taggers/taggings", lambda path: {"tagger": path, "file": "inside"}),
+    "file": ("/taggers/taggings", lambda path: {"tagger": "inside", "file": path}),
     "ud_folder": ("/studies", lambda path: {"treebanks": ["UD_Turkish-IMST"], "ud_folder": path}),
 }
 
@@ -75,7 +82,7 @@ def test_with_no_data_folders_no_path_is_accepted(make_app):
     app.submit(treebank="sample")
 
 
-def test_the_list_of_allowed_models_holds_for_probes_and_studies(make_app):
+def test_the_list_of_allowed_models_holds_for_every_kind_of_job(make_app):
     app = make_app(DIMPROBE_ALLOWED_MODELS="lab/*, fasttext:en")
     app.submit(treebank="sample", model="lab/small")
     app.submit("/studies", treebanks=["sample"], models=["fasttext:{language}"])
@@ -85,3 +92,4 @@ def test_the_list_of_allowed_models_holds_for_probes_and_studies(make_app):
         ("/studies", {"treebanks": ["sample"], "models": ["lab/small", "other/large"]}),
     ):
         assert_problem(app.post(route, request), 422, "lab/*, fasttext:en", field="model")
+    assert_problem(app.post("/taggers", {"target": "sample", "encoder": "other/lab"}), 422, field="encoder")

@@ -35,7 +35,9 @@ def modules_after_command(*arguments):
 
 def test_help_imports_nothing_heavy():
     heavy = {"torch", "numpy", "pandas", "flask", "sqlalchemy", "celery", "requests", "rich"}
-    assert not modules_after_command("--help") & heavy
+    assert not modules_after_command("--help") & {"pydantic", *heavy}
+    every_help = "from service.cli import main\nfor name in main.list_commands(None):\n"
+    assert not modules_after(every_help + "    main([name, '--help'], standalone_mode=False)") & heavy
 
 
 def test_the_api_and_the_client_never_import_torch(tmp_path):
