@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
-from pydantic import BaseModel
-
 from probing.progress import Progress
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
@@ -26,8 +24,9 @@ def remark(text: str) -> None:
     print(_printable(text), file=sys.stderr, flush=True)
 
 
-def print_json(document: BaseModel | Any) -> None:
-    content = document.model_dump(mode="json") if isinstance(document, BaseModel) else document
+def print_json(document: Any) -> None:
+    """A pydantic model, or plain data."""
+    content = document.model_dump(mode="json") if hasattr(document, "model_dump") else document
     print(json.dumps(content), flush=True)
 
 

@@ -75,6 +75,10 @@ def docs_blueprint() -> Blueprint:
         app: OpenAPI = current_app
         return app.api_doc
 
+    @blueprint.get("/")
+    def front_door() -> tuple[str, int, dict[str, str]]:
+        return "", 302, {"Location": "docs"}
+
     @blueprint.get("/docs")
     def page() -> tuple[str, dict[str, str]]:
         return render_template("docs.html"), {"Content-Security-Policy": _DOCS_POLICY}

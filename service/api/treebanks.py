@@ -3,13 +3,15 @@
 from flask import Response, request, url_for
 from flask_openapi3 import APIBlueprint, FileStorage
 from pydantic import BaseModel, ConfigDict, Field
+from werkzeug.exceptions import RequestEntityTooLarge
 
 from probing.errors import DimprobeError
 from probing.settings import Name
 from service.api.archives import Unpacker, archive_suffix
 from service.api.context import backend, limits
+from service.api.limits import MAX_UPLOAD_FILES
 from service.api.openapi import api_blueprint, problems, reply
-from service.api.problems import Refusal
+from service.api.problems import problem
 from service.api.status import Paging, Parameters
 from service.documents import StoredUpload, UploadPage
 from tasks.uploads import Upload
@@ -39,13 +41,14 @@ def treebanks_blueprint() -> APIBlueprint:
     @blueprint.before_request
     def limit_size() -> None:
         request.max_content_length = limits().upload_bytes
-        if (request.content_length or 0) > limits().upload_bytes:
-            raise Refusal(
-                413,
-                f"An upload holds at most {limits().upload_bytes // 10**6} MB. Compress it, or raise "
-                "DIMPROBE_MAX_UPLOAD_MB on the server.",
-                field="files",
-            )
+
+    @blueprint.errorhandler(RequestEntityTooLarge)
+    def too_large(_: RequestEntityTooLarge) -> Response:
+        detail = (
+            f"An upload holds at most {limits().upload_bytes // 10**6} MB and {MAX_UPLOAD_FILES} files. "
+            "Compress it, or raise DIMPROBE_MAX_UPLOAD_MB on the server."
+        )
+        return problem(413, detail, "files")
 
     @blueprint.post("", responses={201: StoredUpload, **problems(400, 413)})
     def upload(form: UploadForm, query: UploadOptions) -> Response:

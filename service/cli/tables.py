@@ -80,16 +80,17 @@ def print_inspection(inspection: Inspection) -> None:
     say(f"{inspection.treebank}, language {inspection.language or 'unknown'}")
     for split, size in inspection.splits.items():
         say(f"  {split}: {size.sentences:,} sentences, {size.words:,} words")
-    rows = []
+    rows, rule = [], f"needs {inspection.min_types} distinct forms in each split"
     for attribute, values in inspection.counts.items():
         for value, counts in values.items():
             sizes = [
                 f"{counts[split].tokens}/{counts[split].types}" if split in counts else None
                 for split in inspection.splits
             ]
-            rows.append([attribute, value, *sizes, inspection.left_out.get(attribute, {}).get(value, "kept")])
+            verdict = inspection.left_out.get(attribute, {}).get(value, "kept")
+            rows.append([attribute, value, *sizes, verdict.removeprefix(f"{rule}; ")])
     if rows:
-        say("\nTokens/distinct forms in each split:")
+        say(f"\nTokens/distinct forms. A value {rule}.")
         print_table(["Attribute", "Value", *inspection.splits, "Kept, or why not"], rows)
     say()
     for attribute, kept in inspection.eligible.items():

@@ -23,7 +23,7 @@ def tab(browser, tmp_path):
 
 
 def test_the_docs_page_needs_no_other_server_and_can_send_a_request(served, tab, tmp_path):
-    tab.page.goto(f"{served.url}/docs")
+    tab.page.goto(served.url)
     expect(tab.page.locator("h1.title, h2.title")).to_contain_text("dimprobe", **PATIENCE)
     tab.page.screenshot(path=tmp_path / "top.png")
     operation = tab.page.locator(".opblock", has_text="List jobs of every kind")

@@ -18,7 +18,7 @@ def test_with_a_token_every_route_but_health_and_docs_needs_it(make_app):
                 assert response.headers["WWW-Authenticate"] == "Bearer"
             else:
                 open_routes.add(rule.rule.split("/")[1])
-    assert open_routes == {"healthz", "readyz", "openapi.json", "docs", "static"}
+    assert open_routes == {"", "healthz", "readyz", "openapi.json", "docs", "static"}
 
 
 def test_only_the_whole_token_is_accepted(make_app):

@@ -62,7 +62,8 @@ def test_inspect_counts_and_explains(dimprobe, lithuanian):
     table = dimprobe("inspect", lithuanian, "--schema", "unimorph").stdout
     assert "Eligible: Case (GEN, NOM)" in table
     assert f"356/{genitive['types']}" in table
-    assert document["left_out"]["Case"]["ACC"] in table
+    assert "needs 100 distinct forms" in table
+    assert "dev has 66, test has 60" in table
 
 
 @pytest.mark.usefixtures("tiny")
