@@ -16,15 +16,6 @@ log = logging.getLogger(__name__)
 _SCRATCH_PERIOD = 3600
 
 
-def sweep(backend: Backend) -> None:
-    """Queue again the jobs whose workers died, and send the messages that the broker lacks."""
-    for job_id in backend.leases.expire():
-        log.warning("The lease ran out", extra={"job_id": job_id})
-    backend.leases.follow_members()
-    if count := backend.dispatcher.send_missing(grace=backend.config.sweep_seconds):
-        log.info("Sent %d waiting jobs to the broker", count)
-
-
 class Sweeper:
     """Sweeps in a thread, and keeps alive the process that writes to MLflow.
 
@@ -36,6 +27,7 @@ class Sweeper:
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="sweeper", daemon=True)
         self._outage: str | None = None
+        self._overdue: set[str] = set()
 
     def start(self) -> None:
         self._thread.start()
@@ -43,6 +35,19 @@ class Sweeper:
     def stop(self) -> None:
         self._stopping.set()
         self._thread.join()
+
+    def sweep(self) -> None:
+        """Queue again the jobs whose workers died, and send the messages that the broker lacks."""
+        leases = self._backend.leases
+        # After a laptop's sleep or an outage of the database every lease is overdue. Ending only those that
+        # the last sweep also found gives a live worker the time to renew.
+        before, self._overdue = self._overdue, leases.overdue()
+        for job_id in before & self._overdue:
+            if leases.expire(job_id):
+                log.warning("The lease ran out", extra={"job_id": job_id})
+        leases.follow_members()
+        if count := self._backend.dispatcher.send_missing(grace=self._backend.config.sweep_seconds):
+            log.info("Sent %d waiting jobs to the broker", count)
 
     def _run(self) -> None:
         tracker: Child | None = None
@@ -53,7 +58,7 @@ class Sweeper:
                     log.error("The process that writes to MLflow ended with status %d", tracker.kill())
                     tracker = None
                 tracker = tracker or Child("tasks.tracking.tracker", self._backend.config)
-                self._sweep()
+                self._sweep_through_outages()
                 if time.monotonic() > cleared + _SCRATCH_PERIOD:
                     self._backend.clear_scratch()
                     cleared = time.monotonic()
@@ -63,10 +68,10 @@ class Sweeper:
         if tracker:
             tracker.kill()
 
-    def _sweep(self) -> None:
+    def _sweep_through_outages(self) -> None:
         outage = None
         try:
-            sweep(self._backend)
+            self.sweep()
         except BrokerDownError as error:
             outage = f"The broker is down: {error}"
         except DBAPIError as error:

@@ -32,7 +32,7 @@ class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
         return "cpu" if settings.device == "auto" and not gains_from_gpu else settings.device
 
     def title(self, settings: ProbeSettings) -> str:
-        return f"{PurePath(settings.treebank).name} · {PurePath(settings.model).name}"
+        return _title(settings.treebank, settings.model)
 
     def run(self, settings: ProbeSettings, workspace: "Workspace") -> ProbeOutcome:
         from probing.pipeline import run_probe
@@ -50,7 +50,7 @@ class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
     def log_children(self, finished: Finished[ProbeOutcome], parent: Run) -> ProbeOutcome:
         outcome, results = finished.outcome, []
         for result in outcome.results:
-            name = f"{result.attribute} · layer {result.layer} · {result.treebank} · {PurePath(result.model).name}"
+            name = f"{result.attribute} · layer {result.layer} · {_title(result.treebank, result.model)}"
             with parent.child(result.folder, name).ending() as run:
                 results.append(result.model_copy(update={"run_id": run.id}))
                 _write_result(results[-1], finished.folder)
@@ -62,6 +62,8 @@ class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
         outcome = finished.outcome
         for result in outcome.results:
             run.tags(result.model_dump(include={"treebank", "language", "model_revision", "data_hash"}))
+            # The request may know its treebank only by an upload's id.
+            run.tags({"mlflow.runName": _title(result.treebank, result.model)})
             run.tags({"model_labelled": str(result.model_labelled).lower()})
             for metric in ("lbnmi", "lba"):
                 run.curve(
@@ -69,7 +71,11 @@ class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
                 )
         run.tags({"notes": " ".join(outcome.notes) or None})
         run.metrics({key("skipped", reason): count for reason, count in outcome.skipped.items()})
-        run.artifacts(finished.folder, keep=lambda name: "/" not in name)
+        run.artifacts(finished.folder, subfolders=False)
+
+
+def _title(treebank: str, model: str) -> str:
+    return f"{PurePath(treebank).name[:100]} · {PurePath(model).name[:100]}"
 
 
 def _as_requested(outcome: ProbeOutcome, settings: ProbeSettings, folder: Path) -> ProbeOutcome:

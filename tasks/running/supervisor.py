@@ -17,7 +17,7 @@ from sqlalchemy.exc import OperationalError
 
 from tasks.backend import Backend
 from tasks.child import Child
-from tasks.job import Job, LeaseLostError
+from tasks.job import Job, LeaseLostError, NotFoundError
 from tasks.running.failures import (
     KILLED_FOR_MEMORY,
     Failure,
@@ -58,6 +58,7 @@ class Supervisor:
             return
         claimed = self._write(lambda: self._backend.leases.claim(job_id, self._name))
         if claimed is None:
+            self._warn_if_unknown(job_id)
             return
         job, lease = claimed
         log.info("Started attempt %d", job.attempts, extra={"job_id": job.id})
@@ -144,6 +145,16 @@ class Supervisor:
                 if isinstance(message, Failure):
                     break
         self._runner.kill()
+
+    def _warn_if_unknown(self, job_id: str) -> None:
+        try:
+            self._backend.jobs.get(job_id)
+        except NotFoundError:
+            log.warning(
+                "The broker named a job that this worker's database lacks. "
+                "Give the worker the same DIMPROBE_DATABASE_URL as the API.",
+                extra={"job_id": job_id},
+            )
 
     def _follow_study(self, job: Job) -> None:
         """The sweeper would do this too, but a moment later."""

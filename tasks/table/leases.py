@@ -24,6 +24,7 @@ from tasks.table.rows import (
 )
 from tasks.table.schema import jobs, outcomes
 
+_OVERDUE = (jobs.c.state == State.RUNNING) & (jobs.c.lease_expires < NOW)
 _BACK_IN_LINE = {
     **NO_LEASE,
     **{
@@ -116,13 +117,14 @@ class LeaseStore:
         """End an attempt that died, without waiting for its lease to run out."""
         self._lose(_held(lease), cause)
 
-    def expire(self) -> list[str]:
-        """End the attempts whose leases ran out, and return their jobs' ids."""
-        overdue = (jobs.c.state == State.RUNNING) & (jobs.c.lease_expires < NOW)
+    def overdue(self) -> set[str]:
+        """The jobs whose leases have run out."""
         with self._engine.connect() as connection:
-            job_ids = connection.scalars(select(jobs.c.id).where(overdue)).all()
-        cause = "Its worker stopped answering."
-        return [job_id for job_id in job_ids if self._lose(overdue & (jobs.c.id == job_id), cause)]
+            return set(connection.scalars(select(jobs.c.id).where(_OVERDUE)))
+
+    def expire(self, job_id: str) -> bool:
+        """End the job's attempt, if its lease is still overdue."""
+        return self._lose(_OVERDUE & (jobs.c.id == job_id), "Its worker stopped answering.")
 
     def _lose(self, which: ColumnElement[bool], cause: str) -> bool:
         last_words = (

@@ -73,12 +73,11 @@ class Run:
         points = enumerate(values, 1) if steps is None else zip(steps, values, strict=True)
         self._points += [(name, value, step) for step, value in points]
 
-    def artifacts(self, folder: Path, keep: Callable[[str], bool] = lambda name: True) -> None:
-        """Send the files under a folder, or those whose relative names `keep` accepts."""
+    def artifacts(self, folder: Path, *, subfolders: bool = True, under: str = "") -> None:
         for name, path in files_under(folder).items():
-            if keep(name):
+            if subfolders or "/" not in name:
                 self._session.keep_lease()
-                subfolder = str(PurePosixPath(name).parent)
+                subfolder = str(PurePosixPath(under, name).parent)
                 self._session.client.log_artifact(self.id, str(path), None if subfolder == "." else subfolder)
 
     def child(self, key: str, name: str) -> "Run":

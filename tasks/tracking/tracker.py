@@ -120,6 +120,8 @@ class Tracker:
             outcome = outcome.model_copy(update={"run_id": run.id})
         if job.parent_id is None:
             kind.log(replace(finished, outcome=outcome), run)
+        else:
+            run.artifacts(finished.folder, subfolders=False, under=f"members/{job.id}")
         return outcome.model_dump_json()
 
     def _keep(self, lease: Lease) -> None:

@@ -8,6 +8,7 @@ from probing.settings import ProbeSettings
 from probing.study.settings import StudySettings
 from tasks.backend import Backend, plan
 from tasks.config import Config
+from tasks.table.leases import LeaseStore
 
 
 def make_backend(home, **environment):
@@ -28,6 +29,11 @@ def add_study(backend, members=3):
 
 def claim(backend, job):
     return backend.leases.claim(job.id, "a worker")[1]
+
+
+def claim_and_vanish(backend, job):
+    """A lease that has run out already."""
+    return LeaseStore(backend.engine, lease_seconds=-1).claim(job.id, "doomed")[1]
 
 
 def runs_of(mlflow, job_id):

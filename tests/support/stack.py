@@ -94,6 +94,7 @@ class Stack(ExitStack):
         places = {"DIMPROBE_HOME": str(self.folder / "home"), "DIMPROBE_DATA_DIRS": str(self.data)}
         self.environment = {**places, **QUICK_RECOVERY, **environment}
         self.config = Config.from_environment({**os.environ, **self.environment})
+        self.environment["DIMPROBE_DATABASE_URL"] = self.config.database_url
         self.api = Api(self.folder / "api.log", self.environment)
         self.url = self.api.url
         self.workers = []

@@ -30,7 +30,9 @@ def either_backend(tmp_path, database_url):
 @pytest.fixture
 def backend(tmp_path):
     (tmp_path / "data").mkdir()
-    with closing(make_backend(tmp_path / "home", DIMPROBE_DATA_DIRS=str(tmp_path / "data"))) as backend:
+    with closing(
+        make_backend(tmp_path / "Application Support", DIMPROBE_DATA_DIRS=str(tmp_path / "data"))
+    ) as backend:
         yield backend
 
 

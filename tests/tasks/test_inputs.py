@@ -5,6 +5,8 @@ import pytest
 from probing.errors import DimprobeError
 from probing.settings import ProbeSettings
 from probing.study.settings import StudySettings
+from probing.tagger.card import write_card
+from probing.tagger.records import TaggerCard
 from tasks.running.workspace import Workspace
 from tests.support.jobs import add_job, claim, make_backend
 
@@ -119,3 +121,27 @@ def test_a_worker_with_another_home_needs_the_address_of_the_api(backend, tmp_pa
         pytest.raises(DimprobeError, match="Set DIMPROBE_URL"),
     ):
         Workspace(apart, job, claim(apart, job), tmp_path, lambda *_: None)
+
+
+def test_the_encoder_that_a_tagger_names_is_guarded_too(backend, data):
+    def name_encoder(encoder):
+        card = TaggerCard(
+            design={"encoder": encoder},
+            vocabulary={
+                "languages": ["en"],
+                "characters": "a",
+                "categories": {"UPOS": ["X"]},
+                "bundles": [{}],
+            },
+            frozen={"revision": "any", "layer": 0, "width": 8},
+            weights_sha256="any",
+        )
+        write_card(card, data / "good")
+
+    for allowed in ("org/name", f"tagger:{data}/good"):
+        name_encoder(allowed)
+        assert submit(backend, labels_from="good").settings["labels_from"] == f"{data}/good"
+    for refused, message in ((f"{data.parent}/private", "outside"), ("./good", "relative path")):
+        name_encoder(refused)
+        with pytest.raises(DimprobeError, match=message):
+            submit(backend, model="tagger:good")

@@ -3,13 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tasks.job import LeaseLostError, State
-from tasks.table.leases import LeaseStore, Position
-from tests.support.jobs import add_job, claim
-
-
-def claim_and_vanish(backend, job):
-    """A lease that has run out already."""
-    return LeaseStore(backend.engine, lease_seconds=-1).claim(job.id, "doomed")[1]
+from tasks.table.leases import Position
+from tests.support.jobs import add_job, claim, claim_and_vanish
 
 
 def test_one_of_many_claims_wins(either_backend):
@@ -24,7 +19,7 @@ def test_one_of_many_claims_wins(either_backend):
 def test_a_renewed_lease_is_left_alone(either_backend):
     job = add_job(either_backend)
     either_backend.leases.renew(claim_and_vanish(either_backend, job), Position("embedding", 3, 7))
-    assert either_backend.leases.expire() == []
+    assert (either_backend.leases.overdue(), either_backend.leases.expire(job.id)) == (set(), False)
     job = either_backend.jobs.get(job.id)
     assert (job.state, job.stage, job.done, job.total) == (State.RUNNING, "embedding", 3, 7)
 
@@ -32,7 +27,7 @@ def test_a_renewed_lease_is_left_alone(either_backend):
 def test_a_worker_given_up_for_dead_can_write_nothing(either_backend):
     leases, job = either_backend.leases, add_job(either_backend)
     stale = claim_and_vanish(either_backend, job)
-    assert leases.expire() == [job.id]
+    assert leases.expire(job.id)
     fresh = claim(either_backend, job)
 
     for write in (
@@ -59,7 +54,7 @@ def test_only_lost_leases_count_toward_the_three_attempts(either_backend):
         claim_and_vanish(either_backend, job)
         # Two sweepers at once.
         with ThreadPoolExecutor(2) as pool:
-            assert sorted(pool.map(lambda _: leases.expire(), range(2))) == [[], [job.id]]
+            assert sorted(pool.map(leases.expire, [job.id] * 2)) == [False, True]
         states.append(either_backend.jobs.get(job.id).state)
     assert states == [State.QUEUED, State.QUEUED, State.FAILED]
     assert "after 3 attempts" in either_backend.jobs.get(job.id).error
