@@ -50,14 +50,15 @@ def relabel(
         corpus,
         labels=[*labels],
         digest=digest_of([corpus.digest, card.weights_sha256, language, settings.min_confidence]),
-        notes=(*corpus.notes, summary, *notes, *circularity_warnings(card, settings)),
+        notes=(*corpus.notes, summary, *notes),
+        warnings=(*corpus.warnings, *_circularity_warnings(card, settings)),
         on_request=whole.on_request,
         removed=whole.removed,
     )
     return relabelled.without_words(sure.other_pos, "another part of speech")
 
 
-def circularity_warnings(card: TaggerCard, settings: ProbeSettings) -> list[str]:
+def _circularity_warnings(card: TaggerCard, settings: ProbeSettings) -> list[str]:
     """A warning if the labels were computed from the very vectors that are being probed."""
     probed = parse_source(settings.model)
     if probed.kind == "tagger" and probed.path:
@@ -70,7 +71,7 @@ def circularity_warnings(card: TaggerCard, settings: ProbeSettings) -> list[str]
     if revision not in used and anchored(settings.model) != card.design.encoder:
         return []
     return [
-        f"Warning: the tagger that made the labels used {settings.model}, the model being probed, so the "
+        f"The tagger that made the labels used {settings.model}, the model being probed, so the "
         "scores overstate what the model encodes. Take the labels from a tagger with another encoder."
     ]
 

@@ -31,6 +31,8 @@ from probing.tagger.settings import TaggerDesign, TaggerSettings
 from probing.tagger.storage import save_tagger
 from probing.tagger.vocabulary import Vocabulary
 
+# Tables grow with the square of this. Finnish and Hungarian together have about 150.
+MAX_VALUES = 1000
 # A resumed run may train for longer, on another device, and find its inputs in another place.
 _FREE_ON_RESUME = {"epochs", "patience", "device", "source", "target", "encoder"}
 
@@ -89,6 +91,13 @@ def new_tagger(settings: TaggerSettings, data: TrainingData) -> Tagger:
     design = settings.model_dump(include=set(TaggerDesign.model_fields))
     design["encoder"] = settings.encoder and anchored(settings.encoder)
     vocabulary = Vocabulary.of(data.by_language(upsample=1))
+    if settings.architecture == "factor_graph" and sum(vocabulary.sizes) > MAX_VALUES:
+        largest = max(vocabulary.categories, key=lambda category: len(vocabulary.categories[category]))
+        raise DimprobeError(
+            f"The treebanks have {sum(vocabulary.sizes):,} values, and a factor graph takes {MAX_VALUES:,}. "
+            f"{largest} has the most, {len(vocabulary.categories[largest]):,}: move it from FEATS to MISC.",
+            field="target",
+        )
     torch.manual_seed(settings.seed)
     tagger = Tagger(Blueprint(design=TaggerDesign(**design), vocabulary=vocabulary, frozen=data.frozen))
     if isinstance(tagger.encoder, FrozenEncoder):

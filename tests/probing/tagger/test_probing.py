@@ -86,7 +86,7 @@ def test_a_treebank_in_another_language_is_refused(toy):
 
 def test_probing_the_model_that_made_the_labels_gets_a_warning(toy, english, frozen, tmp_path):
     def warned(trained, model):
-        return any(note.startswith("Warning:") for note in relabelled(trained, model=model).notes)
+        return "the model being probed" in " ".join(relabelled(trained, model=model).warnings)
 
     assert warned(frozen, SMALL_MODEL)
     assert warned(english, f"tagger:{shutil.copytree(english.folder, tmp_path / 'copy')}")

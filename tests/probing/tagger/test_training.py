@@ -6,11 +6,11 @@ from torch.testing import assert_close
 from probing.errors import DimprobeError
 from probing.tagger.evaluation import evaluate_tagger
 from probing.tagger.records import CHECKPOINT_FILE, TaggerOutcome
-from probing.tagger.settings import EvaluationSettings
+from probing.tagger.settings import EvaluationSettings, TaggerSettings
 from probing.tagger.storage import load_tagger
 from probing.tagger.training import train_tagger
 from probing.tagger.vocabulary import Sentence
-from tests.support.taggers import HELD_OUT, noun, toy_settings
+from tests.support.taggers import HELD_OUT, conllu, noun, toy_settings
 
 QUICK = {"source_size": 32, "upsample": 1, "lstm_layers": 2, "epochs": 3}
 
@@ -123,6 +123,12 @@ def test_a_checkpoint_is_resumed_only_by_its_own_run(tmp_path):
     (folder / CHECKPOINT_FILE).write_bytes(checkpoint[:-100])
     with pytest.raises(DimprobeError, match=r"checkpoint\.safetensors is damaged.*Delete it"):
         train_tagger(settings, folder)
+
+
+def test_a_feature_with_a_value_for_every_word_is_refused(tmp_path):
+    (tmp_path / "glossed.conllu").write_text(conllu([("a", "X", f"Gloss={n}")] for n in range(1200)))
+    with pytest.raises(DimprobeError, match="Gloss has the most, 1,080"):
+        train_tagger(TaggerSettings(target=str(tmp_path / "glossed.conllu")), tmp_path / "tagger")
 
 
 def test_a_trained_tagger_is_never_overwritten(toy):
