@@ -1,23 +1,26 @@
 """The share of a training step that belief propagation takes, at the authors' sizes.
 
 Everything after the encoder counts as belief propagation: the unary layer, the messages, the beliefs and
-their gradients. The number of rounds depends on the tables. With no arguments this measures the worst
-case, random tables on which no batch settles before the last round. `--tagger` measures a trained
-Finnish → Hungarian tagger instead, such as `benchmarks.tagger --out` keeps.
+their gradients. The number of rounds grows as the tables are learned. With no arguments this measures the
+worst case, in which no sentence settles before the last round. `--tagger` measures the rounds that a
+trained tagger takes: the Finnish → Hungarian one that `benchmarks.tagger --out` keeps.
 """
 
 import argparse
 import random
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 from benchmarks.harness import Row, best_time, print_rows, treebank
 from probing.progress import no_progress
+from probing.tagger import heads
 from probing.tagger.data import load_training_data
 from probing.tagger.epochs import new_optimiser, shuffled_batches, train_step
-from probing.tagger.propagation import MAX_ROUNDS
+from probing.tagger.propagation import MAX_ROUNDS, propagate
 from probing.tagger.settings import TaggerSettings
 from probing.tagger.storage import load_tagger
 from probing.tagger.training import new_tagger
@@ -36,8 +39,6 @@ def _measure_on(device: torch.device, trained: Path | None) -> Row:
     settings = TaggerSettings(source=source, target=target, target_size=100, learning_rate=1e-9)
     data = load_training_data(settings, no_progress, allow_pickle=False)
     tagger = load_tagger(trained, device) if trained else new_tagger(settings, data).to(device)
-    if not trained:
-        torch.nn.init.normal_(tagger.head.shared_tables)
     tagger.train()
     optimiser = new_optimiser(tagger, settings)
     batches = shuffled_batches(data.by_language(None), settings.batch_size, random.Random(0))
@@ -57,7 +58,8 @@ def _measure_on(device: torch.device, trained: Path | None) -> Row:
     def milliseconds(work: Callable[[], None]) -> float:
         return 1000 * best_time(work) / len(batches)
 
-    step, part = milliseconds(steps), milliseconds(propagation)
+    with patch.object(heads, "propagate", propagate if trained else partial(propagate, tolerance=-1)):
+        step, part = milliseconds(steps), milliseconds(propagation)
     where = (
         torch.cuda.get_device_name() if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
     )
