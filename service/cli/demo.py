@@ -35,20 +35,16 @@ def demo(model: str | None) -> None:
     if status.tracking != "logged":
         remark(f"Warning: the result is not in MLflow yet. {status.tracking_error or ''}")
         return
-    ports = f" --port {port}" * (port != API_PORT) + f" --mlflow-port {mlflow_port}" * (
-        mlflow_port != MLFLOW_PORT
-    )
-    say(f"\nTo see the curves, figures and report in MLflow, run\n    {_this_command()} serve{ports}")
+    say(f"\nTo see the curves, figures and report in MLflow, run\n    {_serve_command(port, mlflow_port)}")
     say(f"and open\n    {status.mlflow_url}")
 
 
-def _this_command() -> str:
-    """`make demo` runs this from a virtual environment that is not on the PATH."""
+def _serve_command(port: int, mlflow_port: int) -> str:
+    # `make demo` runs this from a virtual environment that is not on the PATH.
     installed = Path(sys.executable).with_name("dimprobe")
-    on_path = shutil.which("dimprobe") == str(installed) or not installed.exists()
-    home = (
-        f"DIMPROBE_HOME={shlex.quote(os.environ['DIMPROBE_HOME'])} "
-        if os.environ.get("DIMPROBE_HOME")
-        else ""
-    )
-    return home + ("dimprobe" if on_path else shlex.quote(str(installed)))
+    is_on_path = shutil.which("dimprobe") == str(installed) or not installed.exists()
+    words = ["dimprobe" if is_on_path else str(installed), "serve"]
+    if (port, mlflow_port) != (API_PORT, MLFLOW_PORT):
+        words += ["--port", str(port), "--mlflow-port", str(mlflow_port)]
+    home = os.environ.get("DIMPROBE_HOME")
+    return (f"DIMPROBE_HOME={shlex.quote(home)} " if home else "") + shlex.join(words)

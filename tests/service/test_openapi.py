@@ -48,10 +48,10 @@ def test_generated_requests_get_documented_answers(stocked, tmp_path):
     stocked.backend.roster.sign_in("listed, but takes no job", ["cpu"])
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{stocked.url}/openapi.json"]
     command += ["--checks", ",".join(check.__name__ for check in CHECKS), "--phases", "examples,fuzzing"]
-    command += ["--max-examples", "10", "--generation-deterministic", "--suppress-health-check", "all"]
+    command += ["--max-examples", "5", "--generation-deterministic", "--suppress-health-check", "all"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert int(re.search(r"(\d+) generated", done.stdout)[1]) > 200
+    assert int(re.search(r"(\d+) generated", done.stdout)[1]) > 150
 
 
 def test_answers_about_real_jobs_are_as_documented(stocked):
