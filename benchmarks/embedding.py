@@ -96,7 +96,7 @@ def _peak_memory() -> Row:
         "Peak memory at 10× the corpus, MiniLM's 7 layers",
         "grows by less than the output",
         f"{peak:+.0f} MB, for {output:+.0f} MB of output",
-        peak < output,
+        bool(peak < output),
     )
 
 
