@@ -7,7 +7,7 @@ from pathlib import Path
 
 from probing.analysis.aggregates import dimensions_to_reach
 from probing.analysis.extremes import extreme_words
-from probing.analysis.scrutiny import scrutinise
+from probing.analysis.scrutiny import Scrutiny
 from probing.corpus.corpus import Task
 from probing.corpus.eligibility import build_tasks
 from probing.embeddings.embed import embed
@@ -32,11 +32,7 @@ def run_probe(
     treebank_name: str | None = None,
 ) -> ProbeOutcome:
     """Probe every attribute at every layer. Each result's files and the report go into `folder`."""
-    if settings.intervene:
-        # Imports transformers, which a plain probe from the cache does without.
-        from probing.analysis.intervention import check_can_intervene
-
-        check_can_intervene(settings)
+    scrutiny = Scrutiny(settings, progress, allow_pickle)
     corpus = prepare_corpus(settings, progress, allow_pickle=allow_pickle)
     corpus = replace(corpus, name=treebank_name or corpus.name)
     results: list[Result] = []
@@ -44,22 +40,13 @@ def run_probe(
 
     # Tasks are built before embedding too, so that a wrong attribute costs seconds and not minutes.
     if tasks := build_tasks(corpus, settings):
-        sentences = corpus.sentences()
-        untrained = None
-        if "untrained" in settings.controls:
-            untrained = embed(
-                sentences,
-                settings,
-                progress=progress,
-                allow_pickle=allow_pickle,
-                untrained_seed=settings.seed,
-            )
-        embedding = embed(sentences, settings, progress=progress, allow_pickle=allow_pickle)
+        embedding = embed(corpus.sentences(), settings, progress=progress, allow_pickle=allow_pickle)
         _check_named_dimensions(settings, embedding)
         notes += embedding.notes
         if (no_vector := embedding.row_of_word == NO_VECTOR).any():
             corpus = corpus.without_words(no_vector, embedding.missing_reason)
             tasks = build_tasks(corpus, settings)
+        scrutiny.prepare(corpus, embedding)
 
         pairs = list(product(zip(tasks, _folder_names(tasks), strict=True), sorted(embedding.layers)))
         for done, ((task, name), layer) in enumerate(pairs):
@@ -67,8 +54,7 @@ def run_probe(
             splits = vectors_for(task, embedding, layer)
             probed = Probed(corpus, task, splits, select(splits, settings.probe_options(), part))
             result = _describe(probed, settings, embedding.revision, layer, f"{name}-layer{layer}")
-            untrained_splits = vectors_for(task, untrained, layer) if untrained else None
-            result = scrutinise(result, probed, untrained_splits, settings, progress, allow_pickle)
+            result = scrutiny.add_to(result, probed)
             (folder / result.folder).mkdir(parents=True, exist_ok=True)
             write_result_files(probed, result, settings, folder / result.folder)
             results.append(result)

@@ -80,6 +80,18 @@ class Intervention(Record):
     effects: list[Effect]
 
 
+class PrecisionEffect(Record):
+    """Selection with tf32 or bfloat16 vectors against selection with float32 ones, on the same sample."""
+
+    tokens: int
+    same_first: int
+    """How many steps agree before the orders part."""
+    shared: int
+    """Dimensions that both select."""
+    nmi_change: float
+    """At the last step."""
+
+
 class ScoredWord(Record):
     form: str
     value: str
@@ -140,6 +152,7 @@ class Result(Record):
     """By name. Where there are rivals, "greedy" is the result's own order."""
     stability: Stability | None = None
     intervention: Intervention | None = None
+    precision_effect: PrecisionEffect | None = None
 
     warnings: list[str] = []
     folder: str

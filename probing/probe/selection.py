@@ -133,8 +133,10 @@ def _check_labels(splits: Splits) -> None:
             f"Value {splits.values[counts.argmin()]!r} has {counts.min()} training example(s), and a Gaussian "
             "needs at least 2. Leave that value out (in a request, raise min_types)."
         )
-    for name, examples in (("train", splits.train), ("test", splits.test)):
-        if (examples.labels == examples.labels[0]).all():
+    for name, examples in (("train", splits.train), ("dev", splits.dev), ("test", splits.test)):
+        if not len(examples):
+            raise DimprobeError(f"There are no {name} examples.")
+        if name != "dev" and (examples.labels == examples.labels[0]).all():
             raise DimprobeError(
                 f"Every {name} example has the value {splits.values[examples.labels[0]]!r}, so there is nothing "
                 "to tell apart. Add examples of another value."

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from benchmarks.expected_curves import departures
+from probing.analysis import precision
 from probing.corpus.loading import load_corpus
 from probing.errors import DimprobeError
 from probing.pipeline import run_probe
@@ -98,6 +99,17 @@ def test_an_untrained_model_holds_less(tmp_path):
     request = {"treebank": "sample", "model": SMALL_MODEL, "layers": [2], "attributes": ["Tense"], "k": 10}
     (result,) = run(tmp_path, **request, controls=["untrained"]).results
     assert result.controls["untrained"].intervals.high.nmi[-1] < result.intervals.low.nmi[-1]
+
+
+def test_the_effect_of_bfloat16_on_the_selection_is_measured(tmp_path, monkeypatch):
+    monkeypatch.setattr(precision, "SAMPLE_WORDS", 5000)
+    request = {"treebank": "sample", "model": SMALL_MODEL, "layers": [1], "attributes": ["Number"], "k": 10}
+    (result,) = run(tmp_path, **request, precision="bfloat16").results
+    effect = result.precision_effect
+    assert 0.4 < effect.tokens / sum(result.tokens.values()) < 0.7
+    assert 1 <= effect.same_first <= effect.shared <= 10
+    assert 0 < abs(effect.nmi_change) < 0.1
+    assert f"share {effect.shared} of 10" in result.warnings[-1]
 
 
 def test_noise_is_not_reported_as_a_finding(planted, tmp_path):
