@@ -28,8 +28,7 @@ class Refusal(DimprobeError):  # noqa: N818
 
 
 def problem(status: int, detail: str, field: str | None = None) -> Response:
-    # A lone surrogate in a request is legal JSON, but cannot be echoed as UTF-8.
-    detail, field = (text and text.encode(errors="backslashreplace").decode() for text in (detail, field))
+    detail, field = _encodable(detail), field and _encodable(field)
     document = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, field=field)
     response = Response(document.model_dump_json(), status, mimetype=MEDIA_TYPE)
     if status == HTTPStatus.UNAUTHORIZED:
@@ -37,6 +36,11 @@ def problem(status: int, detail: str, field: str | None = None) -> Response:
     if status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE):
         response.headers["Retry-After"] = _RETRY_SECONDS
     return response
+
+
+def _encodable(text: str) -> str:
+    """A lone surrogate in a request is legal JSON, but cannot be echoed as UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def invalid_parameter(error: ValidationError) -> Response:

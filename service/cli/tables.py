@@ -145,7 +145,8 @@ def _print_checks(results: Sequence[Result]) -> None:
     rows = [
         [result.attribute, result.layer, name, check.curves.nmi[-1], check.curves.accuracy[-1]]
         for result in results
-        for name, check in {**result.controls, **result.rankings}.items()
+        for checks in (result.controls, result.rankings)
+        for name, check in checks.items()
     ]
     if rows:
         say()
