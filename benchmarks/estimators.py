@@ -1,5 +1,6 @@
 """Mean test NMI of each probe over the 28 attributes of seven small treebanks, on mBERT's last layer."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -41,6 +42,7 @@ def scores(splits: Splits) -> Iterator[tuple[str, list[float]]]:
 def main() -> None:
     table: dict[str, dict[str, list[list[float]]]] = defaultdict(lambda: defaultdict(list))
     for language in (*TUNED_ON, *UNTOUCHED):
+        print(language, file=sys.stderr)
         for splits in real_problems(f"UD_{language}").values():
             for probe, row in scores(splits):
                 table["All seven"][probe].append(row)

@@ -35,8 +35,8 @@ def _bandwidth_row(values: int, tokens: int, width: int) -> Row:
         residuals = torch.randn(values, tokens, width)
         per_token, per_candidate = torch.randn(2, values, tokens), torch.rand(3, values, width)
         step = Step(
-            0.01 * per_token[0], per_candidate[0], per_token[1], per_candidate[1], per_candidate[2],
-            torch.randint(values, (tokens,)), torch.ones(tokens, dtype=torch.float64),
+            0.01 * per_token[0], per_candidate[0], per_token[1], per_candidate[1], per_candidate[2], per_token[1],
+            torch.randint(values, (tokens,)), torch.ones(tokens, dtype=torch.float64), tail=0.0,
         )  # fmt: skip
     copy = torch.empty_like(residuals)
     copying = _seconds(lambda: [copy.copy_(residuals) for _ in range(_LAUNCHES)])

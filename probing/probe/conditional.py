@@ -24,12 +24,12 @@ class Conditional:
         self.variances = gaussians.variances().maximum(gaussians.floor)  # (values, width) s
         self.loadings = zeros((values, steps, width))  # the Cholesky factors, transposed
         self.whitened = zeros((values, steps, len(tokens)))  # r / √s of each chosen dimension
-        self._distances = zeros((values, len(tokens)))
+        self.distances = zeros((values, len(tokens)))
         self._log_determinants = zeros((values, 1))
 
     def log_joint(self) -> Tensor:
-        """(values, tokens), up to a constant per token."""
-        density = log_density(self._distances, self._log_determinants, self.size, self.gaussians.dof)
+        """(values, tokens), on adding a dimension with `r = 0` and `s = 1`. Up to a constant per token."""
+        density = log_density(self.distances, self._log_determinants, self.size + 1, self.gaussians.dof)
         return density + self.gaussians.log_priors[:, None]
 
     def losses(self, candidates: Tensor, count_mistakes: bool) -> Tensor:
@@ -41,7 +41,7 @@ class Conditional:
         totals = variances.new_zeros(len(candidates))
         for span in self.tokens.spans(variances.numel()):
             distances = self._residuals(candidates, span).square_().div_(variances)
-            distances += self._distances[:, span, None]
+            distances += self.distances[:, span, None]
             logits = log_density(distances, constants, self.size + 1, self.gaussians.dof)
             labels = self.tokens.labels[span]
             if count_mistakes:
@@ -61,7 +61,7 @@ class Conditional:
         loading = row[:, 0] / deviation
         self.whitened[:, size], self.loadings[:, size] = whitened, loading
         self.variances = (self.variances - loading**2).maximum(self.gaussians.floor)
-        self._distances += whitened**2
+        self.distances += whitened**2
         self._log_determinants += 2 * deviation.log()
         self.size += 1
 

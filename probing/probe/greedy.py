@@ -56,23 +56,21 @@ def _best(folds: Sequence[Conditional], bounds: Tensor, count_mistakes: bool) ->
 
 
 def _screens(folds: Sequence[Conditional], engine: Engine, model_bytes: int) -> list[Screen]:
-    kernel = _kernel(engine, folds[0])
+    device = folds[0].device
+    kernel = _kernel(engine, device)
     if kernel is None:
         return []
-    device = folds[0].device
     budget = (
         torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else max(_CPU_BYTES - model_bytes, 0)
     )
     return [Screen(fold, kernel, budget // len(folds)) for fold in folds]
 
 
-def _kernel(engine: Engine, fold: Conditional) -> Kernel | None:
+def _kernel(engine: Engine, device: torch.device) -> Kernel | None:
     """The fused kernel to screen with, or None to score every candidate exactly in PyTorch."""
-    gaussian, on_cpu = fold.gaussians.dof is None, fold.device.type == "cpu"
-    if engine == "torch" or (engine == "auto" and not (gaussian and on_cpu)):
+    on_cpu = device.type == "cpu"
+    if engine == "torch" or (engine == "auto" and not on_cpu):
         return None
-    if not gaussian:
-        raise DimprobeError(f"The {engine} engine scores Gaussians only. Use engine 'auto'.", field="engine")
     if engine == "triton":
         if not find_spec("triton") or (on_cpu and not os.environ.get("TRITON_INTERPRET")):
             raise DimprobeError(

@@ -28,6 +28,9 @@ _f32 = np.float32
 _ROUNDER = _f32(12582912.0)
 # 2^f on [−½, ½], to within 3e-6, and exactly 1 at 0.
 _C1, _C2, _C3, _C4 = map(_f32, (0.69312419, 0.24024099, 0.05590643, 0.00958285))
+# log₂((1 + s) / (1 − s)) as a series in s.
+_L1, _L3, _L5, _L7 = (_f32(2 / np.log(2) / power) for power in (1, 3, 5, 7))
+_ROOT_HALF_BITS = 0x3F3504F3
 # Leaves room to add up 2¹⁶ values.
 _ODDS_CAP = _f32(110)
 _CLEAR_ODDS = _f32(CLEAR_ODDS)
@@ -52,6 +55,23 @@ def _exp2(x: np.float32) -> np.float32:
     return _from_bits(np.int32(_bits(power) + (_bits(rounded) << 23)))
 
 
+@_inlined
+def _log2(x: np.float32) -> np.float32:
+    exponent = np.int32(np.int32(_bits(x) - _ROOT_HALF_BITS) >> 23)
+    mantissa = _from_bits(np.int32(_bits(x) - (exponent << 23)))  # in [√½, √2)
+    s = (mantissa - _f32(1)) / (mantissa + _f32(1))
+    square = s * s
+    return _f32(exponent) + s * (_L1 + square * (_L3 + square * (_L5 + square * _L7)))
+
+
+@numba.njit(forceinline=True, fastmath=_FLAGS, error_model="numpy")
+def _cost(gaussian: np.float32, softening: np.float32, tail: np.float32 | None) -> np.float32:
+    # Numba compiles the two cases apart, so a Gaussian pays nothing for the logarithm.
+    if tail is None:
+        return gaussian
+    return tail * _log2(_f32(1) + softening * gaussian)
+
+
 @_compiled
 def _add_losses(
     residuals: Cells,
@@ -60,8 +80,10 @@ def _add_losses(
     leads: Cells,
     offsets: Cells,
     curvatures: Cells,
+    softenings: Cells,
     labels: NDArray[np.int64],
     weights: NDArray[np.float64],
+    tail: np.float32 | None,
     count_mistakes: bool,
     start: int,
     stop: int,
@@ -75,20 +97,22 @@ def _add_losses(
     exponents = np.zeros(width, np.int32)
     for i in range(start, stop):
         true = labels[i]
-        z = whitened[true, i]
+        z, softening = whitened[true, i], softenings[true, i]
         for j in range(width):
             r = residuals[true, i, j] - z * loadings[true, j]
             residuals[true, i, j] = r
-            true_cost[j] = offsets[true, j] + curvatures[true, j] * r * r
+            true_cost[j] = offsets[true, j] + _cost(curvatures[true, j] * r * r, softening, tail)
         mass[:] = 1
         for v in range(values):
             if v == true:
                 continue
-            z, lead = whitened[v, i], leads[v, i]
+            z, lead, softening = whitened[v, i], leads[v, i], softenings[v, i]
             for j in range(width):
                 r = residuals[v, i, j] - z * loadings[v, j]
                 residuals[v, i, j] = r
-                odds = lead + true_cost[j] - (offsets[v, j] + curvatures[v, j] * r * r)
+                odds = (
+                    lead + true_cost[j] - (offsets[v, j] + _cost(curvatures[v, j] * r * r, softening, tail))
+                )
                 if count_mistakes:
                     mass[j] += _f32(odds > _CLEAR_ODDS)
                 else:
@@ -115,8 +139,10 @@ def _sweep(
     leads: Cells,
     offsets: Cells,
     curvatures: Cells,
+    softenings: Cells,
     labels: NDArray[np.int64],
     weights: NDArray[np.float64],
+    tail: np.float32 | None,
     count_mistakes: bool,
     totals: NDArray[np.float64],
 ) -> None:
@@ -124,14 +150,15 @@ def _sweep(
     for part in numba.prange(parts):
         start, stop = part * tokens // parts, (part + 1) * tokens // parts
         _add_losses(
-            residuals, whitened, loadings, leads, offsets, curvatures,
-            labels, weights, count_mistakes, start, stop, totals[part],
+            residuals, whitened, loadings, leads, offsets, curvatures, softenings,
+            labels, weights, tail, count_mistakes, start, stop, totals[part],
         )  # fmt: skip
 
 
 def sweep(residuals: torch.Tensor, step: Step, count_mistakes: bool) -> torch.Tensor:
     """Apply the step's update to `residuals`, and return each candidate's total loss."""
     threads = min(torch.get_num_threads(), numba.get_num_threads())
+    tail = _f32(step.tail) if step.tail else None
     totals = np.zeros((threads, residuals.shape[2]))
-    _sweep(residuals.numpy(), *(part.contiguous().numpy() for part in step), count_mistakes, totals)
+    _sweep(residuals.numpy(), *(part.numpy() for part in step.tensors()), tail, count_mistakes, totals)
     return torch.from_numpy(totals.sum(0))

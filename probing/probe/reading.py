@@ -53,7 +53,14 @@ class Tokens:
 
     def columns(self, dimensions: Tensor, tokens: slice = slice(None)) -> Tensor:
         """(tokens, dimensions) in float64, on the device."""
-        cells = self._vectors[self._rows[tokens, None], dimensions.to(self._vectors.device)]
+        rows, dimensions = self._rows[tokens], dimensions.to(self._vectors.device)
+        # Cell by cell is slow, so past a few columns it pays to take whole rows first.
+        many = len(dimensions) > self._vectors.shape[1] // 8
+        cells = (
+            self._vectors[rows].index_select(1, dimensions)
+            if many
+            else self._vectors[rows[:, None], dimensions]
+        )
         return cells.to(self.device).double()
 
     def checked_block(self, tokens: slice) -> Tensor:

@@ -20,20 +20,28 @@ CLEAR_ODDS = 1e-3
 
 class Step(NamedTuple):
     """A kernel's input. After `r -= whitened × loadings`, a value's logit in bits on adding a candidate is
-    `lead − offset − curvature × r²`."""
+    `lead − offset − cost`. A Gaussian's cost is `curvature × r²`, and a Student-t's is
+    `tail × log₂(1 + softening × curvature × r²)`."""
 
     whitened: Tensor  # (values, tokens)
     loadings: Tensor  # (values, width)
     leads: Tensor  # (values, tokens) 0 for the true value
     offsets: Tensor  # (values, width)
     curvatures: Tensor  # (values, width)
+    softenings: Tensor  # (values, tokens)
     labels: Tensor  # (tokens,)
     weights: Tensor  # (tokens,)
+    tail: float
+    """0 for a Gaussian."""
+
+    def tensors(self) -> list[Tensor]:
+        return [part.contiguous() for part in self if isinstance(part, Tensor)]
 
     def of_tokens(self, tokens: slice) -> "Step":
         return self._replace(
             whitened=self.whitened[:, tokens],
             leads=self.leads[:, tokens],
+            softenings=self.softenings[:, tokens],
             labels=self.labels[tokens],
             weights=self.weights[tokens],
         )
@@ -89,12 +97,20 @@ class Screen:
         latest = max(state.size - 1, 0)
         variances = state.variances * self._scale**2
         log_joint = state.log_joint()
+        leads = ((log_joint - log_joint.gather(0, state.tokens.labels[None])) * to_bits).float()
+        if (dof := state.gaussians.dof) is None:
+            tail, softenings = 0.0, leads  # Never read.
+        else:
+            tail = (dof + state.size + 1) / (2 * state.temperature)
+            softenings = (2 / to_bits / (dof - 2 + state.distances)).float()
         return Step(
             whitened=state.whitened[:, latest].float(),
             loadings=(state.loadings[:, latest] * self._scale).float(),
-            leads=((log_joint - log_joint.gather(0, state.tokens.labels[None])) * to_bits).float(),
+            leads=leads,
             offsets=((variances / variances[0]).log() * (to_bits / 2)).float(),
             curvatures=(to_bits / 2 / variances).float(),
+            softenings=softenings,
             labels=state.tokens.labels,
             weights=state.tokens.weights,
+            tail=tail,
         )

@@ -17,10 +17,13 @@ def _sweep(
     leads: tl.tensor,
     offsets: tl.tensor,
     curvatures: tl.tensor,
+    softenings: tl.tensor,
     labels: tl.tensor,
     weights: tl.tensor,
     totals: tl.tensor,
     tokens: tl.tensor,
+    tail: tl.tensor,
+    heavy_tailed: tl.constexpr,
     width: tl.constexpr,
     values: tl.constexpr,
     count_mistakes: tl.constexpr,
@@ -49,7 +52,10 @@ def _sweep(
         tl.store(cells, r, inside)
         offset = tl.load(offsets + column, is_candidate, other=0)[None, :]
         curvature = tl.load(curvatures + column, is_candidate, other=0)[None, :]
-        logit = tl.load(leads + row, is_token, other=0)[:, None] - (offset + curvature * r * r)
+        cost = curvature * r * r
+        if heavy_tailed:
+            cost = tail * tl.log2(1 + tl.load(softenings + row, is_token, other=0)[:, None] * cost)
+        logit = tl.load(leads + row, is_token, other=0)[:, None] - (offset + cost)
         true_logit = tl.where(label == value, logit, true_logit)
         ratio = tl.exp2(-tl.abs(logit - top))
         mass = tl.where(logit > top, mass * ratio + 1, mass + ratio)
@@ -68,7 +74,7 @@ def sweep(residuals: torch.Tensor, step: Step, count_mistakes: bool) -> torch.Te
     # A total per tile, added up afterwards: atomic additions would make the result vary between runs.
     totals = residuals.new_empty((triton.cdiv(tokens, _TOKEN_TILE), width))
     _sweep[(len(totals) * triton.cdiv(width, _WIDTH_TILE),)](
-        residuals, *(part.contiguous() for part in step), totals, tokens,
+        residuals, *step.tensors(), totals, tokens, step.tail, bool(step.tail),
         width, values, count_mistakes, CLEAR_ODDS, _TOKEN_TILE, _WIDTH_TILE, num_warps=_WARPS,
     )  # fmt: skip
     return totals.sum(0, dtype=torch.float64)

@@ -16,9 +16,10 @@ from tests.support.reference_probe import random_problem
 ENGINES = [
     ("crossfit", "numba", "cpu"),
     ("crossfit", "torch", "cpu"),
-    ("student", "auto", "cpu"),
+    ("student", "numba", "cpu"),
+    ("student", "torch", "cpu"),
     pytest.param("crossfit", "triton", "cuda", marks=pytest.mark.cuda),
-    pytest.param("student", "auto", "cuda", marks=pytest.mark.cuda),
+    pytest.param("student", "triton", "cuda", marks=pytest.mark.cuda),
 ]
 
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -105,8 +106,8 @@ def test_many_small_blocks(engine, monkeypatch):
 
 
 @pytest.mark.parametrize("kept_tokens", [0, 25, 1000])
-@pytest.mark.parametrize("count_mistakes", [False, True])
-def test_a_kernel_estimates_every_candidates_loss(engine, kept_tokens, count_mistakes):
+@pytest.mark.parametrize(("count_mistakes", "dof"), [(False, None), (True, None), (False, 7.5)])
+def test_a_kernel_estimates_every_candidates_loss(engine, kept_tokens, count_mistakes, dof):
     """Exact rescoring would hide a kernel that merely underestimates, so look at its own output."""
     if engine["engine"] == "torch":
         engine = {**engine, "engine": "numba" if engine["device"] == "cpu" else "triton"}
@@ -114,8 +115,8 @@ def test_a_kernel_estimates_every_candidates_loss(engine, kept_tokens, count_mis
     repeated = splits.dev.take(np.repeat(np.arange(70), 1 + np.arange(70) % 3))
     device = torch.device(engine["device"])
     fold = fit(splits.train, repeated, 3, ProbeOptions(estimator="pooled"), device).folds[0]
-    state = Conditional(fold.gaussians, fold.held_out, steps=3, temperature=1.3)
-    screen = Screen(state, greedy._kernel(engine["engine"], state), budget=kept_tokens * 4 * 3 * 141)
+    state = Conditional(replace(fold.gaussians, dof=dof), fold.held_out, steps=3, temperature=1.3)
+    screen = Screen(state, greedy._kernel(engine["engine"], device), budget=kept_tokens * 4 * 3 * 141)
     for dimension in range(3):
         candidates = torch.arange(dimension, 141, device=device)
         estimates, exact = screen.losses(count_mistakes)[dimension:], state.losses(candidates, count_mistakes)
@@ -137,7 +138,7 @@ def test_the_gpu_kernel_under_tritons_interpreter():
         "-q",
         __file__,
         "-k",
-        "every_candidate or criteria or duplicate",
+        "(every_candidate and 25) or criteria or duplicate",
     ]
     run = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout

@@ -173,7 +173,6 @@ def test_bad_arrays(split, spoil, message):
         ({"device": "tpu"}, "Choose from: auto, cpu, cuda"),
         ({"estimator": "pooled", "prior_dof": 5}, "setting of: map"),
         ({"prior_strength": -1}, "positive number"),
-        ({"estimator": "student", "engine": "numba"}, "Gaussians only"),
         ({"engine": "triton", "device": "cpu"}, "needs Triton and a GPU"),
     ],
 )
