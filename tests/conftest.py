@@ -22,8 +22,9 @@ def private_folders(tmp_path_factory):
             if name.startswith(("DIMPROBE_", "MLFLOW_")) and not name.startswith("DIMPROBE_TEST_"):
                 patch.delenv(name)
         patch.setenv("DIMPROBE_HOME", str(tmp_path_factory.mktemp("home")))
-        cache = os.environ.get("DIMPROBE_TEST_CACHE") or tmp_path_factory.mktemp("cache")
-        patch.setenv("DIMPROBE_CACHE", str(cache))
+        base = tmp_path_factory.getbasetemp()
+        common = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+        patch.setenv("DIMPROBE_CACHE", os.environ.get("DIMPROBE_TEST_CACHE") or str(common / "vector-cache"))
         yield
 
 
@@ -39,6 +40,14 @@ def test_data():
 @pytest.fixture(scope="session")
 def lithuanian(test_data):
     return test_data / "ud/r2.1/UD_Lithuanian"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep tests that share a costly fixture in one process."""
+    for item in items:
+        group = "served" if "served" in item.fixturenames else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_runtest_setup(item):

@@ -13,9 +13,9 @@ from probing.errors import DimprobeError
 from probing.pipeline import run_probe
 from probing.results import Result
 from probing.settings import ProbeSettings, parse_settings
+from tests.support.models import MINILM, save_tiny_model
 
 PLANTED = [3, 17, 20]
-SMALL_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def run(folder, progress=lambda *_: None, **request):
@@ -96,14 +96,15 @@ def test_the_control_task_exposes_a_probe_that_memorises_forms(planted, tmp_path
 
 
 def test_an_untrained_model_holds_less(tmp_path):
-    request = {"treebank": "sample", "model": SMALL_MODEL, "layers": [2], "attributes": ["Tense"], "k": 10}
+    request = {"treebank": "sample", "model": MINILM, "layers": [2], "attributes": ["Tense"], "k": 10}
     (result,) = run(tmp_path, **request, controls=["untrained"]).results
     assert result.controls["untrained"].intervals.high.nmi[-1] < result.intervals.low.nmi[-1]
 
 
 def test_the_effect_of_bfloat16_on_the_selection_is_measured(tmp_path, monkeypatch):
     monkeypatch.setattr(precision, "SAMPLE_WORDS", 5000)
-    request = {"treebank": "sample", "model": SMALL_MODEL, "layers": [1], "attributes": ["Number"], "k": 10}
+    model = save_tiny_model(tmp_path / "model", max_position_embeddings=256)
+    request = {"treebank": "sample", "model": model, "layers": [1], "attributes": ["Number"], "k": 10}
     (result,) = run(tmp_path, **request, precision="bfloat16").results
     effect = result.precision_effect
     assert 0.4 < effect.tokens / sum(result.tokens.values()) < 0.7
