@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, Protocol, cast
 
 import requests
 import urllib3
@@ -63,7 +63,7 @@ class _ThroughApi:
             with self._request("GET", f"inputs/{name}") as response:
                 response.raw.decode_content = True
                 try:
-                    unpack(response.raw, folder, self._scratch)
+                    unpack(cast(IO[bytes], response.raw), folder, self._scratch)
                 except urllib3.exceptions.HTTPError as error:
                     raise ApiDownError(f"The API stopped sending {name}: {error}") from error
         return folder
