@@ -30,8 +30,13 @@ def run_probe(
     *,
     allow_pickle: bool = False,
     treebank_name: str | None = None,
+    as_requested: ProbeSettings | None = None,
 ) -> ProbeOutcome:
-    """Probe every attribute at every layer. Each result's files and the report go into `folder`."""
+    """Probe every attribute at every layer. Each result's files and the report go into `folder`.
+
+    `as_requested` is what the results show, where `settings` names local copies of uploads or taggers.
+    """
+    shown = as_requested or settings
     scrutiny = Scrutiny(settings, progress, allow_pickle)
     corpus = prepare_corpus(settings, progress, allow_pickle=allow_pickle)
     corpus = replace(corpus, name=treebank_name or corpus.name)
@@ -53,13 +58,13 @@ def run_probe(
             part = within(progress, "probing", done, len(pairs), units=settings.k)
             splits = vectors_for(task, embedding, layer)
             probed = Probed(corpus, task, splits, select(splits, settings.probe_options(), part))
-            result = _describe(probed, settings, embedding.revision, layer, f"{name}-layer{layer}")
+            result = _describe(probed, shown, embedding.revision, layer, f"{name}-layer{layer}")
             result = scrutiny.add_to(result, probed)
             (folder / result.folder).mkdir(parents=True, exist_ok=True)
             write_result_files(probed, result, settings, folder / result.folder)
             results.append(result)
 
-    outcome = ProbeOutcome(settings=settings, results=results, skipped=dict(corpus.skipped), notes=notes)
+    outcome = ProbeOutcome(settings=shown, results=results, skipped=dict(corpus.skipped), notes=notes)
     folder.mkdir(parents=True, exist_ok=True)
     write_probe_report(outcome, folder)
     return outcome

@@ -1,10 +1,10 @@
 """A probe: one treebank and one model, with all its layers and attributes."""
 
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import TYPE_CHECKING, ClassVar
 
 from probing.embeddings.sources import uses_gpu
-from probing.results import ProbeOutcome, Result
+from probing.results import ProbeOutcome
 from probing.settings import ProbeSettings
 from tasks.artifacts import rewrite
 from tasks.kinds.kind import Finished, Kind, Role
@@ -37,15 +37,14 @@ class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
     def run(self, settings: ProbeSettings, workspace: "Workspace") -> ProbeOutcome:
         from probing.pipeline import run_probe
 
-        located = self.with_inputs(settings, workspace.locate)
-        outcome = run_probe(
-            located,
+        return run_probe(
+            self.with_inputs(settings, workspace.locate),
             workspace.folder,
             workspace.progress,
             allow_pickle=workspace.allow_pickle,
             treebank_name=workspace.upload_name(settings.treebank),
+            as_requested=settings,
         )
-        return outcome if located == settings else _as_requested(outcome, settings, workspace.folder)
 
     def log_children(self, finished: Finished[ProbeOutcome], parent: Run) -> ProbeOutcome:
         outcome, results = finished.outcome, []
@@ -53,7 +52,9 @@ class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
             name = f"{result.attribute} · layer {result.layer} · {_title(result.treebank, result.model)}"
             with parent.child(result.folder, name).ending() as run:
                 results.append(result.model_copy(update={"run_id": run.id}))
-                _write_result(results[-1], finished.folder)
+                rewrite(
+                    finished.folder / result.folder / "result.json", results[-1].model_dump_json(indent=1)
+                )
                 log_result(run, result, outcome.settings)
                 run.artifacts(finished.folder / result.folder)
         return outcome.model_copy(update={"results": results})
@@ -76,19 +77,3 @@ class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
 
 def _title(treebank: str, model: str) -> str:
     return f"{PurePath(treebank).name[:100]} · {PurePath(model).name[:100]}"
-
-
-def _as_requested(outcome: ProbeOutcome, settings: ProbeSettings, folder: Path) -> ProbeOutcome:
-    """Name uploads and taggers by their ids again: where they lay on a worker is of no use to anyone."""
-    from probing.report.html import write_probe_report
-
-    results = [result.model_copy(update={"model": settings.model}) for result in outcome.results]
-    for result in results:
-        _write_result(result, folder)
-    outcome = outcome.model_copy(update={"settings": settings, "results": results})
-    write_probe_report(outcome, folder)
-    return outcome
-
-
-def _write_result(result: Result, folder: Path) -> None:
-    rewrite(folder / result.folder / "result.json", result.model_dump_json(indent=1))

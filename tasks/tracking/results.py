@@ -34,6 +34,8 @@ def log_result(run: Run, result: Result, settings: ProbeSettings) -> None:
         run.curve(key("ranking", name, "linear_accuracy"), ranking.linear_accuracy, ranking.linear_steps)
     if result.stability:
         run.curve("stability", result.stability.frequency)
+    if effect_of_precision := result.precision_effect:
+        run.metrics({key("precision", name): figure for name, figure in effect_of_precision})
     if result.intervention:
         run.metrics({"intervention/words": result.intervention.words})
         for effect in result.intervention.effects:
