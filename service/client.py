@@ -49,34 +49,38 @@ class Client:
         self._connection = Connection(url, token, retry_for, quiet=quiet)
 
     def submit(self, treebank: str | os.PathLike[str], **fields: Any) -> RemoteJob[ProbeResults]:
-        """Queue a probe. Takes any field of a request, and the options of `start`."""
-        return self.start(_PROBES, treebank=treebank, **fields)
+        """Queue a probe. Takes any field of a request, and `idempotency_key`, `time_limit` and `upload`.
+
+        Files on this machine are uploaded first; with `upload=False`, paths are the server's. However often
+        the request is sent, one job comes of it; give an `idempotency_key` to extend that to a later call.
+        """
+        return self._start(_PROBES, treebank=treebank, **fields)
 
     def study(self, source: str | os.PathLike[str] | None = None, **fields: Any) -> RemoteJob[StudyResults]:
         """Queue a study from a TOML file, a name such as "paper", or fields alone. Fields beat the file."""
         if source is None:
-            return self.start(_STUDIES, **fields)
+            return self._start(_STUDIES, **fields)
         options = {
             name: fields.pop(name) for name in ("idempotency_key", "time_limit", "upload") if name in fields
         }
         study = load_study(os.fspath(source), _as_json(fields))
-        return self.start(_STUDIES, **options, **study.model_dump(mode="json", exclude_unset=True))
+        return self._start(_STUDIES, **options, **study.model_dump(mode="json", exclude_unset=True))
 
     def train_tagger(self, target: str | os.PathLike[str], **fields: Any) -> RemoteJob[TaggerOutcome]:
         """Queue a tagger's training. Later requests name the tagger by this job's id."""
-        return self.start(resources.TAGGERS, target=target, **fields)
+        return self._start(resources.TAGGERS, target=target, **fields)
 
     def evaluate_tagger(
         self, tagger: str, treebank: str | os.PathLike[str], **fields: Any
     ) -> RemoteJob[EvaluationOutcome]:
         """Queue the scoring of a trained tagger against a treebank."""
-        return self.start(resources.EVALUATIONS, tagger=tagger, treebank=treebank, **fields)
+        return self._start(resources.EVALUATIONS, tagger=tagger, treebank=treebank, **fields)
 
     def tag(self, tagger: str, file: str | os.PathLike[str], **fields: Any) -> RemoteJob[TaggingOutcome]:
         """Queue the tagging of a file. The answer is the job's artifact tagged.conllu."""
-        return self.start(resources.TAGGINGS, tagger=tagger, file=file, **fields)
+        return self._start(resources.TAGGINGS, tagger=tagger, file=file, **fields)
 
-    def start(
+    def _start(
         self,
         resource: Resource[Outcome],
         /,
@@ -86,11 +90,6 @@ class Client:
         upload: bool = True,
         **fields: Any,
     ) -> RemoteJob[Outcome]:
-        """Queue a job of any kind.
-
-        Files on this machine are uploaded first; with `upload=False`, paths are the server's. However often
-        the request is sent, one job comes of it; give an `idempotency_key` to extend that to a later call.
-        """
         request = _as_json(fields)
         settings = parse_settings(resource.settings, request)
         if upload:

@@ -49,7 +49,7 @@ class RemoteJob(Generic[Outcome]):
         """Queue the job again if it failed or was cancelled; of a study, only the probes that did."""
         return self._update("POST", "/retry")
 
-    def wait(self, timeout: float | None = None, *, meanwhile: Callable[[], None] = lambda: None) -> Outcome:
+    def wait(self, timeout: float | None = None, *, meanwhile: Callable[[], None] | None = None) -> Outcome:
         """The results, once the job has succeeded. Raises JobFailedError, or TimeoutError.
 
         A result gets its `run_id` when it reaches MLflow, so this waits for that too, unless MLflow is down.
@@ -64,7 +64,8 @@ class RemoteJob(Generic[Outcome]):
                         f"Job {self.id} is still {status.state} after {timeout} s. It goes on."
                     )
                 _report(status, progress)
-                meanwhile()
+                if meanwhile:
+                    meanwhile()
                 time.sleep(pause)
                 pause = min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
             if status.state != State.SUCCEEDED:
