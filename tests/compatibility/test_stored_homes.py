@@ -1,0 +1,80 @@
+"""What earlier releases stored still opens, whole."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from mlflow import MlflowClient
+from safetensors.numpy import load
+
+from probing.results import Result
+from service.client import Client
+from tests.compatibility.write_home import HOMES
+from tests.support.api import App, serving
+from tests.support.stack import TELLING_DIMENSION
+
+
+@pytest.fixture(scope="module", params=sorted(HOMES.iterdir()), ids=lambda archive: archive.stem)
+def old(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("old")
+    shutil.unpack_archive(request.param, folder / "home")
+    app = App(folder)
+    with serving(app.flask) as url:
+        app.client = Client(url, quiet=True)
+        app.stored = {
+            (job.last_status.kind, job.last_status.state): job
+            for job in app.client.jobs()
+            if not job.last_status.parent_id
+        }
+        yield app
+    app.backend.close()
+
+
+def holds(new, stored):
+    """Later versions may add fields, but nothing stored may be lost."""
+    if isinstance(stored, dict):
+        return all(key in new and holds(new[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(new) == len(stored) and all(map(holds, new, stored))
+    return new == stored
+
+
+def test_a_probe_and_its_files(old):
+    job = old.stored["probe", "succeeded"]
+    (result,) = job.results().results
+    stored = job.artifact(f"{result.folder}/result.json")
+    assert result.dimensions[0] == TELLING_DIMENSION
+    assert Result.model_validate_json(stored) == result
+    assert holds(result.model_dump(mode="json"), json.loads(stored))
+    assert load(job.artifact(f"{result.folder}/probe.safetensors"))["means"].shape == (2, 3)
+    assert old.client.paired_test(job, job)[0].test.tokens == result.tokens["test"]
+
+
+def test_a_study_and_a_failure(old):
+    assert len(old.stored["study", "succeeded"].results().to_dataframe()) == 3
+    assert old.stored["probe", "failed"].last_status.error_field == "attributes"
+
+
+def test_a_queued_job_runs_on_the_stored_uploads(old):
+    job = old.stored["probe", "queued"]
+    old.run(job.id)
+    (new,), (stored,) = job.results().results, old.stored["probe", "succeeded"].results().results
+    assert new.curves.nmi == pytest.approx(stored.curves.nmi)
+
+
+def test_a_tagger_still_tags(old, tmp_path):
+    (tmp_path / "text.txt").write_text("The dogs walked .\n")
+    job = old.client.tag(old.stored["tagger", "succeeded"].id, tmp_path / "text.txt")
+    old.run(job.id)
+    rows = [line.split("\t") for line in job.artifact("tagged.conllu").decode().splitlines() if "\t" in line]
+    assert [row[3] for row in rows] == ["DET", "NOUN", "VERB", "PUNCT"]
+
+
+def test_the_mlflow_runs_after_the_documented_upgrade(old):
+    store = old.backend.config.tracking_uri
+    subprocess.run([sys.executable, "-m", "mlflow", "db", "upgrade", store], check=True, capture_output=True)
+    (result,) = old.stored["probe", "succeeded"].results().results
+    history = MlflowClient(store).get_metric_history(result.run_id, "lbnmi")
+    assert [point.value for point in sorted(history, key=lambda point: point.step)] == result.curves.lbnmi

@@ -1,0 +1,50 @@
+"""`python -m tests.compatibility.write_home NAME` stores a small home folder as this version writes it."""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from service.client import Client
+from tasks.tracking.tracker import Tracker
+from tests.support.api import App, serving
+from tests.support.stack import tiny_request
+from tests.support.taggers import SMALL
+
+HOMES = Path(__file__).with_name("homes")
+
+
+def write_home(folder):
+    """A probe of uploads with every check, a study, a tagger, a failed job and a queued one."""
+    app = App(folder)
+    request = tiny_request(folder)
+    with serving(app.flask) as url:
+        client = Client(url, quiet=True)
+        checks = {"bootstrap": 50, "controls": ["random_labels"], "rankings": ["probeless"], "stability": 2}
+        app.run(client.submit(**request | checks).id)
+        treebank, model = request.pop("treebank"), request.pop("model")
+        study = client.study(treebanks=[treebank], models=[model], **request)
+        for member in client.jobs(parent_id=study.id):
+            app.run(member.id)
+        app.backend.leases.follow_members()
+        app.run(study.id)
+        sizes = SMALL | {"lstm_width": 12, "character_width": 8}
+        app.run(
+            client.train_tagger("sample", target_size=150, upsample=2, batch_size=8, epochs=4, **sizes).id
+        )
+        app.fail(client.submit("sample", attributes=["Mood"]).id, "No such attribute.", "attributes")
+        tracker = Tracker(app.backend)
+        for job_id in app.backend.outbox.due():
+            tracker.catch_up(job_id)
+        client.submit(treebank, model=model, **request)
+    app.backend.close()
+    return app.home
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        home = write_home(Path(folder))
+        # Pictures are most of the size, and no code reads them back.
+        for picture in (path for path in home.rglob("*") if path.suffix in (".png", ".svg", ".pdf", ".html")):
+            picture.unlink()
+        shutil.make_archive(HOMES / sys.argv[1], "zip", home)
