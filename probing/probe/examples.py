@@ -26,7 +26,7 @@ class Examples:
 
     def columns(self, dimensions: list[int]) -> NDArray[np.float64]:
         """The examples on these dimensions only: (examples, dimensions)."""
-        return self.vectors[np.ix_(self.rows, dimensions)].astype(np.float64)
+        return self.vectors[self.rows[:, None], dimensions].astype(np.float64)
 
     def take(self, chosen: NDArray[np.int64] | NDArray[np.bool_] | slice) -> "Examples":
         return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])

@@ -68,6 +68,7 @@ def measure(parts: Sequence[Examples], values: int, device: torch.device) -> Mom
                 total += weights @ block.sub_(origin)
                 _add_upper_product(scatter, block.mul_(weights.sqrt()[:, None]))
             counts[value] += tokens.weights.sum()
+        assert origin is not None
         scatter.triu_()
         scatter += scatter.triu(1).T
         scatter.addr_(total, total, alpha=-1 / counts[value].item())
