@@ -3,12 +3,15 @@
 import itertools
 import logging
 import os
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from tasks.config import Config
 
+_SQLITE = "sqlite:///"
 _ENVIRONMENT = {
     # The outbox does the retrying. MLflow's own would block for minutes, and could create a run twice.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
@@ -28,6 +31,14 @@ def prepare_store(config: Config) -> Any:
     logging.getLogger("mlflow").setLevel(logging.WARNING)
     config.home.mkdir(parents=True, exist_ok=True)
     with FileLock(config.home / "mlflow.lock"):
+        file = Path(config.tracking_uri.removeprefix(_SQLITE))
+        if config.tracking_uri.startswith(_SQLITE) and "?" not in file.name and not file.exists():
+            # A first migration that is killed leaves a database that MLflow can neither open nor finish.
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=file.parent, prefix=".mlflow-") as folder:
+                draft = Path(folder, file.name)
+                MlflowClient(f"{_SQLITE}{draft}")
+                draft.replace(file)
         return MlflowClient(config.tracking_uri)
 
 
