@@ -155,9 +155,19 @@ def _sweep(
         )  # fmt: skip
 
 
+def _follow_torchs_threads() -> int:
+    """The two share one OpenMP pool, and Numba's first use would raise its size to every core."""
+    wanted = torch.get_num_threads()
+    threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
+    numba.set_num_threads(threads)
+    if torch.get_num_threads() != wanted:
+        torch.set_num_threads(wanted)
+    return threads
+
+
 def sweep(residuals: torch.Tensor, step: Step, count_mistakes: bool) -> torch.Tensor:
     """Apply the step's update to `residuals`, and return each candidate's total loss."""
-    threads = min(torch.get_num_threads(), numba.get_num_threads())
+    threads = _follow_torchs_threads()
     tail = _f32(step.tail) if step.tail else None
     totals = np.zeros((threads, residuals.shape[2]))
     _sweep(residuals.numpy(), *(part.numpy() for part in step.tensors()), tail, count_mistakes, totals)

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -126,6 +127,18 @@ def test_a_kernel_estimates_every_candidates_loss(engine, kept_tokens, count_mis
         else:
             torch.testing.assert_close(estimates, exact, rtol=2e-6, atol=0)
         state.add(dimension)
+
+
+def test_the_cpu_kernel_keeps_to_the_users_thread_limit():
+    script = (
+        "import torch; from probing import select_dimensions; from tests.support.reference_probe import *;"
+        "select_dimensions(*random_problem(0), k=2, device='cpu'); print(torch.get_num_threads())"
+    )
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "2"}
+    project = Path(__file__).parents[3]
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=project).strip() == b"1"
+    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux only")
