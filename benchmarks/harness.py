@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import psutil
@@ -47,7 +48,7 @@ def hardware() -> str:
 
 def print_table(header: list[str], rows: Iterable[Iterable[object]]) -> None:
     """Markdown, ready for the docs."""
-    for cells in (header, ["---"] * len(header), *rows):
+    for cells in chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
