@@ -68,5 +68,12 @@ class Conditional:
     def _residuals(self, dimensions: Tensor, span: slice) -> Tensor:
         """(values, tokens, dimensions)"""
         residuals = self.tokens.columns(dimensions, span) - self.gaussians.means[:, None, dimensions]
+        if len(dimensions) == 1:
+            # As a row, which is the same memory, the product runs along the tokens and is many times faster.
+            loadings = self.loadings[:, : self.size, dimensions].mT
+            residuals.view(len(residuals), 1, -1).baddbmm_(
+                loadings, self.whitened[:, : self.size, span], alpha=-1
+            )
+            return residuals
         whitened = self.whitened[:, : self.size, span]
         return residuals.baddbmm_(whitened.mT, self.loadings[:, : self.size, dimensions], alpha=-1)

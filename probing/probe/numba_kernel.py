@@ -1,8 +1,8 @@
 """The fused CPU kernel: one pass over the residuals updates them and scores every candidate.
 
 A token's loss is `log₂(1 + Σ 2^odds)`, over the odds in bits of each wrong value against the true one.
-Odds are capped where float32 would overflow, which makes a total a lower bound, as `screen` allows.
-Every inner loop runs along the candidates with no call or branch, so LLVM vectorises it.
+Odds are capped where float32 would overflow, and the rare cell that reaches the cap is put right in float64.
+Every other inner loop runs along the candidates with no call or branch, so LLVM vectorises it.
 """
 
 from typing import Any
@@ -33,6 +33,8 @@ _L1, _L3, _L5, _L7 = (_f32(2 / np.log(2) / power) for power in (1, 3, 5, 7))
 _ROOT_HALF_BITS = 0x3F3504F3
 # Leaves room to add up 2¹⁶ values.
 _ODDS_CAP = _f32(110)
+_NEGLIGIBLE_ODDS = 30
+_CAPPED_MASS = _f32(2.0**109)
 _CLEAR_ODDS = _f32(CLEAR_ODDS)
 
 
@@ -121,13 +123,24 @@ def _add_losses(
             for j in range(width):
                 exponents[j] += mass[j] > 1
         else:
+            capped = np.int32(0)
             for j in range(width):
+                capped = np.int32(capped | (mass[j] > _CAPPED_MASS))
                 product = _bits(mantissas[j] * mass[j])
                 exponents[j] += np.int32((product >> 23) - 127)
                 mantissas[j] = _from_bits(np.int32(product & 0x007FFFFF | 0x3F800000))
+            for j in range(width if capped else 0):
+                if mass[j] > _CAPPED_MASS:
+                    loss = 0.0
+                    for v in range(values):
+                        cost = _cost(curvatures[v, j] * residuals[v, i, j] ** 2, softenings[v, i], tail)
+                        uncapped = np.float64(leads[v, i] + true_cost[j] - (offsets[v, j] + cost))
+                        if uncapped > loss - _NEGLIGIBLE_ODDS:
+                            loss = np.logaddexp2(loss, uncapped)
+                    totals[j] += weights[i] * (loss - np.log2(np.float64(mass[j])))
         if i + 1 == stop or weights[i + 1] != weights[i]:
             for j in range(width):
-                totals[j] += weights[i] * (exponents[j] + np.log2(mantissas[j]))
+                totals[j] += weights[i] * (exponents[j] + np.log2(np.float64(mantissas[j])))
                 mantissas[j], exponents[j] = 1, 0
 
 

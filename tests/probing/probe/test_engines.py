@@ -87,7 +87,7 @@ def test_fewer_examples_than_dimensions(engine, estimator):
 
 def test_odds_beyond_float32(engine):
     problem = random_problem(8, separation=4)
-    # Confident mistakes, whose loss the CPU kernel can only bound.
+    # Confident mistakes, whose odds the CPU kernel has to cap.
     problem[1][1][:10] = (problem[1][1][:10] + 1) % 3
     assert_matches_reference(problem, engine, k=8, estimator="map")
 
@@ -127,6 +127,18 @@ def test_a_kernel_estimates_every_candidates_loss(engine, kept_tokens, count_mis
         else:
             torch.testing.assert_close(estimates, exact, rtol=2e-6, atol=0)
         state.add(dimension)
+
+
+def test_the_cpu_kernel_scores_capped_odds_in_full():
+    train, (vectors, labels), test = random_problem(12, separation=30)
+    splits = splits_from_arrays(train, (vectors, np.roll(labels, 1)), test)
+    device = torch.device("cpu")
+    fold = fit(splits.train, splits.dev, 3, ProbeOptions(estimator="map"), device).folds[0]
+    state = Conditional(fold.gaussians, fold.held_out, steps=1)
+    exact = state.losses(torch.arange(12), False)
+    assert exact.max() > 110 * len(labels)
+    estimates = Screen(state, greedy._kernel("numba", device), budget=2**20).losses(False)
+    torch.testing.assert_close(estimates, exact, rtol=1e-5, atol=0)
 
 
 def test_the_cpu_kernel_keeps_to_the_users_thread_limit():
