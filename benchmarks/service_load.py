@@ -39,11 +39,7 @@ TIMED_JOBS = 15
 TIMED_REQUESTS = 300
 
 
-def measure(jobs: int = JOBS) -> list[Row]:
-    return list(_rows(jobs))
-
-
-def _rows(jobs: int) -> Iterator[Row]:
+def measure(jobs: int) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name, Postgres(name) as postgres, Redis(name) as redis:
         folder = Path(name)
         servers = {"DIMPROBE_BROKER_URL": redis.url, "DIMPROBE_DATABASE_URL": postgres.new_database()}
