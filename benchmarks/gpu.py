@@ -1,5 +1,6 @@
 """Selection at the size of Czech Case, and embedding, on a CUDA GPU. Needs no download."""
 
+import math
 import sys
 from collections.abc import Callable
 
@@ -12,7 +13,7 @@ from benchmarks.problems import CZECH_CASE, as_arrays, random_problem
 from probing.probe import triton_kernel
 from probing.probe.examples import Splits
 from probing.probe.options import ProbeOptions
-from probing.probe.screen import Step
+from probing.probe.screen import Residuals, Step
 from probing.probe.selection import select
 
 _LAUNCHES = 20
@@ -35,12 +36,22 @@ def _bandwidth_row(values: int, tokens: int, width: int) -> Row:
         residuals = torch.randn(values, tokens, width)
         per_token, per_candidate = torch.randn(2, values, tokens), torch.rand(3, values, width)
         step = Step(
-            0.01 * per_token[0], per_candidate[0], per_token[1], per_candidate[1], per_candidate[2], per_token[1],
-            torch.randint(values, (tokens,)), torch.ones(tokens, dtype=torch.float64), tail=0.0,
-        )  # fmt: skip
+            whitened=0.01 * per_token[0, :, None].double(),
+            loadings=per_candidate[0, :, None],
+            leads=per_token[1],
+            offsets=per_candidate[1],
+            curvatures=per_candidate[2],
+            softenings=per_token[1],
+            labels=torch.randint(values, (tokens,)),
+            weights=torch.ones(tokens, dtype=torch.float64),
+            tail=0.0,
+            updates=1,
+            least_lead=-math.inf,
+        )
+        kept = Residuals(residuals, torch.zeros(values, tokens, dtype=torch.int32))
     copy = torch.empty_like(residuals)
     copying = _seconds(lambda: [copy.copy_(residuals) for _ in range(_LAUNCHES)])
-    sweeping = _seconds(lambda: [triton_kernel.sweep(residuals, step, False) for _ in range(_LAUNCHES)])
+    sweeping = _seconds(lambda: [triton_kernel.sweep(kept, step, False) for _ in range(_LAUNCHES)])
     moved = 2 * residuals.nbytes * _LAUNCHES / 1e12
     measured = f"{copying / sweeping:.0%} ({moved / sweeping:.2f} against {moved / copying:.2f} TB/s)"
     return Row("Triton kernel, Czech Case", "70% of a copy's bandwidth", measured, copying / sweeping >= 0.7)

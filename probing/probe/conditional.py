@@ -26,6 +26,7 @@ class Conditional:
         self.whitened = zeros((values, steps, len(tokens)))  # r / √s of each chosen dimension
         self.distances = zeros((values, len(tokens)))
         self._log_determinants = zeros((values, 1))
+        self._last_column: tuple[int, Tensor] | None = None
 
     def log_joint(self) -> Tensor:
         """(values, tokens), on adding a dimension with `r = 0` and `s = 1`. Up to a constant per token."""
@@ -40,8 +41,9 @@ class Conditional:
         constants = constants + variances.log()
         totals = variances.new_zeros(len(candidates))
         for span in self.tokens.spans(variances.numel()):
-            distances = self._residuals(candidates, span).square_().div_(variances)
-            distances += self.distances[:, span, None]
+            distances = torch.addcmul(
+                self.distances[:, span, None], self._residuals(candidates, span) ** 2, variances.reciprocal()
+            )
             logits = log_density(distances, constants, self.size + 1, self.gaussians.dof)
             labels = self.tokens.labels[span]
             if count_mistakes:
@@ -55,25 +57,32 @@ class Conditional:
     def add(self, dimension: int) -> None:
         chosen, size = torch.tensor([dimension], device=self.device), self.size
         deviation = self.variances[:, chosen].sqrt()
-        whitened = self._residuals(chosen, slice(None))[..., 0] / deviation
+        whitened = self._column(dimension) / deviation
         earlier = self.loadings[:, :size]
         row = self.gaussians.covariance_rows(chosen).baddbmm_(earlier[..., chosen].mT, earlier, alpha=-1)
         loading = row[:, 0] / deviation
         self.whitened[:, size], self.loadings[:, size] = whitened, loading
         self.variances = (self.variances - loading**2).maximum(self.gaussians.floor)
-        self.distances += whitened**2
+        self.distances.addcmul_(whitened, whitened)
         self._log_determinants += 2 * deviation.log()
-        self.size += 1
+        self.size, self._last_column = size + 1, None
 
     def _residuals(self, dimensions: Tensor, span: slice) -> Tensor:
         """(values, tokens, dimensions)"""
-        residuals = self.tokens.columns(dimensions, span) - self.gaussians.means[:, None, dimensions]
         if len(dimensions) == 1:
-            # As a row, which is the same memory, the product runs along the tokens and is many times faster.
-            loadings = self.loadings[:, : self.size, dimensions].mT
-            residuals.view(len(residuals), 1, -1).baddbmm_(
-                loadings, self.whitened[:, : self.size, span], alpha=-1
-            )
-            return residuals
+            return self._column(int(dimensions))[:, span, None]
+        residuals = self.tokens.columns(dimensions, span) - self.gaussians.means[:, None, dimensions]
         whitened = self.whitened[:, : self.size, span]
         return residuals.baddbmm_(whitened.mT, self.loadings[:, : self.size, dimensions], alpha=-1)
+
+    def _column(self, dimension: int) -> Tensor:
+        """One dimension's residuals, (values, tokens). Remembered: the one scored is mostly the one chosen."""
+        if self._last_column is None or self._last_column[0] != dimension:
+            # As a row, the product runs along the tokens and is many times faster.
+            row = self.tokens.column(dimension) - self.gaussians.means[:, dimension, None, None]
+            loadings = self.loadings[:, None, : self.size, dimension]
+            self._last_column = (
+                dimension,
+                row.baddbmm_(loadings, self.whitened[:, : self.size], alpha=-1)[:, 0],
+            )
+        return self._last_column[1]

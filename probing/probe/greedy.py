@@ -18,6 +18,8 @@ from probing.probe.screen import Kernel, Screen
 _ABSOLUTE_ROUNDING, _RELATIVE_ROUNDING = 3e-7, 1e-4
 # Duplicate dimensions can differ in their last bits, and should still tie.
 _TIE = 1e-12
+# The gap between the runner-up and the candidate of this rank is the next step's slack.
+_LEADERS = 16
 # On a CPU, the fitted model and the kept residuals together stay within this.
 _CPU_BYTES = 1_200_000_000
 
@@ -30,11 +32,13 @@ def choose(model: Model, steps: int, options: ProbeOptions) -> Iterator[int]:
     screens = _screens(folds, options.engine, model.size_in_bytes)
     remaining, count_mistakes = model.candidates.clone(), options.criterion == "accuracy"
     tokens = sum(fold.tokens.weights.sum().item() for fold in folds)
+    slack = 0.0
     for _ in range(steps):
         if screens:
-            estimates = torch.stack([screen.losses(count_mistakes) for screen in screens]).sum(0)
+            estimates = torch.stack([screen.losses(count_mistakes, slack) for screen in screens]).sum(0)
             # An estimate that overflowed says nothing, so its candidate is scored exactly.
             bounds = estimates.nan_to_num(0, 0, 0) * (1 - _RELATIVE_ROUNDING) - _ABSOLUTE_ROUNDING * tokens
+            slack = _slack(bounds[remaining]) / tokens
         else:
             bounds = torch.zeros_like(remaining, dtype=torch.float64)
         dimension = _best(folds, bounds.masked_fill(~remaining, math.inf), count_mistakes)
@@ -42,6 +46,12 @@ def choose(model: Model, steps: int, options: ProbeOptions) -> Iterator[int]:
         remaining[dimension] = False
         for fold in folds:
             fold.add(dimension)
+
+
+def _slack(bounds: Tensor) -> float:
+    """How far the next estimates may fall short and still, most likely, leave few candidates to rescore."""
+    leaders = bounds.topk(min(_LEADERS, len(bounds)), largest=False).values
+    return float(leaders[-1] - leaders[:2].max())
 
 
 def _best(folds: Sequence[Conditional], bounds: Tensor, count_mistakes: bool) -> int:

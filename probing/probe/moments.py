@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch import Tensor
 from probing.probe.examples import Examples
 from probing.probe.reading import Tokens
 
-_PANEL = 192
+_PANEL = 96
 _SCAN = 1024
 
 
@@ -86,9 +85,14 @@ def varying_dimensions(examples: Examples, device: torch.device) -> Tensor:
     return torch.from_numpy(varies).to(device)
 
 
+def panels(block: Tensor) -> list[slice]:
+    """Runs of columns in which to work on a triangular matrix. A GPU is faster on the whole."""
+    width = block.shape[1]
+    size = _PANEL if block.is_cpu else width
+    return [slice(start, start + size) for start in range(0, width, size)]
+
+
 def _add_upper_product(scatter: Tensor, block: Tensor) -> None:
     """Add the upper triangle of `blockᵀ block`. PyTorch has no syrk; panels save nearly as much."""
-    width = len(scatter)
-    panel = _PANEL if block.is_cpu else width
-    for start, stop in pairwise([*range(0, width, panel), width]):
-        scatter[start:stop, start:].addmm_(block[:, start:stop].T, block[:, start:])
+    for panel in panels(block):
+        scatter[panel, panel.start :].addmm_(block[:, panel].T, block[:, panel.start :])

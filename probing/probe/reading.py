@@ -51,6 +51,10 @@ class Tokens:
         """A float64 copy of these tokens' vectors, on the device."""
         return self._gather(self._rows[tokens]).double()
 
+    def column(self, dimension: int) -> Tensor:
+        """(tokens,) in float64, on the device."""
+        return self._vectors[:, dimension].index_select(0, self._rows).to(self.device).double()
+
     def columns(self, dimensions: Tensor, tokens: slice = slice(None)) -> Tensor:
         """(tokens, dimensions) in float64, on the device."""
         rows, dimensions = self._rows[tokens], dimensions.to(self._vectors.device)

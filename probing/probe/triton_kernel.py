@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from probing.probe.screen import CLEAR_ODDS, Step
+from probing.probe.screen import CLEAR_ODDS, Residuals, Step
 
 _TOKEN_TILE, _WIDTH_TILE, _WARPS = 16, 128, 4
 
@@ -68,13 +68,18 @@ def _sweep(
     tl.store(totals + tile * width + j, tl.sum(loss * weight, 0), is_candidate)
 
 
-def sweep(residuals: torch.Tensor, step: Step, count_mistakes: bool) -> torch.Tensor:
-    """Apply the step's update to `residuals`, and return each candidate's total loss."""
-    values, tokens, width = residuals.shape
+def sweep(residuals: Residuals, step: Step, count_mistakes: bool) -> torch.Tensor:
+    """Apply the step's update to `residuals`, and return each candidate's total loss.
+
+    No row is left out, so none ever lacks more than the latest update.
+    """
+    cells, latest = residuals.cells, max(step.updates - 1, 0)
+    values, tokens, width = cells.shape
+    update = step.whitened[:, latest].float().contiguous(), step.loadings[:, latest].contiguous()
     # A total per tile, added up afterwards: atomic additions would make the result vary between runs.
-    totals = residuals.new_empty((triton.cdiv(tokens, _TOKEN_TILE), width))
+    totals = cells.new_empty((triton.cdiv(tokens, _TOKEN_TILE), width))
     _sweep[(len(totals) * triton.cdiv(width, _WIDTH_TILE),)](
-        residuals, *step.tensors(), totals, tokens, step.tail, bool(step.tail),
+        cells, *update, *step.scoring_tensors(), totals, tokens, step.tail, bool(step.tail),
         width, values, count_mistakes, CLEAR_ODDS, _TOKEN_TILE, _WIDTH_TILE, num_warps=_WARPS,
     )  # fmt: skip
     return totals.sum(0, dtype=torch.float64)

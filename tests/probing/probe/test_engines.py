@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from probing import select_dimensions
-from probing.probe import greedy, reading
+from probing.probe import greedy, moments, reading
 from probing.probe.arrays import splits_from_arrays
 from probing.probe.conditional import Conditional
 from probing.probe.fitting import fit
@@ -103,7 +103,10 @@ def test_scale_and_offset_of_a_dimension_change_nothing(engine):
 
 def test_many_small_blocks(engine, monkeypatch):
     monkeypatch.setattr(reading, "_BLOCK_CELLS", {"cpu": 1, "cuda": 1})
-    assert_matches_reference(random_problem(10), engine, estimator="map")
+    problem = random_problem(10, separation=0.4)
+    whole = select_dimensions(*problem, k=1, estimator="map", **engine)
+    monkeypatch.setattr(moments, "_PANEL", 5)
+    assert assert_matches_reference(problem, engine, estimator="map").full_accuracy == whole.full_accuracy < 1
 
 
 @pytest.mark.parametrize("kept_tokens", [0, 25, 1000])
@@ -127,6 +130,37 @@ def test_a_kernel_estimates_every_candidates_loss(engine, kept_tokens, count_mis
         else:
             torch.testing.assert_close(estimates, exact, rtol=2e-6, atol=0)
         state.add(dimension)
+
+
+@pytest.mark.parametrize("kept_tokens", [0, 1000])
+@pytest.mark.parametrize("dof", [None, 7.5])
+def test_values_that_the_cpu_kernel_leaves_out_lower_its_estimate_and_then_catch_up(kept_tokens, dof):
+    splits = splits_from_arrays(*random_problem(13, values=4, width=141, sizes=(600, 200, 20)))
+    repeated = splits.dev.take(np.repeat(np.arange(200), 1 + np.arange(200) % 3))
+    device = torch.device("cpu")
+    fold = fit(splits.train, repeated, 4, ProbeOptions(estimator="pooled"), device).folds[0]
+    state = Conditional(replace(fold.gaussians, dof=dof), fold.held_out, steps=8)
+    screen = Screen(state, greedy._kernel("numba", device), budget=kept_tokens * 4 * 4 * 141)
+    for dimension, slack in enumerate([0, 0, 1.5, 1.5, 1.5, 0, 1.5, 0]):
+        estimates = screen.losses(False, slack)[dimension:]
+        exact = state.losses(torch.arange(dimension, 141), False)
+        if slack:
+            assert (estimates < 0.99 * exact).all()
+            assert (estimates > exact - slack * len(repeated)).all()
+        else:
+            torch.testing.assert_close(estimates, exact, rtol=2e-6, atol=0)
+        state.add(dimension)
+
+
+@pytest.mark.parametrize("criterion", ["likelihood", "accuracy"])
+@pytest.mark.parametrize("separation", [0.2, 1, 3])
+def test_leaving_values_out_never_changes_a_long_search(criterion, separation):
+    problem = random_problem(14, values=5, width=150, sizes=(900, 400, 20), separation=separation)
+    screened, exact = (
+        select_dimensions(*problem, k=40, estimator="map", criterion=criterion, engine=engine, device="cpu")
+        for engine in ("numba", "torch")
+    )
+    assert screened.dimensions == exact.dimensions
 
 
 def test_the_cpu_kernel_scores_capped_odds_in_full():
