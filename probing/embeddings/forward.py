@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -56,14 +55,10 @@ def word_vectors(network: Network, batch: Batch, layers: list[int], precision: s
 @contextmanager
 def _arithmetic(precision: str, device: torch.device) -> Iterator[None]:
     matmul = torch.backends.cuda.matmul
-    onednn: Any = torch.backends.mkldnn
-    before = matmul.fp32_precision, onednn.enabled
-    # oneDNN keeps a GELU kernel for each shape of batch, and memory then grows with the text. In float32 it
-    # saves under 1% of the time.
-    onednn.enabled = onednn.enabled and precision == "bfloat16"
+    before = matmul.fp32_precision
     matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
     try:
         with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
             yield
     finally:
-        matmul.fp32_precision, onednn.enabled = before
+        matmul.fp32_precision = before

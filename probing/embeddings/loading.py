@@ -15,6 +15,7 @@ from transformers.utils import logging as transformers_logging
 from probing.embeddings.checkpoint import Checkpoint
 from probing.embeddings.language_model import LanguageModel, Prediction
 from probing.embeddings.network import Network
+from probing.embeddings.onednn import use_onednn
 from probing.embeddings.subtokens import WordTokenizer
 from probing.errors import DimprobeError
 from probing.progress import Progress
@@ -141,6 +142,8 @@ def _place(model: Any, stack: Any, checkpoint: Checkpoint, device: torch.device)
             f"{checkpoint.name} does not fit in the GPU's free memory. Use device 'cpu', or a smaller model.",
             field="device",
         ) from None
+    if device.type == "cpu":
+        use_onednn(stack)
     with _loading(checkpoint):
         return Network(stack, load_architecture(checkpoint).depth, device)
 
