@@ -18,7 +18,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from benchmarks.harness import Row, best_time, print_rows, treebank
+from benchmarks.harness import Row, best_of_rounds, best_time, print_rows, treebank
 from probing.corpus.loading import load_corpus
 from probing.embeddings.checkpoint import find_checkpoint
 from probing.embeddings.embed import embed
@@ -63,15 +63,18 @@ def _mbert_on_cpu() -> list[Row]:
     _embedding_time(sentences[:2], device="cpu")
     one_at_a_time = _one_at_a_time(find_checkpoint(parse_source(MBERT), None).folder, "cpu")
     one_at_a_time(sentences[:2])
-    baseline = best_time(lambda: one_at_a_time(sentences), 1)
+    baseline, last, seconds_per_token = best_of_rounds(
+        lambda: best_time(lambda: one_at_a_time(sentences), 1),
+        lambda: _embedding_time(sentences, device="cpu"),
+        lambda: 1 / _matmul_limit("cpu", "float32"),
+    )
 
     with patch.object(Network, "hidden_states", autospec=True, side_effect=Network.hidden_states) as passes:
-        last = _embedding_time(sentences, device="cpu")
+        every = _embedding_time(sentences, device="cpu", layers="all")
     masks = [call.args[2] for call in passes.call_args_list]
     tokens = sum(int(mask.sum()) for mask in masks)
     padding = 1 - tokens / sum(mask.numel() for mask in masks)
-    share = tokens / last / _matmul_limit("cpu", "float32")
-    every = _embedding_time(sentences, device="cpu", layers="all")
+    share = tokens * seconds_per_token / last
     return [
         Row(
             "mBERT embedding on CPU, float32, Lithuanian",

@@ -38,6 +38,13 @@ def best_time(work: Callable[[], object], repeats: int = 3) -> float:
     return min(seconds)
 
 
+def best_of_rounds(*timers: Callable[[], float], rounds: int = 3) -> list[float]:
+    """Each timer's fewest seconds. They take turns, so that a shared machine's slow spell hits them alike."""
+    return [
+        min(seconds) for seconds in zip(*([timer() for timer in timers] for _ in range(rounds)), strict=True)
+    ]
+
+
 def hardware() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import conllu
 
-from benchmarks.harness import Row, best_time, print_rows, treebank
+from benchmarks.harness import Row, best_of_rounds, best_time, print_rows, treebank
 from probing.corpus.loading import load_corpus
 from probing.corpus.schemas import single_features
 from probing.corpus.sources import find_files
 from probing.settings import CorpusSettings
 
 TARGET = 8
+SCHEMAS = ("ud", "unimorph")
 # Many words with few annotations, and few words with many annotations and multiword tokens.
 TREEBANKS = ("UD_English", "UD_Turkish")
 
@@ -22,9 +23,14 @@ def measure() -> list[Row]:
     for name in TREEBANKS:
         request = {"treebank": str(treebank(name))}
         paths = [path for paths in find_files(CorpusSettings(**request)).values() for path in paths]
-        baseline = best_time(partial(_parse_with_conllu, paths), repeats=2)
-        for schema in ("ud", "unimorph"):
-            seconds = best_time(partial(_load, CorpusSettings(**request, schema=schema)))
+        baseline, *ours = best_of_rounds(
+            partial(best_time, partial(_parse_with_conllu, paths), 1),
+            *(
+                partial(best_time, partial(_load, CorpusSettings(**request, schema=schema)), 2)
+                for schema in SCHEMAS
+            ),
+        )
+        for schema, seconds in zip(SCHEMAS, ours, strict=True):
             ratio = baseline / seconds
             rows.append(
                 Row(

@@ -1,12 +1,13 @@
 """Selection on the CPU against the plain sweep, and static vectors against their number of forms."""
 
 import warnings
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
 
-from benchmarks.harness import Row, best_time, print_rows
+from benchmarks.harness import Row, best_of_rounds, best_time, print_rows
 from benchmarks.plain_sweep import plain_fit, plain_sweep
 from benchmarks.problems import as_arrays, random_problem, real_problems
 from probing import select_dimensions
@@ -30,6 +31,10 @@ def measure() -> list[Row]:
     ]
 
 
+def _against(plain: Callable[[], None], ours: Callable[[], None]) -> list[float]:
+    return best_of_rounds(partial(best_time, plain, 1), partial(best_time, ours, 2))
+
+
 def _ratio_row(work: str, target: int, plain: float, ours: float, same: bool) -> Row:
     measured = (
         f"{plain / ours:.1f}× ({plain:.2f} s against {ours:.3f} s), {'same' if same else 'OTHER'} dimensions"
@@ -46,7 +51,7 @@ def _sweep_row(language: str, attribute: str, target: int) -> Row:
     def ours() -> None:
         found.add(tuple(choose(model, K, PAPER)))
 
-    seconds = best_time(lambda: found.add(tuple(plain_sweep(*fitted, *dev, K))), 2), best_time(ours, 5)
+    seconds = _against(lambda: found.add(tuple(plain_sweep(*fitted, *dev, K))), ours)
     work = f"Selection, {language} {attribute} ({len(splits.values)} values, {len(splits.dev):,} dev tokens)"
     return _ratio_row(work, target, *seconds, same=len(found) == 1)
 
@@ -62,10 +67,7 @@ def _whole_row() -> Row:
                 tuple(select_dimensions(train, dev, test, k=K, estimator="map", device="cpu").dimensions)
             )
 
-    seconds = (
-        best_time(lambda: found.add(tuple(plain_sweep(*plain_fit(*train), *dev, K))), 2),
-        best_time(ours),
-    )
+    seconds = _against(lambda: found.add(tuple(plain_sweep(*plain_fit(*train), *dev, K))), ours)
     work = "`select_dimensions` whole: 6 values; 12,000, 8,000 and 4,000 tokens (the baseline with its fit)"
     return _ratio_row(work, 10, *seconds, same=len(found) == 1)
 
