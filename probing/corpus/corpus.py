@@ -1,7 +1,8 @@
 """A labelled corpus in memory, and the examples that it gives for one attribute."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Self
 
@@ -24,7 +25,7 @@ class Corpus:
     digest: str
     """A hash of the content."""
     forms: list[str]  # (words,)
-    lemmas: list[str]  # (words,)
+    packed_lemmas: Iterable[str]
     labels: list[Mapping[str, str]]  # (words,) attribute → value
     split: NDArray[np.int8]  # (words,) an index into SPLITS, or UNUSED
     sentence_starts: NDArray[np.int64]  # (sentences + 1,) the last entry is the number of words
@@ -39,6 +40,10 @@ class Corpus:
     `labels` only if they were named."""
     removed: Mapping[str, str] = field(default_factory=dict)
     """Attributes that the schema took from some words or all, and why."""
+
+    @cached_property
+    def lemmas(self) -> list[str]:
+        return list(self.packed_lemmas)
 
     def sentences(self) -> list[list[str]]:
         return [self.forms[start:stop] for start, stop in pairwise(self.sentence_starts.tolist())]

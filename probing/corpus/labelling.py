@@ -118,7 +118,7 @@ def _pos_names(part: Part) -> set[str]:
 
 def _with_misc(labelling: Labelling, words: Words, settings: CorpusSettings) -> Labelling:
     """Only the named keys are labelled: one such as Translit has as many values as there are forms."""
-    pairs = {text: _misc_pairs(text) for text in set(words.misc)}
+    pairs = {text: _misc_pairs(text) for text in words.distinct_misc}
     taken = {name.casefold() for name in (*labelling.attributes(), *labelling.on_request)}
     keys = sorted({key for found in pairs.values() for key, _ in found})
     name_of = {key: f"MISC.{key}" if key.casefold() in taken else key for key in keys}
@@ -145,7 +145,7 @@ def _misc_pairs(text: str) -> list[tuple[str, str]]:
 
 def _removed(schema: UnimorphSchema, words: Words, feats: set[str], in_unimorph: set[str]) -> dict[str, str]:
     in_ud = set(UdSchema.on_request).union(*map(single_features, feats))
-    in_ud.update(key for text in set(words.misc) for key, _ in _misc_pairs(text))
+    in_ud.update(key for text in words.distinct_misc for key, _ in _misc_pairs(text))
     reasons = dict.fromkeys(sorted(in_ud - in_unimorph), "the unimorph schema has no attribute of that name")
     convention = "the unimorph schema's conventions for this language remove it from some or all words"
     return reasons | dict.fromkeys(sorted(schema.removed), convention)

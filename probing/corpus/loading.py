@@ -36,7 +36,7 @@ def load_corpus(settings: CorpusSettings, progress: Progress = no_progress) -> C
         language=language,
         digest=words.digest(),
         forms=words.forms,
-        lemmas=words.lemmas,
+        packed_lemmas=words.lemmas,
         labels=labelling.labels,
         split=np.repeat(np.array([SPLITS.index(split) for split in files], dtype=np.int8), sizes),
         sentence_starts=np.array(words.sentence_starts, dtype=np.int64),

@@ -16,7 +16,7 @@ MAX_LINE_CHARACTERS = 1_000_000
 MAX_SENTENCE_LINES = 10_000
 MAX_SENTENCE_CHARACTERS = 4_000_000
 
-_PIECE_BYTES = 1 << 16
+_PIECE_BYTES = 1 << 15  # Its cells then stay in the processor's cache.
 _GZIP_MAGIC = b"\x1f\x8b"
 _GZIP_BEST_RATIO = 1032
 

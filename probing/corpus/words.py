@@ -3,8 +3,8 @@
 import hashlib
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, compress, count, repeat
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain, compress, count, repeat
 from typing import Any, NamedTuple
 
 from probing.corpus.blocks import Block
@@ -24,6 +24,19 @@ class Part(NamedTuple):
     """The form's last letters."""
 
 
+class PackedColumn:
+    """A column that few requests read. As one text for each block it costs far less time and memory."""
+
+    def __init__(self) -> None:
+        self._blocks: list[str] = []
+
+    def extend(self, cells: list[str]) -> None:
+        self._blocks.append("\t".join(cells))
+
+    def __iter__(self) -> Iterator[str]:
+        return chain.from_iterable(block.split("\t") for block in self._blocks)
+
+
 class Words:
     """Grows as files are read. Each distinct annotation is stored once, and so is labelled once.
 
@@ -32,8 +45,8 @@ class Words:
 
     def __init__(self, *, with_deprels: bool, with_endings: bool) -> None:
         self.forms: list[str] = []
-        self.lemmas: list[str] = []
-        self.misc: list[str] = []
+        self.lemmas, self.misc = PackedColumn(), PackedColumn()
+        self.distinct_misc: set[str] = set()
         self.codes = array("i")  # (words,) an index into `annotations()`
         self.sentence_starts = [0]
         self.sentence_ids: list[str] = []
@@ -109,8 +122,9 @@ class Words:
     def _extend(self, forms: list[str], lemmas: list[str], misc: list[str], codes: list[int]) -> None:
         shared = self._strings.setdefault  # equal strings become one object
         self.forms += map(shared, forms, forms)
-        self.lemmas += map(shared, lemmas, lemmas)
-        self.misc += map(shared, misc, misc)
+        self.lemmas.extend(lemmas)
+        self.misc.extend(misc)
+        self.distinct_misc.update(misc)
         self.codes.fromlist(codes)
 
     def _note_oddities(self, block: Block) -> None:
