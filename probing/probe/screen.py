@@ -143,7 +143,8 @@ def _with_updates(cells: Tensor, updates: int) -> Residuals:
 
 
 def _uninitialised(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    # NumPy asks for huge pages, which are several times faster to touch for the first time.
-    if device.type == "cpu":
-        return torch.from_numpy(np.empty(shape, np.float32))
-    return torch.empty(shape, dtype=torch.float32, device=device)
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=torch.float32, device=device)
+    # NumPy asks for huge pages, which are faster to touch for the first time, but starts within a cache line.
+    cells = np.empty(math.prod(shape) + 16, np.float32)
+    return torch.from_numpy(cells[-cells.ctypes.data % 64 // 4 :][: len(cells) - 16].reshape(shape))

@@ -71,6 +71,23 @@ def test_shared_rows_count_like_copies(estimator):
     np.testing.assert_allclose(shared.test_log_probabilities, copied.test_log_probabilities, atol=1e-9)
 
 
+def test_full_accuracy_is_exact_where_float32_cannot_tell():
+    train, dev, (vectors, _) = random_problem(2, values=2, sizes=(300, 50, 400))
+    fitted = reference.fit(*train, "map")
+
+    def odds(points):
+        return np.diff(reference.log_posteriors(fitted, points, list(range(12))))[:, 0]
+
+    # Bisect between points of the two values, to end a hair's breadth from the boundary on either side.
+    low, high = (vectors[side][:50].astype(float) for side in (odds(vectors) < 0, odds(vectors) > 0))
+    for _ in range(32):
+        middle = (low + high) / 2
+        above = (odds(middle) > 0)[:, None]
+        low, high = np.where(above, low, middle), np.where(above, middle, high)
+    test = np.concatenate([low, high]), np.repeat([0, 1], 50)
+    assert select_dimensions(train, dev, test, k=1, estimator="map").full_accuracy == 1
+
+
 def test_arrays_as_people_have_them(tmp_path):
     problem = random_problem(3)
     expected = select_dimensions(*problem, k=4).dimensions
