@@ -83,10 +83,13 @@ def contour(
 ) -> NDArray[np.float64]:
     """The ellipse, or the interval's two ends, that holds `mass` of a Gaussian or a Student-t.
 
-    The squared Mahalanobis distance in `t` dimensions is χ²(t) for the one, and t · F(t, dof) for the other.
+    The squared Mahalanobis distance in `t` dimensions is χ²(t) for the one. For the other it is
+    t · F(t, dof) in units of the scale matrix, which is (dof − 2) / dof of the covariance.
     """
     t = len(mean)
-    squared_radius = special.chdtri(t, 1 - mass) if dof is None else t * special.fdtri(t, dof, mass)
+    squared_radius = (
+        special.chdtri(t, 1 - mass) if dof is None else t * special.fdtri(t, dof, mass) * (dof - 2) / dof
+    )
     angles = np.linspace(0, 2 * np.pi, 73)
     sphere = np.column_stack([np.cos(angles), np.sin(angles)]) if t == 2 else np.array([[-1.0], [1.0]])
     variances, directions = np.linalg.eigh(covariance)
@@ -105,9 +108,8 @@ def _sample(labels: NDArray[np.int64]) -> NDArray[np.int64]:
 
 def _draw_contours(axes: Axes, probe: "Probe") -> None:
     values = range(len(probe.means))
-    dofs = [None] * len(values) if probe.dof is None else np.broadcast_to(probe.dof, len(values)).tolist()
     for mass, thickness in zip(MASSES, (1.8, 0.8), strict=True):
-        lines = [contour(probe.means[v], probe.covariances[v], dofs[v], mass) for v in values]
+        lines = [contour(probe.means[v], probe.covariances[v], probe.dof, mass) for v in values]
         if probe.means.shape[1] == 1:
             lines = [np.column_stack([ends, [v + 0.4] * 2]) for v, ends in enumerate(lines)]
         colours = [colour(v) for v in values]

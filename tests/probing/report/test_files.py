@@ -100,11 +100,13 @@ def test_hover_places_lie_on_the_pictures_dots(planted):
     assert np.mean(np.equal(seen, [planted.result.values.index(word.value) for word in hover.words])) > 0.9
 
 
-@pytest.mark.parametrize("dof", [None, 4.0])
+@pytest.mark.parametrize("dof", [None, 6.0])
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_contour_holds_its_mass(size, dof):
     mean, covariance = np.array([1.0, -2.0])[:size], np.array([[2.0, 1.2], [1.2, 1.0]])[:size, :size]
-    draws = stats.multivariate_t(mean, covariance, df=dof or np.inf, seed=0).rvs(40_000).reshape(-1, size)
+    scale = covariance * (1 - 2 / (dof or np.inf))
+    draws = stats.multivariate_t(mean, scale, df=dof or np.inf, seed=0).rvs(40_000).reshape(-1, size)
+    assert draws.var(0) == pytest.approx(covariance.diagonal(), rel=0.1)
 
     def distances(points):
         return np.einsum("ni,ij,nj->n", points - mean, np.linalg.inv(covariance), points - mean)
