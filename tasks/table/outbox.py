@@ -81,6 +81,11 @@ class Outbox:
                 tracking_lease_expires=NOW + pause if pause else None,
                 tracking_error=storable(error),
             )
+            # Whoever waits for a member sees only that member's status.
+            members = update(jobs).where(jobs.c.parent_id == lease.job_id)
+            behind = members.where(~UNFINISHED, ~jobs.c.logged).values(tracking_error=storable(error))
+            cleared = members.where(jobs.c.tracking_error.is_not(None)).values(tracking_error=None)
+            connection.execute(behind if error else cleared)
 
     def entries(self, root_id: str) -> list[Entry]:
         query = select(outbox).where(outbox.c.root_id == root_id).order_by(outbox.c.number)
@@ -106,7 +111,7 @@ class Outbox:
             if entry.ending == State.SUCCEEDED:
                 connection.execute(update(outcomes).filter_by(job_id=entry.job_id).values(document=outcome))
             more = exists().where(outbox.c.root_id == entry.root_id, outbox.c.job_id == entry.job_id)
-            connection.execute(job.where(~UNFINISHED, ~more).values(logged=True, **ids))
+            connection.execute(job.where(~UNFINISHED, ~more).values(logged=True, tracking_error=None, **ids))
 
 
 def _write(connection: Connection, lease: Lease, **values: Any) -> None:

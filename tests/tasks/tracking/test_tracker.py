@@ -153,6 +153,19 @@ def test_a_job_that_cannot_be_logged_says_why_and_holds_up_no_other(tracked, mlf
     assert statuses(runs_of(mlflow, broken.id)[0]) == {"FINISHED": 1}
 
 
+def test_a_studys_member_says_why_it_is_not_logged(tracked, succeed, tmp_path):
+    study, (finished, waiting, *_) = add_study(tracked)
+    files = tracked.artifacts.folder(tracked.jobs.get(succeed(finished).id))
+    files.rename(tmp_path / "aside")
+    assert not Tracker(tracked).catch_up(study.id)
+    assert "has no files" in tracked.jobs.get(finished.id).tracking_error
+    assert tracked.jobs.get(waiting.id).tracking_error is None
+
+    (tmp_path / "aside").rename(files)
+    wait_for(lambda: Tracker(tracked).catch_up(study.id), "the pause to end")
+    assert tracked.jobs.get(finished.id).tracking_error is None
+
+
 def test_odd_labels_interventions_and_model_labels_are_logged(tracked, mlflow, succeed, probed):
     plural, singular = probed[0].results[0].per_value.values()
     effect = Effect(change="erase", dimensions="selected", other_value=0.25, standard_error=0.01)
