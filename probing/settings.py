@@ -11,7 +11,7 @@ from probing.errors import DimprobeError
 from probing.probe.options import DEFAULT_ESTIMATOR, DEFAULT_K, Criterion, Engine, Estimator, ProbeOptions
 
 MBERT = "google-bert/bert-base-multilingual-cased"
-PRESETS = {"paper": {"schema": "unimorph", "estimator": "map", "long_sentences": "drop"}}
+_PRESETS = {"paper": {"schema": "unimorph", "estimator": "map", "long_sentences": "drop"}}
 
 _PRINTABLE = r"^[^\x00-\x1f\x7f]+$"
 Name = Annotated[str, StringConstraints(min_length=1, max_length=200, pattern=_PRINTABLE)]
@@ -23,6 +23,13 @@ Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
 Flag = Annotated[bool, Field(strict=True)]
 Strength = Annotated[float, Field(gt=0, le=1e12, strict=True)]
 Device = Literal["auto", "cpu", "cuda"]
+
+
+def with_preset(request: Any) -> Any:
+    """The request, with its preset's choices wherever it makes none."""
+    if isinstance(request, Mapping) and isinstance(request.get("preset"), str):
+        return {**_PRESETS.get(request["preset"], {}), **request}
+    return request
 
 
 class Settings(BaseModel):
@@ -129,12 +136,7 @@ class ProbeSettings(EmbeddingSettings, CorpusSettings):
     def probe_options(self) -> ProbeOptions:
         return ProbeOptions(**{option.name: getattr(self, option.name) for option in fields(ProbeOptions)})
 
-    @model_validator(mode="before")
-    @classmethod
-    def _apply_preset(cls, request: Any) -> Any:
-        if isinstance(request, Mapping) and isinstance(request.get("preset"), str):
-            return {**PRESETS.get(request["preset"], {}), **request}
-        return request
+    _apply_preset = model_validator(mode="before")(with_preset)
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

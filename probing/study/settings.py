@@ -2,7 +2,6 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,7 +11,7 @@ from probing.corpus.languages import language_code
 from probing.embeddings.sources import parse_source
 from probing.errors import DimprobeError
 from probing.probe.options import Estimator
-from probing.settings import MBERT, PRESETS, Location, Name, ProbeSettings, Settings, parse_settings
+from probing.settings import MBERT, Location, Name, ProbeSettings, Settings, parse_settings, with_preset
 from probing.study.entries import Model, ModelEntry, Treebank, TreebankEntry
 from probing.study.locating import locate
 
@@ -51,12 +50,7 @@ class StudySettings(_SharedSettings):
     ud_folder: Location | None = None
     """Look for UD names in this folder instead of downloading them, and skip those that it lacks."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _apply_study_preset(cls, request: Any) -> Any:
-        if isinstance(request, Mapping) and isinstance(request.get("preset"), str):
-            return {**PRESETS.get(request["preset"], {}), **request}
-        return request
+    _apply_preset = model_validator(mode="before")(with_preset)
 
     @model_validator(mode="after")
     def _check_members(self) -> Self:
@@ -121,9 +115,12 @@ class StudySettings(_SharedSettings):
         # Not str.format: a path may hold other braces.
         name = model.model.replace("{language}", language_code(shared["language"], []) or "")
         name = name.replace("{treebank}", treebank.stem)
-        if parse_source(name).kind in ("fasttext", "word_list"):
-            # The study's layers are meant for its other models.
-            shared |= {"layers": "last", "revision": None}
+        # What a model cannot have is meant for the study's other models.
+        if (kind := parse_source(name).kind) in ("fasttext", "word_list"):
+            shared["layers"] = "last"
+        if kind != "transformer":
+            controls = [control for control in self.controls if control != "untrained"]
+            shared |= {"revision": None, "intervene": 0, "controls": controls}
         own = model.model_dump(exclude={"name"}, exclude_none=True)
         return parse_settings(
             ProbeSettings,
