@@ -2,7 +2,6 @@
 
 import time
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import requests
 import urllib3
@@ -11,6 +10,7 @@ from filelock import FileLock
 from probing.errors import DimprobeError
 from probing.locks import waiting_for
 from probing.progress import Progress, no_progress
+from probing.urls import without_password
 
 RETRY_DELAYS = (1.0, 3.0, 9.0)
 _TIMEOUTS = (10, 60)  # seconds to connect, and between two pieces
@@ -47,12 +47,6 @@ def download(url: str, destination: Path, progress: Progress = no_progress) -> P
             "another folder."
         ) from None
     return destination
-
-
-def without_password(url: str) -> str:
-    """A mirror's address may hold credentials, and messages are stored and shown."""
-    parts = urlsplit(url)
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
 
 
 def _fetch_with_retries(url: str, partial: Path, progress: Progress) -> None:

@@ -9,7 +9,7 @@ from probing.analysis.bootstrap import curve_intervals
 from probing.corpus.corpus import SPLITS, Corpus, Task
 from probing.embeddings.embedding import Embedding
 from probing.probe.examples import Examples, Splits
-from probing.probe.selection import Selection
+from probing.probe.selection import FittedSelection
 from probing.results import Intervals
 from probing.settings import ProbeSettings
 
@@ -20,7 +20,7 @@ class Probed:
     task: Task
     splits: Splits
     """The task's vectors, example for example."""
-    selection: Selection
+    selection: FittedSelection
 
     def intervals(
         self,

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
-from urllib.parse import urlsplit
 
 from probing.errors import DimprobeError
 from probing.folders import home_folder
+from probing.urls import without_password
 
 
 @dataclass(frozen=True)
@@ -33,20 +33,25 @@ class Config:
     lease_seconds: float
     sweep_seconds: float
 
+    @property
+    def tracks_on_server(self) -> bool:
+        """Whether MLflow is reached over HTTP, and not as a database."""
+        return _is_server(self.tracking_uri)
+
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Self:
         """An empty variable counts as unset, which is what compose makes of a missing one."""
         given = {name: value for name, value in environment.items() if value}
         home = Path(given.get("DIMPROBE_HOME") or home_folder()).expanduser().absolute()
         tracking_uri = given.get("MLFLOW_TRACKING_URI", f"sqlite:///{home / 'mlflow.db'}")
-        served = tracking_uri if tracking_uri.startswith(("http://", "https://")) else None
+        served = without_password(tracking_uri) if _is_server(tracking_uri) else None
         data_dirs = given.get("DIMPROBE_DATA_DIRS", "").split(os.pathsep)
         return cls(
             home=home,
             database_url=given.get("DIMPROBE_DATABASE_URL", f"sqlite:///{home / 'jobs.db'}"),
             broker_url=_broker_url(given.get("DIMPROBE_BROKER_URL")),
             tracking_uri=tracking_uri,
-            mlflow_url=given.get("DIMPROBE_MLFLOW_URL") or _without_password(served),
+            mlflow_url=given.get("DIMPROBE_MLFLOW_URL") or served,
             experiment=given.get("MLFLOW_EXPERIMENT_NAME", "dimprobe"),
             api_url=given.get("DIMPROBE_URL"),
             token=given.get("DIMPROBE_TOKEN"),
@@ -79,8 +84,5 @@ def _broker_url(url: str | None) -> str | None:
     return url
 
 
-def _without_password(url: str | None) -> str | None:
-    if url is None:
-        return None
-    parts = urlsplit(url)
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+def _is_server(tracking_uri: str) -> bool:
+    return tracking_uri.startswith(("http://", "https://"))

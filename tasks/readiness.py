@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import requests
 from sqlalchemy.exc import DBAPIError
 
+from tasks.addresses import answers
 from tasks.backend import Backend
 from tasks.broker import BrokerDownError
 from tasks.table.database import reason
@@ -53,8 +53,8 @@ def _broker(backend: Backend) -> tuple[bool, str]:
 
 
 def _mlflow(backend: Backend) -> tuple[bool, str]:
-    uri = backend.config.tracking_uri
-    if uri.startswith(("http://", "https://")) and not _answers(f"{uri.rstrip('/')}/health"):
+    config = backend.config
+    if config.tracks_on_server and not answers(f"{config.tracking_uri.rstrip('/')}/health", seconds=2):
         return False, "MLflow does not answer. Results are kept, and logged when it is back."
     waiting, error = backend.outbox.backlog()
     if error:
@@ -67,10 +67,3 @@ def _workers(backend: Backend) -> tuple[bool, str]:
     if not alive:
         return False, "No worker is running. Start one with `dimprobe worker`."
     return True, f"{len(alive)} running, on {' and '.join(sorted(backend.roster.served_queues()))}."
-
-
-def _answers(url: str) -> bool:
-    try:
-        return requests.get(url, timeout=2).ok
-    except requests.RequestException:
-        return False

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from probing.corpus.releases import Release
 from probing.corpus.sample.files import sample_folder
-from probing.downloads import without_password
 from probing.errors import DimprobeError
 from probing.progress import Progress, no_progress
 from probing.settings import CorpusSettings
+from probing.urls import without_password
 
 SAMPLE = "sample"
 

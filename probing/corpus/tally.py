@@ -26,6 +26,11 @@ class Tally:
         values = [self.values[row] for row in np.flatnonzero(self.types.min(axis=1) >= min_types)]
         return values if len(values) > 1 else []
 
+    def rows_by_tokens(self) -> list[int]:
+        """The values that occur, commonest first."""
+        tokens = self.tokens.sum(axis=1)
+        return np.argsort(-tokens, kind="stable")[: np.count_nonzero(tokens)].tolist()
+
     def workable_threshold(self) -> int:
         """The highest `min_types` that leaves two values. 0 if none does."""
         return int(np.sort(self.types.min(axis=1))[-2]) if len(self.values) > 1 else 0

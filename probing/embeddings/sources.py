@@ -12,6 +12,7 @@ from typing import Literal
 
 from probing.errors import DimprobeError
 from probing.folders import cache_folder
+from probing.urls import without_password
 
 Kind = Literal["transformer", "fasttext", "word_list", "array", "neurox", "tagger"]
 
@@ -93,8 +94,6 @@ def pending_download(model: str, revision: str | None) -> str | None:
     if source.path is not None:
         return None
     if source.kind == "fasttext":
-        from probing.downloads import without_password
-
         return None if fasttext_file(source.name).exists() else without_password(fasttext_url(source.name))
 
     from probing.embeddings import hub

@@ -1,7 +1,7 @@
 """Fit, select and score: the probe from end to end."""
 
 import warnings
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -41,10 +41,16 @@ class Selection:
     """Test examples by true value (rows) and predicted value (columns)."""
     constant_dimensions: int
     warnings: list[str]
-    probe: Probe = field(repr=False)
-    model: Model = field(repr=False)
     test_log_probabilities: NDArray[np.float64] = field(repr=False)  # (steps, examples) of the true value
     test_predictions: NDArray[np.int64] = field(repr=False)  # (steps, examples) indices into values
+
+
+@dataclass(frozen=True)
+class FittedSelection(Selection):
+    """With the fit behind it, which is no part of the public surface and may hold gigabytes."""
+
+    probe: Probe = field(repr=False)
+    model: Model = field(repr=False)
 
 
 def select_dimensions(
@@ -70,10 +76,10 @@ def select_dimensions(
     selection = select(splits_from_arrays(train, dev, test), options)
     for message in selection.warnings:
         warnings.warn(message, stacklevel=2)
-    return selection
+    return Selection(**{each.name: getattr(selection, each.name) for each in fields(Selection)})
 
 
-def select(splits: Splits, options: ProbeOptions, progress: Progress = no_progress) -> Selection:
+def select(splits: Splits, options: ProbeOptions, progress: Progress = no_progress) -> FittedSelection:
     _check_labels(splits)
     device = resolve_device(options.device)
     test = Tokens(splits.test, device)
@@ -82,7 +88,7 @@ def select(splits: Splits, options: ProbeOptions, progress: Progress = no_progre
     log_probabilities, predictions = probe.score(test)
     curves = metrics.curves(log_probabilities, predictions, splits.test.labels)
     confusion = metrics.confusion_matrix(predictions[-1], splits.test.labels, len(splits.values))
-    return Selection(
+    return FittedSelection(
         values=splits.values,
         dimensions=probe.dimensions,
         curves=curves,

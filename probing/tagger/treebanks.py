@@ -52,8 +52,10 @@ def read_treebank(treebank: str, language: str | None, progress: Progress, *, fi
         raise DimprobeError(
             f"No word of {treebank} has a UPOS or a feature. Give a treebank with labels.", field=field
         )
-    notes = [f"Sentences of the {field} with no label at all were left out: {unlabelled:,}."] * bool(
-        unlabelled
+    notes = (
+        [f"Sentences of the {field} with no label at all were left out: {unlabelled:,}."]
+        if unlabelled
+        else []
     )
     return Treebank(
         language_code(language, [path for paths in files.values() for path in paths]), splits, notes

@@ -4,8 +4,8 @@ import hmac
 
 from flask import Flask, Response, request
 
-from service.addresses import is_loopback, is_loopback_url
 from service.api.problems import Refusal
+from tasks.addresses import is_loopback, is_loopback_url
 
 _OPEN_BLUEPRINTS = ("health", "docs")
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP")

@@ -17,17 +17,14 @@ if TYPE_CHECKING:
 @json_option
 @click.pass_context
 def cache(context: click.Context, as_json: bool) -> None:
-    """List or prune the cached vectors."""
+    """List the cached vectors, the most recently used first, or prune them."""
     if context.invoked_subcommand is None:
-        context.invoke(list_vectors, as_json=as_json)
+        _list_vectors(as_json)
     elif as_json:
         raise click.UsageError(f"Put --json after {context.invoked_subcommand}.")
 
 
-@cache.command("list")
-@json_option
-def list_vectors(as_json: bool) -> None:
-    """List the cached vectors, the most recently used first."""
+def _list_vectors(as_json: bool) -> None:
     from probing.embeddings.cache import list_entries, size_limit
     from probing.embeddings.entry import vectors_folder
 

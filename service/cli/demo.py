@@ -4,13 +4,14 @@ import os
 import shlex
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import click
 
 from service.cli.servers import API_PORT, MLFLOW_PORT
 from service.cli.tables import print_probe
-from service.terminal import remark, say
+from service.terminal import remark, say, show_progress
 from tasks.config import Config
 
 
@@ -21,6 +22,7 @@ def demo(model: str | None) -> None:
     from service.client import Client
     from service.launch.ports import usual_or_free_port
     from service.launch.stack import running_stack
+    from service.remote.job import report_status
 
     config = Config.from_environment()
     port, mlflow_port = usual_or_free_port(API_PORT), usual_or_free_port(MLFLOW_PORT)
@@ -28,7 +30,12 @@ def demo(model: str | None) -> None:
     with running_stack(config, port, mlflow_port, log_file=config.home / "demo.log") as stack:
         remark(f"POST {stack.api_url}/api/v1/probes")
         job = Client(stack.api_url).submit("sample", **({"model": model} if model else {}))
-        outcome = job.wait(meanwhile=stack.revive)
+        with show_progress() as progress:
+            while not (status := job.status()).state.is_final:
+                report_status(status, progress)
+                stack.revive()
+                time.sleep(0.25)
+        outcome = job.wait()
         say()
         print_probe(outcome)
     status = job.last_status

@@ -45,9 +45,10 @@ def inspect(as_json: bool, **options: Any) -> None:
     """
     settings = _with_uploads_found(_probe_settings(options))
     with working() as progress:
-        from probing.inspection import inspect_treebank
+        from probing.corpus.inspection import inspect_corpus
+        from probing.preparation import prepare_corpus
 
-        inspection = inspect_treebank(settings, progress)
+        inspection = inspect_corpus(prepare_corpus(settings, progress), settings)
     (print_json if as_json else print_inspection)(inspection)
 
 

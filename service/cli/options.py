@@ -30,6 +30,18 @@ pickle_option = click.option(
 url_option = click.option(
     "--url", metavar="URL", help="Address of the API. Default: DIMPROBE_URL, or http://127.0.0.1:8000."
 )
+submit_option = click.option(
+    "--submit", is_flag=True, help="Queue it through the API instead of running it here."
+)
+wait_option = click.option("--wait", is_flag=True, help="With --submit: wait, and print the results.")
+
+
+def check_place(submit: bool, *, for_api: object, for_here: Mapping[str, bool]) -> None:
+    """Refuse options that would have no effect where the work runs."""
+    if submit and (flags := [flag for flag, is_set in for_here.items() if is_set]):
+        raise click.UsageError(f"{flags[0]} is for work done here. Leave it out, or --submit.")
+    if for_api and not submit:
+        raise click.UsageError("--wait and --url are for work sent to the API. Add --submit.")
 
 
 def settings_options(model: type[Settings], *, skip: Collection[str] = ()) -> Callable[[Command], Command]:

@@ -6,7 +6,16 @@ import click
 
 from service.cli.jobs import announce_or_follow
 from service.cli.local import anchored_model, run_here
-from service.cli.options import given, json_option, out_option, pickle_option, url_option
+from service.cli.options import (
+    check_place,
+    given,
+    json_option,
+    out_option,
+    pickle_option,
+    submit_option,
+    url_option,
+    wait_option,
+)
 from service.cli.tables import print_plan, print_study
 from service.terminal import print_json, remark
 
@@ -16,8 +25,8 @@ from service.terminal import print_json, remark
 @click.option("--ud-folder", help="Read UD names from this folder, and skip those that it lacks.")
 @click.option("--dry-run", is_flag=True, help="List the work and the downloads, and do neither.")
 @click.option("--fresh", is_flag=True, help="Run every probe again instead of resuming.")
-@click.option("--submit", is_flag=True, help="Queue it through the API instead of running it here.")
-@click.option("--wait", is_flag=True, help="With --submit: wait, and print the results.")
+@submit_option
+@wait_option
 @url_option
 @pickle_option
 @out_option
@@ -42,12 +51,7 @@ def study(
     from probing.study.loading import load_study
     from probing.study.plan import plan_study
 
-    if submit and (fresh or allow_pickle):
-        raise click.UsageError(
-            "--fresh and --allow-pickle are for a study run here. Leave them out, or --submit."
-        )
-    if not submit and (wait or url):
-        raise click.UsageError("--wait and --url are for a study sent to the API. Add --submit.")
+    check_place(submit, for_api=wait or url, for_here={"--fresh": fresh, "--allow-pickle": allow_pickle})
     overrides = given({"ud_folder": ud_folder})
     if submit and not dry_run:
         from service.client import Client

@@ -11,14 +11,19 @@ from probing.settings import parse_settings
 from probing.tagger.settings import EvaluationSettings, TaggerSettings, TaggingSettings
 from service.cli.jobs import announce_or_follow
 from service.cli.local import anchored_model, run_here
-from service.cli.options import given, json_option, out_option, pickle_option, settings_options, url_option
+from service.cli.options import (
+    check_place,
+    given,
+    json_option,
+    out_option,
+    pickle_option,
+    settings_options,
+    submit_option,
+    url_option,
+    wait_option,
+)
 from service.cli.tagger_tables import print_evaluation, print_tagging, print_training
 from service.terminal import print_json, working
-
-_submit_option = click.option(
-    "--submit", is_flag=True, help="Queue it through the API instead of running it here."
-)
-_wait_option = click.option("--wait", is_flag=True, help="With --submit: wait, and print the results.")
 
 
 @click.group()
@@ -29,8 +34,8 @@ def tagger() -> None:
 @tagger.command()
 @settings_options(TaggerSettings)
 @click.option("--fresh", is_flag=True, help="Start again instead of resuming, and replace a tagger in --out.")
-@_submit_option
-@_wait_option
+@submit_option
+@wait_option
 @url_option
 @pickle_option
 @out_option
@@ -51,7 +56,7 @@ def train(
     """
     from probing.tagger.records import CARD_FILE
 
-    _check_place(submit, for_api=wait or url, for_here=allow_pickle)
+    check_place(submit, for_api=wait or url, for_here={"--allow-pickle": allow_pickle})
     if out and (out / CARD_FILE).exists() and not fresh:
         raise DimprobeError(
             f"{out} already holds a tagger. Choose another folder, or replace it with --fresh."
@@ -72,8 +77,8 @@ def train(
 @click.argument("tagger", metavar="FOLDER")
 @click.argument("treebank")
 @settings_options(EvaluationSettings, skip={"tagger", "treebank"})
-@_submit_option
-@_wait_option
+@submit_option
+@wait_option
 @url_option
 @pickle_option
 @json_option
@@ -84,7 +89,7 @@ def evaluate(
 
     FOLDER is what `train --out` wrote or, with --submit, the id of the job that trained the tagger.
     """
-    _check_place(submit, for_api=wait or url, for_here=allow_pickle)
+    check_place(submit, for_api=wait or url, for_here={"--allow-pickle": allow_pickle})
     request = given(options)
     if submit:
         from service.client import Client
@@ -102,7 +107,7 @@ def evaluate(
 @click.argument("tagger", metavar="FOLDER")
 @click.argument("file")
 @settings_options(TaggingSettings, skip={"tagger", "file"})
-@_submit_option
+@submit_option
 @url_option
 @pickle_option
 def tag(submit: bool, url: str | None, allow_pickle: bool, **options: Any) -> None:
@@ -113,7 +118,7 @@ def tag(submit: bool, url: str | None, allow_pickle: bool, **options: Any) -> No
     """
     from probing.tagger.records import TAGGED_FILE
 
-    _check_place(submit, for_api=url, for_here=allow_pickle)
+    check_place(submit, for_api=url, for_here={"--allow-pickle": allow_pickle})
     if submit:
         from service.client import Client
 
@@ -128,10 +133,3 @@ def tag(submit: bool, url: str | None, allow_pickle: bool, **options: Any) -> No
         tagged = text.getvalue().encode()
     click.echo(tagged, nl=False)  # As bytes: CoNLL-U is UTF-8 whatever the terminal is.
     print_tagging(outcome)
-
-
-def _check_place(submit: bool, *, for_api: object, for_here: bool) -> None:
-    if submit and for_here:
-        raise click.UsageError("--allow-pickle is for work done here. Leave it out, or --submit.")
-    if for_api and not submit:
-        raise click.UsageError("--wait and --url are for work sent to the API. Add --submit.")

@@ -7,10 +7,10 @@ from gunicorn.app.base import BaseApplication
 from gunicorn.glogging import Logger
 
 from probing.errors import DimprobeError
-from service.addresses import is_loopback
 from service.api.limits import Limits
 from service.app import create_app
 from service.launch.ports import listen
+from tasks.addresses import is_loopback
 from tasks.backend import Backend
 from tasks.config import Config
 from tasks.logs import configure_logs

@@ -1,21 +1,11 @@
-"""Health checks, also for containers: `python -m service.launch.health URL|worker` exits 0 if all is well."""
+"""Health checks for containers: `python -m service.launch.health URL|worker` exits 0 if all is well."""
 
 import socket
 import sys
 from contextlib import closing
 
-import requests
-
-from service.addresses import session_for
+from tasks.addresses import answers
 from tasks.config import Config
-
-
-def answers(url: str) -> bool:
-    with session_for(url) as session:
-        try:
-            return session.get(url, timeout=5).ok
-        except requests.RequestException:
-            return False
 
 
 def has_live_worker(config: Config) -> bool:

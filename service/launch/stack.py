@@ -12,9 +12,9 @@ from pathlib import Path
 
 from probing.errors import DimprobeError
 from service.api.limits import Limits
-from service.launch.health import answers
 from service.launch.ports import listen
 from service.terminal import remark
+from tasks.addresses import answers
 from tasks.backend import Backend
 from tasks.config import Config
 from tasks.tracking.store import prepare_store
@@ -58,7 +58,7 @@ class _Child:
 class Stack:
     def __init__(self, config: Config, port: int, mlflow_port: int, log_file: Path | None) -> None:
         self.api_url = f"http://{HOST}:{port}"
-        self._own_mlflow = not config.tracking_uri.startswith(("http://", "https://"))
+        self._own_mlflow = not config.tracks_on_server
         self.mlflow_url = f"http://{HOST}:{mlflow_port}" if self._own_mlflow else config.mlflow_url
         self._config = config
         self._port = port

@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Generic
 from urllib.parse import quote
@@ -49,11 +48,10 @@ class RemoteJob(Generic[Outcome]):
         """Queue the job again if it failed or was cancelled; of a study, only the probes that did."""
         return self._update("POST", "/retry")
 
-    def wait(self, timeout: float | None = None, *, meanwhile: Callable[[], None] | None = None) -> Outcome:
+    def wait(self, timeout: float | None = None) -> Outcome:
         """The results, once the job has succeeded. Raises JobFailedError, or TimeoutError.
 
         A result gets its `run_id` when it reaches MLflow, so this waits for that too, unless MLflow is down.
-        `meanwhile` is called between looks at the status.
         """
         give_up = time.monotonic() + (float("inf") if timeout is None else timeout)
         with self._connection.progress() as progress:
@@ -63,9 +61,7 @@ class RemoteJob(Generic[Outcome]):
                     raise TimeoutError(
                         f"Job {self.id} is still {status.state} after {timeout} s. It goes on."
                     )
-                _report(status, progress)
-                if meanwhile:
-                    meanwhile()
+                report_status(status, progress)
                 time.sleep(pause)
                 pause = min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
             if status.state != State.SUCCEEDED:
@@ -107,7 +103,7 @@ class RemoteJob(Generic[Outcome]):
         return self.last_status
 
 
-def _report(status: JobStatus, progress: Progress) -> None:
+def report_status(status: JobStatus, progress: Progress) -> None:
     if status.waiting:
         progress(status.waiting, 0, 0)
     elif unfinished := sum(count for state, count in status.members.items() if not State(state).is_final):

@@ -9,6 +9,7 @@ import requests
 import urllib3
 
 from probing.errors import DimprobeError
+from tasks.addresses import session_for
 from tasks.backend import Backend
 from tasks.exchange import LEASE_HEADER, stored_folder
 from tasks.job import Job, LeaseLostError
@@ -53,6 +54,7 @@ class _OnDisk:
 class _ThroughApi:
     def __init__(self, api_url: str, token: str | None, lease: Lease, scratch: Path) -> None:
         self._url = f"{api_url.rstrip('/')}/internal/jobs/{lease.job_id}"
+        self._session = session_for(api_url)
         self._headers = {LEASE_HEADER: lease.token} | ({"Authorization": f"Bearer {token}"} if token else {})
         self._lease = lease
         self._scratch = scratch
@@ -74,7 +76,7 @@ class _ThroughApi:
 
     def _request(self, method: str, route: str, body: IO[bytes] | None = None) -> requests.Response:
         try:
-            response = requests.request(
+            response = self._session.request(
                 method,
                 f"{self._url}/{route}",
                 data=body,

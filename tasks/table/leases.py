@@ -27,15 +27,11 @@ from tasks.table.schema import jobs, outcomes
 _OVERDUE = (jobs.c.state == State.RUNNING) & (jobs.c.lease_expires < NOW)
 _BACK_IN_LINE = {
     **NO_LEASE,
-    **{
-        "state": State.QUEUED,
-        "ready": True,
-        "sent_at": None,
-        "worker": None,
-        "stage": None,
-        "done": 0,
-        "total": 0,
-    },
+    **dict.fromkeys(["sent_at", "worker", "stage"]),
+    "state": State.QUEUED,
+    "ready": True,
+    "done": 0,
+    "total": 0,
 }
 _HANDED_BACK = {**_BACK_IN_LINE, "attempts": jobs.c.attempts - 1}
 

@@ -47,8 +47,7 @@ def experiment_id(client: Any, config: Config) -> str:
     from mlflow.exceptions import MlflowException
 
     # A server chooses where artifacts go. A bare database would put them in the working folder.
-    is_server = config.tracking_uri.startswith(("http://", "https://"))
-    artifacts = None if is_server else (config.home / "mlflow-artifacts").as_uri()
+    artifacts = None if config.tracks_on_server else (config.home / "mlflow-artifacts").as_uri()
     for number in itertools.count(1):
         name = config.experiment if number == 1 else f"{config.experiment}-{number}"
         experiment = client.get_experiment_by_name(name)

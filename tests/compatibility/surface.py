@@ -21,8 +21,8 @@ from tests.support.api import App
 RECORD = Path(__file__).with_name("surface.json")
 # What the public functions return. The fields of results and statuses are in the OpenAPI document.
 RETURNED = [Selection, ProbeResults, StudyResults, Comparison, PairedResult, PairedTest, Difference]
-# `probe` and `model` hold the machinery of a fit, and `RemoteJob`s are made only by the client.
-INTERNAL = {"Selection.probe", "Selection.model", "RemoteJob.__init__"}
+# Only the client makes these.
+INTERNAL = {"RemoteJob.__init__"}
 PROSE = {"description", "summary", "title", "example", "examples"}
 
 

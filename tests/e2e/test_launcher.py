@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.models import MINILM
 from tests.support.served import Serve
 from tests.support.servers import answers, wait_for
 
@@ -98,9 +99,7 @@ def test_the_demo_runs_from_a_wheel_though_its_ports_are_taken(tmp_path):
         for port in (8000, 5001):
             with suppress(OSError):
                 taken.enter_context(socket.create_server(("127.0.0.1", port)))
-        output = run(
-            "site/bin/dimprobe", "demo", "--model", "sentence-transformers/all-MiniLM-L6-v2", **installed
-        )
+        output = run("site/bin/dimprobe", "demo", "--model", MINILM, **installed)
 
     [tense] = [line.split() for line in output.splitlines() if line.startswith("Tense")]
     assert 0.3 < float(tense[-4]) < 1

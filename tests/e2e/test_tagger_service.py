@@ -9,9 +9,10 @@ from mlflow import MlflowClient
 
 from service.cli import main
 from service.client import JobFailedError, ServiceError
+from tests.support.models import MINILM
 from tests.support.served import curve_in_mlflow
 from tests.support.servers import wait_for
-from tests.support.taggers import SMALL, SMALL_MODEL
+from tests.support.taggers import SMALL
 
 EPOCHS = 6
 
@@ -71,7 +72,7 @@ def test_the_tagger_is_scored_and_tags_an_uploaded_text(served, client, training
 
 def test_a_probe_takes_the_tagger_s_labels_and_says_so(served, client, training):
     small = {"attributes": ["Number"], "k": 3, "min_types": 20, "bootstrap": 0, "estimator": "pooled"}
-    job = client.submit("sample", model=SMALL_MODEL, labels_from=training.id, **small)
+    job = client.submit("sample", model=MINILM, labels_from=training.id, **small)
     outcome = job.wait()
     (result,) = outcome.results
     assert result.model_labelled

@@ -94,7 +94,7 @@ def test_a_repeat_comes_from_the_cache_which_can_be_listed_and_pruned(dimprobe, 
     [entry] = json.loads(dimprobe("cache", "--json").stdout)["entries"]
     assert (entry["model"], entry["words"], entry["layers"]) == (str(tmp_path / "my-model"), 360, [2])
     assert json.loads(dimprobe("cache", "prune", "--unused-days", 1, "--json").stdout) == {"removed": []}
-    assert entry["key"][:8] in dimprobe("cache", "list").stdout
+    assert entry["key"][:8] in dimprobe("cache").stdout
     assert entry["key"][:8] in dimprobe("cache", "prune").stdout
     assert dimprobe("cache").stdout.startswith("0 B of")
 

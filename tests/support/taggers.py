@@ -6,7 +6,6 @@ from itertools import product
 from probing.tagger.settings import TaggerSettings
 
 SMALL = {"lstm_width": 24, "character_width": 12, "lstm_layers": 1, "learning_rate": 0.02, "device": "cpu"}
-SMALL_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 SUFFIXES = {
     "Number": {"Sing": "b", "Dual": "g", "Pauc": "c", "Plur": "k"},
     "Person[psor]": {"0": "h", "1": "m", "2": "d", "3": "j"},

@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from probing.corpus.eligibility import build_tasks, inspect_corpus
+from probing.corpus.eligibility import build_tasks
+from probing.corpus.inspection import inspect_corpus
 from probing.corpus.loading import load_corpus
 from probing.errors import DimprobeError
 from tests.support.treebanks import conllu, row, settings_for, write

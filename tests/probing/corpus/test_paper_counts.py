@@ -4,7 +4,8 @@ import csv
 
 import pytest
 
-from probing.corpus.eligibility import build_tasks, inspect_corpus
+from probing.corpus.eligibility import build_tasks
+from probing.corpus.inspection import inspect_corpus
 from probing.corpus.languages import PAPER_LANGUAGES
 from probing.corpus.loading import load_corpus
 from probing.embeddings.lengths import too_long

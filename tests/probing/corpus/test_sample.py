@@ -3,7 +3,7 @@ from collections import defaultdict
 import conllu
 import pytest
 
-from probing.corpus.eligibility import inspect_corpus
+from probing.corpus.inspection import inspect_corpus
 from probing.corpus.sources import find_files
 from tests.support.treebanks import load, settings_for
 

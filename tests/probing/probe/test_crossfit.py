@@ -11,6 +11,7 @@ from probing import select_dimensions
 from probing.probe import crossfit
 from probing.probe.calibration import calibrate
 from tests.support import reference_probe as reference
+from tests.support.fitted import fitted_selection
 from tests.support.reference_probe import random_problem
 
 ENGINES = [
@@ -36,7 +37,7 @@ def test_selection_and_scores_match_the_definition(estimator, engine, device, mo
     monkeypatch.setattr(crossfit, "UNCORRELATED_TOKENS", 40)
     train, dev, test = random_problem(0, width=9)
     options = {"estimator": estimator, "prior_strength": 50, "engine": engine, "device": device}
-    selection = select_dimensions(train, dev, test, k=5, **options)
+    selection = fitted_selection(train, dev, test, k=5, **options)
 
     vectors, labels = np.concatenate([train[0], dev[0]]), np.concatenate([train[1], dev[1]])
     rank = np.array([(labels[:i] == label).sum() for i, label in enumerate(labels)])
@@ -62,7 +63,7 @@ def test_selection_and_scores_match_the_definition(estimator, engine, device, mo
 
 def test_a_large_pool_is_sampled_for_the_folds_and_fitted_whole(monkeypatch):
     monkeypatch.setattr(crossfit, "MAX_HELD_OUT", 100)
-    model = select_dimensions(*random_problem(1), k=3, estimator="crossfit").model
+    model = fitted_selection(*random_problem(1), k=3, estimator="crossfit").model
     assert [fold.gaussians.moments.counts.sum() + len(fold.held_out) for fold in model.folds] == [220] * 5
     assert sum(len(fold.held_out) for fold in model.folds) == 100
 
@@ -104,6 +105,6 @@ def test_student_finds_heavy_tails_and_gains_from_them():
         labels = generator.integers(2, size=size)
         noise = multivariate_t(np.zeros(8), df=6, seed=generator).rvs(size)
         problem.append((noise + labels[:, None], labels))
-    student, gaussian = (select_dimensions(*problem, k=8, estimator=name) for name in ("student", "crossfit"))
+    student, gaussian = (fitted_selection(*problem, k=8, estimator=name) for name in ("student", "crossfit"))
     assert 5 < student.model.settings["dof"] < 8
     assert student.curves.nmi[-1] > gaussian.curves.nmi[-1]

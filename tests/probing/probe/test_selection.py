@@ -11,6 +11,7 @@ from probing.probe.examples import Splits
 from probing.probe.options import ProbeOptions
 from probing.probe.selection import select
 from tests.support import reference_probe as reference
+from tests.support.fitted import fitted_selection
 from tests.support.reference_probe import random_problem
 
 ESTIMATORS = ["crossfit", "student", "pooled", "map", "mle"]
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:NMI is negative")
 
 def test_every_metric_matches_its_definition():
     train, dev, (vectors, labels) = random_problem(0, values=4, separation=0.3)
-    selection = select_dimensions(train, dev, (vectors, labels), k=8, estimator="map")
+    selection = fitted_selection(train, dev, (vectors, labels), k=8, estimator="map")
     fitted = reference.fit(*train, "map")
     scores = reference.log_posteriors(fitted, vectors, selection.dimensions)
     shares = np.bincount(labels) / len(labels)
@@ -47,7 +48,7 @@ def test_every_metric_matches_its_definition():
 def test_the_test_split_changes_no_fit_setting_or_selection(estimator):
     train, dev, test = random_problem(1)
     others = [(test[0], np.roll(test[1], 1)), (5 * test[0][::-1] + 1, test[1]), (test[0][:30], test[1][:30])]
-    first, *rest = (select_dimensions(train, dev, t, k=6, estimator=estimator) for t in [test, *others])
+    first, *rest = (fitted_selection(train, dev, t, k=6, estimator=estimator) for t in [test, *others])
     for other in rest:
         assert other.curves != first.curves
         assert other.dimensions == first.dimensions

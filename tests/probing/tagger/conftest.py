@@ -4,7 +4,8 @@ import pytest
 
 from probing.tagger.settings import TaggerSettings
 from probing.tagger.training import train_tagger
-from tests.support.taggers import SMALL, SMALL_MODEL, toy_settings
+from tests.support.models import MINILM
+from tests.support.taggers import SMALL, toy_settings
 
 
 def trained(settings, folder):
@@ -29,7 +30,5 @@ def english(tmp_path_factory):
 @pytest.fixture(scope="session")
 def frozen(tmp_path_factory):
     """A factor graph over a frozen transformer, for the sample corpus."""
-    settings = TaggerSettings(
-        target="sample", target_size=200, upsample=1, epochs=2, encoder=SMALL_MODEL, **SMALL
-    )
+    settings = TaggerSettings(target="sample", target_size=200, upsample=1, epochs=2, encoder=MINILM, **SMALL)
     return trained(settings, tmp_path_factory.mktemp("frozen"))

@@ -7,7 +7,8 @@ from probing.tagger.card import enclose_encoder
 from probing.tagger.evaluation import evaluate_tagger
 from probing.tagger.settings import EvaluationSettings, TaggerSettings
 from probing.tagger.training import train_tagger
-from tests.support.taggers import SMALL, SMALL_MODEL, conllu
+from tests.support.models import MINILM
+from tests.support.taggers import SMALL, conllu
 
 
 def test_a_frozen_transformer_stands_in_for_the_lstms(frozen):
@@ -18,7 +19,7 @@ def test_a_frozen_transformer_stands_in_for_the_lstms(frozen):
 
 def test_a_layer_that_the_encoder_lacks_is_blamed_on_its_field(frozen, tmp_path):
     with pytest.raises(DimprobeError, match="Its layers are 0 to 6") as caught:
-        train_tagger(TaggerSettings(target="sample", encoder=SMALL_MODEL, encoder_layer=7), tmp_path)
+        train_tagger(TaggerSettings(target="sample", encoder=MINILM, encoder_layer=7), tmp_path)
     assert caught.value.field == "encoder_layer"
 
 

@@ -19,7 +19,7 @@ from probing.tagger.settings import TaggingSettings
 from probing.tagger.storage import load_tagger
 from probing.tagger.tagging import tag_file
 from probing.tagger.vocabulary import Sentence
-from tests.support.taggers import SMALL_MODEL
+from tests.support.models import MINILM
 
 
 def relabelled(trained, treebank="sample", **request):
@@ -88,10 +88,10 @@ def test_probing_the_model_that_made_the_labels_gets_a_warning(toy, english, fro
     def warned(trained, model):
         return "the model being probed" in " ".join(relabelled(trained, model=model).warnings)
 
-    assert warned(frozen, SMALL_MODEL)
+    assert warned(frozen, MINILM)
     assert warned(english, f"tagger:{shutil.copytree(english.folder, tmp_path / 'copy')}")
     assert not warned(frozen, f"tagger:{english.folder}")
-    assert not warned(english, SMALL_MODEL)
+    assert not warned(english, MINILM)
 
 
 def test_hidden_states_line_up_with_the_words(english):
@@ -109,5 +109,5 @@ def test_hidden_states_line_up_with_the_words(english):
 
 
 def test_a_frozen_encoder_has_no_states_of_the_tagger_s_own(frozen):
-    with pytest.raises(DimprobeError, match=f"it reads those of {SMALL_MODEL}"):
+    with pytest.raises(DimprobeError, match=f"it reads those of {MINILM}"):
         embed([["dogs"]], EmbeddingSettings(model=f"tagger:{frozen.folder}"))

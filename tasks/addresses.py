@@ -1,4 +1,4 @@
-"""Telling this machine's own addresses from all others."""
+"""Reaching the service's other parts over HTTP, on this machine or another."""
 
 import ipaddress
 from urllib.parse import urlsplit
@@ -25,3 +25,11 @@ def session_for(url: str) -> requests.Session:
     # Clusters often set HTTP_PROXY for everything, and a proxy would not find this machine's loopback.
     session.trust_env = not (is_loopback_url(url) and url.startswith("http://"))
     return session
+
+
+def answers(url: str, seconds: float = 5) -> bool:
+    with session_for(url) as session:
+        try:
+            return session.get(url, timeout=seconds).ok
+        except requests.RequestException:
+            return False
