@@ -1,6 +1,8 @@
 """Treebank → labels → vectors → fit → greedy selection → curves and figures."""
 
 import re
+import shutil
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -16,7 +18,7 @@ from probing.errors import DimprobeError
 from probing.preparation import prepare_corpus
 from probing.probe.selection import select
 from probing.probed import Probed, vectors_for
-from probing.progress import Progress, no_progress, within
+from probing.progress import Progress, in_parts, no_progress
 from probing.report.files import write_result_files
 from probing.report.html import write_probe_report
 from probing.results import ProbeOutcome, Result
@@ -31,13 +33,16 @@ def run_probe(
     allow_pickle: bool = False,
     treebank_name: str | None = None,
     as_requested: ProbeSettings | None = None,
+    checkpoint: Callable[[], None] | None = None,
 ) -> ProbeOutcome:
     """Probe every attribute at every layer. Each result's files and the report go into `folder`.
 
     `as_requested` is what the results show, where `settings` names local copies of uploads or taggers.
+    `checkpoint` is called after each result. With it, results already in `folder` are taken to be from an earlier
+    attempt at the same request, and are kept.
     """
     shown = as_requested or settings
-    scrutiny = Scrutiny(settings, progress, allow_pickle)
+    scrutiny = Scrutiny(settings, allow_pickle)
     corpus = prepare_corpus(settings, progress, allow_pickle=allow_pickle)
     corpus = replace(corpus, name=treebank_name or corpus.name)
     results: list[Result] = []
@@ -51,23 +56,41 @@ def run_probe(
         if (no_vector := embedding.row_of_word == NO_VECTOR).any():
             corpus = corpus.without_words(no_vector, embedding.missing_reason)
             tasks = build_tasks(corpus, settings)
-        scrutiny.prepare(corpus, embedding)
+        scrutiny.prepare(corpus, embedding, progress)
+        finished = _finished_results(folder, corpus.digest, embedding.revision) if checkpoint else {}
 
         pairs = list(product(zip(tasks, _folder_names(tasks), strict=True), sorted(embedding.layers)))
-        for done, ((task, name), layer) in enumerate(pairs):
-            part = within(progress, "probing", done, len(pairs), units=settings.k)
+        parts_each = 1 + len(scrutiny.slow_checks)
+        parts = in_parts(progress, "probing", len(pairs) * parts_each, done=len(finished) * parts_each)
+        for (task, name), layer in pairs:
+            if result := finished.get((task.attribute, layer)):
+                results.append(result)
+                continue
             splits = vectors_for(task, embedding, layer)
-            probed = Probed(corpus, task, splits, select(splits, settings.probe_options(), part))
+            probed = Probed(corpus, task, splits, select(splits, settings.probe_options(), next(parts)))
             result = _describe(probed, shown, embedding.revision, layer, f"{name}-layer{layer}")
-            result = scrutiny.add_to(result, probed)
-            (folder / result.folder).mkdir(parents=True, exist_ok=True)
+            result = scrutiny.add_to(result, probed, parts)
             write_result_files(probed, result, settings, folder / result.folder)
             results.append(result)
+            if checkpoint:
+                checkpoint()
 
     outcome = ProbeOutcome(settings=shown, results=results, skipped=dict(corpus.skipped), notes=notes)
     folder.mkdir(parents=True, exist_ok=True)
     write_probe_report(outcome, folder)
     return outcome
+
+
+def _finished_results(folder: Path, data_hash: str, revision: str) -> dict[tuple[str, int], Result]:
+    """What an earlier attempt left, by attribute and layer. It goes if the data or the model has changed since."""
+    finished = {}
+    for file in folder.glob("*/result.json"):
+        result = Result.model_validate_json(file.read_bytes())
+        if (result.data_hash, result.model_revision) == (data_hash, revision):
+            finished[result.attribute, result.layer] = result
+        else:
+            shutil.rmtree(file.parent)
+    return finished
 
 
 def _check_named_dimensions(settings: ProbeSettings, embedding: Embedding) -> None:

@@ -1,6 +1,7 @@
 """How long work reports where it is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
 Progress = Callable[[str, int, int], None]
 """Called with a stage's name, the units done and the units in all. It may raise to stop the work."""
@@ -10,6 +11,13 @@ def no_progress(stage: str, done: int, total: int) -> None:
     """Report to nobody."""
 
 
-def within(progress: Progress, stage: str, part: int, parts: int, *, units: int) -> Progress:
-    """Report one part's progress as a share of a longer stage, in which each part has `units` units."""
-    return lambda _, done, total: progress(stage, part * units + done * units // max(total, 1), parts * units)
+def in_parts(progress: Progress, stage: str, parts: int, *, done: int = 0) -> Iterator[Progress]:
+    """A callback for each remaining part of one long stage, in order. Each part counts as 100 units."""
+    for part in range(done, parts):
+        yield partial(_report_part, progress, stage, part, parts)
+
+
+def _report_part(
+    progress: Progress, stage: str, part: int, parts: int, _: str, done: int, total: int
+) -> None:
+    progress(stage, 100 * part + 100 * done // max(total, 1), 100 * parts)

@@ -38,7 +38,7 @@ def run_control(
     name: str, splits: Splits, probed: Probed, settings: ProbeSettings, progress: Progress
 ) -> Control:
     try:
-        control = select(splits, settings.probe_options(), lambda _, done, total: progress(name, done, total))
+        control = select(splits, settings.probe_options(), progress)
     except DimprobeError as error:
         raise DimprobeError(f"In the {name} control: {error}", field="controls") from None
     pairs = zip(probed.selection.curves.accuracy, control.curves.accuracy, strict=False)

@@ -1,5 +1,6 @@
 """A probe: one treebank and one model, with all its layers and attributes."""
 
+import time
 from pathlib import PurePath
 from typing import TYPE_CHECKING, ClassVar
 
@@ -14,6 +15,9 @@ from tasks.tracking.runs import Run
 
 if TYPE_CHECKING:
     from tasks.running.workspace import Workspace
+
+# A checkpoint copies every file so far, so a quick probe makes none.
+_CHECKPOINT_SECONDS = 30
 
 
 class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
@@ -37,6 +41,15 @@ class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
     def run(self, settings: ProbeSettings, workspace: "Workspace") -> ProbeOutcome:
         from probing.pipeline import run_probe
 
+        saved_at = time.monotonic()
+
+        def save_now_and_then() -> None:
+            nonlocal saved_at
+            if time.monotonic() - saved_at >= _CHECKPOINT_SECONDS:
+                workspace.save_checkpoint()
+                saved_at = time.monotonic()
+
+        workspace.restore_checkpoint()
         return run_probe(
             self.with_inputs(settings, workspace.locate),
             workspace.folder,
@@ -44,6 +57,7 @@ class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
             allow_pickle=workspace.allow_pickle,
             treebank_name=workspace.upload_name(settings.treebank),
             as_requested=settings,
+            checkpoint=save_now_and_then,
         )
 
     def log_children(self, finished: Finished[ProbeOutcome], parent: Run) -> ProbeOutcome:

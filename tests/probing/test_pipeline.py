@@ -64,7 +64,11 @@ def test_a_result_its_files_and_its_progress(planted, tmp_path):
 def test_rivals_controls_and_stability(planted, tmp_path):
     rivals = ["random", "probeless", "linear", "rotation"]
     options = {"rankings": rivals, "given_dimensions": [17, 0], "controls": ["random_labels"], "stability": 3}
-    (result,) = run(tmp_path, **planted, **options).results
+    reports = []
+    (result,) = run(tmp_path, lambda *report: reports.append(report), **planted, **options).results
+    # The checks share the one bar, which never runs backward.
+    stages, done, totals = zip(*reports[[stage for stage, *_ in reports].index("probing") :], strict=True)
+    assert (set(stages), set(totals), list(done)) == ({"probing"}, {done[-1]}, sorted(done))
     rankings, best = result.rankings, result.curves.nmi[-1]
 
     assert list(rankings) == ["greedy", *rivals, "given"]
