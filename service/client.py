@@ -8,7 +8,7 @@ import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 from urllib.parse import quote
 
 from pydantic_core import to_jsonable_python
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from service.pairing import PairedResult, Side
 
 __all__ = ["Client", "JobFailedError", "RemoteJob", "ServiceError"]
+
+PastProbe = RemoteJob[Any] | str | os.PathLike[str]
 
 _PROBES = resources.PROBES.read_as(ProbeResults)
 _STUDIES = resources.STUDIES.read_as(StudyResults)
@@ -132,19 +134,24 @@ class Client:
             if not (cursor := page.next_cursor):
                 return
 
-    def compare(self, jobs: Iterable[RemoteJob[Any] | str]) -> Comparison:
-        """Pull the results of finished probes and studies."""
-        statuses, results = [], []
+    def compare(self, jobs: Iterable[PastProbe]) -> Comparison:
+        """Pull the results of finished probes and studies. Each is a job, its id, or a probe's folder."""
+        statuses: list[JobStatus | None] = []
+        results = []
         for job in jobs:
-            handle = self._of_kind(job, "probe", "study")
-            statuses.append(handle.last_status)
-            results += handle.results().results
+            if _is_folder(job):
+                statuses.append(None)
+                results += self._side(job).results
+            else:
+                handle = self._of_kind(job, "probe", "study")
+                statuses.append(handle.last_status)
+                results += handle.results().results
         return Comparison(results, comparison_link(statuses, results))
 
     def paired_test(
         self,
-        first: "RemoteJob[Any] | str | os.PathLike[str]",
-        second: "RemoteJob[Any] | str | os.PathLike[str]",
+        first: PastProbe,
+        second: PastProbe,
         *,
         attribute: str | None = None,
         layers: tuple[int, int] | None = None,
@@ -158,16 +165,16 @@ class Client:
 
         return paired_tests(self._side(first), self._side(second), attribute=attribute, layers=layers, k=k)
 
-    def _side(self, probe: "RemoteJob[Any] | str | os.PathLike[str]") -> "Side":
+    def _side(self, probe: PastProbe) -> "Side":
         from service.pairing import Side, side_in_folder
 
-        if isinstance(probe, os.PathLike) or (isinstance(probe, str) and not is_job_id(probe)):
+        if _is_folder(probe):
             return side_in_folder(Path(probe).expanduser())
         job = self._of_kind(probe, "probe")
         return Side(job.results().results, lambda result: job.artifact(f"{result.folder}/test_scores.csv"))
 
-    def _of_kind(self, job: RemoteJob[Any] | str, *kinds: str) -> RemoteJob[Any]:
-        fresh = self.job(job if isinstance(job, str) else job.id)
+    def _of_kind(self, job: PastProbe, *kinds: str) -> RemoteJob[Any]:
+        fresh = self.job(job.id if isinstance(job, RemoteJob) else str(job))
         if fresh.last_status.kind not in kinds:
             raise DimprobeError(
                 f"Job {fresh.id} is of the kind {fresh.last_status.kind}. Give a {' or a '.join(kinds)}."
@@ -178,6 +185,10 @@ class Client:
         if status.kind not in _RESOURCES:
             raise ServiceError(f"Job {status.id} is of a kind, {status.kind}, that needs a newer dimprobe.")
         return RemoteJob(self._connection, _RESOURCES[status.kind], status)
+
+
+def _is_folder(probe: PastProbe) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(probe, os.PathLike) or (isinstance(probe, str) and not is_job_id(probe))
 
 
 def _as_json(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -50,6 +50,8 @@ class JobStatus(Document):
     error_field: str | None
     """The field of the request that `error` is about."""
     treebank: str | None
+    treebank_name: str | None
+    """`treebank`, or the name of the upload that it is the id of."""
     model: str | None
     settings: dict[str, Any]
     """The request, with every default filled in."""

@@ -44,7 +44,8 @@ def side_in_folder(folder: Path) -> Side:
             f"A result.json in {folder} is damaged, or is not a probe's. Fetch it again."
         ) from None
     places = {id(result): place for place, result in found.items()}
-    return Side(list(found.values()), lambda result: (places[id(result)] / "test_scores.csv").read_bytes())
+    in_order = sorted(found.values(), key=lambda result: (result.attribute, result.layer))
+    return Side(in_order, lambda result: (places[id(result)] / "test_scores.csv").read_bytes())
 
 
 def paired_tests(

@@ -13,9 +13,10 @@ from typing import Self
 from probing.corpus.languages import find_language
 from probing.corpus.store import create_whole, stored_folder
 from probing.corpus.text import MAX_FILE_BYTES
-from probing.downloads import NotFoundError, download, without_password
+from probing.downloads import NotFoundError, download
 from probing.errors import DimprobeError
 from probing.progress import Progress
+from probing.urls import without_password
 
 DEFAULT_RELEASE = "2.17"
 PAPER_RELEASE = "2.1"

@@ -39,8 +39,8 @@ def draw_result(result: Result, folder: Path) -> None:
 def _draw_curves(result: Result, folder: Path) -> None:
     figure, (information, accuracy) = panels(result_title(result), 1, 2, top=0.8)
     for axes, raw, best in ((information, "nmi", "lbnmi"), (accuracy, "accuracy", "lba")):
-        _draw_scores(axes, result, raw, color=colour(0), label=METRIC_NAMES[raw])
-        _draw_scores(axes, result, best, color=colour(1), label=METRIC_NAMES[best], linestyle="--")
+        draw_scores(axes, result, raw, color=colour(0), label=METRIC_NAMES[raw])
+        draw_scores(axes, result, best, color=colour(1), label=METRIC_NAMES[best], linestyle="--")
         step_axes(axes, len(result.dimensions), METRIC_NAMES[raw])
     accuracy.axhline(result.majority_accuracy, color=GREY, linestyle=":", label="Majority")
     for axes in (information, accuracy):
@@ -55,16 +55,16 @@ def _draw_controls(result: Result, folder: Path) -> None:
         result_title(result), 1, 3, size=(2.3, 2.2), top=0.85
     )
     for axes, metric in ((information, "nmi"), (accuracy, "accuracy")):
-        _draw_scores(axes, result, metric, color=colour(0), label="the result")
+        draw_scores(axes, result, metric, color=colour(0), label="the result")
         step_axes(axes, len(result.dimensions), METRIC_NAMES[metric])
     for index, (name, control) in enumerate(result.controls.items(), 1):
         style = {"color": colour(index), "linestyle": dashes(index), "label": name.replace("_", " ")}
-        _draw_scores(information, control, "nmi", **style)
-        _draw_scores(accuracy, control, "accuracy", **style)
+        draw_scores(information, control, "nmi", **style)
+        draw_scores(accuracy, control, "accuracy", **style)
         draw_curve(selectivity, control.selectivity, **style)
     selectivity.axhline(0, color=GREY, linewidth=0.6)
     step_axes(selectivity, len(result.dimensions), "Selectivity")
-    _cut_deep_negatives(information)
+    cut_deep_negatives(information)
     information.legend(loc="lower left", bbox_to_anchor=(0, 1.03), ncols=3, borderaxespad=0)
     save(figure, folder, "controls")
 
@@ -73,7 +73,7 @@ def _draw_rankings(result: Result, folder: Path) -> None:
     figure, (information, accuracy) = panels(result_title(result), 1, 2, size=(2.9, 2.7), right=1.6)
     for axes, metric in ((information, "nmi"), (accuracy, "accuracy")):
         for index, (name, ranking) in enumerate(result.rankings.items()):
-            _draw_scores(axes, ranking, metric, color=colour(index))
+            draw_scores(axes, ranking, metric, color=colour(index))
             axes.plot(
                 ranking.linear_steps,
                 getattr(ranking, f"linear_{metric}"),
@@ -87,7 +87,7 @@ def _draw_rankings(result: Result, folder: Path) -> None:
     accuracy.plot([], [], color=GREY, label=f"{result.estimator} probe")
     accuracy.plot([], [], color=GREY, linestyle=":", label="logistic regression")
     accuracy.legend(loc="upper left", bbox_to_anchor=(1.02, 1), borderaxespad=0)
-    _cut_deep_negatives(information)
+    cut_deep_negatives(information)
     save(figure, folder, "rankings")
 
 
@@ -106,7 +106,7 @@ def _draw_stability(result: Result, stability: Stability, folder: Path) -> None:
     save(figure, folder, "stability")
 
 
-def _draw_scores(axes: Axes, scored: Result | Control | Ranking, metric: str, **style: str) -> None:
+def draw_scores(axes: Axes, scored: Result | Control | Ranking, metric: str, **style: str) -> None:
     draw_curve(axes, getattr(scored.curves, metric), **style)
     if scored.intervals:
         low, high = getattr(scored.intervals.low, metric), getattr(scored.intervals.high, metric)
@@ -114,7 +114,7 @@ def _draw_scores(axes: Axes, scored: Result | Control | Ranking, metric: str, **
         axes.fill_between(steps, low, high, color=style["color"], alpha=0.14, linewidth=0)
 
 
-def _cut_deep_negatives(axes: Axes) -> None:
+def cut_deep_negatives(axes: Axes) -> None:
     """The result's own plot shows its curve whole."""
     bottom, top = axes.get_ylim()
     if bottom < LOWEST_NMI < top:

@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 
 from probing.analysis.aggregates import group_by
+from probing.report.comparisons import draw_by_layer
 from probing.report.heat import draw_layers
 from probing.report.hover import HoverMap, scatter_names
 from probing.report.style import shorten
@@ -34,7 +35,7 @@ class _Section:
 
 
 def write_probe_report(outcome: ProbeOutcome, folder: Path) -> None:
-    """Write `report.html` from the results' files under `folder`, and a heat map if layers were compared."""
+    """Write `report.html` from the results' files under `folder`, and two figures if layers were compared."""
     results = outcome.results
     treebank = results[0].treebank if results else outcome.settings.treebank
     pictured = results if len(results) <= _MOST_PICTURED_RESULTS else _best_layers(results)
@@ -46,12 +47,13 @@ def write_probe_report(outcome: ProbeOutcome, folder: Path) -> None:
         for result in results
     ]
     folder.mkdir(parents=True, exist_ok=True)
-    layers = None
+    layers = {}
     if len({result.layer for result in results}) > 1:
         labels = " (model-labelled)" if results[0].model_labelled else ""
         title = f"{shorten(treebank)}{labels}\n{shorten(results[0].model)}, {results[0].estimator}"
         draw_layers(results, title, folder, "layers")
-        layers = (folder / "layers.png").read_bytes()
+        draw_by_layer(results, title, folder, "nmi_by_layer")
+        layers = {name: (folder / f"{name}.png").read_bytes() for name in ("layers", "nmi_by_layer")}
     write_page(
         "probe.html",
         folder,

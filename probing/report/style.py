@@ -48,6 +48,12 @@ _STYLE: dict[Any, Any] = {
     "svg.hashsalt": "dimprobe",
     "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
 }
+# Without dates, the same figure gives the same file.
+_SAVING: dict[str, dict[str, Any]] = {
+    ".png": {"pil_kwargs": {"compress_level": 3}},
+    ".svg": {"metadata": {"Date": None}},
+    ".pdf": {"metadata": {"CreationDate": None}},
+}
 
 
 @contextmanager
@@ -138,8 +144,11 @@ def result_title(result: Result) -> str:
 
 
 def save(figure: Figure, folder: Path, name: str, *, pdf: bool = False) -> None:
-    """PNG and SVG. A PDF takes as long as both, to embed its font, so only a study's figures get one."""
-    figure.savefig(folder / f"{name}.png", dpi=DPI, pil_kwargs={"compress_level": 3})
-    figure.savefig(folder / f"{name}.svg", metadata={"Date": None})
-    if pdf:
-        figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})
+    """PNG and SVG. A PDF takes as long as both, to embed its font, so only summaries get one."""
+    for suffix in ("png", "svg", "pdf") if pdf else ("png", "svg"):
+        save_as(figure, folder / f"{name}.{suffix}")
+
+
+def save_as(figure: Figure, path: Path, *, dpi: int = DPI) -> None:
+    """In the format that the path's suffix names."""
+    figure.savefig(path, dpi=dpi, **_SAVING[path.suffix.lower()])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from probing.analysis.aggregates import PERCENTAGES
 from probing.probe.scores import Curves
-from probing.results import Result
+from probing.results import Control, Ranking, Result
 
 if TYPE_CHECKING:
     import pandas
@@ -88,4 +88,14 @@ def _scores(result: Result, index: int) -> Row:
         for end in ("low", "high"):
             bound = result.intervals and getattr(result.intervals, end)
             row[f"{metric}_{end}"] = getattr(bound, metric)[index] if bound else None
-    return {**row, "entropy": result.entropy, "majority_accuracy": result.majority_accuracy}
+    row |= {"entropy": result.entropy, "majority_accuracy": result.majority_accuracy}
+    return row | _checks(result, index % len(result.dimensions))
+
+
+def _checks(result: Result, index: int) -> Row:
+    """Columns such as `random_labels_nmi`. A control or a ranking may have fewer steps than the result."""
+    curves = {f"{name}_selectivity": control.selectivity for name, control in result.controls.items()}
+    checks: dict[str, Control | Ranking] = {**result.controls, **result.rankings}
+    for name, check in checks.items():
+        curves |= {f"{name}_nmi": check.curves.nmi, f"{name}_accuracy": check.curves.accuracy}
+    return {column: curve[index] if index < len(curve) else None for column, curve in curves.items()}

@@ -1,14 +1,18 @@
 """Jobs as the API shows them, and `/jobs`, which finds a job of any kind."""
 
+from contextlib import suppress
+
 from flask import Response
 from flask_openapi3 import APIBlueprint
 from pydantic import BaseModel, ConfigDict, Field
 
+from probing.errors import DimprobeError
 from probing.settings import Location, Name
 from service.api.context import backend
 from service.api.openapi import api_blueprint, problems, reply
 from service.documents import JobPage, JobStatus, StageProgress
 from tasks.job import Job, State
+from tasks.uploads import is_upload_id
 
 
 class Parameters(BaseModel):
@@ -41,10 +45,18 @@ def status_of(job: Job) -> JobStatus:
     return JobStatus(
         **shown_as_stored,
         progress=StageProgress(done=job.done, total=job.total),
+        treebank_name=_name_of(job.treebank),
         waiting=backend().waiting_reason(job),
         members={str(state): count for state, count in backend().jobs.member_counts(job.id).items()},
         mlflow_url=job.mlflow_link(backend().config.mlflow_url),
     )
+
+
+def _name_of(treebank: str | None) -> str | None:
+    if treebank and is_upload_id(treebank):
+        with suppress(DimprobeError):  # Its folder may have been deleted.
+            return backend().uploads.get(treebank).name
+    return treebank
 
 
 def page_of(kind: str | None, query: JobFilter) -> JobPage:

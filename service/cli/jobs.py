@@ -82,7 +82,7 @@ def status(job_id: str | None, limit: int, url: str | None, as_json: bool, **fil
                     job.kind,
                     job.state,
                     f"{job.created_at.astimezone():%Y-%m-%d %H:%M}",
-                    job.treebank,
+                    job.treebank_name,
                     job.model,
                 ]
                 for job in jobs
@@ -134,14 +134,32 @@ def retry(job_id: str, url: str | None, as_json: bool) -> None:
 @click.option("--attribute", help="Compare only this attribute.")
 @click.option("--layers", type=(int, int), help="The layer of the first, and that of the second.")
 @click.option("-k", type=int, help="Compare at this many dimensions. Default: as many as both have.")
+@click.option(
+    "--figure",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Also draw their curves, for print, into this .pdf, .svg or .png file.",
+)
 @url_option
 @json_option
-def compare(first: str, second: str, url: str | None, as_json: bool, **choices: Any) -> None:
+def compare(
+    first: str, second: str, figure: Path | None, url: str | None, as_json: bool, **choices: Any
+) -> None:
     """Test whether one probe beats another on the same test words.
 
     FIRST and SECOND are each a job's id or a folder of a probe's files.
     """
-    pairs = _client(url).paired_test(first, second, **choices)
+    client = _client(url)
+    pairs = client.paired_test(first, second, **choices)
+    if figure:
+        from service.remote.results import Comparison
+
+        paired = [
+            result
+            for side, probe in enumerate((first, second))
+            for result in client.compare([probe]).results
+            if any((result.attribute, result.layer) == (pair.attribute, pair.layers[side]) for pair in pairs)
+        ]
+        Comparison(paired, mlflow_url=None).save_figure(figure)
     if as_json:
         print_json({"pairs": [asdict(pair) for pair in pairs]})
     else:
@@ -185,14 +203,14 @@ def _show_status(job: "JobStatus", as_json: bool) -> None:
     if as_json:
         print_json(job)
         return
-    share = f" ({job.progress.done} of {job.progress.total})" if job.progress.total else ""
+    share = f" ({job.progress.done / job.progress.total:.0%})" if job.progress.total else ""
     lines = {
         "Job": f"{job.id} ({job.kind})",
         "State": job.state,
         "Stage": job.stage and not job.state.is_final and job.stage + share,
         "Waiting": job.waiting,
         "Probes": ", ".join(f"{count} {state}" for state, count in job.members.items()),
-        "Treebank": job.treebank,
+        "Treebank": job.treebank_name,
         "Model": job.model,
         "Attempts": job.attempts,
         "Error": job.error,

@@ -119,18 +119,23 @@ def print_paired(pairs: Sequence[PairedResult]) -> None:
 
 def _print_scores(results: Sequence[Result]) -> None:
     longest = max(len(result.dimensions) for result in results)
-    early = _shown_steps(longest)[:-1]
+    steps = _shown_steps(longest)[-2:]  # No more fit in 80 columns.
     print_table(
         [
             *("Attribute", "Layer", "First\ndimensions"),
-            *(f"LBNMI\n@{step}" for step in (*early, longest)),
-            *(f"NMI\n@{longest}", f"Accuracy\n@{longest}", "Majority"),
+            *(f"LBNMI\n@{step}" for step in steps),
+            *(f"NMI\n@{longest}", "95%\ninterval", f"Accuracy\n@{longest}", "Majority"),
         ],
         [
             [
-                *(result.attribute, result.layer, " ".join(map(str, result.dimensions[:3]))),
-                *(result.curves.lbnmi[:step][-1] for step in early),
-                *_last_scores(result),
+                *(result.attribute, result.layer, " ".join(map(str, result.dimensions[:2]))),
+                *(result.curves.lbnmi[:step][-1] for step in steps),
+                *(
+                    result.curves.nmi[-1],
+                    _interval(result),
+                    result.curves.accuracy[-1],
+                    result.majority_accuracy,
+                ),
             ]
             for result in results
         ],
@@ -143,14 +148,17 @@ def _print_scores(results: Sequence[Result]) -> None:
 
 def _print_checks(results: Sequence[Result]) -> None:
     rows = [
-        [result.attribute, result.layer, name, check.curves.nmi[-1], check.curves.accuracy[-1]]
+        [
+            *(result.attribute, result.layer, name, check.curves.nmi[-1], check.curves.accuracy[-1]),
+            result.controls[name].selectivity[-1] if name in result.controls else None,
+        ]
         for result in results
         for checks in (result.controls, result.rankings)
         for name, check in checks.items()
     ]
     if rows:
         say()
-        print_table(["Attribute", "Layer", "Control or ranking", "NMI", "Accuracy"], rows)
+        print_table(["Attribute", "Layer", "Control or ranking", "NMI", "Accuracy", "Selectivity"], rows)
     if any(result.stability or result.intervention for result in results):
         say("\nStability and interventions are in the report, and in --json.")
 
@@ -171,6 +179,11 @@ def _print_warnings(results: Sequence[Result]) -> None:
 def _print_omissions(title: str, omissions: Sequence[Omission]) -> None:
     for omission in omissions:
         say(f"{title}: {' · '.join(filter(None, (omission.treebank, omission.series)))}: {omission.reason}")
+
+
+def _interval(result: Result) -> str | None:
+    bounds = result.intervals
+    return f"{bounds.low.nmi[-1]:.2f}–{bounds.high.nmi[-1]:.2f}" if bounds else None
 
 
 def _last_scores(result: Result) -> list[float]:

@@ -1,8 +1,10 @@
 """Results as the client hands them over: the stored records, with tables added."""
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
@@ -33,7 +35,7 @@ class Comparison:
 
     results: list[Result]
     mlflow_url: str | None
-    """MLflow's page that compares their runs. None until all are in MLflow."""
+    """MLflow's page that compares their runs. None until all are in MLflow, and for folders."""
 
     def to_dataframe(self) -> "pandas.DataFrame":
         """One row per result and step."""
@@ -45,12 +47,19 @@ class Comparison:
 
         return pandas.DataFrame(summary_rows(self.results))
 
+    def save_figure(self, path: str | os.PathLike[str]) -> None:
+        """Draw each result's NMI and its interval, at a size for print, into a .pdf, .svg or .png file."""
+        from probing.report.comparisons import draw_comparison
 
-def comparison_link(jobs: Sequence[JobStatus], results: Sequence[Result]) -> str | None:
-    pages = [job.mlflow_url for job in jobs if job.mlflow_url]
+        draw_comparison(self.results, Path(path).expanduser())
+
+
+def comparison_link(jobs: Sequence[JobStatus | None], results: Sequence[Result]) -> str | None:
+    """None among the jobs stands for a folder, which does not say where its MLflow is."""
+    pages = [job.mlflow_url for job in jobs if job and job.mlflow_url]
     runs = list(dict.fromkeys(result.run_id for result in results))
     if not runs or None in runs or len(pages) < len(jobs):
         return None
-    lists = {"runs": runs, "experiments": list(dict.fromkeys(job.experiment_id for job in jobs))}
+    lists = {"runs": runs, "experiments": list(dict.fromkeys(job.experiment_id for job in jobs if job))}
     query = "&".join(f"{name}={quote(json.dumps(ids, separators=(',', ':')))}" for name, ids in lists.items())
     return f"{pages[0].partition('/#/')[0]}/#/compare-runs?{query}"

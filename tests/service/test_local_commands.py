@@ -68,19 +68,22 @@ def test_inspect_counts_and_explains(dimprobe, lithuanian):
 
 @pytest.mark.usefixtures("tiny")
 def test_run_prints_json_alone_or_a_table_and_copies_its_files(dimprobe):
-    done = dimprobe("run", "tiny", "--model", "tiny.npy", *SMALL, "--json", "--out", "first")
+    command = ["run", "tiny", "--model", "tiny.npy", *SMALL, "--bootstrap", "50"]
+    done = dimprobe(*command, "--json", "--out", "first")
     [result] = json.loads(done.stdout)["results"]
     assert (done.exit_code, result["dimensions"][0], len(result["run_id"])) == (0, TELLING_DIMENSION, 32)
     assert "probing" in done.stderr
 
-    table = dimprobe("run", "tiny", "--model", "tiny.npy", *SMALL, "--out", "second").stdout
+    table = dimprobe(*command, "--out", "second").stdout
     [row] = [line.split() for line in table.splitlines() if line.startswith("Number")]
-    assert row[2:5] == list(map(str, result["dimensions"]))
-    assert row[-3:-1] == [f"{result['curves'][name][-1]:.3f}" for name in ("nmi", "accuracy")]
+    assert row[2:4] == list(map(str, result["dimensions"][:2]))
+    assert row[-4::2] == [f"{result['curves'][name][-1]:.3f}" for name in ("nmi", "accuracy")]
+    assert row[-3] == "–".join(f"{result['intervals'][end]['nmi'][-1]:.2f}" for end in ("low", "high"))
 
     [pair] = json.loads(dimprobe("compare", "first", f"second/{result['folder']}", "--json").stdout)["pairs"]
     assert (pair["test"]["nmi"]["estimate"], pair["test"]["nmi"]["p_value"]) == (0, 1)
-    assert "1.0000" in dimprobe("compare", "first", "second").stdout
+    assert "1.0000" in dimprobe("compare", "first", "second", "--figure", "both.svg").stdout
+    assert "tiny.npy, layer 0 (2)" in Path("both.svg").read_text()
 
 
 @pytest.mark.usefixtures("tiny")

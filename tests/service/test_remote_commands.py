@@ -12,6 +12,7 @@ def test_submit_status_cancel_and_retry(app, url, dimprobe, tmp_path, monkeypatc
     status = json.loads(dimprobe(*command, "--json").stdout)
     assert (status["id"], status["settings"]["estimator"]) == (job_id, "map")
     assert status["treebank"].startswith("upload-")
+    assert " tiny " in dimprobe("status").stdout
 
     assert "No worker is running" in dimprobe("status", job_id).stdout
     assert "cancelled" in dimprobe("cancel", job_id).stdout

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from probing.report.tables import summary_rows, tidy_rows, to_csv, to_dataframe
-from probing.results import Intervals
+from probing.results import Control, Intervals
 from tests.support.planted import curves_of, result_of
 
 
@@ -21,6 +21,16 @@ def test_a_dataframe_has_a_row_per_result_and_step():
     ]
     assert frame.nmi_high[:3].tolist() == [0.2, 0.5, 0.4]
     assert frame.nmi_low.isna().tolist() == [False, False, False, True]
+
+
+def test_a_control_gets_columns_for_as_many_steps_as_it_has():
+    control = Control(
+        dimensions=[1, 2], curves=curves_of([0.01, 0.02]), majority_accuracy=0.5, selectivity=[0.1, 0.2]
+    )
+    results = [result_of(controls={"untrained": control}), result_of([0.5])]
+    frame = to_dataframe(results)[["untrained_nmi", "untrained_selectivity"]]
+    assert frame.fillna(-1).to_numpy().tolist() == [[0.01, 0.1], [0.02, 0.2], [-1, -1], [-1, -1]]
+    assert summary_rows(results)[0]["untrained_nmi"] is None
 
 
 def test_a_summary_row_holds_the_last_step():

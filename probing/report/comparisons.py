@@ -1,0 +1,121 @@
+"""Several results on one pair of axes, with their intervals: across dimensions, or across layers."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from probing.analysis.aggregates import group_by, most_steps
+from probing.errors import DimprobeError
+from probing.report.curves import cut_deep_negatives, draw_scores
+from probing.report.style import (
+    colour,
+    dashes,
+    house_style,
+    label_axes,
+    marker,
+    panels,
+    save,
+    save_as,
+    shorten,
+    step_axes,
+)
+from probing.results import Control, Result
+
+_FORMATS = (".pdf", ".svg", ".png")
+_PRINT_DPI = 300
+_PANELS_PER_ROW = 3
+
+
+@house_style()
+def draw_comparison(results: Sequence[Result], path: Path) -> None:
+    """NMI against the number of dimensions, a panel for each treebank and attribute. For print: no title."""
+    if path.suffix.lower() not in _FORMATS:
+        raise DimprobeError(f"Cannot tell a format from {path.name}. End it in {', '.join(_FORMATS)}.")
+    if not results:
+        raise DimprobeError("There are no results to draw. Give a probe that found some.")
+    groups = group_by(results, lambda result: (result.treebank, result.attribute))
+    lines = [_line_names(group, results) for group in groups.values()]
+    names = list(dict.fromkeys(name for names in lines for name in names))
+    figure, grid = _grid("", len(groups), legend_entries=len(names), top=0.45)
+    for axes, group, own_names in zip(grid, groups.values(), lines, strict=True):
+        for result, name in zip(group, own_names, strict=True):
+            draw_scores(
+                axes, result, "nmi", color=colour(names.index(name)), linestyle=dashes(names.index(name))
+            )
+        labels = ", model-labelled" if any(result.model_labelled for result in group) else ""
+        axes.set_title(f"{shorten(group[0].attribute, 24)}{labels}\n{shorten(group[0].treebank, 24)}")
+        step_axes(axes, most_steps(group), "NMI")
+        cut_deep_negatives(axes)
+    keys = [Line2D([], [], color=colour(index), ls=dashes(index)) for index in range(len(names))]
+    figure.legend(keys, names, loc="lower center")
+    save_as(figure, path, dpi=_PRINT_DPI)
+
+
+@house_style()
+def draw_by_layer(results: Sequence[Result], title: str, folder: Path, name: str) -> None:
+    """One probe's NMI with all the selected dimensions, and its controls': a panel for each attribute."""
+    groups = group_by(results, lambda result: result.attribute)
+    controls = list(results[0].controls)
+    figure, grid = _grid(title, len(groups), legend_entries=1 + len(controls) if controls else 0, top=0.8)
+    for axes, (attribute, group) in zip(grid, groups.items(), strict=True):
+        layers = [result.layer for result in group]
+        _draw_last_scores(axes, layers, group, 0, "the result")
+        for index, control in enumerate(controls, 1):
+            scored = [result.controls[control] for result in group]
+            _draw_last_scores(axes, layers, scored, index, control.replace("_", " "))
+        axes.set_title(shorten(attribute, 24))
+        axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
+        axes.grid(axis="y")
+        label_axes(axes, "Layer", f"NMI at {most_steps(group)} dimensions")
+        cut_deep_negatives(axes)
+    if controls:
+        figure.legend(*grid[0].get_legend_handles_labels(), loc="lower center")
+    save(figure, folder, name, pdf=True)
+
+
+def _grid(title: str, count: int, *, legend_entries: int, top: float) -> tuple[Figure, list[Axes]]:
+    """As wide as a page at three panels, and as a column at one."""
+    columns = min(count, _PANELS_PER_ROW)
+    figure, grid = panels(
+        title,
+        math.ceil(count / columns),
+        columns,
+        size=(1.6 if columns == _PANELS_PER_ROW else 2.4, 1.7),
+        top=top,
+        bottom=0.6 + 0.17 * legend_entries,
+        gap=(0.7, 0.9),
+    )
+    for spare in grid[count:]:
+        spare.remove()
+    return figure, grid[:count]
+
+
+def _line_names(group: Sequence[Result], everything: Sequence[Result]) -> list[str]:
+    """Results that differ only in what a name leaves out, such as pooling, are numbered as they were given."""
+    estimators_differ = len({result.estimator for result in everything}) > 1
+    seen: Counter[str] = Counter()
+    names = []
+    for result in group:
+        name = f"{shorten(PurePath(result.model).name)}, layer {result.layer}"
+        name += f", {result.estimator}" if estimators_differ else ""
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return names
+
+
+def _draw_last_scores(
+    axes: Axes, layers: list[int], scored: Sequence[Result | Control], index: int, label: str
+) -> None:
+    scores = [each.curves.nmi[-1] for each in scored]
+    axes.plot(layers, scores, color=colour(index), ls=dashes(index), marker=marker(index), ms=3, label=label)
+    for layer, each in zip(layers, scored, strict=True):
+        if each.intervals:
+            axes.vlines(
+                layer, each.intervals.low.nmi[-1], each.intervals.high.nmi[-1], color=colour(index), lw=1
+            )

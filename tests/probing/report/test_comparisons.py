@@ -1,0 +1,60 @@
+import pytest
+from matplotlib.image import imread
+
+from probing.errors import DimprobeError
+from probing.report import comparisons
+from probing.report.comparisons import draw_by_layer, draw_comparison
+from probing.results import Control, Intervals
+from tests.support.planted import curves_of, result_of
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The figures that are saved, in place of their files."""
+    figures = []
+    for saver in ("save", "save_as"):
+        monkeypatch.setattr(comparisons, saver, lambda figure, *_, **__: figures.append(figure))
+    return figures
+
+
+def test_a_model_keeps_its_colour_in_every_panel(drawn, tmp_path):
+    results = [
+        result_of([0.1, 0.2], model="org/one", attribute="Case"),
+        result_of([0.3, 0.4], model="org/two", attribute="Case"),
+        result_of([0.5, 0.6], model="org/two", attribute="Number", model_labelled=True),
+    ]
+    draw_comparison(results, tmp_path / "x.pdf")
+    [figure] = drawn
+    case, number = figure.axes
+    assert [text.get_text() for text in figure.legends[0].texts] == ["one, layer 1", "two, layer 1"]
+    assert [list(line.get_ydata()) for line in case.lines] == [[0.1, 0.2], [0.3, 0.4]]
+    assert case.lines[0].get_color() != case.lines[1].get_color() == number.lines[0].get_color()
+    assert ["model-labelled" in axes.get_title() for axes in figure.axes] == [False, True]
+
+
+def test_layers_are_drawn_with_their_intervals_and_controls(drawn, tmp_path):
+    control = Control(dimensions=[1], curves=curves_of([0.05]), majority_accuracy=0.5, selectivity=[0.1])
+    intervals = Intervals(low=curves_of([0.2]), high=curves_of([0.4]), resamples=9)
+    results = [
+        result_of([0.3], layer=4, intervals=intervals, controls={"untrained": control}),
+        result_of([0.6], layer=8, controls={"untrained": control}),
+    ]
+    draw_by_layer(results, "title", tmp_path, "x")
+    [axes] = drawn[0].axes
+    assert [line.get_xydata().tolist() for line in axes.lines] == [
+        [[4, 0.3], [8, 0.6]],
+        [[4, 0.05], [8, 0.05]],
+    ]
+    assert [bar.get_segments()[0].tolist() for bar in axes.collections] == [[[4, 0.2], [4, 0.4]]]
+
+
+def test_the_suffix_chooses_the_format(tmp_path):
+    results = [result_of(attribute=f"$\\bad{{{number}$") for number in range(4)]
+    for name in ("x.pdf", "x.PNG"):
+        draw_comparison(results, tmp_path / name)
+    assert (tmp_path / "x.pdf").read_bytes().startswith(b"%PDF")
+    assert imread(tmp_path / "x.PNG").shape[1] > 6.5 * 300
+    with pytest.raises(DimprobeError, match=r"x\.eps\. End it in \.pdf"):
+        draw_comparison(results, tmp_path / "x.eps")
+    with pytest.raises(DimprobeError, match="no results"):
+        draw_comparison([], tmp_path / "x.pdf")
