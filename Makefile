@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint requirements.lock
+# pip would do this on one core. Some packages hold files that are not meant to compile.
+COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 
 .PHONY: demo install test lint benchmark gpu
 
@@ -32,9 +34,11 @@ $(BIN)/python:
 .venv/installed: pyproject.toml requirements.lock | $(BIN)/python
 	@echo "Installing dimprobe into .venv; the first time takes a few minutes."
 	$(INSTALL) --editable .
+	@$(COMPILE)
 	@touch $@
 
 .venv/installed-dev: pyproject.toml requirements.lock | $(BIN)/python
 	@echo "Installing dimprobe and its test tools into .venv; the first time takes a few minutes."
 	$(INSTALL) --editable '.[dev]'
+	@$(COMPILE)
 	@touch .venv/installed $@
