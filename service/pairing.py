@@ -43,6 +43,11 @@ def side_in_folder(folder: Path) -> Side:
         raise DimprobeError(
             f"A result.json in {folder} is damaged, or is not a probe's. Fetch it again."
         ) from None
+    if len({(result.data_hash, result.model_revision, result.estimator) for result in found.values()}) > 1:
+        raise DimprobeError(
+            f"{folder} holds the results of more than one probe. Name one result's folder in it, or give each "
+            "probe its own --out."
+        )
     places = {id(result): place for place, result in found.items()}
     in_order = sorted(found.values(), key=lambda result: (result.attribute, result.layer))
     return Side(in_order, lambda result: (places[id(result)] / "test_scores.csv").read_bytes())

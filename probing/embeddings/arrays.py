@@ -18,8 +18,8 @@ from probing.progress import Progress
 from probing.settings import EmbeddingSettings
 
 WORD_ORDER = (
-    "There must be one vector for each word, in the order train, dev, test. A multiword token counts as one "
-    "word, and an empty node as none."
+    "There must be one vector for each word of the files, in the order train, dev, test, as "
+    "probing.treebank_sentences gives them. A multiword token counts as one word, and an empty node as none."
 )
 
 # NumPy has no bfloat16. Its bits are the upper half of a float32's.

@@ -84,6 +84,15 @@ def anchored(model: str) -> str:
     return str(source.path or model)
 
 
+def refuse_unknown_file(path: str) -> None:
+    """For a file that exists here. With a suffix that we do not know, it would be taken for a Hub name."""
+    if parse_source(path).kind == "transformer":
+        raise DimprobeError(
+            f"{path} is a kind of file that dimprobe does not read. Save the vectors with numpy.save. {CHOICES}",
+            field="model",
+        )
+
+
 def uses_gpu(model: str) -> bool:
     return parse_source(model).kind in ("transformer", "tagger")
 

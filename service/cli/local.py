@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from probing.embeddings.sources import anchored
+from probing.embeddings.sources import anchored, refuse_unknown_file
 from probing.progress import Progress
 from probing.settings import CorpusSettings, ProbeSettings, Settings, parse_settings
 from service.cli.options import given, json_option, out_option, pickle_option, settings_options
@@ -120,6 +120,8 @@ def _probe_settings(options: dict[str, Any]) -> ProbeSettings:
 
 def anchored_model(model: str) -> str:
     """As typed, unless it is a folder here, which would otherwise be taken for a Hugging Face name."""
+    if os.path.isfile(model):  # noqa: PTH113 (never raises)
+        refuse_unknown_file(model)
     return anchored(model) if os.path.isdir(model) else model  # noqa: PTH112 (never raises)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from urllib3.fields import format_multipart_header_param
 
 from probing.corpus.sources import find_files, treebank_name, unread_files
-from probing.embeddings.sources import anchored, parse_source
+from probing.embeddings.sources import anchored, parse_source, refuse_unknown_file
 from probing.errors import DimprobeError
 from probing.progress import Progress
 from probing.settings import CorpusSettings
@@ -84,6 +84,8 @@ class Uploader:
 
     def _model(self, model: str) -> str:
         """A file of vectors is sent. A model's folder must be one that the server has too."""
+        if os.path.isfile(model):  # noqa: PTH113 (never raises)
+            refuse_unknown_file(model)
         source = parse_source(anchored(model))
         if source.path is None or not _is_here(str(source.path)):
             return model

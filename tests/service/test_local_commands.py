@@ -1,6 +1,7 @@
 """The commands that need no service."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -85,6 +86,10 @@ def test_run_prints_json_alone_or_a_table_and_copies_its_files(dimprobe):
     assert "1.0000" in dimprobe("compare", "first", "second", "--figure", "both.svg").stdout
     assert "tiny.npy, layer 0 (2)" in Path("both.svg").read_text()
 
+    other = Path(shutil.copytree(f"first/{result['folder']}", "first/left-over"), "result.json")
+    other.write_text(json.dumps(result | {"attribute": "Case", "data_hash": "another treebank's"}))
+    assert "more than one probe" in dimprobe("compare", "first", "second").stderr
+
 
 @pytest.mark.usefixtures("tiny")
 def test_a_repeat_comes_from_the_cache_which_can_be_listed_and_pruned(dimprobe, tmp_path, monkeypatch):
@@ -143,6 +148,7 @@ def test_a_dry_run_of_the_papers_study(dimprobe, test_data):
         ("study absent.toml", "paper"),
         ("study paper --wait", "--submit"),
         ("compare tiny tiny", "--out"),
+        ("run tiny --model tiny/en-ud-dev.conllu", "numpy.save"),
         ("probe sample", "inspect, run"),
         ("api --host 0.0.0.0", "DIMPROBE_TOKEN"),
         ("serve --port 8123 --mlflow-port 8123", "--mlflow-port"),
