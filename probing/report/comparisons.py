@@ -50,8 +50,8 @@ def draw_comparison(results: Sequence[Result], path: Path) -> None:
             )
         labels = ", model-labelled" if any(result.model_labelled for result in group) else ""
         axes.set_title(f"{shorten(group[0].attribute, 24)}{labels}\n{shorten(group[0].treebank, 24)}")
-        step_axes(axes, most_steps(group), "NMI")
-        cut_deep_negatives(axes)
+        step_axes(axes, most_steps(group), "")
+    _share_scale(grid, "NMI")
     keys = [Line2D([], [], color=colour(index), ls=dashes(index)) for index in range(len(names))]
     figure.legend(keys, names, loc="lower center")
     save_as(figure, path, dpi=_PRINT_DPI)
@@ -72,8 +72,8 @@ def draw_by_layer(results: Sequence[Result], title: str, folder: Path, name: str
         axes.set_title(shorten(attribute, 24))
         axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
         axes.grid(axis="y")
-        label_axes(axes, "Layer", f"NMI at {most_steps(group)} dimensions")
-        cut_deep_negatives(axes)
+        label_axes(axes, "Layer", "")
+    _share_scale(grid, f"NMI at {most_steps(results)} dimensions")
     if controls:
         figure.legend(*grid[0].get_legend_handles_labels(), loc="lower center")
     save(figure, folder, name, pdf=True)
@@ -86,14 +86,22 @@ def _grid(title: str, count: int, *, legend_entries: int, top: float) -> tuple[F
         title,
         math.ceil(count / columns),
         columns,
-        size=(1.6 if columns == _PANELS_PER_ROW else 2.4, 1.7),
+        size=(1.75 if columns == _PANELS_PER_ROW else 2.4, 1.7),
         top=top,
         bottom=0.6 + 0.17 * legend_entries,
-        gap=(0.7, 0.9),
+        gap=(0.45, 0.9),
     )
     for spare in grid[count:]:
         spare.remove()
     return figure, grid[:count]
+
+
+def _share_scale(grid: list[Axes], label: str) -> None:
+    bottoms, tops = zip(*(axes.get_ylim() for axes in grid), strict=True)
+    for index, axes in enumerate(grid):
+        axes.set(ylim=(min(bottoms), max(tops)), ylabel=label)
+        cut_deep_negatives(axes)
+        axes.yaxis.label.set_visible(index % _PANELS_PER_ROW == 0)
 
 
 def _line_names(group: Sequence[Result], everything: Sequence[Result]) -> list[str]:

@@ -1,7 +1,7 @@
 """The commands that work through the API."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -150,20 +150,21 @@ def compare(
     """
     client = _client(url)
     pairs = client.paired_test(first, second, **choices)
+    both = client.compare([first, second])
     if figure:
-        from service.remote.results import Comparison
-
         paired = [
             result
             for side, probe in enumerate((first, second))
             for result in client.compare([probe]).results
             if any((result.attribute, result.layer) == (pair.attribute, pair.layers[side]) for pair in pairs)
         ]
-        Comparison(paired, mlflow_url=None).save_figure(figure)
+        replace(both, results=paired).save_figure(figure)
     if as_json:
         print_json({"pairs": [asdict(pair) for pair in pairs]})
     else:
         print_paired(pairs)
+    if both.mlflow_url:
+        remark(f"MLflow: {both.mlflow_url}")
 
 
 def announce_or_follow(

@@ -31,6 +31,8 @@ def serve(port: int, mlflow_port: int) -> None:
     with suppress(KeyboardInterrupt), running_stack(config, port, mlflow_port) as stack:
         say(f"API     {stack.api_url}  (documented at {stack.api_url}/docs)")
         say(f"MLflow  {stack.mlflow_url}")
+        if stack.runs_url:
+            say(f"Runs    {stack.runs_url}")
         say(f"State   {config.home}")
         say("Ctrl-C stops everything.")
         while True:

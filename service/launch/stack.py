@@ -17,7 +17,7 @@ from service.terminal import remark
 from tasks.addresses import answers
 from tasks.backend import Backend
 from tasks.config import Config
-from tasks.tracking.store import prepare_store
+from tasks.tracking.store import experiment_id, prepare_store
 
 HOST = "127.0.0.1"
 # -P keeps a tasks.py in the user's working folder from shadowing ours.
@@ -60,6 +60,7 @@ class Stack:
         self.api_url = f"http://{HOST}:{port}"
         self._own_mlflow = not config.tracks_on_server
         self.mlflow_url = f"http://{HOST}:{mlflow_port}" if self._own_mlflow else config.mlflow_url
+        self.runs_url: str | None = None
         self._config = config
         self._port = port
         self._mlflow_port = mlflow_port
@@ -72,7 +73,9 @@ class Stack:
         self._spawn("The API", "service.cli", "api", "--port", str(self._port))
         self._spawn("The worker", "service.cli", "worker")
         if self._own_mlflow:
-            prepare_store(self._config)
+            experiment = experiment_id(prepare_store(self._config), self._config)
+            # MLflow's front page opens in a mode for chat applications, which hides runs.
+            self.runs_url = f"{self.mlflow_url}/#/experiments/{experiment}/runs?workflowType=machine_learning"
             self._spawn("MLflow", *self._mlflow_arguments())
             self._await("MLflow", f"{self.mlflow_url}/health")
         self._await("The API", f"{self.api_url}/healthz")

@@ -1,5 +1,7 @@
 """What a user sees in a browser. The screenshots stay in pytest's folder."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -50,6 +52,12 @@ def test_a_finished_run_opens_in_mlflow_with_its_report(paper_job, tab, tmp_path
     tab.page.screenshot(path=tmp_path / "run.png")
     tab.page.goto(f"{paper_job.last_status.mlflow_url}/artifacts/report.html")
     expect(tab.page.frame_locator("iframe").locator("h1")).to_contain_text("UD_Lithuanian", **PATIENCE)
+
+
+def test_the_address_that_serve_prints_lists_the_runs(served, paper_job, tab):
+    tab.page.goto(re.search(r"^Runs +(\S+)", served.output(), re.MULTILINE)[1])
+    expect(tab.page.get_by_text("UD_Lithuanian · bert-base").first).to_be_visible(**PATIENCE)
+    expect(tab.page.get_by_role("link", name="Runs", exact=True)).to_be_visible()
 
 
 def test_the_comparison_link_opens_mlflows_comparison(served, paper_job, tab):

@@ -29,6 +29,7 @@ def test_a_model_keeps_its_colour_in_every_panel(drawn, tmp_path):
     assert [text.get_text() for text in figure.legends[0].texts] == ["one, layer 1", "two, layer 1"]
     assert [list(line.get_ydata()) for line in case.lines] == [[0.1, 0.2], [0.3, 0.4]]
     assert case.lines[0].get_color() != case.lines[1].get_color() == number.lines[0].get_color()
+    assert case.get_ylim() == number.get_ylim()
     assert ["model-labelled" in axes.get_title() for axes in figure.axes] == [False, True]
 
 
