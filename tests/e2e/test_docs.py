@@ -19,7 +19,7 @@ from tests.support.requirements import program
 PROJECT = Path(__file__).parents[2]
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
 NEEDS_THE_OUTSIDE = re.compile(
-    r"UD_[A-Z]|ud-treebanks|number\.toml|\$first|docker|\bmake |^dimprobe (serve|worker)|benchmarks",
+    r"UD_[A-Z]|ud-treebanks|number\.toml|mbert/ xlmr/|docker|\bmake |^dimprobe (serve|worker)|benchmarks",
     re.MULTILINE,
 )
 
