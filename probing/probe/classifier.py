@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
 from probing.probe.estimators import Gaussians, log_density
@@ -38,10 +38,6 @@ class Probe:
         }
         return arrays if self.dof is None else {**arrays, "dof": np.array([self.dof])}
 
-    def log_probabilities(self, points: ArrayLike) -> NDArray[np.float64]:
-        """`log p(value | point)`, (points, values), for points given on the probe's dimensions."""
-        return self.prefix_log_probabilities(torch.tensor(points, dtype=torch.float64))[:, -1].T.numpy()
-
     def prefix_log_probabilities(self, points: Tensor) -> Tensor:
         """(values, prefixes, points). A prefix's factor is a corner of the whole, so one solve serves all."""
         log_priors, means, factors, temperatures = (
@@ -63,9 +59,8 @@ class Probe:
             scores.append(prefixes.gather(0, tokens.labels[span].expand(1, len(dimensions), -1))[0])
             predictions.append(prefixes.max(0).indices)
         examples = torch.from_numpy(tokens.token_of_example).to(tokens.device)
-        return torch.cat(scores, 1)[:, examples].cpu().numpy(), torch.cat(predictions, 1)[
-            :, examples
-        ].cpu().numpy()
+        true, predicted = (torch.cat(parts, 1)[:, examples].cpu().numpy() for parts in (scores, predictions))
+        return true, predicted
 
 
 def marginal(gaussians: Gaussians, dimensions: list[int]) -> Probe:

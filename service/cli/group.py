@@ -18,7 +18,7 @@ _SECTIONS = {
         "inspect": ("local", "Show what a treebank offers to probe."),
         "run": ("local", "Probe a treebank, and record it in MLflow."),
         "study": ("study", "Probe many treebanks with many models."),
-        "compare": ("jobs", "Test whether one probe beats another."),
+        "compare": ("compare", "Test whether one probe beats another."),
         "tagger": ("tagger", "Train, score and apply a morphological tagger."),
         "cache": ("cache", "List or prune the cached vectors."),
     },

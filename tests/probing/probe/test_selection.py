@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:NMI is negative")
 
 def test_every_metric_matches_its_definition():
     train, dev, (vectors, labels) = random_problem(0, values=4, separation=0.3)
-    selection = fitted_selection(train, dev, (vectors, labels), k=8, estimator="map")
+    selection = select_dimensions(train, dev, (vectors, labels), k=8, estimator="map")
     fitted = reference.fit(*train, "map")
     scores = reference.log_posteriors(fitted, vectors, selection.dimensions)
     shares = np.bincount(labels) / len(labels)
@@ -40,7 +40,7 @@ def test_every_metric_matches_its_definition():
     everything = reference.log_posteriors(fitted, vectors, list(range(12)))
     assert selection.full_accuracy == pytest.approx((everything.argmax(1) == labels).mean())
     np.testing.assert_allclose(
-        selection.probe.log_probabilities(vectors[:, selection.dimensions]), scores, atol=1e-9
+        selection.test_log_probabilities[-1], scores[np.arange(len(labels)), labels], atol=1e-9
     )
 
 
