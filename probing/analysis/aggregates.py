@@ -49,7 +49,12 @@ def most_steps(results: Iterable[Result]) -> int:
 def milestones(results: Iterable[Result]) -> list[int]:
     """Those of the paper's milestones that these results reach, and their last step."""
     last = most_steps(results)
-    return [*(step for step in MILESTONES if step < last), last] if last else []
+    return steps_up_to(last, MILESTONES) if last else []
+
+
+def steps_up_to(last: int, steps: Iterable[int]) -> list[int]:
+    """Those of `steps` that come before `last`, and then `last`."""
+    return [*(step for step in steps if step < last), last]
 
 
 def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.stats import ortho_group
 
+from probing.analysis.aggregates import steps_up_to
 from probing.analysis.linear import fit_linear
 from probing.probe import metrics
 from probing.probe.classifier import Probe
@@ -31,7 +32,7 @@ def compare_rankings(probed: Probed, settings: ProbeSettings, progress: Progress
     for name, splits, probe in _rivals(probed, settings):
         dimensions = probe.dimensions
         scores, predictions = probe.score(Tokens(splits.test, model.gaussians.means.device))
-        steps = [*(step for step in _LINEAR_STEPS if step < len(dimensions)), len(dimensions)]
+        steps = steps_up_to(len(dimensions), _LINEAR_STEPS)
         linear = [
             fit_linear(splits, dimensions[:step], refit_with_dev=model.cross_fitted).score(splits.test)
             for step in steps

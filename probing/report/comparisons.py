@@ -27,7 +27,6 @@ from probing.report.style import (
 )
 from probing.results import Control, Result
 
-_FORMATS = (".pdf", ".svg", ".png")
 _PRINT_DPI = 300
 _PANELS_PER_ROW = 3
 
@@ -35,8 +34,6 @@ _PANELS_PER_ROW = 3
 @house_style()
 def draw_comparison(results: Sequence[Result], path: Path) -> None:
     """NMI against the number of dimensions, a panel for each treebank and attribute. For print: no title."""
-    if path.suffix.lower() not in _FORMATS:
-        raise DimprobeError(f"Cannot tell a format from {path.name}. End it in {', '.join(_FORMATS)}.")
     if not results:
         raise DimprobeError("There are no results to draw. Give a probe that found some.")
     groups = group_by(results, lambda result: (result.treebank, result.attribute))

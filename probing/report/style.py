@@ -16,6 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from probing.errors import DimprobeError
 from probing.results import Result
 
 # Okabe and Ito's palette for colour-blind readers, less its yellow, which is too faint for a line.
@@ -50,9 +51,9 @@ _STYLE: dict[Any, Any] = {
 }
 # Without dates, the same figure gives the same file.
 _SAVING: dict[str, dict[str, Any]] = {
-    ".png": {"pil_kwargs": {"compress_level": 3}},
-    ".svg": {"metadata": {"Date": None}},
     ".pdf": {"metadata": {"CreationDate": None}},
+    ".svg": {"metadata": {"Date": None}},
+    ".png": {"pil_kwargs": {"compress_level": 3}},
 }
 
 
@@ -151,4 +152,6 @@ def save(figure: Figure, folder: Path, name: str, *, pdf: bool = False) -> None:
 
 def save_as(figure: Figure, path: Path, *, dpi: int = DPI) -> None:
     """In the format that the path's suffix names."""
+    if path.suffix.lower() not in _SAVING:
+        raise DimprobeError(f"Cannot tell a format from {path.name}. End it in {', '.join(_SAVING)}.")
     figure.savefig(path, dpi=dpi, **_SAVING[path.suffix.lower()])

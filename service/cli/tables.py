@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from probing.analysis.aggregates import steps_up_to
 from service.terminal import print_table, remark, say
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from probing.study.plan import StudyPlan
     from service.pairing import PairedResult
 
+_EARLY_STEPS = (2, 10)
 _MODEL_LABELLED = "These results are model-labelled: their labels came from a tagger."
 
 
@@ -40,7 +42,7 @@ def print_study(outcome: StudyOutcome) -> None:
             for result in outcome.results
         ],
     )
-    steps = _shown_steps(max((max(means.lbnmi) for means in summary.means), default=1))
+    steps = steps_up_to(max((max(means.lbnmi) for means in summary.means), default=1), _EARLY_STEPS)
     say()
     print_table(
         ["Mean of", "Layer", "Results", *(f"LBNMI@{step}" for step in steps), "With LBNMI 0"],
@@ -119,7 +121,7 @@ def print_paired(pairs: Sequence[PairedResult]) -> None:
 
 def _print_scores(results: Sequence[Result]) -> None:
     longest = max(len(result.dimensions) for result in results)
-    steps = _shown_steps(longest)[-2:]  # No more fit in 80 columns.
+    steps = steps_up_to(longest, _EARLY_STEPS)[-2:]  # No more fit in 80 columns.
     print_table(
         [
             *("Attribute", "Layer", "First\ndimensions"),
@@ -189,10 +191,6 @@ def _interval(result: Result) -> str | None:
 def _last_scores(result: Result) -> list[float]:
     curves = result.curves
     return [curves.lbnmi[-1], curves.nmi[-1], curves.accuracy[-1], result.majority_accuracy]
-
-
-def _shown_steps(longest: int) -> list[int]:
-    return [*(step for step in (2, 10) if step < longest), longest]
 
 
 def _joined(items: Sequence[object]) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+from probing.analysis.aggregates import steps_up_to
 from probing.probe.scores import Curves
 from probing.results import Intervals, Result
 from probing.settings import ProbeSettings
@@ -59,8 +60,7 @@ def _log_curves(
 
 
 def _log_summaries(run: Run, result: Result) -> None:
-    steps = len(result.dimensions)
-    for step in {*(step for step in _MILESTONES if step < steps), steps}:
+    for step in steps_up_to(len(result.dimensions), _MILESTONES):
         run.metrics({f"{name}_at_{step}": getattr(result.curves, name)[step - 1] for name in _SUMMARISED})
     run.metrics(
         result.model_dump(include={"entropy", "majority_accuracy", "full_accuracy", "constant_dimensions"})

@@ -1,7 +1,8 @@
 import pytest
 
+from tasks.addresses import answers
 from tests.support.served import Serve
-from tests.support.servers import Redis, answers
+from tests.support.servers import Redis
 
 
 @pytest.fixture(scope="session")

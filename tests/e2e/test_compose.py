@@ -15,9 +15,10 @@ import requests
 from mlflow import MlflowClient
 
 from service.client import Client, ServiceError
+from tasks.addresses import answers
 from tests.support.requirements import program
 from tests.support.served import curve_in_mlflow
-from tests.support.servers import Postgres, Process, answers, free_port, wait_for
+from tests.support.servers import Postgres, Process, free_port, wait_for
 from tests.support.stack import TELLING_DIMENSION, tiny_request
 
 PROJECT = Path(__file__).parents[2]

@@ -4,9 +4,10 @@ from contextlib import suppress
 
 import psutil
 
+from tasks.addresses import answers
 from tasks.tracking.store import prepare_store
 from tests.support.jobs import runs_of, statuses
-from tests.support.servers import Process, answers, free_port, wait_for
+from tests.support.servers import Process, free_port, wait_for
 from tests.support.stack import DIMPROBE, TELLING_DIMENSION, Stack, helper_of, tiny_request
 
 

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import psutil
 
+from tasks.addresses import answers
 from tests.support.models import MINILM
 from tests.support.served import Serve
-from tests.support.servers import answers, wait_for
+from tests.support.servers import wait_for
 
 PROJECT = Path(__file__).parents[2]
 

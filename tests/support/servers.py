@@ -14,8 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psycopg
-import requests
 
+from tasks.addresses import answers
 from tests.support.requirements import program
 
 
@@ -32,13 +32,6 @@ def wait_for(condition, what, timeout=180):
         assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
         time.sleep(0.05)
     return value
-
-
-def answers(url):
-    try:
-        return requests.get(url, timeout=5).ok
-    except requests.RequestException:
-        return False
 
 
 class Process:

@@ -9,8 +9,9 @@ import numpy as np
 import psutil
 import requests
 
+from tasks.addresses import answers
 from tasks.config import Config
-from tests.support.servers import Process, answers, free_port, wait_for
+from tests.support.servers import Process, free_port, wait_for
 
 DIMPROBE = [sys.executable, "-m", "service.cli"]
 QUICK_RECOVERY = {"DIMPROBE_LEASE_SECONDS": "5", "DIMPROBE_SWEEP_SECONDS": "0.3"}
