@@ -13,10 +13,10 @@ from pathlib import Path
 import fasttext
 
 from benchmarks.harness import hardware, print_table, treebank
-from probing.analysis.aggregates import group_by, mean_at
-from probing.corpus.loading import load_corpus
-from probing.study.loading import load_study
-from probing.study.outcome import StudyOutcome
+from probing.data.reading import load_corpus
+from probing.stats.aggregates import group_by, mean_at
+from probing.study.study_request import load_study
+from probing.study.summary import StudyOutcome
 from tasks.config import Config
 from tasks.local import run_locally
 

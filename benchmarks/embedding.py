@@ -19,13 +19,13 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Row, best_of_rounds, best_time, print_rows, treebank
-from probing.corpus.loading import load_corpus
-from probing.embeddings.checkpoint import find_checkpoint
-from probing.embeddings.embed import embed
-from probing.embeddings.entry import Sentences
-from probing.embeddings.network import Network
-from probing.embeddings.sources import parse_source
-from probing.settings import MBERT, CorpusSettings, EmbeddingSettings
+from probing.data.reading import load_corpus
+from probing.encoders.embed import embed
+from probing.encoders.encoder import Sentences
+from probing.encoders.hf.checkpoint import find_checkpoint
+from probing.encoders.hf.network import Network
+from probing.encoders.naming import parse_source
+from probing.schema.probe_request import MBERT, CorpusSettings, EmbeddingSettings
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 # A multiplication and an addition for each weight of mBERT's 12 blocks. Attention's own products are left

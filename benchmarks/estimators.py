@@ -8,11 +8,10 @@ import numpy as np
 
 from benchmarks.harness import print_table
 from benchmarks.problems import real_problems
-from probing.analysis.linear import fit_linear
-from probing.analysis.rankings import by_mean_difference
+from probing.checks.rankings import by_mean_difference, fit_linear
 from probing.probe.examples import Splits
-from probing.probe.options import ProbeOptions
 from probing.probe.selection import select
+from probing.schema.probe_options import ProbeOptions
 
 TUNED_ON = ("Lithuanian", "Belarusian", "Afrikaans", "Turkish")
 UNTOUCHED = ("Hungarian", "Irish", "Latin")

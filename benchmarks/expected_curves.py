@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.harness import Row, print_rows, treebank
 from probing.pipeline import run_probe
-from probing.settings import ProbeSettings
+from probing.schema.probe_request import ProbeSettings
 
 LANGUAGES = ("Lithuanian", "Belarusian", "Afrikaans", "Turkish")
 NEAR_TIE = 1e-5

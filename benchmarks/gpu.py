@@ -10,11 +10,11 @@ from benchmarks.embedding import measure_cuda
 from benchmarks.harness import Row, best_time, print_rows
 from benchmarks.plain_sweep import plain_fit, plain_sweep
 from benchmarks.problems import CZECH_CASE, as_arrays, random_problem
-from probing.probe import triton_kernel
 from probing.probe.examples import Splits
-from probing.probe.options import ProbeOptions
-from probing.probe.screen import Residuals, Step
+from probing.probe.kernels import triton_kernel
+from probing.probe.kernels.screen import Residuals, Step
 from probing.probe.selection import select
+from probing.schema.probe_options import ProbeOptions
 
 _LAUNCHES = 20
 

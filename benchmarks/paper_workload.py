@@ -4,9 +4,9 @@ import pandas
 from tokenizers import Tokenizer
 
 from benchmarks.harness import print_table, treebank
-from probing.corpus.corpus import SPLITS
-from probing.corpus.loading import load_corpus
-from probing.settings import MBERT, CorpusSettings
+from probing.data.dataset import SPLITS
+from probing.data.reading import load_corpus
+from probing.schema.probe_request import MBERT, CorpusSettings
 
 WIDTHS = (768, 300)
 STEPS = 50

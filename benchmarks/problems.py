@@ -15,12 +15,12 @@ CZECH_CASE = (670_000, 90_000, 90_000)
 def real_problems(name: str) -> dict[str, Splits]:
     """A treebank's attributes with the paper's labels. The first call embeds it into the cache."""
     # Imported here, so that random problems need only the probe's own dependencies.
-    from probing.corpus.eligibility import build_tasks
-    from probing.embeddings.embed import embed
-    from probing.embeddings.embedding import NO_VECTOR
+    from probing.checks.probed import vectors_for
+    from probing.data.eligibility import build_tasks
+    from probing.encoders.embed import embed
+    from probing.encoders.encoder import NO_VECTOR
     from probing.preparation import prepare_corpus
-    from probing.probed import vectors_for
-    from probing.settings import ProbeSettings
+    from probing.schema.probe_request import ProbeSettings
 
     settings = ProbeSettings.model_validate({"treebank": str(treebank(name)), "preset": "paper"})
     corpus = prepare_corpus(settings)

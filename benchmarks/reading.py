@@ -7,10 +7,10 @@ from pathlib import Path
 import conllu
 
 from benchmarks.harness import Row, best_of_rounds, best_time, print_rows, treebank
-from probing.corpus.loading import load_corpus
-from probing.corpus.schemas import single_features
-from probing.corpus.sources import find_files
-from probing.settings import CorpusSettings
+from probing.data.labels.schemas import single_features
+from probing.data.reading import load_corpus
+from probing.data.sources import find_files
+from probing.schema.probe_request import CorpusSettings
 
 TARGET = 8
 SCHEMAS = ("ud", "unimorph")

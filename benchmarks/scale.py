@@ -11,8 +11,8 @@ import psutil
 
 from benchmarks.harness import Row, best_time, print_rows
 from benchmarks.problems import CZECH_CASE, random_problem
-from probing.probe.options import Estimator, ProbeOptions
 from probing.probe.selection import select
+from probing.schema.probe_options import Estimator, ProbeOptions
 
 SIZES = {"Czech Case": (CZECH_CASE, 768), "A wide model": ((40_000, 20_000, 5_000), 4096)}
 ESTIMATORS: tuple[Estimator, ...] = ("map", "crossfit")

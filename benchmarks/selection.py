@@ -12,10 +12,9 @@ from benchmarks.plain_sweep import plain_fit, plain_sweep
 from benchmarks.problems import as_arrays, random_problem, real_problems
 from probing import select_dimensions
 from probing.probe.examples import Splits
-from probing.probe.fitting import fit
 from probing.probe.greedy import choose
-from probing.probe.options import ProbeOptions
-from probing.probe.selection import select
+from probing.probe.selection import fit, select
+from probing.schema.probe_options import ProbeOptions
 
 K = 50
 PAPER = ProbeOptions(k=K, estimator="map", device="cpu")

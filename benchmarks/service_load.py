@@ -23,7 +23,7 @@ from sqlalchemy import func, insert, select
 
 from benchmarks.harness import Row, print_rows
 from probing.pipeline import run_probe
-from probing.settings import ProbeSettings
+from probing.schema.probe_request import ProbeSettings
 from service.client import Client
 from tasks.backend import Backend
 from tasks.job import State

@@ -22,9 +22,9 @@ import torch
 
 from benchmarks.harness import hardware, print_table, treebank
 from probing.devices import resolve_device
-from probing.settings import MBERT, parse_settings
-from probing.tagger.records import SCORE_NAMES
-from probing.tagger.settings import TaggerSettings
+from probing.schema.fields import parse_settings
+from probing.schema.probe_request import MBERT
+from probing.schema.tagger_jobs import SCORE_NAMES, TaggerSettings
 from probing.tagger.training import train_tagger
 
 VARIANTS: dict[str, dict[str, Any]] = {

@@ -17,13 +17,12 @@ import torch
 
 from benchmarks.harness import Row, best_time, print_rows, treebank
 from probing.progress import no_progress
-from probing.tagger import heads
-from probing.tagger.data import load_training_data
-from probing.tagger.epochs import new_optimiser, shuffled_batches, train_step
-from probing.tagger.propagation import MAX_ROUNDS, propagate
-from probing.tagger.settings import TaggerSettings
-from probing.tagger.storage import load_tagger
-from probing.tagger.training import new_tagger
+from probing.schema.tagger_jobs import TaggerSettings
+from probing.tagger.network import heads
+from probing.tagger.network.propagation import MAX_ROUNDS, propagate
+from probing.tagger.network.tagger import load_tagger
+from probing.tagger.training import new_optimiser, new_tagger, shuffled_batches, train_step
+from probing.tagger.training_data import load_training_data
 
 BATCHES = {"cpu": 4, "cuda": 20}
 

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from probing.errors import DimprobeError
 
 if TYPE_CHECKING:
-    from probing.corpus.loading import treebank_sentences
+    from probing.data.reading import treebank_sentences
     from probing.probe.selection import select_dimensions
 
 __all__ = ["DimprobeError", "select_dimensions", "treebank_sentences"]
 
 # Imported on first use, so that the API, the client and `--help` never load torch.
-_MODULES = {"select_dimensions": "probing.probe.selection", "treebank_sentences": "probing.corpus.loading"}
+_MODULES = {"select_dimensions": "probing.probe.selection", "treebank_sentences": "probing.data.reading"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,8 @@
 """The one exception that users are meant to see."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class DimprobeError(ValueError):
     """A problem the user can fix. The message names the cause, the place and the remedy.
@@ -10,3 +13,13 @@ class DimprobeError(ValueError):
     def __init__(self, message: str, *, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field
+
+
+@contextmanager
+def blaming(field: str, instead_of: tuple[str, ...] = ("treebank",)) -> Iterator[None]:
+    """Make the errors of code that probes share name this request's field."""
+    try:
+        yield
+    except DimprobeError as error:
+        error.field = field if error.field in instead_of else error.field
+        raise

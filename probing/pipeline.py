@@ -7,22 +7,21 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from probing.analysis.aggregates import dimensions_to_reach
-from probing.analysis.extremes import extreme_words
-from probing.analysis.scrutiny import Scrutiny
-from probing.corpus.corpus import Task
-from probing.corpus.eligibility import build_tasks
-from probing.embeddings.embed import embed
-from probing.embeddings.embedding import NO_VECTOR, Embedding
+from probing.checks.probed import Probed, extreme_words, vectors_for
+from probing.checks.suite import Scrutiny
+from probing.data.dataset import Task
+from probing.data.eligibility import build_tasks
+from probing.encoders.embed import embed
+from probing.encoders.encoder import NO_VECTOR, Embedding
 from probing.errors import DimprobeError
 from probing.preparation import prepare_corpus
 from probing.probe.selection import select
-from probing.probed import Probed, vectors_for
 from probing.progress import Progress, in_parts, no_progress
-from probing.report.files import write_result_files
 from probing.report.html import write_probe_report
-from probing.results import ProbeOutcome, Result
-from probing.settings import ProbeSettings
+from probing.report.result_folder import write_result_files
+from probing.schema.probe_request import ProbeSettings
+from probing.schema.results import ProbeOutcome, Result
+from probing.stats.aggregates import dimensions_to_reach
 
 
 def run_probe(

@@ -1,10 +1,10 @@
 """The words that a request would probe: read, labelled, and without the sentences it leaves out."""
 
-from probing.corpus.corpus import Corpus
-from probing.corpus.loading import load_corpus
-from probing.embeddings.lengths import too_long
+from probing.data.dataset import Corpus
+from probing.data.reading import load_corpus
+from probing.encoders.hf.lengths import too_long
 from probing.progress import Progress, no_progress
-from probing.settings import MBERT, ProbeSettings
+from probing.schema.probe_request import MBERT, ProbeSettings
 
 
 def prepare_corpus(
@@ -12,7 +12,7 @@ def prepare_corpus(
 ) -> Corpus:
     if settings.labels_from:
         # The tagger needs torch, which `inspect` otherwise does without.
-        from probing.tagger.labelling import relabel
+        from probing.tagger.relabelling import relabel
 
         # Here `pos` means the predicted part of speech, which `relabel` filters by.
         corpus = load_corpus(settings.model_copy(update={"pos": []}), progress)

@@ -14,10 +14,9 @@ from urllib.parse import quote
 from pydantic_core import to_jsonable_python
 
 from probing.errors import DimprobeError
-from probing.settings import parse_settings
-from probing.study.loading import load_study
-from probing.study.settings import StudySettings
-from probing.tagger.records import EvaluationOutcome, TaggerOutcome, TaggingOutcome
+from probing.schema.fields import parse_settings
+from probing.schema.tagger_jobs import EvaluationOutcome, TaggerOutcome, TaggingOutcome
+from probing.study.study_request import StudySettings, load_study
 from service import resources
 from service.documents import JobPage, JobStatus, StoredUpload
 from service.remote.connection import Connection, ServiceError
@@ -28,7 +27,7 @@ from service.resources import Outcome, Resource
 from tasks.job import is_job_id
 
 if TYPE_CHECKING:
-    from service.pairing import PairedResult, Side
+    from probing.report.pairing import PairedResult, Side
 
 __all__ = ["Client", "JobFailedError", "RemoteJob", "ServiceError"]
 
@@ -161,12 +160,12 @@ class Client:
 
         Each is a job, its id, or a folder of its files. `layers` picks one layer of each.
         """
-        from service.pairing import paired_tests  # It needs NumPy and SciPy, which submitting does not.
+        from probing.report.pairing import paired_tests
 
         return paired_tests(self._side(first), self._side(second), attribute=attribute, layers=layers, k=k)
 
     def _side(self, probe: PastProbe) -> "Side":
-        from service.pairing import Side, side_in_folder
+        from probing.report.pairing import Side, side_in_folder
 
         if _is_folder(probe):
             return side_in_folder(Path(probe).expanduser())

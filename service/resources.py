@@ -5,12 +5,19 @@ from typing import Generic, TypeVar
 
 from pydantic import BaseModel
 
-from probing.results import ProbeOutcome
-from probing.settings import ProbeSettings, Settings
-from probing.study.outcome import StudyOutcome
-from probing.study.settings import StudySettings
-from probing.tagger.records import EvaluationOutcome, TaggerOutcome, TaggingOutcome
-from probing.tagger.settings import EvaluationSettings, TaggerSettings, TaggingSettings
+from probing.schema.fields import Settings
+from probing.schema.probe_request import ProbeSettings
+from probing.schema.results import ProbeOutcome
+from probing.schema.tagger_jobs import (
+    EvaluationOutcome,
+    EvaluationSettings,
+    TaggerOutcome,
+    TaggerSettings,
+    TaggingOutcome,
+    TaggingSettings,
+)
+from probing.study.study_request import StudySettings
+from probing.study.summary import StudyOutcome
 
 Outcome = TypeVar("Outcome", bound=BaseModel)
 Richer = TypeVar("Richer", bound=BaseModel)

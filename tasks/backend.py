@@ -9,12 +9,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from probing.errors import DimprobeError
-from probing.settings import Settings
+from probing.schema.fields import Input, Settings
 from tasks.artifacts import ArtifactStore
 from tasks.config import Config
 from tasks.inputs import confined, reference
 from tasks.job import Job, NotFoundError, State
-from tasks.kinds.kind import Input
 from tasks.kinds.registry import kind_named
 from tasks.table.database import open_database
 from tasks.table.leases import LeaseStore

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Self
 
 from probing.errors import DimprobeError
-from probing.folders import home_folder
-from probing.urls import without_password
+from probing.io.downloads import without_password
+from probing.io.environment import home_folder
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from probing.corpus.releases import Release
-from probing.corpus.sources import SAMPLE
-from probing.embeddings.sources import local_path
+from probing.data.releases import Release
+from probing.data.sources import SAMPLE
+from probing.encoders.naming import local_path
 from probing.errors import DimprobeError
-from probing.tagger.card import read_card
-from probing.tagger.records import CARD_FILE
+from probing.schema.fields import Input
+from probing.tagger.card import CARD_FILE, read_card
 from tasks.job import is_job_id
-from tasks.kinds.kind import Input
 from tasks.uploads import is_upload_id
 
 _TAGGER = "tagger:"

@@ -19,12 +19,11 @@ from filelock import FileLock, Timeout
 
 from probing.errors import DimprobeError
 from probing.progress import Progress, no_progress
-from probing.settings import Settings, parse_settings
+from probing.schema.fields import Input, Settings, parse_settings
 from tasks.backend import Backend, plan
 from tasks.config import Config
 from tasks.inputs import contents, named_path
 from tasks.job import Job, State, WrongStateError
-from tasks.kinds.kind import Input
 from tasks.kinds.registry import kind_named
 from tasks.running.failures import explain
 from tasks.running.workspace import Workspace

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from probing.probe.estimators import Gaussians, log_density
-from probing.probe.reading import Tokens
+from probing.probe.gaussians import Gaussians, log_density
+from probing.probe.tokens import Tokens
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from probing.probe.estimators import Gaussians, log_density
+from probing.probe.gaussians import Gaussians, log_density
 from probing.probe.moments import Moments, panels
-from probing.probe.reading import Tokens, block_length
+from probing.probe.tokens import Tokens, block_length
 
 # Twenty times float32's relative error in a distance, where no dimension is explained by the others.
 _ROUNDING = 1e-6

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from probing.errors import DimprobeError
-from probing.probe.conditional import Conditional
+from probing.probe.kernels.conditional import Conditional
+from probing.probe.kernels.screen import Kernel, Screen
 from probing.probe.model import Model
-from probing.probe.options import Engine, ProbeOptions
-from probing.probe.screen import Kernel, Screen
+from probing.schema.probe_options import Engine, ProbeOptions
 
 # How far float32 rounding may lift an estimate: in bits per token, and as a share of the loss.
 _ABSOLUTE_ROUNDING, _RELATIVE_ROUNDING = 3e-7, 1e-4
@@ -86,11 +86,11 @@ def _kernel(engine: Engine, device: torch.device) -> Kernel | None:
             raise DimprobeError(
                 "The triton engine needs Triton and a GPU. Use engine 'auto'.", field="engine"
             )
-        from probing.probe import triton_kernel
+        from probing.probe.kernels import triton_kernel
 
         return triton_kernel.sweep
     if not on_cpu:
         raise DimprobeError("The numba engine needs device 'cpu'. Or use engine 'auto'.", field="engine")
-    from probing.probe import numba_kernel
+    from probing.probe.kernels import numba_kernel
 
     return numba_kernel.sweep

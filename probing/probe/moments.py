@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from probing.probe.examples import Examples
-from probing.probe.reading import Tokens
+from probing.probe.tokens import Tokens
 
 _PANEL = 96
 _SCAN = 1024

@@ -5,22 +5,37 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from probing.devices import resolve_device
 from probing.errors import DimprobeError
-from probing.probe import greedy, metrics
-from probing.probe.arrays import LabelledArray, splits_from_arrays
+from probing.probe import greedy
 from probing.probe.classifier import Probe
-from probing.probe.estimators import Gaussians
-from probing.probe.examples import Examples, Splits
-from probing.probe.fitting import fit
+from probing.probe.crossfit import cross_fit
+from probing.probe.examples import Examples, LabelledArray, Splits, splits_from_arrays
 from probing.probe.full_width import full_accuracy
-from probing.probe.model import Model
-from probing.probe.options import DEFAULT_ESTIMATOR, DEFAULT_K, Criterion, Engine, Estimator, ProbeOptions
-from probing.probe.reading import Tokens
-from probing.probe.scores import Curves, ValueScores
+from probing.probe.gaussians import (
+    DEFAULT_PRIOR_STRENGTH,
+    Gaussians,
+    maximum_likelihood,
+    pooled,
+    posterior_mode,
+)
+from probing.probe.model import Fold, Model
+from probing.probe.moments import measure, varying_dimensions
+from probing.probe.tokens import Tokens
 from probing.progress import Progress, no_progress
+from probing.schema.probe_options import (
+    DEFAULT_ESTIMATOR,
+    DEFAULT_K,
+    Criterion,
+    Engine,
+    Estimator,
+    ProbeOptions,
+)
+from probing.schema.results import Curves, ValueScores
+from probing.stats import metrics
 
 
 @dataclass(frozen=True)
@@ -130,6 +145,31 @@ def learn(
     if options.estimator == "mle":
         _check_regular(probe, model.gaussians, values)
     return model, probe
+
+
+def fit(train: Examples, dev: Examples, values: int, options: ProbeOptions, device: torch.device) -> Model:
+    if options.estimator in ("crossfit", "student"):
+        return cross_fit(train, dev, values, options, device)
+    moments = measure([train], values, device)
+    if options.estimator == "map":
+        settings = {"prior_dof": options.prior_dof or train.width + 2.0}
+        gaussians = posterior_mode(moments, **settings)
+    elif options.estimator == "pooled":
+        settings = {"prior_strength": options.prior_strength or DEFAULT_PRIOR_STRENGTH}
+        gaussians = pooled(moments, **settings)
+    else:
+        settings, gaussians = {}, maximum_likelihood(moments)
+    if options.diagonal:
+        gaussians = gaussians.decorrelated(1)
+    held_out = Tokens(dev, device)
+    held_out.pin()
+    return Model(
+        gaussians,
+        [Fold(gaussians, held_out)],
+        varying_dimensions(train, device),
+        settings,
+        moments.scatters.nbytes,
+    )
 
 
 def _check_labels(splits: Splits) -> None:

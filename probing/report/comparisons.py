@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from probing.analysis.aggregates import group_by, most_steps
 from probing.errors import DimprobeError
 from probing.report.curves import cut_deep_negatives, draw_scores
 from probing.report.style import (
@@ -25,7 +24,8 @@ from probing.report.style import (
     shorten,
     step_axes,
 )
-from probing.results import Control, Result
+from probing.schema.results import Control, Result
+from probing.stats.aggregates import group_by, most_steps
 
 _PRINT_DPI = 300
 _PANELS_PER_ROW = 3

@@ -19,7 +19,7 @@ from probing.report.style import (
     save,
     step_axes,
 )
-from probing.results import Control, Ranking, Result, Stability
+from probing.schema.results import Control, Ranking, Result, Stability
 
 _MOST_NAMED_DIMENSIONS = 60
 

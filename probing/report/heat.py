@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from probing.analysis.aggregates import group_by, mean_at, most_steps
-from probing.analysis.overlap import SIGNIFICANCE, Overlap
 from probing.report.style import GREY, HEAT, house_style, panels, save, shorten, text_width
-from probing.results import Result
+from probing.schema.results import Result
+from probing.stats.aggregates import group_by, mean_at, most_steps
+from probing.stats.overlap import SIGNIFICANCE, Overlap
 
 _MOST_VECTOR_CELLS = 2000
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import jinja2
 
-from probing.analysis.aggregates import group_by
 from probing.report.comparisons import draw_by_layer
 from probing.report.heat import draw_layers
-from probing.report.hover import HoverMap, scatter_names
+from probing.report.scatter import HoverMap, scatter_names
 from probing.report.style import shorten
-from probing.results import ProbeOutcome, Result
+from probing.schema.results import ProbeOutcome, Result
+from probing.stats.aggregates import group_by
 
 _PICTURES = ("curves", "controls", "rankings", "stability")
 _MOST_PICTURED_RESULTS = 24

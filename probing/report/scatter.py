@@ -1,8 +1,8 @@
-"""Test words on two dimensions, under the probe's contours."""
+"""Test words on two dimensions, under the probe's contours, and where each sits in the picture."""
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,7 +11,6 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 from scipy import special
 
-from probing.report.hover import HoverMap, HoverWord
 from probing.report.style import (
     GREY,
     colour,
@@ -24,11 +23,36 @@ from probing.report.style import (
     shorten,
     text_width,
 )
-from probing.results import Result
+from probing.schema.fields import Record
+from probing.schema.results import Result
+
+
+class HoverWord(Record):
+    x: float
+    y: float
+    """Pixels from the picture's top left corner."""
+    form: str
+    value: str
+
+
+class HoverMap(Record):
+    """The file `NAME.json` beside the scatter `NAME.png`."""
+
+    format_version: Literal[1] = 1
+    width: int
+    height: int
+    dimensions: list[int]
+    words: list[HoverWord]
+
+
+def scatter_names(plot_pairs: list[tuple[int, int]]) -> list[str]:
+    """The stems of a result's scatter files: its two best dimensions, then each pair asked for."""
+    return ["scatter", *(f"scatter_{first}_{second}" for first, second in plot_pairs)]
+
 
 if TYPE_CHECKING:
+    from probing.checks.probed import Probed
     from probing.probe.classifier import Probe
-    from probing.probed import Probed
 
 MASSES = (0.5, 0.9)
 """The share of each value's fitted distribution that its contours enclose."""

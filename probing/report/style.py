@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from probing.errors import DimprobeError
-from probing.results import Result
+from probing.schema.results import Result
 
 # Okabe and Ito's palette for colour-blind readers, less its yellow, which is too faint for a line.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")

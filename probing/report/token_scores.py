@@ -2,29 +2,19 @@
 
 import csv
 import io
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from probing.errors import DimprobeError
-from probing.report.tables import as_text
+from probing.report.rows import as_text
+from probing.stats.paired import TokenScores
 
 if TYPE_CHECKING:
-    from probing.probed import Probed
+    from probing.checks.probed import Probed
 
 _TOKEN_COLUMNS = ["sentence", "sentence_id", "position", "word", "value"]
-
-
-@dataclass(frozen=True)
-class TokenScores:
-    tokens: list[tuple[str, ...]]
-    """Each token's sentence id, position, word and value: equal for two results on the same data."""
-    sentences: NDArray[np.int64]  # (tokens,) numbers in the corpus; ids need not be unique
-    log_probabilities: NDArray[np.float64]  # (steps, tokens) natural log, of the true value
-    correct: NDArray[np.bool_]  # (steps, tokens)
 
 
 def write_token_scores(probed: "Probed", path: Path) -> None:

@@ -1,26 +1,44 @@
-"""One treebank or one model of a study: a string, or a table that says more."""
+"""One treebank or one model of a study, and finding a treebank in a UD folder."""
 
+import os
 from collections.abc import Callable, Mapping
-from pathlib import PurePath
-from typing import Annotated, Any, Literal
+from pathlib import Path, PurePath
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
+from probing.data.languages import find_language, language_code
+from probing.data.releases import Release
+from probing.data.sources import SAMPLE, find_files, is_named_treebank
 from probing.errors import DimprobeError
-from probing.settings import Index, Location, Name, Settings, parse_settings
+from probing.schema.fields import (
+    DatasetLocation,
+    FileLocation,
+    Index,
+    Input,
+    LongText,
+    Name,
+    Role,
+    Settings,
+    parse_settings,
+)
+from probing.schema.probe_request import CorpusSettings
 
 
 class TreebankEntry(Settings):
-    treebank: Location
+    treebank: DatasetLocation
     """As in a probe's request."""
     name: Name | None = None
     """What tables and figures call it. Default: its folder's name, less 'UD_'."""
     language: Name | None = None
     """Language code. Default: from the file names."""
-    dev_file: Location | None = None
-    test_file: Location | None = None
-    skip: Location | None = None
+    dev_file: FileLocation | None = None
+    test_file: FileLocation | None = None
+    skip: LongText | None = None
     """Leave this treebank out, and report this reason."""
+
+    def with_inputs(self, replace: Callable[[Input], str], within: str | None = None) -> Self:
+        return self if self.skip else super().with_inputs(replace, within)
 
     @property
     def location(self) -> str:
@@ -37,7 +55,7 @@ class TreebankEntry(Settings):
 
 
 class ModelEntry(Settings):
-    model: Location
+    model: Annotated[LongText, Role.MODEL_PATTERN]
     """As in a probe's request. {language} and {treebank} stand for each treebank's language code and
     folder name."""
     name: Name | None = None
@@ -69,8 +87,61 @@ def _from_text(entry: type[Settings], key: str) -> Callable[[Any], Settings]:
 
 Treebank = Annotated[
     TreebankEntry,
-    BeforeValidator(_from_text(TreebankEntry, "treebank"), json_schema_input_type=Location | TreebankEntry),
+    BeforeValidator(_from_text(TreebankEntry, "treebank"), json_schema_input_type=LongText | TreebankEntry),
 ]
 Model = Annotated[
-    ModelEntry, BeforeValidator(_from_text(ModelEntry, "model"), json_schema_input_type=Location | ModelEntry)
+    ModelEntry, BeforeValidator(_from_text(ModelEntry, "model"), json_schema_input_type=LongText | ModelEntry)
 ]
+
+
+def locate(entry: TreebankEntry, ud_folder: str | None, *, needs_language: bool) -> TreebankEntry:
+    """The entry with its place and language filled in, or with the reason to skip it."""
+    if ud_folder and not entry.skip and (release := Release.parse(entry.treebank)):
+        entry = _look_in(_existing_folder(ud_folder), entry, release)
+    if needs_language and not entry.skip:
+        return entry.model_copy(update={"language": _language(entry)})
+    return entry
+
+
+def _existing_folder(text: str) -> Path:
+    folder = os.path.expanduser(text)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    if not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+        raise DimprobeError(
+            f"{text} is not a folder. Give the one that holds UD_English-EWT and the like.", field="ud_folder"
+        )
+    return Path(folder).absolute()
+
+
+def _look_in(folder: Path, entry: TreebankEntry, release: Release) -> TreebankEntry:
+    names = [f"{release.repository}-r{release.number}", release.repository]
+    language, _, part = release.repository.removeprefix("UD_").partition("-")
+    # The 2.1 bundle calls each language's first treebank by the language alone.
+    if (known := find_language(language)) and known.treebank == part:
+        names.append(f"UD_{language}")
+    found = next((folder / name for name in names if os.path.isdir(folder / name)), None)  # noqa: PTH112
+    if found is None:
+        return entry.model_copy(update={"skip": f"{folder} has no {' or '.join(names[1:])}"})
+    # Dealing a test set into three splits would run, but would not be the treebank that was named.
+    if not any(found.glob("*train*.conllu*")):
+        return entry.model_copy(update={"skip": f"{found} has no train split"})
+    return entry.model_copy(update={"treebank": str(found)})
+
+
+def _language(entry: TreebankEntry) -> str:
+    if entry.language:
+        code = language_code(entry.language, [])
+    elif entry.treebank == SAMPLE:
+        code = "en"
+    elif is_named_treebank(entry.treebank) and (release := Release.parse(entry.treebank)):
+        known = find_language(release.repository.removeprefix("UD_").partition("-")[0])
+        code = known.code if known else None
+    else:
+        files = find_files(CorpusSettings(treebank=entry.treebank))
+        code = language_code(None, [path for paths in files.values() for path in paths])
+    if code is None:
+        raise DimprobeError(
+            f"A model is named by {{language}}, but nothing shows the language of {entry.treebank}. "
+            f'List it as {{ treebank = "{entry.treebank}", language = "xx" }}.',
+            field="treebanks",
+        )
+    return code

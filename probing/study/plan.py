@@ -1,10 +1,10 @@
 """A dry run: what a study would compute and fetch. It reads no treebank and contacts no server."""
 
-from probing.corpus import sources as treebanks
-from probing.embeddings import sources as models
-from probing.results import Record
-from probing.study.outcome import Omission, skipped_treebanks
-from probing.study.settings import StudySettings
+from probing.data import sources as treebanks
+from probing.encoders import naming as models
+from probing.schema.fields import Record
+from probing.study.study_request import StudySettings
+from probing.study.summary import Omission, skipped_treebanks
 
 
 class PlannedProbe(Record):

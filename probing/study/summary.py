@@ -1,40 +1,83 @@
-"""Bringing a study's probes together: means, overlaps, tables, figures and the report."""
+"""What a study reports: its probes' results, with their means and overlaps."""
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Literal
 
-from probing.analysis.aggregates import PERCENTAGES, group_by, mean_at, mean_curve, milestones, steps_to_reach
-from probing.analysis.overlap import pairwise_overlaps
-from probing.progress import Progress, no_progress
-from probing.results import ProbeOutcome
-from probing.study.outcome import (
-    Omission,
-    OverlapFamily,
-    SeriesMeans,
-    StudyOutcome,
-    StudyResult,
-    StudySummary,
-    skipped_treebanks,
-)
-from probing.study.report import write_study_files
-from probing.study.settings import Member, StudySettings
+from probing.schema.fields import Record
+from probing.schema.results import ProbeOutcome, Result
+from probing.stats.aggregates import PERCENTAGES, group_by, mean_at, mean_curve, milestones, steps_to_reach
+from probing.stats.overlap import Overlap, pairwise_overlaps
+from probing.study.study_request import Member, StudySettings
 
 
-def summarise_study(
-    settings: StudySettings,
-    runs: Sequence[ProbeOutcome | str],
-    folder: Path,
-    read_artifact: Callable[[int, str], bytes],
-    progress: Progress = no_progress,
-) -> StudyOutcome:
-    """Write the study's files into `folder`.
+class StudyResult(Result):
+    """A member's result, and its place in the study."""
 
-    `runs` has an entry for each of `settings.members()`: its outcome, or why it has none.
-    `read_artifact(member, name)` gives one of that member's files, for the scatters in the report.
-    """
-    outcome = combine_runs(settings, runs)
-    write_study_files(outcome, folder, read_artifact, progress)
-    return outcome
+    member: int
+    """Which of the study's probes found it, counted from 0. `folder` is among that probe's artifacts."""
+    treebank_name: str
+    series: str
+    """The model's name in the study, with the estimator where several are compared."""
+
+
+class SeriesMeans(Record):
+    """One series at one layer, averaged over treebanks and attributes."""
+
+    series: str
+    layer: int
+    results: int
+    zero_lbnmi: int
+    """Results whose LBNMI never rose above 0."""
+    lbnmi: dict[int, float]
+    """By number of dimensions, as are `nmi` and `lba`."""
+    nmi: dict[int, float]
+    lba: dict[int, float]
+    majority_accuracy: float
+    dimensions_to_reach: dict[str, int | None]
+    """How many dimensions take the mean LBNMI to "50", "90" and "95" per cent of its final value."""
+    model_labelled: bool
+
+
+class OverlapFamily(Record):
+    """Every pair of treebanks for one model, layer and attribute."""
+
+    series: str
+    layer: int
+    attribute: str
+    pairs: list[Overlap]
+
+
+class Omission(Record):
+    """Something asked for that has no result."""
+
+    treebank: str
+    series: str | None = None
+    """None where the whole treebank is concerned."""
+    reason: str
+
+
+class StudySummary(Record):
+    means: list[SeriesMeans]
+    overlaps: list[OverlapFamily]
+    skipped: list[Omission]
+    failed: list[Omission]
+
+
+class StudyOutcome(Record):
+    """Everything that one study found."""
+
+    format_version: Literal[1] = 1
+    settings: StudySettings
+    results: list[StudyResult]
+    summary: StudySummary
+    run_id: str | None = None
+    """The MLflow parent run."""
+
+
+def skipped_treebanks(located: StudySettings) -> list[Omission]:
+    return [
+        Omission(treebank=entry.short_name, reason=entry.skip) for entry in located.treebanks if entry.skip
+    ]
 
 
 def combine_runs(settings: StudySettings, runs: Sequence[ProbeOutcome | str]) -> StudyOutcome:

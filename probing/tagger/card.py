@@ -3,14 +3,58 @@
 import json
 import shutil
 from pathlib import Path
+from typing import Literal, Self
 
-from pydantic import ValidationError
+from pydantic import ValidationError, model_validator
 
-from probing.embeddings.sources import parse_source
+from probing.encoders.naming import parse_source
 from probing.errors import DimprobeError
-from probing.tagger.records import CARD_FILE, CHECKPOINT_FILE, TaggerCard
+from probing.schema.fields import Count, Record
+from probing.schema.tagger_jobs import TaggerDesign
+from probing.tagger.vocabulary import Vocabulary
 
 _ENCODER_FOLDER = "encoder"
+
+
+CARD_FILE = "tagger.json"
+
+
+WEIGHTS_FILE = "model.safetensors"
+
+
+CHECKPOINT_FILE = "checkpoint.safetensors"
+
+
+class FrozenModel(Record):
+    """The vectors that a tagger with a frozen encoder was trained on."""
+
+    revision: str
+    """The model's commit, or a hash of its files."""
+    layer: int
+    width: Count
+
+
+class Blueprint(Record):
+    """All that it takes to build a tagger, ready for its weights."""
+
+    design: TaggerDesign
+    vocabulary: Vocabulary
+    frozen: FrozenModel | None = None
+
+    @model_validator(mode="after")
+    def _check_encoder(self) -> Self:
+        if (self.frozen is None) != (self.design.encoder is None):
+            raise ValueError("a frozen encoder needs both `design.encoder` and `frozen`")
+        return self
+
+
+class TaggerCard(Blueprint):
+    """`tagger.json`."""
+
+    format_version: Literal[1] = 1
+    weights_sha256: str
+    encoder_enclosed: bool = False
+    """Whether the frozen encoder is read from a copy in the tagger's own folder."""
 
 
 def read_card(folder: Path, *, field: str = "tagger") -> TaggerCard:

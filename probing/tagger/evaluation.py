@@ -1,19 +1,18 @@
-"""Scoring a trained tagger against a treebank."""
+"""Token accuracy and F1. Labels are compared as text, so a value never seen in training is an error."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from statistics import fmean
 
 from probing.devices import resolve_device
 from probing.errors import DimprobeError
 from probing.progress import Progress, no_progress
+from probing.schema.tagger_jobs import EvaluationOutcome, EvaluationSettings, Scores
 from probing.tagger.frozen import as_in_training
-from probing.tagger.model import Tagger
-from probing.tagger.records import EvaluationOutcome, Scores
-from probing.tagger.scores import score
-from probing.tagger.settings import EvaluationSettings
-from probing.tagger.storage import load_tagger
-from probing.tagger.treebanks import read_treebank
-from probing.tagger.vocabulary import Sentence
+from probing.tagger.network.tagger import Tagger, load_tagger
+from probing.tagger.training_data import read_treebank
+from probing.tagger.vocabulary import Bundle, Sentence
 
 
 def evaluate_tagger(
@@ -44,3 +43,30 @@ def score_sentences(
     gold = [bundle for sentence in sentences for bundle in sentence.bundles]
     predicted = [word.bundle for word in tagger.predict(sentences, language, progress)]
     return score(gold, predicted, tagger.blueprint.vocabulary.bundles)
+
+
+def score(gold: Sequence[Bundle], predicted: Sequence[Bundle], seen: Iterable[Bundle]) -> Scores:
+    """`seen` are the bundles of training. At least one gold word must have a label."""
+    words = list(zip(gold, predicted, strict=True))
+    wanted = Counter(pair for bundle in gold for pair in bundle.items())
+    given = Counter(pair for bundle in predicted for pair in bundle.items())
+    right = Counter(pair for truth, guess in words for pair in truth.items() & guess.items())
+    pairs = sorted(wanted | given)
+
+    def f1(among: list[tuple[str, str]]) -> float:
+        return 2 * sum(right[pair] for pair in among) / sum(wanted[pair] + given[pair] for pair in among)
+
+    known = {frozenset(bundle.items()) for bundle in seen}
+    new = [truth == guess for truth, guess in words if frozenset(truth.items()) not in known]
+    return Scores(
+        words=len(words),
+        accuracy=fmean(truth == guess for truth, guess in words),
+        micro_f1=f1(pairs),
+        macro_f1=fmean(f1([pair]) for pair in pairs),
+        weighted_f1=fmean([f1([pair]) for pair in pairs], [wanted[pair] for pair in pairs]),
+        category_f1={
+            category: f1([pair for pair in pairs if pair[0] == category]) for category in dict(pairs)
+        },
+        new_bundles=len(new),
+        new_bundles_right=sum(new),
+    )

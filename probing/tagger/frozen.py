@@ -7,15 +7,15 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.embeddings.embed import embed
-from probing.embeddings.embedding import NO_VECTOR
-from probing.embeddings.sources import parse_source
-from probing.errors import DimprobeError
+from probing.encoders.embed import embed
+from probing.encoders.encoder import NO_VECTOR
+from probing.encoders.naming import parse_source
+from probing.errors import DimprobeError, blaming
 from probing.progress import Progress
-from probing.settings import Device, EmbeddingSettings
-from probing.tagger.records import Blueprint, FrozenModel
-from probing.tagger.settings import TaggerDesign
-from probing.tagger.treebanks import blaming
+from probing.schema.fields import Device
+from probing.schema.probe_request import EmbeddingSettings
+from probing.schema.tagger_jobs import TaggerDesign
+from probing.tagger.card import Blueprint, FrozenModel
 from probing.tagger.vocabulary import Sentence
 
 

@@ -7,15 +7,13 @@ import numpy as np
 import torch
 
 from probing.devices import resolve_device
-from probing.embeddings.embedding import Embedding
-from probing.embeddings.layers import resolve_layers
+from probing.encoders.encoder import Embedding, resolve_layers
 from probing.errors import DimprobeError
 from probing.progress import Progress, no_progress
-from probing.settings import EmbeddingSettings
+from probing.schema.probe_request import EmbeddingSettings
 from probing.tagger.card import read_card
-from probing.tagger.encoders import LstmEncoder
-from probing.tagger.model import batches_in_order
-from probing.tagger.storage import load_tagger
+from probing.tagger.network.tagger import batches_in_order, load_tagger
+from probing.tagger.network.word_vectors import LstmEncoder
 from probing.tagger.vocabulary import Sentence
 
 

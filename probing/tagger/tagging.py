@@ -5,18 +5,18 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
-from probing.corpus import reader
-from probing.corpus.text import MAX_SENTENCE_LINES, fault, read_lines
-from probing.corpus.words import NO_VALUE
+from probing.data.conllu.blocks import ConlluSentence, read_sentences
+from probing.data.conllu.syntax import COLUMNS, FEATS, FORM, MISC
+from probing.data.conllu.words import NO_VALUE
+from probing.data.lines import MAX_SENTENCE_LINES, fault, read_lines
 from probing.devices import resolve_device
+from probing.errors import blaming
 from probing.progress import Progress, no_progress
-from probing.settings import Device
+from probing.schema.fields import Device
+from probing.schema.tagger_jobs import TaggingOutcome, TaggingSettings
 from probing.tagger.frozen import as_in_training
-from probing.tagger.model import TaggedWord, Tagger
-from probing.tagger.records import TaggingOutcome
-from probing.tagger.settings import TaggingSettings
-from probing.tagger.storage import load_tagger
-from probing.tagger.treebanks import blaming, word_rows
+from probing.tagger.network.tagger import TaggedWord, Tagger, load_tagger
+from probing.tagger.training_data import word_rows
 from probing.tagger.vocabulary import UPOS, Bundle, Sentence
 
 CONFIDENCE_KEY = "Confidence"
@@ -32,15 +32,15 @@ def tag_file(
     path = Path(settings.file)
     with blaming("file"):
         is_conllu = settings.format == "conllu" or (settings.format == "auto" and _looks_like_conllu(path))
-        sentences = list(reader.read_sentences(path) if is_conllu else _read_text(path))
+        sentences = list(read_sentences(path) if is_conllu else _read_text(path))
     tagged, notes = tag_sentences(tagger, sentences, language, settings.device, progress, allow_pickle)
 
     words = iter(tagged)
     for sentence in sentences:
         for row in word_rows(sentence):
             word = next(words)
-            row[reader.UPOS], row[reader.FEATS] = label_columns(word.bundle)
-            row[reader.MISC] = _with_confidence(row[reader.MISC], word)
+            row[UPOS], row[FEATS] = label_columns(word.bundle)
+            row[MISC] = _with_confidence(row[MISC], word)
         output.write("\n".join([*sentence.comments, *map("\t".join, sentence.rows)]) + "\n\n")
     return TaggingOutcome(
         settings=settings, language=language, sentences=len(sentences), words=len(tagged), notes=notes
@@ -49,14 +49,14 @@ def tag_file(
 
 def tag_sentences(
     tagger: Tagger,
-    sentences: Iterable[reader.Sentence],
+    sentences: Iterable[ConlluSentence],
     language: str,
     device: Device,
     progress: Progress,
     allow_pickle: bool,
 ) -> tuple[list[TaggedWord], list[str]]:
     """The labels of every word row, in order, and notes."""
-    forms = [Sentence([row[reader.FORM] for row in word_rows(sentence)]) for sentence in sentences]
+    forms = [Sentence([row[FORM] for row in word_rows(sentence)]) for sentence in sentences]
     ready, notes = as_in_training(forms, tagger.blueprint, device, progress, allow_pickle)
     return tagger.predict(ready, language, progress), notes
 
@@ -67,11 +67,11 @@ def label_columns(bundle: Bundle) -> tuple[str, str]:
     return bundle.get(UPOS, NO_VALUE), "|".join(features) or NO_VALUE
 
 
-def unlabelled_sentence(line: int, forms: Sequence[str]) -> reader.Sentence:
-    blank = [NO_VALUE] * (len(reader.COLUMNS) - 2)
+def unlabelled_sentence(line: int, forms: Sequence[str]) -> ConlluSentence:
+    blank = [NO_VALUE] * (len(COLUMNS) - 2)
     rows = [[str(number), form, *blank] for number, form in enumerate(forms, start=1)]
     comments = [f"# sent_id = {line}", f"# text = {' '.join(forms)}"]
-    return reader.Sentence(line, comments, rows)
+    return ConlluSentence(line, comments, rows)
 
 
 def _with_confidence(misc: str, word: TaggedWord) -> str:
@@ -92,7 +92,7 @@ def _looks_like_conllu(path: Path) -> bool:
     )
 
 
-def _read_text(path: Path) -> Iterator[reader.Sentence]:
+def _read_text(path: Path) -> Iterator[ConlluSentence]:
     """A sentence's id is the number of its line."""
     empty = True
     for number, line in enumerate(read_lines(path), start=1):

@@ -1,35 +1,28 @@
-"""Treebanks → vocabulary → epochs with early stopping → the best model, its scores and its figures."""
+"""Treebanks → vocabulary → epochs with early stopping → the best model and its scores."""
 
+import math
+import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryFile
 
 import torch
 
 from probing.devices import resolve_device
-from probing.embeddings.sources import anchored
+from probing.encoders.naming import anchored
 from probing.errors import DimprobeError
 from probing.progress import Progress, no_progress
-from probing.tagger.checkpoint import TrainingState
-from probing.tagger.data import TrainingData, load_training_data
-from probing.tagger.encoders import FrozenEncoder
-from probing.tagger.epochs import new_optimiser, train_epoch
+from probing.report.tagger_figures import draw_learning_curves, draw_tables
+from probing.schema.tagger_jobs import RESULT_FILE, Epoch, TaggerDesign, TaggerOutcome, TaggerSettings
+from probing.tagger.card import CARD_FILE, CHECKPOINT_FILE, WEIGHTS_FILE, Blueprint
 from probing.tagger.evaluation import score_sentences
-from probing.tagger.figures import draw_learning_curves, draw_tables
-from probing.tagger.model import Tagger
-from probing.tagger.records import (
-    CARD_FILE,
-    CHECKPOINT_FILE,
-    RESULT_FILE,
-    WEIGHTS_FILE,
-    Blueprint,
-    Epoch,
-    TaggerOutcome,
-)
-from probing.tagger.settings import TaggerDesign, TaggerSettings
-from probing.tagger.storage import save_tagger
-from probing.tagger.vocabulary import Vocabulary
+from probing.tagger.network.tagger import Tagger, save_tagger
+from probing.tagger.network.word_vectors import FrozenEncoder
+from probing.tagger.training_data import TrainingData, load_training_data
+from probing.tagger.training_state import TrainingState
+from probing.tagger.vocabulary import Sentence, Vocabulary
 
 # Tables grow with the square of this. Finnish and Hungarian together have about 150.
 MAX_VALUES = 1000
@@ -131,3 +124,58 @@ def _make_folder(folder: Path) -> None:
         TemporaryFile(dir=folder).close()
     except OSError as error:
         raise DimprobeError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
+
+
+Batch = tuple[str, Sequence[Sentence]]
+"""A language, and sentences in it."""
+
+
+def new_optimiser(tagger: Tagger, settings: TaggerSettings) -> torch.optim.Adam:
+    return torch.optim.Adam(tagger.parameters(), lr=settings.learning_rate, fused=True)
+
+
+def shuffled_batches(
+    sentences: Mapping[str, Sequence[Sentence]], batch_size: int, chance: random.Random
+) -> list[Batch]:
+    """Each batch is in one language, and so needs one set of tables."""
+    batches: list[Batch] = []
+    for language, group in sentences.items():
+        mixed = chance.sample(group, len(group))
+        batches += [
+            (language, mixed[start : start + batch_size]) for start in range(0, len(mixed), batch_size)
+        ]
+    return chance.sample(batches, len(batches))
+
+
+def train_step(tagger: Tagger, optimiser: torch.optim.Adam, batch: Batch) -> float:
+    language, sentences = batch
+    optimiser.zero_grad()
+    loss = tagger.loss(sentences, language)
+    loss.backward()
+    optimiser.step()
+    return loss.item()
+
+
+def train_epoch(
+    tagger: Tagger,
+    optimiser: torch.optim.Adam,
+    sentences: Mapping[str, Sequence[Sentence]],
+    settings: TaggerSettings,
+    epoch: int,
+    progress: Progress,
+) -> float:
+    """The mean loss. Chance depends only on the seed and `epoch`, so resuming needs no random state."""
+    chance = random.Random(f"{settings.seed} {epoch}")
+    torch.manual_seed(chance.getrandbits(63))
+    batches = shuffled_batches(sentences, settings.batch_size, chance)
+    tagger.train()
+    losses = []
+    for done, batch in enumerate(batches):
+        progress(f"training, epoch {epoch} of {settings.epochs}", done, len(batches))
+        losses.append(train_step(tagger, optimiser, batch))
+        if not math.isfinite(losses[-1]):
+            raise DimprobeError(
+                f"Training diverged in epoch {epoch}. Set learning_rate below {settings.learning_rate}.",
+                field="learning_rate",
+            )
+    return fmean(losses)

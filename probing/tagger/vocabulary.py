@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from probing.corpus.languages import language_code
+from probing.data.languages import language_code
 from probing.errors import DimprobeError
-from probing.results import Record
+from probing.schema.fields import Record
 
 if TYPE_CHECKING:
     import numpy as np

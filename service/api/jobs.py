@@ -7,8 +7,8 @@ from flask import Response, g, request, send_file, url_for
 from flask_openapi3 import APIBlueprint
 from pydantic import BaseModel, Field, StringConstraints
 
-from probing.report.tables import Row, to_csv
-from probing.settings import parse_settings
+from probing.report.rows import Row, to_csv
+from probing.schema.fields import parse_settings
 from service.api.bodies import read_json
 from service.api.context import backend, limits
 from service.api.openapi import BINARY, api_blueprint, json_content, problems, reply
@@ -69,7 +69,7 @@ def _add_submission(blueprint: APIBlueprint, resource: Resource[Any], example: d
     )
     def submit(header: SubmitHeaders, query: SubmitOptions) -> Response:
         """Queue a job
-        The `Location` header is where to ask for its status.
+        The `LongText` header is where to ask for its status.
         """
         settings = parse_settings(resource.settings, read_json())
         job = backend().submit(
@@ -148,5 +148,5 @@ def _find(resource: Resource[Any], job_id: str) -> Job:
 def _accepted(job: Job) -> Response:
     g.job_id = job.id
     response = reply(status_of(job), 202)
-    response.headers["Location"] = url_for(".status", id=job.id)
+    response.headers["LongText"] = url_for(".status", id=job.id)
     return response

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Self
 
 from probing.errors import DimprobeError
-from tasks.kinds.kind import Input
+from probing.schema.fields import Input
 
 MAX_BODY_BYTES = 10**6
 MAX_JSON_DEPTH = 16

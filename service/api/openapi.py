@@ -77,7 +77,7 @@ def docs_blueprint() -> Blueprint:
 
     @blueprint.get("/")
     def front_door() -> tuple[str, int, dict[str, str]]:
-        return "", 302, {"Location": "docs"}
+        return "", 302, {"LongText": "docs"}
 
     @blueprint.get("/docs")
     def page() -> tuple[str, dict[str, str]]:

@@ -2,7 +2,7 @@
 
 from flask_openapi3 import APIBlueprint
 
-from probing.report.tables import tidy_rows
+from probing.report.rows import tidy_rows
 from service.api.jobs import job_blueprint
 from service.resources import PROBES, STUDIES
 

@@ -7,7 +7,7 @@ from flask_openapi3 import APIBlueprint
 from pydantic import BaseModel, ConfigDict, Field
 
 from probing.errors import DimprobeError
-from probing.settings import Location, Name
+from probing.schema.fields import LongText, Name
 from service.api.context import backend
 from service.api.openapi import api_blueprint, problems, reply
 from service.documents import JobPage, JobStatus, StageProgress
@@ -33,9 +33,9 @@ class Paging(Parameters):
 
 class JobFilter(Paging):
     state: State | None = None
-    treebank: Location | None = None
+    treebank: LongText | None = None
     """Exactly as the request named it, as is `model`."""
-    model: Location | None = None
+    model: LongText | None = None
     parent_id: Name | None = None
     """Only the members of this study."""
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from probing.errors import DimprobeError
-from probing.settings import Name
+from probing.schema.fields import Name
 from service.api.archives import Unpacker, archive_suffix
 from service.api.context import backend, limits
 from service.api.limits import MAX_UPLOAD_FILES
@@ -62,7 +62,7 @@ def treebanks_blueprint() -> APIBlueprint:
                 unpacker.add(file.filename or "", file.stream)
             stored = uploads.add(folder, query.name or _default_name(form.files[0].filename))
         response = reply(StoredUpload(**stored.model_dump(), notes=tuple(unpacker.notes)), 201)
-        response.headers["Location"] = url_for(".describe", id=stored.id)
+        response.headers["LongText"] = url_for(".describe", id=stored.id)
         return response
 
     @blueprint.get("", responses={200: UploadPage})

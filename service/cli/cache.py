@@ -10,7 +10,7 @@ from service.cli.options import json_option
 from service.terminal import print_json, print_table, readable_size, say
 
 if TYPE_CHECKING:
-    from probing.embeddings.cache import CachedVectors
+    from probing.encoders.cache.space import CachedVectors
 
 
 @click.group(invoke_without_command=True)
@@ -25,8 +25,8 @@ def cache(context: click.Context, as_json: bool) -> None:
 
 
 def _list_vectors(as_json: bool) -> None:
-    from probing.embeddings.cache import list_entries, size_limit
-    from probing.embeddings.entry import vectors_folder
+    from probing.encoders.cache.entry import vectors_folder
+    from probing.encoders.cache.space import list_entries, size_limit
 
     entries, limit, folder = list_entries(), size_limit(), vectors_folder()
     if as_json:
@@ -42,7 +42,7 @@ def _list_vectors(as_json: bool) -> None:
 @json_option
 def prune(keep_gb: float | None, unused_days: float | None, as_json: bool) -> None:
     """Remove cached vectors, the least recently used first; by default, all that are not being written."""
-    from probing.embeddings.cache import prune as prune_entries
+    from probing.encoders.cache.space import prune as prune_entries
 
     removed = prune_entries(keep_bytes=int((keep_gb or 0) * 10**9), unused_for_days=unused_days or 0)
     if as_json:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from probing.settings import ProbeSettings
+from probing.schema.probe_request import ProbeSettings
 from service.cli.options import given, json_option, out_option, settings_options, url_option
 from service.cli.tables import print_probe, print_study
 from service.cli.tagger_tables import print_evaluation, print_tagging, print_training

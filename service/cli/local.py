@@ -9,9 +9,10 @@ from typing import Any
 
 import click
 
-from probing.embeddings.sources import anchored, refuse_unknown_file
+from probing.encoders.naming import anchored, refuse_unknown_file
 from probing.progress import Progress
-from probing.settings import CorpusSettings, ProbeSettings, Settings, parse_settings
+from probing.schema.fields import Settings, parse_settings
+from probing.schema.probe_request import CorpusSettings, ProbeSettings
 from service.cli.options import given, json_option, out_option, pickle_option, settings_options
 from service.cli.tables import print_inspection, print_probe
 from service.terminal import print_json, remark, working
@@ -45,7 +46,7 @@ def inspect(as_json: bool, **options: Any) -> None:
     """
     settings = _with_uploads_found(_probe_settings(options))
     with working() as progress:
-        from probing.corpus.inspection import inspect_corpus
+        from probing.data.inspection import inspect_corpus
         from probing.preparation import prepare_corpus
 
         inspection = inspect_corpus(prepare_corpus(settings, progress), settings)

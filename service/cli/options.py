@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 import click
 from pydantic.fields import FieldInfo
 
-from probing.settings import Settings
+from probing.schema.fields import Settings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -48,8 +48,8 @@ def study(
     Give a TOML file, or 'paper' for the paper's whole experiment. Running a study again does only what it
     left undone.
     """
-    from probing.study.loading import load_study
     from probing.study.plan import plan_study
+    from probing.study.study_request import load_study
 
     check_place(submit, for_api=wait or url, for_here={"--fresh": fresh, "--allow-pickle": allow_pickle})
     overrides = given({"ud_folder": ud_folder})

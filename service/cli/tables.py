@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from probing.analysis.aggregates import steps_up_to
+from probing.stats.aggregates import steps_up_to
 from service.terminal import print_table, remark, say
 
 if TYPE_CHECKING:
-    from probing.corpus.inspection import Inspection
-    from probing.results import ProbeOutcome, Result
-    from probing.study.outcome import Omission, StudyOutcome
+    from probing.data.inspection import Inspection
+    from probing.report.pairing import PairedResult
+    from probing.schema.results import ProbeOutcome, Result
     from probing.study.plan import StudyPlan
-    from service.pairing import PairedResult
+    from probing.study.summary import Omission, StudyOutcome
 
 _EARLY_STEPS = (2, 10)
 _MODEL_LABELLED = "These results are model-labelled: their labels came from a tagger."

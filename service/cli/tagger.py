@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from probing.errors import DimprobeError
-from probing.settings import parse_settings
-from probing.tagger.settings import EvaluationSettings, TaggerSettings, TaggingSettings
+from probing.schema.fields import parse_settings
+from probing.schema.tagger_jobs import EvaluationSettings, TaggerSettings, TaggingSettings
 from service.cli.jobs import announce_or_follow
 from service.cli.local import anchored_model, run_here
 from service.cli.options import (
@@ -54,7 +54,7 @@ def train(
 
     The same command takes an interrupted training up at its last finished epoch.
     """
-    from probing.tagger.records import CARD_FILE
+    from probing.tagger.card import CARD_FILE
 
     check_place(submit, for_api=wait or url, for_here={"--allow-pickle": allow_pickle})
     if out and (out / CARD_FILE).exists() and not fresh:
@@ -116,7 +116,7 @@ def tag(submit: bool, url: str | None, allow_pickle: bool, **options: Any) -> No
     FOLDER is what `train --out` wrote or, with --submit, the id of the job that trained the tagger. FILE is
     CoNLL-U, or has one tokenised sentence on each line.
     """
-    from probing.tagger.records import TAGGED_FILE
+    from probing.schema.tagger_jobs import TAGGED_FILE
 
     check_place(submit, for_api=url, for_here={"--allow-pickle": allow_pickle})
     if submit:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from service.terminal import print_table, remark, say
 
 if TYPE_CHECKING:
-    from probing.tagger.records import EvaluationOutcome, Scores, TaggerOutcome, TaggingOutcome
+    from probing.schema.tagger_jobs import EvaluationOutcome, Scores, TaggerOutcome, TaggingOutcome
 
 
 def print_training(outcome: "TaggerOutcome") -> None:
@@ -34,7 +34,7 @@ def print_tagging(outcome: "TaggingOutcome") -> None:
 
 
 def _print_scores(by_split: "Mapping[str, Scores]") -> None:
-    from probing.tagger.records import SCORE_NAMES
+    from probing.schema.tagger_jobs import SCORE_NAMES
 
     print_table(
         ["Split", "Words", *SCORE_NAMES.values(), "New bundles right"],

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from probing.report.tables import summary_rows, to_dataframe
-from probing.results import ProbeOutcome, Result
-from probing.study.outcome import StudyOutcome
+from probing.report.rows import summary_rows, to_dataframe
+from probing.schema.results import ProbeOutcome, Result
+from probing.study.summary import StudyOutcome
 from service.documents import JobStatus
 
 if TYPE_CHECKING:

@@ -8,12 +8,12 @@ from typing import Any
 
 from urllib3.fields import format_multipart_header_param
 
-from probing.corpus.sources import find_files, treebank_name, unread_files
-from probing.embeddings.sources import anchored, parse_source, refuse_unknown_file
+from probing.data.sources import find_files, treebank_name, unread_files
+from probing.encoders.naming import anchored, parse_source, refuse_unknown_file
 from probing.errors import DimprobeError
 from probing.progress import Progress
-from probing.settings import CorpusSettings
-from probing.study.settings import StudySettings
+from probing.schema.probe_request import CorpusSettings
+from probing.study.study_request import StudySettings
 from service.documents import StoredUpload
 from service.remote.connection import Connection, ServiceError
 from tasks.uploads import upload_id_of

@@ -7,29 +7,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel
 
-from probing.settings import Settings
+from probing.schema.fields import Input, Settings
 
 if TYPE_CHECKING:
     from tasks.running.workspace import Workspace
     from tasks.tracking.runs import Run
 
+Role = Any
 S = TypeVar("S", bound=Settings)
 Outcome = TypeVar("Outcome", bound=BaseModel)
-Role = Literal["treebank", "file", "folder", "model", "tagger"]
-
-
-@dataclass(frozen=True)
-class Input:
-    """Something that a request names, and that a worker will read."""
-
-    field: str
-    text: str
-    role: Role
-    """A `treebank`, `file` or `model` may be an upload's id, and a `tagger` the id of its training job."""
 
 
 @dataclass(frozen=True)

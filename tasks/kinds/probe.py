@@ -4,9 +4,9 @@ import time
 from pathlib import PurePath
 from typing import TYPE_CHECKING, ClassVar
 
-from probing.embeddings.sources import uses_gpu
-from probing.results import ProbeOutcome
-from probing.settings import ProbeSettings
+from probing.encoders.naming import uses_gpu
+from probing.schema.probe_request import ProbeSettings
+from probing.schema.results import ProbeOutcome
 from tasks.artifacts import rewrite
 from tasks.kinds.kind import Finished, Kind, Role
 from tasks.tracking.keys import key

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from probing.errors import DimprobeError
-from probing.results import ProbeOutcome
-from probing.settings import Settings
-from probing.study.outcome import StudyOutcome
-from probing.study.settings import StudySettings
-from probing.study.tables import write_study_tables
-from tasks.kinds.kind import Finished, Input, Kind, Role, replace_fields
+from probing.report.rows import write_study_tables
+from probing.schema.fields import Input, Settings
+from probing.schema.results import ProbeOutcome
+from probing.study.study_request import StudySettings
+from probing.study.summary import StudyOutcome
+from tasks.kinds.kind import Finished, Kind, Role, replace_fields
 from tasks.tracking.keys import key
 from tasks.tracking.runs import Run
 
@@ -52,7 +52,7 @@ class StudyKind(Kind[StudySettings, StudyOutcome]):
         return settings.name
 
     def run(self, settings: StudySettings, workspace: "Workspace") -> StudyOutcome:
-        from probing.study.summary import summarise_study
+        from probing.report.study_report import summarise_study
 
         members = workspace.members()
         runs = [

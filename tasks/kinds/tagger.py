@@ -3,19 +3,22 @@
 from pathlib import PurePath
 from typing import TYPE_CHECKING, ClassVar
 
-from probing.tagger.records import (
+from probing.schema.fields import Input
+from probing.schema.tagger_jobs import (
     RESULT_FILE,
     SCORE_NAMES,
     TAGGED_FILE,
     EvaluationOutcome,
+    EvaluationSettings,
     Scores,
     TaggerOutcome,
+    TaggerSettings,
     TaggingOutcome,
+    TaggingSettings,
 )
-from probing.tagger.settings import EvaluationSettings, TaggerSettings, TaggingSettings
 from tasks.artifacts import rewrite
 from tasks.inputs import reference
-from tasks.kinds.kind import Finished, Input, Kind, Role
+from tasks.kinds.kind import Finished, Kind, Role
 from tasks.tracking.keys import key
 from tasks.tracking.runs import Run
 

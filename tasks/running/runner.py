@@ -7,7 +7,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from probing.folders import cache_folder
+from probing.io.environment import cache_folder
 from tasks.backend import Backend
 from tasks.child import join_parent
 from tasks.job import LeaseLostError

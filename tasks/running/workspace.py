@@ -4,11 +4,10 @@ import shutil
 from pathlib import Path
 
 from probing.progress import Progress
-from probing.settings import parse_settings
+from probing.schema.fields import Input, parse_settings
 from tasks.backend import Backend
 from tasks.inputs import confined, pointing_at, reference
 from tasks.job import Job
-from tasks.kinds.kind import Input
 from tasks.kinds.registry import kind_named
 from tasks.running.files import files_for
 from tasks.running.patience import patiently

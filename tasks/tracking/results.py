@@ -2,10 +2,9 @@
 
 from dataclasses import asdict
 
-from probing.analysis.aggregates import steps_up_to
-from probing.probe.scores import Curves
-from probing.results import Intervals, Result
-from probing.settings import ProbeSettings
+from probing.schema.probe_request import ProbeSettings
+from probing.schema.results import Curves, Intervals, Result
+from probing.stats.aggregates import steps_up_to
 from tasks.tracking.keys import key
 from tasks.tracking.runs import Run
 

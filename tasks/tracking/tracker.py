@@ -11,7 +11,7 @@ from typing import Any
 
 from sqlalchemy.exc import DBAPIError
 
-from probing.settings import parse_settings
+from probing.schema.fields import parse_settings
 from tasks.backend import Backend
 from tasks.child import join_parent
 from tasks.job import Job, LeaseLostError, State

@@ -10,11 +10,11 @@ import click
 from pydantic import BaseModel
 
 import probing
-from probing.analysis.paired import Difference, PairedTest
 from probing.probe.selection import Selection
+from probing.report.pairing import PairedResult
+from probing.stats.paired import Difference, PairedTest
 from service import client
 from service.cli import main
-from service.pairing import PairedResult
 from service.remote.results import Comparison, ProbeResults, StudyResults
 from tests.support.api import App
 

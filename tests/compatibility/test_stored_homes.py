@@ -9,7 +9,7 @@ import pytest
 from mlflow import MlflowClient
 from safetensors.numpy import load
 
-from probing.results import Result
+from probing.schema.results import Result
 from service.client import Client
 from tests.compatibility.write_home import HOMES
 from tests.support.api import App, serving

@@ -11,8 +11,8 @@ from pathlib import Path
 import click
 import pytest
 
-from probing.corpus.sources import find_files
-from probing.settings import CorpusSettings
+from probing.data.sources import find_files
+from probing.schema.probe_request import CorpusSettings
 from service.cli import main
 from tests.support.requirements import program
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from mlflow import MlflowClient
 
-from probing.corpus.loading import load_corpus
-from probing.settings import CorpusSettings
+from probing.data.reading import load_corpus
+from probing.schema.probe_request import CorpusSettings
 from service.client import JobFailedError
 from tests.support.models import train_fasttext
 from tests.support.served import curve_in_mlflow

@@ -6,9 +6,9 @@ from random import Random
 
 import pytest
 
-from probing import downloads
-from probing.downloads import NotFoundError, download
 from probing.errors import DimprobeError
+from probing.io import downloads
+from probing.io.downloads import NotFoundError, download
 from tests.support.treebanks import file_server
 
 BODY = Random(0).randbytes(700_000)
@@ -16,7 +16,7 @@ BODY = Random(0).randbytes(700_000)
 
 @pytest.fixture(autouse=True)
 def no_delays(monkeypatch):
-    monkeypatch.setattr(downloads, "RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr(downloads, "FIRST_PAUSE_SECONDS", 0)
 
 
 def cut_off(handler):
@@ -84,7 +84,7 @@ def test_an_address_with_no_scheme(tmp_path):
 def test_a_redirect_to_a_gzip_file_of_unannounced_size_keeps_its_bytes(tmp_path):
     packed = gzip.compress(BODY)
     replies = {
-        "/old": [lambda handler: handler.reply(b"", {"Location": "/new"}, status=302)],
+        "/old": [lambda handler: handler.reply(b"", {"LongText": "/new"}, status=302)],
         "/new": [lambda handler: handler.reply(packed, {"Content-Encoding": "gzip"})],
     }
     with file_server(replies) as (url, _):

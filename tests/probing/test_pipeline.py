@@ -7,12 +7,13 @@ import pytest
 from safetensors.numpy import load_file
 
 from benchmarks.expected_curves import departures
-from probing.analysis import precision
-from probing.corpus.loading import load_corpus
+from probing.checks import precision
+from probing.data.reading import load_corpus
 from probing.errors import DimprobeError
 from probing.pipeline import run_probe
-from probing.results import Result
-from probing.settings import ProbeSettings, parse_settings
+from probing.schema.fields import parse_settings
+from probing.schema.probe_request import ProbeSettings
+from probing.schema.results import Result
 from tests.support.models import MINILM, save_tiny_model
 
 PLANTED = [3, 17, 20]

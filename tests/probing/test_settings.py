@@ -1,7 +1,8 @@
 import pytest
 
 from probing.errors import DimprobeError
-from probing.settings import ProbeSettings, parse_settings
+from probing.schema.fields import parse_settings
+from probing.schema.probe_request import ProbeSettings
 
 
 def parse(**request):

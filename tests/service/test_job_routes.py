@@ -15,7 +15,7 @@ def test_a_job_is_accepted_cancelled_and_queued_again(app, route, request_):
     accepted = app.post(route, {**request_, "preset": "paper"})
     assert accepted.status_code == 202
     job = f"{route}/{accepted.json['id']}"
-    assert accepted.headers["Location"] == f"/api/v1{job}"
+    assert accepted.headers["LongText"] == f"/api/v1{job}"
     status = app.get(job).json
     assert (status["state"], status["attempts"], status["settings"]["schema"]) == ("queued", 0, "unimorph")
     assert "No worker is running" in status["waiting"]

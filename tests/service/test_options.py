@@ -4,7 +4,7 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from probing.settings import ProbeSettings
+from probing.schema.probe_request import ProbeSettings
 from service.cli.options import given, settings_options
 from service.terminal import print_table
 

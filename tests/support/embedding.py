@@ -6,8 +6,8 @@ import textwrap
 
 import numpy as np
 
-from probing.embeddings.embed import embed
-from probing.settings import EmbeddingSettings
+from probing.encoders.embed import embed
+from probing.schema.probe_request import EmbeddingSettings
 
 POOL = {"mean": lambda rows: rows.mean(0), "first": lambda rows: rows[0], "last": lambda rows: rows[-1]}
 

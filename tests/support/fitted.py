@@ -1,8 +1,8 @@
 """`select_dimensions` with the fit that it keeps from its callers."""
 
-from probing.probe.arrays import splits_from_arrays
-from probing.probe.options import ProbeOptions
+from probing.probe.examples import splits_from_arrays
 from probing.probe.selection import select
+from probing.schema.probe_options import ProbeOptions
 
 
 def fitted_selection(train, dev, test, **options):

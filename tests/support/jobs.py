@@ -4,8 +4,8 @@ import json
 from collections import Counter
 from pathlib import Path
 
-from probing.settings import ProbeSettings
-from probing.study.settings import StudySettings
+from probing.schema.probe_request import ProbeSettings
+from probing.study.study_request import StudySettings
 from tasks.backend import Backend, plan
 from tasks.config import Config
 from tasks.table.leases import LeaseStore

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from probing.probe.scores import Curves, ValueScores
-from probing.results import Result
+from probing.schema.results import Curves, Result, ValueScores
 
 WIDTH = 24
 PLANTED = {"Number": 3, "Case": 7}

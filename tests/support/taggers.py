@@ -3,7 +3,7 @@
 import random
 from itertools import product
 
-from probing.tagger.settings import TaggerSettings
+from probing.schema.tagger_jobs import TaggerSettings
 
 SMALL = {"lstm_width": 24, "character_width": 12, "lstm_layers": 1, "learning_rate": 0.02, "device": "cpu"}
 SUFFIXES = {

@@ -4,8 +4,8 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from probing.corpus.loading import load_corpus
-from probing.settings import CorpusSettings
+from probing.data.reading import load_corpus
+from probing.schema.probe_request import CorpusSettings
 
 
 def row(word_id, form, feats="_", *, upos="NOUN", lemma=None, head=0, deprel="dep", misc="_"):

@@ -4,7 +4,7 @@ from queue import Empty
 
 import pytest
 
-from probing.settings import ProbeSettings
+from probing.schema.probe_request import ProbeSettings
 from tasks.broker import BrokerDownError, make_celery
 from tasks.readiness import check_all
 from tests.support.jobs import add_study, make_backend

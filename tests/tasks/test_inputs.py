@@ -3,10 +3,9 @@ from contextlib import closing
 import pytest
 
 from probing.errors import DimprobeError
-from probing.settings import ProbeSettings
-from probing.study.settings import StudySettings
-from probing.tagger.card import write_card
-from probing.tagger.records import TaggerCard
+from probing.schema.probe_request import ProbeSettings
+from probing.study.study_request import StudySettings
+from probing.tagger.card import TaggerCard, write_card
 from tasks.running.workspace import Workspace
 from tests.support.jobs import add_job, claim, make_backend
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from probing.errors import DimprobeError
-from probing.settings import ProbeSettings
-from probing.study.settings import StudySettings
+from probing.schema.probe_request import ProbeSettings
+from probing.study.study_request import StudySettings
 from tasks.local import run_locally
 from tests.support.jobs import history, logged_result, runs_of, statuses
 from tests.support.servers import free_port

@@ -9,7 +9,7 @@ from scipy.stats import multivariate_t
 
 from probing import select_dimensions
 from probing.probe import crossfit
-from probing.probe.calibration import calibrate
+from probing.probe.model import calibrate
 from tests.support import reference_probe as reference
 from tests.support.fitted import fitted_selection
 from tests.support.reference_probe import random_problem

@@ -11,12 +11,13 @@ import pytest
 import torch
 
 from probing import select_dimensions
-from probing.probe import greedy, moments, reading
-from probing.probe.arrays import splits_from_arrays
-from probing.probe.conditional import Conditional
-from probing.probe.fitting import fit
-from probing.probe.options import ProbeOptions
-from probing.probe.screen import Screen
+from probing.probe import greedy, moments
+from probing.probe import tokens as reading
+from probing.probe.examples import splits_from_arrays
+from probing.probe.kernels.conditional import Conditional
+from probing.probe.kernels.screen import Screen
+from probing.probe.selection import fit
+from probing.schema.probe_options import ProbeOptions
 from tests.support import reference_probe as reference
 from tests.support.reference_probe import random_problem
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from probing.pipeline import run_probe
-from probing.settings import ProbeSettings
+from probing.schema.probe_request import ProbeSettings
 from tests.support.planted import write_treebank, write_vectors
 
 

@@ -4,7 +4,7 @@ from matplotlib.image import imread
 from probing.errors import DimprobeError
 from probing.report import comparisons
 from probing.report.comparisons import draw_by_layer, draw_comparison
-from probing.results import Control, Intervals
+from probing.schema.results import Control, Intervals
 from tests.support.planted import curves_of, result_of
 
 

@@ -9,11 +9,10 @@ from safetensors import safe_open
 from scipy import special, stats
 
 from probing.errors import DimprobeError
-from probing.report.hover import HoverMap
-from probing.report.scatter import contour
+from probing.report.scatter import HoverMap, contour
 from probing.report.style import colour, marker
 from probing.report.token_scores import read_token_scores
-from probing.results import Result
+from probing.schema.results import Result
 from tests.support.planted import HOSTILE_WORDS, PLANTED
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from probing.report.curves import draw_result
 from probing.report.html import write_probe_report
-from probing.results import Effect, Intervention
+from probing.schema.results import Effect, Intervention
 from tests.support.browser import open_tab
 from tests.support.planted import HOSTILE_WORDS
 

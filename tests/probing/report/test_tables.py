@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from probing.report.tables import summary_rows, tidy_rows, to_csv, to_dataframe
-from probing.results import Control, Intervals
+from probing.report.rows import summary_rows, tidy_rows, to_csv, to_dataframe
+from probing.schema.results import Control, Intervals
 from tests.support.planted import curves_of, result_of
 
 

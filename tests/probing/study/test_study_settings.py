@@ -1,11 +1,11 @@
 import pytest
 
-from probing.corpus.languages import PAPER_LANGUAGES
+from probing.data.languages import PAPER_LANGUAGES
 from probing.errors import DimprobeError
-from probing.settings import MBERT, ProbeSettings, parse_settings
-from probing.study.loading import load_study, named_study
+from probing.schema.fields import parse_settings
+from probing.schema.probe_request import MBERT, ProbeSettings
 from probing.study.plan import plan_study
-from probing.study.settings import StudySettings
+from probing.study.study_request import StudySettings, load_study, named_study
 
 
 def study(**request):

@@ -6,11 +6,11 @@ import pytest
 
 from probing.errors import DimprobeError
 from probing.pipeline import run_probe
-from probing.results import ProbeOutcome
-from probing.study.figures import draw_bars
-from probing.study.outcome import StudyOutcome
-from probing.study.settings import StudySettings
-from probing.study.summary import combine_runs, summarise_study
+from probing.report.study_figures import draw_bars
+from probing.report.study_report import summarise_study
+from probing.schema.results import ProbeOutcome
+from probing.study.study_request import StudySettings
+from probing.study.summary import StudyOutcome, combine_runs
 from tests.support.browser import open_tab
 from tests.support.planted import PLANTED, result_of, write_treebank, write_vectors
 

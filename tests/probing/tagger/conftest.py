@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from probing.tagger.settings import TaggerSettings
+from probing.schema.tagger_jobs import TaggerSettings
 from probing.tagger.training import train_tagger
 from tests.support.models import MINILM
 from tests.support.taggers import SMALL, toy_settings

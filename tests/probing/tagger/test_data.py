@@ -2,8 +2,8 @@ import pytest
 
 from probing.errors import DimprobeError
 from probing.progress import no_progress
-from probing.tagger.data import load_training_data
-from probing.tagger.settings import TaggerSettings
+from probing.schema.tagger_jobs import TaggerSettings
+from probing.tagger.training_data import load_training_data
 from tests.support.taggers import conllu, write_treebank
 
 

@@ -3,9 +3,9 @@ import shutil
 import pytest
 
 from probing.errors import DimprobeError
+from probing.schema.tagger_jobs import EvaluationSettings, TaggerSettings
 from probing.tagger.card import enclose_encoder
 from probing.tagger.evaluation import evaluate_tagger
-from probing.tagger.settings import EvaluationSettings, TaggerSettings
 from probing.tagger.training import train_tagger
 from tests.support.models import MINILM
 from tests.support.taggers import SMALL, conllu

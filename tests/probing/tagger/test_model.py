@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from probing.tagger.model import Tagger
-from probing.tagger.records import Blueprint
-from probing.tagger.settings import TaggerDesign
+from probing.schema.tagger_jobs import TaggerDesign
+from probing.tagger.card import Blueprint
+from probing.tagger.network.tagger import Tagger
 from probing.tagger.vocabulary import Sentence, Vocabulary
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

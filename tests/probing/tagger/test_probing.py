@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 import torch
 
-from probing.corpus.corpus import UNUSED
-from probing.corpus.loading import load_corpus
-from probing.embeddings.embed import embed
+from probing.data.dataset import UNUSED
+from probing.data.reading import load_corpus
+from probing.encoders.embed import embed
 from probing.errors import DimprobeError
 from probing.preparation import prepare_corpus
-from probing.settings import EmbeddingSettings, ProbeSettings
-from probing.tagger.settings import TaggingSettings
-from probing.tagger.storage import load_tagger
+from probing.schema.probe_request import EmbeddingSettings, ProbeSettings
+from probing.schema.tagger_jobs import TaggingSettings
+from probing.tagger.network.tagger import load_tagger
 from probing.tagger.tagging import tag_file
 from probing.tagger.vocabulary import Sentence
 from tests.support.models import MINILM

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from probing.tagger.graph import Chains, FactorGraph
-from probing.tagger.propagation import log_beliefs, negative_log_likelihood, propagate
+from probing.tagger.network.graph import Chains, FactorGraph
+from probing.tagger.network.propagation import log_beliefs, negative_log_likelihood, propagate
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 EXACT = {"tolerance": 1e-13, "max_rounds": 200}

@@ -4,7 +4,7 @@ import pytest
 from sklearn.metrics import accuracy_score, f1_score
 from sklearn.preprocessing import MultiLabelBinarizer
 
-from probing.tagger.scores import score
+from probing.tagger.evaluation import score
 
 
 @pytest.mark.parametrize("seed", range(3))

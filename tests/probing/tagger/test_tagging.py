@@ -4,9 +4,9 @@ import re
 import conllu
 import pytest
 
-from probing.corpus.reader import read_sentences
+from probing.data.conllu.blocks import read_sentences
 from probing.errors import DimprobeError
-from probing.tagger.settings import TaggingSettings
+from probing.schema.tagger_jobs import TaggingSettings
 from probing.tagger.tagging import tag_file
 
 

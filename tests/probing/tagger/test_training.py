@@ -4,10 +4,10 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from probing.errors import DimprobeError
+from probing.schema.tagger_jobs import EvaluationSettings, TaggerOutcome, TaggerSettings
+from probing.tagger.card import CHECKPOINT_FILE
 from probing.tagger.evaluation import evaluate_tagger
-from probing.tagger.records import CHECKPOINT_FILE, TaggerOutcome
-from probing.tagger.settings import EvaluationSettings, TaggerSettings
-from probing.tagger.storage import load_tagger
+from probing.tagger.network.tagger import load_tagger
 from probing.tagger.training import train_tagger
 from probing.tagger.vocabulary import Sentence
 from tests.support.taggers import HELD_OUT, conllu, noun, toy_settings

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from probing.errors import DimprobeError
-from probing.settings import ProbeSettings
+from probing.schema.probe_request import ProbeSettings
 from tasks.job import KeyReusedError, LeaseLostError, NotFoundError, QueueFullError, State, WrongStateError
 from tests.support.jobs import add_job, add_study, claim
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from probing.pipeline import run_probe
-from probing.results import Effect, Intervention, ProbeOutcome
-from probing.settings import ProbeSettings
+from probing.schema.probe_request import ProbeSettings
+from probing.schema.results import Effect, Intervention, ProbeOutcome
 from tasks.tracking.tracker import Tracker
 from tests.support.jobs import add_job, add_study, claim, history, runs_of, statuses
 from tests.support.servers import wait_for

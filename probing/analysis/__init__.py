@@ -1,1 +1,0 @@
-"""What is asked of a result afterwards: controls, baselines, overlap, interventions and aggregates."""

@@ -1,0 +1,1 @@
+"""Controls, rival rankings and stability: what a result must survive."""

@@ -1,0 +1,153 @@
+"""Rival orders of the dimensions, each scored by our probe and by a logistic regression."""
+
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import log_softmax
+from scipy.stats import ortho_group
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
+
+from probing.checks.probed import Probed
+from probing.probe.classifier import Probe
+from probing.probe.examples import Examples, Splits
+from probing.probe.model import Model
+from probing.probe.selection import learn
+from probing.probe.tokens import Tokens
+from probing.progress import Progress
+from probing.schema.probe_request import ProbeSettings
+from probing.schema.results import Curves, Ranking
+from probing.stats import metrics
+from probing.stats.aggregates import steps_up_to
+from probing.stats.metrics import Floats
+
+MAX_EXAMPLES = 50_000
+_INVERSE_PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0)
+
+
+@dataclass(frozen=True)
+class LinearProbe:
+    dimensions: list[int]
+    scaler: StandardScaler
+    regression: LogisticRegression
+
+    def log_probabilities(self, examples: Examples) -> Floats:
+        """(examples, values)"""
+        logits = self.regression.decision_function(self.scaler.transform(examples.columns(self.dimensions)))
+        return log_softmax(
+            np.stack([np.zeros_like(logits), logits], 1) if logits.ndim == 1 else logits, axis=1
+        )
+
+    def score(self, examples: Examples) -> Curves:
+        """Curves of one point."""
+        scores = self.log_probabilities(examples)
+        true = scores[np.arange(len(examples)), examples.labels]
+        return metrics.curves(true[None], scores.argmax(1)[None], examples.labels)
+
+    def ranking(self) -> list[int]:
+        """The dimensions by the size of their standardised weights."""
+        order = np.argsort(-np.abs(self.regression.coef_).sum(0), kind="stable")
+        return [self.dimensions[index] for index in order]
+
+
+def fit_linear(splits: Splits, dimensions: list[int], *, refit_with_dev: bool) -> LinearProbe:
+    """Fit on standardised train vectors, weakening the L2 penalty while the dev likelihood improves."""
+    train, dev = _at_most(splits.train), _at_most(splits.dev)
+    scaler = StandardScaler()
+    features = scaler.fit_transform(train.columns(dimensions))
+    probe = LinearProbe(dimensions, scaler, LogisticRegression(warm_start=True, max_iter=300))
+    best_score, best = -np.inf, _INVERSE_PENALTIES[0]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        for inverse_penalty in _INVERSE_PENALTIES:
+            probe.regression.set_params(C=inverse_penalty).fit(features, train.labels)
+            score = probe.log_probabilities(dev)[np.arange(len(dev)), dev.labels].mean()
+            if score < best_score:
+                break
+            best_score, best = score, inverse_penalty
+        labels = train.labels
+        if refit_with_dev:
+            features = np.vstack([features, scaler.transform(dev.columns(dimensions))])
+            labels = np.concatenate([labels, dev.labels])
+        probe.regression.set_params(C=best).fit(features, labels)
+    return probe
+
+
+def _at_most(examples: Examples) -> Examples:
+    """An even sample that still has every value."""
+    if len(examples) <= MAX_EXAMPLES:
+        return examples
+    firsts = np.unique(examples.labels, return_index=True)[1]
+    return examples.take(np.union1d(np.linspace(0, len(examples) - 1, MAX_EXAMPLES).astype(np.int64), firsts))
+
+
+_LINEAR_STEPS = (1, 2, 5, 10, 20, 50, 100, 200, 500)
+_ROTATION_BLOCK = 4096
+
+
+def compare_rankings(probed: Probed, settings: ProbeSettings, progress: Progress) -> dict[str, Ranking]:
+    rivals = len(set(settings.rankings)) + bool(settings.given_dimensions)
+    model = probed.selection.model
+    rankings: dict[str, Ranking] = {}
+    progress("ranking", 0, rivals + 1)
+    for name, splits, probe in _rivals(probed, settings):
+        dimensions = probe.dimensions
+        scores, predictions = probe.score(Tokens(splits.test, model.gaussians.means.device))
+        steps = steps_up_to(len(dimensions), _LINEAR_STEPS)
+        linear = [
+            fit_linear(splits, dimensions[:step], refit_with_dev=model.cross_fitted).score(splits.test)
+            for step in steps
+        ]
+        rankings[name] = Ranking(
+            dimensions=dimensions,
+            curves=metrics.curves(scores, predictions, splits.test.labels),
+            intervals=probed.intervals(scores, predictions, splits, settings),
+            linear_steps=steps,
+            linear_nmi=[curves.nmi[0] for curves in linear],
+            linear_accuracy=[curves.accuracy[0] for curves in linear],
+        )
+        progress("ranking", len(rankings), rivals + 1)
+    return rankings
+
+
+def by_mean_difference(model: Model) -> list[int]:
+    """Antverg and Belinkov's "Probeless": the gaps between the values' means, summed over pairs."""
+    means = model.gaussians.means
+    return (means[:, None] - means).abs().sum((0, 1)).argsort(descending=True, stable=True).tolist()
+
+
+def _rivals(probed: Probed, settings: ProbeSettings) -> Iterator[tuple[str, Splits, Probe]]:
+    splits, model, k = probed.splits, probed.selection.model, len(probed.selection.dimensions)
+    varying = model.candidates.nonzero()[:, 0].tolist()
+    orders: dict[str, Callable[[], list[int]]] = {
+        "random": lambda: np.random.default_rng(settings.seed).permutation(varying).tolist(),
+        "probeless": lambda: by_mean_difference(model),
+        "linear": lambda: fit_linear(splits, varying, refit_with_dev=model.cross_fitted).ranking(),
+    }
+    yield "greedy", splits, probed.selection.probe
+    for name, order in orders.items():
+        if name in settings.rankings:
+            yield name, splits, model.marginal(order()[:k])
+    if "rotation" in settings.rankings:
+        # If greedy selection does as well in a random basis, the model's own axes are not special.
+        rotation = ortho_group.rvs(splits.train.width, random_state=settings.seed)
+        train, dev, test = (_rotated(part, rotation) for part in (splits.train, splits.dev, splits.test))
+        _, probe = learn(train, dev, splits.values, settings.probe_options())
+        yield "rotation", Splits(splits.values, train, dev, test), probe
+    if settings.given_dimensions:
+        yield "given", splits, model.marginal(settings.given_dimensions)
+
+
+def _rotated(examples: Examples, rotation: metrics.Floats) -> Examples:
+    """On disk, like the vectors that it comes from."""
+    rows, inverse = np.unique(examples.rows, return_inverse=True)
+    with tempfile.TemporaryFile() as file:
+        vectors = np.memmap(file, np.float32, "w+", shape=(len(rows), examples.width))
+    for start in range(0, len(rows), _ROTATION_BLOCK):
+        block = slice(start, start + _ROTATION_BLOCK)
+        vectors[block] = examples.vectors[rows[block]] @ rotation
+    return replace(examples, vectors=vectors, rows=inverse)

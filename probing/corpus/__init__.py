@@ -1,1 +1,0 @@
-"""Finding and reading treebanks, label schemas, splits and eligibility."""

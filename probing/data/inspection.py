@@ -1,0 +1,118 @@
+"""What a treebank offers to probe: the document that `inspect` prints."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from probing.data.dataset import SPLITS, Corpus
+from probing.data.eligibility import chosen_attributes, missing_split, why_nothing, why_refused
+from probing.data.tally import Tallies, Tally
+from probing.schema.fields import Record
+from probing.schema.probe_request import CorpusSettings
+
+_MAX_LEFT_OUT_SHOWN = 60  # values per attribute; a MISC key can have thousands
+
+
+class Occurrences(Record):
+    tokens: int
+    types: int
+    """Distinct forms, case-sensitive."""
+
+
+class Size(Record):
+    sentences: int
+    words: int
+
+
+class Inspection(Record):
+    """What a treebank offers to probe, and why the rest is left out."""
+
+    treebank: str
+    language: str | None
+    data_hash: str
+    min_types: int
+    splits: dict[str, Size]
+    counts: dict[str, dict[str, dict[str, Occurrences]]]
+    """By attribute, value and split, for the splits that exist."""
+    eligible: dict[str, list[str]]
+    """The values that a probe would keep, by attribute."""
+    left_out: dict[str, dict[str, str]]
+    """The reason for every other value in `counts`, by attribute."""
+    on_request: list[str]
+    """Attributes that are counted and probed only when named."""
+    skipped: dict[str, int]
+    """Words left out, by reason."""
+    notes: list[str]
+
+
+def inspect_corpus(corpus: Corpus, settings: CorpusSettings) -> Inspection:
+    """Occurrences the named attributes, or else every feature. Nothing being eligible is a note, not an error."""
+    tallies = Tallies(corpus)
+    chosen = {name: tallies.of(name) for name in chosen_attributes(corpus, tallies, settings)}
+    sizes = _sizes(corpus)
+    counts, eligible, left_out, notes = {}, {}, {}, list(corpus.notes)
+    for attribute, tally in chosen.items():
+        kept = tally.kept(settings.min_types)
+        others = [row for row in tally.rows_by_tokens() if tally.values[row] not in kept]
+        if hidden := len(others[_MAX_LEFT_OUT_SHOWN:]):
+            notes.append(f"{attribute} has {hidden:,} rarer values that are left out too, and not listed.")
+        reasons = {
+            tally.values[row]: _reason(tally, row, settings, sizes) for row in others[:_MAX_LEFT_OUT_SHOWN]
+        }
+        shown = {*kept, *reasons}
+        if shown:
+            counts[attribute] = {
+                value: _counts(tally, row, sizes) for row, value in enumerate(tally.values) if value in shown
+            }
+        if kept:
+            eligible[attribute] = kept
+        if reasons:
+            left_out[attribute] = dict(sorted(reasons.items()))
+    if shortfall := missing_split(corpus):
+        notes.append(shortfall)
+    elif settings.attributes:
+        notes += [
+            why_refused(corpus, name, chosen[name], settings) for name in chosen if name not in eligible
+        ]
+    elif not eligible:
+        notes.append(why_nothing(corpus, tallies, chosen, settings))
+    return Inspection(
+        treebank=corpus.name,
+        language=corpus.language,
+        data_hash=corpus.digest,
+        min_types=settings.min_types,
+        splits=sizes,
+        counts=counts,
+        eligible=eligible,
+        left_out=left_out,
+        on_request=list(corpus.on_request),
+        skipped=dict(corpus.skipped),
+        notes=notes,
+    )
+
+
+def _sizes(corpus: Corpus) -> dict[str, Size]:
+    words = {split: np.flatnonzero(corpus.split == number) for number, split in enumerate(SPLITS)}
+    return {
+        split: Size(sentences=len(np.unique(corpus.sentence_of(numbers))), words=len(numbers))
+        for split, numbers in words.items()
+        if len(numbers)
+    }
+
+
+def _counts(tally: Tally, row: int, sizes: Mapping[str, Size]) -> dict[str, Occurrences]:
+    return {
+        split: Occurrences(tokens=int(tally.tokens[row, column]), types=int(tally.types[row, column]))
+        for column, split in enumerate(SPLITS)
+        if split in sizes
+    }
+
+
+def _reason(tally: Tally, row: int, settings: CorpusSettings, sizes: Mapping[str, Size]) -> str:
+    if absent := [split for split in SPLITS if split not in sizes]:
+        return f"there is no {' or '.join(absent)} split"
+    types = zip(SPLITS, tally.types[row], strict=True)
+    short = [f"{split} has {number}" for split, number in types if number < settings.min_types]
+    if short:
+        return f"needs {settings.min_types} distinct forms in each split; {', '.join(short)}"
+    return "the only value with enough forms, and a probe needs two"

@@ -1,0 +1,1 @@
+"""From a word's annotation to attributes and values."""

@@ -1,0 +1,150 @@
+"""Random English sentences with their UD annotation: grammatical, if not always sensible."""
+
+from collections.abc import Hashable, Sequence
+from random import Random
+from typing import TypeVar
+
+from probing.data.sample import lexicon
+from probing.data.sample.lexicon import Entry
+from probing.data.sample.phrases import Node, leaf
+
+Item = TypeVar("Item")
+
+_LIVING = lexicon.PEOPLE + lexicon.ANIMALS
+_VERBS = [
+    *((verb, lexicon.THINGS) for verb in lexicon.VERBS_ON_THINGS),
+    *((verb, _LIVING) for verb in lexicon.VERBS_ON_PEOPLE),
+    *((verb, []) for verb in lexicon.VERBS_ALONE),
+]
+_PRONOUNS = [
+    ("I", "1", "Sing"),
+    ("we", "1", "Plur"),
+    ("he", "3", "Sing"),
+    ("she", "3", "Sing"),
+    ("they", "3", "Plur"),
+]
+
+
+class Grammar:
+    """Uses only `Random.random`, the one method whose sequence Python promises never to change."""
+
+    def __init__(self, seed: int) -> None:
+        self._random = Random(seed).random
+        self._decks: dict[Hashable, list[int]] = {}
+
+    def sentence(self) -> Node:
+        tense = self._pick(("Past", "Pres"))
+        root = self._clause(tense)
+        shape = self._pick(("plain", "plain", "opened", "placed", "joined", "joined", "before", "after"))
+        if shape == "opened":
+            opener = leaf(self._pick(lexicon.OPENERS), "ADV")
+            root.prepend(opener.append(leaf(",", "PUNCT"), "punct"), "advmod")
+        elif shape == "placed":
+            root.prepend(self._place(), "obl")
+        elif shape == "joined":
+            # The tenses may differ, so one verb does not give the other away.
+            second = self._clause(self._pick(("Past", "Pres")))
+            second.prepend(leaf(self._pick(("and", "but")), "CCONJ"), "cc")
+            root.append(second.prepend(leaf(",", "PUNCT"), "punct"), "conj")
+        elif shape != "plain":
+            second = self._clause(tense).prepend(leaf(self._pick(lexicon.SUBORDINATORS), "SCONJ"), "mark")
+            if shape == "before":
+                root.prepend(second.append(leaf(",", "PUNCT"), "punct"), "advcl")
+            else:
+                root.append(second, "advcl")
+        return root.append(leaf(".", "PUNCT"), "punct")
+
+    def _clause(self, tense: str) -> Node:
+        if self._chance(0.35):
+            form, person, number = self._pick(_PRONOUNS)
+            subject = leaf(form, "PRON", Case="Nom", Number=number, Person=person, PronType="Prs")
+        else:
+            subject, person = self._noun_phrase(lexicon.PEOPLE), "3"
+            number = subject.features["Number"]
+            if self._chance(0.12):
+                relative = self._predicate(self._pick(("Past", "Pres")), person, number)
+                subject.append(relative.prepend(leaf("who", "PRON", PronType="Rel"), "nsubj"), "acl:relcl")
+            elif self._chance(0.12):
+                # A noun of either number now stands between the subject and its verb.
+                subject.append(self._place(), "nmod")
+        return self._predicate(tense, person, number).prepend(subject, "nsubj")
+
+    def _predicate(self, tense: str, person: str, number: str) -> Node:
+        bare = self._chance(0.08)
+        entry, objects = self._draw(("verb", bare, tense), _VERBS)
+        if not bare:
+            verb = _finite(entry, "VERB", tense, person, number)
+            if self._chance(0.15):
+                verb.prepend(leaf(self._pick(lexicon.ADVERBS), "ADV"), "advmod")
+        elif self._chance(0.5):
+            verb = leaf(entry.lemma, "VERB", VerbForm="Inf")
+            verb.prepend(leaf(self._pick(lexicon.MODALS), "AUX", VerbForm="Fin"), "aux")
+        else:
+            verb = leaf(entry.lemma, "VERB", VerbForm="Inf").prepend(
+                leaf("not", "PART", Polarity="Neg"), "advmod"
+            )
+            verb.prepend(_finite(Entry("do", "did"), "AUX", tense, person, number), "aux")
+        if objects:
+            verb.append(self._noun_phrase(objects), "obj")
+        if self._chance(0.08 if objects else 0.5):
+            verb.append(self._place(), "obl")
+        return verb
+
+    def _place(self) -> Node:
+        return self._noun_phrase(lexicon.PLACES).prepend(
+            leaf(self._pick(lexicon.PREPOSITIONS), "ADP"), "case"
+        )
+
+    def _noun_phrase(self, nouns: Sequence[Entry]) -> Node:
+        number = self._pick(("Sing", "Plur"))
+        entry = self._draw((nouns[0], len(nouns), number), nouns)
+        noun = Node(
+            entry.lemma if number == "Sing" else entry.inflected, entry.lemma, "NOUN", {"Number": number}
+        )
+        if self._chance(0.2):
+            adjectives = lexicon.LIVING_ADJECTIVES if entry in _LIVING else lexicon.THING_ADJECTIVES
+            noun.prepend(leaf(self._pick(adjectives), "ADJ", Degree="Pos"), "amod")
+        return self._determine(noun, number)
+
+    def _determine(self, noun: Node, number: str) -> Node:
+        kind = self._pick(("the", "the", "the", "possessed", "pointed", "indefinite", "indefinite"))
+        if kind == "the":
+            return noun.prepend(leaf("the", "DET", Definite="Def", PronType="Art"), "det")
+        if kind == "possessed":
+            owner = leaf(
+                self._pick(("my", "our", "your", "her", "their")), "PRON", Poss="Yes", PronType="Prs"
+            )
+            return noun.prepend(owner, "nmod:poss")
+        if kind == "pointed":
+            lemma, plural = self._pick((("this", "these"), ("that", "those")))
+            form = lemma if number == "Sing" else plural
+            return noun.prepend(Node(form, lemma, "DET", {"Number": number, "PronType": "Dem"}), "det")
+        if number == "Sing":
+            form = "an" if noun.words()[0].form[0] in "aeiou" else "a"
+            return noun.prepend(Node(form, "a", "DET", {"Definite": "Ind", "PronType": "Art"}), "det")
+        if self._chance(0.4):
+            noun.prepend(leaf(self._pick(lexicon.NUMERALS), "NUM", NumType="Card"), "nummod")
+        return noun
+
+    def _chance(self, probability: float) -> bool:
+        return self._random() < probability
+
+    def _pick(self, items: Sequence[Item]) -> Item:
+        return items[int(self._random() * len(items))]
+
+    def _draw(self, deck: Hashable, items: Sequence[Item]) -> Item:
+        """Every item comes up before any comes twice, so a small split still has many types."""
+        if not self._decks.get(deck):
+            self._decks[deck] = sorted(range(len(items)), key=lambda _: self._random())
+        return items[self._decks[deck].pop()]
+
+
+def _finite(entry: Entry, upos: str, tense: str, person: str, number: str) -> Node:
+    if tense == "Past":
+        form = entry.inflected
+    elif (person, number) == ("3", "Sing"):
+        form = "does" if entry.lemma == "do" else lexicon.with_s(entry.lemma)
+    else:
+        form = entry.lemma
+    features = {"Mood": "Ind", "Number": number, "Person": person, "Tense": tense, "VerbForm": "Fin"}
+    return Node(form, entry.lemma, upos, features)

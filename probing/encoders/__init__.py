@@ -1,0 +1,1 @@
+"""Every source of vectors, and the sites in it."""

@@ -1,0 +1,1 @@
+"""Editing a model, to see whether it uses what it encodes."""

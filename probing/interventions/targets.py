@@ -1,0 +1,82 @@
+"""Which test words an intervention can use, and what each would turn into."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+
+from probing.data.dataset import Corpus, Task
+from probing.encoders.hf.batches import windows
+from probing.encoders.hf.subtokens import Pieces, WordTokenizer
+
+
+@dataclass(frozen=True)
+class Target:
+    """One test word, in the input that gave it its vector."""
+
+    tokens: list[int]
+    start: int
+    stop: int
+    """The word is `tokens[start:stop]`."""
+    value: int
+    rivals: dict[int, int]
+    """For a masked model: the tokens that spell the same lemma with another value, and that value."""
+
+
+class Targets:
+    """The task's test words, each as a target or as the reason why it cannot be one."""
+
+    def __init__(self, corpus: Corpus, task: Task, tokenizer: WordTokenizer, *, masked: bool) -> None:
+        self._corpus = corpus
+        self._task = task
+        self._tokenizer = tokenizer
+        self._masked = masked
+        self._paradigms = _paradigms(corpus, task) if masked else {}
+        self._pieces: Pieces = tokenizer.learn([list(forms) for forms in self._paradigms.values()], {})
+
+    def of(self, example: int) -> Target | str:
+        word, value = int(self._task.test.words[example]), int(self._task.test.labels[example])
+        sentence = int(self._corpus.sentence_of(self._task.test.words[example]))
+        first, end = self._corpus.sentence_starts[sentence : sentence + 2].tolist()
+        forms = self._corpus.forms[first:end]
+        self._tokenizer.learn([forms], self._pieces)
+        own = self._pieces[self._corpus.forms[word]]
+        if not own:
+            return "no sub-token"
+
+        rivals: dict[int, int] = {}
+        if self._masked:
+            if not self._is_one_token(own):
+                return "not one sub-token"
+            for form, other in self._paradigms.get(self._corpus.lemmas[word], {}).items():
+                # An uncased model reads "Dogs" and "dogs" alike, so the comparison is of tokens.
+                if other != value and self._is_one_token(self._pieces[form]) and self._pieces[form] != own:
+                    rivals[self._pieces[form][0]] = other
+            if not rivals:
+                return "its lemma has no form of one sub-token with another value"
+
+        inputs = windows([self._pieces[form] for form in forms], first, self._tokenizer)
+        window = next(window for window in inputs if word < window.first_word + window.words)
+        start, stop = list(pairwise(window.bounds))[word - window.first_word]
+        tokens = window.tokens
+        if not self._masked:
+            tokens = tokens[: len(tokens) - len(self._tokenizer.closing)]
+            if stop == len(tokens):
+                return "nothing follows it"
+        return Target(tokens, start, stop, value, rivals)
+
+    def _is_one_token(self, pieces: list[int]) -> bool:
+        return len(pieces) == 1 and pieces[0] != self._tokenizer.unknown
+
+
+def _paradigms(corpus: Corpus, task: Task) -> dict[str, dict[str, int]]:
+    """Each lemma's forms in any split, with the value that each has most often."""
+    counts = Counter(
+        (corpus.lemmas[word], corpus.forms[word], value)
+        for part in (task.train, task.dev, task.test)
+        for word, value in zip(part.words.tolist(), part.labels.tolist(), strict=True)
+        if corpus.lemmas[word] != "_"
+    )
+    paradigms: dict[str, dict[str, int]] = defaultdict(dict)
+    for (lemma, form, value), _ in counts.most_common():
+        paradigms[lemma].setdefault(form, value)
+    return dict(paradigms)

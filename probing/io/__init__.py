@@ -1,0 +1,1 @@
+"""The environment, downloads, locks and atomic writes."""

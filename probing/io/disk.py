@@ -1,0 +1,100 @@
+"""Files that appear whole or not at all, their hashes, and locks between processes."""
+
+import glob
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from filelock import BaseFileLock, Timeout
+
+from probing.errors import DimprobeError
+from probing.io.environment import cache_folder
+from probing.progress import Progress
+
+Answer = TypeVar("Answer")
+
+# Below this, hashing again costs less than remembering.
+_REMEMBER_FROM_BYTES = 2**22
+
+
+@contextmanager
+def replacing(path: Path, *, alone: bool = False) -> Iterator[Path]:
+    """Where to make a file or a folder that then appears at `path`, whole or not at all.
+
+    Of two folders the first stays. A writer that is `alone` also clears what killed ones left.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    prefix = f".{path.name}.draft-"
+    for abandoned in path.parent.glob(f"{glob.escape(prefix)}*") if alone else ():
+        shutil.rmtree(abandoned)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        yield draft
+        if draft.is_file():
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+        try:
+            draft.replace(path)
+        except OSError:
+            if not (draft.is_dir() and path.is_dir()):
+                raise
+
+
+@contextmanager
+def caching(path: Path) -> Iterator[None]:
+    """Explain a failure to write this part of the cache."""
+    try:
+        yield
+    except OSError as error:
+        raise DimprobeError(
+            f"Cannot write {path}: {error.strerror}. Free some space, or set DIMPROBE_CACHE to another folder."
+        ) from None
+
+
+def remembered(question: object, compute: Callable[[], Answer]) -> Answer:
+    """A small answer that is slow to work out, kept in the cache. JSON must be able to hold both."""
+    record = cache_folder() / "answers" / digest_of(question)
+    if not record.exists():
+        answer = json.dumps(compute())
+        with caching(record), replacing(record) as draft:
+            draft.write_text(answer)
+    return json.loads(record.read_text())
+
+
+def digest_of(value: object) -> str:
+    """A hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    """SHA-256 of a file. A large one is read again only once it has been changed or replaced."""
+    status = path.stat()
+    if status.st_size < _REMEMBER_FROM_BYTES:
+        return _hash_file(path)
+    state = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return remembered(state, lambda: _hash_file(path))
+
+
+def _hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def waiting_for(lock: BaseFileLock, stage: str, progress: Progress) -> Iterator[None]:
+    """Hold the lock. Until it is free `stage` is reported, which gives `progress` the chance to raise."""
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=0.5)
+        except Timeout:
+            progress(stage, 0, 1)
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,101 @@
+"""Fetching a large file once, so that no reader ever sees half of it."""
+
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import requests
+import tenacity
+import urllib3
+from filelock import FileLock
+
+from probing.errors import DimprobeError
+from probing.io.disk import caching, replacing, waiting_for
+from probing.progress import Progress, no_progress
+
+ATTEMPTS, FIRST_PAUSE_SECONDS = 4, 1
+_TIMEOUTS = (10, 60)  # seconds to connect, and between two pieces
+_PIECE_BYTES = 1 << 18
+_PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
+
+
+class NotFoundError(DimprobeError):
+    """The server has no such file. The caller knows which name to suspect."""
+
+
+class _PassingError(Exception):
+    """A failure that another attempt may not meet."""
+
+
+_PASSING_CAUSES: dict[type[Exception], str] = {
+    _PassingError: "",
+    requests.Timeout: "the server did not answer in time",
+    urllib3.exceptions.TimeoutError: "the server did not answer in time",
+    requests.exceptions.SSLError: "the server's certificate is not trusted (REQUESTS_CA_BUNDLE names others to trust)",
+    requests.ConnectionError: "the server could not be reached",
+    urllib3.exceptions.HTTPError: "the connection broke off",
+}
+
+
+def download(url: str, destination: Path, progress: Progress = no_progress) -> Path:
+    """Fetch `url` unless `destination` exists. A second process waits for the first."""
+    if destination.exists():
+        return destination
+    lock = FileLock(destination.with_name(destination.name + ".lock"))
+    with caching(destination), waiting_for(lock, "waiting for another download", progress):
+        if not destination.exists():
+            with replacing(destination, alone=True) as draft:
+                _fetch_with_retries(url, draft, progress)
+    return destination
+
+
+def _fetch_with_retries(url: str, partial: Path, progress: Progress) -> None:
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(tuple(_PASSING_CAUSES)),
+        wait=tenacity.wait_exponential(FIRST_PAUSE_SECONDS, exp_base=3),
+        stop=tenacity.stop_after_attempt(ATTEMPTS),
+        reraise=True,
+    )
+    try:
+        retrying(_fetch, url, partial, progress)
+    except tuple(_PASSING_CAUSES) as error:
+        cause = next(cause for kind, cause in _PASSING_CAUSES.items() if isinstance(error, kind))
+        raise DimprobeError(
+            f"Cannot download {without_password(url)}: {cause or error}, in {ATTEMPTS} attempts. Check the "
+            "network, or fetch the file by other means and give its path."
+        ) from None
+    except requests.RequestException as error:
+        raise DimprobeError(
+            f"Cannot download {without_password(url)}: the address is not usable ({type(error).__name__}). Correct it."
+        ) from None
+
+
+def _fetch(url: str, partial: Path, progress: Progress) -> None:
+    with requests.get(url, stream=True, timeout=_TIMEOUTS, headers={"Accept-Encoding": "identity"}) as reply:
+        _check_status(url, reply.status_code)
+        total = reply.raw.length_remaining or 0
+        done = 0
+        with partial.open("wb") as file:
+            # Undecoded: some servers call a .gz file's own compression a content encoding.
+            for piece in reply.raw.stream(_PIECE_BYTES, decode_content=False):
+                done += file.write(piece)
+                # Where the size is not announced, keep the bar short of its end.
+                progress("downloading", done, total or done + _PIECE_BYTES)
+    progress("downloading", done, done)
+
+
+def _check_status(url: str, status: int) -> None:
+    if status in _PASSING_STATUSES:
+        raise _PassingError(f"the server answered {status}")
+    if status in (404, 410):
+        raise NotFoundError(f"There is no file at {without_password(url)} ({status}). Check the name.")
+    if status != 200:
+        raise DimprobeError(
+            f"Cannot download {without_password(url)}: the server answered {status}. Fetch the file by "
+            "other means and give its path."
+        )
+
+
+def without_password(url: str) -> str:
+    """An address may hold credentials, and messages are stored and shown."""
+    parts = urlsplit(url)
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()

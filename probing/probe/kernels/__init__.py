@@ -1,0 +1,1 @@
+"""Scoring every candidate dimension: exactly, and quickly."""

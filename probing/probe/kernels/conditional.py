@@ -1,0 +1,88 @@
+"""Held-out tokens under the fitted Gaussians, given the dimensions chosen so far. Exact, in float64.
+
+Choosing a dimension is one step of a pivoted Cholesky factorisation of each covariance. Adding candidate
+`j` then adds `r² / s` to a token's squared distance and `log s` to the log-determinant, where `s` is the
+conditional variance of `j` and `r` the token's residual after regression on the chosen dimensions.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from probing.probe.gaussians import Gaussians, log_density
+from probing.probe.tokens import Tokens
+
+
+class Conditional:
+    def __init__(self, gaussians: Gaussians, tokens: Tokens, steps: int, temperature: float = 1.0) -> None:
+        values, width = gaussians.means.shape
+        zeros = gaussians.means.new_zeros
+        self.gaussians, self.tokens, self.device = gaussians, tokens, tokens.device
+        self.temperature = temperature
+        self.size = 0
+        self.variances = gaussians.variances().maximum(gaussians.floor)  # (values, width) s
+        self.loadings = zeros((values, steps, width))  # the Cholesky factors, transposed
+        self.whitened = zeros((values, steps, len(tokens)))  # r / √s of each chosen dimension
+        self.distances = zeros((values, len(tokens)))
+        self._log_determinants = zeros((values, 1))
+        self._last_column: tuple[int, Tensor] | None = None
+
+    def log_joint(self) -> Tensor:
+        """(values, tokens), on adding a dimension with `r = 0` and `s = 1`. Up to a constant per token."""
+        density = log_density(self.distances, self._log_determinants, self.size + 1, self.gaussians.dof)
+        return density + self.gaussians.log_priors[:, None]
+
+    def losses(self, candidates: Tensor, count_mistakes: bool) -> Tensor:
+        """Each candidate's total over the tokens, in bits or mistakes. This is the PyTorch engine."""
+        variances = self.variances[:, None, candidates]
+        # Folding the prior in here saves a pass over each block.
+        constants = (self._log_determinants - 2 * self.gaussians.log_priors[:, None])[..., None]
+        constants = constants + variances.log()
+        totals = variances.new_zeros(len(candidates))
+        for span in self.tokens.spans(variances.numel()):
+            distances = torch.addcmul(
+                self.distances[:, span, None], self._residuals(candidates, span) ** 2, variances.reciprocal()
+            )
+            logits = log_density(distances, constants, self.size + 1, self.gaussians.dof)
+            labels = self.tokens.labels[span]
+            if count_mistakes:
+                losses = (logits.max(0).indices != labels[:, None]).double()
+            else:
+                logits -= logits[labels, torch.arange(len(labels), device=self.device)]
+                losses = logits.div_(self.temperature).logsumexp(0) / math.log(2)
+            totals += self.tokens.weights[span] @ losses
+        return totals
+
+    def add(self, dimension: int) -> None:
+        chosen, size = torch.tensor([dimension], device=self.device), self.size
+        deviation = self.variances[:, chosen].sqrt()
+        whitened = self._column(dimension) / deviation
+        earlier = self.loadings[:, :size]
+        row = self.gaussians.covariance_rows(chosen).baddbmm_(earlier[..., chosen].mT, earlier, alpha=-1)
+        loading = row[:, 0] / deviation
+        self.whitened[:, size], self.loadings[:, size] = whitened, loading
+        self.variances = (self.variances - loading**2).maximum(self.gaussians.floor)
+        self.distances.addcmul_(whitened, whitened)
+        self._log_determinants += 2 * deviation.log()
+        self.size, self._last_column = size + 1, None
+
+    def _residuals(self, dimensions: Tensor, span: slice) -> Tensor:
+        """(values, tokens, dimensions)"""
+        if len(dimensions) == 1:
+            return self._column(int(dimensions))[:, span, None]
+        residuals = self.tokens.columns(dimensions, span) - self.gaussians.means[:, None, dimensions]
+        whitened = self.whitened[:, : self.size, span]
+        return residuals.baddbmm_(whitened.mT, self.loadings[:, : self.size, dimensions], alpha=-1)
+
+    def _column(self, dimension: int) -> Tensor:
+        """One dimension's residuals, (values, tokens). Remembered: the one scored is mostly the one chosen."""
+        if self._last_column is None or self._last_column[0] != dimension:
+            # As a row, the product runs along the tokens and is many times faster.
+            row = self.tokens.column(dimension) - self.gaussians.means[:, dimension, None, None]
+            loadings = self.loadings[:, None, : self.size, dimension]
+            self._last_column = (
+                dimension,
+                row.baddbmm_(loadings, self.whitened[:, : self.size], alpha=-1)[:, 0],
+            )
+        return self._last_column[1]

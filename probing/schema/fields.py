@@ -1,0 +1,131 @@
+"""What all requests and results are made of, and how a request is validated."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+
+from probing.errors import DimprobeError
+
+_PRINTABLE = r"^[^\x00-\x1f\x7f]+$"
+Name = Annotated[str, StringConstraints(min_length=1, max_length=200, pattern=_PRINTABLE)]
+LongText = Annotated[str, StringConstraints(min_length=1, max_length=4096, pattern=_PRINTABLE)]
+# Strict, or `true` would be read as 1.
+Index = Annotated[int, Field(ge=0, le=1_000_000, strict=True)]
+Count = Annotated[int, Field(ge=1, le=1_000_000, strict=True)]
+Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
+Flag = Annotated[bool, Field(strict=True)]
+Strength = Annotated[float, Field(gt=0, le=1e12, strict=True)]
+Device = Literal["auto", "cpu", "cuda"]
+
+
+class Role(StrEnum):
+    """What a field names. Uploading, the service's path guard and its workers all go by this mark."""
+
+    DATASET = "dataset"
+    FILE = "file"
+    FOLDER = "folder"
+    MODEL = "model"
+    TAGGER = "tagger"
+    MODEL_PATTERN = "model pattern"
+    """A study's model. It names nothing until it is a member's `MODEL`."""
+
+
+DatasetLocation = Annotated[LongText, Role.DATASET]
+FileLocation = Annotated[LongText, Role.FILE]
+FolderLocation = Annotated[LongText, Role.FOLDER]
+ModelLocation = Annotated[LongText, Role.MODEL]
+TaggerLocation = Annotated[LongText, Role.TAGGER]
+
+
+@dataclass(frozen=True)
+class Input:
+    """Something that a request names, and that will be read."""
+
+    field: str
+    text: str
+    role: Role
+
+
+class Settings(BaseModel):
+    """What every kind of request shares: frozen, with no unknown fields."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        serialize_by_alias=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+    )
+
+    def with_inputs(self, replace: Callable[[Input], str], within: str | None = None) -> Self:
+        """A copy with each thing that it names replaced. An entry's inputs go by the list that it is `within`."""
+        changes: dict[str, Any] = {}
+        for name, info in type(self).model_fields.items():
+            value, role = getattr(self, name), _role_of(info.rebuild_annotation())
+            if role and value is not None:
+                changes[name] = replace(Input(within or name, value, role))
+            elif isinstance(value, list) and value and isinstance(value[0], Settings):
+                changes[name] = [entry.with_inputs(replace, name) for entry in value]
+        return self.model_copy(
+            update={name: new for name, new in changes.items() if new != getattr(self, name)}
+        )
+
+    def inputs(self) -> list[Input]:
+        found: list[Input] = []
+
+        def note(named: Input) -> str:
+            found.append(named)
+            return named.text
+
+        self.with_inputs(note)
+        return found
+
+
+def _role_of(annotation: Any) -> Role | None:
+    if isinstance(annotation, Role):
+        return annotation
+    return next(filter(None, map(_role_of, get_args(annotation))), None)
+
+
+class Record(BaseModel):
+    """A piece of a stored result. A new field needs a default, so that older files still open."""
+
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+AnySettings = TypeVar("AnySettings", bound=Settings)
+
+
+def parse_settings(model: type[AnySettings], request: Any) -> AnySettings:
+    """Validate a request, or raise one message that names each field at fault and what it may be."""
+    try:
+        return model.model_validate(request)
+    except ValidationError as error:
+        faults: dict[str | None, list[str]] = {}
+        for fault in error.errors():
+            field, reason = _explain(model, fault)
+            faults.setdefault(field, []).append(reason)
+        message = " ".join(
+            f"{field or 'The request'}: {'; or '.join(dict.fromkeys(reasons))}."
+            for field, reasons in faults.items()
+        )
+        raise DimprobeError(message, field=next(iter(faults))) from None
+
+
+def _explain(model: type[Settings], fault: Mapping[str, Any]) -> tuple[str | None, str]:
+    cause = fault.get("ctx", {}).get("error")
+    field = str(fault["loc"][0]) if fault["loc"] else None
+    if isinstance(cause, DimprobeError):
+        return cause.field or field, str(cause).rstrip(".")
+    if fault["type"] == "extra_forbidden":
+        known = [info.alias or name for name, info in model.model_fields.items()]
+        close = difflib.get_close_matches(field or "", known, n=1)
+        hint = f" (did you mean {close[0]}?)" if close else ""
+        return field, f"no such option{hint}. The options are {', '.join(known)}"
+    if fault["type"] == "string_pattern_mismatch":
+        return field, "must not hold control characters"
+    return field, fault["msg"][0].lower() + fault["msg"][1:]

@@ -1,0 +1,145 @@
+"""The validated model of a request. The CLI, the API, OpenAPI and MLflow's params all come from it."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from probing.errors import DimprobeError
+from probing.schema.fields import (
+    Count,
+    DatasetLocation,
+    Device,
+    FileLocation,
+    Flag,
+    Index,
+    ModelLocation,
+    Name,
+    Seed,
+    Settings,
+    Strength,
+    TaggerLocation,
+)
+from probing.schema.probe_options import (
+    DEFAULT_ESTIMATOR,
+    DEFAULT_K,
+    Criterion,
+    Engine,
+    Estimator,
+    ProbeOptions,
+)
+
+MBERT = "google-bert/bert-base-multilingual-cased"
+_PRESETS = {"paper": {"schema": "unimorph", "estimator": "map", "long_sentences": "drop"}}
+
+
+def with_preset(request: Any) -> Any:
+    """The request, with its preset's choices wherever it makes none."""
+    if isinstance(request, Mapping) and isinstance(request.get("preset"), str):
+        return {**_PRESETS.get(request["preset"], {}), **request}
+    return request
+
+
+class CorpusSettings(Settings):
+    """Which words are read, and how they are labelled and split."""
+
+    treebank: DatasetLocation
+    """A folder, one file, a UD name (UD_Turkish-IMST, UD_Turkish-IMST@2.1), an upload's id, or 'sample'."""
+    dev_file: FileLocation | None = None
+    """The dev split, when the treebank is a single train file."""
+    test_file: FileLocation | None = None
+    """The test split, when the treebank is a single train file."""
+    language: Name | None = None
+    """Language code, for the unimorph schema's conventions. Default: from the file names."""
+    # pydantic's BaseModel already has an attribute called `schema`.
+    label_schema: Literal["ud", "unimorph"] = Field("ud", alias="schema")
+    """UD's own features, or the paper's UniMorph labels."""
+    attributes: list[Name] = Field([], max_length=200)
+    """Attributes to probe, in any letter case. Default: every eligible feature."""
+    missing_attributes: Literal["fail", "skip"] = "fail"
+    """What to do about a named attribute that the treebank lacks, or that is not eligible."""
+    pos: list[Name] = Field([], max_length=50)
+    """Keep only words with these parts of speech."""
+    min_types: Count = 100
+    """Keep a value only if each split has this many distinct forms with it."""
+    split_by: Literal["treebank", "lemma", "form"] = "treebank"
+    """Keep the treebank's splits, or deal its words anew so that no lemma, or no form, is in two splits."""
+    seed: Seed = 0
+    """Seed of everything random: splits, controls and resamples."""
+
+
+class EmbeddingSettings(Settings):
+    """Which vectors stand for the words."""
+
+    model: ModelLocation = MBERT
+    """A Hugging Face model or folder, a fastText or GloVe file, fasttext:LANG, a file of precomputed
+    vectors, or tagger:FOLDER."""
+    revision: Name | None = None
+    """Branch, tag or commit of a Hugging Face model."""
+    layers: Annotated[list[Index], Field(min_length=1, max_length=200)] | Literal["last", "all"] = "last"
+    """Layer numbers, 'last' or 'all'. Layer 0 is the embedding layer; layer n is the output of block n."""
+    pooling: Literal["mean", "first", "last"] = "mean"
+    """How a word's sub-tokens become one vector."""
+    long_sentences: Literal["window", "drop"] = "window"
+    """Embed a sentence that is too long for the model in overlapping windows, or leave it out."""
+    precision: Literal["float32", "tf32", "bfloat16"] = "float32"
+    """Arithmetic of the forward pass. The faster two can change which dimensions are selected."""
+    device: Device = "auto"
+    """Where to compute. 'auto' takes a GPU where there is one."""
+
+
+class ProbeSettings(EmbeddingSettings, CorpusSettings):
+    """A probe of one treebank with one model."""
+
+    preset: Literal["paper"] | None = None
+    """'paper' means the unimorph schema, the map estimator and long sentences dropped. An explicit option
+    beats it."""
+    labels_from: TaggerLocation | None = None
+    """Take the labels from this trained tagger instead of the treebank."""
+    min_confidence: Annotated[float, Field(ge=0, le=1, strict=True)] = 0.9
+    """With labels from a tagger, use only labels at least this probable."""
+
+    k: Annotated[Count, Field(le=4096)] = DEFAULT_K
+    """How many dimensions to select."""
+    estimator: Estimator = DEFAULT_ESTIMATOR
+    """How each value's distribution is estimated."""
+    diagonal: Flag = False
+    """Ignore covariance between dimensions."""
+    prior_strength: Strength | None = None
+    """m, the weight in tokens of the covariance that the values share. Not for map or mle."""
+    prior_dof: Strength | None = None
+    """ν₀, the degrees of freedom of the map estimator's prior. Default: the width plus 2."""
+    criterion: Criterion = "likelihood"
+    """The held-out score that selection maximises."""
+    engine: Engine = "auto"
+    """Which implementation scores the candidates. All give the same result."""
+
+    bootstrap: Annotated[Index, Field(le=100_000)] = 1000
+    """Resamples of the test sentences behind each curve's 95% interval. 0 for no intervals."""
+    stability: Annotated[Index, Field(le=1000)] = 0
+    """Select again on this many resamples, and count how often each dimension comes back."""
+    controls: list[Literal["random_labels", "untrained"]] = Field([], max_length=2)
+    """Also probe a fixed random label per word type, or an untrained model of the same shape."""
+    rankings: list[Literal["random", "probeless", "linear", "rotation"]] = Field([], max_length=4)
+    """Rival rankings of the dimensions, each scored by this probe and by a logistic regression."""
+    given_dimensions: list[Index] = Field([], max_length=4096)
+    """A ranking of your own, scored like the rivals."""
+    intervene: Index = 0
+    """Change the selected dimensions of this many test words, and measure what the model then predicts."""
+    plot_pairs: list[tuple[Index, Index]] = Field([], max_length=20)
+    """Further pairs of dimensions to plot."""
+
+    def probe_options(self) -> ProbeOptions:
+        return ProbeOptions(**{option.name: getattr(self, option.name) for option in fields(ProbeOptions)})
+
+    _apply_preset = model_validator(mode="before")(with_preset)
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        self.probe_options()
+        if len(set(self.given_dimensions)) < len(self.given_dimensions):
+            raise DimprobeError("list each dimension once", field="given_dimensions")
+        if any(first == second for first, second in self.plot_pairs):
+            raise DimprobeError("each pair needs two different dimensions", field="plot_pairs")
+        return self

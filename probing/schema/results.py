@@ -1,0 +1,195 @@
+"""What a probe reports: the format of `result.json` and of the API's results."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from probing.schema.fields import Record
+from probing.schema.probe_request import ProbeSettings
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Test scores after each step of selection: entry `t` is for the first `t + 1` dimensions."""
+
+    mi: list[float]
+    """`entropy + mean log₂ p(value | vector)`, in bits. May be negative."""
+    nmi: list[float]
+    """`mi / entropy`."""
+    lbmi: list[float]
+    """The running maximum of `mi`, never below 0."""
+    lbnmi: list[float]
+    """The running maximum of `nmi`, never below 0."""
+    accuracy: list[float]
+    lba: list[float]
+    """The running maximum of `accuracy`."""
+
+
+@dataclass(frozen=True)
+class ValueScores:
+    """How well one value is told from the others, on test, with all the selected dimensions."""
+
+    precision: float
+    recall: float
+    f1: float
+    tokens: int
+
+
+class Intervals(Record):
+    """Pointwise 95% bootstrap intervals over test sentences."""
+
+    low: Curves
+    high: Curves
+    resamples: int
+
+
+class Control(Record):
+    """The same probe on a task or a model from which it should learn little."""
+
+    dimensions: list[int]
+    curves: Curves
+    intervals: Intervals | None = None
+    majority_accuracy: float
+    selectivity: list[float]
+    """The result's accuracy minus this control's, at each step."""
+
+
+class Ranking(Record):
+    """An order of dimensions, scored by two probes."""
+
+    dimensions: list[int]
+    curves: Curves
+    """Scored by the request's probe."""
+    intervals: Intervals | None = None
+    linear_steps: list[int]
+    """The numbers of dimensions at which a logistic regression was fitted."""
+    linear_nmi: list[float]
+    linear_accuracy: list[float]
+
+
+class Stability(Record):
+    """How often selection on resampled sentences chooses the same dimensions."""
+
+    resamples: int
+    frequency: list[float]
+    """For each selected dimension, the share of resamples that selected it too."""
+
+
+class Effect(Record):
+    """What one change to the hidden state did to the model's predictions."""
+
+    change: Literal["erase", "shift"]
+    """Set to the overall mean, or moved toward another value's mean."""
+    dimensions: Literal["selected", "random"]
+    other_value: float | None = None
+    """Masked models: share of words now predicted as the same lemma with another value."""
+    other_word: float | None = None
+    """Masked models: share of words now predicted as any other word."""
+    loss_change: float | None = None
+    """Causal models: mean change in loss, in bits, on the tokens that follow."""
+    standard_error: float
+    """Of `other_value`, or of `loss_change`."""
+
+
+class Intervention(Record):
+    """Whether the model uses the selected dimensions."""
+
+    model_kind: Literal["masked", "causal"]
+    words: int
+    skipped: dict[str, int]
+    """Test words that could not be used, by reason."""
+    effects: list[Effect]
+
+
+class PrecisionEffect(Record):
+    """Selection with tf32 or bfloat16 vectors against selection with float32 ones, on the same sample."""
+
+    tokens: int
+    same_first: int
+    """How many steps agree before the orders part."""
+    shared: int
+    """Dimensions that both select."""
+    nmi_change: float
+    """At the last step."""
+
+
+class ScoredWord(Record):
+    form: str
+    value: str
+    activation: float
+    """The mean over this form's test tokens."""
+
+
+class ExtremeWords(Record):
+    """The test words at the two ends of one dimension."""
+
+    dimension: int
+    highest: list[ScoredWord]
+    lowest: list[ScoredWord]
+
+
+class Result(Record):
+    """One attribute at one layer."""
+
+    format_version: Literal[1] = 1
+    treebank: str
+    language: str | None
+    model: str
+    model_revision: str
+    """The model's commit, or a hash of its files."""
+    data_hash: str
+    model_labelled: bool = False
+    """True where the labels came from a tagger, not from the treebank's annotators."""
+    attribute: str
+    layer: int
+    values: list[str]
+    tokens: dict[str, int]
+    """Examples in train, dev and test."""
+    width: int
+    constant_dimensions: int
+    """Dimensions that never vary over train, and so were never candidates."""
+
+    estimator: str
+    fitted: dict[str, float]
+    """The estimator's settings as used, given or chosen by cross-validation."""
+    dimensions: list[int]
+    """In the order selected, counted from 0."""
+    curves: Curves
+    intervals: Intervals | None = None
+    entropy: float
+    """Of the test labels, in bits."""
+    majority_accuracy: float
+    full_accuracy: float | None
+    """On all dimensions. None where the estimator is singular there."""
+    per_value: dict[str, ValueScores]
+    confusion: list[list[int]]
+    """Test tokens by true value (rows) and predicted value (columns), in the order of `values`."""
+    dimensions_to_reach: dict[str, int | None] = {}
+    """How many dimensions reach "50", "90" and "95" per cent of the final LBNMI. None where that is 0."""
+    extreme_words: list[ExtremeWords] = []
+
+    controls: dict[str, Control] = {}
+    rankings: dict[str, Ranking] = {}
+    """By name. Where there are rivals, "greedy" is the result's own order."""
+    stability: Stability | None = None
+    intervention: Intervention | None = None
+    precision_effect: PrecisionEffect | None = None
+
+    warnings: list[str] = []
+    folder: str
+    """The folder of this result's files among the request's artifacts."""
+    run_id: str | None = None
+    """The MLflow child run."""
+
+
+class ProbeOutcome(Record):
+    """Everything that one request found."""
+
+    format_version: Literal[1] = 1
+    settings: ProbeSettings
+    results: list[Result]
+    skipped: dict[str, int] = {}
+    """Words left out, by reason."""
+    notes: list[str] = []
+    """What the user should know about the data: splits made here, irregular lines, unknown words."""
+    run_id: str | None = None
+    """The MLflow parent run."""

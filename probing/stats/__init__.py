@@ -1,0 +1,1 @@
+"""Metrics, and bootstrap, paired and overlap tests."""

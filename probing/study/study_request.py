@@ -1,0 +1,176 @@
+"""The request for a study, from TOML or fields, and the probes that it stands for."""
+
+import itertools
+import tomllib
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import Field, create_model, model_validator
+
+from probing.data.languages import language_code
+from probing.encoders.naming import parse_source
+from probing.errors import DimprobeError
+from probing.schema.fields import FolderLocation, Name, Settings, parse_settings
+from probing.schema.probe_options import Estimator
+from probing.schema.probe_request import MBERT, ProbeSettings, with_preset
+from probing.study.entries import Model, ModelEntry, Treebank, TreebankEntry, locate
+
+_MOST_MEMBERS = 2000
+_SET_PER_MEMBER = {"treebank", "dev_file", "test_file", "model", "missing_attributes"}
+_SHARED_FIELDS: dict[str, Any] = {
+    name: (field.annotation, field)
+    for name, field in ProbeSettings.model_fields.items()
+    if name not in _SET_PER_MEMBER
+}
+
+if TYPE_CHECKING:
+    _SharedSettings = ProbeSettings
+else:
+    _SharedSettings = create_model("SharedSettings", __base__=Settings, **_SHARED_FIELDS)
+
+
+@dataclass(frozen=True)
+class Member:
+    """One probe of a study, with the names that it goes by there."""
+
+    treebank_name: str
+    series: str
+    settings: ProbeSettings
+
+
+class StudySettings(_SharedSettings):
+    """Every treebank with every model. Any other field of a probe's request applies to them all."""
+
+    name: Name = "study"
+    """The title of the report and of the MLflow run."""
+    treebanks: list[Treebank] = Field(min_length=1, max_length=500)
+    models: list[Model] = Field([ModelEntry(model=MBERT)], min_length=1, max_length=100)
+    estimators: list[Estimator] = Field([], max_length=20)
+    """Probe with each of these in turn, in place of `estimator`."""
+    ud_folder: FolderLocation | None = None
+    """Look for UD names in this folder instead of downloading them, and skip those that it lacks."""
+
+    _apply_preset = model_validator(mode="before")(with_preset)
+
+    @model_validator(mode="after")
+    def _check_members(self) -> Self:
+        for field, names in (
+            ("treebanks", _names(self.treebanks)),
+            ("models", _names(self.models)),
+            ("estimators", self.estimators),
+        ):
+            if repeated := [name for name, count in Counter(names).items() if count > 1]:
+                remedy = "" if field == "estimators" else ", or give each entry its own name"
+                raise DimprobeError(f"{repeated[0]} is listed twice; list it once{remedy}", field=field)
+        count = len(self.treebanks) * len(self.models) * len(self._estimators())
+        if count > _MOST_MEMBERS:
+            raise DimprobeError(
+                f"this makes {count} probes, and a study holds at most {_MOST_MEMBERS}; split it",
+                field="treebanks",
+            )
+        for estimator in self._estimators():
+            try:
+                self._probe(self.treebanks[0], ModelEntry(model=MBERT), estimator)
+            except DimprobeError as error:
+                raise DimprobeError(str(error).removeprefix(f"{error.field}: "), field=error.field) from None
+        return self
+
+    def located(self) -> Self:
+        """The study with its treebanks looked up, so that it means the same later and on any machine."""
+        needs_language = any("{language}" in entry.model for entry in self.models) and not self.language
+        treebanks = [
+            locate(entry.model_copy(update={"name": name}), self.ud_folder, needs_language=needs_language)
+            for entry, name in zip(self.treebanks, _names(self.treebanks), strict=True)
+        ]
+        if all(entry.skip for entry in treebanks):
+            raise DimprobeError(
+                f"Every treebank of this study is skipped. The first, {treebanks[0].name}: {treebanks[0].skip}.",
+                field="ud_folder" if self.ud_folder else "treebanks",
+            )
+        return self.model_copy(update={"treebanks": treebanks, "ud_folder": None})
+
+    def members(self) -> list[ProbeSettings]:
+        """The probes to run. Each embeds its treebank once for all its layers and attributes."""
+        return [member.settings for member in self.named_members()]
+
+    def named_members(self) -> list[Member]:
+        """Estimators vary slowest, so that a second one finds the vectors of the first in the cache."""
+        treebanks = [entry for entry in self.located().treebanks if not entry.skip]
+        models = zip(self.models, _names(self.models), strict=True)
+        return [
+            Member(
+                treebank_name=treebank.short_name,
+                series=f"{name}, {estimator}" if len(self.estimators) > 1 else name,
+                settings=self._probe(treebank, model, estimator),
+            )
+            for estimator, (model, name), treebank in itertools.product(self._estimators(), models, treebanks)
+        ]
+
+    def _estimators(self) -> list[Estimator]:
+        return self.estimators or [self.estimator]
+
+    def _probe(self, treebank: TreebankEntry, model: ModelEntry, estimator: Estimator) -> ProbeSettings:
+        shared = self.model_dump(include=set(_SHARED_FIELDS))
+        shared |= treebank.model_dump(exclude={"name", "skip"}, exclude_none=True)
+        # Not str.format: a path may hold other braces.
+        name = model.model.replace("{language}", language_code(shared["language"], []) or "")
+        name = name.replace("{treebank}", treebank.stem)
+        # What a model cannot have is meant for the study's other models.
+        if (kind := parse_source(name).kind) in ("fasttext", "word_list"):
+            shared["layers"] = "last"
+        if kind != "transformer":
+            controls = [control for control in self.controls if control != "untrained"]
+            shared |= {"revision": None, "intervene": 0, "controls": controls}
+        own = model.model_dump(exclude={"name"}, exclude_none=True)
+        return parse_settings(
+            ProbeSettings,
+            {**shared, **own, "model": name, "estimator": estimator, "missing_attributes": "skip"},
+        )
+
+
+def _names(entries: list[TreebankEntry] | list[ModelEntry]) -> list[str]:
+    """Short names, or whole locations where two short names would be the same."""
+    counts = Counter(entry.short_name for entry in entries)
+    return [
+        entry.short_name if entry.name or counts[entry.short_name] == 1 else entry.location[-200:]
+        for entry in entries
+    ]
+
+
+_NAMED = resources.files("probing.study") / "named"
+
+
+def study_names() -> list[str]:
+    return sorted(file.name.removesuffix(".toml") for file in _NAMED.iterdir() if file.name.endswith(".toml"))
+
+
+def named_study(name: str) -> dict[str, Any]:
+    """The request of a study that ships with the package. It never reads a user's file."""
+    if name not in study_names():
+        raise DimprobeError(f"No study is named {name!r}. The named studies are: {', '.join(study_names())}.")
+    return tomllib.loads((_NAMED / f"{name}.toml").read_text(encoding="utf-8"))
+
+
+def load_study(source: str | Path, overrides: Mapping[str, Any] | None = None) -> StudySettings:
+    """A named study or a TOML file. Relative paths in it start at the working directory."""
+    named = isinstance(source, str) and source in study_names()
+    request = named_study(str(source)) if named else _read(Path(source).expanduser())
+    return parse_settings(StudySettings, {**request, **(overrides or {})})
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return {"name": path.stem, **tomllib.loads(path.read_text(encoding="utf-8-sig"))}
+    except OSError as error:
+        raise DimprobeError(
+            f"Cannot read the study {path}: {error.strerror}. "
+            f"Give a TOML file, or a named study: {', '.join(study_names())}."
+        ) from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise DimprobeError(
+            f'{path} is not valid TOML in UTF-8: {error}. A study looks like: treebanks = ["sample"]'
+        ) from None

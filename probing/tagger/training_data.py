@@ -1,0 +1,191 @@
+"""Treebanks as a tagger sees them, and which sentences it learns from, stops on and is scored on."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from probing.data.conllu.blocks import ConlluSentence, read_sentences
+from probing.data.conllu.syntax import FEATS, FORM, ID, Row
+from probing.data.conllu.words import NO_VALUE
+from probing.data.labels.schemas import is_converted
+from probing.data.languages import language_code
+from probing.data.lines import fault
+from probing.data.sources import find_files
+from probing.errors import DimprobeError, blaming
+from probing.io.disk import digest_of
+from probing.progress import Progress
+from probing.schema.probe_request import CorpusSettings
+from probing.schema.tagger_jobs import TaggerSettings
+from probing.tagger.card import FrozenModel
+from probing.tagger.frozen import add_vectors
+from probing.tagger.vocabulary import UPOS, Bundle, Sentence
+
+
+@dataclass(frozen=True)
+class Treebank:
+    language: str | None
+    splits: dict[str, list[Sentence]]
+    """Those that exist and have labels, in the order train, dev, test."""
+    notes: list[str]
+
+
+def read_treebank(treebank: str, language: str | None, progress: Progress, *, field: str) -> Treebank:
+    splits: dict[str, list[Sentence]] = {}
+    unlabelled = 0
+    with blaming(field):
+        files = find_files(CorpusSettings(treebank=treebank), progress)
+        for done, (split, paths) in enumerate(files.items()):
+            progress("reading", done, len(files))
+            sentences = [_labelled(path, parsed) for path in paths for parsed in read_sentences(path)]
+            if labelled := [sentence for sentence in sentences if any(sentence.bundles)]:
+                splits[split] = labelled
+            unlabelled += len(sentences) - len(labelled)
+    if not splits:
+        raise DimprobeError(
+            f"No word of {treebank} has a UPOS or a feature. Give a treebank with labels.", field=field
+        )
+    notes = (
+        [f"Sentences of the {field} with no label at all were left out: {unlabelled:,}."]
+        if unlabelled
+        else []
+    )
+    return Treebank(
+        language_code(language, [path for paths in files.values() for path in paths]), splits, notes
+    )
+
+
+def word_rows(sentence: ConlluSentence) -> list[Row]:
+    """The rows that carry labels: neither multiword ranges nor empty nodes."""
+    return [row for row in sentence.rows if row[ID].isdigit()]
+
+
+def _labelled(path: Path, sentence: ConlluSentence) -> Sentence:
+    rows = word_rows(sentence)
+    for row in rows:
+        if is_converted(row[FEATS]):
+            raise fault(
+                path,
+                sentence.line + sentence.rows.index(row),
+                f"FEATS is {row[FEATS][:80]!r}, but a tagger learns UD's Name=Value pairs. Give the "
+                "treebank as it was before its conversion to UniMorph.",
+            )
+    return Sentence([row[FORM] for row in rows], [_bundle(row[UPOS], row[FEATS]) for row in rows])
+
+
+@lru_cache(maxsize=1 << 14)
+def _bundle(upos: str, feats: str) -> Bundle:
+    """A feature with several values, such as PronType=Int,Rel, has that list as its one value."""
+    values = defaultdict(set)
+    if upos != NO_VALUE:
+        values[UPOS].add(upos)
+    if feats != NO_VALUE:
+        for name, _, listed in (feature.partition("=") for feature in feats.split("|")):
+            values[name].update(listed.split(","))
+    return {
+        name: ",".join(sorted(found, key=lambda value: (value.lower(), value)))
+        for name, found in values.items()
+    }
+
+
+MAX_DEV_SENTENCES = 500
+_UPSAMPLED_SENTENCES, _MOST_REPEATS = 1000, 10
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    source_language: str
+    target_language: str
+    source: list[Sentence]
+    target: list[Sentence]
+    dev: list[Sentence]
+    test: list[Sentence]
+    frozen: FrozenModel | None
+    notes: list[str]
+
+    def parts(self) -> dict[str, list[Sentence]]:
+        return {"source": self.source, "target": self.target, "dev": self.dev, "test": self.test}
+
+    def by_language(self, upsample: int | None) -> dict[str, list[Sentence]]:
+        """One epoch's sentences, with the target's repeated. Two treebanks of one language are pooled."""
+        repeats = upsample or max(1, min(_MOST_REPEATS, round(_UPSAMPLED_SENTENCES / len(self.target))))
+        groups = {self.source_language: self.source} if self.source else {}
+        return groups | {self.target_language: groups.get(self.target_language, []) + self.target * repeats}
+
+    def digest(self) -> str:
+        parts = self.parts().values()
+        return digest_of([[(sentence.forms, sentence.bundles) for sentence in part] for part in parts])
+
+
+def load_training_data(settings: TaggerSettings, progress: Progress, *, allow_pickle: bool) -> TrainingData:
+    target = read_treebank(settings.target, settings.target_language, progress, field="target")
+    notes = [*target.notes]
+    # Split before embedding too, so that a target that is too small costs seconds and not minutes.
+    _, dev, test = _split_target(target.splits, settings.target_size, notes)
+
+    source: list[Sentence] = []
+    source_language = None
+    if settings.source:
+        treebank = read_treebank(settings.source, settings.source_language, progress, field="source")
+        notes += treebank.notes
+        source_language = treebank.language
+        source = _choose_source(treebank.splits, dev + test, settings.source_size, notes)
+
+    splits, frozen = target.splits, None
+    if settings.encoder:
+        # The whole target, so that a probe of this treebank with this model shares the cache's entry.
+        whole = [sentence for part in splits.values() for sentence in part]
+        whole, frozen, embedding_notes = add_vectors(whole, settings, settings.device, progress, allow_pickle)
+        remaining = iter(whole)
+        splits = {split: [next(remaining) for _ in part] for split, part in splits.items()}
+        notes += [f"Target: {note}" for note in embedding_notes]
+        if source:
+            source, _, embedding_notes = add_vectors(
+                source, settings, settings.device, progress, allow_pickle
+            )
+            notes += [f"Source: {note}" for note in embedding_notes]
+    small, dev, test = _split_target(splits, settings.target_size, [])
+    languages = source_language or "source", target.language or "target"
+    return TrainingData(*languages, source, small, dev, test, frozen, notes)
+
+
+def _split_target(
+    splits: dict[str, list[Sentence]], size: int | None, notes: list[str]
+) -> tuple[list[Sentence], list[Sentence], list[Sentence]]:
+    """The small training set, the sentences to stop on and the test set. No sentence is in two."""
+    first, *others = splits
+    pool = splits[first]
+    small, rest = pool[:size], pool[size or len(pool) :]
+    if first != "train":
+        notes.append(f"The target has no train split, so training uses the start of its {first} split.")
+    if size and size > len(pool):
+        notes.append(
+            f"The target's {first} split has only {len(pool):,} of the {size:,} sentences asked for."
+        )
+
+    dev = splits["dev"] if "dev" in others else rest
+    if not dev:
+        if len(small) < 2:
+            raise DimprobeError(
+                "The target has one labelled sentence. Give at least two: one to learn from and one to stop on.",
+                field="target",
+            )
+        held_out = max(1, len(small) // 10)
+        small, dev = small[:-held_out], small[-held_out:]
+        notes.append(f"The target has no sentences to spare, so its last {held_out:,} decide when to stop.")
+    if "test" not in others:
+        notes.append("The target has no separate test split, so there are scores on dev only.")
+    return small, dev[:MAX_DEV_SENTENCES], splits["test"] if "test" in others else []
+
+
+def _choose_source(
+    splits: dict[str, list[Sentence]], held_out: list[Sentence], size: int | None, notes: list[str]
+) -> list[Sentence]:
+    if "train" not in splits:
+        notes.append(f"The source has no train split, so training uses its {' and '.join(splits)}.")
+    pool = splits.get("train") or [sentence for part in splits.values() for sentence in part]
+    scored = {tuple(sentence.forms) for sentence in held_out}
+    unseen = [sentence for sentence in pool if tuple(sentence.forms) not in scored]
+    if leaked := len(pool) - len(unseen):
+        notes.append(f"Source sentences that are also in the target's dev or test were left out: {leaked:,}.")
+    return unseen[:size]

@@ -1,0 +1,62 @@
+from itertools import combinations
+
+import numpy as np
+import pytest
+
+from probing.data.dataset import UNUSED
+from probing.errors import DimprobeError
+from tests.support.treebanks import conllu, load, row, write
+
+
+def sentences_per_split(corpus):
+    by_sentence = corpus.split[corpus.sentence_starts[:-1]]
+    assert np.array_equal(np.repeat(by_sentence, np.diff(corpus.sentence_starts)), corpus.split)
+    return np.bincount(by_sentence).tolist()
+
+
+def test_a_single_file_is_split_by_sentence_with_the_seed(tmp_path):
+    path = write(tmp_path, conllu(*([row(1, f"w{number}"), row(2, "x")] for number in range(100))))
+    corpus, other = load(path), load(path, seed=1)
+    assert sentences_per_split(corpus) == [80, 10, 10]
+    assert np.array_equal(corpus.split, load(path).split)
+    assert not np.array_equal(corpus.split, other.split)
+    assert corpus.forms == other.forms
+    assert "10 became dev and 10 became test, drawn with seed 1" in other.notes[0]
+
+
+def test_a_missing_dev_split_comes_from_train_alone(test_data):
+    folder = test_data / "ud/recent/UD_Latin-Perseus"
+    corpus = load(folder)
+    test_forms = load(folder / "la_perseus-ud-test.conllu.gz").forms
+    assert [corpus.forms[word] for word in np.flatnonzero(corpus.split == 2)] == test_forms
+    train, dev, _ = sentences_per_split(corpus)
+    assert dev == round((train + dev) / 10)
+    assert any("no dev split" in note for note in corpus.notes)
+
+
+@pytest.mark.parametrize("unit", ["lemma", "form"])
+def test_no_type_is_in_two_splits(lithuanian, unit):
+    corpus = load(lithuanian, split_by=unit)
+    texts = corpus.lemmas if unit == "lemma" else corpus.forms
+    types = [{texts[word].casefold() for word in np.flatnonzero(corpus.split == split)} for split in range(3)]
+    assert not any(one & other for one, other in combinations(types, 2))
+    assert [len(each) / sum(map(len, types)) for each in types] == pytest.approx([0.6, 0.2, 0.2], abs=0.01)
+    assert corpus.sentences() == load(lithuanian).sentences()
+    assert np.array_equal(corpus.split, load(lithuanian, split_by=unit).split)
+    assert not np.array_equal(corpus.split, load(lithuanian, split_by=unit, seed=1).split)
+
+
+def test_a_few_words_with_no_lemma_are_left_out_and_counted(tmp_path):
+    corpus = load(
+        write(tmp_path, conllu([row(1, "a"), row(2, "b", lemma="_"), row(3, "_")])), split_by="lemma"
+    )
+    assert (corpus.split == UNUSED).tolist() == [False, True, False]
+    assert corpus.skipped == {"no lemma": 1}
+
+
+def test_a_treebank_with_no_lemmas_cannot_be_split_by_them(tmp_path):
+    with pytest.raises(
+        DimprobeError, match=r"2 of its 2 words have no lemma\. Use --split-by form"
+    ) as caught:
+        load(write(tmp_path, "a\tX\nb\tY\n", "words.tsv"), split_by="lemma")
+    assert caught.value.field == "split_by"

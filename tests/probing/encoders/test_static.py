@@ -1,0 +1,127 @@
+import gzip
+
+import fasttext
+import numpy as np
+import pytest
+
+from probing.data.reading import load_corpus
+from probing.encoders import word_list
+from probing.encoders.encoder import NO_VECTOR
+from probing.encoders.naming import pending_download
+from probing.errors import DimprobeError
+from probing.schema.probe_request import CorpusSettings
+from tests.support.embedding import embed_with
+from tests.support.models import train_fasttext, word_vectors
+from tests.support.treebanks import file_server
+
+TEXT = [["the", "26 000", "The"], ["a\u2009b", "the", "7"]]
+LINES = "7 1 2\nthe 0.5 -1e-2\n26 000 3 4\nunused 9 9\na\u2009b 5 6\n"
+
+
+@pytest.fixture(scope="module")
+def sentences(lithuanian):
+    return load_corpus(CorpusSettings(treebank=str(lithuanian))).sentences()
+
+
+@pytest.fixture(scope="module")
+def binary(sentences, tmp_path_factory):
+    """Trained on the first hundred sentences, so that the rest have unknown words."""
+    return train_fasttext(sentences[:100], tmp_path_factory.mktemp("fasttext"))
+
+
+def test_a_binary_model_gives_get_word_vector_with_one_row_a_form(binary, sentences, capfd):
+    embedding = embed_with(binary, sentences)
+    assert capfd.readouterr() == ("", "")
+
+    model = fasttext.load_model(str(binary))
+    words = [word for sentence in sentences for word in sentence]
+    assert np.array_equal(word_vectors(embedding, 0), [model.get_word_vector(word) for word in words])
+    assert len(embedding.layers[0]) == len(set(words))
+    vocabulary = set(model.words)
+    unknown = [word for word in words if word not in vocabulary]
+    (note,) = embedding.notes
+    assert f"n-grams: {len(unknown):,} of {len(words):,} ({len(set(unknown)):,} of" in note
+
+
+def test_without_n_grams_an_unknown_word_has_no_vector(sentences, tmp_path):
+    model = train_fasttext(sentences[:50], tmp_path, minn=0, maxn=0)
+    assert embed_with(model, [[sentences[0][0], "zzz"]]).row_of_word.tolist() == [0, NO_VECTOR]
+
+
+@pytest.mark.parametrize(("kept", "message"), [(0, "not a fastText"), (50, "cut"), (900, "cut"), (-1, "cut")])
+def test_a_binary_model_that_is_cut_short_is_refused(binary, tmp_path, kept, message):
+    (tmp_path / "cut.bin").write_bytes(binary.read_bytes()[:kept])
+    with pytest.raises(DimprobeError, match=message):
+        embed_with(tmp_path / "cut.bin", TEXT)
+
+
+def test_official_vectors_are_fetched_once(binary, monkeypatch):
+    archive = gzip.compress(binary.read_bytes(), 1)
+    with file_server({"/cc.lt.300.bin.gz": [archive[:-100], archive]}) as (url, asked):
+        monkeypatch.setenv("DIMPROBE_FASTTEXT_URL", url)
+        with pytest.raises(DimprobeError, match="damaged, and has been deleted"):
+            embed_with("fasttext:lt", TEXT)
+        assert pending_download("fasttext:lt", None) == f"{url}/cc.lt.300.bin.gz"
+
+        for text in (TEXT, TEXT[:1]):
+            fetched = word_vectors(embed_with("fasttext:lt", text), 0)
+            assert np.array_equal(fetched, word_vectors(embed_with(binary, text), 0))
+        assert len(asked) == 2
+        assert pending_download("fasttext:lt", None) is None
+        with pytest.raises(DimprobeError, match="no fastText vectors for 'xx'"):
+            embed_with("fasttext:xx", TEXT)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("fasttext.vec", ("5 2\n" + LINES.replace("\n", " \n")).encode()),
+        ("glove.txt", LINES.encode()),
+        ("windows.txt", (LINES + "\n").replace("\n", "\r\n").encode("utf-8-sig")),
+        ("packed.vec.gz", gzip.compress(("5 2\n" + LINES).encode(), mtime=0)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_text_files(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    embedding = embed_with(tmp_path / name, TEXT)
+
+    assert embedding.row_of_word.tolist() == [0, 1, NO_VECTOR, 3, 0, 4]
+    assert np.array_equal(
+        embedding.layers[0][[0, 1, 3, 4]], np.float32([[0.5, -0.01], [3, 4], [5, 6], [1, 2]])
+    )
+    assert embedding.notes == ("Words outside the vectors' vocabulary, left out: 1 of 6 (1 of 5 forms).",)
+
+
+def test_a_repeat_reads_no_file_unless_the_file_has_changed(tmp_path, monkeypatch):
+    path = tmp_path / "glove.txt"
+    for first in (1, 2):
+        path.write_text(f"the {first} 0\nthe 9 9\n")
+        assert embed_with(path, [["the"]]).layers[0].tolist() == [[first, 0]]
+    monkeypatch.setattr(word_list, "look_up", lambda *_: pytest.fail("read again"))
+    repeats, ignored = embed_with(path, [["the"]], pooling="last").notes
+    assert repeats == "Repeated words in glove.txt, whose first vector was used: 1."
+    assert "do not apply" in ignored
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.vec", b"", "is empty"),
+        ("a.vec", b"3 2\nthe 1 2\n", "announces 3 words and holds 1"),
+        ("a.vec", b"2 2\nthe 1 2\nother 1\n", "line 3: there are 1 values instead of 2"),
+        ("a.txt", b"a 1.0 2.0\nthe 1.0 2.0 3.0\n", "line 2: there are 3 values instead of 2"),
+        ("a.txt", b"the\t1\t2\n", "line 1: there are no spaces"),
+        ("a.txt", b"the 1 two\n", "line 1: a value is not a number"),
+        ("a.txt", b"the 1 2\n7 1 nan\n", "NaN or infinite value at layer 0 for the word '7' in sentence 2"),
+        ("a.txt", b"the 1 1e99\n", "NaN or infinite"),
+        ("a.txt", b"le 1 2\n", "none of the treebank's 5 forms"),
+        ("a.vec.gz", gzip.compress(LINES.encode())[:-9], "cut short"),
+        ("a.vec.gz", gzip.compress(b"0" * 2**22), "line 1: the line is over 2 MiB"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_text_file_is_refused_with_the_cause(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(DimprobeError, match=message):
+        embed_with(tmp_path / name, TEXT)
