@@ -34,9 +34,24 @@ class Probe:
             "log_priors": self.log_priors,
             "means": self.means,
             "covariances": self.covariances,
+            "factors": self.factors,
             "temperatures": self.temperatures,
         }
         return arrays if self.dof is None else {**arrays, "dof": np.array([self.dof])}
+
+    @classmethod
+    def from_arrays(
+        cls, dimensions: list[int], values: int, arrays: dict[str, NDArray[np.float64]]
+    ) -> "Probe":
+        """The inverse of `arrays`. The first release's files have no factors."""
+        factors = arrays["factors"] if "factors" in arrays else np.linalg.cholesky(arrays["covariances"])
+        parts = arrays["log_priors"], arrays["means"], factors, arrays["temperatures"]
+        k = len(dimensions)
+        if [part.shape for part in parts] != [(values,), (values, k), (values, k, k), (k,)]:
+            raise ValueError("its arrays do not match its values and dimensions")
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise ValueError("its arrays are not finite")
+        return cls(dimensions, *parts, dof=arrays["dof"].item() if "dof" in arrays else None)
 
     def prefix_log_probabilities(self, points: Tensor) -> Tensor:
         """(values, prefixes, points). A prefix's factor is a corner of the whole, so one solve serves all."""

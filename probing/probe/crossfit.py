@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probing.probe.examples import Examples
+from probing.probe.examples import Examples, grouped_folds
 from probing.probe.gaussians import Gaussians, pooled
 from probing.probe.model import Fold, Model, Rehearsal
 from probing.probe.moments import Moments, Statistics, measure, varying_dimensions
@@ -20,15 +20,21 @@ from probing.schema.probe_options import ProbeOptions
 
 
 def deal(parts: Sequence[Examples], folds: int, at_most: int) -> list[Examples]:
-    """Cut each value's examples into runs, in order, so that a fold's neighbours in the text go with it.
+    """Whole groups or, in running text, runs of each value's examples, so that neighbours stay together.
 
     Beyond `at_most` examples, only an even sample is dealt.
     """
     labels = np.concatenate([part.labels for part in parts])
-    fold_of = np.empty(len(labels), np.int64)
-    for value, count in enumerate(np.bincount(labels)):
-        fold_of[labels == value] = np.arange(count) * folds // count
+    if groups := [part.groups for part in parts if part.groups is not None]:
+        fold_of = grouped_folds(labels, np.concatenate(groups), folds)
+    else:
+        fold_of = np.empty(len(labels), np.int64)
+        for value, count in enumerate(np.bincount(labels)):
+            fold_of[labels == value] = np.arange(count) * folds // count
     dealt = np.linspace(0, len(labels) - 1, min(at_most, len(labels))).round().astype(np.int64)
+    # A value that fell into one fold stays in every fit, which would otherwise lack it.
+    spread = np.bincount(np.unique(labels * folds + fold_of) // folds)
+    dealt = dealt[spread[labels[dealt]] > 1]
     pool, fold_of = _joined(parts, dealt), fold_of[dealt]
     return [pool.take(fold_of == fold) for fold in np.unique(fold_of)]
 
@@ -41,9 +47,11 @@ def _joined(parts: Sequence[Examples], chosen: np.ndarray) -> Examples:
     ]
     labels = np.concatenate([part.labels for part in parts])
     if all(part.vectors is parts[0].vectors for part in parts):
-        return replace(parts[0], rows=np.concatenate([part.rows for part in parts]), labels=labels)
+        return replace(
+            parts[0], rows=np.concatenate([part.rows for part in parts]), labels=labels, groups=None
+        )
     return Examples(
-        np.concatenate([part.vectors[part.rows] for part in parts]), np.arange(len(labels)), labels
+        np.concatenate([part.block(slice(None)) for part in parts]), np.arange(len(labels)), labels
     )
 
 
@@ -143,8 +151,10 @@ def cross_fit(
         cross_fitted=True,
         selection_temperature=SELECTION_TEMPERATURE,
     )
-    # With fewer examples of a value than folds, leaving out two folds could leave none.
-    if whole.counts.min() < FOLDS:
+    # With few examples or groups of a value, leaving out two folds could leave none.
+    if whole.counts.min() < FOLDS or any(
+        (s.counts + shares[-1].counts == whole.counts).any() for s in shares[:-1]
+    ):
         return model
     audience = model.folds[-1]
     rehearsed = replace(

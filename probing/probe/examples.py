@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
+from scipy import sparse
 
 from probing.errors import DimprobeError
 
@@ -14,11 +15,13 @@ from probing.errors import DimprobeError
 class Examples:
     """Example `i` is the vector `vectors[rows[i]]` with the value `labels[i]`. Rows may repeat."""
 
-    vectors: NDArray[np.floating]  # (any number of rows, width)
+    vectors: Any  # (any number of rows, width) floats: an array, a memory map or a CSR matrix
     rows: NDArray[np.int64]  # (examples,)
     labels: NDArray[np.int64]  # (examples,) indices into the values
     name: str = "given"
     """What messages call these examples."""
+    groups: NDArray[np.int64] | None = None  # (examples,)
+    """Examples with one number are held out together, also across train and dev. None for running text."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -29,10 +32,27 @@ class Examples:
 
     def columns(self, dimensions: list[int]) -> NDArray[np.float64]:
         """The examples on these dimensions only: (examples, dimensions)."""
+        if sparse.issparse(self.vectors):
+            return self.vectors[:, dimensions][self.rows].toarray().astype(np.float64)
         return self.vectors[self.rows[:, None], dimensions].astype(np.float64)
 
+    def block(self, examples: NDArray[np.int64] | slice) -> NDArray[np.floating]:
+        """A dense copy of these examples' vectors."""
+        block = self.vectors[self.rows[examples]]
+        return block.toarray() if sparse.issparse(block) else block
+
     def take(self, chosen: NDArray[np.int64] | NDArray[np.bool_] | slice) -> "Examples":
-        return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
+        groups = None if self.groups is None else self.groups[chosen]
+        return replace(self, rows=self.rows[chosen], labels=self.labels[chosen], groups=groups)
+
+
+def grouped_folds(labels: NDArray[np.int64], groups: NDArray[np.int64], folds: int) -> NDArray[np.int64]:
+    """Each example's fold. Whole groups are dealt in turn: by their rarest value, then from large to small."""
+    _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    rarity = np.bincount(labels).argsort(kind="stable").argsort()
+    rarest = np.full(len(sizes), len(rarity))
+    np.minimum.at(rarest, group_of, rarity[labels])
+    return (np.lexsort((-sizes, rarest)).argsort() % folds)[group_of]
 
 
 @dataclass(frozen=True)
@@ -87,10 +107,14 @@ def _checked(name: str, pair: Any) -> tuple[NDArray[np.floating], NDArray[Any]]:
             "They must be (examples, dimensions) and (examples,), and not empty.",
             field=name,
         )
-    # Anything that torch can read in place stays there: it may be a memory map of many gigabytes.
-    if vectors.dtype not in (np.float16, np.float32, np.float64) or min(vectors.strides) < 0:
-        vectors = np.array(vectors, dtype=np.float64, order="C")
-    return vectors, labels
+    return readable(vectors), labels
+
+
+def readable(vectors: Any) -> Any:
+    """Anything that torch can read in place stays there: it may be a memory map of many gigabytes."""
+    if vectors.dtype in (np.float16, np.float32, np.float64) and min(getattr(vectors, "strides", [0])) >= 0:
+        return vectors
+    return vectors.astype(np.float64)
 
 
 def _as_array(data: Any) -> NDArray[Any]:

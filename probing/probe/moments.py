@@ -77,9 +77,9 @@ def measure(parts: Sequence[Examples], values: int, device: torch.device) -> Mom
 
 def varying_dimensions(examples: Examples, device: torch.device) -> Tensor:
     """A mask of the dimensions that are not constant. The first block usually settles it."""
-    first, varies = examples.vectors[examples.rows[0]], np.zeros(examples.width, bool)
+    first, varies = examples.block(slice(1)), np.zeros(examples.width, bool)
     for start in range(0, len(examples), _SCAN):
-        varies |= (examples.vectors[examples.rows[start : start + _SCAN]] != first).any(0)
+        varies |= (examples.block(slice(start, start + _SCAN)) != first).any(0)
         if varies.all():
             break
     return torch.from_numpy(varies).to(device)

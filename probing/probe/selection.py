@@ -95,7 +95,9 @@ def select_dimensions(
 
 
 def select(splits: Splits, options: ProbeOptions, progress: Progress = no_progress) -> FittedSelection:
-    _check_labels(splits)
+    _check_mixed(splits.test, splits.values)
+    if not len(splits.dev):
+        raise DimprobeError("There are no dev examples.")
     device = resolve_device(options.device)
     test = Tokens(splits.test, device)
     test.pin()
@@ -125,6 +127,7 @@ def learn(
     train: Examples, dev: Examples, values: list[Any], options: ProbeOptions, progress: Progress = no_progress
 ) -> tuple[Model, Probe]:
     """The fit, and the probe on the dimensions selected with it. The test split has no way in."""
+    _check_labels(train, dev, values, options)
     progress("selecting", 0, options.k)
     model = fit(train, dev, len(values), options, resolve_device(options.device))
     steps = min(options.k, int(model.candidates.sum()))
@@ -148,7 +151,7 @@ def learn(
 
 
 def fit(train: Examples, dev: Examples, values: int, options: ProbeOptions, device: torch.device) -> Model:
-    if options.estimator in ("crossfit", "student"):
+    if options.cross_fitted:
         return cross_fit(train, dev, values, options, device)
     moments = measure([train], values, device)
     if options.estimator == "map":
@@ -172,21 +175,37 @@ def fit(train: Examples, dev: Examples, values: int, options: ProbeOptions, devi
     )
 
 
-def _check_labels(splits: Splits) -> None:
-    counts = np.bincount(splits.train.labels, minlength=len(splits.values))
+def _check_labels(train: Examples, dev: Examples, values: list[Any], options: ProbeOptions) -> None:
+    counts = np.bincount(train.labels, minlength=len(values))
     if counts.min() < 2:
         raise DimprobeError(
-            f"Value {splits.values[counts.argmin()]!r} has {counts.min()} training example(s), and a Gaussian "
+            f"Value {values[counts.argmin()]!r} has {counts.min()} training example(s), and a Gaussian "
             "needs at least 2. Leave that value out (in a request, raise min_types)."
         )
-    for name, examples in (("train", splits.train), ("dev", splits.dev), ("test", splits.test)):
-        if not len(examples):
-            raise DimprobeError(f"There are no {name} examples.")
-        if name != "dev" and (examples.labels == examples.labels[0]).all():
-            raise DimprobeError(
-                f"Every {name} example has the value {splits.values[examples.labels[0]]!r}, so there is nothing "
-                "to tell apart. Add examples of another value."
-            )
+    _check_mixed(train, values)
+    if not options.cross_fitted and not len(dev):
+        raise DimprobeError("There are too few examples or groups to set a dev split aside. Add some.")
+    if options.cross_fitted and train.groups is not None and dev.groups is not None:
+        labels, groups = (
+            np.concatenate([train.labels, dev.labels]),
+            np.concatenate([train.groups, dev.groups]),
+        )
+        for index, value in enumerate(values):
+            if not np.ptp(groups[labels == index]):
+                raise DimprobeError(
+                    f"Value {value!r} occurs in one group only, so no other group can show whether it "
+                    "generalises. Leave that value out, or use smaller groups."
+                )
+
+
+def _check_mixed(examples: Examples, values: list[Any]) -> None:
+    if not len(examples):
+        raise DimprobeError(f"There are no {examples.name} examples.")
+    if not np.ptp(examples.labels):
+        raise DimprobeError(
+            f"Every {examples.name} example has the value {values[examples.labels[0]]!r}, and with one class "
+            "there is nothing to tell apart. Add examples of another value."
+        )
 
 
 def _check_regular(probe: Probe, gaussians: Gaussians, values: list[Any]) -> None:

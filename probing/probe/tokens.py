@@ -36,9 +36,12 @@ class Tokens:
         self.weights = torch.from_numpy(counts[order]).to(device, torch.float64)  # (tokens,)
         self.token_of_example = np.argsort(order, kind="stable")[inverse]  # (examples,)
         self._name, self._rows = examples.name, torch.from_numpy(rows)
+        vectors = examples.vectors
+        if not isinstance(vectors, np.ndarray):
+            vectors, self._rows = vectors[rows].toarray(), torch.arange(len(rows))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            self._vectors = torch.from_numpy(examples.vectors)
+            self._vectors = torch.from_numpy(vectors)
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -27,6 +27,11 @@ class ProbeOptions:
     engine: Engine = "auto"
     device: str = "auto"
 
+    @property
+    def cross_fitted(self) -> bool:
+        """Whether train and dev are one pool, so that no dev split is needed."""
+        return self.estimator in ("crossfit", "student")
+
     def __post_init__(self) -> None:
         if isinstance(self.k, bool) or not isinstance(self.k, Integral) or self.k < 1:
             raise DimprobeError(f"k must be a whole number of at least 1, not {self.k!r}.", field="k")

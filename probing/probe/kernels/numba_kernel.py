@@ -14,7 +14,6 @@ import numba
 import numpy as np
 import torch
 from llvmlite import ir
-from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -49,9 +48,10 @@ def prefetch(typing_context: Any, address: Any) -> Any:
     """Start reading this address into the second-level cache. Only a hint, so any address is safe."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
-        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(hint, [builder.inttoptr(args[0], cgutils.voidptr_t), *map(cgutils.int32_t, (0, 2, 1))])
+        pointer, integer = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, integer, integer, integer])
+        hint = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
+        builder.call(hint, [builder.inttoptr(args[0], pointer), *map(integer, (0, 2, 1))])
 
     return numba.void(numba.intp), emit
 
