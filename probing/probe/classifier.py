@@ -1,35 +1,41 @@
 """The fitted probe on a few dimensions, which is a classifier for every prefix of them too."""
 
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from probing.probe.examples import Examples, Floats
 from probing.probe.gaussians import Gaussians, log_density
 from probing.probe.tokens import Tokens
+
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class Probe:
+    format_version: ClassVar[int] = 1
+
     dimensions: list[int]
-    log_priors: NDArray[np.float64]  # (values,)
-    means: NDArray[np.float64]  # (values, dimensions)
-    factors: NDArray[np.float64]  # (values, dimensions, dimensions) lower Cholesky factors
-    temperatures: NDArray[np.float64]  # (dimensions,) what divides the log-densities on each prefix
+    log_priors: Floats  # (values,)
+    means: Floats  # (values, dimensions)
+    factors: Floats  # (values, dimensions, dimensions) lower Cholesky factors
+    temperatures: Floats  # (dimensions,) what divides the log-densities on each prefix
     dof: float | None = None
     """A Student-t's degrees of freedom, or None for a Gaussian."""
 
     @property
-    def covariances(self) -> NDArray[np.float64]:
+    def covariances(self) -> Floats:
         return self.factors @ self.factors.transpose(0, 2, 1)
 
     @property
     def temperature(self) -> float:
         return float(self.temperatures[-1])
 
-    def arrays(self) -> dict[str, NDArray[np.float64]]:
+    def arrays(self) -> dict[str, Floats]:
         arrays = {
             "log_priors": self.log_priors,
             "means": self.means,
@@ -40,18 +46,15 @@ class Probe:
         return arrays if self.dof is None else {**arrays, "dof": np.array([self.dof])}
 
     @classmethod
-    def from_arrays(
-        cls, dimensions: list[int], values: int, arrays: dict[str, NDArray[np.float64]]
-    ) -> "Probe":
+    def from_arrays(cls, dimensions: list[int], arrays: dict[str, Floats]) -> "Probe":
         """The inverse of `arrays`. The first release's files have no factors."""
-        factors = arrays["factors"] if "factors" in arrays else np.linalg.cholesky(arrays["covariances"])
-        parts = arrays["log_priors"], arrays["means"], factors, arrays["temperatures"]
-        k = len(dimensions)
-        if [part.shape for part in parts] != [(values,), (values, k), (values, k, k), (k,)]:
-            raise ValueError("its arrays do not match its values and dimensions")
-        if not all(np.isfinite(array).all() for array in arrays.values()):
-            raise ValueError("its arrays are not finite")
-        return cls(dimensions, *parts, dof=arrays["dof"].item() if "dof" in arrays else None)
+        factors: Any = arrays["factors"] if "factors" in arrays else np.linalg.cholesky(arrays["covariances"])
+        dof = arrays["dof"].item() if "dof" in arrays else None
+        return cls(dimensions, arrays["log_priors"], arrays["means"], factors, arrays["temperatures"], dof)
+
+    def prefix_log_proba(self, points: Floats) -> Floats:
+        """(prefixes, examples, values)"""
+        return self.prefix_log_probabilities(torch.from_numpy(points)).permute(1, 2, 0).numpy()
 
     def prefix_log_probabilities(self, points: Tensor) -> Tensor:
         """(values, prefixes, points). A prefix's factor is a corner of the whole, so one solve serves all."""
@@ -65,16 +68,16 @@ class Probe:
         logits = log_density(whitened.square_().cumsum(1), log_determinants, sizes, self.dof)
         return (logits / temperatures[:, None] + log_priors[:, None, None]).log_softmax(0)
 
-    def score(self, tokens: Tokens) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    def score(self, examples: Examples, device: torch.device = _CPU) -> tuple[Floats, NDArray[np.int64]]:
         """The true value's log-probability, and the predicted value: (prefixes, examples) each."""
-        dimensions = torch.tensor(self.dimensions)
+        tokens, dimensions = Tokens(examples, device), torch.tensor(self.dimensions)
         scores, predictions = [], []
         for span in tokens.spans(self.means.size):
             prefixes = self.prefix_log_probabilities(tokens.columns(dimensions, span))
             scores.append(prefixes.gather(0, tokens.labels[span].expand(1, len(dimensions), -1))[0])
             predictions.append(prefixes.max(0).indices)
-        examples = torch.from_numpy(tokens.token_of_example).to(tokens.device)
-        true, predicted = (torch.cat(parts, 1)[:, examples].cpu().numpy() for parts in (scores, predictions))
+        copies = torch.from_numpy(tokens.token_of_example).to(tokens.device)
+        true, predicted = (torch.cat(parts, 1)[:, copies].cpu().numpy() for parts in (scores, predictions))
         return true, predicted
 
 

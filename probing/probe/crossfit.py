@@ -11,48 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probing.probe.examples import Examples, grouped_folds
+from probing.probe.examples import Examples, fold_numbers, joined
 from probing.probe.gaussians import Gaussians, pooled
 from probing.probe.model import Fold, Model, Rehearsal
-from probing.probe.moments import Moments, Statistics, measure, varying_dimensions
+from probing.probe.moments import Moments, Statistics, measure
 from probing.probe.tokens import Tokens
 from probing.schema.probe_options import ProbeOptions
 
 
 def deal(parts: Sequence[Examples], folds: int, at_most: int) -> list[Examples]:
-    """Whole groups or, in running text, runs of each value's examples, so that neighbours stay together.
-
-    Beyond `at_most` examples, only an even sample is dealt.
-    """
-    labels = np.concatenate([part.labels for part in parts])
-    if groups := [part.groups for part in parts if part.groups is not None]:
-        fold_of = grouped_folds(labels, np.concatenate(groups), folds)
-    else:
-        fold_of = np.empty(len(labels), np.int64)
-        for value, count in enumerate(np.bincount(labels)):
-            fold_of[labels == value] = np.arange(count) * folds // count
-    dealt = np.linspace(0, len(labels) - 1, min(at_most, len(labels))).round().astype(np.int64)
-    # A value that fell into one fold stays in every fit, which would otherwise lack it.
-    spread = np.bincount(np.unique(labels * folds + fold_of) // folds)
-    dealt = dealt[spread[labels[dealt]] > 1]
-    pool, fold_of = _joined(parts, dealt), fold_of[dealt]
-    return [pool.take(fold_of == fold) for fold in np.unique(fold_of)]
-
-
-def _joined(parts: Sequence[Examples], chosen: np.ndarray) -> Examples:
-    starts = np.cumsum([0, *map(len, parts)])
-    parts = [
-        part.take(chosen[(a <= chosen) & (chosen < b)] - a)
-        for part, a, b in zip(parts, starts, starts[1:], strict=False)
-    ]
-    labels = np.concatenate([part.labels for part in parts])
-    if all(part.vectors is parts[0].vectors for part in parts):
-        return replace(
-            parts[0], rows=np.concatenate([part.rows for part in parts]), labels=labels, groups=None
-        )
-    return Examples(
-        np.concatenate([part.block(slice(None)) for part in parts]), np.arange(len(labels)), labels
-    )
+    """The folds. Beyond `at_most` examples, only an even sample is dealt."""
+    fold_of = fold_numbers(parts, folds)
+    dealt = np.linspace(0, len(fold_of) - 1, min(at_most, len(fold_of))).round().astype(np.int64)
+    pool, fold_of = joined(parts, dealt), fold_of[dealt]
+    return [pool.take(fold_of == fold) for fold in np.setdiff1d(fold_of, [folds])]
 
 
 class Share:
@@ -145,7 +117,7 @@ def cross_fit(
     model = Model(
         estimate(whole),
         [fold(share) for share in shares],
-        varying_dimensions(train, device),
+        train.extent.varies,
         settings,
         size_in_bytes=whole.scatters.nbytes + sum(share.size_in_bytes for share in shares),
         cross_fitted=True,

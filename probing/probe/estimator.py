@@ -12,7 +12,6 @@ from typing import Any, Self
 
 import numpy as np
 import safetensors.numpy
-import torch
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags, check_random_state
@@ -20,9 +19,10 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from probing.errors import DimprobeError
+from probing.probe.blend.blended import Blend
 from probing.probe.classifier import Probe
 from probing.probe.examples import Examples, Splits, grouped_folds, readable
-from probing.probe.selection import FittedSelection, learn, select
+from probing.probe.selection import FittedSelection, cautions, learn, select
 from probing.progress import Progress, no_progress
 from probing.schema.probe_options import (
     DEFAULT_ESTIMATOR,
@@ -33,7 +33,7 @@ from probing.schema.probe_options import (
     ProbeOptions,
 )
 
-FORMAT_VERSION = 1
+_FORMATS: dict[int, type[Probe | Blend]] = {kind.format_version: kind for kind in (Probe, Blend)}
 _DEV_ONE_IN = 5
 
 
@@ -80,11 +80,10 @@ class DimensionProbe(ClassifierMixin, TransformerMixin, BaseEstimator):
         codes = check_random_state(self.random_state).permutation(codes.max() + 1)[codes]
         examples = Examples(readable(vectors), rows, labels, groups=codes)
         in_dev = (grouped_folds(labels, codes, _DEV_ONE_IN) == _DEV_ONE_IN - 1) & (not options.cross_fitted)
-        _, probe = learn(examples.take(~in_dev), examples.take(in_dev), classes.tolist(), options)
-        if len(probe.dimensions) < self.k:
-            warnings.warn(
-                f"Only {len(probe.dimensions)} dimensions were selected: no others vary.", stacklevel=2
-            )
+        train, dev = examples.take(~in_dev), examples.take(in_dev)
+        _, probe = learn(train, dev, classes.tolist(), options)
+        for message in cautions([train, dev], probe.dimensions, options):
+            warnings.warn(message, stacklevel=2)
         return self._holding(probe, classes)
 
     def fit_splits(self, splits: Splits, progress: Progress = no_progress) -> FittedSelection:
@@ -96,10 +95,10 @@ class DimensionProbe(ClassifierMixin, TransformerMixin, BaseEstimator):
 
     def prefix_log_proba(self, X: Any) -> NDArray[np.float64]:
         """On the first 1, 2, … of the selected dimensions: (prefixes, examples, values)."""
-        return np.concatenate([block.permute(1, 2, 0).numpy() for block in self._scored_blocks(X)], axis=1)
+        return np.concatenate(list(self._scored_blocks(X)), axis=1)
 
     def predict_log_proba(self, X: Any) -> NDArray[np.float64]:
-        return np.concatenate([block[:, -1].T.numpy().copy() for block in self._scored_blocks(X)])
+        return np.concatenate([block[-1].copy() for block in self._scored_blocks(X)])
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
         return np.exp(self.predict_log_proba(X))
@@ -132,7 +131,7 @@ class DimensionProbe(ClassifierMixin, TransformerMixin, BaseEstimator):
         header = {
             **(metadata or {}),
             **{key: json.dumps(value, default=np.generic.item) for key, value in own.items()},
-            "format_version": str(FORMAT_VERSION),
+            "format_version": str(self.probe_.format_version),
             "estimator": self.estimator,
         }
         # safetensors stores an array's memory as it lies, whatever its strides.
@@ -145,14 +144,25 @@ class DimensionProbe(ClassifierMixin, TransformerMixin, BaseEstimator):
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 header, arrays = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            if (version := int(header["format_version"])) <= FORMAT_VERSION:
+            if (version := int(header["format_version"])) <= max(_FORMATS):
                 values, dimensions = json.loads(header["values"]), json.loads(header["dimensions"])
                 options = {"k": len(dimensions), "estimator": header["estimator"]}
                 self = cls(**options | json.loads(header.get("options", "{}")))
                 if width := json.loads(header.get("width", "null")):
                     self.n_features_in_ = width
-                return self._holding(Probe.from_arrays(dimensions, len(values), arrays), values)
-        except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
+                probe = _FORMATS[version].from_arrays(dimensions, arrays)
+                trial = probe.prefix_log_proba(np.zeros((1, len(dimensions))))
+                if trial.shape != (len(dimensions), 1, len(values)) or np.isnan(trial).any():
+                    raise ValueError("its arrays do not match its values and dimensions")
+                return self._holding(probe, values)
+        except (
+            OSError,
+            LookupError,
+            RuntimeError,
+            TypeError,
+            ValueError,
+            safetensors.SafetensorError,
+        ) as error:
             raise DimprobeError(
                 f"{path} is not a whole saved probe ({error!r}). Check the path, or save or download it again."
             ) from None
@@ -166,7 +176,7 @@ class DimensionProbe(ClassifierMixin, TransformerMixin, BaseEstimator):
         tags.transformer_tags.preserves_dtype = ["float64", "float32", "float16"]
         return tags
 
-    def _holding(self, probe: Probe, classes: Any) -> Self:
+    def _holding(self, probe: Probe | Blend, classes: Any) -> Self:
         self.probe_, self.dimensions_, self.classes_ = probe, np.array(probe.dimensions), np.array(classes)
         return self
 
@@ -187,10 +197,10 @@ class DimensionProbe(ClassifierMixin, TransformerMixin, BaseEstimator):
             )
         return vectors[:, self.dimensions_]
 
-    def _scored_blocks(self, X: Any) -> Iterator[torch.Tensor]:
+    def _scored_blocks(self, X: Any) -> Iterator[NDArray[np.float64]]:
         # Not `transform`, whose output `set_output` may have turned into a DataFrame.
         columns = self._selected(X)
         for start in range(0, columns.shape[0], 1024):
             block = columns[start : start + 1024]
             points = block if isinstance(block, np.ndarray) else block.toarray()
-            yield self.probe_.prefix_log_probabilities(torch.from_numpy(points.astype(np.float64)))
+            yield self.probe_.prefix_log_proba(points.astype(np.float64))

@@ -1,6 +1,8 @@
 """Labelled vectors, by reference, so that a memory-mapped data set is never copied whole."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,24 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
 from probing.errors import DimprobeError
+from probing.probe.threads import in_threads, spans
+
+Floats = NDArray[np.float64]
+# Anything larger could overflow once squared.
+_LARGEST = 1e100
+OUTLIER = 10
+"""An example is an outlier if its largest number is this many times the median example's."""
+
+
+@dataclass(frozen=True)
+class Extent:
+    sizes: Floats  # (examples,) each one's largest absolute number
+    lowest: Floats  # (width,)
+    highest: Floats  # (width,)
+
+    @property
+    def varies(self) -> NDArray[np.bool_]:
+        return self.highest > self.lowest
 
 
 @dataclass(frozen=True)
@@ -30,20 +50,103 @@ class Examples:
     def width(self) -> int:
         return self.vectors.shape[1]
 
-    def columns(self, dimensions: list[int]) -> NDArray[np.float64]:
+    @property
+    def is_sparse(self) -> bool:
+        return sparse.issparse(self.vectors)
+
+    @property
+    def cells_per_row(self) -> float:
+        """How many numbers an example stores, on average."""
+        return self.vectors.nnz / self.vectors.shape[0] if self.is_sparse else self.width
+
+    def columns(self, dimensions: list[int]) -> Floats:
         """The examples on these dimensions only: (examples, dimensions)."""
-        if sparse.issparse(self.vectors):
+        if self.is_sparse:
             return self.vectors[:, dimensions][self.rows].toarray().astype(np.float64)
         return self.vectors[self.rows[:, None], dimensions].astype(np.float64)
 
+    def matrix(self) -> Any:
+        """A copy of the examples' vectors: a CSR array if they are sparse."""
+        if not self.is_sparse:
+            return np.asarray(self.vectors[self.rows])
+        matrix = sparse.csr_array(self.vectors[self.rows])
+        matrix.sum_duplicates()
+        return matrix
+
     def block(self, examples: NDArray[np.int64] | slice) -> NDArray[np.floating]:
         """A dense copy of these examples' vectors."""
-        block = self.vectors[self.rows[examples]]
-        return block.toarray() if sparse.issparse(block) else block
+        block = self.take(examples).matrix()
+        return block.toarray() if self.is_sparse else block
+
+    @cached_property
+    def extent(self) -> Extent:
+        """From one pass over the vectors, which refuses any that are not finite."""
+        _, firsts, copies = np.unique(self.rows, return_index=True, return_inverse=True)
+
+        def measure(span: slice) -> tuple[Any, ...]:
+            block = self.take(firsts[span]).matrix()
+            # NumPy has no fast arithmetic in float16.
+            block = block.astype(np.result_type(block.dtype, np.float32), copy=False)
+            with np.errstate(invalid="ignore"):
+                found = block.max(1), block.min(1), block.min(0), block.max(0)
+            top, bottom, lowest, highest = (each.toarray() if self.is_sparse else each for each in found)
+            return np.maximum(top, -bottom), lowest, highest
+
+        sizes, lowest, highest = zip(
+            *in_threads(measure, spans(len(firsts), self.cells_per_row, 2**20)), strict=True
+        )
+        extent = Extent(
+            np.concatenate(sizes, dtype=np.float64)[copies],
+            np.min(lowest, 0).astype(np.float64),
+            np.max(highest, 0).astype(np.float64),
+        )
+        for example in np.flatnonzero(~(extent.sizes < _LARGEST))[:1]:
+            vector = self.block(np.array([example]))[0].astype(np.float64)
+            dimension = (abs(vector) < _LARGEST).argmin()
+            raise DimprobeError(
+                f"Row {self.rows[example]} of the {self.name} vectors holds {vector[dimension]} in dimension "
+                f"{dimension}. Vectors must be finite: remove that row or compute it again."
+            )
+        return extent
 
     def take(self, chosen: NDArray[np.int64] | NDArray[np.bool_] | slice) -> "Examples":
         groups = None if self.groups is None else self.groups[chosen]
         return replace(self, rows=self.rows[chosen], labels=self.labels[chosen], groups=groups)
+
+
+def outlier_size(train: Examples) -> float:
+    sizes = train.extent.sizes
+    return OUTLIER * float(np.median(sizes[sizes > 0]))
+
+
+def joined(parts: Sequence[Examples], chosen: NDArray[np.int64]) -> Examples:
+    """The examples at these ascending positions in the parts, laid end to end."""
+    starts = np.cumsum([0, *map(len, parts)])
+    parts = [
+        part.take(chosen[(a <= chosen) & (chosen < b)] - a)
+        for part, a, b in zip(parts, starts, starts[1:], strict=False)
+    ]
+    labels = np.concatenate([part.labels for part in parts])
+    if all(part.vectors is parts[0].vectors for part in parts):
+        return Examples(parts[0].vectors, np.concatenate([part.rows for part in parts]), labels)
+    stack = sparse.vstack if parts[0].is_sparse else np.concatenate
+    return Examples(stack([part.matrix() for part in parts]), np.arange(len(labels)), labels)
+
+
+def fold_numbers(parts: Sequence[Examples], folds: int) -> NDArray[np.int64]:
+    """Whole groups or, in running text, runs of each value's examples, so that neighbours stay together.
+
+    A value that falls into one fold gets the number `folds`, and stays in every fit.
+    """
+    labels = np.concatenate([part.labels for part in parts])
+    if groups := [part.groups for part in parts if part.groups is not None]:
+        fold_of = grouped_folds(labels, np.concatenate(groups), folds)
+    else:
+        fold_of = np.empty(len(labels), np.int64)
+        for value, count in enumerate(np.bincount(labels)):
+            fold_of[labels == value] = np.arange(count) * folds // count
+    spread = np.bincount(np.unique(labels * folds + fold_of) // folds)
+    return np.where(spread[labels] > 1, fold_of, folds)
 
 
 def grouped_folds(labels: NDArray[np.int64], groups: NDArray[np.int64], folds: int) -> NDArray[np.int64]:
@@ -80,6 +183,10 @@ def splits_from_arrays(train: LabelledArray, dev: LabelledArray, test: LabelledA
                 "Take all three splits from the same model and layer.",
                 field=name,
             )
+        if sparse.issparse(vectors) != sparse.issparse(given["train"][0]):
+            raise DimprobeError(
+                f"Of train and {name}, only one is sparse. Give both in one form.", field=name
+            )
         present, inverse = _distinct(name, labels)
         if unseen := [value for value in present if value not in values]:
             raise DimprobeError(
@@ -88,7 +195,7 @@ def splits_from_arrays(train: LabelledArray, dev: LabelledArray, test: LabelledA
                 field=name,
             )
         codes = np.array([values.index(value) for value in present])[inverse]
-        parts[name] = Examples(vectors, np.arange(len(vectors)), codes, name)
+        parts[name] = Examples(vectors, np.arange(len(labels)), codes, name)
     return Splits(values, **parts)
 
 
@@ -101,7 +208,7 @@ def _checked(name: str, pair: Any) -> tuple[NDArray[np.floating], NDArray[Any]]:
         raise DimprobeError(
             f"{name} must be a pair of numeric vectors and their labels, (X, y): {error}.", field=name
         ) from None
-    if vectors.ndim != 2 or not vectors.size or labels.shape != vectors.shape[:1]:
+    if vectors.ndim != 2 or 0 in vectors.shape or labels.shape != vectors.shape[:1]:
         raise DimprobeError(
             f"{name} has vectors of shape {vectors.shape} and labels of shape {labels.shape}. "
             "They must be (examples, dimensions) and (examples,), and not empty.",
@@ -117,7 +224,9 @@ def readable(vectors: Any) -> Any:
     return vectors.astype(np.float64)
 
 
-def _as_array(data: Any) -> NDArray[Any]:
+def _as_array(data: Any) -> Any:
+    if sparse.issparse(data):
+        return sparse.csr_array(data)
     if isinstance(data, torch.Tensor):
         data = data.detach().cpu()
         return (data.float() if data.dtype == torch.bfloat16 else data).numpy()

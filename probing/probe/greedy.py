@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
+from importlib import import_module
 from importlib.util import find_spec
 
 import torch
@@ -30,7 +31,10 @@ def choose(model: Model, steps: int, options: ProbeOptions) -> Iterator[int]:
         Conditional(fold.gaussians, fold.held_out, steps, model.selection_temperature) for fold in model.folds
     ]
     screens = _screens(folds, options.engine, model.size_in_bytes)
-    remaining, count_mistakes = model.candidates.clone(), options.criterion == "accuracy"
+    remaining, count_mistakes = (
+        torch.tensor(model.candidates, device=folds[0].device),
+        options.criterion == "accuracy",
+    )
     tokens = sum(fold.tokens.weights.sum().item() for fold in folds)
     slack = 0.0
     for _ in range(steps):
@@ -76,21 +80,18 @@ def _screens(folds: Sequence[Conditional], engine: Engine, model_bytes: int) -> 
     return [Screen(fold, kernel, budget // len(folds)) for fold in folds]
 
 
+def check_engine(engine: Engine, device: torch.device) -> None:
+    on_cpu = device.type == "cpu"
+    if engine == "triton" and (
+        not find_spec("triton") or (on_cpu and not os.environ.get("TRITON_INTERPRET"))
+    ):
+        raise DimprobeError("The triton engine needs Triton and a GPU. Use engine 'auto'.", field="engine")
+    if engine == "numba" and not on_cpu:
+        raise DimprobeError("The numba engine needs device 'cpu'. Or use engine 'auto'.", field="engine")
+
+
 def _kernel(engine: Engine, device: torch.device) -> Kernel | None:
     """The fused kernel to screen with, or None to score every candidate exactly in PyTorch."""
-    on_cpu = device.type == "cpu"
-    if engine == "torch" or (engine == "auto" and not on_cpu):
+    if engine == "torch" or (engine == "auto" and device.type != "cpu"):
         return None
-    if engine == "triton":
-        if not find_spec("triton") or (on_cpu and not os.environ.get("TRITON_INTERPRET")):
-            raise DimprobeError(
-                "The triton engine needs Triton and a GPU. Use engine 'auto'.", field="engine"
-            )
-        from probing.probe.kernels import triton_kernel
-
-        return triton_kernel.sweep
-    if not on_cpu:
-        raise DimprobeError("The numba engine needs device 'cpu'. Or use engine 'auto'.", field="engine")
-    from probing.probe.kernels import numba_kernel
-
-    return numba_kernel.sweep
+    return import_module(f"probing.probe.kernels.{'triton' if engine == 'triton' else 'numba'}_kernel").sweep

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from probing.probe.classifier import Probe, marginal
+from probing.probe.examples import Examples
+from probing.probe.full_width import full_accuracy
 from probing.probe.gaussians import Gaussians
 from probing.probe.tokens import Tokens
 
@@ -59,7 +61,7 @@ class Model:
 
     gaussians: Gaussians
     folds: list[Fold]
-    candidates: torch.Tensor
+    candidates: NDArray[np.bool_]
     """A mask of the dimensions that vary over train."""
     settings: dict[str, float]
     size_in_bytes: int
@@ -67,6 +69,11 @@ class Model:
     """Fitted on train and dev together, and calibrated on the folds."""
     selection_temperature: float = 1.0
     rehearsal: "Rehearsal | None" = None
+
+    def full_accuracy(self, test: Examples) -> float | None:
+        tokens = Tokens(test, self.gaussians.means.device)
+        tokens.pin()
+        return full_accuracy(self.gaussians, tokens)
 
     def marginal(self, dimensions: list[int]) -> Probe:
         probe = marginal(self.gaussians, list(dimensions))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +11,6 @@ from probing.probe.examples import Examples
 from probing.probe.tokens import Tokens
 
 _PANEL = 96
-_SCAN = 1024
 
 
 class Statistics(Protocol):
@@ -62,7 +60,7 @@ def measure(parts: Sequence[Examples], values: int, device: torch.device) -> Mom
             tokens = Tokens(part.take(part.labels == value), device)
             # Blocks must be tall, whatever the width, to pay for each pass over the scatter.
             for span in tokens.spans(cells_per_token=min(width, 768)):
-                block, weights = tokens.checked_block(span), tokens.weights[span]
+                block, weights = tokens.block(span), tokens.weights[span]
                 origin = block[0].clone() if origin is None else origin
                 total += weights @ block.sub_(origin)
                 _add_upper_product(scatter, block.mul_(weights.sqrt()[:, None]))
@@ -73,16 +71,6 @@ def measure(parts: Sequence[Examples], values: int, device: torch.device) -> Mom
         scatter.addr_(total, total, alpha=-1 / counts[value].item())
         means[value] = origin + total / counts[value]
     return Moments(counts, means, scatters)
-
-
-def varying_dimensions(examples: Examples, device: torch.device) -> Tensor:
-    """A mask of the dimensions that are not constant. The first block usually settles it."""
-    first, varies = examples.block(slice(1)), np.zeros(examples.width, bool)
-    for start in range(0, len(examples), _SCAN):
-        varies |= (examples.block(slice(start, start + _SCAN)) != first).any(0)
-        if varies.all():
-            break
-    return torch.from_numpy(varies).to(device)
 
 
 def panels(block: Tensor) -> list[slice]:

@@ -1,20 +1,23 @@
 """Fit, select and score: the probe from end to end."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from numpy.typing import NDArray
 
 from probing.devices import resolve_device
 from probing.errors import DimprobeError
 from probing.probe import greedy
+from probing.probe.blend.blended import Blend
+from probing.probe.blend.fitting import BlendModel
 from probing.probe.classifier import Probe
 from probing.probe.crossfit import cross_fit
-from probing.probe.examples import Examples, LabelledArray, Splits, splits_from_arrays
-from probing.probe.full_width import full_accuracy
+from probing.probe.examples import OUTLIER, Examples, LabelledArray, Splits, outlier_size, splits_from_arrays
 from probing.probe.gaussians import (
     DEFAULT_PRIOR_STRENGTH,
     Gaussians,
@@ -23,7 +26,7 @@ from probing.probe.gaussians import (
     posterior_mode,
 )
 from probing.probe.model import Fold, Model
-from probing.probe.moments import measure, varying_dimensions
+from probing.probe.moments import measure
 from probing.probe.tokens import Tokens
 from probing.progress import Progress, no_progress
 from probing.schema.probe_options import (
@@ -64,8 +67,8 @@ class Selection:
 class FittedSelection(Selection):
     """With the fit behind it, which is no part of the public surface and may hold gigabytes."""
 
-    probe: Probe = field(repr=False)
-    model: Model = field(repr=False)
+    probe: Probe | Blend = field(repr=False)
+    model: Model | BlendModel = field(repr=False)
 
 
 def select_dimensions(
@@ -98,11 +101,9 @@ def select(splits: Splits, options: ProbeOptions, progress: Progress = no_progre
     _check_mixed(splits.test, splits.values)
     if not len(splits.dev):
         raise DimprobeError("There are no dev examples.")
-    device = resolve_device(options.device)
-    test = Tokens(splits.test, device)
-    test.pin()
+    _ = splits.test.extent  # Bad test vectors are refused before the work, not after it.
     model, probe = learn(splits.train, splits.dev, splits.values, options, progress)
-    log_probabilities, predictions = probe.score(test)
+    log_probabilities, predictions = probe.score(splits.test, resolve_device(options.device))
     curves = metrics.curves(log_probabilities, predictions, splits.test.labels)
     confusion = metrics.confusion_matrix(predictions[-1], splits.test.labels, len(splits.values))
     return FittedSelection(
@@ -111,11 +112,12 @@ def select(splits: Splits, options: ProbeOptions, progress: Progress = no_progre
         curves=curves,
         entropy=float(metrics.entropy(confusion.sum(1))),
         majority_accuracy=float(confusion.sum(1).max() / confusion.sum()),
-        full_accuracy=full_accuracy(model.gaussians, test),
+        full_accuracy=model.full_accuracy(splits.test),
         per_value=metrics.value_scores(confusion, splits.values),
         confusion=confusion.tolist(),
         constant_dimensions=int((~model.candidates).sum()),
-        warnings=_warnings(curves, options),
+        warnings=cautions([splits.train, splits.dev, splits.test], probe.dimensions, options)
+        + _overconfidence(curves, options),
         probe=probe,
         model=model,
         test_log_probabilities=log_probabilities,
@@ -125,17 +127,24 @@ def select(splits: Splits, options: ProbeOptions, progress: Progress = no_progre
 
 def learn(
     train: Examples, dev: Examples, values: list[Any], options: ProbeOptions, progress: Progress = no_progress
-) -> tuple[Model, Probe]:
+) -> tuple[Model | BlendModel, Probe | Blend]:
     """The fit, and the probe on the dimensions selected with it. The test split has no way in."""
     _check_labels(train, dev, values, options)
     progress("selecting", 0, options.k)
-    model = fit(train, dev, len(values), options, resolve_device(options.device))
-    steps = min(options.k, int(model.candidates.sum()))
-    if not steps:
+    device = resolve_device(options.device)
+    greedy.check_engine(options.engine, device)
+    if options.estimator != "blend":
+        _check_room(train.width, len(values), options, device)
+    varies, *_ = (part.extent.varies for part in (train, dev) if len(part))
+    if not varies.any():
         raise DimprobeError(
             "Every dimension is constant over train. Check the vectors, or try another layer."
         )
+    if options.estimator == "blend":
+        blend = BlendModel(train, dev, len(values), options, device)
+        return blend, blend.select(progress)
 
+    model, steps = fit(train, dev, len(values), options, device), min(options.k, int(varies.sum()))
     searches = [model, model.rehearsal.model] if model.rehearsal else [model]
     orders: list[list[int]] = [[] for _ in searches]
     for search, order in zip(searches, orders, strict=True):
@@ -169,7 +178,7 @@ def fit(train: Examples, dev: Examples, values: int, options: ProbeOptions, devi
     return Model(
         gaussians,
         [Fold(gaussians, held_out)],
-        varying_dimensions(train, device),
+        train.extent.varies,
         settings,
         moments.scatters.nbytes,
     )
@@ -221,13 +230,51 @@ def _check_regular(probe: Probe, gaussians: Gaussians, values: list[Any]) -> Non
         )
 
 
-def _warnings(curves: Curves, options: ProbeOptions) -> list[str]:
-    messages = []
-    if len(curves.nmi) < options.k:
-        messages.append(f"Selection stopped at {len(curves.nmi)} of {options.k} dimensions: no others vary.")
-    if options.estimator == "map" and min(curves.nmi) < 0:
-        messages.append(
-            f"NMI is negative (down to {min(curves.nmi):.2f}): the paper's estimator is overconfident on small "
-            "training sets, so this does not show that the information is absent. Use estimator 'pooled'."
+def _check_room(width: int, values: int, options: ProbeOptions, device: torch.device) -> None:
+    # A scatter for each value, and two more to work in.
+    needed = 8 * (values + 2) * width**2
+    free = psutil.virtual_memory().available if device.type == "cpu" else torch.cuda.mem_get_info(device)[1]
+    if needed > free:
+        raise DimprobeError(
+            f"The {options.estimator} estimator needs {needed / 1e9:,.0f} GB for {values} covariances of "
+            f"{width:,} dimensions, and {free / 1e9:.0f} GB is available. Use estimator 'blend', which forms none.",
+            field="estimator",
         )
+
+
+def cautions(parts: Sequence[Examples], dimensions: list[int], options: ProbeOptions) -> list[str]:
+    """What a reader should know of these vectors, of which train's come first."""
+    messages, train, robust = [], parts[0], options.estimator == "blend"
+    remedy = f"That can wreck the {options.estimator} estimator: use estimator 'blend'."
+    if len(dimensions) < options.k:
+        others = "the others are constant, or copies of these" if robust else "no others vary"
+        messages.append(f"Selection stopped at {len(dimensions)} of {options.k} dimensions: {others}.")
+    for part in filter(len, parts):
+        if count := (part.extent.sizes > outlier_size(train)).sum():
+            messages.append(
+                f"Outliers: {count:,} of the {len(part):,} {part.name} vectors hold a number over {OUTLIER} times "
+                f"the usual largest (up to {part.extent.sizes.max():.3g}, in row {part.rows[part.extent.sizes.argmax()]}). "
+                + ("They were kept, with their influence limited." if robust else remedy)
+            )
+    if not robust:
+        columns = train.take(slice(None, None, -(-len(train) // 2000))).columns(dimensions)
+        if count := ((columns == 0).mean(0) > 0.9).sum():
+            messages.append(f"{count} of the selected dimensions are sparse: over 90% zeros. {remedy}")
+        if (
+            count := len(dimensions)
+            - len({column.tobytes() for column in columns.T if column.any()})
+            - (~columns.any(0)).sum()
+        ):
+            messages.append(
+                f"{count} of the selected dimensions are duplicates of others. Estimator 'blend' skips those."
+            )
     return messages
+
+
+def _overconfidence(curves: Curves, options: ProbeOptions) -> list[str]:
+    if options.estimator != "map" or min(curves.nmi) >= 0:
+        return []
+    return [
+        f"NMI is negative (down to {min(curves.nmi):.2f}): the paper's estimator is overconfident on small "
+        "training sets, so this does not show that the information is absent. Use estimator 'pooled'."
+    ]

@@ -7,13 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probing.errors import DimprobeError
 from probing.probe.examples import Examples
 
 # On a CPU a block should stay in cache; on a GPU it should fill the chip.
 _BLOCK_CELLS = {"cpu": 2**20, "cuda": 2**25}
-# Anything larger could overflow once squared.
-_LARGEST = 1e100
 
 
 def block_length(cells_per_token: int, device: torch.device) -> int:
@@ -35,9 +32,9 @@ class Tokens:
         self.labels = torch.from_numpy(labels).to(device)  # (tokens,)
         self.weights = torch.from_numpy(counts[order]).to(device, torch.float64)  # (tokens,)
         self.token_of_example = np.argsort(order, kind="stable")[inverse]  # (examples,)
-        self._name, self._rows = examples.name, torch.from_numpy(rows)
+        self._rows = torch.from_numpy(rows)
         vectors = examples.vectors
-        if not isinstance(vectors, np.ndarray):
+        if examples.is_sparse:
             vectors, self._rows = vectors[rows].toarray(), torch.arange(len(rows))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
@@ -70,26 +67,11 @@ class Tokens:
         )
         return cells.to(self.device).double()
 
-    def checked_block(self, tokens: slice) -> Tensor:
-        block = self.block(tokens)
-        lowest, highest = block.aminmax()
-        if not torch.maximum(-lowest, highest) < _LARGEST:
-            token, dimension = (~(block.abs() < _LARGEST)).nonzero()[0].tolist()
-            raise DimprobeError(
-                f"Row {self._rows[tokens][token]} of the {self._name} vectors holds {block[token, dimension]} "
-                f"in dimension {dimension}. Vectors must be finite: remove that row or compute it again."
-            )
-        return block
-
     def pin(self) -> None:
-        """Check the vectors and, on a GPU, keep them there: selection reads them at every step."""
-        on_device = []
-        for span in self.spans(self._vectors.shape[1]):
-            block = self.checked_block(span)
-            if self.device.type != "cpu":
-                on_device.append(block.to(self._vectors.dtype))
-        if on_device:
-            self._vectors, self._rows = torch.cat(on_device), torch.arange(len(self), device=self.device)
+        """On a GPU, keep the vectors there: selection reads them at every step."""
+        if self.device.type != "cpu":
+            blocks = [self._gather(self._rows[span]) for span in self.spans(self._vectors.shape[1])]
+            self._vectors, self._rows = torch.cat(blocks), torch.arange(len(self), device=self.device)
 
     def _gather(self, rows: Tensor) -> Tensor:
         if self._vectors.device.type == self.device.type:

@@ -7,13 +7,13 @@ from typing import Literal, get_args
 
 from probing.errors import DimprobeError
 
-Estimator = Literal["crossfit", "pooled", "map", "mle", "student"]
+Estimator = Literal["blend", "crossfit", "pooled", "map", "mle", "student"]
 Criterion = Literal["likelihood", "mi", "accuracy"]
 Engine = Literal["auto", "numba", "torch", "triton"]
 
-DEFAULT_ESTIMATOR: Estimator = "crossfit"
+DEFAULT_ESTIMATOR: Estimator = "blend"
 DEFAULT_K = 50
-_PRIOR_USERS = {"prior_strength": ("crossfit", "pooled", "student"), "prior_dof": ("map",)}
+_PRIOR_USERS = {"prior_strength": ("blend", "crossfit", "pooled", "student"), "prior_dof": ("map",)}
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class ProbeOptions:
     @property
     def cross_fitted(self) -> bool:
         """Whether train and dev are one pool, so that no dev split is needed."""
-        return self.estimator in ("crossfit", "student")
+        return self.estimator in ("blend", "crossfit", "student")
 
     def __post_init__(self) -> None:
         if isinstance(self.k, bool) or not isinstance(self.k, Integral) or self.k < 1:

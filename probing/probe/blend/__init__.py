@@ -1,0 +1,1 @@
+"""The default estimator. Its constants were tuned as docs/method.md describes."""

@@ -1,0 +1,130 @@
+"""Select and fit on the whole pool, and rehearse both without a fold to learn how far to trust the result."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+
+from probing.probe.blend.blended import PRIOR_STRENGTH, Blend, Panel
+from probing.probe.blend.experts import Integers, Points, between_rungs, rungs, softmax_loss
+from probing.probe.blend.pool import FOLDS, Pool, Summary
+from probing.probe.blend.search import search
+from probing.probe.examples import Examples, Floats, outlier_size
+from probing.probe.threads import blas, in_threads, spans
+from probing.progress import Progress, no_progress
+from probing.schema.probe_options import ProbeOptions
+
+# Folds are rehearsed until they hold this many examples.
+_AUDIENCE = 1500
+_MOST_TRUST = 4.0
+_FULL_WIDTH_STEPS, _FULL_WIDTH_UNCORRELATED = 10, 1500
+
+
+class BlendModel:
+    """A probe of any subset of the dimensions."""
+
+    cross_fitted = True
+
+    def __init__(
+        self, train: Examples, dev: Examples, values: int, options: ProbeOptions, device: torch.device
+    ) -> None:
+        parts = [part for part in (train, dev) if len(part)]
+        by_torch = device.type != "cpu" or options.engine == "torch"
+        self._pool, self._options = Pool(parts, values, device if by_torch else None), options
+        self._reach = max(outlier_size(train), *(part.extent.sizes.max() for part in parts))
+        self.candidates = train.extent.varies
+        self.settings = {"prior_strength": options.prior_strength or PRIOR_STRENGTH}
+
+    def select(self, progress: Progress) -> Blend:
+        return self._blend(
+            partial(search, self._pool, candidates=self.candidates, options=self._options),
+            self._options.k,
+            progress,
+        )
+
+    def marginal(self, dimensions: list[int]) -> Blend:
+        return self._blend(lambda _: list(dimensions), len(dimensions), no_progress)
+
+    def _blend(self, choose: Callable[[Summary], list[int]], k: int, progress: Progress) -> Blend:
+        pool, sizes = self._pool, rungs(min(k, self._pool.examples.width))
+        folds = np.setdiff1d(pool.folds, [FOLDS])[::-1][: -(-_AUDIENCE * FOLDS // len(pool.labels))].tolist()
+
+        def fit(without: int | None) -> tuple[list[int], Panel, Points]:
+            summary = pool.summary(without)
+            dimensions = choose(summary)
+            points, seen = pool.points(dimensions), summary.seen
+            strength, diagonal = self.settings["prior_strength"], self._options.diagonal
+            panel = Panel.fit(points[seen], pool.labels[seen], pool.ridge[dimensions], strength, diagonal)
+            unseen, lengths = points[~seen], sizes.clip(max=len(dimensions))
+            evidence = [panel.evidence(unseen[span], lengths) for span in panel.spans(len(unseen))]
+            return dimensions, panel, evidence
+
+        log_priors, fits = np.log(pool.counts / pool.counts.sum()), []
+        with blas().limit(limits=1):
+            for fitted in in_threads(fit, [None, *folds]):
+                fits.append(fitted)
+                progress("selecting", k * len(fits), k * (1 + len(folds)))
+            audience = np.concatenate([np.flatnonzero(pool.folds == fold) for fold in folds])
+            evidence = np.concatenate([block for *_, blocks in fits for block in blocks], axis=-1)
+            trust = _trust(
+                evidence, log_priors, pool.labels[audience], pool.weights[audience], self._options.diagonal
+            )
+        dimensions, panel, _ = fits[0]
+        trust, doubt = between_rungs(trust, sizes, len(dimensions)), 1 / (1 + len(pool.labels))
+        return Blend(dimensions, pool.squash.take(dimensions), panel, trust, log_priors, doubt, self._reach)
+
+    def full_accuracy(self, test: Examples) -> float:
+        """Of a linear discriminant on all dimensions, by conjugate gradients: no covariance is formed."""
+        pool, summary = self._pool, self._pool.summary()
+        kept = (
+            0 if self._options.diagonal else len(pool.labels) / (len(pool.labels) + _FULL_WIDTH_UNCORRELATED)
+        )
+        within, centre = summary.shares @ summary.variances, summary.shares @ summary.means
+        diagonal, extra = within + pool.ridge, (1 - kept) * within + pool.ridge
+        gaps = (summary.means - centre) * pool.varies
+        slopes, direction, residual, size = (
+            np.zeros_like(gaps),
+            np.zeros_like(gaps),
+            gaps.copy(),
+            np.ones((len(gaps), 1)),
+        )
+        dot = partial(np.vecdot, keepdims=True)
+        with blas().limit(limits=1):
+            for _ in range(_FULL_WIDTH_STEPS):
+                size, previous = dot(residual, residual / diagonal) + 1e-300, size
+                direction = residual / diagonal + size / previous * direction
+                image = kept * pool.covariance_times(direction, summary) + extra * direction
+                length = size / np.maximum(dot(direction, image), 1e-6 * size)
+                slopes += length * direction
+                residual -= length * image
+            intercepts = np.log(pool.counts) - np.vecdot(slopes, centre + gaps / 2)
+            right = np.ascontiguousarray(slopes.T, np.float32)
+            blocks = (test.take(span) for span in spans(len(test), test.cells_per_row, 2**23))
+            hits = sum(
+                ((pool.squash.matrix(b) @ right + intercepts).argmax(1) == b.labels).sum() for b in blocks
+            )
+        return float(hits / len(test))
+
+
+def _trust(evidence: Points, log_priors: Floats, labels: Integers, weights: Floats, diagonal: bool) -> Floats:
+    """For each prefix, the factors on the experts' evidence under which the held-out labels are likeliest.
+
+    With worthless evidence they are zero, and the probe falls back on the label frequencies.
+    """
+    prefixes, experts, values, examples = evidence.shape
+    evidence -= evidence.max(2, keepdims=True)
+    shares, priors = (weights / weights.sum()).astype(np.float32), log_priors[:, None].astype(np.float32)
+    # A logistic regression is the one expert that cannot ignore correlations.
+    bounds = [(0, _MOST_TRUST)] * (experts - 1) + [(0, 0 if diagonal else _MOST_TRUST)]
+
+    def loss(trust: Floats, flat: Points) -> tuple[float, Floats]:
+        logits = (trust.astype(np.float32) @ flat).reshape(values, examples) + priors
+        total = softmax_loss(logits, labels) @ shares.astype(np.float64)
+        return total, (flat @ (logits * shares).ravel()).astype(np.float64)
+
+    trust = [np.full(experts, 1 / experts)]
+    for flat in evidence.reshape(prefixes, experts, -1):
+        trust.append(minimize(loss, trust[-1], (flat,), "L-BFGS-B", jac=True, bounds=bounds, tol=1e-5).x)
+    return np.array(trust[1:])

@@ -1,0 +1,28 @@
+"""Threads that sleep when idle. Those of BLAS and OpenMP spin, and crawl if another process takes a core."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+import torch
+from threadpoolctl import ThreadpoolController
+
+Item, Outcome = TypeVar("Item"), TypeVar("Outcome")
+blas = cache(lambda: ThreadpoolController().select(user_api="blas"))
+
+
+def in_threads(work: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterator[Outcome]:
+    """`map`, on as many threads as PyTorch may use."""
+    threads = min(torch.get_num_threads(), len(items))
+    if threads <= 1:
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(threads) as executor:
+        yield from executor.map(work, items)
+
+
+def spans(rows: int, cells_per_row: float, cells: int = 2**18) -> list[slice]:
+    """Runs of rows with about this many cells each: by default, what stays in a core's cache."""
+    length = max(16, int(cells / max(cells_per_row, 1)))
+    return [slice(start, start + length) for start in range(0, rows, length)]
