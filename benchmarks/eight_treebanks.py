@@ -18,7 +18,7 @@ from probing.stats.aggregates import group_by, mean_at
 from probing.study.study_request import load_study
 from probing.study.summary import StudyOutcome
 from tasks.config import Config
-from tasks.local import run_locally
+from tasks.worker.local import run_locally
 
 STUDY = Path(__file__).with_suffix(".toml")
 DOCUMENTED_FIGURES = (
@@ -83,7 +83,7 @@ def main() -> None:
             sentences = [words for words, kept in zip(corpus.sentences(), in_train, strict=True) if kept]
             train_fasttext(sentences, Path(member.model))
 
-    run = run_locally(Config.from_environment(), "study", settings)
+    run = run_locally(Config(), "study", settings)
     print_tables(run.outcome)
     print(f"\nThe report: {run.folder / 'report.html'}")
     if omitted := run.outcome.summary.failed + run.outcome.summary.skipped:

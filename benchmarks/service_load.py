@@ -25,10 +25,10 @@ from benchmarks.harness import Row, print_rows
 from probing.pipeline import run_probe
 from probing.schema.probe_request import ProbeSettings
 from service.client import Client
-from tasks.backend import Backend
 from tasks.job import State
+from tasks.queue.backend import Backend
 from tasks.table.schema import jobs as job_table
-from tasks.tracking.store import experiment_id, prepare_store
+from tasks.tracking.mlflow_store import experiment_id, prepare_store
 from tests.support.servers import Postgres, Redis, wait_for
 from tests.support.stack import TELLING_DIMENSION, Stack, tiny_request
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from tasks.job import State
-from tasks.uploads import Upload
+from tasks.storage.uploads import Upload
 
 API_PREFIX = "/api/v1"
 

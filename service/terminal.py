@@ -8,6 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
+from rich import box
+from rich import progress as columns
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
 from probing.progress import Progress
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
@@ -32,11 +38,6 @@ def print_json(document: Any) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Numbers are aligned right, floats have three decimals, and None is a dash."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
     rows = list(rows)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for column, title in enumerate(header):
@@ -54,9 +55,6 @@ def show_progress() -> Iterator[Progress]:
     if not sys.stderr.isatty():
         yield _ProgressLines()
         return
-    from rich import progress as columns
-    from rich.console import Console
-
     bars = columns.Progress(
         columns.SpinnerColumn(),
         columns.TextColumn("{task.description}", markup=False),

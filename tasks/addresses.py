@@ -5,6 +5,8 @@ from urllib.parse import urlsplit
 
 import requests
 
+LEASE_HEADER = "Dimprobe-Lease"
+
 
 def is_loopback(host: str) -> bool:
     try:

@@ -1,1 +1,1 @@
-"""The routes of the HTTP API, and the checks that stand before them."""
+"""The HTTP API: its factory, its routes, and the checks that stand before them."""

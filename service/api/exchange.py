@@ -1,27 +1,41 @@
 """How a worker that has no disk in common with the API gets its inputs and hands in its files."""
 
+import tempfile
+from pathlib import Path
+
 from flask import Blueprint, Response, g, request, send_file
 
-from service.api.context import backend
-from tasks.exchange import LEASE_HEADER, pack_input, receive_files
+from service.api.routing import backend
+from tasks.addresses import LEASE_HEADER
+from tasks.storage.packing import pack, unpack
+from tasks.table.leases import Lease
+from tasks.table.schema import storable
 
 
 def exchange_blueprint() -> Blueprint:
-    """Not public, and open only to the holder of a job's lease."""
+    """Not public. Both routes take the job's lease in a header, and answer 409 once it has ended."""
     blueprint = Blueprint("exchange", __name__, url_prefix="/internal/jobs/<job_id>")
 
-    @blueprint.get("/inputs/<reference>")
-    def send_input(job_id: str, reference: str) -> Response:
-        return send_file(pack_input(backend(), job_id, _lease(job_id), reference), mimetype="application/zip")
+    @blueprint.get("/inputs/<name>")
+    def send_input(job_id: str, name: str) -> Response:
+        """A zip of an upload, or of a job's files."""
+        _held_lease(job_id)
+        return send_file(pack(backend().folder(name), backend().scratch), mimetype="application/zip")
 
     @blueprint.put("/files")
     def take_files(job_id: str) -> Response:
-        receive_files(backend(), job_id, _lease(job_id), request.stream)
+        """A zip that replaces the job's files."""
+        lease = _held_lease(job_id)
+        with tempfile.TemporaryDirectory(dir=backend().scratch) as staging:
+            unpack(request.stream, Path(staging, "files"), backend().scratch)
+            backend().artifacts.save(lease, Path(staging, "files"))
         return Response(status=204)
 
     return blueprint
 
 
-def _lease(job_id: str) -> str:
+def _held_lease(job_id: str) -> Lease:
     g.job_id = job_id
-    return request.headers.get(LEASE_HEADER, "")
+    lease = Lease(backend().jobs.get(job_id).id, storable(request.headers.get(LEASE_HEADER)) or "")
+    backend().leases.renew(lease)
+    return lease

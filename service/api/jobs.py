@@ -1,24 +1,47 @@
-"""The routes that every kind of job has."""
+"""The routes that every kind of job has, and `/jobs`, which finds a job of any kind."""
 
-from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from flask import Response, g, request, send_file, url_for
 from flask_openapi3 import APIBlueprint
 from pydantic import BaseModel, Field, StringConstraints
 
-from probing.report.rows import Row, to_csv
-from probing.schema.fields import parse_settings
-from service.api.bodies import read_json
-from service.api.context import backend, limits
-from service.api.openapi import BINARY, api_blueprint, json_content, problems, reply
-from service.api.status import JobFilter, JobPath, Parameters, page_of, status_of
-from service.documents import ArtifactList, JobPage, JobStatus
-from service.resources import Outcome, Resource
-from tasks.job import Job, NotFoundError
+from probing.errors import DimprobeError
+from probing.report.rows import to_csv
+from probing.schema.fields import LongText, Name, parse_settings
+from service.api.limits import read_json
+from service.api.routing import (
+    BINARY,
+    Paging,
+    Parameters,
+    api_blueprint,
+    backend,
+    json_content,
+    limits,
+    problems,
+    reply,
+)
+from service.documents import ArtifactList, JobPage, JobStatus, StageProgress
+from tasks.job import Job, NotFoundError, State
+from tasks.kinds.kind import Kind
+from tasks.storage.uploads import is_upload_id
 
 # Artifacts hold users' words. In a sandbox a page has an origin of its own, and runs no script.
 _ARTIFACT_POLICY = "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+
+
+class JobPath(Parameters):
+    id: str
+
+
+class JobFilter(Paging):
+    state: State | None = None
+    treebank: LongText | None = None
+    """Exactly as the request named it, as is `model`."""
+    model: LongText | None = None
+    parent_id: Name | None = None
+    """Only the members of this study."""
 
 
 class SubmitHeaders(BaseModel):
@@ -43,24 +66,33 @@ class ArtifactPath(JobPath):
     name: str
 
 
-def job_blueprint(
-    resource: Resource[Outcome],
-    description: str,
-    *,
-    example: dict[str, Any],
-    rows: Callable[[Outcome], list[Row]],
-) -> APIBlueprint:
-    """`example` is a request for the docs page. `rows` makes the CSV of an outcome."""
-    blueprint = api_blueprint(resource.route, description)
-    _add_submission(blueprint, resource, example)
-    _add_control(blueprint, resource)
-    _add_results(blueprint, resource, rows)
+def job_blueprint(kind: Kind[Any, Any]) -> APIBlueprint:
+    blueprint = api_blueprint(kind.route, kind.description)
+    _add_submission(blueprint, kind)
+    _add_control(blueprint, kind)
+    _add_results(blueprint, kind)
     return blueprint
 
 
-def _add_submission(blueprint: APIBlueprint, resource: Resource[Any], example: dict[str, Any]) -> None:
-    content = json_content(blueprint, resource.settings, "validation")
-    content["application/json"]["example"] = example
+def any_job_blueprint() -> APIBlueprint:
+    blueprint = api_blueprint("/jobs", "Jobs of every kind.")
+
+    @blueprint.get("", responses={200: JobPage})
+    def list_all(query: JobFilter) -> Response:
+        """List jobs of every kind"""
+        return reply(_page_of(None, query))
+
+    @blueprint.get("/<id>", responses={200: JobStatus, **problems(404)})
+    def status(path: JobPath) -> Response:
+        """See where a job of any kind stands"""
+        return reply(_status_of(backend().jobs.get(path.id)))
+
+    return blueprint
+
+
+def _add_submission(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
+    content = json_content(blueprint, kind.settings_model, "validation")
+    content["application/json"]["example"] = kind.example
 
     @blueprint.post(
         "",
@@ -69,11 +101,11 @@ def _add_submission(blueprint: APIBlueprint, resource: Resource[Any], example: d
     )
     def submit(header: SubmitHeaders, query: SubmitOptions) -> Response:
         """Queue a job
-        The `LongText` header is where to ask for its status.
+        The `Location` header is where to ask for its status.
         """
-        settings = parse_settings(resource.settings, read_json())
+        settings = parse_settings(kind.settings_model, read_json())
         job = backend().submit(
-            resource.kind,
+            kind.name,
             settings,
             idempotency_key=header.idempotency_key or None,
             time_limit=query.time_limit,
@@ -82,71 +114,93 @@ def _add_submission(blueprint: APIBlueprint, resource: Resource[Any], example: d
         return _accepted(job)
 
 
-def _add_control(blueprint: APIBlueprint, resource: Resource[Any]) -> None:
+def _add_control(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
     @blueprint.get("", responses={200: JobPage})
     def list_jobs(query: JobFilter) -> Response:
         """List jobs"""
-        return reply(page_of(resource.kind, query))
+        return reply(_page_of(kind.name, query))
 
     @blueprint.get("/<id>", responses={200: JobStatus, **problems(404)})
     def status(path: JobPath) -> Response:
         """See where a job stands"""
-        return reply(status_of(_find(resource, path.id)))
+        return reply(_status_of(_find(kind, path.id)))
 
     @blueprint.post("/<id>/cancel", responses={200: JobStatus, **problems(404, 409)})
     def cancel(path: JobPath) -> Response:
         """Stop a queued or running job"""
-        return reply(status_of(backend().cancel(_find(resource, path.id).id)))
+        return reply(_status_of(backend().cancel(_find(kind, path.id).id)))
 
     @blueprint.post("/<id>/retry", responses={202: JobStatus, **problems(404, 409, 429)})
     def retry(path: JobPath) -> Response:
         """Queue again what failed or was cancelled"""
-        return _accepted(backend().retry(_find(resource, path.id).id))
+        return _accepted(backend().retry(_find(kind, path.id).id))
 
 
-def _add_results(
-    blueprint: APIBlueprint, resource: Resource[Outcome], rows: Callable[[Outcome], list[Row]]
-) -> None:
+def _add_results(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
     formats = {
-        **json_content(blueprint, resource.outcome, "serialization"),
+        **json_content(blueprint, kind.outcome_model, "serialization"),
         "text/csv": {"schema": {"type": "string"}},
     }
 
     @blueprint.get("/<id>/results", responses={200: {"content": formats}, **problems(404, 409)})
     def results(path: JobPath, query: ResultFormat) -> Response:
         """Get a finished job's results, as JSON or CSV"""
-        document = backend().jobs.outcome(_find(resource, path.id).id)
+        document = backend().jobs.outcome(_find(kind, path.id).id)
         accepts_csv = request.accept_mimetypes.best_match(list(formats)) == "text/csv"
         if query.format == "csv" or (query.format is None and accepts_csv):
-            table = to_csv(rows(resource.outcome.model_validate_json(document)))
+            table = to_csv(kind.rows(kind.outcome_model.model_validate_json(document)))
             return Response(table, mimetype="text/csv", headers={"Vary": "Accept"})
         return Response(document, mimetype="application/json", headers={"Vary": "Accept"})
 
     @blueprint.get("/<id>/artifacts", responses={200: ArtifactList, **problems(404, 409)})
     def artifacts(path: JobPath) -> Response:
         """List a finished job's files"""
-        return reply(ArtifactList(items=backend().artifacts.names(_find(resource, path.id))))
+        return reply(ArtifactList(items=backend().artifacts.names(_find(kind, path.id))))
 
     @blueprint.get(
         "/<id>/artifacts/<path:name>", responses={200: {"content": {"*/*": BINARY}}, **problems(404, 409)}
     )
     def artifact(path: ArtifactPath) -> Response:
         """Get one file, such as report.html"""
-        response = send_file(backend().artifacts.path(_find(resource, path.id), path.name), conditional=False)
+        response = send_file(backend().artifacts.path(_find(kind, path.id), path.name), conditional=False)
         response.headers["Content-Security-Policy"] = _ARTIFACT_POLICY
         return response
 
 
-def _find(resource: Resource[Any], job_id: str) -> Job:
+def _find(kind: Kind[Any, Any], job_id: str) -> Job:
     job = backend().jobs.get(job_id)
     g.job_id = job.id
-    if job.kind != resource.kind:
-        raise NotFoundError(f"Job {job_id} is not under {resource.route}: its kind is {job.kind}.")
+    if job.kind != kind.name:
+        raise NotFoundError(f"Job {job_id} is not under {kind.route}: its kind is {job.kind}.")
     return job
 
 
 def _accepted(job: Job) -> Response:
     g.job_id = job.id
-    response = reply(status_of(job), 202)
-    response.headers["LongText"] = url_for(".status", id=job.id)
+    response = reply(_status_of(job), 202)
+    response.headers["Location"] = url_for(".status", id=job.id)
     return response
+
+
+def _status_of(job: Job) -> JobStatus:
+    shown_as_stored = {name: getattr(job, name) for name in JobStatus.model_fields if hasattr(job, name)}
+    return JobStatus(
+        **shown_as_stored,
+        progress=StageProgress(done=job.done, total=job.total),
+        treebank_name=_name_of(job.treebank),
+        waiting=backend().waiting_reason(job),
+        members={str(state): count for state, count in backend().jobs.member_counts(job.id).items()},
+        mlflow_url=job.mlflow_link(backend().config.mlflow_url),
+    )
+
+
+def _name_of(treebank: str | None) -> str | None:
+    if treebank and is_upload_id(treebank):
+        with suppress(DimprobeError):  # Its folder may have been deleted.
+            return backend().uploads.get(treebank).name
+    return treebank
+
+
+def _page_of(kind: str | None, query: JobFilter) -> JobPage:
+    page = backend().jobs.page(kind=kind, after=query.cursor, **query.model_dump(exclude={"cursor"}))
+    return JobPage(items=[_status_of(job) for job in page.jobs], next_cursor=page.next_cursor)

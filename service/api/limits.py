@@ -1,37 +1,38 @@
-"""How much a request may ask of the server."""
+"""How much a request may ask of the server, and reading its body within that."""
 
-import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+import json
+from collections import Counter
 from fnmatch import fnmatchcase
-from typing import Self
+from typing import Annotated, Any
+
+from flask import request
+from pydantic import PositiveInt, field_validator
+from pydantic_settings import NoDecode
+from werkzeug.exceptions import RequestEntityTooLarge
 
 from probing.errors import DimprobeError
-from probing.schema.fields import Input
+from probing.io.environment import Variables
+from probing.schema.fields import Input, Role
+from service.api.problems import Refusal
 
 MAX_BODY_BYTES = 10**6
 MAX_JSON_DEPTH = 16
 MAX_UPLOAD_FILES = 500
 
 
-@dataclass(frozen=True)
-class Limits:
-    upload_bytes: int
-    unpacked_bytes: int
-    allowed_models: tuple[str, ...]
+class Limits(Variables):
+    max_upload_mb: PositiveInt = 1000
+    max_unpacked_mb: PositiveInt = 2000
+    allowed_models: Annotated[tuple[str, ...], NoDecode] = ()
     """Names or shell patterns. Empty allows every model."""
 
+    @field_validator("allowed_models", mode="before")
     @classmethod
-    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Self:
-        models = environment.get("DIMPROBE_ALLOWED_MODELS", "").split(",")
-        return cls(
-            upload_bytes=_megabytes(environment, "DIMPROBE_MAX_UPLOAD_MB", 1000),
-            unpacked_bytes=_megabytes(environment, "DIMPROBE_MAX_UNPACKED_MB", 2000),
-            allowed_models=tuple(filter(None, map(str.strip, models))),
-        )
+    def _split(cls, given: Any) -> Any:
+        return list(filter(None, map(str.strip, given.split(",")))) if isinstance(given, str) else given
 
     def check_model(self, named: Input) -> None:
-        if named.role != "model" or not self.allowed_models:
+        if named.role is not Role.MODEL or not self.allowed_models:
             return
         model = named.text
         matches = any(fnmatchcase(model, pattern) for pattern in self.allowed_models)
@@ -43,8 +44,44 @@ class Limits:
             )
 
 
-def _megabytes(environment: Mapping[str, str], name: str, default: int) -> int:
-    text = environment.get(name) or str(default)
-    if not text.isdecimal() or int(text) == 0:
-        raise DimprobeError(f"{name} is {text!r}. Set it to a whole number of megabytes above 0.")
-    return int(text) * 10**6
+def read_json() -> Any:
+    if not request.is_json:
+        raise Refusal(415, "Send JSON, with 'Content-Type: application/json'.", field="Content-Type")
+    too_large = Refusal(413, f"A request holds at most {MAX_BODY_BYTES:,} bytes. Upload data to /treebanks.")
+    # One byte more, since a body of no stated length is cut at the limit and not refused.
+    request.max_content_length = MAX_BODY_BYTES + 1
+    try:
+        body = request.get_data()
+    except RequestEntityTooLarge:
+        raise too_large from None
+    if len(body) > MAX_BODY_BYTES:
+        raise too_large
+    too_deep = DimprobeError(
+        f"The JSON is nested more than {MAX_JSON_DEPTH} levels deep. No request needs that."
+    )
+    try:
+        document = json.loads(body, object_pairs_hook=_without_repeats)
+    except RecursionError:
+        raise too_deep from None
+    except DimprobeError:
+        raise
+    except ValueError as error:
+        raise Refusal(400, f"The body is not valid JSON: {error}.") from None
+    if _is_too_deep(document):
+        raise too_deep
+    return document
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise DimprobeError(f"{name}: given twice. Give it once.", field=name)
+    return members
+
+
+def _is_too_deep(value: Any, levels_left: int = MAX_JSON_DEPTH) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels_left == 0 or any(_is_too_deep(child, levels_left - 1) for child in children)

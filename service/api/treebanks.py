@@ -8,13 +8,11 @@ from werkzeug.exceptions import RequestEntityTooLarge
 from probing.errors import DimprobeError
 from probing.schema.fields import Name
 from service.api.archives import Unpacker, archive_suffix
-from service.api.context import backend, limits
 from service.api.limits import MAX_UPLOAD_FILES
-from service.api.openapi import api_blueprint, problems, reply
 from service.api.problems import problem
-from service.api.status import Paging, Parameters
+from service.api.routing import Paging, Parameters, api_blueprint, backend, limits, problems, reply
 from service.documents import StoredUpload, UploadPage
-from tasks.uploads import Upload
+from tasks.storage.uploads import Upload
 
 
 class UploadForm(BaseModel):
@@ -40,12 +38,12 @@ def treebanks_blueprint() -> APIBlueprint:
 
     @blueprint.before_request
     def limit_size() -> None:
-        request.max_content_length = limits().upload_bytes
+        request.max_content_length = limits().max_upload_mb * 10**6
 
     @blueprint.errorhandler(RequestEntityTooLarge)
     def too_large(_: RequestEntityTooLarge) -> Response:
         detail = (
-            f"An upload holds at most {limits().upload_bytes // 10**6} MB and {MAX_UPLOAD_FILES} files. "
+            f"An upload holds at most {limits().max_upload_mb} MB and {MAX_UPLOAD_FILES} files. "
             "Compress it, or raise DIMPROBE_MAX_UPLOAD_MB on the server."
         )
         return problem(413, detail, "files")
@@ -57,12 +55,12 @@ def treebanks_blueprint() -> APIBlueprint:
         """
         uploads = backend().uploads
         with uploads.staging() as folder:
-            unpacker = Unpacker(folder, limits().unpacked_bytes)
+            unpacker = Unpacker(folder, limits().max_unpacked_mb * 10**6)
             for file in form.files:
                 unpacker.add(file.filename or "", file.stream)
             stored = uploads.add(folder, query.name or _default_name(form.files[0].filename))
         response = reply(StoredUpload(**stored.model_dump(), notes=tuple(unpacker.notes)), 201)
-        response.headers["LongText"] = url_for(".describe", id=stored.id)
+        response.headers["Location"] = url_for(".describe", id=stored.id)
         return response
 
     @blueprint.get("", responses={200: UploadPage})

@@ -1,16 +1,15 @@
 """`cache`."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 import click
 from pydantic_core import to_jsonable_python
 
+from probing.encoders.cache.entry import vectors_folder
+from probing.encoders.cache.space import CachedVectors, list_entries, size_limit
+from probing.encoders.cache.space import prune as prune_entries
 from service.cli.options import json_option
 from service.terminal import print_json, print_table, readable_size, say
-
-if TYPE_CHECKING:
-    from probing.encoders.cache.space import CachedVectors
 
 
 @click.group(invoke_without_command=True)
@@ -25,9 +24,6 @@ def cache(context: click.Context, as_json: bool) -> None:
 
 
 def _list_vectors(as_json: bool) -> None:
-    from probing.encoders.cache.entry import vectors_folder
-    from probing.encoders.cache.space import list_entries, size_limit
-
     entries, limit, folder = list_entries(), size_limit(), vectors_folder()
     if as_json:
         print_json({"folder": str(folder), "limit": limit, "entries": _as_json(entries)})
@@ -42,8 +38,6 @@ def _list_vectors(as_json: bool) -> None:
 @json_option
 def prune(keep_gb: float | None, unused_days: float | None, as_json: bool) -> None:
     """Remove cached vectors, the least recently used first; by default, all that are not being written."""
-    from probing.encoders.cache.space import prune as prune_entries
-
     removed = prune_entries(keep_bytes=int((keep_gb or 0) * 10**9), unused_for_days=unused_days or 0)
     if as_json:
         print_json({"removed": _as_json(removed)})
@@ -52,7 +46,7 @@ def prune(keep_gb: float | None, unused_days: float | None, as_json: bool) -> No
         say(f"Removed {_total(removed)}.")
 
 
-def _print_entries(entries: "list[CachedVectors]") -> None:
+def _print_entries(entries: list[CachedVectors]) -> None:
     rows = [
         [
             *(entry.key[:8], entry.model, entry.words),
@@ -65,9 +59,9 @@ def _print_entries(entries: "list[CachedVectors]") -> None:
         print_table(["Key", "Model", "Words", "Layers (unfinished)", "Size", "Last used"], rows)
 
 
-def _as_json(entries: "list[CachedVectors]") -> object:
+def _as_json(entries: list[CachedVectors]) -> object:
     return to_jsonable_python([asdict(entry) for entry in entries])
 
 
-def _total(entries: "list[CachedVectors]") -> str:
+def _total(entries: list[CachedVectors]) -> str:
     return readable_size(sum(entry.size for entry in entries))

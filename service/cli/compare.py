@@ -6,9 +6,13 @@ from typing import Any
 
 import click
 
+from probing.report.pairing import paired_tests
 from service.cli.options import json_option, url_option
-from service.cli.tables import print_paired
+from service.cli.printers import print_paired
+from service.client import Client, find
+from service.client.outcomes import comparison_of, side_of
 from service.terminal import print_json, remark
+from tasks.kinds.probes import ProbeKind
 
 
 @click.command()
@@ -31,17 +35,19 @@ def compare(
 
     FIRST and SECOND are each a job's id or a folder of a probe's files.
     """
-    from service.client import Client
-
     client = Client(url)
-    pairs = client.paired_test(first, second, **choices)
-    both = client.compare([first, second])
+    found = [find(client, probe, ProbeKind.name) for probe in (first, second)]
+    sides = [side_of(each) for each in found]
+    pairs = paired_tests(sides[0], sides[1], **choices)
+    both = comparison_of(found, [result for side in sides for result in side.results])
     if figure:
         paired = [
             result
-            for side, probe in enumerate((first, second))
-            for result in client.compare([probe]).results
-            if any((result.attribute, result.layer) == (pair.attribute, pair.layers[side]) for pair in pairs)
+            for position, side in enumerate(sides)
+            for result in side.results
+            if any(
+                (result.attribute, result.layer) == (pair.attribute, pair.layers[position]) for pair in pairs
+            )
         ]
         replace(both, results=paired).save_figure(figure)
     if as_json:

@@ -15,26 +15,26 @@ _INTERRUPTED = 130
 # Each command's module and summary. Listing them imports none, which keeps `--help` quick.
 _SECTIONS = {
     "Without the service": {
-        "inspect": ("local", "Show what a treebank offers to probe."),
-        "run": ("local", "Probe a treebank, and record it in MLflow."),
-        "study": ("study", "Probe many treebanks with many models."),
+        "inspect": ("experiments", "Show what a treebank offers to probe."),
+        "run": ("experiments", "Probe a treebank, and record it in MLflow."),
+        "study": ("experiments", "Probe many treebanks with many models."),
         "compare": ("compare", "Test whether one probe beats another."),
         "tagger": ("tagger", "Train, score and apply a morphological tagger."),
         "cache": ("cache", "List or prune the cached vectors."),
     },
     "Running the service": {
-        "demo": ("demo", "Start it, probe a generated corpus through it, and stop."),
+        "demo": ("servers", "Start it, probe a generated corpus through it, and stop."),
         "serve": ("servers", "Run the API, MLflow and a worker until Ctrl-C."),
         "api": ("servers", "Run the API alone."),
         "worker": ("servers", "Run one worker alone."),
         "migrate": ("servers", "Bring the job table up to this version."),
     },
     "Through the API": {
-        "submit": ("jobs", "Queue a probe."),
-        "status": ("jobs", "Show where a job stands, or list the jobs."),
-        "results": ("jobs", "Print a finished job's results."),
-        "cancel": ("jobs", "Stop a queued or running job."),
-        "retry": ("jobs", "Queue again what failed or was cancelled."),
+        "submit": ("remote", "Queue a probe."),
+        "status": ("remote", "Show where a job stands, or list the jobs."),
+        "results": ("remote", "Print a finished job's results."),
+        "cancel": ("remote", "Stop a queued or running job."),
+        "retry": ("remote", "Queue again what failed or was cancelled."),
     },
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, (module, _) in section.items()}

@@ -36,14 +36,6 @@ submit_option = click.option(
 wait_option = click.option("--wait", is_flag=True, help="With --submit: wait, and print the results.")
 
 
-def check_place(submit: bool, *, for_api: object, for_here: Mapping[str, bool]) -> None:
-    """Refuse options that would have no effect where the work runs."""
-    if submit and (flags := [flag for flag, is_set in for_here.items() if is_set]):
-        raise click.UsageError(f"{flags[0]} is for work done here. Leave it out, or --submit.")
-    if for_api and not submit:
-        raise click.UsageError("--wait and --url are for work sent to the API. Add --submit.")
-
-
 def settings_options(model: type[Settings], *, skip: Collection[str] = ()) -> Callable[[Command], Command]:
     """Give a command one option per field of `model`. Pass what it receives to `given`."""
 

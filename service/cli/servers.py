@@ -1,13 +1,26 @@
-"""`serve`, `api`, `worker` and `migrate`."""
+"""`serve`, `api`, `worker`, `migrate` and `demo`."""
 
+import shlex
+import shutil
+import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import click
 
-from service.terminal import remark, say
+from probing.io.environment import Environment
+from service.cli.printers import show
+from service.client import Client
+from service.client.handle import report_status
+from service.launch.ports import usual_or_free_port
+from service.launch.server import run_api
+from service.launch.stack import running_stack
+from service.terminal import remark, say, show_progress
 from tasks.config import Config
 from tasks.job import QUEUES
+from tasks.stores import Stores
+from tasks.worker.consumer import run_worker
 
 API_PORT = 8000
 MLFLOW_PORT = 5001
@@ -24,9 +37,7 @@ def serve(port: int, mlflow_port: int) -> None:
 
     All listen on this machine only. Jobs are queued in SQLite, or in Redis if DIMPROBE_BROKER_URL is set.
     """
-    from service.launch.stack import running_stack
-
-    config = Config.from_environment()
+    config = Config()
     remark("Starting the API, MLflow and a worker…")
     with suppress(KeyboardInterrupt), running_stack(config, port, mlflow_port) as stack:
         say(f"API     {stack.api_url}  (documented at {stack.api_url}/docs)")
@@ -48,9 +59,7 @@ def serve(port: int, mlflow_port: int) -> None:
 @_port_option
 def api(host: str, port: int) -> None:
     """Run the API alone."""
-    from service.launch.api import run_api
-
-    run_api(Config.from_environment(), host, port)
+    run_api(Config(), host, port)
 
 
 @click.command()
@@ -64,15 +73,48 @@ def api(host: str, port: int) -> None:
 @click.option("--gpu", type=click.IntRange(0), help="The GPU to use. Default: the first that no worker has.")
 def worker(queues: tuple[str, ...], gpu: int | None) -> None:
     """Run one worker alone. Ctrl-C or SIGTERM hands its job back."""
-    from tasks.worker import run_worker
-
-    run_worker(Config.from_environment(), queues=list(queues) or None, gpu=gpu)
+    run_worker(Config(), queues=list(queues) or None, gpu=gpu)
 
 
 @click.command()
 def migrate() -> None:
     """Create the job table, or bring it up to this version."""
-    from tasks.backend import Backend
-
-    Backend(Config.from_environment()).close()
+    Stores(Config()).close()
     remark("The job table is up to date.")
+
+
+@click.command()
+@click.option("--model", help="The model to probe. Default: mBERT.")
+def demo(model: str | None) -> None:
+    """Start the service, probe a generated corpus through it, and stop."""
+    config = Config()
+    port, mlflow_port = usual_or_free_port(API_PORT), usual_or_free_port(MLFLOW_PORT)
+    remark("Starting the API, MLflow and a worker…")
+    with running_stack(config, port, mlflow_port, log_file=config.home / "demo.log") as stack:
+        remark(f"POST {stack.api_url}/api/v1/probes")
+        job = Client(stack.api_url).submit("sample", **({"model": model} if model else {}))
+        with show_progress() as progress:
+            while not (status := job.status()).state.is_final:
+                report_status(status, progress)
+                stack.revive()
+                time.sleep(0.25)
+        outcome = job.wait()
+        say()
+        show(outcome)
+    status = job.last_status
+    if status.tracking != "logged":
+        remark(f"Warning: the result is not in MLflow yet. {status.tracking_error or ''}")
+        return
+    say(f"\nTo see the curves, figures and report in MLflow, run\n    {_serve_command(port, mlflow_port)}")
+    say(f"and open\n    {status.mlflow_url}")
+
+
+def _serve_command(port: int, mlflow_port: int) -> str:
+    # `make demo` runs this from a virtual environment that is not on the PATH.
+    installed = Path(sys.executable).with_name("dimprobe")
+    is_on_path = shutil.which("dimprobe") == str(installed) or not installed.exists()
+    words = ["dimprobe" if is_on_path else str(installed), "serve"]
+    if (port, mlflow_port) != (API_PORT, MLFLOW_PORT):
+        words += ["--port", str(port), "--mlflow-port", str(mlflow_port)]
+    home = Environment().home
+    return (f"DIMPROBE_HOME={shlex.quote(str(home))} " if home else "") + shlex.join(words)

@@ -1,19 +1,15 @@
 """`tagger train`, `tagger evaluate` and `tagger tag`."""
 
 import io
-from pathlib import Path
 from typing import Any
 
 import click
 
 from probing.errors import DimprobeError
 from probing.schema.fields import parse_settings
-from probing.schema.tagger_jobs import EvaluationSettings, TaggerSettings, TaggingSettings
-from service.cli.jobs import announce_or_follow
-from service.cli.local import anchored_model, run_here
+from probing.schema.tagger_jobs import TAGGED_FILE, EvaluationSettings, TaggerSettings, TaggingSettings
+from probing.tagger.card import CARD_FILE
 from service.cli.options import (
-    check_place,
-    given,
     json_option,
     out_option,
     pickle_option,
@@ -22,8 +18,11 @@ from service.cli.options import (
     url_option,
     wait_option,
 )
-from service.cli.tagger_tables import print_evaluation, print_tagging, print_training
-from service.terminal import print_json, working
+from service.cli.place import split_place
+from service.cli.printers import show
+from service.client import Client
+from service.terminal import working
+from tasks.kinds.taggers import EvaluationKind, TrainingKind
 
 
 @click.group()
@@ -40,37 +39,20 @@ def tagger() -> None:
 @pickle_option
 @out_option
 @json_option
-def train(
-    fresh: bool,
-    submit: bool,
-    wait: bool,
-    url: str | None,
-    allow_pickle: bool,
-    out: Path | None,
-    as_json: bool,
-    **options: Any,
-) -> None:
+def train(fresh: bool, **options: Any) -> None:
     """Train a tagger, and record it in MLflow.
 
     The same command takes an interrupted training up at its last finished epoch.
     """
-    from probing.tagger.card import CARD_FILE
-
-    check_place(submit, for_api=wait or url, for_here={"--allow-pickle": allow_pickle})
-    if out and (out / CARD_FILE).exists() and not fresh:
+    place, request = split_place(options)
+    if place.out and (place.out / CARD_FILE).exists() and not fresh:
         raise DimprobeError(
-            f"{out} already holds a tagger. Choose another folder, or replace it with --fresh."
+            f"{place.out} already holds a tagger. Choose another folder, or replace it with --fresh."
         )
-    request = given(options)
-    if submit:
-        from service.client import Client
-
-        announce_or_follow(lambda: Client(url).train_tagger(**request), wait=wait, out=out, as_json=as_json)
-        return
-    settings = parse_settings(TaggerSettings, request)
-    settings = settings.model_copy(update={"encoder": settings.encoder and anchored_model(settings.encoder)})
-    show = print_json if as_json else print_training
-    run_here("tagger", settings, show, out=out, allow_pickle=allow_pickle, fresh=fresh)
+    if place.submit:
+        place.queue(lambda client: client.train_tagger(**request))
+    else:
+        place.run_here(TrainingKind.name, parse_settings(TaggerSettings, request), fresh=fresh)
 
 
 @tagger.command()
@@ -82,25 +64,16 @@ def train(
 @url_option
 @pickle_option
 @json_option
-def evaluate(
-    submit: bool, wait: bool, url: str | None, allow_pickle: bool, as_json: bool, **options: Any
-) -> None:
+def evaluate(**options: Any) -> None:
     """Score a tagger against a treebank, and record it in MLflow.
 
     FOLDER is what `train --out` wrote or, with --submit, the id of the job that trained the tagger.
     """
-    check_place(submit, for_api=wait or url, for_here={"--allow-pickle": allow_pickle})
-    request = given(options)
-    if submit:
-        from service.client import Client
-
-        announce_or_follow(
-            lambda: Client(url).evaluate_tagger(**request), wait=wait, out=None, as_json=as_json
-        )
-        return
-    settings = parse_settings(EvaluationSettings, request)
-    show = print_json if as_json else print_evaluation
-    run_here("evaluation", settings, show, out=None, allow_pickle=allow_pickle)
+    place, request = split_place(options)
+    if place.submit:
+        place.queue(lambda client: client.evaluate_tagger(**request))
+    else:
+        place.run_here(EvaluationKind.name, parse_settings(EvaluationSettings, request))
 
 
 @tagger.command()
@@ -110,26 +83,22 @@ def evaluate(
 @submit_option
 @url_option
 @pickle_option
-def tag(submit: bool, url: str | None, allow_pickle: bool, **options: Any) -> None:
+def tag(**options: Any) -> None:
     """Print FILE as CoNLL-U, with a tagger's labels and its confidence in each.
 
     FOLDER is what `train --out` wrote or, with --submit, the id of the job that trained the tagger. FILE is
     CoNLL-U, or has one tokenised sentence on each line.
     """
-    from probing.schema.tagger_jobs import TAGGED_FILE
-
-    check_place(submit, for_api=url, for_here={"--allow-pickle": allow_pickle})
-    if submit:
-        from service.client import Client
-
-        job = Client(url).tag(**given(options))
+    place, request = split_place(options)
+    if place.submit:
+        job = Client(place.url).tag(**request)
         outcome, tagged = job.wait(), job.artifact(TAGGED_FILE)
     else:
-        settings, text = parse_settings(TaggingSettings, given(options)), io.StringIO()
+        settings, text = parse_settings(TaggingSettings, request), io.StringIO()
         with working() as progress:
-            from probing.tagger.tagging import tag_file
+            from probing.tagger.tagging import tag_file  # noqa: PLC0415 (torch)
 
-            outcome = tag_file(settings, text, progress, allow_pickle=allow_pickle)
+            outcome = tag_file(settings, text, progress, allow_pickle=place.allow_pickle)
         tagged = text.getvalue().encode()
     click.echo(tagged, nl=False)  # As bytes: CoNLL-U is UTF-8 whatever the terminal is.
-    print_tagging(outcome)
+    show(outcome)

@@ -6,17 +6,16 @@ from contextlib import closing
 
 from tasks.addresses import answers
 from tasks.config import Config
+from tasks.stores import Stores
 
 
 def has_live_worker(config: Config) -> bool:
     """Whether a worker on this host has lately reported to the job table."""
-    from tasks.backend import Backend
-
-    with closing(Backend(config)) as backend:
-        return any(name.startswith(f"{socket.gethostname()}:") for name in backend.roster.alive())
+    with closing(Stores(config)) as stores:
+        return any(name.startswith(f"{socket.gethostname()}:") for name in stores.roster.alive())
 
 
 if __name__ == "__main__":
     [target] = sys.argv[1:]
-    healthy = has_live_worker(Config.from_environment()) if target == "worker" else answers(target)
+    healthy = has_live_worker(Config()) if target == "worker" else answers(target)
     sys.exit(0 if healthy else 1)

@@ -2,7 +2,8 @@
 
 import errno
 import socket
-import time
+
+import tenacity
 
 from probing.errors import DimprobeError
 
@@ -12,18 +13,19 @@ _PATIENCE_SECONDS = 5
 
 def listen(host: str, port: int, option: str) -> socket.socket:
     """A listening socket, or an error that names `option` as the remedy."""
-    give_up = time.monotonic() + _PATIENCE_SECONDS
-    while True:
-        try:
-            return _bind(host, port)
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                raise DimprobeError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
-            if time.monotonic() > give_up:
-                raise DimprobeError(
-                    f"Port {port} is taken. Stop the program that uses it, or choose another with {option}."
-                ) from None
-        time.sleep(0.2)
+    try:
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_is_taken),
+            wait=tenacity.wait_fixed(0.2),
+            stop=tenacity.stop_after_delay(_PATIENCE_SECONDS),
+            reraise=True,
+        )(_bind, host, port)
+    except OSError as error:
+        raise DimprobeError(
+            f"Port {port} is taken. Stop the program that uses it, or choose another with {option}."
+            if _is_taken(error)
+            else f"Cannot listen on {host}, port {port}: {error.strerror}."
+        ) from None
 
 
 def usual_or_free_port(usual: int) -> int:
@@ -37,3 +39,7 @@ def usual_or_free_port(usual: int) -> int:
 
 def _bind(host: str, port: int) -> socket.socket:
     return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+
+
+def _is_taken(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno == errno.EADDRINUSE

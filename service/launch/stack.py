@@ -15,9 +15,9 @@ from service.api.limits import Limits
 from service.launch.ports import listen
 from service.terminal import remark
 from tasks.addresses import answers
-from tasks.backend import Backend
 from tasks.config import Config
-from tasks.tracking.store import experiment_id, prepare_store
+from tasks.stores import Stores
+from tasks.tracking.mlflow_store import experiment_id, prepare_store
 
 HOST = "127.0.0.1"
 # -P keeps a tasks.py in the user's working folder from shadowing ours.
@@ -103,11 +103,11 @@ class Stack:
             raise DimprobeError(
                 f"The API and MLflow cannot both use port {self._port}. Change --mlflow-port."
             )
-        Limits.from_environment()
+        Limits()
         listen(HOST, self._port, "--port").close()
         if self._own_mlflow:
             listen(HOST, self._mlflow_port, "--mlflow-port").close()
-        Backend(self._config).close()
+        Stores(self._config).close()
 
     def _mlflow_arguments(self) -> list[str]:
         return [
@@ -120,7 +120,7 @@ class Stack:
         environment = {
             **os.environ,
             "DIMPROBE_URL": self.api_url,
-            "DIMPROBE_MLFLOW_URL": os.environ.get("DIMPROBE_MLFLOW_URL") or self.mlflow_url or "",
+            "DIMPROBE_MLFLOW_URL": self._config.mlflow_url or self.mlflow_url or "",
             # Not an argument, which every user of the machine could read.
             "MLFLOW_BACKEND_STORE_URI": self._config.tracking_uri,
             # Its job runner would take nine more processes and 1.6 GB.

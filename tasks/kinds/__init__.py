@@ -1,1 +1,1 @@
-"""The kinds of job. Each says what it reads, how it runs and how it is logged."""
+"""One declaration for each kind of job."""

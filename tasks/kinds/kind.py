@@ -1,23 +1,21 @@
 """What a kind of job must say about itself.
 
-The API imports every kind, so a kind's module imports torch only inside `run`.
+Routes, the client, the command line and logging derive from this, and the path guard from the roles of the
+request's fields. The client imports every kind, so what one does is apart, in `tasks.worker.work`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel
 
-from probing.schema.fields import Input, Settings
+from probing.io.disk import replacing
+from probing.report.rows import Row
+from probing.schema.fields import Settings
+from tasks.tracking.runs import Run
 
-if TYPE_CHECKING:
-    from tasks.running.workspace import Workspace
-    from tasks.tracking.runs import Run
-
-Role = Any
 S = TypeVar("S", bound=Settings)
 Outcome = TypeVar("Outcome", bound=BaseModel)
 
@@ -34,27 +32,17 @@ class Finished(Generic[Outcome]):
 
 
 class Kind(ABC, Generic[S, Outcome]):
+    name: ClassVar[str]
+    """As the job table stores it."""
+    route: ClassVar[str]
+    description: ClassVar[str]
+    example: ClassVar[dict[str, Any]]
+    """A request, for the API's docs page."""
     settings_model: type[S]
     outcome_model: type[Outcome]
     """If it has a field `run_id`, that is filled in once the job is logged."""
-    input_fields: ClassVar[Mapping[str, Role]] = {}
-    """Every field that can name a path. One left out here would escape the guards."""
     resumes: ClassVar[bool] = False
     """Whether running the same request again without the service takes up where it stopped."""
-
-    def with_inputs(self, settings: S, replace: Callable[[Input], str]) -> S:
-        """The settings, with each thing that they name replaced."""
-        return replace_fields(settings, self.input_fields, replace)
-
-    def inputs(self, settings: S) -> list[Input]:
-        found: list[Input] = []
-
-        def note(each: Input) -> str:
-            found.append(each)
-            return each.text
-
-        self.with_inputs(settings, note)
-        return found
 
     def settle(self, settings: S) -> S:
         """The settings to store. Called once, after the guards, so it may look at the inputs."""
@@ -73,20 +61,19 @@ class Kind(ABC, Generic[S, Outcome]):
         """The name of the MLflow run."""
 
     @abstractmethod
-    def run(self, settings: S, workspace: "Workspace") -> Outcome:
-        """Do the work. The files left in `workspace.folder` become the job's artifacts."""
+    def rows(self, outcome: Outcome) -> list[Row]:
+        """The outcome as CSV."""
 
-    def log_children(self, finished: Finished[Outcome], parent: "Run") -> Outcome:
+    def log_children(self, finished: Finished[Outcome], parent: Run) -> Outcome:
         """Log any child runs, and return the outcome with their ids. A member's `parent` is its study's."""
         return finished.outcome
 
     @abstractmethod
-    def log(self, finished: Finished[Outcome], run: "Run") -> None:
+    def log(self, finished: Finished[Outcome], run: Run) -> None:
         """Fill the job's own run, which has its settings already. After a crash this is called again."""
 
 
-def replace_fields(settings: S, fields: Mapping[str, Role], replace: Callable[[Input], str]) -> S:
-    named = {field: text for field in fields if (text := getattr(settings, field)) is not None}
-    return settings.model_copy(
-        update={field: replace(Input(field, text, fields[field])) for field, text in named.items()}
-    )
+def write_record(path: Path, record: BaseModel) -> None:
+    """As JSON, in place of an artifact that somebody may be reading."""
+    with replacing(path, alone=True) as draft:
+        draft.write_text(record.model_dump_json(indent=1), encoding="utf-8")

@@ -1,23 +1,26 @@
 """The kinds of job, by the names that the job table stores."""
 
-import pkgutil
 from typing import Any
 
 from probing.errors import DimprobeError
+from probing.schema.fields import Settings, parse_settings
 from tasks.kinds.kind import Kind
+from tasks.kinds.probes import ProbeKind
+from tasks.kinds.studies import StudyKind
+from tasks.kinds.taggers import EvaluationKind, TaggingKind, TrainingKind
 
-_KINDS = {
-    "probe": "tasks.kinds.probe:ProbeKind",
-    "study": "tasks.kinds.study:StudyKind",
-    "tagger": "tasks.kinds.tagger:TrainingKind",
-    "evaluation": "tasks.kinds.tagger:EvaluationKind",
-    "tagging": "tasks.kinds.tagger:TaggingKind",
+KINDS: dict[str, Kind[Any, Any]] = {
+    kind.name: kind for kind in (ProbeKind(), StudyKind(), TrainingKind(), EvaluationKind(), TaggingKind())
 }
 
 
 def kind_named(name: str) -> Kind[Any, Any]:
-    if name not in _KINDS:
+    if name not in KINDS:
         raise DimprobeError(
-            f"This dimprobe knows no job of kind {name!r}, only {', '.join(_KINDS)}. Upgrade it."
+            f"This dimprobe knows no job of kind {name!r}, only {', '.join(KINDS)}. Upgrade it."
         )
-    return pkgutil.resolve_name(_KINDS[name])()
+    return KINDS[name]
+
+
+def settings_of(kind_name: str, request: Any) -> Settings:
+    return parse_settings(kind_named(kind_name).settings_model, request)

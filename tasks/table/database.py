@@ -107,7 +107,7 @@ def _migrate(connection: Connection) -> None:
             "Upgrade dimprobe on this machine."
         )
     # Alembic is slow to import, and needed once per upgrade.
-    from alembic import command, config
+    from alembic import command, config  # noqa: PLC0415
 
     alembic = config.Config(attributes={"connection": connection})
     alembic.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))

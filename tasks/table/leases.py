@@ -5,24 +5,27 @@ cancelled, or given up for dead, can change nothing however late it wakes.
 """
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Engine, case, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Engine, case, delete, func, insert, select, update
 
 from tasks.job import MAX_ATTEMPTS, Job, LeaseLostError, State
 from tasks.table.database import NOW
-from tasks.table.rows import (
+from tasks.table.schema import (
     JOB_COLUMNS,
     NO_LEASE,
     UNFINISHED,
     WAITING,
     add_to_outbox,
     end_jobs,
+    jobs,
+    outcomes,
     storable,
     to_job,
+    workers,
 )
-from tasks.table.schema import jobs, outcomes
 
 _OVERDUE = (jobs.c.state == State.RUNNING) & (jobs.c.lease_expires < NOW)
 _BACK_IN_LINE = {
@@ -167,3 +170,32 @@ def _held(lease: Lease) -> ColumnElement[bool]:
 def _write(connection: Connection, lease: Lease, values: dict[str, Any]) -> None:
     if not connection.execute(update(jobs).where(_held(lease)).values(values)).rowcount:
         raise LeaseLostError(lease.job_id)
+
+
+class Roster:
+    """Which workers are alive. Celery's own ping does nothing on SQLite, and a busy worker cannot answer it."""
+
+    def __init__(self, engine: Engine, lease_seconds: float) -> None:
+        self._engine = engine
+        self._lease_seconds = lease_seconds
+
+    def sign_in(self, name: str, queues: Sequence[str]) -> None:
+        """Count this worker as alive for the length of one lease."""
+        with self._engine.begin() as connection:
+            connection.execute(delete(workers).where((workers.c.name == name) | (workers.c.expires < NOW)))
+            connection.execute(
+                insert(workers).values(name=name, queues=list(queues), expires=NOW + self._lease_seconds)
+            )
+
+    def sign_out(self, name: str) -> None:
+        with self._engine.begin() as connection:
+            connection.execute(delete(workers).where(workers.c.name == name))
+
+    def alive(self) -> dict[str, list[str]]:
+        """Each live worker's queues."""
+        with self._engine.connect() as connection:
+            rows = connection.execute(select(workers.c.name, workers.c.queues).where(workers.c.expires > NOW))
+            return {row.name: row.queues for row in rows}
+
+    def served_queues(self) -> set[str]:
+        return {queue for queues in self.alive().values() for queue in queues}

@@ -12,8 +12,7 @@ from sqlalchemy import Connection, Engine, delete, exists, func, select, update
 from tasks.job import LeaseLostError, State
 from tasks.table.database import NOW
 from tasks.table.leases import Lease
-from tasks.table.rows import UNFINISHED, storable
-from tasks.table.schema import jobs, outbox, outcomes
+from tasks.table.schema import UNFINISHED, jobs, outbox, outcomes, storable
 
 _FREE = func.coalesce(jobs.c.tracking_lease_expires, 0) < NOW
 

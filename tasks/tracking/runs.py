@@ -5,17 +5,20 @@ logging. MLflow drops a point that it already has, so the process that takes ove
 writes everything again.
 """
 
+import hashlib
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from tasks.packing import files_under
+from tasks.storage.packing import files_under
 
 FORMAT_VERSION = 1
 KEY_TAG = "dimprobe.key"
+_LONGEST_KEY = 250
 _LONGEST_VALUE = 5000
 
 
@@ -33,7 +36,7 @@ class Session:
 
 
 class Run:
-    """Params, tags and metrics are sent in one batch when the run ends. Keys come from `keys.key`."""
+    """Params, tags and metrics are sent in one batch when the run ends. Keys come from `key`."""
 
     def __init__(self, session: Session, key: str, name: str, tags: Mapping[str, str]) -> None:
         self._session = session
@@ -106,7 +109,7 @@ class Run:
         self._end(status)
 
     def _flush(self) -> None:
-        from mlflow.entities import Metric, Param, RunTag
+        from mlflow.entities import Metric, Param, RunTag  # noqa: PLC0415
 
         self._session.keep_lease()
         self._session.client.log_batch(
@@ -127,3 +130,16 @@ def _text(value: Any) -> str:
     # MLflow on PostgreSQL cannot store NUL.
     text = text.replace("\0", r"\0")
     return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 1] + "…"
+
+
+def key(*parts: str) -> str:
+    """A key from users' text, joined with `/`. Different parts never give the same key.
+
+    A character that MLflow refuses, or that has a meaning here, becomes its code point between colons.
+    """
+    escaped = (re.sub(r"[^\w -]", lambda found: f":{ord(found[0]):x}:", part) or "::" for part in parts)
+    whole = "/".join(escaped)
+    if len(whole) <= _LONGEST_KEY:
+        return whole
+    # No shorter key holds a dot.
+    return f"{whole[: _LONGEST_KEY - 33].rstrip('/')}.{hashlib.sha256(whole.encode()).hexdigest()[:32]}"

@@ -15,7 +15,7 @@ from probing.report.pairing import PairedResult
 from probing.stats.paired import Difference, PairedTest
 from service import client
 from service.cli import main
-from service.remote.results import Comparison, ProbeResults, StudyResults
+from service.client.outcomes import Comparison, ProbeResults, StudyResults
 from tests.support.api import App
 
 RECORD = Path(__file__).with_name("surface.json")

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from service.client import Client
-from tasks.tracking.tracker import Tracker
+from tasks.queue.tracker import Tracker
 from tests.support.api import App, serving
 from tests.support.stack import tiny_request
 from tests.support.taggers import SMALL

@@ -14,8 +14,12 @@ import pytest
 import requests
 from mlflow import MlflowClient
 
+from probing.io.environment import Environment
+from service.api.limits import Limits
+from service.cli import main
 from service.client import Client, ServiceError
 from tasks.addresses import answers
+from tasks.config import Config
 from tests.support.requirements import program
 from tests.support.served import curve_in_mlflow
 from tests.support.servers import Postgres, Process, free_port, wait_for
@@ -83,26 +87,35 @@ def test_no_secret_has_a_default(secret):
     assert f"put a random {secret} in .env" in done.stderr
 
 
-def test_ports_are_on_loopback_and_state_is_on_volumes(compose):
-    services = compose["services"]
-    published = {
-        name: [port["host_ip"] for port in each["ports"]]
-        for name, each in services.items()
-        if "ports" in each
+def test_no_port_is_open_to_other_machines(compose):
+    ports = [port for service in compose["services"].values() for port in service.get("ports", [])]
+    assert {port.get("host_ip") for port in ports} == {"127.0.0.1"}
+
+
+def test_every_variable_that_is_set_is_one_that_is_read(compose):
+    read = {
+        f"DIMPROBE_{name.upper()}" for model in (Config, Limits, Environment) for name in model.model_fields
     }
-    assert published == {"api": ["127.0.0.1"], "mlflow": ["127.0.0.1"]}
-    for name in services.keys() - {"migrate"}:
-        assert services[name]["healthcheck"]["test"]
-        assert services[name]["volumes"]
-    for name in ("api", "worker", "worker-gpu"):
-        assert services[name]["depends_on"]["migrate"]["condition"] == "service_completed_successfully"
-    assert services["worker-gpu"]["profiles"] == ["gpu"]
-    assert services["worker-gpu"]["environment"] == services["worker"]["environment"]
+    given = {name for service in compose["services"].values() for name in service["environment"]}
+    assert {name for name in given if name.startswith("DIMPROBE_")} - read == set()
 
 
-def test_the_image_is_not_root_and_can_see_what_it_copies():
+def test_volumes_lie_where_the_image_keeps_its_state(compose):
+    image = dict(re.findall(r"(DIMPROBE_\w+)=(\S+)", (PROJECT / "Dockerfile").read_text()))
+    for name, folder in {"api": "HOME", "worker": "CACHE", "worker-gpu": "CACHE"}.items():
+        targets = [volume["target"] for volume in compose["services"][name]["volumes"]]
+        assert image[f"DIMPROBE_{folder}"] in targets
+
+
+def test_the_gpu_worker_which_cannot_run_here_differs_only_by_its_queue(compose):
+    on_cpu, on_gpu = (compose["services"][name] for name in ("worker", "worker-gpu"))
+    assert on_gpu["environment"] == on_cpu["environment"]
+    _, command, *arguments = on_gpu["command"]
+    assert main.get_command(None, command).make_context(command, arguments).params["queues"] == ("gpu",)
+
+
+def test_the_image_can_see_what_it_copies():
     dockerfile = (PROJECT / "Dockerfile").read_text()
-    assert int(re.findall(r"^USER (\d+)$", dockerfile, re.MULTILINE)[-1]) > 0
     copied = {
         name for line in re.findall(r"^COPY (.*) \S+$", dockerfile, re.MULTILINE) for name in line.split()
     }

@@ -15,9 +15,9 @@ import psutil
 import pytest
 import requests
 
-from tasks.backend import Backend
-from tasks.broker import connect, make_celery
-from tasks.tracking.store import prepare_store
+from tasks.queue.backend import Backend
+from tasks.queue.broker import connect, make_celery
+from tasks.tracking.mlflow_store import prepare_store
 from tests.support.jobs import history, logged_result, runs_of, statuses
 from tests.support.servers import MlflowServer, Postgres, Redis, wait_for
 from tests.support.stack import TELLING_DIMENSION, Api, Stack, Worker, helper_of, tiny_request
@@ -203,7 +203,7 @@ def test_results_outlast_mlflow_at_logging_and_at_submission(lab):
 
 def test_a_second_sweeper_finishes_the_logging_of_one_that_was_killed(lab):
     job_id, runner = lab.held_job()
-    tracker = helper_of(lab.stack.api.pid, "tasks.tracking.tracker")
+    tracker = helper_of(lab.stack.api.pid, "tasks.queue.tracker")
     client = prepare_store(lab.stack.config)
     runner.resume()
     wait_for(lambda: runs_of(client, job_id)[0], "the run to be made")

@@ -5,7 +5,7 @@ from contextlib import suppress
 import psutil
 
 from tasks.addresses import answers
-from tasks.tracking.store import prepare_store
+from tasks.tracking.mlflow_store import prepare_store
 from tests.support.jobs import runs_of, statuses
 from tests.support.servers import Process, free_port, wait_for
 from tests.support.stack import DIMPROBE, TELLING_DIMENSION, Stack, helper_of, tiny_request
@@ -24,7 +24,7 @@ def test_accepted_jobs_outlast_a_kill_of_the_whole_service(tmp_path):
     serve = Process([*DIMPROBE, "serve", *ports], tmp_path / "serve.log", stack.environment)
     request = tiny_request(stack.data)
     try:
-        helper_of(serve.start().pid, "tasks.running.runner").suspend()
+        helper_of(serve.start().pid, "tasks.worker.runner").suspend()
         wait_for(lambda: answers(f"{stack.url}/healthz"), serve.output)
         running, queued = stack.submit(request), stack.submit(request)
         stack.wait(running, state="running")

@@ -46,7 +46,8 @@ def test_the_pooled_estimator_finds_what_the_papers_misses(served, paper_job, li
     for result in results:
         assert result["treebank"] == "UD_Lithuanian"
         lbnmi = curve_in_mlflow(served.mlflow_url, result["run_id"], "lbnmi")
-        assert lbnmi == sorted(lbnmi)
+        nmi = curve_in_mlflow(served.mlflow_url, result["run_id"], "nmi")
+        assert lbnmi == np.maximum.accumulate(np.maximum(nmi, 0)).tolist() == result["curves"]["lbnmi"]
         assert lbnmi[0] < lbnmi[9] < lbnmi[49]
         assert lbnmi[49] > 0.25
 

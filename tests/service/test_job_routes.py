@@ -15,7 +15,7 @@ def test_a_job_is_accepted_cancelled_and_queued_again(app, route, request_):
     accepted = app.post(route, {**request_, "preset": "paper"})
     assert accepted.status_code == 202
     job = f"{route}/{accepted.json['id']}"
-    assert accepted.headers["LongText"] == f"/api/v1{job}"
+    assert accepted.headers["Location"] == f"/api/v1{job}"
     status = app.get(job).json
     assert (status["state"], status["attempts"], status["settings"]["schema"]) == ("queued", 0, "unimorph")
     assert "No worker is running" in status["waiting"]
@@ -102,7 +102,7 @@ def test_requests_are_logged_with_the_jobs_id(app, caplog):
     job_id = app.submit()
     app.get(f"/probes/{job_id}")
     app.post(f"/probes/{job_id}/cancel")
-    logged = [(record.status, record.job_id) for record in caplog.records if record.name == "service.app"]
+    logged = [(record.status, record.job_id) for record in caplog.records if record.name == "service.api.app"]
     assert logged == [(202, job_id), (200, job_id)]
 
 

@@ -35,8 +35,11 @@ def modules_after_command(*arguments):
 
 
 def test_help_imports_nothing_heavy():
-    heavy = {"torch", "numpy", "pandas", "flask", "sqlalchemy", "celery", "requests", "rich"}
-    assert not modules_after_command("--help") & {"pydantic", *heavy}
+    heavy = {"torch", "transformers", "mlflow", "matplotlib"}
+    for_others = {"pandas", "flask", "sqlalchemy", "celery", *heavy}
+    assert not modules_after_command("--help") & {"pydantic", "numpy", "requests", *for_others}
+    assert not modules_after_command("run", "--help") & for_others
+    assert not modules_after_command("status", "--help") & {"numpy", *for_others}
     every_help = "from service.cli import main\nfor name in main.list_commands(None):\n"
     assert not modules_after(every_help + "    main([name, '--help'], standalone_mode=False)") & heavy
 
@@ -44,7 +47,7 @@ def test_help_imports_nothing_heavy():
 def test_the_api_and_the_client_never_import_torch(tmp_path):
     modules = modules_after(
         "from pathlib import Path\n"
-        "import service.launch.api, service.pairing\n"
+        "import service.launch.server, service.cli.compare\n"
         "from service.client import Client\n"
         "from tests.support.api import App, serving\n"
         f"with serving(App(Path({str(tmp_path)!r})).flask) as url:\n"

@@ -47,7 +47,7 @@ def upload(app, files, query=""):
 def test_the_same_files_get_the_same_id_however_they_are_packed(app):
     plain = upload(app, FILES, "?name=Mine")
     assert plain.status_code == 201
-    assert app.http.get(plain.headers["LongText"]).json["name"] == "Mine"
+    assert app.http.get(plain.headers["Location"]).json["name"] == "Mine"
     stored = app.backend.uploads.path(plain.json["id"])
     assert {path.name: path.read_bytes() for path in stored.iterdir()} == FILES
     for archive in (

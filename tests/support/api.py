@@ -8,11 +8,12 @@ from pathlib import Path
 from werkzeug.serving import make_server
 
 from probing.progress import no_progress
+from service.api.app import create_app
 from service.api.limits import Limits
-from service.app import create_app
-from tasks.backend import Backend
 from tasks.config import Config
-from tasks.running.workspace import Workspace
+from tasks.queue.backend import Backend
+from tasks.worker.workspace import Workspace
+from tests.support.jobs import read_from
 
 
 class App:
@@ -23,8 +24,8 @@ class App:
         self.data.mkdir(parents=True)
         self.home = folder / "home"
         environment = {"DIMPROBE_HOME": str(self.home), "DIMPROBE_DATA_DIRS": str(self.data), **environment}
-        self.backend = Backend(Config.from_environment(environment))
-        self.flask = create_app(self.backend, Limits.from_environment(environment))
+        self.backend = Backend(read_from(Config, environment))
+        self.flask = create_app(self.backend, read_from(Limits, environment))
         self.http = self.flask.test_client()
 
     def get(self, route, **options):
@@ -40,9 +41,11 @@ class App:
 
     def run(self, job_id):
         """Do a worker's part, with the real pipeline."""
+        from tasks.worker.work import run_job  # Loads torch, which a test of the API alone must not.
+
         job, lease = self.backend.leases.claim(job_id, "test")
         with tempfile.TemporaryDirectory(dir=self.backend.scratch) as scratch:
-            outcome = Workspace(self.backend, job, lease, Path(scratch), no_progress).run()
+            outcome = run_job(Workspace(self.backend, job, lease, Path(scratch), no_progress))
         self.backend.leases.succeed(lease, outcome)
         return job_id
 

@@ -1,18 +1,32 @@
 """Backends for tests, and a look at what reached MLflow."""
 
 import json
+import os
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from probing.schema.probe_request import ProbeSettings
 from probing.study.study_request import StudySettings
-from tasks.backend import Backend, plan
 from tasks.config import Config
+from tasks.queue.backend import Backend
+from tasks.stores import plan
 from tasks.table.leases import LeaseStore
 
 
+def read_from(model, environment):
+    """What a process would read whose only settings are these."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("DIMPROBE_", "MLFLOW_"))]:
+            patch.delenv(name)
+        for name, value in environment.items():
+            patch.setenv(name, str(value))
+        return model()
+
+
 def make_backend(home, **environment):
-    return Backend(Config.from_environment({"DIMPROBE_HOME": str(home), **environment}))
+    return Backend(read_from(Config, {"DIMPROBE_HOME": home, **environment}))
 
 
 def add_job(backend, kind="probe", settings=None, **options):

@@ -11,6 +11,7 @@ import requests
 
 from tasks.addresses import answers
 from tasks.config import Config
+from tests.support.jobs import read_from
 from tests.support.servers import Process, free_port, wait_for
 
 DIMPROBE = [sys.executable, "-m", "service.cli"]
@@ -78,7 +79,7 @@ class Worker(Process):
 
     def runner(self):
         """The process in which its jobs run. Suspended, it is a job inside one endless call."""
-        return helper_of(self.pid, "tasks.running.runner")
+        return helper_of(self.pid, "tasks.worker.runner")
 
     def ran(self, status):
         return status["worker"] is not None and f":{self.pid}:" in status["worker"]
@@ -94,7 +95,7 @@ class Stack(ExitStack):
         self.data.mkdir(parents=True, exist_ok=True)
         places = {"DIMPROBE_HOME": str(self.folder / "home"), "DIMPROBE_DATA_DIRS": str(self.data)}
         self.environment = {**places, **QUICK_RECOVERY, **environment}
-        self.config = Config.from_environment({**os.environ, **self.environment})
+        self.config = read_from(Config, {**os.environ, **self.environment})
         self.environment["DIMPROBE_DATABASE_URL"] = self.config.database_url
         self.api = Api(self.folder / "api.log", self.environment)
         self.url = self.api.url

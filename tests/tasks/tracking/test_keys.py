@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric
 
-from tasks.tracking.keys import key
+from tasks.tracking.runs import key
 
 parts = st.lists(st.text(max_size=90) | st.text("./:a2f", max_size=4), min_size=1, max_size=3)
 

@@ -1,0 +1,109 @@
+"""`inspect`, `run` and `study`."""
+
+from typing import Any
+
+import click
+
+from probing.data.inspection import inspect_corpus
+from probing.io.environment import home_folder
+from probing.schema.fields import Input, Role, parse_settings
+from probing.schema.probe_request import CorpusSettings, ProbeSettings
+from probing.study.plan import plan_study
+from probing.study.study_request import load_study
+from service.cli.options import (
+    given,
+    json_option,
+    out_option,
+    pickle_option,
+    settings_options,
+    submit_option,
+    url_option,
+    wait_option,
+)
+from service.cli.place import split_place, with_models_anchored
+from service.cli.printers import show
+from service.terminal import remark, working
+from tasks.kinds.probes import ProbeKind
+from tasks.kinds.studies import StudyKind
+from tasks.storage.uploads import UploadStore, is_upload_id
+
+_DECIDE_THE_WORDS = {
+    "preset",
+    "model",
+    "revision",
+    "long_sentences",
+    "labels_from",
+    "min_confidence",
+    "schema",
+}
+_NOT_FOR_INSPECTION = {
+    "treebank",
+    "missing_attributes",
+    *(ProbeSettings.model_fields.keys() - CorpusSettings.model_fields.keys() - _DECIDE_THE_WORDS),
+}
+
+
+@click.command()
+@click.argument("treebank")
+@settings_options(ProbeSettings, skip=_NOT_FOR_INSPECTION)
+@json_option
+def inspect(as_json: bool, **options: Any) -> None:
+    """Show what a treebank offers to probe, and what it does not.
+
+    TREEBANK is a folder, one file, a UD name (UD_Turkish-IMST, UD_Turkish-IMST@2.1), an upload's id, or
+    'sample'. The model matters only where long sentences are dropped.
+    """
+    settings = with_models_anchored(parse_settings(ProbeSettings, given(options))).with_inputs(_find_upload)
+    with working() as progress:
+        from probing.preparation import prepare_corpus  # noqa: PLC0415 (torch)
+
+        inspection = inspect_corpus(prepare_corpus(settings, progress), settings)
+    show(inspection, as_json)
+
+
+@click.command()
+@click.argument("treebank")
+@settings_options(ProbeSettings, skip={"treebank"})
+@pickle_option
+@out_option
+@json_option
+def run(**options: Any) -> None:
+    """Probe a treebank in this process, and record it in MLflow.
+
+    TREEBANK is a folder, one file, a UD name (UD_Turkish-IMST, UD_Turkish-IMST@2.1), an upload's id, or
+    'sample'.
+    """
+    place, request = split_place(options)
+    place.run_here(ProbeKind.name, parse_settings(ProbeSettings, request))
+
+
+@click.command()
+@click.argument("source", metavar="FILE.toml")
+@click.option("--ud-folder", help="Read UD names from this folder, and skip those that it lacks.")
+@click.option("--dry-run", is_flag=True, help="List the work and the downloads, and do neither.")
+@click.option("--fresh", is_flag=True, help="Run every probe again instead of resuming.")
+@submit_option
+@wait_option
+@url_option
+@pickle_option
+@out_option
+@json_option
+def study(source: str, dry_run: bool, fresh: bool, **options: Any) -> None:
+    """Probe many treebanks with many models, and compare them.
+
+    Give a TOML file, or 'paper' for the paper's whole experiment. Running a study again does only what it
+    left undone.
+    """
+    place, overrides = split_place(options)
+    place.refuse_with_submit("--fresh", fresh)
+    if dry_run:
+        show(plan_study(with_models_anchored(load_study(source, overrides))), place.as_json)
+    elif place.submit:
+        place.queue(lambda client: client.study(source, **overrides))
+    elif failed := place.run_here(StudyKind.name, load_study(source, overrides), fresh=fresh).summary.failed:
+        remark(f"Warning: {len(failed)} of the probes failed. The same command tries them again.")
+
+
+def _find_upload(named: Input) -> str:
+    is_uploaded_data = named.role in (Role.DATASET, Role.FILE) and is_upload_id(named.text)
+    return str(UploadStore(home_folder()).path(named.text)) if is_uploaded_data else named.text

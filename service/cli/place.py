@@ -1,0 +1,122 @@
+"""Where a command's job runs, here or through the API, and where its answer goes."""
+
+import os
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from probing.encoders.naming import anchored, refuse_unknown_file
+from probing.progress import Progress
+from probing.schema.fields import AnySettings, Input, Role, Settings
+from service.cli.options import given
+from service.cli.printers import show
+from service.client import Client
+from service.client.handle import RemoteJob
+from service.terminal import print_json, remark, say, working
+from tasks.config import Config
+
+
+@dataclass(frozen=True)
+class Place:
+    """The options of that sort. A command may offer only some."""
+
+    submit: bool = False
+    wait: bool = False
+    url: str | None = None
+    allow_pickle: bool = False
+    out: Path | None = None
+    as_json: bool = False
+
+    def __post_init__(self) -> None:
+        """Refuse options that would have no effect where the work runs."""
+        self.refuse_with_submit("--allow-pickle", self.allow_pickle)
+        if (self.wait or self.url) and not self.submit:
+            raise click.UsageError("--wait and --url are for work sent to the API. Add --submit.")
+
+    def refuse_with_submit(self, flag: str, is_set: bool) -> None:
+        if self.submit and is_set:
+            raise click.UsageError(f"{flag} is for work done here. Leave it out, or --submit.")
+
+    def queue(self, start: Callable[[Client], RemoteJob[Any]]) -> None:
+        """Start a job, and print its id or, with `wait`, its outcome."""
+        if self.out and not self.wait:
+            raise click.UsageError("There are files to copy only once the job has finished. Add --wait.")
+        job = start(Client(self.url))
+        if not self.wait:
+            print_json(job.last_status) if self.as_json else say(job.id)
+            remark(job.last_status.waiting or f"Queued. Follow it with: dimprobe results {job.id} --wait")
+            return
+        remark(f"Job {job.id} is queued. It goes on if you interrupt this command.")
+        show(job.wait(), self.as_json)
+        say_where(job, self.out)
+
+    def run_here(self, kind: str, settings: Settings, *, fresh: bool = False) -> Any:
+        """Run a job without the queue, show its outcome and return it."""
+        config, settings = Config(), with_models_anchored(settings)
+        if self.out:
+            self.out.mkdir(parents=True, exist_ok=True)  # To fail before the work, not after it.
+        with working() as progress:
+            from tasks.worker.local import run_locally  # noqa: PLC0415 (torch)
+
+            done = run_locally(
+                config,
+                kind,
+                settings,
+                _numbering_members(progress),
+                allow_pickle=self.allow_pickle,
+                fresh=fresh,
+            )
+        show(done.outcome, self.as_json)
+        folder = shutil.copytree(done.folder, self.out, dirs_exist_ok=True) if self.out else done.folder
+        remark(f"\nFiles: {folder}")
+        if done.job.tracking_error:
+            remark(f"Warning: not in MLflow yet; the next run will add it. {done.job.tracking_error}")
+        else:
+            link = done.job.mlflow_link(config.mlflow_url)
+            remark(f"MLflow: {link or f'run {done.job.run_id}, shown by `dimprobe serve`'}")
+        return done.outcome
+
+
+def split_place(options: Mapping[str, Any]) -> tuple[Place, dict[str, Any]]:
+    """A command's options as a place, and the rest as a request."""
+    request = given(options)
+    chosen = {field.name: request.pop(field.name) for field in fields(Place) if field.name in request}
+    return Place(**chosen), request
+
+
+def say_where(job: RemoteJob[Any], out: Path | None) -> None:
+    if out:
+        remark(f"Files: {job.download(out)}")
+    if job.last_status.mlflow_url:
+        remark(f"MLflow: {job.last_status.mlflow_url}")
+
+
+def with_models_anchored(settings: AnySettings) -> AnySettings:
+    """A model that is a folder here would otherwise be taken for a Hugging Face name."""
+
+    def anchor(named: Input) -> str:
+        if named.role not in (Role.MODEL, Role.MODEL_PATTERN):
+            return named.text
+        if os.path.isfile(named.text):  # noqa: PTH113 (never raises)
+            refuse_unknown_file(named.text)
+        return anchored(named.text) if os.path.isdir(named.text) else named.text  # noqa: PTH112 (never raises)
+
+    return settings.with_inputs(anchor)
+
+
+def _numbering_members(progress: Progress) -> Progress:
+    """A study reports its members as a stage between theirs. Show both at once."""
+    prefix = ""
+
+    def report(stage: str, done: int, total: int) -> None:
+        nonlocal prefix
+        if stage == "members":
+            prefix = f"probe {done + 1} of {total}: " if done < total else ""
+        else:
+            progress(prefix + stage, done, total)
+
+    return report

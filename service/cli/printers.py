@@ -1,0 +1,272 @@
+"""Results as tables for people to read."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import singledispatch
+
+from pydantic import BaseModel
+
+from probing.data.inspection import Inspection
+from probing.report.pairing import PairedResult
+from probing.schema.results import ProbeOutcome, Result
+from probing.schema.tagger_jobs import SCORE_NAMES, EvaluationOutcome, Scores, TaggerOutcome, TaggingOutcome
+from probing.stats.aggregates import steps_up_to
+from probing.study.plan import StudyPlan
+from probing.study.summary import Omission, StudyOutcome
+from service.documents import JobStatus
+from service.terminal import print_json, print_table, remark, say
+
+_EARLY_STEPS = (2, 10)
+_MODEL_LABELLED = "These results are model-labelled: their labels came from a tagger."
+
+
+def show(document: BaseModel, as_json: bool = False) -> None:
+    (print_json if as_json else print_for_people)(document)
+
+
+@singledispatch
+def print_for_people(document: BaseModel) -> None:
+    raise TypeError(f"No printer is registered for {type(document).__name__}.")
+
+
+@print_for_people.register
+def _print_probe(outcome: ProbeOutcome) -> None:
+    settings = outcome.settings
+    treebank = outcome.results[0].treebank if outcome.results else settings.treebank
+    say(f"{treebank} · {settings.model} · {settings.label_schema} labels · {settings.estimator} estimator\n")
+    if outcome.results:
+        _print_scores(outcome.results)
+        _print_checks(outcome.results)
+    else:
+        say("None of the attributes asked for is eligible, so there are no results.")
+    _print_notes(outcome.skipped, outcome.notes)
+    _print_warnings(outcome.results)
+
+
+@print_for_people.register
+def _print_study(outcome: StudyOutcome) -> None:
+    summary = outcome.summary
+    say(f"{outcome.settings.name}: {len(outcome.results)} results\n")
+    print_table(
+        ["Treebank", "Series", "Layer", "Attribute", "LBNMI", "NMI", "Accuracy", "Majority"],
+        [
+            [result.treebank_name, result.series, result.layer, result.attribute, *_last_scores(result)]
+            for result in outcome.results
+        ],
+    )
+    steps = steps_up_to(max((max(means.lbnmi) for means in summary.means), default=1), _EARLY_STEPS)
+    say()
+    print_table(
+        ["Mean of", "Layer", "Results", *(f"LBNMI@{step}" for step in steps), "With LBNMI 0"],
+        [
+            [means.series, means.layer, means.results, *map(means.lbnmi.get, steps), means.zero_lbnmi]
+            for means in summary.means
+        ],
+    )
+    if any(result.model_labelled for result in outcome.results):
+        say(_MODEL_LABELLED)
+    _print_omissions("Skipped", summary.skipped)
+    _print_omissions("Failed", summary.failed)
+    if warned := sum(bool(result.warnings) for result in outcome.results):
+        remark(f"Warning: {warned} of the results have warnings, which --json shows.")
+
+
+@print_for_people.register
+def _print_training(outcome: TaggerOutcome) -> None:
+    sentences = outcome.sentences
+    say(
+        f"{' → '.join(outcome.languages)} · {sentences['source']:,} source and {sentences['target']:,} target "
+        f"sentences · kept epoch {outcome.best_epoch} of {len(outcome.epochs)}\n"
+    )
+    _print_tagger_scores(outcome.scores_by_split())
+    _print_tagger_notes(outcome.notes)
+
+
+@print_for_people.register
+def _print_evaluation(outcome: EvaluationOutcome) -> None:
+    say(f"{outcome.settings.treebank} · language {outcome.language}\n")
+    _print_tagger_scores({outcome.split: outcome.scores})
+    say()
+    print_table(["Category", "F1"], outcome.scores.category_f1.items())
+    _print_tagger_notes(outcome.notes)
+
+
+@print_for_people.register
+def _print_tagging(outcome: TaggingOutcome) -> None:
+    """On stderr: stdout is for the CoNLL-U."""
+    remark(f"Tagged {outcome.words:,} words in {outcome.sentences:,} sentences, as {outcome.language}.")
+    _print_tagger_notes(outcome.notes)
+
+
+@print_for_people.register
+def _print_plan(plan: StudyPlan) -> None:
+    print_table(
+        ["Treebank", "Series", "Model", "Layers", "Attributes"],
+        [
+            [
+                *(probe.treebank_name, probe.series, probe.model),
+                probe.layers if isinstance(probe.layers, str) else _joined(probe.layers),
+                _joined(probe.attributes) or "all eligible",
+            ]
+            for probe in plan.probes
+        ],
+    )
+    say(f"\nProbes: {len(plan.probes)}. Passes of a model over a treebank: at most {plan.embeddings}.")
+    say(f"Downloads: {len(plan.downloads) or 'none'}.")
+    for address in plan.downloads:
+        say(f"  {address}")
+    _print_omissions("Skipped", plan.skipped)
+
+
+@print_for_people.register
+def _print_inspection(inspection: Inspection) -> None:
+    say(f"{inspection.treebank}, language {inspection.language or 'unknown'}")
+    for split, size in inspection.splits.items():
+        say(f"  {split}: {size.sentences:,} sentences, {size.words:,} words")
+    rows, rule = [], f"needs {inspection.min_types} distinct forms in each split"
+    for attribute, values in inspection.counts.items():
+        for value, counts in values.items():
+            sizes = [
+                f"{counts[split].tokens}/{counts[split].types}" if split in counts else None
+                for split in inspection.splits
+            ]
+            verdict = inspection.left_out.get(attribute, {}).get(value, "kept")
+            rows.append([attribute, value, *sizes, verdict.removeprefix(f"{rule}; ")])
+    if rows:
+        say(f"\nTokens/distinct forms. A value {rule}.")
+        print_table(["Attribute", "Value", *inspection.splits, "Kept, or why not"], rows)
+    say()
+    for attribute, kept in inspection.eligible.items():
+        say(f"Eligible: {attribute} ({_joined(kept)})")
+    if inspection.on_request:
+        say(f"Counted only when named with --attribute: {_joined(inspection.on_request)}")
+    _print_notes(inspection.skipped, inspection.notes)
+
+
+@print_for_people.register
+def _print_status(job: JobStatus) -> None:
+    share = f" ({job.progress.done / job.progress.total:.0%})" if job.progress.total else ""
+    lines = {
+        "Job": f"{job.id} ({job.kind})",
+        "State": job.state,
+        "Stage": job.stage and not job.state.is_final and job.stage + share,
+        "Waiting": job.waiting,
+        "Probes": ", ".join(f"{count} {state}" for state, count in job.members.items()),
+        "Treebank": job.treebank_name,
+        "Model": job.model,
+        "Attempts": job.attempts,
+        "Error": job.error,
+        "MLflow": f"behind: {job.tracking_error}" if job.tracking_error else job.mlflow_url or job.run_id,
+    }
+    for label, text in lines.items():
+        if text:
+            say(f"{label:<9} {text}")
+
+
+def print_paired(pairs: Sequence[PairedResult]) -> None:
+    say("First minus second, on the same test words:\n")
+    print_table(
+        ["Attribute", "Layers", "Dimensions", "Score", "Difference", "95% interval", "p"],
+        [
+            [
+                *(pair.attribute, _joined(pair.layers), pair.test.k, name, difference.estimate),
+                *(f"{difference.low:.3f} to {difference.high:.3f}", f"{difference.p_value:.4f}"),
+            ]
+            for pair in pairs
+            for name, difference in (("NMI", pair.test.nmi), ("accuracy", pair.test.accuracy))
+        ],
+    )
+    if any(pair.model_labelled for pair in pairs):
+        say(_MODEL_LABELLED)
+
+
+def _print_scores(results: Sequence[Result]) -> None:
+    longest = max(len(result.dimensions) for result in results)
+    steps = steps_up_to(longest, _EARLY_STEPS)[-2:]  # No more fit in 80 columns.
+    print_table(
+        [
+            *("Attribute", "Layer", "First\ndimensions"),
+            *(f"LBNMI\n@{step}" for step in steps),
+            *(f"NMI\n@{longest}", "95%\ninterval", f"Accuracy\n@{longest}", "Majority"),
+        ],
+        [
+            [
+                *(result.attribute, result.layer, " ".join(map(str, result.dimensions[:2]))),
+                *(result.curves.lbnmi[:step][-1] for step in steps),
+                *(
+                    result.curves.nmi[-1],
+                    _interval(result),
+                    result.curves.accuracy[-1],
+                    result.majority_accuracy,
+                ),
+            ]
+            for result in results
+        ],
+    )
+    say("\nOn the test split. NMI@n is the share of the attribute's information that n dimensions carry;")
+    say("LBNMI@n is the best NMI up to n, and at least 0.")
+    if any(result.model_labelled for result in results):
+        say(_MODEL_LABELLED)
+
+
+def _print_checks(results: Sequence[Result]) -> None:
+    rows = [
+        [
+            *(result.attribute, result.layer, name, check.curves.nmi[-1], check.curves.accuracy[-1]),
+            result.controls[name].selectivity[-1] if name in result.controls else None,
+        ]
+        for result in results
+        for checks in (result.controls, result.rankings)
+        for name, check in checks.items()
+    ]
+    if rows:
+        say()
+        print_table(["Attribute", "Layer", "Control or ranking", "NMI", "Accuracy", "Selectivity"], rows)
+    if any(result.stability or result.intervention for result in results):
+        say("\nStability and interventions are in the report, and in --json.")
+
+
+def _print_notes(skipped: dict[str, int], notes: Sequence[str]) -> None:
+    for reason, count in skipped.items():
+        remark(f"Words left out ({reason}): {count:,}")
+    for note in notes:
+        remark(note)
+
+
+def _print_warnings(results: Sequence[Result]) -> None:
+    for result in results:
+        for warning in result.warnings:
+            remark(f"Warning ({result.attribute}, layer {result.layer}): {warning}")
+
+
+def _print_omissions(title: str, omissions: Sequence[Omission]) -> None:
+    for omission in omissions:
+        say(f"{title}: {' · '.join(filter(None, (omission.treebank, omission.series)))}: {omission.reason}")
+
+
+def _interval(result: Result) -> str | None:
+    bounds = result.intervals
+    return f"{bounds.low.nmi[-1]:.2f}–{bounds.high.nmi[-1]:.2f}" if bounds else None
+
+
+def _last_scores(result: Result) -> list[float]:
+    curves = result.curves
+    return [curves.lbnmi[-1], curves.nmi[-1], curves.accuracy[-1], result.majority_accuracy]
+
+
+def _joined(items: Sequence[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def _print_tagger_scores(by_split: Mapping[str, Scores]) -> None:
+    print_table(
+        ["Split", "Words", *SCORE_NAMES.values(), "New bundles right"],
+        [
+            [split, each.words, *each.headline().values(), f"{each.new_bundles_right} of {each.new_bundles}"]
+            for split, each in by_split.items()
+        ],
+    )
+
+
+def _print_tagger_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        remark(f"Note: {note}")

@@ -1,0 +1,186 @@
+"""The Python client of the API.
+
+job = Client("http://127.0.0.1:8000").submit(treebank="sample", attributes=["Tense"])
+job.wait().to_dataframe()
+"""
+
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from pydantic_core import to_jsonable_python
+
+from probing.errors import DimprobeError
+from probing.schema.results import ProbeOutcome
+from probing.schema.tagger_jobs import EvaluationOutcome, TaggerOutcome, TaggingOutcome
+from probing.study.study_request import load_study
+from probing.study.summary import StudyOutcome
+from service.client.connection import Connection, ServiceError
+from service.client.handle import JobFailedError, RemoteJob
+from service.client.outcomes import Comparison, ProbeResults, StudyResults, comparison_of, side_of
+from service.client.uploader import Uploader, explain_missing_path
+from service.documents import JobPage, JobStatus, StoredUpload
+from tasks.job import is_job_id
+from tasks.kinds.probes import ProbeKind
+from tasks.kinds.registry import KINDS, settings_of
+from tasks.kinds.studies import StudyKind
+from tasks.kinds.taggers import EvaluationKind, TaggingKind, TrainingKind
+
+if TYPE_CHECKING:
+    from probing.report.pairing import PairedResult
+
+__all__ = ["Client", "JobFailedError", "RemoteJob", "ServiceError"]
+
+PastProbe = RemoteJob[Any] | str | os.PathLike[str]
+
+_WITH_TABLES: dict[type, type] = {ProbeOutcome: ProbeResults, StudyOutcome: StudyResults}
+
+
+class Client:
+    def __init__(
+        self, url: str | None = None, token: str | None = None, *, retry_for: float = 60, quiet: bool = False
+    ) -> None:
+        """`url` and `token` default to DIMPROBE_URL and DIMPROBE_TOKEN.
+
+        A request is repeated for `retry_for` seconds while the server is away or busy. Progress goes to
+        stderr unless `quiet`.
+        """
+        self._connection = Connection(url, token, retry_for, quiet=quiet)
+
+    def submit(self, treebank: str | os.PathLike[str], **fields: Any) -> RemoteJob[ProbeResults]:
+        """Queue a probe. Takes any field of a request, and `idempotency_key`, `time_limit` and `upload`.
+
+        Files on this machine are uploaded first; with `upload=False`, paths are the server's. However often
+        the request is sent, one job comes of it; give an `idempotency_key` to extend that to a later call.
+        """
+        return self._start(ProbeKind.name, treebank=treebank, **fields)
+
+    def study(self, source: str | os.PathLike[str] | None = None, **fields: Any) -> RemoteJob[StudyResults]:
+        """Queue a study from a TOML file, a name such as "paper", or fields alone. Fields beat the file."""
+        if source is None:
+            return self._start(StudyKind.name, **fields)
+        options = {
+            name: fields.pop(name) for name in ("idempotency_key", "time_limit", "upload") if name in fields
+        }
+        study = load_study(os.fspath(source), _as_json(fields))
+        return self._start(StudyKind.name, **options, **study.model_dump(mode="json", exclude_unset=True))
+
+    def train_tagger(self, target: str | os.PathLike[str], **fields: Any) -> RemoteJob[TaggerOutcome]:
+        """Queue a tagger's training. Later requests name the tagger by this job's id."""
+        return self._start(TrainingKind.name, target=target, **fields)
+
+    def evaluate_tagger(
+        self, tagger: str, treebank: str | os.PathLike[str], **fields: Any
+    ) -> RemoteJob[EvaluationOutcome]:
+        """Queue the scoring of a trained tagger against a treebank."""
+        return self._start(EvaluationKind.name, tagger=tagger, treebank=treebank, **fields)
+
+    def tag(self, tagger: str, file: str | os.PathLike[str], **fields: Any) -> RemoteJob[TaggingOutcome]:
+        """Queue the tagging of a file. The answer is the job's artifact tagged.conllu."""
+        return self._start(TaggingKind.name, tagger=tagger, file=file, **fields)
+
+    def _start(
+        self,
+        kind: str,
+        /,
+        *,
+        idempotency_key: str | None = None,
+        time_limit: int | None = None,
+        upload: bool = True,
+        **fields: Any,
+    ) -> RemoteJob[Any]:
+        request = _as_json(fields)
+        settings = settings_of(kind, request)
+        if upload:
+            with self._connection.progress() as progress:
+                settings = Uploader(self._connection, progress).with_uploads(settings)
+            request = settings.model_dump(mode="json", exclude_unset=True)
+        try:
+            status = self._connection.document(
+                JobStatus,
+                "POST",
+                KINDS[kind].route,
+                json=request,
+                params={"time_limit": time_limit},
+                headers={"Idempotency-Key": quote(idempotency_key or uuid.uuid4().hex)},
+            )
+        except ServiceError as refusal:
+            raise explain_missing_path(refusal, request) if upload else refusal from None
+        return self._handle(status)
+
+    def upload(self, path: str | os.PathLike[str]) -> StoredUpload:
+        """Send a treebank's folder, an archive or one file, unless the server has it."""
+        with self._connection.progress() as progress:
+            return Uploader(self._connection, progress).upload(os.fspath(path))
+
+    def job(self, job_id: str) -> RemoteJob[Any]:
+        """A job of any kind, by its id."""
+        return self._handle(self._connection.document(JobStatus, "GET", f"/jobs/{quote(job_id, safe='')}"))
+
+    def jobs(self, kind: str | None = None, **filters: str | None) -> Iterator[RemoteJob[Any]]:
+        """Newest first, a page at a time. The filters are `state`, `treebank`, `model` and `parent_id`."""
+        if kind is not None and kind not in KINDS:
+            raise DimprobeError(f"No kind of job is called {kind!r}. The kinds are: {', '.join(KINDS)}.")
+        route, cursor = KINDS[kind].route if kind else "/jobs", None
+        while True:
+            page = self._connection.document(JobPage, "GET", route, params={**filters, "cursor": cursor})
+            yield from map(self._handle, page.items)
+            if not (cursor := page.next_cursor):
+                return
+
+    def compare(self, jobs: Iterable[PastProbe]) -> Comparison:
+        """Pull the results of finished probes and studies. Each is a job, its id, or a probe's folder."""
+        found = [find(self, job, ProbeKind.name, StudyKind.name) for job in jobs]
+        return comparison_of(found, [result for each in found for result in side_of(each).results])
+
+    def paired_test(
+        self,
+        first: PastProbe,
+        second: PastProbe,
+        *,
+        attribute: str | None = None,
+        layers: tuple[int, int] | None = None,
+        k: int | None = None,
+    ) -> "list[PairedResult]":
+        """Test the first probe against the second on the same test words, for each attribute of both.
+
+        Each is a job, its id, or a folder of its files. `layers` picks one layer of each.
+        """
+        from probing.report.pairing import paired_tests  # noqa: PLC0415 (SciPy)
+
+        one, other = (side_of(find(self, probe, ProbeKind.name)) for probe in (first, second))
+        return paired_tests(one, other, attribute=attribute, layers=layers, k=k)
+
+    def _handle(self, status: JobStatus) -> RemoteJob[Any]:
+        if status.kind not in KINDS:
+            raise ServiceError(f"Job {status.id} is of a kind, {status.kind}, that needs a newer dimprobe.")
+        route, model = KINDS[status.kind].route, KINDS[status.kind].outcome_model
+        return RemoteJob(self._connection, route, _WITH_TABLES.get(model, model), status)
+
+
+def find(client: Client, past: PastProbe, *kinds: str) -> Path | RemoteJob[Any]:
+    """Its folder, or its job as it stands now, which must be of one of these kinds."""
+    if isinstance(past, os.PathLike) or (isinstance(past, str) and not is_job_id(past)):
+        return Path(past).expanduser()
+    job = client.job(past.id if isinstance(past, RemoteJob) else str(past))
+    if job.last_status.kind not in kinds:
+        raise DimprobeError(
+            f"Job {job.id} is of the kind {job.last_status.kind}. Give a {' or a '.join(kinds)}."
+        )
+    return job
+
+
+def _as_json(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Paths become text; ranges and NumPy's arrays and numbers become plain ones."""
+    return to_jsonable_python(dict(fields), fallback=_plain)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, range):
+        return list(value)
+    if not hasattr(value, "tolist"):
+        raise DimprobeError(f"A request cannot hold a {type(value).__name__}. Give text, numbers or lists.")
+    return value.tolist()

@@ -1,0 +1,77 @@
+"""Results as the client hands them over: the stored records, with tables added."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from probing.report.rows import summary_rows, to_dataframe
+from probing.schema.results import ProbeOutcome, Result
+from probing.study.summary import StudyOutcome
+from service.client.handle import RemoteJob
+
+if TYPE_CHECKING:
+    import pandas
+
+    from probing.report.pairing import Side
+
+
+class ProbeResults(ProbeOutcome):
+    def to_dataframe(self) -> "pandas.DataFrame":
+        """One row per attribute, layer and step."""
+        return to_dataframe(self.results)
+
+
+class StudyResults(StudyOutcome):
+    def to_dataframe(self) -> "pandas.DataFrame":
+        """One row per result and step."""
+        return to_dataframe(self.results)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The results of several past jobs, side by side."""
+
+    results: list[Result]
+    mlflow_url: str | None
+    """MLflow's page that compares their runs. None until all are in MLflow, and for folders."""
+
+    def to_dataframe(self) -> "pandas.DataFrame":
+        """One row per result and step."""
+        return to_dataframe(self.results)
+
+    def summary(self) -> "pandas.DataFrame":
+        """One row per result, with the scores of its last step."""
+        import pandas  # noqa: PLC0415
+
+        return pandas.DataFrame(summary_rows(self.results))
+
+    def save_figure(self, path: str | os.PathLike[str]) -> None:
+        """Draw each result's NMI and its interval, at a size for print, into a .pdf, .svg or .png file."""
+        from probing.report.comparisons import draw_comparison  # noqa: PLC0415 (matplotlib)
+
+        draw_comparison(self.results, Path(path).expanduser())
+
+
+def side_of(found: Path | RemoteJob[Any]) -> "Side":
+    """Fetch the results, with a way to fetch each one's scores."""
+    from probing.report.pairing import Side, side_in_folder  # noqa: PLC0415 (SciPy)
+
+    if isinstance(found, Path):
+        return side_in_folder(found)
+    return Side(found.results().results, lambda result: found.artifact(f"{result.folder}/test_scores.csv"))
+
+
+def comparison_of(found: Sequence[Path | RemoteJob[Any]], results: list[Result]) -> Comparison:
+    # A folder does not say where its MLflow is.
+    jobs = [each.last_status for each in found if isinstance(each, RemoteJob)]
+    pages = [job.mlflow_url for job in jobs if job.mlflow_url]
+    runs = list(dict.fromkeys(result.run_id for result in results))
+    if not runs or None in runs or len(pages) < len(found):
+        return Comparison(results, None)
+    lists = {"runs": runs, "experiments": list(dict.fromkeys(job.experiment_id for job in jobs))}
+    query = "&".join(f"{name}={quote(json.dumps(ids, separators=(',', ':')))}" for name, ids in lists.items())
+    return Comparison(results, f"{pages[0].partition('/#/')[0]}/#/compare-runs?{query}")

@@ -1,0 +1,135 @@
+"""Sending the local files that a request names, and naming their uploads instead."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from urllib3.fields import format_multipart_header_param
+
+from probing.data.sources import find_files, treebank_name, unread_files
+from probing.encoders.naming import anchored, parse_source, refuse_unknown_file
+from probing.errors import DimprobeError
+from probing.progress import Progress
+from probing.schema.fields import Input, Role, Settings
+from probing.schema.probe_request import CorpusSettings
+from probing.study.entries import ModelEntry
+from probing.study.study_request import StudySettings
+from service.client.connection import Connection, ServiceError
+from service.documents import StoredUpload
+from tasks.storage.uploads import upload_id_of
+
+_PIECE_BYTES = 1 << 20
+
+
+class Uploader:
+    """Whatever does not exist on this machine is left as it is, for the server to find."""
+
+    def __init__(self, connection: Connection, progress: Progress) -> None:
+        self._connection = connection
+        self._progress = progress
+
+    def upload(self, location: str) -> StoredUpload:
+        """A treebank's folder, an archive, or any one file."""
+        path = Path(os.path.expanduser(location))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+        settings = CorpusSettings(treebank=str(path.absolute()))
+        by_split = find_files(settings)
+        # The unread ones go too, so that the result says that they were not read.
+        paths = [*(path for paths in by_split.values() for path in paths), *unread_files(settings, by_split)]
+        files = {path.name: path for path in paths}
+        try:
+            return self._connection.document(StoredUpload, "GET", f"/treebanks/{upload_id_of(files)}")
+        except ServiceError as error:
+            if error.status != 404:
+                raise
+        except OSError as error:
+            raise DimprobeError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        form = _Form(files, self._progress)
+        return self._connection.document(
+            StoredUpload,
+            "POST",
+            "/treebanks",
+            params={"name": treebank_name(location)[:200]} if path.is_dir() else {},
+            headers={"Content-Type": f"multipart/form-data; boundary={form.boundary}"},
+            data=form,
+        )
+
+    def with_uploads(self, settings: Settings) -> Settings:
+        return (
+            self._study(settings) if isinstance(settings, StudySettings) else settings.with_inputs(self._send)
+        )
+
+    def _send(self, named: Input) -> str:
+        if named.role in (Role.DATASET, Role.FILE) and _is_here(named.text):
+            return self.upload(named.text).id
+        return self._model(named.text) if named.role is Role.MODEL else named.text
+
+    def _study(self, study: StudySettings) -> StudySettings:
+        # A model named after each treebank's folder is on the server, and needs those folders' names.
+        keep_places = any("{treebank}" in entry.model for entry in study.models)
+        places = [study.ud_folder] if study.ud_folder else [entry.treebank for entry in study.treebanks]
+        if not keep_places and any(map(_is_here, places)):
+            study = study.located().with_inputs(self._send)
+        return study.model_copy(update={"models": [self._study_model(entry) for entry in study.models]})
+
+    def _study_model(self, entry: ModelEntry) -> ModelEntry:
+        if "{" in entry.model or (sent := self._model(entry.model)) == entry.model:
+            return entry
+        return entry.model_copy(update={"name": entry.name or Path(entry.model).name[:200], "model": sent})
+
+    def _model(self, model: str) -> str:
+        """A file of vectors is sent. A model's folder must be one that the server has too."""
+        if os.path.isfile(model):  # noqa: PTH113 (never raises)
+            refuse_unknown_file(model)
+        source = parse_source(anchored(model))
+        if source.path is None or not _is_here(str(source.path)):
+            return model
+        return self.upload(str(source.path)).id if source.path.is_file() else anchored(model)
+
+
+def explain_missing_path(refusal: ServiceError, request: dict[str, Any]) -> ServiceError:
+    """To the server, a mistyped local path is only a path that it may not read."""
+    named = request.get(refusal.field or "")
+    if (
+        not isinstance(named, str)
+        or "DIMPROBE_DATA_DIRS" not in str(refusal)
+        or _is_here(named.removeprefix("tagger:"))
+    ):
+        return refusal
+    message = f"There is nothing on this machine to upload at {named}. The server says: {refusal}"
+    return ServiceError(message, status=refusal.status, field=refusal.field)
+
+
+def _is_here(location: str) -> bool:
+    return os.path.exists(os.path.expanduser(location))  # noqa: PTH110, PTH111 (these never raise)
+
+
+class _Form:
+    """A multipart body that is read from disk as it is sent, and anew for each attempt."""
+
+    def __init__(self, files: dict[str, Path], progress: Progress) -> None:
+        self.boundary = uuid.uuid4().hex
+        self._progress = progress
+        self._parts: list[bytes | Path] = []
+        for name, path in files.items():
+            disposition = f'form-data; name="files"; {format_multipart_header_param("filename", name)}'
+            head = f"--{self.boundary}\r\nContent-Disposition: {disposition}\r\n\r\n"
+            self._parts += [head.encode(), path, b"\r\n"]
+        self._parts.append(f"--{self.boundary}--\r\n".encode())
+
+    def __len__(self) -> int:
+        return sum(len(part) if isinstance(part, bytes) else part.stat().st_size for part in self._parts)
+
+    def __iter__(self) -> Iterator[bytes]:
+        sent, total = 0, len(self)
+        for part in self._parts:
+            for piece in [part] if isinstance(part, bytes) else _pieces(part):
+                yield piece
+                sent += len(piece)
+                self._progress("uploading", sent, total)
+
+
+def _pieces(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(_PIECE_BYTES), b"")

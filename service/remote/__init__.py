@@ -1,1 +1,0 @@
-"""The parts behind `service.client.Client`."""

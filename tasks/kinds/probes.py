@@ -1,0 +1,123 @@
+"""A probe: one treebank and one model, with all its layers and attributes."""
+
+from dataclasses import asdict
+from pathlib import PurePath
+
+from probing.encoders.naming import uses_gpu
+from probing.report.rows import Row, tidy_rows
+from probing.schema.probe_request import ProbeSettings
+from probing.schema.results import Curves, Intervals, ProbeOutcome, Result
+from probing.stats.aggregates import steps_up_to
+from tasks.kinds.kind import Finished, Kind, write_record
+from tasks.tracking.runs import Run, key
+
+_MILESTONES = (1, 2, 5, 10, 20, 50)
+_SUMMARISED = ("lbnmi", "lba", "nmi", "accuracy")
+
+
+class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
+    name = "probe"
+    route = "/probes"
+    description = "Which dimensions of one model encode the attributes of one treebank."
+    example = {"treebank": "sample", "attributes": ["Tense"], "k": 10}
+    settings_model = ProbeSettings
+    outcome_model = ProbeOutcome
+
+    def device(self, settings: ProbeSettings) -> str:
+        gains_from_gpu = uses_gpu(settings.model) or settings.labels_from or settings.engine == "triton"
+        return "cpu" if settings.device == "auto" and not gains_from_gpu else settings.device
+
+    def title(self, settings: ProbeSettings) -> str:
+        return _title(settings.treebank, settings.model)
+
+    def rows(self, outcome: ProbeOutcome) -> list[Row]:
+        return tidy_rows(outcome.results)
+
+    def log_children(self, finished: Finished[ProbeOutcome], parent: Run) -> ProbeOutcome:
+        outcome, results = finished.outcome, []
+        for result in outcome.results:
+            name = f"{result.attribute} · layer {result.layer} · {_title(result.treebank, result.model)}"
+            with parent.child(result.folder, name).ending() as run:
+                results.append(result.model_copy(update={"run_id": run.id}))
+                write_record(finished.folder / result.folder / "result.json", results[-1])
+                _log_result(run, result, outcome.settings)
+                run.artifacts(finished.folder / result.folder)
+        return outcome.model_copy(update={"results": results})
+
+    def log(self, finished: Finished[ProbeOutcome], run: Run) -> None:
+        outcome = finished.outcome
+        for result in outcome.results:
+            run.tags(result.model_dump(include={"treebank", "language", "model_revision", "data_hash"}))
+            # The request may know its treebank only by an upload's id.
+            run.tags({"mlflow.runName": _title(result.treebank, result.model)})
+            run.tags({"model_labelled": str(result.model_labelled).lower()})
+            for metric in ("lbnmi", "lba"):
+                run.curve(
+                    key(metric, result.attribute, f"layer {result.layer}"), getattr(result.curves, metric)
+                )
+        run.tags({"notes": " ".join(outcome.notes) or None})
+        run.metrics({key("skipped", reason): count for reason, count in outcome.skipped.items()})
+        run.artifacts(finished.folder, subfolders=False)
+
+
+def _title(treebank: str, model: str) -> str:
+    return f"{PurePath(treebank).name[:100]} · {PurePath(model).name[:100]}"
+
+
+def _log_result(run: Run, result: Result, settings: ProbeSettings) -> None:
+    """One attribute at one layer. A curve's step is the number of dimensions."""
+    identity = result.model_dump(include={"attribute", "layer", "language", "model_revision", "data_hash"})
+    run.params(settings.model_dump(mode="json") | identity)
+    run.params({"values": result.values, "dimensions": result.dimensions, "width": result.width})
+    run.params({key("fitted", name): value for name, value in result.fitted.items()})
+    run.tags(identity | result.model_dump(include={"treebank", "model", "estimator"}))
+    run.tags(
+        {"model_labelled": str(result.model_labelled).lower(), "warnings": " ".join(result.warnings) or None}
+    )
+
+    _log_curves(run, [], result.dimensions, result.curves, result.intervals)
+    _log_summaries(run, result)
+    for name, control in result.controls.items():
+        _log_curves(run, ["control", name], control.dimensions, control.curves, control.intervals)
+        run.curve(key("control", name, "selectivity"), control.selectivity)
+        run.metrics({key("control", name, "majority_accuracy"): control.majority_accuracy})
+    for name, ranking in result.rankings.items():
+        _log_curves(run, ["ranking", name], ranking.dimensions, ranking.curves, ranking.intervals)
+        run.curve(key("ranking", name, "linear_nmi"), ranking.linear_nmi, ranking.linear_steps)
+        run.curve(key("ranking", name, "linear_accuracy"), ranking.linear_accuracy, ranking.linear_steps)
+    if result.stability:
+        run.curve("stability", result.stability.frequency)
+    if effect_of_precision := result.precision_effect:
+        run.metrics({key("precision", name): figure for name, figure in effect_of_precision})
+    if result.intervention:
+        run.metrics({"intervention/words": result.intervention.words})
+        for effect in result.intervention.effects:
+            scores = effect.model_dump(exclude={"change", "dimensions"})
+            run.metrics(
+                {
+                    key("intervention", effect.change, effect.dimensions, name): score
+                    for name, score in scores.items()
+                }
+            )
+
+
+def _log_curves(
+    run: Run, prefix: list[str], dimensions: list[int], curves: Curves, intervals: Intervals | None
+) -> None:
+    run.curve(key(*prefix, "dimension"), dimensions)
+    versions = {"": curves, **({"_low": intervals.low, "_high": intervals.high} if intervals else {})}
+    for suffix, version in versions.items():
+        for metric, values in asdict(version).items():
+            run.curve(key(*prefix, metric + suffix), values)
+
+
+def _log_summaries(run: Run, result: Result) -> None:
+    for step in steps_up_to(len(result.dimensions), _MILESTONES):
+        run.metrics({f"{name}_at_{step}": getattr(result.curves, name)[step - 1] for name in _SUMMARISED})
+    run.metrics(
+        result.model_dump(include={"entropy", "majority_accuracy", "full_accuracy", "constant_dimensions"})
+    )
+    run.metrics({f"dimensions_to_{share}": count for share, count in result.dimensions_to_reach.items()})
+    run.metrics({key("tokens", split): count for split, count in result.tokens.items()})
+    for value, scores in result.per_value.items():
+        run.metrics({key("value", value, name): score for name, score in asdict(scores).items()})

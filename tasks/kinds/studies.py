@@ -1,0 +1,76 @@
+"""A study: its members are probes, and its own work is the summary once they have all ended."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from probing.io.disk import replacing
+from probing.report.rows import Row, tidy_rows, write_study_tables
+from probing.schema.fields import Settings
+from probing.schema.results import ProbeOutcome
+from probing.study.study_request import StudySettings
+from probing.study.summary import StudyOutcome
+from tasks.kinds.kind import Finished, Kind
+from tasks.kinds.probes import ProbeKind
+from tasks.tracking.runs import Run, key
+
+
+class StudyKind(Kind[StudySettings, StudyOutcome]):
+    name = "study"
+    route = "/studies"
+    description = "A probe of every treebank with every model, and their comparison."
+    example = {"treebanks": ["sample"], "estimators": ["pooled", "map"], "k": 10}
+    settings_model = StudySettings
+    outcome_model = StudyOutcome
+    resumes = True
+
+    def settle(self, settings: StudySettings) -> StudySettings:
+        return settings.located()
+
+    def members(self, settings: StudySettings) -> list[tuple[str, Settings]]:
+        return [(ProbeKind.name, member) for member in settings.members()]
+
+    def device(self, settings: StudySettings) -> str:
+        return "cpu"
+
+    def title(self, settings: StudySettings) -> str:
+        return settings.name
+
+    def rows(self, outcome: StudyOutcome) -> list[Row]:
+        return tidy_rows(outcome.results)
+
+    def log_children(self, finished: Finished[StudyOutcome], parent: Run) -> StudyOutcome:
+        """The members were logged before the study, so this only gathers their runs' ids."""
+        run_ids = {
+            (member, result.folder): result.run_id
+            for member, outcome in enumerate(finished.member_outcomes)
+            if outcome
+            for result in ProbeOutcome.model_validate_json(outcome).results
+        }
+        results = [
+            result.model_copy(update={"run_id": run_ids[result.member, result.folder]})
+            for result in finished.outcome.results
+        ]
+        outcome = finished.outcome.model_copy(update={"results": results})
+        # The tables have a column for the ids, and somebody may be reading them.
+        with tempfile.TemporaryDirectory() as tables:
+            write_study_tables(outcome, Path(tables))
+            for table in Path(tables).iterdir():
+                with replacing(finished.folder / table.name, alone=True) as draft:
+                    shutil.copyfile(table, draft)
+        return outcome
+
+    def log(self, finished: Finished[StudyOutcome], run: Run) -> None:
+        outcome = finished.outcome
+        summary = outcome.summary
+        run.metrics(
+            {"results": len(outcome.results), "failed": len(summary.failed), "skipped": len(summary.skipped)}
+        )
+        run.tags({"model_labelled": str(any(result.model_labelled for result in outcome.results)).lower()})
+        for means in summary.means:
+            for metric in ("lbnmi", "nmi", "lba"):
+                by_step = getattr(means, metric)
+                run.curve(
+                    key(f"mean_{metric}", means.series, f"layer {means.layer}"), by_step.values(), by_step
+                )
+        run.artifacts(finished.folder)

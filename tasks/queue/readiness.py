@@ -1,0 +1,69 @@
+"""Which of the service's parts answer."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sqlalchemy.exc import DBAPIError
+
+from tasks.addresses import answers
+from tasks.queue.backend import Backend
+from tasks.queue.broker import BrokerDownError
+from tasks.table.database import reason
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ok: bool
+    detail: str
+
+
+def check_all(backend: Backend) -> list[Check]:
+    """No detail holds an address or a password: anyone may ask."""
+    checks: dict[str, Callable[[Backend], tuple[bool, str]]] = {
+        "database": _database,
+        "broker": _broker,
+        "mlflow": _mlflow,
+        "workers": _workers,
+    }
+    found = []
+    for name, check in checks.items():
+        try:
+            found.append(Check(name, *check(backend)))
+        except DBAPIError as error:
+            log.warning("The job database does not answer: %s", reason(error))
+            found.append(Check(name, False, "The job database does not answer."))
+    return found
+
+
+def _database(backend: Backend) -> tuple[bool, str]:
+    return True, f"{backend.jobs.queue_length()} queued."
+
+
+def _broker(backend: Backend) -> tuple[bool, str]:
+    name = "Redis" if backend.config.broker_url else "The SQLite queue"
+    try:
+        backend.dispatcher.ping()
+    except BrokerDownError:
+        return False, f"{name} does not answer. Jobs are accepted, and start when it is back."
+    return True, f"{name} answers."
+
+
+def _mlflow(backend: Backend) -> tuple[bool, str]:
+    config = backend.config
+    if config.tracks_on_server and not answers(f"{config.tracking_uri.rstrip('/')}/health", seconds=2):
+        return False, "MLflow does not answer. Results are kept, and logged when it is back."
+    waiting, error = backend.outbox.backlog()
+    if error:
+        return False, f"Logging to MLflow fails, with {waiting} waiting. See the API's log."
+    return True, f"{waiting} waiting to be logged."
+
+
+def _workers(backend: Backend) -> tuple[bool, str]:
+    alive = backend.roster.alive()
+    if not alive:
+        return False, "No worker is running. Start one with `dimprobe worker`."
+    return True, f"{len(alive)} running, on {' and '.join(sorted(backend.roster.served_queues()))}."

@@ -1,1 +1,0 @@
-"""Running one job: its folder, its files, and the process that can be stopped."""

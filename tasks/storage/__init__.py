@@ -1,0 +1,1 @@
+"""Files: uploads, artifacts, and the guard on the paths that a request names."""

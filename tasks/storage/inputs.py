@@ -1,0 +1,151 @@
+"""What the things that a request names are, and which of them the service may read."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+from probing.data.releases import Release
+from probing.data.sources import SAMPLE
+from probing.encoders.naming import local_path
+from probing.errors import DimprobeError
+from probing.schema.fields import Input, Role
+from probing.tagger.card import CARD_FILE, read_card
+from tasks.job import is_job_id
+from tasks.storage.uploads import is_upload_id
+
+_TAGGER = "tagger:"
+_MOST_FILES = 20_000
+
+
+def reference(named: Input) -> str | None:
+    """The id of the upload or the job that this input names, if it names one."""
+    if named.role in (Role.DATASET, Role.FILE, Role.MODEL) and is_upload_id(named.text):
+        return named.text
+    return _location(named) if _is_tagger(named) and is_job_id(_location(named)) else None
+
+
+def named_path(named: Input) -> Path | None:
+    """The path that this input names. Only spelling decides, so that every machine agrees."""
+    if named.role is Role.MODEL_PATTERN or reference(named):
+        return None
+    if named.role is Role.DATASET and (named.text == SAMPLE or Release.parse(named.text)):
+        return None
+    if named.role is Role.MODEL and _model_path(named) is None:
+        return None
+    return Path(os.path.expanduser(_location(named)))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+
+
+def pointing_at(named: Input, path: Path) -> str:
+    """The text that makes this input name `path`."""
+    return f"{_TAGGER}{path}" if named.role is Role.MODEL and _is_tagger(named) else str(path)
+
+
+def confined(named: Input, data_dirs: Sequence[Path], within: Sequence[Path] = ()) -> str:
+    """The input with any path made absolute, or an error if it leads outside `data_dirs`.
+
+    A relative path is looked for in each data folder, then in the working folder. `within` are the taggers
+    that led here, each naming the next as its encoder.
+    """
+    if re.match(r"[a-z][a-z0-9+.-]*://", _location(named), re.IGNORECASE):
+        raise DimprobeError(
+            f"{named.field} is a URL, and the service fetches none. Upload the files, or name a path on the server.",
+            field=named.field,
+        )
+    path = named_path(named)
+    if path is None:
+        return named.text
+    if not data_dirs:
+        raise DimprobeError(
+            f"{named.field} names the path {named.text}, but this service reads no paths. {_instead(named)}, "
+            "or start the service with DIMPROBE_DATA_DIRS.",
+            field=named.field,
+        )
+    candidates = [folder / path for folder in (*data_dirs, Path.cwd())]
+    allowed = [candidate for candidate in candidates if _is_inside(candidate, data_dirs)]
+    if not allowed:
+        # The same words whether or not it exists, so that nobody can map the disk from outside.
+        raise DimprobeError(
+            f"{named.field} names {named.text}, which is outside the folders that this service may read "
+            f"(DIMPROBE_DATA_DIRS): {', '.join(map(str, data_dirs))}. {_instead(named)}, or name a path inside them.",
+            field=named.field,
+        )
+    path = next(filter(os.path.exists, allowed), allowed[0])
+    # Of a folder of treebanks only some are read, and each of those is checked as a treebank.
+    if named.role is not Role.FOLDER:
+        _check_contents(named, path, data_dirs)
+    if _is_tagger(named) and path not in within:
+        _check_encoder(named, path, data_dirs, (*within, path))
+    return pointing_at(named, path)
+
+
+def contents(path: Path) -> Iterator[Path]:
+    """Everything under a folder, through links too, each folder once."""
+    seen = set()
+    for folder, subfolders, files in os.walk(path, followlinks=True):
+        seen.add(os.path.realpath(folder))
+        yield from (Path(folder, name) for name in (*subfolders, *files))
+        subfolders[:] = [
+            name for name in subfolders if name != ".git" and os.path.realpath(Path(folder, name)) not in seen
+        ]
+
+
+def _check_contents(named: Input, path: Path, data_dirs: Sequence[Path]) -> None:
+    for count, entry in enumerate(islice(contents(path), _MOST_FILES + 1)):
+        if count == _MOST_FILES:
+            raise DimprobeError(
+                f"{path} holds over {_MOST_FILES} files. Name the {named.role}'s own folder.",
+                field=named.field,
+            )
+        if os.path.islink(entry) and not _is_inside(entry, data_dirs):  # noqa: PTH114 (never raises)
+            raise DimprobeError(
+                f"{entry} is a link to somewhere outside DIMPROBE_DATA_DIRS. Put the file itself there, "
+                "or add the link's target to the setting.",
+                field=named.field,
+            )
+
+
+def _check_encoder(named: Input, folder: Path, data_dirs: Sequence[Path], within: Sequence[Path]) -> None:
+    """A tagger's folder can name a frozen encoder, which is read along with it."""
+    if not os.path.isfile(folder / CARD_FILE):  # noqa: PTH113 (never raises)
+        return
+    if encoder := read_card(folder, field=named.field).design.encoder:
+        inner = Input(named.field, encoder, Role.MODEL)
+        if (path := named_path(inner)) and not path.is_absolute():
+            raise DimprobeError(
+                f"The tagger at {folder} names its encoder by the relative path {encoder}. "
+                f"Make it absolute in {CARD_FILE}.",
+                field=named.field,
+            )
+        confined(inner, data_dirs, within)
+
+
+def _is_tagger(named: Input) -> bool:
+    return named.role is Role.TAGGER or (named.role is Role.MODEL and named.text.startswith(_TAGGER))
+
+
+def _is_inside(path: Path, data_dirs: Sequence[Path]) -> bool:
+    real = Path(os.path.realpath(path))
+    return any(real.is_relative_to(folder) for folder in data_dirs)
+
+
+def _location(named: Input) -> str:
+    return named.text.removeprefix(_TAGGER) if named.role is Role.MODEL else named.text
+
+
+def _model_path(named: Input) -> Path | None:
+    try:
+        return local_path(named.text)
+    except DimprobeError as error:
+        raise DimprobeError(str(error), field=named.field) from None
+
+
+def _instead(named: Input) -> str:
+    return {
+        Role.DATASET: f"Use an upload's id, a UD name such as UD_Turkish-IMST, or {SAMPLE}",
+        Role.FILE: "Use an upload's id",
+        Role.FOLDER: "Leave it out",
+        Role.MODEL: "Use an upload's id, a Hugging Face name, fasttext:LANG or tagger:JOB_ID",
+        Role.TAGGER: "Use the id of the job that trained the tagger",
+    }[named.role]

@@ -1,0 +1,52 @@
+"""A folder as one stream, to pass between the API and a worker."""
+
+import os
+import shutil
+import tempfile
+import zipfile
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import IO
+
+from probing.errors import DimprobeError
+
+
+def files_under(folder: Path) -> dict[str, Path]:
+    """By their names relative to the folder, in order. Drafts are left out, and may vanish meanwhile."""
+    paths: list[Path] = []
+    for parent, subfolders, names in os.walk(folder):
+        subfolders[:] = [name for name in subfolders if not fnmatchcase(name, ".*.draft-*")]
+        paths += (Path(parent, name) for name in names)
+    plain = (path for path in paths if path.is_file() and not path.is_symlink())
+    return dict(sorted((path.relative_to(folder).as_posix(), path) for path in plain))
+
+
+def pack(folder: Path, scratch: Path) -> IO[bytes]:
+    """A zip file, open at its start. It is gone once closed."""
+    packed = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
+    with zipfile.ZipFile(packed, "w", strict_timestamps=False) as archive:
+        for name, path in files_under(folder).items():
+            archive.write(path, name)
+    packed.seek(0)
+    return packed
+
+
+def unpack(stream: IO[bytes], folder: Path, scratch: Path) -> None:
+    """Undo `pack`. Refusing compressed entries keeps the files no larger than what was sent."""
+    with tempfile.TemporaryFile(dir=scratch) as packed:
+        shutil.copyfileobj(stream, packed)
+        try:
+            with zipfile.ZipFile(packed) as archive:
+                entries = archive.infolist()
+                if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
+                    raise zipfile.BadZipFile("it is compressed")
+                if any(
+                    entry.filename.startswith("/") or ".." in entry.filename.split("/") for entry in entries
+                ):
+                    raise zipfile.BadZipFile("a name leaves its folder")
+                folder.mkdir(parents=True, exist_ok=True)
+                archive.extractall(folder)
+        except zipfile.BadZipFile as error:
+            raise DimprobeError(
+                f"The files did not arrive as a plain zip: {error}. Send them again."
+            ) from None

@@ -1,0 +1,136 @@
+"""The stores of one installation. They need no broker, so a run without the service has them too."""
+
+import logging
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import tenacity
+from sqlalchemy.exc import OperationalError
+
+from probing.errors import DimprobeError
+from probing.schema.fields import Input, Role, Settings
+from tasks.config import Config
+from tasks.job import NotFoundError, State, is_job_id
+from tasks.kinds.registry import kind_named
+from tasks.kinds.taggers import TrainingKind
+from tasks.storage.artifacts import ArtifactStore
+from tasks.storage.inputs import reference
+from tasks.storage.uploads import UploadStore, is_upload_id
+from tasks.table.database import DatabaseDownError, open_database
+from tasks.table.job_store import JobStore, NewJob
+from tasks.table.leases import LeaseStore, Roster
+from tasks.table.outbox import Outbox
+
+log = logging.getLogger(__name__)
+
+
+T = TypeVar("T")
+
+
+class ApiDownError(Exception):
+    """The API did not answer a worker."""
+
+
+class Stores:
+    """Safe to share between threads, but not across a fork."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.scratch = config.home / "scratch"
+        """For files on their way in or out: on the same disk, so that they can be renamed into place."""
+        try:
+            self.scratch.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise DimprobeError(
+                f"Cannot write in {config.home}: {error.strerror}. Set DIMPROBE_HOME to a folder of yours."
+            ) from None
+        self.engine = open_database(config.database_url)
+        self.jobs = JobStore(self.engine)
+        self.leases = LeaseStore(self.engine, config.lease_seconds)
+        self.outbox = Outbox(self.engine, config.lease_seconds)
+        self.roster = Roster(self.engine, config.lease_seconds)
+        self.uploads = UploadStore(config.home)
+        self.artifacts = ArtifactStore(config.home / "jobs", self.leases)
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+    def check_reference(self, named: Input) -> None:
+        """Raise if the input names an upload or a trained tagger that is not there."""
+        name = reference(named)
+        try:
+            if name and is_upload_id(name):
+                self.uploads.get(name)
+            elif name and ((job := self.jobs.get(name)).kind, job.state) != (
+                TrainingKind.name,
+                State.SUCCEEDED,
+            ):
+                raise DimprobeError(
+                    f"Job {name} holds no trained tagger: it is a {job.kind} job, and {job.state}. "
+                    "Name a tagger job that has succeeded.",
+                    field=named.field,
+                )
+        except NotFoundError as error:
+            raise DimprobeError(str(error), field=named.field) from None
+
+    def folder(self, name: str) -> Path:
+        """Where an upload, or a job's files, lie in this home folder."""
+        return self.artifacts.folder(self.jobs.get(name)) if is_job_id(name) else self.uploads.folder(name)
+
+    def clear_scratch(self) -> None:
+        """Delete what killed processes left, once it is too old to belong to a running job."""
+        cutoff = time.time() - self.config.time_limit - 24 * 3600
+        for entry in self.scratch.iterdir():
+            with suppress(FileNotFoundError):
+                if entry.stat().st_mtime < cutoff:
+                    shutil.rmtree(entry, ignore_errors=True)
+
+
+def plan(
+    kind_name: str, settings: Settings, time_limit: float, admit: Callable[[Input], str]
+) -> tuple[NewJob, list[NewJob]]:
+    """A request as rows of the job table: its own, and its members'."""
+    kind = kind_named(kind_name)
+    # A pattern is admitted as what it becomes in each member.
+    admitted = settings.with_inputs(
+        lambda named: named.text if named.role is Role.MODEL_PATTERN else admit(named)
+    )
+    settings = kind.settle(admitted)
+    members = [plan(name, member, time_limit, admit)[0] for name, member in kind.members(settings)]
+    # For the filters of the list. A study is found through its members.
+    first = {} if members else {named.role: named.text for named in reversed(settings.inputs())}
+    request = NewJob(
+        kind=kind_name,
+        settings=settings.model_dump(mode="json"),
+        treebank=_indexable(first.get(Role.DATASET)),
+        model=_indexable(first.get(Role.MODEL)),
+        device=kind.device(settings),
+        time_limit=time_limit,
+    )
+    return request, members
+
+
+def _indexable(text: str | None) -> str | None:
+    """PostgreSQL cannot index more than about 2,700 bytes."""
+    return text and text[:600]
+
+
+def patiently(step: Callable[[], T], give_up: Callable[[], bool] = lambda: False) -> T:
+    """Wait out an outage, so that a restart of the database or the API costs no finished work."""
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type((OperationalError, DatabaseDownError, ApiDownError)),
+        wait=tenacity.wait_exponential(0.2, max=5),
+        stop=lambda _: give_up(),
+        before_sleep=_log_outage,
+        reraise=True,
+    )(step)
+
+
+def _log_outage(state: tenacity.RetryCallState) -> None:
+    # Only the first line: the rest is the statement, with its values.
+    cause = str(state.outcome and state.outcome.exception()).partition("\n")[0]
+    log.warning("Trying again in %.1f s: %s", state.upcoming_sleep, cause)

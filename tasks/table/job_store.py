@@ -1,0 +1,224 @@
+"""The job table as its users see it: add, read, list, cancel and retry."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from sqlalchemy import Connection, Engine, delete, func, insert, select, update
+from sqlalchemy.exc import IntegrityError
+
+from probing.errors import DimprobeError
+from tasks.job import Job, KeyReusedError, NotFoundError, QueueFullError, State, WrongStateError, is_job_id
+from tasks.table.database import NOW
+from tasks.table.schema import JOB_COLUMNS, NO_LEASE, end_jobs, jobs, outbox, outcomes, storable, to_job
+
+_UNSUCCESSFUL = jobs.c.state.in_([State.FAILED, State.CANCELLED])
+_AFRESH = {
+    **NO_LEASE,
+    **dict.fromkeys(["stage", "error", "error_field", "sent_at", "worker", "started_at", "finished_at"]),
+    **dict.fromkeys(["experiment_id", "run_id"]),
+    **{"state": State.QUEUED, "done": 0, "total": 0, "attempts": 0, "logged": False},
+}
+
+
+@dataclass(frozen=True)
+class NewJob:
+    kind: str
+    settings: dict[str, Any]
+    treebank: str | None
+    model: str | None
+    device: str
+    time_limit: float
+
+
+@dataclass(frozen=True)
+class Page:
+    jobs: list[Job]
+    next_cursor: str | None
+    """Pass it as `after` for the next page. None on the last."""
+
+
+class JobStore:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def add(
+        self,
+        job: NewJob,
+        members: Sequence[NewJob] = (),
+        *,
+        idempotency_key: str | None = None,
+        max_queued: float | None = None,
+        reserve: Callable[[str], None],
+    ) -> Job:
+        """Store a job with its members, all or none. A repeated key gives the job it first made.
+
+        `reserve` gets the id of the job once it is accepted, before any worker can see it.
+        """
+        job_id = uuid.uuid4().hex
+        queued = insert(jobs).values(state=State.QUEUED, created_at=NOW)
+        try:
+            with self._engine.begin() as connection:
+                connection.execute(
+                    queued.values(
+                        id=job_id, idempotency_key=idempotency_key, ready=not members, **asdict(job)
+                    )
+                )
+                if members:
+                    connection.execute(
+                        queued.values(parent_id=job_id, ready=True),
+                        [{"id": uuid.uuid4().hex, **asdict(member)} for member in members],
+                    )
+                if max_queued is not None and _queue_length(connection) > max_queued:
+                    raise QueueFullError(
+                        f"The queue holds at most {max_queued} jobs, and has no room for {1 + len(members)} more. "
+                        "Try again later, or raise DIMPROBE_MAX_QUEUED."
+                    )
+                reserve(job_id)
+        except IntegrityError:
+            if idempotency_key and (first := self.replay(idempotency_key, job)):
+                return first
+            raise
+        return self.get(job_id)
+
+    def replay(self, idempotency_key: str, job: NewJob) -> Job | None:
+        """The job that this key made before, if it did."""
+        with self._engine.connect() as connection:
+            row = connection.execute(
+                select(*JOB_COLUMNS).where(jobs.c.idempotency_key == idempotency_key)
+            ).first()
+        if row is None:
+            return None
+        if (row.kind, row.settings) != (job.kind, job.settings):
+            raise KeyReusedError(
+                f"This key already made job {row.id}, from a different request. Use a new key for each request.",
+                field="Idempotency-Key",
+            )
+        return to_job(row)
+
+    def forget_key(self, idempotency_key: str) -> None:
+        """Let the key make a new job."""
+        with self._engine.begin() as connection:
+            connection.execute(
+                update(jobs).filter_by(idempotency_key=idempotency_key).values(idempotency_key=None)
+            )
+
+    def get(self, job_id: str) -> Job:
+        if is_job_id(job_id):
+            with self._engine.connect() as connection:
+                if row := connection.execute(select(*JOB_COLUMNS).where(jobs.c.id == job_id)).first():
+                    return to_job(row)
+        raise NotFoundError(f"There is no job {job_id!r}. List the jobs to see their ids.")
+
+    def page(
+        self,
+        *,
+        kind: str | None = None,
+        state: State | None = None,
+        treebank: str | None = None,
+        model: str | None = None,
+        parent_id: str | None = None,
+        after: str | None = None,
+        limit: int = 50,
+    ) -> Page:
+        """Newest first. Jobs that arrive meanwhile shift no page."""
+        filters = {"kind": kind, "state": state, "treebank": treebank, "model": model, "parent_id": parent_id}
+        query = select(*JOB_COLUMNS).order_by(jobs.c.number.desc()).limit(limit + 1)
+        query = query.filter_by(
+            **{name: storable(value) for name, value in filters.items() if value is not None}
+        )
+        with self._engine.connect() as connection:
+            if after is not None:
+                last = connection.scalar(select(jobs.c.number).where(jobs.c.id == storable(after)))
+                if last is None:
+                    raise DimprobeError(
+                        "This cursor is not from a page of jobs. Start again without it.", field="cursor"
+                    )
+                query = query.where(jobs.c.number < last)
+            found = [to_job(row) for row in connection.execute(query)]
+        return Page(found[:limit], found[limit - 1].id if len(found) > limit else None)
+
+    def members(self, job_id: str) -> list[Job]:
+        """In the order of the study's request."""
+        query = select(*JOB_COLUMNS).where(jobs.c.parent_id == job_id).order_by(jobs.c.number)
+        with self._engine.connect() as connection:
+            return [to_job(row) for row in connection.execute(query)]
+
+    def members_with_outcomes(self, job_id: str) -> list[tuple[Job, str | None]]:
+        members = self.members(job_id)
+        return [(job, self.outcome(job.id) if job.state == State.SUCCEEDED else None) for job in members]
+
+    def member_counts(self, job_id: str) -> dict[State, int]:
+        """How many members are in each state. Empty for a job that has none."""
+        query = select(jobs.c.state, func.count()).where(jobs.c.parent_id == job_id).group_by(jobs.c.state)
+        with self._engine.connect() as connection:
+            return {State(state): count for state, count in connection.execute(query)}
+
+    def waiting_devices(self, job_id: str) -> set[str]:
+        """The devices that this job's queued members ask for."""
+        query = select(jobs.c.device).distinct().where(jobs.c.parent_id == job_id, jobs.c.ready)
+        with self._engine.connect() as connection:
+            return set(connection.scalars(query))
+
+    def outcome(self, job_id: str) -> str:
+        """The result, as JSON."""
+        job = self.get(job_id)
+        with self._engine.connect() as connection:
+            document = connection.scalar(select(outcomes.c.document).where(outcomes.c.job_id == job_id))
+        if document is None:
+            raise WrongStateError(
+                f"Job {job_id} has no results: its state is {job.state}. {job.error or ''}".strip()
+            )
+        return document
+
+    def queue_length(self) -> int:
+        with self._engine.connect() as connection:
+            return _queue_length(connection)
+
+    def cancel(self, job_id: str) -> Job:
+        """Cancel a job and its unfinished members. Their workers find out when they next renew a lease."""
+        self.get(job_id)
+        with self._engine.begin() as connection:
+            # The study first, here and wherever both are locked: the same order cannot deadlock.
+            connection.execute(update(jobs).where(jobs.c.id == job_id).values(ready=False))
+            end_jobs(connection, jobs.c.parent_id == job_id, State.CANCELLED)
+            end_jobs(connection, jobs.c.id == job_id, State.CANCELLED)
+        job = self.get(job_id)
+        if job.state in (State.SUCCEEDED, State.FAILED):
+            raise WrongStateError(f"Job {job_id} has already {job.state}, so there is nothing to cancel.")
+        return job
+
+    def retry(self, job_id: str) -> Job:
+        """Queue a failed or cancelled job again; of a study, only the members that did not succeed."""
+        job = self.get(job_id)
+        if job.parent_id:
+            raise WrongStateError(f"Job {job_id} is a member of a study. Retry the study, {job.parent_id}.")
+        if not job.state.is_final:
+            raise WrongStateError(f"Job {job_id} is still {job.state}. Wait for it to end, or cancel it.")
+        with self._engine.begin() as connection:
+            # Of two retries at once, only the first still finds the job as it ended.
+            first = connection.execute(
+                update(jobs)
+                .where(jobs.c.id == job_id, jobs.c.state == job.state)
+                .values(**_AFRESH, ready=False)
+            ).rowcount
+            if first:
+                self._retry_members(connection, job)
+        return self.get(job_id)
+
+    def _retry_members(self, connection: Connection, job: Job) -> None:
+        again = update(jobs).where(jobs.c.parent_id == job.id, _UNSUCCESSFUL).values(**_AFRESH, ready=True)
+        if not connection.execute(again).rowcount:
+            if job.state == State.SUCCEEDED:
+                raise WrongStateError(f"Nothing in job {job.id} failed, so there is nothing to retry.")
+            connection.execute(update(jobs).where(jobs.c.id == job.id).values(ready=True))
+        # A study's summary, and the entry that would log it, no longer describe its members.
+        connection.execute(delete(outcomes).where(outcomes.c.job_id == job.id))
+        connection.execute(
+            delete(outbox).where(outbox.c.job_id == job.id, outbox.c.ending == State.SUCCEEDED)
+        )
+
+
+def _queue_length(connection: Connection) -> int:
+    return connection.execute(select(func.count()).where(jobs.c.state == State.QUEUED)).scalar_one()

@@ -1,0 +1,60 @@
+"""Opening MLflow's store, which may be a server or a database."""
+
+import itertools
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from probing.io.disk import replacing
+from tasks.config import Config
+
+_SQLITE = "sqlite:///"
+_ENVIRONMENT = {
+    # The outbox does the retrying. MLflow's own would block for minutes, and could create a run twice.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_CONFIGURE_LOGGING": "false",
+}
+
+
+def prepare_store(config: Config) -> Any:
+    """An `MlflowClient`. Two first starts on one database would race in its migration, hence the lock."""
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    from mlflow import MlflowClient  # noqa: PLC0415 (it takes seconds, and reads the variables above)
+
+    logging.getLogger("mlflow").setLevel(logging.WARNING)
+    config.home.mkdir(parents=True, exist_ok=True)
+    with FileLock(config.home / "mlflow.lock"):
+        file = Path(config.tracking_uri.removeprefix(_SQLITE))
+        if config.tracking_uri.startswith(_SQLITE) and "?" not in file.name and not file.exists():
+            # A first migration that is killed leaves a database that MLflow can neither open nor finish.
+            with replacing(file, alone=True) as draft:
+                MlflowClient(f"{_SQLITE}{draft}")
+        return MlflowClient(config.tracking_uri)
+
+
+def experiment_id(client: Any, config: Config) -> str:
+    """The experiment to log into. A deleted one keeps its name, so the next takes a number."""
+    from mlflow.exceptions import MlflowException  # noqa: PLC0415
+
+    # A server chooses where artifacts go. A bare database would put them in the working folder.
+    artifacts = None if config.tracks_on_server else (config.home / "mlflow-artifacts").as_uri()
+    for number in itertools.count(1):
+        name = config.experiment if number == 1 else f"{config.experiment}-{number}"
+        experiment = client.get_experiment_by_name(name)
+        if experiment is None:
+            try:
+                return client.create_experiment(name, artifact_location=artifacts)
+            except MlflowException:
+                # Another process may have been quicker.
+                if (experiment := client.get_experiment_by_name(name)) is None:
+                    raise
+        if experiment.lifecycle_stage == "active":
+            break
+    return experiment.experiment_id

@@ -1,0 +1,1 @@
+"""Running and resuming a job: in a worker, or in this process."""

@@ -1,0 +1,144 @@
+"""All that a job is given to run with. Its files are on a disk shared with the API, or pass through the API."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import IO, cast
+
+import requests
+import urllib3
+
+from probing.errors import DimprobeError
+from probing.progress import Progress
+from probing.schema.fields import Input
+from tasks.addresses import LEASE_HEADER, session_for
+from tasks.job import Job, LeaseLostError
+from tasks.storage.inputs import confined, pointing_at, reference
+from tasks.storage.packing import pack, unpack
+from tasks.storage.uploads import is_upload_id, read_upload
+from tasks.stores import ApiDownError, Stores, patiently
+from tasks.table.leases import Lease
+
+
+class Workspace:
+    def __init__(
+        self,
+        stores: Stores,
+        job: Job,
+        lease: Lease,
+        scratch: Path,
+        progress: Progress,
+        *,
+        allow_pickle: bool = False,
+    ) -> None:
+        self.folder = scratch / "files"
+        """Empty at first. What is in it at the end becomes the job's artifacts."""
+        self.folder.mkdir()
+        self.progress = progress
+        self.allow_pickle = allow_pickle
+        self._stores = stores
+        self.job = job
+        self._files = _files_for(stores, job, lease, scratch)
+
+    def locate(self, named: Input) -> str:
+        """An input as the library reads it on this machine. Pass this method to `Settings.with_inputs`."""
+        if name := reference(named):
+            folder = self.fetch(name)
+            return pointing_at(named, read_upload(folder)[1] if is_upload_id(name) else folder)
+        # Checked again, because links can change while a job waits, and this machine may allow less.
+        data_dirs = self._stores.config.data_dirs
+        return confined(named, data_dirs) if data_dirs else named.text
+
+    def upload_name(self, text: str) -> str | None:
+        """What the user called this upload. None if `text` is not an upload's id."""
+        return read_upload(self.fetch(text))[0].name if is_upload_id(text) else None
+
+    def fetch(self, name: str) -> Path:
+        """The folder of an upload, or of another job's files. Do not write in it."""
+        return patiently(lambda: self._files.fetch(name))
+
+    def save_checkpoint(self) -> None:
+        """Store the folder as it is now, all or nothing, for a later attempt to restore."""
+        patiently(lambda: self._files.save(self.folder))
+
+    def restore_checkpoint(self) -> None:
+        """Fill the folder with what an earlier attempt saved, if one did."""
+        if self.job.snapshot:
+            shutil.copytree(self.fetch(self.job.id), self.folder, dirs_exist_ok=True)
+
+    def members(self) -> list[tuple[Job, str | None]]:
+        """Each member, with its outcome's JSON if it succeeded."""
+        return patiently(lambda: self._stores.jobs.members_with_outcomes(self.job.id))
+
+
+def _files_for(stores: Stores, job: Job, lease: Lease, scratch: Path) -> "_OnDisk | _ThroughApi":
+    if stores.artifacts.is_reserved(job):
+        return _OnDisk(stores, lease, scratch)
+    if not stores.config.url:
+        raise DimprobeError(
+            "The worker that took this job shares no home folder with the API, and does not know its address. "
+            "Set DIMPROBE_URL and DIMPROBE_TOKEN on the worker."
+        )
+    return _ThroughApi(stores.config.url, stores.config.token, lease, scratch)
+
+
+class _OnDisk:
+    def __init__(self, stores: Stores, lease: Lease, scratch: Path) -> None:
+        self._stores = stores
+        self._lease = lease
+        self._scratch = scratch
+
+    def fetch(self, name: str) -> Path:
+        return self._stores.folder(name)
+
+    def save(self, folder: Path) -> None:
+        with tempfile.TemporaryDirectory(dir=self._scratch) as staging:
+            self._stores.artifacts.save(self._lease, shutil.copytree(folder, Path(staging, "files")))
+
+
+class _ThroughApi:
+    def __init__(self, api_url: str, token: str | None, lease: Lease, scratch: Path) -> None:
+        self._url = f"{api_url.rstrip('/')}/internal/jobs/{lease.job_id}"
+        self._session = session_for(api_url)
+        self._headers = {LEASE_HEADER: lease.token} | ({"Authorization": f"Bearer {token}"} if token else {})
+        self._lease = lease
+        self._scratch = scratch
+
+    def fetch(self, name: str) -> Path:
+        folder = self._scratch / "inputs" / name
+        if not folder.exists():
+            with self._request("GET", f"inputs/{name}") as response:
+                response.raw.decode_content = True
+                try:
+                    unpack(cast(IO[bytes], response.raw), folder, self._scratch)
+                except urllib3.exceptions.HTTPError as error:
+                    raise ApiDownError(f"The API stopped sending {name}: {error}") from error
+        return folder
+
+    def save(self, folder: Path) -> None:
+        with pack(folder, self._scratch) as packed:
+            self._request("PUT", "files", packed).close()
+
+    def _request(self, method: str, route: str, body: IO[bytes] | None = None) -> requests.Response:
+        try:
+            response = self._session.request(
+                method,
+                f"{self._url}/{route}",
+                data=body,
+                headers=self._headers,
+                stream=True,
+                timeout=(10, 300),
+            )
+        except (requests.ConnectionError, requests.Timeout) as error:
+            raise ApiDownError(f"The API does not answer: {error}") from error
+        if response.ok:
+            return response
+        with response:
+            if response.status_code == 409:
+                raise LeaseLostError(self._lease.job_id)
+            if response.status_code in (502, 503, 504):
+                raise ApiDownError(f"The API answered {response.status_code}.")
+            raise DimprobeError(
+                f"The API answered {response.status_code} when the worker asked to {method} {route}: "
+                f"{response.text[:500]} Check DIMPROBE_URL and DIMPROBE_TOKEN on the worker."
+            )

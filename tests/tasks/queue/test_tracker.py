@@ -1,0 +1,184 @@
+import shutil
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from probing.pipeline import run_probe
+from probing.schema.probe_request import ProbeSettings
+from probing.schema.results import Effect, Intervention, ProbeOutcome
+from tasks.queue.tracker import Tracker
+from tests.support.jobs import add_job, add_study, claim, history, runs_of, statuses
+from tests.support.servers import wait_for
+from tests.support.stack import tiny_request
+
+
+@pytest.fixture(scope="module")
+def probed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("probed")
+    return run_probe(ProbeSettings(**tiny_request(folder)), folder / "files"), folder / "files"
+
+
+@pytest.fixture
+def succeed(tracked, probed):
+    """Ends a job with the files of a real probe, and with these changes to its result."""
+
+    def end(job=None, **changes):
+        outcome, files = probed
+        job = job or add_job(tracked, settings=outcome.settings)
+        lease = claim(tracked, job)
+        tracked.artifacts.save(lease, shutil.copytree(files, tracked.scratch / uuid.uuid4().hex))
+        results = [result.model_copy(update=changes) for result in outcome.results]
+        tracked.leases.succeed(lease, outcome.model_copy(update={"results": results}).model_dump_json())
+        return job
+
+    return end
+
+
+class Death(BaseException):
+    pass
+
+
+def die_after(monkeypatch, client, method, calls):
+    """The call reaches MLflow, and then nothing more runs: no handler, no release of the lease."""
+    real, left = getattr(client, method), iter(range(calls - 1, -1, -1))
+
+    def dying(*arguments, **options):
+        answer = real(*arguments, **options)
+        if next(left) == 0:
+            raise Death
+        return answer
+
+    monkeypatch.setattr(client, method, dying)
+
+
+@pytest.mark.parametrize(
+    ("method", "calls"),
+    [("create_run", 1), ("create_run", 2), ("log_artifact", 3), ("log_batch", 1), ("set_terminated", 2)],
+)
+def test_a_death_in_the_middle_of_logging_leaves_one_whole_run(
+    tracked, mlflow, succeed, monkeypatch, method, calls
+):
+    job, doomed = succeed(), Tracker(tracked)
+    die_after(monkeypatch, doomed.client, method, calls)
+    with pytest.raises(Death):
+        doomed.catch_up(job.id)
+    assert tracked.jobs.get(job.id).tracking == "pending"
+    assert not Tracker(tracked).catch_up(job.id), "the dead process's lease has not run out"
+
+    assert Tracker(tracked).catch_up(job.id, force=True)
+    (parent,), (child,) = runs_of(mlflow, job.id)
+    assert statuses([parent, child]) == {"FINISHED": 2}
+    outcome = ProbeOutcome.model_validate_json(tracked.jobs.outcome(job.id))
+    assert (outcome.run_id, outcome.results[0].run_id) == (parent.info.run_id, child.info.run_id)
+    assert history(mlflow, child.info.run_id, "nmi") == list(enumerate(outcome.results[0].curves.nmi, 1))
+
+
+def test_two_trackers_log_each_job_once(tracked, mlflow, succeed):
+    jobs = [succeed() for _ in range(3)]
+
+    def work(tracker):
+        for job in jobs:
+            tracker.catch_up(job.id)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, [Tracker(tracked), Tracker(tracked)]))
+    for job in jobs:
+        assert [statuses(runs) for runs in runs_of(mlflow, job.id)] == [{"FINISHED": 1}] * 2
+
+
+def test_dead_failed_and_cancelled_attempts_each_get_an_ended_run(tracked, mlflow, succeed):
+    job = add_job(tracked)
+    tracked.leases.lose(claim(tracked, job), "It died.")
+    tracked.leases.hand_back(claim(tracked, job))
+    tracked.leases.fail(claim(tracked, job), "No such attribute.")
+    tracked.jobs.retry(job.id)
+    tracked.jobs.cancel(job.id)
+    tracked.jobs.retry(job.id)
+    succeed(job)
+    assert Tracker(tracked).catch_up(job.id)
+
+    runs = {run.data.tags["dimprobe.ending"]: run for run in runs_of(mlflow, job.id)[0]}
+    assert {ending: run.info.status for ending, run in runs.items()} == {
+        "lost": "KILLED",
+        "failed": "FAILED",
+        "cancelled": "KILLED",
+        "succeeded": "FINISHED",
+    }
+    assert runs["failed"].data.tags["dimprobe.error"] == "No such attribute."
+    assert tracked.jobs.get(job.id).run_id == runs["succeeded"].info.run_id
+
+
+def test_a_cancelled_study_keeps_what_its_members_found(tracked, mlflow, succeed):
+    study, members = add_study(tracked)
+    succeed(members[0])
+    claim(tracked, members[1])
+    assert Tracker(tracked).catch_up(study.id)
+    assert [statuses(runs) for runs in runs_of(mlflow, study.id)] == [{"RUNNING": 1}, {"FINISHED": 1}]
+
+    tracked.jobs.cancel(study.id)
+    assert Tracker(tracked).catch_up(study.id)
+    assert [statuses(runs) for runs in runs_of(mlflow, study.id)] == [
+        {"KILLED": 1},
+        {"FINISHED": 1, "KILLED": 1},
+    ]
+    assert {job.tracking for job in [tracked.jobs.get(study.id), *tracked.jobs.members(study.id)]} == {
+        "logged"
+    }
+
+
+def test_a_deleted_experiment_does_not_block(tracked, mlflow, succeed):
+    tracker, first, second = Tracker(tracked), succeed(), succeed()
+    tracker.catch_up(first.id)
+    mlflow.delete_experiment(tracked.jobs.get(first.id).experiment_id)
+    assert tracker.catch_up(second.id)
+    assert (
+        mlflow.get_experiment(tracked.jobs.get(second.id).experiment_id).name
+        == f"{tracked.config.experiment}-2"
+    )
+
+
+def test_a_job_that_cannot_be_logged_says_why_and_holds_up_no_other(tracked, mlflow, succeed, tmp_path):
+    tracker, broken, sound = Tracker(tracked), succeed(), succeed()
+    files = tracked.artifacts.folder(tracked.jobs.get(broken.id))
+    files.rename(tmp_path / "aside")
+    assert [tracker.catch_up(job_id) for job_id in tracked.outbox.due()] == [False, True]
+    assert "has no files" in tracked.jobs.get(broken.id).tracking_error
+    assert statuses(runs_of(mlflow, broken.id)[0]) == {"FAILED": 1}
+    assert tracked.jobs.get(sound.id).tracking == "logged"
+
+    (tmp_path / "aside").rename(files)
+    wait_for(lambda: tracker.catch_up(broken.id), "the pause to end")
+    assert tracked.jobs.get(broken.id).tracking_error is None
+    assert statuses(runs_of(mlflow, broken.id)[0]) == {"FINISHED": 1}
+
+
+def test_a_studys_member_says_why_it_is_not_logged(tracked, succeed, tmp_path):
+    study, (finished, waiting, *_) = add_study(tracked)
+    files = tracked.artifacts.folder(tracked.jobs.get(succeed(finished).id))
+    files.rename(tmp_path / "aside")
+    assert not Tracker(tracked).catch_up(study.id)
+    assert "has no files" in tracked.jobs.get(finished.id).tracking_error
+    assert tracked.jobs.get(waiting.id).tracking_error is None
+
+    (tmp_path / "aside").rename(files)
+    wait_for(lambda: Tracker(tracked).catch_up(study.id), "the pause to end")
+    assert tracked.jobs.get(finished.id).tracking_error is None
+
+
+def test_odd_labels_interventions_and_model_labels_are_logged(tracked, mlflow, succeed, probed):
+    plural, singular = probed[0].results[0].per_value.values()
+    effect = Effect(change="erase", dimensions="selected", other_value=0.25, standard_error=0.01)
+    job = succeed(
+        attribute="Number[psor]'",
+        per_value={"a+b": plural, "a@b": singular},
+        model_labelled=True,
+        intervention=Intervention(model_kind="masked", words=40, skipped={}, effects=[effect]),
+    )
+    assert Tracker(tracked).catch_up(job.id)
+    (parent,), (child,) = runs_of(mlflow, job.id)
+    assert child.data.tags["attribute"] == "Number[psor]'"
+    assert parent.data.tags["model_labelled"] == child.data.tags["model_labelled"] == "true"
+    assert child.data.metrics["value/a:2b:b/tokens"] == plural.tokens
+    assert child.data.metrics["value/a:40:b/tokens"] == singular.tokens
+    assert child.data.metrics["intervention/erase/selected/other_value"] == 0.25
