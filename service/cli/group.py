@@ -19,7 +19,7 @@ _SECTIONS = {
         "run": ("experiments", "Probe a treebank, and record it in MLflow."),
         "study": ("experiments", "Probe many treebanks with many models."),
         "compare": ("compare", "Test whether one probe beats another."),
-        "tagger": ("tagger", "Train, score and apply a morphological tagger."),
+        "tagger": ("tagger_commands", "Train, score and apply a morphological tagger."),
         "cache": ("cache", "List or prune the cached vectors."),
     },
     "Running the service": {

@@ -51,7 +51,7 @@ def tiny_study(folder, names):
 
 
 def helper_of(pid, module):
-    """The live descendant of a process that runs `python -m module`, once there is one."""
+    """The live descendant of a process whose command names `module`, once there is one."""
 
     def find():
         for child in psutil.Process(pid).children(recursive=True):
