@@ -13,7 +13,7 @@ from pathlib import Path
 import fasttext
 
 from benchmarks.harness import hardware, print_table, treebank
-from probing.data.reading import load_corpus
+from probing.preparation import Loader, prepare_dataset
 from probing.stats.aggregates import group_by, mean_at
 from probing.study.study_request import load_study
 from probing.study.summary import StudyOutcome
@@ -78,9 +78,9 @@ def main() -> None:
     for member in settings.members():
         if member.model.endswith(".bin") and not Path(member.model).exists():
             print(f"Training {member.model}", file=sys.stderr)
-            corpus = load_corpus(member)
-            in_train = corpus.split[corpus.sentence_starts[:-1]] == 0
-            sentences = [words for words, kept in zip(corpus.sentences(), in_train, strict=True) if kept]
+            dataset = prepare_dataset(member, Loader())
+            in_train = dataset.split[dataset.spans.text_starts[:-1]] == 0
+            sentences = [words for words, kept in zip(dataset.spans.by_text(), in_train, strict=True) if kept]
             train_fasttext(sentences, Path(member.model))
 
     run = run_locally(Config(), "study", settings)

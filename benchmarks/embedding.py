@@ -19,18 +19,20 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Row, best_of_rounds, best_time, print_rows, treebank
-from probing.data.reading import load_corpus
-from probing.encoders.embed import embed
-from probing.encoders.encoder import Sentences
-from probing.encoders.hf.checkpoint import find_checkpoint
+from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.network import Network
 from probing.encoders.naming import parse_source
-from probing.schema.probe_request import MBERT, CorpusSettings, EmbeddingSettings
+from probing.schema.probe_request import MBERT
+from tests.support.embedding import embed_with, encoder_for
+from tests.support.treebanks import load
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 # A multiplication and an addition for each weight of mBERT's 12 blocks. Attention's own products are left
 # out, so the limit is a little higher than any implementation can reach.
 MBERT_FLOPS_PER_TOKEN = 2 * 12 * (4 * 768 * 768 + 2 * 768 * 3072)
+
+
+Sentences = list[list[str]]
 
 
 def measure() -> list[Row]:
@@ -61,7 +63,7 @@ def measure_cuda() -> list[Row]:
 def _mbert_on_cpu() -> list[Row]:
     sentences = _sentences("UD_Lithuanian")
     _embedding_time(sentences[:2], device="cpu")
-    one_at_a_time = _one_at_a_time(find_checkpoint(parse_source(MBERT), None).folder, "cpu")
+    one_at_a_time = _one_at_a_time(Checkpoint(parse_source(MBERT)).folder, "cpu")
     one_at_a_time(sentences[:2])
     baseline, last, seconds_per_token = best_of_rounds(
         lambda: best_time(lambda: one_at_a_time(sentences), 1),
@@ -106,8 +108,8 @@ def _peak_memory() -> Row:
 def _peak_and_output_megabytes(sentences: Sentences) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["DIMPROBE_CACHE"] = cache
-        embedding = embed(sentences, EmbeddingSettings(model=MINILM, layers="all", device="cpu"))
-    output = sum(vectors.nbytes for vectors in embedding.layers.values()) / 1e6
+        embedding = embed_with(MINILM, sentences, layers="all")
+    output = sum(vectors.nbytes for vectors in embedding.at.values()) / 1e6
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, output
     # On Linux ru_maxrss starts from the parent's peak, which would hide any growth.
@@ -131,16 +133,16 @@ def _static_vectors() -> Row:
 
 
 def _sentences(name: str) -> list[list[str]]:
-    return load_corpus(CorpusSettings(treebank=str(treebank(name)))).sentences()
+    return load(str(treebank(name))).spans.by_text()
 
 
-def _embedding_time(sentences: Sentences, **settings: Any) -> float:
+def _embedding_time(sentences: Sentences, model: str = MBERT, **options: Any) -> float:
     with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, DIMPROBE_CACHE=cache):
-        request = EmbeddingSettings(**settings)
-        if (source := parse_source(request.model)).kind == "transformer":
-            find_checkpoint(source, None)  # A folder is hashed once in its life, not once for each text.
+        encoder_for(model).sites(
+            "last"
+        )  # A model is hashed and measured once in its life, not for each text.
         start = time.perf_counter()
-        embed(sentences, request)
+        embed_with(model, sentences, **options)
         return time.perf_counter() - start
 
 

@@ -1,15 +1,13 @@
 """The paper preset against curves from an independent float64 implementation."""
 
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+import probing
 from benchmarks.harness import Row, print_rows, treebank
-from probing.pipeline import run_probe
-from probing.schema.probe_request import ProbeSettings
 
 LANGUAGES = ("Lithuanian", "Belarusian", "Afrikaans", "Turkish")
 NEAR_TIE = 1e-5
@@ -38,11 +36,10 @@ def measure() -> list[Row]:
     faults, attributes = [], 0
     for language in LANGUAGES:
         source = treebank(f"UD_{language}")
-        with tempfile.TemporaryDirectory() as folder:
-            outcome = run_probe(ProbeSettings(treebank=str(source), preset="paper"), Path(folder))
+        results = [result.model_dump() for result in probing.run(source, preset="paper").results]
         expected = source.parents[2] / "expected" / "curves" / f"UD_{language}.json"
-        faults += [f"{language}: {fault}" for fault in departures(outcome.model_dump()["results"], expected)]
-        attributes += len(outcome.results)
+        faults += [f"{language}: {fault}" for fault in departures(results, expected)]
+        attributes += len(results)
     measured = "; ".join(faults) or f"All {attributes} attributes match"
     return [
         Row(f"Expected curves: {', '.join(LANGUAGES)}", "The same dimensions and NMI", measured, not faults)

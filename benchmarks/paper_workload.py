@@ -5,8 +5,8 @@ from tokenizers import Tokenizer
 
 from benchmarks.harness import print_table, treebank
 from probing.data.dataset import SPLITS
-from probing.data.reading import load_corpus
-from probing.schema.probe_request import MBERT, CorpusSettings
+from probing.schema.probe_request import MBERT
+from tests.support.treebanks import load
 
 WIDTHS = (768, 300)
 STEPS = 50
@@ -22,9 +22,9 @@ def main() -> None:
     tokenizer = Tokenizer.from_pretrained(MBERT)
     for language in languages.index:
         if (source := folder / f"UD_{language}").is_dir():
-            corpus = load_corpus(CorpusSettings(treebank=str(source)))
-            in_dev = corpus.split[corpus.sentence_starts[:-1]] == SPLITS.index("dev")
-            dev = [words for words, wanted in zip(corpus.sentences(), in_dev, strict=True) if wanted]
+            dataset = load(str(source))
+            in_dev = dataset.split[dataset.spans.text_starts[:-1]] == SPLITS.index("dev")
+            dev = [words for words, wanted in zip(dataset.spans.by_text(), in_dev, strict=True) if wanted]
             labelled = languages.loc[language, "dev"]
             languages.loc[language, "words"] = sum(map(len, dev)) / labelled
             languages.loc[language, "pieces"] = (

@@ -7,26 +7,24 @@ import torch
 from numpy.typing import NDArray
 
 from benchmarks.harness import treebank
+from probing.checks.probed import splits_of
+from probing.data.eligibility import build_tasks
+from probing.encoders.encoder import Site
+from probing.pipeline import embed
+from probing.preparation import Loader
 from probing.probe.examples import Examples, Splits
+from probing.resolving import resolve
+from probing.schema.probe_request import ProbeSettings
 
 CZECH_CASE = (670_000, 90_000, 90_000)
 
 
 def real_problems(name: str) -> dict[str, Splits]:
     """A treebank's attributes with the paper's labels. The first call embeds it into the cache."""
-    # Imported here, so that random problems need only the probe's own dependencies.
-    from probing.checks.probed import vectors_for
-    from probing.data.eligibility import build_tasks
-    from probing.encoders.embed import embed
-    from probing.encoders.encoder import NO_VECTOR
-    from probing.preparation import prepare_corpus
-    from probing.schema.probe_request import ProbeSettings
-
-    settings = ProbeSettings.model_validate({"treebank": str(treebank(name)), "preset": "paper"})
-    corpus = prepare_corpus(settings)
-    embedding = embed(corpus.sentences(), settings)
-    corpus = corpus.without_words(embedding.row_of_word == NO_VECTOR, embedding.missing_reason)
-    return {task.attribute: vectors_for(task, embedding, 12) for task in build_tasks(corpus, settings)}
+    request = ProbeSettings.model_validate({"treebank": str(treebank(name)), "preset": "paper"})
+    experiment, vectors = embed(resolve(request, Loader()))
+    tasks = build_tasks(experiment.dataset, experiment.wanted)
+    return {task.attribute: splits_of(task, vectors.probed, Site(12)) for task in tasks}
 
 
 def random_problem(values: int, sizes: tuple[int, ...], width: int, file: Path | None = None) -> Splits:

@@ -8,9 +8,9 @@ import conllu
 
 from benchmarks.harness import Row, best_of_rounds, best_time, print_rows, treebank
 from probing.data.labels.schemas import single_features
-from probing.data.reading import load_corpus
-from probing.data.sources import find_files
-from probing.schema.probe_request import CorpusSettings
+from probing.data.sources import find_files, paths_of
+from probing.preparation import Loader, prepare_dataset
+from probing.schema.probe_request import ProbeSettings
 
 TARGET = 8
 SCHEMAS = ("ud", "unimorph")
@@ -22,11 +22,11 @@ def measure() -> list[Row]:
     rows = []
     for name in TREEBANKS:
         request = {"treebank": str(treebank(name))}
-        paths = [path for paths in find_files(CorpusSettings(**request)).values() for path in paths]
+        paths = paths_of(find_files(**request))
         baseline, *ours = best_of_rounds(
             partial(best_time, partial(_parse_with_conllu, paths), 1),
             *(
-                partial(best_time, partial(_load, CorpusSettings(**request, schema=schema)), 2)
+                partial(best_time, partial(_load, ProbeSettings(**request, schema=schema)), 2)
                 for schema in SCHEMAS
             ),
         )
@@ -43,9 +43,9 @@ def measure() -> list[Row]:
     return rows
 
 
-def _load(settings: CorpusSettings) -> None:
+def _load(settings: ProbeSettings) -> None:
     single_features.cache_clear()  # a repeat must not profit from the run before it
-    load_corpus(settings)
+    prepare_dataset(settings, Loader())
 
 
 def _parse_with_conllu(paths: list[Path]) -> None:

@@ -22,13 +22,13 @@ import requests
 from sqlalchemy import func, insert, select
 
 from benchmarks.harness import Row, print_rows
-from probing.pipeline import run_probe
 from probing.schema.probe_request import ProbeSettings
 from service.client import Client
 from tasks.job import State
 from tasks.queue.backend import Backend
 from tasks.table.schema import jobs as job_table
 from tasks.tracking.mlflow_store import experiment_id, prepare_store
+from tests.support.planted import run_into
 from tests.support.servers import Postgres, Redis, wait_for
 from tests.support.stack import TELLING_DIMENSION, Stack, tiny_request
 
@@ -63,7 +63,7 @@ def _overhead(stack: Stack, request: dict[str, Any]) -> Row:
     """From the request to the status that says so, less the same probe as a plain call. They take turns."""
     plain, served, logged = [], [], []
     for _ in range(1 + TIMED_JOBS):
-        plain.append(_seconds(lambda: run_probe(ProbeSettings(**request), stack.folder / "plain")))
+        plain.append(_seconds(lambda: run_into(stack.folder / "plain", ProbeSettings(**request))))
         start = time.perf_counter()
         job_id = stack.submit(request)
         stack.wait(job_id, state="succeeded")

@@ -22,6 +22,7 @@ import torch
 
 from benchmarks.harness import hardware, print_table, treebank
 from probing.devices import resolve_device
+from probing.preparation import Loader
 from probing.schema.fields import parse_settings
 from probing.schema.probe_request import MBERT
 from probing.schema.tagger_jobs import SCORE_NAMES, TaggerSettings
@@ -62,7 +63,7 @@ def run(experiment: Experiment, options: dict[str, Any], folder: Path) -> list[o
         **options,
     }
     name = "-".join(map(str, vars(experiment).values()))
-    outcome = train_tagger(parse_settings(TaggerSettings, request), folder / name)
+    outcome = train_tagger(parse_settings(TaggerSettings, request), folder / name, Loader().open)
     if outcome.test is None:
         sys.exit(f"{experiment.target} has no test split to score.")
     return [

@@ -16,6 +16,7 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.harness import Row, best_time, print_rows, treebank
+from probing.preparation import Loader
 from probing.progress import no_progress
 from probing.schema.tagger_jobs import TaggerSettings
 from probing.tagger.network import heads
@@ -36,7 +37,7 @@ def _measure_on(device: torch.device, trained: Path | None) -> Row:
     source, target = str(treebank("UD_Finnish")), str(treebank("UD_Hungarian"))
     # A tiny learning rate, so that repeated steps do the same work.
     settings = TaggerSettings(source=source, target=target, target_size=100, learning_rate=1e-9)
-    data = load_training_data(settings, no_progress, allow_pickle=False)
+    data = load_training_data(settings, Loader().open, no_progress)
     tagger = load_tagger(trained, device) if trained else new_tagger(settings, data).to(device)
     tagger.train()
     optimiser = new_optimiser(tagger, settings)

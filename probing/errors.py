@@ -16,7 +16,7 @@ class DimprobeError(ValueError):
 
 
 @contextmanager
-def blaming(field: str, instead_of: tuple[str, ...] = ("treebank",)) -> Iterator[None]:
+def blaming(field: str, instead_of: tuple[str | None, ...] = ("treebank",)) -> Iterator[None]:
     """Make the errors of code that probes share name this request's field."""
     try:
         yield

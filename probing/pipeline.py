@@ -1,104 +1,116 @@
-"""Treebank → labels → vectors → fit → greedy selection → curves and figures."""
+"""Dataset → encoder at each site → probe → checks. It neither writes files, nor resumes, nor draws."""
 
 import re
-import shutil
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import product
-from pathlib import Path
 
-from probing.checks.probed import Probed, extreme_words, vectors_for
-from probing.checks.suite import Scrutiny
-from probing.data.dataset import Task
-from probing.data.eligibility import build_tasks
-from probing.encoders.embed import embed
-from probing.encoders.encoder import NO_VECTOR, Embedding
+import numpy as np
+from sklearn.base import clone
+
+from probing.checks.finding import Finding
+from probing.checks.precision import exact_sample
+from probing.checks.probed import Probed, extreme_words, splits_of
+from probing.checks.suite import Checks, Embedded, checked
+from probing.data.dataset import Dataset, Task
+from probing.data.eligibility import Eligibility, build_tasks
+from probing.encoders.cache.filling import cached_vectors
+from probing.encoders.encoder import NO_VECTOR, Coverage, Encoder, Site, Vectors
 from probing.errors import DimprobeError
-from probing.preparation import prepare_corpus
-from probing.probe.selection import select
+from probing.probe.estimator import DimensionProbe
 from probing.progress import Progress, in_parts, no_progress
-from probing.report.html import write_probe_report
-from probing.report.result_folder import write_result_files
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import ProbeOutcome, Result
 from probing.stats.aggregates import dimensions_to_reach
 
 
-def run_probe(
-    settings: ProbeSettings,
-    folder: Path,
+@dataclass(frozen=True)
+class Experiment:
+    """A request, resolved."""
+
+    dataset: Dataset
+    wanted: Eligibility
+    encoder: Encoder
+    model: str
+    """What results call the encoder."""
+    sites: Sequence[Site]
+    probe: DimensionProbe
+    checks: Checks = Checks()  # noqa: RUF009 (frozen)
+    plot_pairs: Sequence[tuple[int, int]] = ()
+
+    def outcome(self, shown: ProbeSettings, results: list[Result]) -> ProbeOutcome:
+        return ProbeOutcome(
+            settings=shown,
+            results=results,
+            skipped=dict(self.dataset.skipped),
+            notes=list(self.dataset.notes),
+        )
+
+
+def embed(experiment: Experiment, progress: Progress = no_progress) -> tuple[Experiment, Embedded]:
+    """The experiment without the spans that have no vector, and all the vectors that it needs."""
+    dataset, encoder, sites, checks = (
+        experiment.dataset,
+        experiment.encoder,
+        experiment.sites,
+        experiment.checks,
+    )
+    if not sites:
+        return experiment, Embedded(Vectors({}, Coverage(np.arange(0))))
+    untrained = encoder.untrained(checks.seed) if "untrained" in checks.controls else None
+    vectors = cached_vectors(encoder, dataset.spans, sites, progress)
+    _check_named_dimensions(experiment, min(array.shape[1] for array in vectors.at.values()))
+    dataset = dataset.noting(*vectors.notes).without_spans(
+        vectors.row_of_span == NO_VECTOR, vectors.coverage.missing_reason
+    )
+    exact = encoder.in_float32()
+    return replace(experiment, dataset=dataset), Embedded(
+        vectors,
+        cached_vectors(untrained, dataset.spans, sites, progress) if untrained else None,
+        exact_sample(exact, dataset.spans, sites, checks.seed, progress) if exact else None,
+    )
+
+
+def findings(
+    experiment: Experiment,
+    vectors: Embedded,
     progress: Progress = no_progress,
-    *,
-    allow_pickle: bool = False,
-    treebank_name: str | None = None,
-    as_requested: ProbeSettings | None = None,
-    checkpoint: Callable[[], None] | None = None,
-) -> ProbeOutcome:
-    """Probe every attribute at every layer. Each result's files and the report go into `folder`.
-
-    `as_requested` is what the results show, where `settings` names local copies of uploads or taggers.
-    `checkpoint` is called after each result. With it, results already in `folder` are taken to be from an earlier
-    attempt at the same request, and are kept.
-    """
-    shown = as_requested or settings
-    scrutiny = Scrutiny(settings, allow_pickle)
-    corpus = prepare_corpus(settings, progress, allow_pickle=allow_pickle)
-    corpus = replace(corpus, name=treebank_name or corpus.name)
-    results: list[Result] = []
-    notes = list(corpus.notes)
-
-    # Tasks are built before embedding too, so that a wrong attribute costs seconds and not minutes.
-    if tasks := build_tasks(corpus, settings):
-        embedding = embed(corpus.sentences(), settings, progress=progress, allow_pickle=allow_pickle)
-        _check_named_dimensions(settings, embedding)
-        notes += embedding.notes
-        if (no_vector := embedding.row_of_word == NO_VECTOR).any():
-            corpus = corpus.without_words(no_vector, embedding.missing_reason)
-            tasks = build_tasks(corpus, settings)
-        scrutiny.prepare(corpus, embedding, progress)
-        finished = _finished_results(folder, corpus.digest, embedding.revision) if checkpoint else {}
-
-        pairs = list(product(zip(tasks, _folder_names(tasks), strict=True), sorted(embedding.layers)))
-        parts_each = 1 + len(scrutiny.slow_checks)
-        parts = in_parts(progress, "probing", len(pairs) * parts_each, done=len(finished) * parts_each)
-        for (task, name), layer in pairs:
-            if result := finished.get((task.attribute, layer)):
-                results.append(result)
-                continue
-            splits = vectors_for(task, embedding, layer)
-            probed = Probed(corpus, task, splits, select(splits, settings.probe_options(), next(parts)))
-            result = _describe(probed, shown, embedding.revision, layer, f"{name}-layer{layer}")
-            result = scrutiny.add_to(result, probed, parts)
-            write_result_files(probed, result, settings, folder / result.folder)
-            results.append(result)
-            if checkpoint:
-                checkpoint()
-
-    outcome = ProbeOutcome(settings=shown, results=results, skipped=dict(corpus.skipped), notes=notes)
-    folder.mkdir(parents=True, exist_ok=True)
-    write_probe_report(outcome, folder)
-    return outcome
+    skip: Container[tuple[str, int]] = (),
+) -> Iterator[Finding]:
+    """One for each attribute and site, but for the attributes and layers in `skip`."""
+    dataset, checks = experiment.dataset, experiment.checks
+    tasks = build_tasks(dataset, experiment.wanted)
+    pairs = list(product(zip(tasks, _folder_names(tasks), strict=True), experiment.sites))
+    for ((task, name), site), part in zip(pairs, in_parts(progress, "probing", len(pairs)), strict=True):
+        if (task.attribute, site.layer) in skip:
+            continue
+        selecting, checking = in_parts(part, "probing", 2)
+        probe, splits = clone(experiment.probe), splits_of(task, vectors.probed, site)
+        probed = Probed(
+            dataset,
+            task,
+            site,
+            splits,
+            probe,
+            probe.fit_splits(splits, selecting),
+            checks.bootstrap,
+            checks.seed,
+        )
+        result = _describe(probed, experiment, f"{name}-layer{site.layer}")
+        result = checked(result, probed, checks, experiment.encoder, vectors, checking)
+        checking("checking", 1, 1)
+        yield Finding.of(result, probed, experiment.plot_pairs)
 
 
-def _finished_results(folder: Path, data_hash: str, revision: str) -> dict[tuple[str, int], Result]:
-    """What an earlier attempt left, by attribute and layer. It goes if the data or the model has changed since."""
-    finished = {}
-    for file in folder.glob("*/result.json"):
-        result = Result.model_validate_json(file.read_bytes())
-        if (result.data_hash, result.model_revision) == (data_hash, revision):
-            finished[result.attribute, result.layer] = result
-        else:
-            shutil.rmtree(file.parent)
-    return finished
-
-
-def _check_named_dimensions(settings: ProbeSettings, embedding: Embedding) -> None:
-    width = min(vectors.shape[1] for vectors in embedding.layers.values())
-    plotted = [dimension for pair in settings.plot_pairs for dimension in pair]
-    for field, dimensions in (("given_dimensions", settings.given_dimensions), ("plot_pairs", plotted)):
+def _check_named_dimensions(experiment: Experiment, width: int) -> None:
+    plotted = [dimension for pair in experiment.plot_pairs for dimension in pair]
+    for field, dimensions in (
+        ("given_dimensions", experiment.checks.given_dimensions),
+        ("plot_pairs", plotted),
+    ):
         if max(dimensions, default=0) >= width:
             raise DimprobeError(
-                f"{field} names dimension {max(dimensions)}, but {settings.model} has dimensions 0 to {width - 1}.",
+                f"{field} names dimension {max(dimensions)}, but {experiment.model} has dimensions 0 to {width - 1}.",
                 field=field,
             )
 
@@ -113,22 +125,23 @@ def _folder_names(tasks: list[Task]) -> list[str]:
     return list(names.values())
 
 
-def _describe(probed: Probed, settings: ProbeSettings, revision: str, layer: int, folder: str) -> Result:
-    corpus, splits, selection = probed.corpus, probed.splits, probed.selection
+def _describe(probed: Probed, experiment: Experiment, folder: str) -> Result:
+    dataset, splits, selection = probed.dataset, probed.splits, probed.selection
     return Result(
-        treebank=corpus.name,
-        language=corpus.language,
-        model=settings.model,
-        model_revision=revision,
-        data_hash=corpus.digest,
-        model_labelled=settings.labels_from is not None,
+        treebank=dataset.name,
+        language=dataset.language,
+        model=experiment.model,
+        model_revision=experiment.encoder.revision,
+        data_hash=dataset.digest,
+        model_labelled=dataset.model_labelled,
         attribute=probed.task.attribute,
-        layer=layer,
+        layer=probed.site.layer,
+        pooling=experiment.encoder.pooling,
         values=splits.values,
         tokens={part.name: len(part) for part in (splits.train, splits.dev, splits.test)},
         width=splits.train.width,
         constant_dimensions=selection.constant_dimensions,
-        estimator=settings.estimator,
+        estimator=probed.probe.estimator,
         fitted={**selection.model.settings, "temperature": selection.probe.temperature},
         dimensions=selection.dimensions,
         curves=selection.curves,
@@ -139,6 +152,6 @@ def _describe(probed: Probed, settings: ProbeSettings, revision: str, layer: int
         confusion=selection.confusion,
         dimensions_to_reach=dimensions_to_reach(selection.curves),
         extreme_words=extreme_words(probed),
-        warnings=[*corpus.warnings, *selection.warnings],
+        warnings=[*dataset.warnings, *selection.warnings],
         folder=folder,
     )

@@ -11,10 +11,9 @@ def no_progress(stage: str, done: int, total: int) -> None:
     """Report to nobody."""
 
 
-def in_parts(progress: Progress, stage: str, parts: int, *, done: int = 0) -> Iterator[Progress]:
-    """A callback for each remaining part of one long stage, in order. Each part counts as 100 units."""
-    for part in range(done, parts):
-        yield partial(_report_part, progress, stage, part, parts)
+def in_parts(progress: Progress, stage: str, parts: int) -> Iterator[Progress]:
+    """A callback for each part of one long stage, in order. Each part counts as 100 units."""
+    return (partial(_report_part, progress, stage, part, parts) for part in range(parts))
 
 
 def _report_part(

@@ -15,6 +15,7 @@ from probing.errors import DimprobeError
 from probing.schema.fields import Input, Role, Settings
 from tasks.config import Config
 from tasks.job import NotFoundError, State, is_job_id
+from tasks.kinds.probes import ProbeKind
 from tasks.kinds.registry import kind_named
 from tasks.kinds.taggers import TrainingKind
 from tasks.storage.artifacts import ArtifactStore
@@ -60,18 +61,18 @@ class Stores:
         self.engine.dispose()
 
     def check_reference(self, named: Input) -> None:
-        """Raise if the input names an upload or a trained tagger that is not there."""
+        """Raise if the input names an upload, a trained tagger or a result that is not there."""
+        kind, content = (
+            (ProbeKind.name, "result") if named.role is Role.RESULT else (TrainingKind.name, "trained tagger")
+        )
         name = reference(named)
         try:
             if name and is_upload_id(name):
                 self.uploads.get(name)
-            elif name and ((job := self.jobs.get(name)).kind, job.state) != (
-                TrainingKind.name,
-                State.SUCCEEDED,
-            ):
+            elif name and ((job := self.jobs.get(name)).kind, job.state) != (kind, State.SUCCEEDED):
                 raise DimprobeError(
-                    f"Job {name} holds no trained tagger: it is a {job.kind} job, and {job.state}. "
-                    "Name a tagger job that has succeeded.",
+                    f"Job {name} holds no {content}: it is a {job.kind} job, and {job.state}. Name a {kind} job "
+                    "that has succeeded.",
                     field=named.field,
                 )
         except NotFoundError as error:

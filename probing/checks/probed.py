@@ -5,58 +5,53 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.data.dataset import SPLITS, Corpus, Task
-from probing.encoders.encoder import Embedding
+from probing.data.dataset import SPLITS, Dataset, Task
+from probing.encoders.encoder import Site, Vectors
+from probing.probe.estimator import DimensionProbe
 from probing.probe.examples import Examples, Splits
 from probing.probe.selection import FittedSelection
-from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import ExtremeWords, Intervals, ScoredWord
 from probing.stats.bootstrap import curve_intervals
-
-
-@dataclass(frozen=True)
-class Probed:
-    corpus: Corpus
-    task: Task
-    splits: Splits
-    """The task's vectors, example for example."""
-    selection: FittedSelection
-
-    def intervals(
-        self,
-        scores: NDArray[np.float64],
-        predictions: NDArray[np.int64],
-        splits: Splits,
-        settings: ProbeSettings,
-    ) -> Intervals | None:
-        """For any probe's scores on these test words. One seed gives every curve the same resamples."""
-        sentences = self.corpus.sentence_of(self.task.test.words)
-        return curve_intervals(
-            scores, predictions, splits.test.labels, sentences, settings.bootstrap, settings.seed
-        )
-
-
-def vectors_for(task: Task, embedding: Embedding, layer: int) -> Splits:
-    parts = zip(SPLITS, (task.train, task.dev, task.test), strict=True)
-    train, dev, test = (
-        Examples(embedding.layers[layer], embedding.row_of_word[part.words], part.labels, name)
-        for name, part in parts
-    )
-    return Splits(task.values, train, dev, test)
-
+from probing.stats.metrics import Floats
 
 LEADING_DIMENSIONS = 5
 WORDS_PER_END = 10
 
 
-def extreme_words(probed: "Probed") -> list[ExtremeWords]:
+@dataclass(frozen=True)
+class Probed:
+    dataset: Dataset
+    task: Task
+    site: Site
+    splits: Splits
+    """The task's vectors, example for example."""
+    probe: DimensionProbe
+    selection: FittedSelection
+    resamples: int
+    seed: int
+
+    def intervals(self, scores: Floats, predictions: NDArray[np.int64], splits: Splits) -> Intervals | None:
+        """For any probe's scores on these test examples. One seed gives every curve the same resamples."""
+        groups = self.dataset.group_of(self.task.test.spans)
+        return curve_intervals(scores, predictions, splits.test.labels, groups, self.resamples, self.seed)
+
+
+def splits_of(task: Task, vectors: Vectors, site: Site) -> Splits:
+    train, dev, test = (
+        Examples(vectors.at[site], vectors.row_of_span[part.spans], part.labels, name)
+        for name, part in zip(SPLITS, (task.train, task.dev, task.test), strict=True)
+    )
+    return Splits(task.values, train, dev, test)
+
+
+def extreme_words(probed: Probed) -> list[ExtremeWords]:
     """Rank test forms by their mean activation. A form that takes two values counts as two words."""
     dimensions = list(probed.selection.dimensions[:LEADING_DIMENSIONS])
-    test, forms, values = probed.task.test, probed.corpus.forms, probed.task.values
+    test, forms, values = probed.task.test, probed.dataset.spans.forms, probed.task.values
     numbers: dict[tuple[str, str], int] = {}
     word_of_token = [
         numbers.setdefault((forms[word], values[label]), len(numbers))
-        for word, label in zip(test.words.tolist(), test.labels.tolist(), strict=True)
+        for word, label in zip(test.spans.tolist(), test.labels.tolist(), strict=True)
     ]
     words, counts = list(numbers), np.bincount(word_of_token)
     # With few words, the two ends must not meet.

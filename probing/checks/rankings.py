@@ -2,7 +2,7 @@
 
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,7 +19,6 @@ from probing.probe.model import Model
 from probing.probe.selection import learn
 from probing.probe.tokens import Tokens
 from probing.progress import Progress
-from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Curves, Ranking
 from probing.stats import metrics
 from probing.stats.aggregates import steps_up_to
@@ -89,12 +88,14 @@ _LINEAR_STEPS = (1, 2, 5, 10, 20, 50, 100, 200, 500)
 _ROTATION_BLOCK = 4096
 
 
-def compare_rankings(probed: Probed, settings: ProbeSettings, progress: Progress) -> dict[str, Ranking]:
-    rivals = len(set(settings.rankings)) + bool(settings.given_dimensions)
+def compare_rankings(
+    probed: Probed, names: Sequence[str], given: Sequence[int], progress: Progress
+) -> dict[str, Ranking]:
+    rivals = len(set(names)) + bool(given)
     model = probed.selection.model
     rankings: dict[str, Ranking] = {}
     progress("ranking", 0, rivals + 1)
-    for name, splits, probe in _rivals(probed, settings):
+    for name, splits, probe in _rivals(probed, names, given):
         dimensions = probe.dimensions
         scores, predictions = probe.score(Tokens(splits.test, model.gaussians.means.device))
         steps = steps_up_to(len(dimensions), _LINEAR_STEPS)
@@ -105,7 +106,7 @@ def compare_rankings(probed: Probed, settings: ProbeSettings, progress: Progress
         rankings[name] = Ranking(
             dimensions=dimensions,
             curves=metrics.curves(scores, predictions, splits.test.labels),
-            intervals=probed.intervals(scores, predictions, splits, settings),
+            intervals=probed.intervals(scores, predictions, splits),
             linear_steps=steps,
             linear_nmi=[curves.nmi[0] for curves in linear],
             linear_accuracy=[curves.accuracy[0] for curves in linear],
@@ -120,26 +121,28 @@ def by_mean_difference(model: Model) -> list[int]:
     return (means[:, None] - means).abs().sum((0, 1)).argsort(descending=True, stable=True).tolist()
 
 
-def _rivals(probed: Probed, settings: ProbeSettings) -> Iterator[tuple[str, Splits, Probe]]:
+def _rivals(
+    probed: Probed, names: Sequence[str], given: Sequence[int]
+) -> Iterator[tuple[str, Splits, Probe]]:
     splits, model, k = probed.splits, probed.selection.model, len(probed.selection.dimensions)
     varying = model.candidates.nonzero()[:, 0].tolist()
     orders: dict[str, Callable[[], list[int]]] = {
-        "random": lambda: np.random.default_rng(settings.seed).permutation(varying).tolist(),
+        "random": lambda: np.random.default_rng(probed.seed).permutation(varying).tolist(),
         "probeless": lambda: by_mean_difference(model),
         "linear": lambda: fit_linear(splits, varying, refit_with_dev=model.cross_fitted).ranking(),
     }
     yield "greedy", splits, probed.selection.probe
     for name, order in orders.items():
-        if name in settings.rankings:
+        if name in names:
             yield name, splits, model.marginal(order()[:k])
-    if "rotation" in settings.rankings:
+    if "rotation" in names:
         # If greedy selection does as well in a random basis, the model's own axes are not special.
-        rotation = ortho_group.rvs(splits.train.width, random_state=settings.seed)
+        rotation = ortho_group.rvs(splits.train.width, random_state=probed.seed)
         train, dev, test = (_rotated(part, rotation) for part in (splits.train, splits.dev, splits.test))
-        _, probe = learn(train, dev, splits.values, settings.probe_options())
+        _, probe = learn(train, dev, splits.values, probed.probe.options)
         yield "rotation", Splits(splits.values, train, dev, test), probe
-    if settings.given_dimensions:
-        yield "given", splits, model.marginal(settings.given_dimensions)
+    if given:
+        yield "given", splits, model.marginal(list(given))
 
 
 def _rotated(examples: Examples, rotation: metrics.Floats) -> Examples:

@@ -8,25 +8,24 @@ from probing.errors import DimprobeError
 from probing.probe.examples import Examples
 from probing.probe.selection import learn
 from probing.progress import Progress
-from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Stability
 
 _MAX_DRAWS = 100
 
 
-def measure_stability(probed: Probed, settings: ProbeSettings, progress: Progress) -> Stability:
+def measure_stability(probed: Probed, resamples: int, progress: Progress) -> Stability:
     """Fit and select again on train and dev sentences drawn with replacement."""
-    generator = np.random.default_rng(settings.seed)
-    splits, task, sentence_of = probed.splits, probed.task, probed.corpus.sentence_of
+    generator = np.random.default_rng(probed.seed)
+    splits, task, group_of = probed.splits, probed.task, probed.dataset.group_of
     chosen_again = np.zeros(len(probed.selection.dimensions))
-    for done in range(settings.stability):
-        progress("resampling", done, settings.stability)
-        train = _resample(splits.train, sentence_of(task.train.words), generator)
-        dev = _resample(splits.dev, sentence_of(task.dev.words), generator)
-        _, probe = learn(train, dev, splits.values, settings.probe_options())
+    for done in range(resamples):
+        progress("resampling", done, resamples)
+        train = _resample(splits.train, group_of(task.train.spans), generator)
+        dev = _resample(splits.dev, group_of(task.dev.spans), generator)
+        _, probe = learn(train, dev, splits.values, probed.probe.options)
         chosen_again += np.isin(probed.selection.dimensions, probe.dimensions)
-    progress("resampling", settings.stability, settings.stability)
-    return Stability(resamples=settings.stability, frequency=(chosen_again / settings.stability).tolist())
+    progress("resampling", resamples, resamples)
+    return Stability(resamples=resamples, frequency=(chosen_again / resamples).tolist())
 
 
 def _resample(examples: Examples, sentences: NDArray[np.int64], generator: np.random.Generator) -> Examples:

@@ -1,37 +1,79 @@
-"""A labelled corpus in memory, and the examples that it gives for one attribute."""
+"""Labelled text in memory, and the examples that it gives for one attribute."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
-from typing import Self
+from itertools import chain, pairwise
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from probing.io.disk import digest_of
 
 SPLITS = ("train", "dev", "test")
 UNUSED = -1
 
 
 @dataclass(frozen=True)
-class Corpus:
-    """Every word of a treebank, in the order of its files: train, then dev, then test.
+class Spans:
+    """Texts, and the stretches of them that get a vector each. This is all that an encoder sees."""
 
-    A word that is left out keeps its place, so a word's number means the same to every model and cache.
+    forms: list[str]  # (spans,) the text of each
+    text_starts: NDArray[np.int64]  # (texts + 1,) each text's first span, and last the number of spans
+
+    @classmethod
+    def of_words(cls, sentences: Iterable[Sequence[str]]) -> Self:
+        sentences = list(sentences)
+        return cls(list(chain.from_iterable(sentences)), np.cumsum([0, *map(len, sentences)]))
+
+    def __len__(self) -> int:
+        return len(self.forms)
+
+    @property
+    def text_count(self) -> int:
+        return len(self.text_starts) - 1
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of([self.forms, self.text_starts.tolist()])
+
+    def in_text(self, text: int) -> list[str]:
+        return self.forms[self.text_starts[text] : self.text_starts[text + 1]]
+
+    def by_text(self) -> list[list[str]]:
+        return [self.forms[start:stop] for start, stop in pairwise(self.text_starts.tolist())]
+
+    def text_of(self, spans: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.searchsorted(self.text_starts, spans, side="right") - 1
+
+    def spread(self, by_text: NDArray[Any]) -> NDArray[Any]:
+        """Give each span its text's entry."""
+        return np.repeat(by_text, np.diff(self.text_starts))
+
+    def of_texts(self, texts: Iterable[int]) -> "Spans":
+        return Spans.of_words(map(self.in_text, texts))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Every span of the data, in the order of its files: train, then dev, then test.
+
+    A span that is left out keeps its place, so a span's number means the same to every model and cache.
     """
 
     name: str
     language: str | None
     digest: str
     """A hash of the content."""
-    forms: list[str]  # (words,)
+    spans: Spans
     packed_lemmas: Iterable[str]
-    labels: list[Mapping[str, str]]  # (words,) attribute → value
-    split: NDArray[np.int8]  # (words,) an index into SPLITS, or UNUSED
-    sentence_starts: NDArray[np.int64]  # (sentences + 1,) the last entry is the number of words
-    sentence_ids: list[str]  # (sentences,)
+    labels: list[Mapping[str, str]]  # (spans,) attribute → value
+    split: NDArray[np.int8]  # (spans,) an index into SPLITS, or UNUSED
+    text_ids: list[str]  # (texts,)
+    model_labelled: bool = False
     skipped: Mapping[str, int] = field(default_factory=dict)
-    """Words left out, by reason."""
+    """Spans left out, by reason."""
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     """Doubts about the labels, which every result repeats."""
@@ -45,14 +87,15 @@ class Corpus:
     def lemmas(self) -> list[str]:
         return list(self.packed_lemmas)
 
-    def sentences(self) -> list[list[str]]:
-        return [self.forms[start:stop] for start, stop in pairwise(self.sentence_starts.tolist())]
+    def group_of(self, spans: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Examples in one group are not independent, so they are resampled together. A text is a group."""
+        return self.spans.text_of(spans)
 
-    def sentence_of(self, words: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.searchsorted(self.sentence_starts, words, side="right") - 1
+    def noting(self, *notes: str) -> Self:
+        return replace(self, notes=(*self.notes, *notes))
 
-    def without_words(self, unwanted: NDArray[np.bool_], reason: str) -> Self:
-        """Leave words out of every split, and count them."""
+    def without_spans(self, unwanted: NDArray[np.bool_], reason: str) -> Self:
+        """Leave spans out of every split, and count them."""
         count = int(np.count_nonzero(unwanted & (self.split != UNUSED)))
         if not count:
             return self
@@ -62,13 +105,10 @@ class Corpus:
             skipped={**self.skipped, reason: self.skipped.get(reason, 0) + count},
         )
 
-    def without_sentences(self, unwanted: NDArray[np.bool_], reason: str) -> Self:
-        return self.without_words(np.repeat(unwanted, np.diff(self.sentence_starts)), reason)
-
 
 @dataclass(frozen=True)
-class LabelledWords:
-    words: NDArray[np.int64]  # (examples,) ascending word numbers in the corpus
+class LabelledSpans:
+    spans: NDArray[np.int64]  # (examples,) ascending numbers in the dataset
     labels: NDArray[np.int64]  # (examples,) indices into the task's values
 
 
@@ -78,6 +118,6 @@ class Task:
 
     attribute: str
     values: list[str]  # sorted
-    train: LabelledWords
-    dev: LabelledWords
-    test: LabelledWords
+    train: LabelledSpans
+    dev: LabelledSpans
+    test: LabelledSpans

@@ -1,79 +1,91 @@
 """The attributes and values that are probed, their examples, and why the rest are not."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
-from probing.data.dataset import SPLITS, Corpus, LabelledWords, Task
+from probing.data.dataset import SPLITS, Dataset, LabelledSpans, Task
 from probing.data.tally import UNLABELLED, Tallies, Tally
 from probing.errors import DimprobeError
-from probing.schema.probe_request import CorpusSettings
+
+_MAX_LISTED = 8
 
 
-def build_tasks(corpus: Corpus, settings: CorpusSettings) -> list[Task]:
+@dataclass(frozen=True)
+class Eligibility:
+    """Which attributes are wanted, and how much data a value needs."""
+
+    attributes: Sequence[str] = ()
+    """With none, every feature."""
+    min_types: int = 100
+    missing_attributes: Literal["fail", "skip"] = "fail"
+
+
+def build_tasks(dataset: Dataset, wanted: Eligibility) -> list[Task]:
     """The examples of each named attribute, or else of every eligible feature."""
-    tallies = Tallies(corpus)
+    tallies = Tallies(dataset)
     tasks, refused = [], {}
-    for attribute in chosen_attributes(corpus, tallies, settings):
+    for attribute in chosen_attributes(dataset, tallies, wanted):
         tally = tallies.of(attribute)
-        if values := tally.kept(settings.min_types):
-            tasks.append(_task(corpus, tallies, attribute, values))
+        if values := tally.kept(wanted.min_types):
+            tasks.append(_task(dataset, tallies, attribute, values))
         else:
             refused[attribute] = tally
-    if settings.missing_attributes == "skip" or (tasks and not (settings.attributes and refused)):
+    if wanted.missing_attributes == "skip" or (tasks and not (wanted.attributes and refused)):
         return tasks
-    if shortfall := missing_split(corpus):
+    if shortfall := missing_split(dataset):
         raise DimprobeError(shortfall, field="treebank")
-    if settings.attributes:
+    if wanted.attributes:
         attribute, tally = next(iter(refused.items()))
-        message = why_refused(corpus, attribute, tally, settings) + eligible_now(tallies, settings)
+        message = why_refused(dataset, attribute, tally, wanted) + eligible_now(tallies, wanted)
         raise DimprobeError(message, field="attributes")
-    raise DimprobeError(why_nothing(corpus, tallies, refused, settings), field="treebank")
+    raise DimprobeError(why_nothing(dataset, tallies, refused, wanted), field="treebank")
 
 
-def _features(corpus: Corpus, tallies: Tallies) -> list[str]:
-    return [name for name in tallies.attributes if name not in corpus.on_request]
+def _features(dataset: Dataset, tallies: Tallies) -> list[str]:
+    return [name for name in tallies.attributes if name not in dataset.on_request]
 
 
-def chosen_attributes(corpus: Corpus, tallies: Tallies, settings: CorpusSettings) -> list[str]:
-    features = _features(corpus, tallies)
-    if not settings.attributes:
+def chosen_attributes(dataset: Dataset, tallies: Tallies, wanted: Eligibility) -> list[str]:
+    features = _features(dataset, tallies)
+    if not wanted.attributes:
         return features
-    known = [*features, *corpus.on_request]
+    known = [*features, *dataset.on_request]
     by_folded = {name.casefold(): name for name in known}
     chosen = []
-    for asked in settings.attributes:
+    for asked in wanted.attributes:
         name = asked if asked in known else by_folded.get(asked.casefold())
         if name is not None:
             chosen.append(name)
-        elif settings.missing_attributes == "fail":
+        elif wanted.missing_attributes == "fail":
             close = difflib.get_close_matches(asked.casefold(), by_folded, n=1)
-            hint = why_removed(corpus, asked) + (f" Did you mean {by_folded[close[0]]}?" if close else "")
+            hint = why_removed(dataset, asked) + (f" Did you mean {by_folded[close[0]]}?" if close else "")
             raise DimprobeError(
-                f"{corpus.name} has no attribute {asked}.{hint} It has {', '.join(known) or 'none'}.",
+                f"{dataset.name} has no attribute {asked}.{hint} It has {', '.join(known) or 'none'}.",
                 field="attributes",
             )
     return list(dict.fromkeys(chosen))
 
 
-def _task(corpus: Corpus, tallies: Tallies, attribute: str, values: list[str]) -> Task:
+def _task(dataset: Dataset, tallies: Tallies, attribute: str, values: list[str]) -> Task:
     labels = tallies.labels(attribute, values)
-    words = [np.flatnonzero((labels != UNLABELLED) & (corpus.split == split)) for split in range(len(SPLITS))]
-    return Task(attribute, values, *(LabelledWords(numbers, labels[numbers]) for numbers in words))
+    words = [
+        np.flatnonzero((labels != UNLABELLED) & (dataset.split == split)) for split in range(len(SPLITS))
+    ]
+    return Task(attribute, values, *(LabelledSpans(numbers, labels[numbers]) for numbers in words))
 
 
-_MAX_LISTED = 8
-
-
-def missing_split(corpus: Corpus) -> str | None:
-    absent = [split for number, split in enumerate(SPLITS) if not np.any(corpus.split == number)]
+def missing_split(dataset: Dataset) -> str | None:
+    absent = [split for number, split in enumerate(SPLITS) if not np.any(dataset.split == number)]
     if not absent:
         return None
-    cause = f"{corpus.name} has no words in {' or '.join(absent)}, so no --min-types would do."
-    if corpus.skipped:
+    cause = f"{dataset.name} has no words in {' or '.join(absent)}, so no --min-types would do."
+    if dataset.skipped:
         cause += (
-            " Left out: " + ", ".join(f"{number:,} ({why})" for why, number in corpus.skipped.items()) + "."
+            " Left out: " + ", ".join(f"{number:,} ({why})" for why, number in dataset.skipped.items()) + "."
         )
     if absent == ["train"]:
         return (
@@ -83,7 +95,7 @@ def missing_split(corpus: Corpus) -> str | None:
     return f"{cause} Give more sentences."
 
 
-def why_refused(corpus: Corpus, attribute: str, tally: Tally, settings: CorpusSettings) -> str:
+def why_refused(dataset: Dataset, attribute: str, tally: Tally, wanted: Eligibility) -> str:
     fewest = tally.types.min(axis=1)
     rows = sorted(tally.rows_by_tokens(), key=lambda row: -fewest[row])[:_MAX_LISTED]
     listed = ", ".join(f"{tally.values[row]} {fewest[row]}" for row in rows)
@@ -91,14 +103,12 @@ def why_refused(corpus: Corpus, attribute: str, tally: Tally, settings: CorpusSe
     threshold = tally.workable_threshold()
     remedy = f"--min-types {threshold} would do." if threshold else "No --min-types would do."
     return (
-        f"{attribute} cannot be probed in {corpus.name}: it needs two values with {settings.min_types} "
-        f"distinct forms in each of train, dev and test. {found} {remedy}{why_removed(corpus, attribute)}"
+        f"{attribute} cannot be probed in {dataset.name}: it needs two values with {wanted.min_types} "
+        f"distinct forms in each of train, dev and test. {found} {remedy}{why_removed(dataset, attribute)}"
     )
 
 
-def why_nothing(
-    corpus: Corpus, tallies: Tallies, refused: Mapping[str, Tally], settings: CorpusSettings
-) -> str:
+def why_nothing(dataset: Dataset, tallies: Tallies, refused: Mapping[str, Tally], wanted: Eligibility) -> str:
     thresholds = {name: tally.workable_threshold() for name, tally in refused.items()}
     workable = sorted((name for name in thresholds if thresholds[name]), key=lambda name: -thresholds[name])
     if workable:
@@ -108,24 +118,24 @@ def why_nothing(
         remedy = f"No --min-types would do for any of its features: {', '.join(refused)}."
     else:
         remedy = "It marks no features, so no --min-types would do."
-    by_name = [name for name in corpus.on_request if tallies.of(name).kept(settings.min_types)]
+    by_name = [name for name in dataset.on_request if tallies.of(name).kept(wanted.min_types)]
     if by_name:
         remedy += f" With --attribute you can probe {' or '.join(by_name)}."
-    if corpus.removed:
+    if dataset.removed:
         remedy += " --schema ud keeps more of the treebank's features."
     return (
-        f"Nothing in {corpus.name} is eligible: no feature has two values with {settings.min_types} distinct "
+        f"Nothing in {dataset.name} is eligible: no feature has two values with {wanted.min_types} distinct "
         f"forms in each of train, dev and test. {remedy}"
     )
 
 
-def eligible_now(tallies: Tallies, settings: CorpusSettings) -> str:
-    names = [name for name in tallies.attributes if tallies.of(name).kept(settings.min_types)]
+def eligible_now(tallies: Tallies, wanted: Eligibility) -> str:
+    names = [name for name in tallies.attributes if tallies.of(name).kept(wanted.min_types)]
     return f" Eligible as it is: {', '.join(names)}." if names else ""
 
 
-def why_removed(corpus: Corpus, asked: str) -> str:
-    for name, reason in corpus.removed.items():
+def why_removed(dataset: Dataset, asked: str) -> str:
+    for name, reason in dataset.removed.items():
         if name.casefold() == asked.casefold():
             return f" The treebank marks {name}, but {reason}: use --schema ud."
     return ""

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from probing.data.dataset import SPLITS, Corpus
-from probing.data.eligibility import chosen_attributes, missing_split, why_nothing, why_refused
+from probing.data.dataset import SPLITS, Dataset
+from probing.data.eligibility import Eligibility, chosen_attributes, missing_split, why_nothing, why_refused
 from probing.data.tally import Tallies, Tally
 from probing.schema.fields import Record
-from probing.schema.probe_request import CorpusSettings
 
 _MAX_LEFT_OUT_SHOWN = 60  # values per attribute; a MISC key can have thousands
 
@@ -45,19 +44,19 @@ class Inspection(Record):
     notes: list[str]
 
 
-def inspect_corpus(corpus: Corpus, settings: CorpusSettings) -> Inspection:
+def inspect_dataset(dataset: Dataset, wanted: Eligibility) -> Inspection:
     """Occurrences the named attributes, or else every feature. Nothing being eligible is a note, not an error."""
-    tallies = Tallies(corpus)
-    chosen = {name: tallies.of(name) for name in chosen_attributes(corpus, tallies, settings)}
-    sizes = _sizes(corpus)
-    counts, eligible, left_out, notes = {}, {}, {}, list(corpus.notes)
+    tallies = Tallies(dataset)
+    chosen = {name: tallies.of(name) for name in chosen_attributes(dataset, tallies, wanted)}
+    sizes = _sizes(dataset)
+    counts, eligible, left_out, notes = {}, {}, {}, list(dataset.notes)
     for attribute, tally in chosen.items():
-        kept = tally.kept(settings.min_types)
+        kept = tally.kept(wanted.min_types)
         others = [row for row in tally.rows_by_tokens() if tally.values[row] not in kept]
         if hidden := len(others[_MAX_LEFT_OUT_SHOWN:]):
             notes.append(f"{attribute} has {hidden:,} rarer values that are left out too, and not listed.")
         reasons = {
-            tally.values[row]: _reason(tally, row, settings, sizes) for row in others[:_MAX_LEFT_OUT_SHOWN]
+            tally.values[row]: _reason(tally, row, wanted, sizes) for row in others[:_MAX_LEFT_OUT_SHOWN]
         }
         shown = {*kept, *reasons}
         if shown:
@@ -68,33 +67,31 @@ def inspect_corpus(corpus: Corpus, settings: CorpusSettings) -> Inspection:
             eligible[attribute] = kept
         if reasons:
             left_out[attribute] = dict(sorted(reasons.items()))
-    if shortfall := missing_split(corpus):
+    if shortfall := missing_split(dataset):
         notes.append(shortfall)
-    elif settings.attributes:
-        notes += [
-            why_refused(corpus, name, chosen[name], settings) for name in chosen if name not in eligible
-        ]
+    elif wanted.attributes:
+        notes += [why_refused(dataset, name, chosen[name], wanted) for name in chosen if name not in eligible]
     elif not eligible:
-        notes.append(why_nothing(corpus, tallies, chosen, settings))
+        notes.append(why_nothing(dataset, tallies, chosen, wanted))
     return Inspection(
-        treebank=corpus.name,
-        language=corpus.language,
-        data_hash=corpus.digest,
-        min_types=settings.min_types,
+        treebank=dataset.name,
+        language=dataset.language,
+        data_hash=dataset.digest,
+        min_types=wanted.min_types,
         splits=sizes,
         counts=counts,
         eligible=eligible,
         left_out=left_out,
-        on_request=list(corpus.on_request),
-        skipped=dict(corpus.skipped),
+        on_request=list(dataset.on_request),
+        skipped=dict(dataset.skipped),
         notes=notes,
     )
 
 
-def _sizes(corpus: Corpus) -> dict[str, Size]:
-    words = {split: np.flatnonzero(corpus.split == number) for number, split in enumerate(SPLITS)}
+def _sizes(dataset: Dataset) -> dict[str, Size]:
+    words = {split: np.flatnonzero(dataset.split == number) for number, split in enumerate(SPLITS)}
     return {
-        split: Size(sentences=len(np.unique(corpus.sentence_of(numbers))), words=len(numbers))
+        split: Size(sentences=len(np.unique(dataset.spans.text_of(numbers))), words=len(numbers))
         for split, numbers in words.items()
         if len(numbers)
     }
@@ -108,11 +105,11 @@ def _counts(tally: Tally, row: int, sizes: Mapping[str, Size]) -> dict[str, Occu
     }
 
 
-def _reason(tally: Tally, row: int, settings: CorpusSettings, sizes: Mapping[str, Size]) -> str:
+def _reason(tally: Tally, row: int, wanted: Eligibility, sizes: Mapping[str, Size]) -> str:
     if absent := [split for split in SPLITS if split not in sizes]:
         return f"there is no {' or '.join(absent)} split"
     types = zip(SPLITS, tally.types[row], strict=True)
-    short = [f"{split} has {number}" for split, number in types if number < settings.min_types]
+    short = [f"{split} has {number}" for split, number in types if number < wanted.min_types]
     if short:
-        return f"needs {settings.min_types} distinct forms in each split; {', '.join(short)}"
+        return f"needs {wanted.min_types} distinct forms in each split; {', '.join(short)}"
     return "the only value with enough forms, and a probe needs two"

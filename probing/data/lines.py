@@ -1,12 +1,12 @@
 """The lines of a text file, however it was compressed, encoded and ended, within limits."""
 
-import codecs
-import gzip
 import io
-import json
-import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+
+import webencodings
+from xopen import xopen
 
 from probing.errors import DimprobeError
 
@@ -17,8 +17,6 @@ MAX_SENTENCE_LINES = 10_000
 MAX_SENTENCE_CHARACTERS = 4_000_000
 
 _PIECE_BYTES = 1 << 15  # Its cells then stay in the processor's cache.
-_GZIP_MAGIC = b"\x1f\x8b"
-_GZIP_BEST_RATIO = 1032
 
 
 def fault(path: Path, line: int, cause: str) -> DimprobeError:
@@ -61,12 +59,6 @@ def read_pieces(path: Path) -> Iterator[str]:
             f"byte 0x{error.object[error.start]:02X} is not valid {error.encoding.upper()}, so the file is "
             "cut off or in another encoding. Save it as UTF-8.",
         ) from None
-    except EOFError:
-        raise fault(path, number, "the gzip file is cut off here. Download or copy it again.") from None
-    except (gzip.BadGzipFile, zlib.error):
-        raise fault(path, number, "the gzip file is damaged. Download or copy it again.") from None
-    except OSError as error:
-        raise DimprobeError(f"Cannot read {path}: {error.strerror}.", field="treebank") from None
     if unfinished:
         yield unfinished + "\n"
 
@@ -84,33 +76,25 @@ def _check_piece(path: Path, number: int, carried: int, text: str, lines: int) -
 
 
 def _decode(path: Path) -> Iterator[str]:
-    with path.open("rb") as file:
-        compressed = file.peek().startswith(_GZIP_MAGIC)
-        _check_size(path, compressed)
-        stream = gzip.GzipFile(fileobj=file) if compressed else file
-        # Tells UTF-8, -16 and -32 apart, by the byte order mark or by where the zero bytes fall.
-        encoding = json.detect_encoding(stream.peek(4))
-        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-        while piece := stream.read1(_PIECE_BYTES):
-            yield decoder.decode(piece)
-        yield decoder.decode(b"", final=True)
+    """UTF-8, or UTF-16 after its byte order mark."""
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    yield from map(newlines.decode, webencodings.iter_decode(_unpacked(path), "utf-8", "strict")[0])
+    yield newlines.decode("", final=True)
 
 
-def _check_size(path: Path, compressed: bool) -> None:
-    size = path.stat().st_size
-    if compressed and size <= MAX_FILE_BYTES < size * _GZIP_BEST_RATIO:
-        size = _unpacked_size(path)
-    if size > MAX_FILE_BYTES:
-        raise DimprobeError(
-            f"{path} is over the limit of {MAX_FILE_BYTES / 2**30:g} GiB of text in a file. Use less of it.",
-            field="treebank",
+def _unpacked(path: Path) -> Iterator[bytes]:
+    try:
+        with xopen(path, "rb", threads=0) as file:
+            # Unpacking alone is far quicker than parsing that much.
+            file.seek(MAX_FILE_BYTES)
+            if not file.read(1):
+                file.seek(0)
+                yield from iter(partial(file.read, _PIECE_BYTES), b"")
+                return
+        cause = f"it is over the limit of {MAX_FILE_BYTES / 2**30:g} GiB of text in a file. Use less of it"
+    except Exception as error:  # Each kind of compression has errors of its own.
+        cause = (
+            getattr(error, "strerror", None)
+            or "it is compressed, and cut off or damaged. Download or copy it again"
         )
-
-
-def _unpacked_size(path: Path) -> int:
-    """Up to just past the limit. Unpacking alone is far quicker than parsing that much."""
-    with gzip.open(path) as stream:
-        try:
-            return stream.seek(MAX_FILE_BYTES + 1)
-        except (EOFError, gzip.BadGzipFile, zlib.error):
-            return 0  # reading will meet the same damage, and knows its line
+    raise DimprobeError(f"Cannot read {path}: {cause}.", field="treebank")

@@ -1,13 +1,14 @@
 """Making the splits that a treebank lacks, and splits that share no lemma or form."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from probing.data.conllu.words import NO_VALUE
-from probing.data.dataset import SPLITS, Corpus
+from probing.data.dataset import SPLITS, Dataset
 from probing.errors import DimprobeError
 
 TRAIN = SPLITS.index("train")
@@ -16,12 +17,23 @@ _SENTENCE_SHARE = 0.1
 _TYPE_SHARE = 0.2
 
 
-def fill_missing_splits(corpus: Corpus, present: Sequence[str], seed: int) -> Corpus:
+@dataclass(frozen=True)
+class Splitter:
+    by: Literal["treebank", "lemma", "form"] = "treebank"
+    seed: int = 0
+
+    def split(self, dataset: Dataset, present: Sequence[str]) -> Dataset:
+        if self.by == "treebank":
+            return fill_missing_splits(dataset, present, self.seed)
+        return split_by_type(dataset, self.by, self.seed)
+
+
+def fill_missing_splits(dataset: Dataset, present: Sequence[str], seed: int) -> Dataset:
     """Take a missing dev or test split from train's sentences. The splits that exist stay whole otherwise."""
     missing = [split for split in SPLITS if split not in present]
     if not missing or "train" in missing:
-        return corpus
-    by_sentence = corpus.split[corpus.sentence_starts[:-1]]
+        return dataset
+    by_sentence = dataset.split[dataset.spans.text_starts[:-1]]
     train = np.flatnonzero(by_sentence == TRAIN)
     by_sentence[train] = _deal(len(train), dict.fromkeys(missing, _SENTENCE_SHARE), seed)
     made = " and ".join(
@@ -31,13 +43,12 @@ def fill_missing_splits(corpus: Corpus, present: Sequence[str], seed: int) -> Co
         f"The treebank has no {' or '.join(missing)} split. Of {len(train):,} sentences in train, {made}, "
         f"drawn with seed {seed}."
     )
-    split = np.repeat(by_sentence, np.diff(corpus.sentence_starts))
-    return replace(corpus, split=split, notes=(*corpus.notes, note))
+    return replace(dataset, split=dataset.spans.spread(by_sentence)).noting(note)
 
 
-def split_by_type(corpus: Corpus, unit: str, seed: int) -> Corpus:
+def split_by_type(dataset: Dataset, unit: str, seed: int) -> Dataset:
     """Pool all words and deal their lemmas or forms. Letter case is ignored, so `Dogs` goes with `dogs`."""
-    texts = corpus.lemmas if unit == "lemma" else corpus.forms
+    texts = dataset.lemmas if unit == "lemma" else dataset.spans.forms
     folded = {text: text.casefold() for text in set(texts)}
     types = sorted(set(folded.values()))
     dealt = _deal(len(types), {"dev": _TYPE_SHARE, "test": _TYPE_SHARE}, seed)
@@ -47,16 +58,16 @@ def split_by_type(corpus: Corpus, unit: str, seed: int) -> Corpus:
         f"The treebank was pooled and its {len(types):,} {unit}s dealt anew with seed {seed}: "
         f"{_TYPE_SHARE:.0%} to dev, {_TYPE_SHARE:.0%} to test and the rest to train."
     )
-    corpus = replace(corpus, split=split, notes=(*corpus.notes, note))
-    return corpus.without_words(_lacks_lemma(corpus), "no lemma") if unit == "lemma" else corpus
+    dataset = replace(dataset, split=split).noting(note)
+    return dataset.without_spans(_lacks_lemma(dataset), "no lemma") if unit == "lemma" else dataset
 
 
-def _lacks_lemma(corpus: Corpus) -> NDArray[np.bool_]:
-    pairs = zip(corpus.forms, corpus.lemmas, strict=True)
+def _lacks_lemma(dataset: Dataset) -> NDArray[np.bool_]:
+    pairs = zip(dataset.spans.forms, dataset.lemmas, strict=True)
     lacking = np.array([lemma == NO_VALUE and form != NO_VALUE for form, lemma in pairs])
     if lacking.mean() > 0.5:
         raise DimprobeError(
-            f"{corpus.name} cannot be split by lemma: {lacking.sum():,} of its {len(lacking):,} words have "
+            f"{dataset.name} cannot be split by lemma: {lacking.sum():,} of its {len(lacking):,} words have "
             "no lemma. Use --split-by form.",
             field="split_by",
         )

@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.data.dataset import SPLITS, UNUSED, Corpus
+from probing.data.dataset import SPLITS, UNUSED, Dataset
 
 UNLABELLED = -1
 
@@ -39,11 +39,11 @@ class Tally:
 class Tallies:
     """Counts a corpus's attributes. Words share their label mappings, so each mapping is read once."""
 
-    def __init__(self, corpus: Corpus) -> None:
-        self._split = corpus.split
-        self._forms = _number(corpus.forms)
-        self._mapping_of_word = _number(map(id, corpus.labels))
-        self._mappings = list({id(labels): labels for labels in corpus.labels}.values())
+    def __init__(self, dataset: Dataset) -> None:
+        self._split = dataset.split
+        self._forms = _number(dataset.spans.forms)
+        self._mapping_of_word = _number(map(id, dataset.labels))
+        self._mappings = list({id(labels): labels for labels in dataset.labels}.values())
         self.attributes = sorted({name for labels in self._mappings for name in labels})
 
     def of(self, attribute: str) -> Tally:

@@ -2,18 +2,27 @@
 
 import json
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from probing.encoders.cache.entry import Entry, Manifest
-from probing.encoders.cache.filling import read_or_fill, writing
-from probing.encoders.encoder import Embedding, Sentences, first_bad_row, not_finite, resolve_layers
+from probing.data.dataset import Spans
+from probing.encoders.encoder import (
+    Coverage,
+    FileEncoder,
+    Site,
+    Store,
+    Vectors,
+    first_bad_row,
+    not_finite,
+    reading,
+)
 from probing.errors import DimprobeError
-from probing.io.disk import file_digest
 from probing.progress import Progress
-from probing.schema.probe_request import EmbeddingSettings
 
 WORD_ORDER = (
     "There must be one vector for each word of the files, in the order train, dev, test, as "
@@ -32,29 +41,46 @@ _LAYER_NAME = re.compile(r"(?:layer[-_.]?)?(\d{1,6})")
 _BLOCK_ROWS = 4096
 
 
-def embed_from_array(
-    sentences: Sentences, path: Path, settings: EmbeddingSettings, progress: Progress
-) -> Embedding:
-    stored = _map_npy(path) if path.suffix.lower() == ".npy" else _map_safetensors(path)
-    layers = {
-        layer: stored[layer] for layer in resolve_layers(settings.layers, sorted(stored), settings.model)
-    }
-    words = sum(map(len, sentences))
-    for vectors in layers.values():
-        if len(vectors) != words:
-            raise DimprobeError(
-                f"{path} has {len(vectors):,} vectors, and the treebank has {words:,} words. {WORD_ORDER} The "
-                "shape is (words, width) or (layers, words, width).",
-                field="model",
-            )
-    embedding = Embedding(layers, np.arange(words), file_digest(path))
-    if any(vectors.dtype == _BFLOAT16 or not vectors.dtype.isnative for vectors in layers.values()):
-        embedding = _as_float32(embedding, sorted(stored), sentences, settings, progress)
-    for done, (layer, vectors) in enumerate(embedding.layers.items(), 1):
-        if (word := first_bad_row(vectors)) is not None:
-            raise not_finite(settings.model, layer, sentences, word, "Compute the vectors again, in float32.")
-        progress("reading vectors", done, len(layers))
-    return embedding
+@dataclass(frozen=True)
+class ArrayFile(FileEncoder):
+    reads_text = False
+
+    @cached_property
+    def _mapped(self) -> dict[int, np.ndarray]:
+        with reading(self.name):
+            return _map_npy(self.path) if self.path.suffix.lower() == ".npy" else _map_safetensors(self.path)
+
+    @property
+    def layers(self) -> list[int]:
+        return sorted(self._mapped)
+
+    def encode(self, spans: Spans, sites: Sequence[Site], store: Store, progress: Progress) -> Vectors:
+        at = {site: self._mapped[site.layer] for site in sites}
+        for array in at.values():
+            if len(array) != len(spans):
+                raise DimprobeError(
+                    f"{self.path} has {len(array):,} vectors, and the treebank has {len(spans):,} words. "
+                    f"{WORD_ORDER} The shape is (words, width) or (layers, words, width).",
+                    field="model",
+                )
+        # Only types that NumPy or torch cannot compute with are copied.
+        copying = any(array.dtype == _BFLOAT16 or not array.dtype.isnative for array in self._mapped.values())
+        if copying:
+            store.open({site: array.shape for site, array in at.items()})
+        for done, (site, array) in enumerate(at.items(), 1):
+            for start in range(0, len(array), _BLOCK_ROWS):
+                block: np.ndarray = array[start : start + _BLOCK_ROWS]
+                if block.dtype == _BFLOAT16:
+                    block = (block["bits"].astype(np.uint32) << 16).view(np.float32)
+                if (row := first_bad_row(block)) is not None:
+                    raise not_finite(
+                        self.name, site, spans, start + row, "Compute the vectors again, in float32."
+                    )
+                if copying:
+                    store.write(site, start, block)
+            progress("reading vectors", done, len(at))
+        coverage = Coverage(np.arange(len(spans)))
+        return store.finish(coverage) if copying else Vectors(at, coverage)
 
 
 def _map_npy(path: Path) -> dict[int, np.ndarray]:
@@ -111,34 +137,6 @@ def _checked(array: np.ndarray, path: Path, ranks: tuple[int, ...]) -> np.ndarra
         shapes = "(words, width)" + (" or (layers, words, width)" if 3 in ranks else "")
         raise DimprobeError(f"{path} has the shape {array.shape}. It should be {shapes}.", field="model")
     return array
-
-
-def _as_float32(
-    mapped: Embedding,
-    available: list[int],
-    sentences: Sentences,
-    settings: EmbeddingSettings,
-    progress: Progress,
-) -> Embedding:
-    """A copy in the cache, for types that NumPy or torch cannot compute with."""
-    entry = Entry.of(sentences, mapped.revision, holds="converted")
-    words = len(mapped.row_of_word)
-
-    def fill() -> None:
-        manifest = Manifest(
-            model=settings.model, revision=mapped.revision, words=words, available_layers=available
-        )
-        missing = entry.missing_layers(list(mapped.layers))
-        with writing(entry, manifest, {n: (words, mapped.layers[n].shape[1]) for n in missing}) as writer:
-            for layer in missing:
-                for start in range(0, words, _BLOCK_ROWS):
-                    block: np.ndarray = mapped.layers[layer][start : start + _BLOCK_ROWS]
-                    if block.dtype == _BFLOAT16:
-                        block = (block["bits"].astype(np.uint32) << 16).view(np.float32)
-                    writer.write(layer, start, block)
-            writer.finish(mapped.row_of_word)
-
-    return read_or_fill(entry, settings.layers, settings.model, fill, progress)
 
 
 def _not_floats(path: Path, found: str) -> DimprobeError:

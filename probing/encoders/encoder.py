@@ -1,51 +1,180 @@
-"""What every source of vectors is, and gives."""
+"""What every source of vectors is, where in it one can look, and what it gives."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import accumulate
-from typing import Literal
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from probing.data.dataset import Spans
 from probing.errors import DimprobeError
+from probing.io.disk import file_digest
+from probing.progress import Progress
+from probing.schema.probe_request import Layers, Pooling
 
-Sentences = Sequence[Sequence[str]]
+if TYPE_CHECKING:
+    from probing.encoders.hf.network import LanguageModel
 
 NO_VECTOR = -1
 
 
+@dataclass(frozen=True, order=True)
+class Site:
+    """An address in a model. Layer 0 is the embedding layer, and layer n the output of block n."""
+
+    layer: int
+
+
 @dataclass(frozen=True)
-class Embedding:
-    """The vectors of a corpus. Word `i` at layer `n` is `layers[n][row_of_word[i]]`.
+class Coverage:
+    """Which spans have a vector, and what the user should know of them."""
 
-    With static vectors the words of one form share a row, and the only layer is 0.
-    """
-
-    layers: Mapping[int, NDArray[np.floating]]  # (rows, width) each, often memory-mapped
-    row_of_word: NDArray[np.int64]  # (words,) NO_VECTOR where the model has none
-    revision: str
-    """The model's commit, or a hash of its files."""
+    row_of_span: NDArray[np.int64]  # (spans,) NO_VECTOR where there is none; equal forms may share a row
     missing_reason: str = "no vector"
-    """Why a word would have no vector, as the result's count of skipped words names it."""
-    notes: tuple[str, ...] = ()
+    notes: Sequence[str] = ()
+    layer_notes: Mapping[int, str] = field(default_factory=dict)
 
 
-LayerRequest = list[int] | Literal["last", "all"]
+@dataclass(frozen=True)
+class Vectors:
+    """Span `i` at a site is `at[site][row_of_span[i]]`."""
+
+    at: Mapping[Site, NDArray[np.floating]]  # (rows, width) each, often memory-mapped
+    coverage: Coverage
+
+    @property
+    def row_of_span(self) -> NDArray[np.int64]:
+        return self.coverage.row_of_span
+
+    @property
+    def notes(self) -> list[str]:
+        by_layer = self.coverage.layer_notes
+        return [*self.coverage.notes, *(by_layer[site.layer] for site in self.at if site.layer in by_layer)]
 
 
-def resolve_layers(request: LayerRequest, available: list[int], model: str) -> list[int]:
-    """The layers asked for, in ascending order. `available` is ascending too."""
-    if request == "last":
-        return available[-1:]
-    if request == "all":
-        return available
-    if unknown := sorted(set(request) - set(available)):
+class Store:
+    """Where an encoder puts rows as it computes them. This one is memory; the cache has its own."""
+
+    def open(self, shapes: Mapping[Site, tuple[int, int]]) -> int:
+        """Make room, and return how many texts an earlier attempt has stored already."""
+        self._arrays = {site: np.zeros(shape, np.float32) for site, shape in shapes.items()}
+        return 0
+
+    def write(self, site: Site, first_row: int, rows: NDArray[np.floating]) -> None:
+        self._arrays[site][first_row : first_row + len(rows)] = rows
+
+    def checkpoint(self, texts_done: int) -> None:
+        """All the rows of this many texts have been written."""
+
+    def finish(self, coverage: Coverage) -> Vectors:
+        return Vectors(self._arrays, coverage)
+
+
+class Encoder(Protocol):
+    """Turns spans into vectors. Each is a dataclass, and only transformers can do more than `encode`."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    reads_text: ClassVar[bool] = True
+    """False for vectors that were computed elsewhere, for one dataset."""
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+
+    @property
+    def revision(self) -> str:
+        """The model's commit, or a hash of its content."""
+
+    @property
+    def layers(self) -> list[int]:
+        """All that it has, ascending."""
+
+    @property
+    def pooling(self) -> Pooling:
+        return "mean"
+
+    def encode(self, spans: Spans, sites: Sequence[Site], store: Store, progress: Progress) -> Vectors:
+        """Vectors that are computed go through the store."""
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides the vectors. A field counts unless it is marked `compare=False`."""
+        recipe = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+        return {"kind": type(self).__name__, "revision": self.revision, **recipe}
+
+    def sites(self, layers: Layers) -> list[Site]:
+        available = self.layers
+        if isinstance(layers, str):
+            return [Site(layer) for layer in (available if layers == "all" else available[-1:])]
+        if unknown := sorted(set(layers) - set(available)):
+            raise DimprobeError(
+                f"{self.name} has no layer {', '.join(map(str, unknown))}. {_describe(available)}.",
+                field="layers",
+            )
+        return [Site(layer) for layer in sorted(set(layers))]
+
+    def too_long(self, spans: Spans) -> list[int]:
+        """The texts that do not fit in one input."""
+        return []
+
+    def in_float32(self) -> "Encoder | None":
+        """Its exact counterpart, if it computes in a faster arithmetic."""
+        return None
+
+    def untrained(self, seed: int) -> "Encoder":
         raise DimprobeError(
-            f"{model} has no layer {', '.join(map(str, unknown))}. {_describe(available)}.", field="layers"
+            f"Only a Hugging Face model has an untrained counterpart, and {self.name} is not one. Use the "
+            "control 'random_labels'.",
+            field="controls",
         )
-    return sorted(set(request))
+
+    def language_model(self) -> "Callable[[Progress], LanguageModel]":
+        """What loads it with its word-predicting head. A refusal needs no weights, and so comes at once."""
+        raise DimprobeError(
+            f"An intervention needs a masked or causal language model from Hugging Face, and {self.name} is "
+            "neither. Leave out intervene, or use a model such as mBERT or GPT-2.",
+            field="intervene",
+        )
+
+
+@dataclass(frozen=True)
+class FileEncoder(Encoder):
+    """An encoder whose whole content is one file."""
+
+    path: Path = field(compare=False)
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
+    @cached_property
+    def revision(self) -> str:
+        with reading(self.name):
+            return file_digest(self.path)
+
+
+@contextmanager
+def reading(model: str) -> Iterator[None]:
+    """Explain what the disk refuses."""
+    try:
+        yield
+    except OSError as error:
+        raise DimprobeError(
+            f"Could not use {model}: {error}. Check that the model can be read, and that the cache "
+            "(DIMPROBE_CACHE) can be written and has space.",
+            field="model",
+        ) from error
+
+
+def not_finite(model: str, site: Site, spans: Spans, span: int, remedy: str) -> DimprobeError:
+    return DimprobeError(
+        f"{model} has a NaN or infinite value at layer {site.layer} for the word {spans.forms[span][:80]!r} in "
+        f"sentence {spans.text_of(np.array(span)) + 1}, and no Gaussian can be fitted to that. {remedy}",
+        field="model",
+    )
 
 
 def _describe(available: list[int]) -> str:
@@ -57,37 +186,10 @@ def _describe(available: list[int]) -> str:
     return f"Its layers are {', '.join(map(str, available))}"
 
 
-_BLOCK_CELLS = 2**22
+def first_bad_row(rows: NDArray[np.floating]) -> int | None:
+    finite = np.isfinite(rows).all(axis=1)
+    return None if finite.all() else int(finite.argmin())
 
 
-def first_bad_row(vectors: NDArray[np.floating]) -> int | None:
-    """In blocks, since the vectors may be a map of a file larger than memory."""
-    step = max(1, _BLOCK_CELLS // vectors.shape[1])
-    for start in range(0, len(vectors), step):
-        finite = np.isfinite(vectors[start : start + step])
-        if not finite.all():
-            return start + int(finite.all(axis=1).argmin())
-    return None
-
-
-def not_finite(model: str, layer: int, sentences: Sentences, word: int, remedy: str) -> DimprobeError:
-    ends = list(accumulate(map(len, sentences)))
-    sentence = int(np.searchsorted(ends, word, side="right"))
-    form = sentences[sentence][word - ends[sentence]]
-    return DimprobeError(
-        f"{model} has a NaN or infinite value at layer {layer} for the word {form!r} in sentence "
-        f"{sentence + 1}, and no Gaussian can be fitted to that. {remedy}",
-        field="model",
-    )
-
-
-@contextmanager
-def file_errors_explained(model: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise DimprobeError(
-            f"Could not use {model}: {error}. Check that the model can be read, and that the cache "
-            "(DIMPROBE_CACHE) can be written and has space.",
-            field="model",
-        ) from error
+OpenEncoder = Callable[[str, str | None], Encoder]
+"""From a model as a request names it, and its revision."""

@@ -1,24 +1,60 @@
 """fastText's binary models: fetching the official ones, and looking words up."""
 
 import gzip
+import io
 import mmap
 import struct
 import zlib
+from contextlib import redirect_stderr
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+import fasttext
 import numpy as np
 from filelock import FileLock
 
+from probing.encoders.encoder import reading
 from probing.encoders.naming import fasttext_file, fasttext_url
-from probing.encoders.static import FormVectors
+from probing.encoders.static import FormVectors, StaticVectors
 from probing.errors import DimprobeError
-from probing.io.disk import replacing, waiting_for
+from probing.io.disk import file_digest, replacing, waiting_for
 from probing.io.downloads import NotFoundError, download
 from probing.progress import Progress
 
 _MAGIC = struct.pack("<i", 793712314)
 _DICTIONARY = struct.Struct("<64x i 16x q")  # After the settings: the entries, and the pruned n-grams.
 _MATRIX = struct.Struct("<? q q")  # Whether quantised, rows, columns.
+
+
+@dataclass(frozen=True)
+class FastText(StaticVectors):
+    def look_up(self, forms: list[str], progress: Progress) -> FormVectors:
+        """A form outside the vocabulary is built from its character n-grams."""
+        _check_whole(self.path)
+        progress("loading the model", 0, 1)
+        try:
+            with redirect_stderr(io.StringIO()):  # Some versions print a warning on every load.
+                model = fasttext.load_model(str(self.path))
+        except (ValueError, RuntimeError) as error:
+            raise DimprobeError(f"fastText cannot load {self.path}: {error}", field="model") from None
+        progress("loading the model", 1, 1)
+        vectors = np.array([model.get_word_vector(form) for form in forms])
+        known = np.array([model.get_word_id(form) >= 0 for form in forms])
+        return FormVectors(vectors, known, has_vector=known | vectors.any(axis=1))
+
+
+@dataclass(frozen=True)
+class OfficialFastText(FastText):
+    """Fetched only once its content is needed, since it is gigabytes."""
+
+    language: str = field(compare=False)
+    progress: Progress = field(compare=False)
+
+    @cached_property
+    def revision(self) -> str:
+        with reading(self.name):
+            return file_digest(fetch_official(self.language, self.progress))
 
 
 def fetch_official(language: str, progress: Progress) -> Path:
@@ -39,28 +75,6 @@ def fetch_official(language: str, progress: Progress) -> Path:
                 ) from None
             _unpack(archive, model, progress)
     return model
-
-
-def look_up(path: Path, forms: list[str], progress: Progress) -> FormVectors:
-    """`get_word_vector` of each form. One outside the vocabulary is built from its character n-grams."""
-    import fasttext_pybind
-
-    _check_whole(path)
-    progress("loading the model", 0, 1)
-    # The bindings themselves, since the wrapper around them prints a warning on every load.
-    model = fasttext_pybind.fasttext()
-    try:
-        model.loadModel(str(path))
-    except (ValueError, RuntimeError) as error:
-        raise DimprobeError(f"fastText cannot load {path}: {error}", field="model") from None
-    progress("loading the model", 1, 1)
-    vector = fasttext_pybind.Vector(model.getArgs().dim)
-    vectors = np.empty((len(forms), model.getArgs().dim), dtype=np.float32)
-    for row, form in enumerate(forms):
-        model.getWordVector(vector, form)
-        vectors[row] = vector
-    known = np.array([model.getWordId(form) >= 0 for form in forms])
-    return FormVectors(vectors, known, has_vector=known | vectors.any(axis=1))
 
 
 def _unpack(archive: Path, model: Path, progress: Progress) -> None:

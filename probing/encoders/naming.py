@@ -4,16 +4,19 @@ The spelling alone decides, never what happens to be on disk, so the API and a w
 folder cannot disagree about whether a request reads a path.
 """
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from probing.errors import DimprobeError
-from probing.io.downloads import without_password
 from probing.io.environment import Environment, cache_folder
 
 Kind = Literal["transformer", "fasttext", "word_list", "array", "neurox", "tagger"]
+
+IN_MEMORY = " (in memory)"
+"""How the name of a model ends that was never a file."""
 
 CHOICES = (
     "A model is a Hugging Face name (google-bert/bert-base-cased) or folder (./my-model), fasttext:LANG, "
@@ -44,6 +47,15 @@ class Source:
     name: str
     """The Hub name, the language of `fasttext:LANG`, or the path as it was written."""
     path: Path | None = None
+    """The file or folder that it reads, or None for one that is fetched by name."""
+
+    @property
+    def uses_gpu(self) -> bool:
+        return self.kind in ("transformer", "tagger")
+
+    @property
+    def on_hub(self) -> bool:
+        return self.kind == "transformer" and self.path is None
 
 
 def parse_source(model: str) -> Source:
@@ -64,11 +76,6 @@ def parse_source(model: str) -> Source:
     return Source("transformer", model, None if _HUB_NAME.fullmatch(model) else _absolute(model))
 
 
-def local_path(model: str) -> Path | None:
-    """The file or folder that this model reads, or None for one that is fetched by name."""
-    return parse_source(model).path
-
-
 def anchored(model: str) -> str:
     """The model as typed in a shell, spelt so that it means the same from any working folder.
 
@@ -77,35 +84,19 @@ def anchored(model: str) -> str:
     source = parse_source(model)
     if source.kind == "tagger":
         return f"tagger:{source.path}"
-    if source.kind == "transformer" and source.path is None and Path(model).is_dir():
+    if source.on_hub and Path(model).is_dir():
         return str(_absolute(model))
     return str(source.path or model)
 
 
-def refuse_unknown_file(path: str) -> None:
-    """For a file that exists here. With a suffix that we do not know, it would be taken for a Hub name."""
-    if parse_source(path).kind == "transformer":
+def as_typed(model: str) -> str:
+    """Unchanged, unless it is a folder here, which would otherwise be taken for a Hugging Face name."""
+    if os.path.isfile(model) and parse_source(model).kind == "transformer":  # noqa: PTH113 (never raises)
         raise DimprobeError(
-            f"{path} is a kind of file that dimprobe does not read. Save the vectors with numpy.save. {CHOICES}",
+            f"{model} is a kind of file that dimprobe does not read. Save the vectors with numpy.save. {CHOICES}",
             field="model",
         )
-
-
-def uses_gpu(model: str) -> bool:
-    return parse_source(model).kind in ("transformer", "tagger")
-
-
-def pending_download(model: str, revision: str | None) -> str | None:
-    """The address from which this model has still to be fetched."""
-    source = parse_source(model)
-    if source.path is not None:
-        return None
-    if source.kind == "fasttext":
-        return None if fasttext_file(source.name).exists() else without_password(fasttext_url(source.name))
-
-    from probing.encoders.hf import hub
-
-    return None if hub.is_downloaded(model, revision) else hub.address(model)
+    return anchored(model) if os.path.isdir(model) else model  # noqa: PTH112 (never raises)
 
 
 def fasttext_file(language: str) -> Path:

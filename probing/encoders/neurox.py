@@ -4,22 +4,30 @@ Sentences and words are matched by position: the stored tokens keep sub-token ma
 """
 
 import json
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from itertools import chain, count, zip_longest
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count, zip_longest
 from pathlib import Path
 
 import h5py
 import numpy as np
 
+from probing.data.dataset import Spans
 from probing.encoders.arrays import WORD_ORDER
-from probing.encoders.cache.entry import Entry, Manifest
-from probing.encoders.cache.filling import read_or_fill, writing
-from probing.encoders.encoder import Embedding, Sentences, first_bad_row, not_finite, resolve_layers
+from probing.encoders.encoder import (
+    Coverage,
+    FileEncoder,
+    Site,
+    Store,
+    Vectors,
+    first_bad_row,
+    not_finite,
+    reading,
+)
 from probing.errors import DimprobeError
-from probing.io.disk import file_digest
 from probing.progress import Progress
-from probing.schema.probe_request import EmbeddingSettings
 
 Activations = Mapping[int, np.ndarray]
 """One sentence: (words, width) for each layer."""
@@ -27,46 +35,44 @@ Activations = Mapping[int, np.ndarray]
 _MAX_SENTENCE_BYTES = 2**31
 
 
-def embed_from_neurox(
-    sentences: Sentences, path: Path, settings: EmbeddingSettings, progress: Progress
-) -> Embedding:
-    revision = file_digest(path)
-    entry = Entry.of(sentences, revision, holds="neurox")
+@dataclass(frozen=True)
+class NeuroxFile(FileEncoder):
+    reads_text = False
 
-    def fill() -> None:
-        read = _read_json_lines if path.suffix.lower() in (".json", ".jsonl") else _read_hdf5
-        with closing(read(path)) as stored:
-            first = next(stored, None)
-            if not first:
-                raise _not_neurox(path, "it holds no first sentence")
-            available, words = sorted(first), sum(map(len, sentences))
-            manifest = Manifest(
-                model=settings.model, revision=revision, words=words, available_layers=available
-            )
-            layers = entry.missing_layers(resolve_layers(settings.layers, available, settings.model))
-            with writing(entry, manifest, {n: (words, first[n].shape[1]) for n in layers}) as writer:
-                row = 0
-                for number, (sentence, activations) in enumerate(
-                    zip_longest(sentences, chain([first], stored))
-                ):
-                    if sentence is None or activations is None:
-                        held = number + (activations is not None) + sum(1 for _ in stored)
-                        raise DimprobeError(
-                            f"{path} has {held:,} sentences, and the treebank has {len(sentences):,}. {WORD_ORDER}",
-                            field="model",
-                        )
-                    _check_shape(activations, first, list(sentence), number, path)
-                    for layer in layers:
-                        if (bad := first_bad_row(activations[layer])) is not None:
-                            raise not_finite(
-                                settings.model, layer, sentences, row + bad, "Extract them again."
-                            )
-                        writer.write(layer, row, activations[layer])
-                    row += len(sentence)
-                    progress("reading vectors", row, words)
-                writer.finish(np.arange(words))
+    def _sentences(self) -> Generator[Activations]:
+        return (_read_json_lines if self.path.suffix.lower() in (".json", ".jsonl") else _read_hdf5)(
+            self.path
+        )
 
-    return read_or_fill(entry, settings.layers, settings.model, fill, progress)
+    @cached_property
+    def _first(self) -> Activations:
+        with reading(self.name), closing(self._sentences()) as stored:
+            if first := next(stored, None):
+                return first
+        raise _not_neurox(self.path, "it holds no first sentence")
+
+    @property
+    def layers(self) -> list[int]:
+        return sorted(self._first)
+
+    def encode(self, spans: Spans, sites: Sequence[Site], store: Store, progress: Progress) -> Vectors:
+        store.open({site: (len(spans), self._first[site.layer].shape[1]) for site in sites})
+        with closing(self._sentences()) as stored:
+            for number, (words, activations) in enumerate(zip_longest(spans.by_text(), stored)):
+                if words is None or activations is None:
+                    held = number + (activations is not None) + sum(1 for _ in stored)
+                    raise DimprobeError(
+                        f"{self.path} has {held:,} sentences, and the treebank has {spans.text_count:,}. {WORD_ORDER}",
+                        field="model",
+                    )
+                _check_shape(activations, self._first, words, number, self.path)
+                row = int(spans.text_starts[number])
+                for site in sites:
+                    if (bad := first_bad_row(activations[site.layer])) is not None:
+                        raise not_finite(self.name, site, spans, row + bad, "Extract them again.")
+                    store.write(site, row, activations[site.layer])
+                progress("reading vectors", row + len(words), len(spans))
+        return store.finish(Coverage(np.arange(len(spans))))
 
 
 def _check_shape(

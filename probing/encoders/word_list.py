@@ -5,12 +5,13 @@ import gzip
 import re
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from probing.encoders.static import FormVectors
+from probing.encoders.static import FormVectors, StaticVectors
 from probing.errors import DimprobeError
 from probing.progress import Progress
 
@@ -19,46 +20,51 @@ _HEADER = re.compile(rb"(\d{1,10}) ([1-9]\d{0,4})")
 _DECIMAL = re.compile(rb"-?\d+\.\d+(e[-+]?\d+)?")
 
 
-def look_up(path: Path, forms: list[str], progress: Progress) -> FormVectors:
-    """One pass over the file, converting only the lines of these forms."""
-    lines = _lines(path, progress)
-    first = next(lines, None)
-    if first is None:
-        raise DimprobeError(
-            f"{path} is empty. It should hold a word and its vector on each line.", field="model"
-        )
-    if header := _HEADER.fullmatch(first[1]):
-        width = int(header[2])
-    else:
-        width, lines = first[1].count(b" "), chain([first], lines)
+@dataclass(frozen=True)
+class WordList(StaticVectors):
+    def look_up(self, forms: list[str], progress: Progress) -> FormVectors:
+        """One pass over the file, converting only the lines of these forms."""
+        path = self.path
+        lines = _lines(path, progress)
+        first = next(lines, None)
+        if first is None:
+            raise DimprobeError(
+                f"{path} is empty. It should hold a word and its vector on each line.", field="model"
+            )
+        if header := _HEADER.fullmatch(first[1]):
+            width = int(header[2])
+        else:
+            width, lines = first[1].count(b" "), chain([first], lines)
 
-    row_of = {form.encode(): row for row, form in enumerate(forms)}
-    vectors = np.zeros((len(forms), width), dtype=np.float32)
-    known = np.zeros(len(forms), dtype=bool)
-    listed = repeats = 0
-    for number, line in lines:
-        listed += 1
-        word = _word_of(line, width, path, number)
-        if (row := row_of.get(word)) is None:
-            continue
-        if known[row]:
-            repeats += 1
-            continue
-        try:
-            with np.errstate(over="ignore"):  # The caller refuses infinities, naming the word.
-                vectors[row] = [float(field) for field in line[len(word) + 1 :].split(b" ")]
-        except ValueError:
-            raise _bad_line(path, number, "a value is not a number") from None
-        known[row] = True
+        row_of = {form.encode(): row for row, form in enumerate(forms)}
+        vectors = np.zeros((len(forms), width), dtype=np.float32)
+        known = np.zeros(len(forms), dtype=bool)
+        listed = repeats = 0
+        for number, line in lines:
+            listed += 1
+            word = _word_of(line, width, path, number)
+            if (row := row_of.get(word)) is None:
+                continue
+            if known[row]:
+                repeats += 1
+                continue
+            try:
+                with np.errstate(over="ignore"):  # The caller refuses infinities, naming the word.
+                    vectors[row] = [float(field) for field in line[len(word) + 1 :].split(b" ")]
+            except ValueError:
+                raise _bad_line(path, number, "a value is not a number") from None
+            known[row] = True
 
-    if header and listed != int(header[1]):
-        raise DimprobeError(
-            f"{path} announces {int(header[1]):,} words and holds {listed:,}. Copy or download it again, or "
-            "correct its first line.",
-            field="model",
+        if header and listed != int(header[1]):
+            raise DimprobeError(
+                f"{path} announces {int(header[1]):,} words and holds {listed:,}. Copy or download it again, or "
+                "correct its first line.",
+                field="model",
+            )
+        notes = (
+            (f"Repeated words in {path.name}, whose first vector was used: {repeats:,}.",) if repeats else ()
         )
-    notes = (f"Repeated words in {path.name}, whose first vector was used: {repeats:,}.",) if repeats else ()
-    return FormVectors(vectors, known, has_vector=known, notes=notes)
+        return FormVectors(vectors, known, has_vector=known, notes=notes)
 
 
 def _word_of(line: bytes, width: int, path: Path, number: int) -> bytes:

@@ -16,17 +16,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from probing.data.dataset import Corpus, Task
-from probing.devices import resolve_device
-from probing.encoders.hf.checkpoint import Checkpoint, find_checkpoint
-from probing.encoders.hf.models import load_architecture, load_language_model
+from probing.data.dataset import Dataset, Task
+from probing.encoders.encoder import Encoder, Site
 from probing.encoders.hf.network import LanguageModel
-from probing.encoders.naming import parse_source
-from probing.errors import DimprobeError
 from probing.interventions.targets import Target, Targets
 from probing.probe.examples import Examples, Splits
 from probing.progress import Progress, no_progress
-from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Effect, Intervention
 
 _CONDITIONS: list[tuple[Literal["erase", "shift"], Literal["selected", "random"]]] = [
@@ -38,43 +33,27 @@ _CONDITIONS: list[tuple[Literal["erase", "shift"], Literal["selected", "random"]
 _BLOCK_EXAMPLES = 4096
 
 
-def check_can_intervene(settings: ProbeSettings) -> Checkpoint:
-    """Refuse a model that predicts no words. Needs no weights, so it can come before the embedding."""
-    source = parse_source(settings.model)
-    if source.kind == "transformer":
-        checkpoint = find_checkpoint(source, settings.revision)
-        if load_architecture(checkpoint).predicts:
-            return checkpoint
-    raise DimprobeError(
-        f"An intervention needs a masked or causal language model from Hugging Face, and {settings.model} is "
-        "neither. Leave out intervene, or use a model such as mBERT or GPT-2.",
-        field="intervene",
-    )
-
-
 def intervene(
-    corpus: Corpus,
+    encoder: Encoder,
+    site: Site,
+    dataset: Dataset,
     task: Task,
     splits: Splits,
     dimensions: list[int],
-    layer: int,
-    settings: ProbeSettings,
-    *,
+    words: int,
+    seed: int,
     progress: Progress = no_progress,
-    allow_pickle: bool = False,
 ) -> Intervention:
-    """The effects on a seeded sample of `settings.intervene` usable test words, or on all there are."""
-    checkpoint = check_can_intervene(settings)
-    device = resolve_device(settings.device)
-    model = load_language_model(checkpoint, device, allow_pickle=allow_pickle, progress=progress)
+    """The effects on a seeded sample of this many usable test words, or on all there are."""
+    model = encoder.language_model()(progress)
     masked = model.kind == "masked"
-    targets = Targets(corpus, task, load_architecture(checkpoint).tokenizer, masked=masked)
+    targets = Targets(dataset, task, model.tokenizer, masked=masked)
     means = _Means.of(splits.train, len(splits.values))
-    random = np.random.default_rng(settings.seed)
+    random = np.random.default_rng(seed)
 
     skipped: Counter[str] = Counter()
     usable = []
-    for example in random.permutation(len(task.test.words)).tolist():
+    for example in random.permutation(len(task.test.spans)).tolist():
         if isinstance(target := targets.of(example), str):
             skipped[target] += 1
         else:
@@ -82,13 +61,13 @@ def intervene(
 
     outcomes: list[NDArray[np.float64]] = []
     for target in usable:
-        progress("intervening", len(outcomes), min(settings.intervene, len(usable)))
-        if len(outcomes) == settings.intervene:
+        progress("intervening", len(outcomes), min(words, len(usable)))
+        if len(outcomes) == words:
             break
         others = set(target.rivals.values()) or set(range(len(splits.values))) - {target.value}
         chance = random.choice(splits.train.width, len(dimensions), replace=False).tolist()
-        edit = _Edit(target, means, int(random.choice(sorted(others))), dimensions, chance, settings.pooling)
-        outcome = (_new_predictions if masked else _loss_changes)(model, layer, target, edit)
+        edit = _Edit(target, means, int(random.choice(sorted(others))), dimensions, chance, encoder.pooling)
+        outcome = (_new_predictions if masked else _loss_changes)(model, site.layer, target, edit)
         if outcome is None:
             skipped["the unchanged model predicts another word"] += 1
         else:

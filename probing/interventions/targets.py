@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 
-from probing.data.dataset import Corpus, Task
+from probing.data.dataset import Dataset, Task
 from probing.encoders.hf.batches import windows
 from probing.encoders.hf.subtokens import Pieces, WordTokenizer
 
@@ -25,21 +25,21 @@ class Target:
 class Targets:
     """The task's test words, each as a target or as the reason why it cannot be one."""
 
-    def __init__(self, corpus: Corpus, task: Task, tokenizer: WordTokenizer, *, masked: bool) -> None:
-        self._corpus = corpus
+    def __init__(self, dataset: Dataset, task: Task, tokenizer: WordTokenizer, *, masked: bool) -> None:
+        self._dataset = dataset
         self._task = task
         self._tokenizer = tokenizer
         self._masked = masked
-        self._paradigms = _paradigms(corpus, task) if masked else {}
-        self._pieces: Pieces = tokenizer.learn([list(forms) for forms in self._paradigms.values()], {})
+        self._paradigms = _paradigms(dataset, task) if masked else {}
+        self._pieces: Pieces = tokenizer.learn(chain.from_iterable(self._paradigms.values()), {})
 
     def of(self, example: int) -> Target | str:
-        word, value = int(self._task.test.words[example]), int(self._task.test.labels[example])
-        sentence = int(self._corpus.sentence_of(self._task.test.words[example]))
-        first, end = self._corpus.sentence_starts[sentence : sentence + 2].tolist()
-        forms = self._corpus.forms[first:end]
-        self._tokenizer.learn([forms], self._pieces)
-        own = self._pieces[self._corpus.forms[word]]
+        word, value = int(self._task.test.spans[example]), int(self._task.test.labels[example])
+        sentence = int(self._dataset.spans.text_of(self._task.test.spans[example]))
+        first, end = self._dataset.spans.text_starts[sentence : sentence + 2].tolist()
+        forms = self._dataset.spans.forms[first:end]
+        self._tokenizer.learn(forms, self._pieces)
+        own = self._pieces[self._dataset.spans.forms[word]]
         if not own:
             return "no sub-token"
 
@@ -47,7 +47,7 @@ class Targets:
         if self._masked:
             if not self._is_one_token(own):
                 return "not one sub-token"
-            for form, other in self._paradigms.get(self._corpus.lemmas[word], {}).items():
+            for form, other in self._paradigms.get(self._dataset.lemmas[word], {}).items():
                 # An uncased model reads "Dogs" and "dogs" alike, so the comparison is of tokens.
                 if other != value and self._is_one_token(self._pieces[form]) and self._pieces[form] != own:
                     rivals[self._pieces[form][0]] = other
@@ -68,13 +68,13 @@ class Targets:
         return len(pieces) == 1 and pieces[0] != self._tokenizer.unknown
 
 
-def _paradigms(corpus: Corpus, task: Task) -> dict[str, dict[str, int]]:
+def _paradigms(dataset: Dataset, task: Task) -> dict[str, dict[str, int]]:
     """Each lemma's forms in any split, with the value that each has most often."""
     counts = Counter(
-        (corpus.lemmas[word], corpus.forms[word], value)
+        (dataset.lemmas[word], dataset.spans.forms[word], value)
         for part in (task.train, task.dev, task.test)
-        for word, value in zip(part.words.tolist(), part.labels.tolist(), strict=True)
-        if corpus.lemmas[word] != "_"
+        for word, value in zip(part.spans.tolist(), part.labels.tolist(), strict=True)
+        if dataset.lemmas[word] != "_"
     )
     paradigms: dict[str, dict[str, int]] = defaultdict(dict)
     for (lemma, form, value), _ in counts.most_common():

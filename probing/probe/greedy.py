@@ -86,11 +86,11 @@ def _kernel(engine: Engine, device: torch.device) -> Kernel | None:
             raise DimprobeError(
                 "The triton engine needs Triton and a GPU. Use engine 'auto'.", field="engine"
             )
-        from probing.probe.kernels import triton_kernel
+        from probing.probe.kernels import triton_kernel  # noqa: PLC0415
 
         return triton_kernel.sweep
     if not on_cpu:
         raise DimprobeError("The numba engine needs device 'cpu'. Or use engine 'auto'.", field="engine")
-    from probing.probe.kernels import numba_kernel
+    from probing.probe.kernels import numba_kernel  # noqa: PLC0415
 
     return numba_kernel.sweep

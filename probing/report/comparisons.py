@@ -32,7 +32,7 @@ _PANELS_PER_ROW = 3
 
 
 @house_style()
-def draw_comparison(results: Sequence[Result], path: Path) -> None:
+def comparison_figure(results: Sequence[Result]) -> Figure:
     """NMI against the number of dimensions, a panel for each treebank and attribute. For print: no title."""
     if not results:
         raise DimprobeError("There are no results to draw. Give a probe that found some.")
@@ -51,7 +51,12 @@ def draw_comparison(results: Sequence[Result], path: Path) -> None:
     _share_scale(grid, "NMI")
     keys = [Line2D([], [], color=colour(index), ls=dashes(index)) for index in range(len(names))]
     figure.legend(keys, names, loc="lower center")
-    save_as(figure, path, dpi=_PRINT_DPI)
+    return figure
+
+
+@house_style()
+def draw_comparison(results: Sequence[Result], path: Path) -> None:
+    save_as(comparison_figure(results), path, dpi=_PRINT_DPI)
 
 
 @house_style()

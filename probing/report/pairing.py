@@ -4,11 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from probing.errors import DimprobeError
-from probing.report.token_scores import read_token_scores
-from probing.schema.results import Result
+from probing.report.stored import read_results, read_token_scores
+from probing.schema.results import Result, listed
 from probing.stats.paired import PairedTest, TokenScores, paired_test
 
 
@@ -33,24 +31,9 @@ class PairedResult:
 
 
 def side_in_folder(folder: Path) -> Side:
-    """From one result's folder, or from the folder of all of a probe's files."""
-    files = [*folder.glob("result.json")] or sorted(folder.glob("*/result.json"))
-    if not files:
-        raise DimprobeError(f"{folder} holds no result.json. Give a folder written by --out, or a job's id.")
-    try:
-        found = {file.parent: Result.model_validate_json(file.read_bytes()) for file in files}
-    except ValidationError:
-        raise DimprobeError(
-            f"A result.json in {folder} is damaged, or is not a probe's. Fetch it again."
-        ) from None
-    if len({(result.data_hash, result.model_revision, result.estimator) for result in found.values()}) > 1:
-        raise DimprobeError(
-            f"{folder} holds the results of more than one probe. Name one result's folder in it, or give each "
-            "probe its own --out."
-        )
+    found = read_results(folder)
     places = {id(result): place for place, result in found.items()}
-    in_order = sorted(found.values(), key=lambda result: (result.attribute, result.layer))
-    return Side(in_order, lambda result: (places[id(result)] / "test_scores.csv").read_bytes())
+    return Side(list(found.values()), lambda result: (places[id(result)] / "test_scores.csv").read_bytes())
 
 
 def paired_tests(
@@ -80,7 +63,7 @@ def paired_tests(
     ]
     if not pairs:
         raise DimprobeError(
-            f"No results pair up. The first has {_listed(first)}; the second has {_listed(second)}."
+            f"No results pair up. The first has {listed(first.results)}; the second has {listed(second.results)}."
         )
     return [
         PairedResult(
@@ -91,7 +74,3 @@ def paired_tests(
         )
         for one, other in pairs
     ]
-
-
-def _listed(side: Side) -> str:
-    return ", ".join(f"{result.attribute} at layer {result.layer}" for result in side.results) or "none"

@@ -1,48 +1,38 @@
-"""The files that are kept for one result."""
+"""Writing the files that are kept of a probe."""
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import numpy as np
-import safetensors.numpy
-
+from probing.checks.finding import Finding
 from probing.report.curves import draw_result
+from probing.report.html import write_probe_report
 from probing.report.scatter import draw_scatter, scatter_names
-from probing.report.token_scores import write_token_scores
-from probing.schema.probe_request import ProbeSettings
-from probing.schema.results import Result
-
-if TYPE_CHECKING:
-    from probing.checks.probed import Probed
-
-PROBE_FORMAT_VERSION = 1
+from probing.report.stored import SUMMARY_FILE, Summary, write_token_scores
+from probing.schema.results import ProbeOutcome
 
 
-def write_result_files(probed: "Probed", result: Result, settings: ProbeSettings, folder: Path) -> None:
-    """Write into `folder`, which is this result's own."""
+def write_finding(finding: Finding, root: Path) -> None:
+    """Into the result's own folder under `root`."""
+    result, folder = finding.result, root / finding.result.folder
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "result.json").write_text(result.model_dump_json(indent=1), encoding="utf-8")
-    _write_probe(probed, result, folder / "probe.safetensors")
-    write_token_scores(probed, folder / "test_scores.csv")
+    about = {name: str(getattr(result, name)) for name in ("attribute", "model", "model_revision", "layer")}
+    finding.probe.save(
+        folder / "probe.safetensors", about | {"model_labelled": json.dumps(result.model_labelled)}
+    )
+    write_token_scores(finding.scores, folder / "test_scores.csv")
     draw_result(result, folder)
-    plotted = [result.dimensions[:2], *map(list, settings.plot_pairs)]
-    for name, dimensions in zip(scatter_names(settings.plot_pairs), plotted, strict=True):
-        draw_scatter(probed, result, dimensions, folder, name)
+    for name, plane in zip(
+        scatter_names([plane.fit.dimensions for plane in finding.planes[1:]]), finding.planes, strict=True
+    ):
+        draw_scatter(finding, plane, folder, name)
 
 
-def _write_probe(probed: "Probed", result: Result, path: Path) -> None:
-    # safetensors stores an array's memory as it lies, whatever its strides.
-    arrays = {name: np.array(array, order="C") for name, array in probed.selection.probe.arrays().items()}
-    metadata = {
-        "format_version": str(PROBE_FORMAT_VERSION),
-        "values": json.dumps(result.values),
-        "dimensions": json.dumps(result.dimensions),
-        "model_labelled": json.dumps(result.model_labelled),
-        "attribute": result.attribute,
-        "model": result.model,
-        "model_revision": result.model_revision,
-        "layer": str(result.layer),
-        "estimator": result.estimator,
-    }
-    path.write_bytes(safetensors.numpy.save(arrays, metadata))
+def write_outcome(outcome: ProbeOutcome, root: Path) -> None:
+    """What belongs to all the results, whose own files must be there."""
+    folders = [result.folder for result in outcome.results]
+    summary = Summary(
+        settings=outcome.settings, folders=folders, skipped=outcome.skipped, notes=outcome.notes
+    )
+    write_probe_report(outcome, root)
+    (root / SUMMARY_FILE).write_text(summary.model_dump_json(indent=1), encoding="utf-8")

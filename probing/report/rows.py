@@ -7,6 +7,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from probing.io.disk import replacing
+from probing.schema.applications import Prediction
 from probing.schema.results import Control, Curves, Ranking, Result
 from probing.stats.aggregates import PERCENTAGES
 from probing.study.summary import StudyOutcome
@@ -52,6 +54,18 @@ def summary_rows(results: Iterable[Result]) -> list[Row]:
     ]
 
 
+def prediction_rows(predictions: Iterable[Prediction]) -> list[Row]:
+    """One row per result and word, with the probability of its value, and a column `p_VALUE` for each."""
+    return [
+        {
+            **{name: cell for name, cell in vars(each).items() if name != "probabilities"},
+            "probability": max(each.probabilities.values(), default=None),
+            **{f"p_{value}": probability for value, probability in each.probabilities.items()},
+        }
+        for each in predictions
+    ]
+
+
 def to_csv(rows: Sequence[Row]) -> str:
     if not rows:
         return ""
@@ -65,11 +79,10 @@ def to_csv(rows: Sequence[Row]) -> str:
     return text.getvalue()
 
 
-def to_dataframe(results: Iterable[Result]) -> "pandas.DataFrame":
-    """The rows of `tidy_rows`."""
-    import pandas  # Half a second that the command line rarely needs.
+def to_dataframe(rows: Sequence[Row]) -> "pandas.DataFrame":
+    import pandas  # noqa: PLC0415
 
-    return pandas.DataFrame(tidy_rows(results))
+    return pandas.DataFrame(rows)
 
 
 def as_text(cell: str) -> str:
@@ -103,7 +116,7 @@ def _checks(result: Result, index: int) -> Row:
 
 
 def write_study_tables(outcome: StudyOutcome, folder: Path) -> None:
-    (folder / "summary.json").write_text(outcome.summary.model_dump_json(indent=1), encoding="utf-8")
+    """Each is replaced in one step, since somebody may be reading the one before."""
     overlaps = [
         {
             **family.model_dump(exclude={"pairs"}),
@@ -118,6 +131,7 @@ def write_study_tables(outcome: StudyOutcome, folder: Path) -> None:
         "results": summary_rows(outcome.results),
         "overlap": overlaps,
     }
-    for name, rows in tables.items():
-        if rows:
-            (folder / f"{name}.csv").write_text(to_csv(rows), encoding="utf-8", newline="")
+    texts = {f"{name}.csv": to_csv(rows) for name, rows in tables.items() if rows}
+    for name, text in (texts | {"summary.json": outcome.summary.model_dump_json(indent=1)}).items():
+        with replacing(folder / name, alone=True) as draft:
+            draft.write_text(text, encoding="utf-8", newline="")

@@ -1,8 +1,9 @@
 """Test words on two dimensions, under the probe's contours, and where each sits in the picture."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,6 +12,8 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 from scipy import special
 
+from probing.checks.finding import Finding, Plane
+from probing.probe.classifier import Probe
 from probing.report.style import (
     GREY,
     colour,
@@ -24,7 +27,6 @@ from probing.report.style import (
     text_width,
 )
 from probing.schema.fields import Record
-from probing.schema.results import Result
 
 
 class HoverWord(Record):
@@ -45,31 +47,22 @@ class HoverMap(Record):
     words: list[HoverWord]
 
 
-def scatter_names(plot_pairs: list[tuple[int, int]]) -> list[str]:
+def scatter_names(plot_pairs: Sequence[Sequence[int]]) -> list[str]:
     """The stems of a result's scatter files: its two best dimensions, then each pair asked for."""
     return ["scatter", *(f"scatter_{first}_{second}" for first, second in plot_pairs)]
 
 
-if TYPE_CHECKING:
-    from probing.checks.probed import Probed
-    from probing.probe.classifier import Probe
-
 MASSES = (0.5, 0.9)
 """The share of each value's fitted distribution that its contours enclose."""
-_POINTS = 800
-_POINTS_PER_RARE_VALUE = 20
 _VALUES_PER_LEGEND_COLUMN = 20
 
 
 @house_style()
-def draw_scatter(probed: "Probed", result: Result, dimensions: list[int], folder: Path, name: str) -> None:
+def draw_scatter(finding: Finding, plane: Plane, folder: Path, name: str) -> None:
     """With a single dimension, each value gets a row, and its contours become intervals."""
-    shown = _sample(probed.splits.test.labels)
-    test = probed.splits.test.take(shown)
-    points = test.columns(dimensions)
+    result, dimensions, labels, points = finding.result, plane.fit.dimensions, plane.labels, plane.points
     if len(dimensions) == 1:
-        jitter = np.random.default_rng(0).uniform(-0.3, 0.3, len(test))
-        points = np.column_stack([points, test.labels + jitter])
+        points = np.column_stack([points, labels + np.random.default_rng(0).uniform(-0.3, 0.3, len(labels))])
 
     names = [shorten(value, 24) for value in result.values]
     columns = math.ceil(len(names) / _VALUES_PER_LEGEND_COLUMN)
@@ -77,26 +70,24 @@ def draw_scatter(probed: "Probed", result: Result, dimensions: list[int], folder
         result_title(result), size=(4.2, 3.8), right=columns * (text_width(names) + 0.6) + 0.1, bottom=0.75
     )
     dots = [
-        axes.plot(*points[test.labels == v].T, marker(v), color=colour(v), ms=3.2, mew=0, alpha=0.6)[0]
+        axes.plot(*points[labels == v].T, marker(v), color=colour(v), ms=3.2, mew=0, alpha=0.6)[0]
         for v in range(len(names))
     ]
     axes.legend(dots, names, loc="upper left", bbox_to_anchor=(1, 1), ncols=columns, markerscale=1.8)
-    _draw_contours(axes, probed.selection.model.marginal(dimensions))
+    _draw_contours(axes, plane.fit)
     _label(axes, dimensions)
-    total = len(probed.splits.test)
-    count = f"All {total:,}" if len(test) == total else f"A sample of {len(test):,} of the {total:,}"
+    total = len(finding.scores.tokens)
+    count = f"All {total:,}" if len(labels) == total else f"A sample of {len(labels):,} of the {total:,}"
     masses = " and ".join(f"{mass:.0%}" for mass in MASSES)
     note = f"{count} test words. Lines hold {masses} of each value's fit."
     figure.text(0.02, 0.02, note, color=GREY, fontsize=7.5)
     save(figure, folder, name)
 
     width, height = int(figure.bbox.width), int(figure.bbox.height)
-    forms = (probed.corpus.forms[word] for word in probed.task.test.words[shown])
+    forms = (finding.scores.tokens[example][2] for example in plane.examples)
     words = [
         HoverWord(x=round(x, 1), y=round(height - y, 1), form=form, value=result.values[label])
-        for (x, y), form, label in zip(
-            axes.transData.transform(points).tolist(), forms, test.labels, strict=True
-        )
+        for (x, y), form, label in zip(axes.transData.transform(points).tolist(), forms, labels, strict=True)
     ]
     hover = HoverMap(width=width, height=height, dimensions=dimensions, words=words)
     (folder / f"{name}.json").write_text(hover.model_dump_json(), encoding="utf-8")
@@ -120,17 +111,7 @@ def contour(
     return mean + (sphere * np.sqrt(squared_radius * variances.clip(0))) @ directions.T
 
 
-def _sample(labels: NDArray[np.int64]) -> NDArray[np.int64]:
-    """In proportion to the values' frequencies, but without losing the rare ones."""
-    generator = np.random.default_rng(0)
-    chosen = []
-    for label in np.unique(labels):
-        members = generator.permutation(np.flatnonzero(labels == label))
-        chosen.append(members[: max(_POINTS_PER_RARE_VALUE, _POINTS * len(members) // len(labels))])
-    return np.sort(np.concatenate(chosen))
-
-
-def _draw_contours(axes: Axes, probe: "Probe") -> None:
+def _draw_contours(axes: Axes, probe: Probe) -> None:
     values = range(len(probe.means))
     for mass, thickness in zip(MASSES, (1.8, 0.8), strict=True):
         lines = [contour(probe.means[v], probe.covariances[v], probe.dof, mass) for v in values]

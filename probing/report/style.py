@@ -4,6 +4,7 @@ Layouts are fixed in inches. matplotlib's layout engines draw a figure once more
 which would take most of the time of a cached job.
 """
 
+import io
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
@@ -66,6 +67,19 @@ def house_style() -> Iterator[None]:
         yield
 
 
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:
+        """Jupyter shows a plain figure only once pyplot has been imported."""
+        return as_png(self)
+
+
+@house_style()
+def as_png(figure: Figure) -> bytes:
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png")
+    return picture.getvalue()
+
+
 def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
@@ -94,7 +108,7 @@ def panels(
     """A titled grid of axes, row by row. `size` is one panel's; all lengths are in inches."""
     width = max(left + columns * size[0] + (columns - 1) * gap[0] + right, text_width([title]) + 0.3)
     height = top + rows * size[1] + (rows - 1) * gap[1] + bottom
-    figure = Figure(figsize=(width, height), dpi=DPI)
+    figure = _Figure(figsize=(width, height), dpi=DPI)
     figure.text(0.12 / width, 1 - 0.1 / height, title, va="top")
     axes = []
     for row, column in itertools.product(range(rows), range(columns)):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import torch
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
@@ -21,14 +22,20 @@ from probing.report.style import (
 )
 from probing.schema.tagger_jobs import SCORE_NAMES, TaggerOutcome
 from probing.tagger.network.heads import FactorGraphHead
-from probing.tagger.network.tagger import Tagger
+from probing.tagger.network.tagger import Tagger, load_tagger
 from probing.tagger.vocabulary import Vocabulary
 
 _CELL_INCHES, _LARGEST_INCHES = 0.11, 30
 
 
+def draw_tagger(outcome: TaggerOutcome, folder: Path) -> None:
+    """The figures of the tagger that is in `folder`."""
+    _draw_learning_curves(outcome, folder)
+    _draw_tables(load_tagger(folder, torch.device("cpu")), folder)
+
+
 @house_style()
-def draw_learning_curves(outcome: TaggerOutcome, folder: Path) -> None:
+def _draw_learning_curves(outcome: TaggerOutcome, folder: Path) -> None:
     title = (
         f"Tagger for {shorten(outcome.languages[-1])}; the weights of epoch {outcome.best_epoch} were kept"
     )
@@ -46,7 +53,7 @@ def draw_learning_curves(outcome: TaggerOutcome, folder: Path) -> None:
     save(figure, folder, "learning")
 
 
-def draw_tables(tagger: Tagger, folder: Path) -> None:
+def _draw_tables(tagger: Tagger, folder: Path) -> None:
     """The target language's tables, each the shared one plus its own. The baseline has none."""
     head, design, vocabulary = tagger.head, tagger.blueprint.design, tagger.blueprint.vocabulary
     if not isinstance(head, FactorGraphHead):

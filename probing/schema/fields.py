@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+from pydantic_core import to_jsonable_python
 
 from probing.errors import DimprobeError
 
@@ -30,6 +31,7 @@ class Role(StrEnum):
     FOLDER = "folder"
     MODEL = "model"
     TAGGER = "tagger"
+    RESULT = "result"
     MODEL_PATTERN = "model pattern"
     """A study's model. It names nothing until it is a member's `MODEL`."""
 
@@ -39,6 +41,7 @@ FileLocation = Annotated[LongText, Role.FILE]
 FolderLocation = Annotated[LongText, Role.FOLDER]
 ModelLocation = Annotated[LongText, Role.MODEL]
 TaggerLocation = Annotated[LongText, Role.TAGGER]
+ResultLocation = Annotated[LongText, Role.RESULT]
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,19 @@ class Record(BaseModel):
 
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
+
+
+def as_json(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A Python caller's fields. Paths become text; ranges and NumPy's arrays and numbers become plain ones."""
+    return to_jsonable_python(dict(fields), fallback=_plain)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, range):
+        return list(value)
+    if not hasattr(value, "tolist"):
+        raise DimprobeError(f"A request cannot hold a {type(value).__name__}. Give text, numbers or lists.")
+    return value.tolist()
 
 
 def parse_settings(model: type[AnySettings], request: Any) -> AnySettings:

@@ -34,6 +34,11 @@ MBERT = "google-bert/bert-base-multilingual-cased"
 _PRESETS = {"paper": {"schema": "unimorph", "estimator": "map", "long_sentences": "drop"}}
 
 
+Layers = Annotated[list[Index], Field(min_length=1, max_length=200)] | Literal["last", "all"]
+Pooling = Literal["mean", "first", "last"]
+Precision = Literal["float32", "tf32", "bfloat16"]
+
+
 def with_preset(request: Any) -> Any:
     """The request, with its preset's choices wherever it makes none."""
     if isinstance(request, Mapping) and isinstance(request.get("preset"), str):
@@ -77,13 +82,13 @@ class EmbeddingSettings(Settings):
     vectors, or tagger:FOLDER."""
     revision: Name | None = None
     """Branch, tag or commit of a Hugging Face model."""
-    layers: Annotated[list[Index], Field(min_length=1, max_length=200)] | Literal["last", "all"] = "last"
+    layers: Layers = "last"
     """Layer numbers, 'last' or 'all'. Layer 0 is the embedding layer; layer n is the output of block n."""
-    pooling: Literal["mean", "first", "last"] = "mean"
+    pooling: Pooling = "mean"
     """How a word's sub-tokens become one vector."""
     long_sentences: Literal["window", "drop"] = "window"
     """Embed a sentence that is too long for the model in overlapping windows, or leave it out."""
-    precision: Literal["float32", "tf32", "bfloat16"] = "float32"
+    precision: Precision = "float32"
     """Arithmetic of the forward pass. The faster two can change which dimensions are selected."""
     device: Device = "auto"
     """Where to compute. 'auto' takes a GPU where there is one."""

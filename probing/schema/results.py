@@ -1,10 +1,11 @@
 """What a probe reports: the format of `result.json` and of the API's results."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from probing.schema.fields import Record
-from probing.schema.probe_request import ProbeSettings
+from probing.schema.probe_request import Pooling, ProbeSettings
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,8 @@ class Result(Record):
     """True where the labels came from a tagger, not from the treebank's annotators."""
     attribute: str
     layer: int
+    pooling: Pooling | None = None
+    """None in results from before it was recorded here."""
     values: list[str]
     tokens: dict[str, int]
     """Examples in train, dev and test."""
@@ -193,3 +196,8 @@ class ProbeOutcome(Record):
     """What the user should know about the data: splits made here, irregular lines, unknown words."""
     run_id: str | None = None
     """The MLflow parent run."""
+
+
+def listed(results: Iterable[Result]) -> str:
+    """For a message."""
+    return ", ".join(f"{result.attribute} at layer {result.layer}" for result in results) or "none"

@@ -3,18 +3,17 @@
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator
 
 from probing.data.languages import find_language, language_code
 from probing.data.releases import Release
-from probing.data.sources import SAMPLE, find_files, is_named_treebank
+from probing.data.sources import SAMPLE, find_files, is_named_treebank, paths_of
 from probing.errors import DimprobeError
 from probing.schema.fields import (
     DatasetLocation,
     FileLocation,
-    Index,
     Input,
     LongText,
     Name,
@@ -22,7 +21,7 @@ from probing.schema.fields import (
     Settings,
     parse_settings,
 )
-from probing.schema.probe_request import CorpusSettings
+from probing.schema.probe_request import Layers, Pooling
 
 
 class TreebankEntry(Settings):
@@ -61,9 +60,9 @@ class ModelEntry(Settings):
     name: Name | None = None
     """What tables and figures call it. Default: the last part of the model's name."""
     revision: Name | None = None
-    layers: Annotated[list[Index], Field(min_length=1, max_length=200)] | Literal["last", "all"] | None = None
+    layers: Layers | None = None
     """Default: the study's."""
-    pooling: Literal["mean", "first", "last"] | None = None
+    pooling: Pooling | None = None
     """Default: the study's."""
 
     @property
@@ -136,8 +135,7 @@ def _language(entry: TreebankEntry) -> str:
         known = find_language(release.repository.removeprefix("UD_").partition("-")[0])
         code = known.code if known else None
     else:
-        files = find_files(CorpusSettings(treebank=entry.treebank))
-        code = language_code(None, [path for paths in files.values() for path in paths])
+        code = language_code(None, paths_of(find_files(entry.treebank)))
     if code is None:
         raise DimprobeError(
             f"A model is named by {{language}}, but nothing shows the language of {entry.treebank}. "

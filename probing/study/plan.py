@@ -1,7 +1,9 @@
 """A dry run: what a study would compute and fetch. It reads no treebank and contacts no server."""
 
-from probing.data import sources as treebanks
-from probing.encoders import naming as models
+from probing.data.sources import pending_download
+from probing.encoders.hf import hub
+from probing.encoders.naming import fasttext_file, fasttext_url, parse_source
+from probing.io.downloads import without_password
 from probing.schema.fields import Record
 from probing.study.study_request import StudySettings
 from probing.study.summary import Omission, skipped_treebanks
@@ -30,10 +32,8 @@ def plan_study(settings: StudySettings) -> StudyPlan:
     settings = settings.located()
     members = settings.named_members()
     requests = [member.settings for member in members]
-    wanted = [treebanks.pending_download(request) for request in requests]
-    wanted += [
-        models.pending_download(*model) for model in dict.fromkeys((r.model, r.revision) for r in requests)
-    ]
+    wanted = [pending_download(request.treebank) for request in requests]
+    wanted += [_model_download(*model) for model in dict.fromkeys((r.model, r.revision) for r in requests)]
     return StudyPlan(
         probes=[
             PlannedProbe(
@@ -47,3 +47,14 @@ def plan_study(settings: StudySettings) -> StudyPlan:
         downloads=list(dict.fromkeys(filter(None, wanted))),
         skipped=skipped_treebanks(settings),
     )
+
+
+def _model_download(model: str, revision: str | None) -> str | None:
+    """The address from which this model has still to be fetched."""
+    source = parse_source(model)
+    if source.path is not None:
+        return None
+    if source.kind == "fasttext":
+        return None if fasttext_file(source.name).exists() else without_password(fasttext_url(source.name))
+
+    return None if hub.is_downloaded(model, revision) else hub.address(model)

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 from probing.devices import resolve_device
+from probing.encoders.encoder import OpenEncoder
 from probing.errors import DimprobeError
 from probing.progress import Progress, no_progress
 from probing.schema.tagger_jobs import EvaluationOutcome, EvaluationSettings, Scores
@@ -16,7 +17,7 @@ from probing.tagger.vocabulary import Bundle, Sentence
 
 
 def evaluate_tagger(
-    settings: EvaluationSettings, progress: Progress = no_progress, *, allow_pickle: bool = False
+    settings: EvaluationSettings, open_encoder: OpenEncoder, progress: Progress = no_progress
 ) -> EvaluationOutcome:
     tagger = load_tagger(Path(settings.tagger), resolve_device(settings.device))
     treebank = read_treebank(settings.treebank, settings.language, progress, field="treebank")
@@ -28,9 +29,7 @@ def evaluate_tagger(
             "A single file counts as train.",
             field="split",
         )
-    sentences, notes = as_in_training(
-        treebank.splits[split], tagger.blueprint, settings.device, progress, allow_pickle
-    )
+    sentences, notes = as_in_training(treebank.splits[split], tagger.blueprint, open_encoder, progress)
     scores = score_sentences(tagger, sentences, language, progress)
     return EvaluationOutcome(
         settings=settings, language=language, split=split, scores=scores, notes=treebank.notes + notes

@@ -7,68 +7,54 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.encoders.embed import embed
-from probing.encoders.encoder import NO_VECTOR
+from probing.data.dataset import Spans
+from probing.encoders.cache.filling import cached_vectors
+from probing.encoders.encoder import NO_VECTOR, OpenEncoder
 from probing.encoders.naming import parse_source
 from probing.errors import DimprobeError, blaming
 from probing.progress import Progress
-from probing.schema.fields import Device
-from probing.schema.probe_request import EmbeddingSettings
 from probing.schema.tagger_jobs import TaggerDesign
 from probing.tagger.card import Blueprint, FrozenModel
 from probing.tagger.vocabulary import Sentence
 
 
 def add_vectors(
-    sentences: Sequence[Sentence],
-    design: TaggerDesign,
-    device: Device,
-    progress: Progress,
-    allow_pickle: bool,
+    sentences: Sequence[Sentence], design: TaggerDesign, open_encoder: OpenEncoder, progress: Progress
 ) -> tuple[list[Sentence], FrozenModel, list[str]]:
     """The sentences with vectors from `design.encoder`, what that model turned out to be, and notes."""
     assert design.encoder is not None
-    layers = {} if design.encoder_layer is None else {"layers": [design.encoder_layer]}
-    request = {"model": design.encoder, "revision": design.encoder_revision, "device": device, **layers}
+    spans = Spans.of_words(sentence.forms for sentence in sentences)
     with (
         blaming("encoder", ("model",)),
         blaming("encoder_revision", ("revision",)),
         blaming("encoder_layer", ("layers",)),
     ):
-        embedding = embed(
-            [sentence.forms for sentence in sentences],
-            EmbeddingSettings.model_validate(request),
-            progress=progress,
-            allow_pickle=allow_pickle,
-        )
-    ((layer, table),) = embedding.layers.items()
-    notes = list(embedding.notes)
-    if missing := np.count_nonzero(embedding.row_of_word == NO_VECTOR):
-        notes.append(f"Words given the mean vector ({embedding.missing_reason}): {missing:,}.")
-    rows = np.split(embedding.row_of_word, np.cumsum([len(sentence.forms) for sentence in sentences])[:-1])
+        encoder = open_encoder(design.encoder, design.encoder_revision)
+        (site,) = encoder.sites("last" if design.encoder_layer is None else [design.encoder_layer])
+        vectors = cached_vectors(encoder, spans, [site], progress)
+    table, notes = vectors.at[site], vectors.notes
+    if missing := np.count_nonzero(vectors.row_of_span == NO_VECTOR):
+        notes.append(f"Words given the mean vector ({vectors.coverage.missing_reason}): {missing:,}.")
     embedded = [
-        replace(sentence, vectors=partial(_look_up, table, own))
-        for sentence, own in zip(sentences, rows, strict=True)
+        replace(sentence, vectors=partial(_look_up, table, rows))
+        for sentence, rows in zip(
+            sentences, np.split(vectors.row_of_span, spans.text_starts[1:-1]), strict=True
+        )
     ]
-    return embedded, FrozenModel(revision=embedding.revision, layer=layer, width=table.shape[1]), notes
+    return embedded, FrozenModel(revision=encoder.revision, layer=site.layer, width=table.shape[1]), notes
 
 
 def as_in_training(
-    sentences: Sequence[Sentence],
-    blueprint: Blueprint,
-    device: Device,
-    progress: Progress,
-    allow_pickle: bool,
+    sentences: Sequence[Sentence], blueprint: Blueprint, open_encoder: OpenEncoder, progress: Progress
 ) -> tuple[Sequence[Sentence], list[str]]:
     """Sentences ready for a trained tagger, and notes. LSTMs need only the forms."""
     design, trained_on = blueprint.design, blueprint.frozen
     if trained_on is None or design.encoder is None:
         return sentences, []
-    source = parse_source(design.encoder)
-    if source.kind == "transformer" and source.path is None:
+    if parse_source(design.encoder).on_hub:
         # A branch may have moved since.
         design = design.model_copy(update={"encoder_revision": trained_on.revision})
-    embedded, found, notes = add_vectors(sentences, design, device, progress, allow_pickle)
+    embedded, found, notes = add_vectors(sentences, design, open_encoder, progress)
     if found != trained_on:
         raise DimprobeError(
             f"The tagger's encoder, {design.encoder}, has changed since training (revision "

@@ -1,45 +1,58 @@
 """A tagger's own hidden states, as vectors to probe."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from probing.data.dataset import Spans
 from probing.devices import resolve_device
-from probing.encoders.encoder import Embedding, resolve_layers
+from probing.encoders.encoder import Coverage, Encoder, Site, Store, Vectors
 from probing.errors import DimprobeError
-from probing.progress import Progress, no_progress
-from probing.schema.probe_request import EmbeddingSettings
+from probing.progress import Progress
 from probing.tagger.card import read_card
 from probing.tagger.network.tagger import batches_in_order, load_tagger
 from probing.tagger.network.word_vectors import LstmEncoder
 from probing.tagger.vocabulary import Sentence
 
 
-@torch.no_grad()
-def embed_with_tagger(
-    sentences: Sequence[Sequence[str]],
-    folder: Path,
-    settings: EmbeddingSettings,
-    progress: Progress = no_progress,
-) -> Embedding:
+@dataclass(frozen=True)
+class TaggerStates(Encoder):
     """Layer 0 is the character BiLSTM's vector of a word, and layer n the output of word layer n."""
-    card = read_card(folder, field="model")
-    encoder = load_tagger(folder, resolve_device(settings.device), field="model").encoder
-    if not isinstance(encoder, LstmEncoder):
-        raise DimprobeError(
-            f"This tagger has no hidden states of its own: it reads those of {card.design.encoder}. Probe "
-            "that model instead.",
-            field="model",
-        )
-    wanted = resolve_layers(settings.layers, list(range(card.design.lstm_layers + 1)), settings.model)
-    words = sum(map(len, sentences))
-    layers = {layer: np.empty((words, encoder.width), dtype=np.float32) for layer in wanted}
-    start = 0
-    for batch in batches_in_order([Sentence(forms) for forms in sentences], "embedding", progress):
-        states = encoder.states(batch)
-        for layer, vectors in layers.items():
-            vectors[start : start + len(states[layer])] = states[layer].cpu().numpy()
-        start += len(states[0])
-    return Embedding(layers, np.arange(words), revision=card.weights_sha256)
+
+    folder: Path = field(compare=False)
+    device: str = field(compare=False)
+
+    @property
+    def name(self) -> str:
+        return f"tagger:{self.folder}"
+
+    @property
+    def revision(self) -> str:
+        return read_card(self.folder, field="model").weights_sha256
+
+    @property
+    def layers(self) -> list[int]:
+        design = read_card(self.folder, field="model").design
+        if design.encoder:
+            raise DimprobeError(
+                f"This tagger has no hidden states of its own: it reads those of {design.encoder}. Probe that "
+                "model instead.",
+                field="model",
+            )
+        return list(range(design.lstm_layers + 1))
+
+    @torch.no_grad()
+    def encode(self, spans: Spans, sites: Sequence[Site], store: Store, progress: Progress) -> Vectors:
+        lstms = load_tagger(self.folder, resolve_device(self.device), field="model").encoder
+        assert isinstance(lstms, LstmEncoder)
+        store.open(dict.fromkeys(sites, (len(spans), lstms.width)))
+        start = 0
+        for batch in batches_in_order(list(map(Sentence, spans.by_text())), "embedding", progress):
+            states = lstms.states(batch)
+            for site in sites:
+                store.write(site, start, states[site.layer].cpu().numpy())
+            start += len(states[0])
+        return store.finish(Coverage(np.arange(len(spans))))

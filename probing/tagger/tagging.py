@@ -1,39 +1,38 @@
 """Tagging a file, and writing it as CoNLL-U with each label's confidence."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
 from probing.data.conllu.blocks import ConlluSentence, read_sentences
-from probing.data.conllu.syntax import COLUMNS, FEATS, FORM, MISC
+from probing.data.conllu.syntax import COLUMNS, FEATS, FORM, MISC, UPOS
+from probing.data.conllu.tsv import looks_like_conllu
 from probing.data.conllu.words import NO_VALUE
 from probing.data.lines import MAX_SENTENCE_LINES, fault, read_lines
 from probing.devices import resolve_device
+from probing.encoders.encoder import OpenEncoder
 from probing.errors import blaming
 from probing.progress import Progress, no_progress
-from probing.schema.fields import Device
 from probing.schema.tagger_jobs import TaggingOutcome, TaggingSettings
 from probing.tagger.frozen import as_in_training
 from probing.tagger.network.tagger import TaggedWord, Tagger, load_tagger
 from probing.tagger.training_data import word_rows
-from probing.tagger.vocabulary import UPOS, Bundle, Sentence
+from probing.tagger.vocabulary import UPOS_CATEGORY, Bundle, Sentence
 
 CONFIDENCE_KEY = "Confidence"
-_LINES_TO_SNIFF = 20
 
 
 def tag_file(
-    settings: TaggingSettings, output: TextIO, progress: Progress = no_progress, *, allow_pickle: bool = False
+    settings: TaggingSettings, output: TextIO, open_encoder: OpenEncoder, progress: Progress = no_progress
 ) -> TaggingOutcome:
     """Replace UPOS and FEATS, and add the confidences to MISC. Nothing is written if the file has a fault."""
     tagger = load_tagger(Path(settings.tagger), resolve_device(settings.device))
     language = tagger.blueprint.vocabulary.choose_language(settings.language)
     path = Path(settings.file)
     with blaming("file"):
-        is_conllu = settings.format == "conllu" or (settings.format == "auto" and _looks_like_conllu(path))
+        is_conllu = settings.format == "conllu" or (settings.format == "auto" and looks_like_conllu(path))
         sentences = list(read_sentences(path) if is_conllu else _read_text(path))
-    tagged, notes = tag_sentences(tagger, sentences, language, settings.device, progress, allow_pickle)
+    tagged, notes = tag_sentences(tagger, sentences, language, open_encoder, progress)
 
     words = iter(tagged)
     for sentence in sentences:
@@ -51,20 +50,19 @@ def tag_sentences(
     tagger: Tagger,
     sentences: Iterable[ConlluSentence],
     language: str,
-    device: Device,
+    open_encoder: OpenEncoder,
     progress: Progress,
-    allow_pickle: bool,
 ) -> tuple[list[TaggedWord], list[str]]:
     """The labels of every word row, in order, and notes."""
     forms = [Sentence([row[FORM] for row in word_rows(sentence)]) for sentence in sentences]
-    ready, notes = as_in_training(forms, tagger.blueprint, device, progress, allow_pickle)
+    ready, notes = as_in_training(forms, tagger.blueprint, open_encoder, progress)
     return tagger.predict(ready, language, progress), notes
 
 
 def label_columns(bundle: Bundle) -> tuple[str, str]:
     """UPOS and FEATS. UD sorts features without regard to letter case."""
-    features = [f"{name}={bundle[name]}" for name in sorted(bundle, key=str.lower) if name != UPOS]
-    return bundle.get(UPOS, NO_VALUE), "|".join(features) or NO_VALUE
+    features = [f"{name}={bundle[name]}" for name in sorted(bundle, key=str.lower) if name != UPOS_CATEGORY]
+    return bundle.get(UPOS_CATEGORY, NO_VALUE), "|".join(features) or NO_VALUE
 
 
 def unlabelled_sentence(line: int, forms: Sequence[str]) -> ConlluSentence:
@@ -82,14 +80,6 @@ def _with_confidence(misc: str, word: TaggedWord) -> str:
         listed = ",".join(f"{name}:{probability:.3f}" for name, probability in word.confidence.items())
         items.append(f"{CONFIDENCE_KEY}={listed}")
     return "|".join(items) or NO_VALUE
-
-
-def _looks_like_conllu(path: Path) -> bool:
-    """Any tab counts, so that a damaged table is refused and not tagged as prose."""
-    lines = (line for line in read_lines(path) if line and not line.startswith("#"))
-    return ".conll" in path.name.lower() or any(
-        "\t" in line.strip() for line in islice(lines, _LINES_TO_SNIFF)
-    )
 
 
 def _read_text(path: Path) -> Iterator[ConlluSentence]:

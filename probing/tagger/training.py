@@ -11,10 +11,10 @@ from tempfile import TemporaryFile
 import torch
 
 from probing.devices import resolve_device
+from probing.encoders.encoder import OpenEncoder
 from probing.encoders.naming import anchored
 from probing.errors import DimprobeError
 from probing.progress import Progress, no_progress
-from probing.report.tagger_figures import draw_learning_curves, draw_tables
 from probing.schema.tagger_jobs import RESULT_FILE, Epoch, TaggerDesign, TaggerOutcome, TaggerSettings
 from probing.tagger.card import CARD_FILE, CHECKPOINT_FILE, WEIGHTS_FILE, Blueprint
 from probing.tagger.evaluation import score_sentences
@@ -33,15 +33,14 @@ _FREE_ON_RESUME = {"epochs", "patience", "device", "source", "target", "encoder"
 def train_tagger(
     settings: TaggerSettings,
     folder: Path,
+    open_encoder: OpenEncoder,
     progress: Progress = no_progress,
-    *,
-    allow_pickle: bool = False,
     on_checkpoint: Callable[[], None] = lambda: None,
 ) -> TaggerOutcome:
     """Train into `folder`, carrying on from its checkpoint if it has one. The checkpoint goes at the end."""
     device = resolve_device(settings.device)
     _refuse_to_overwrite(folder)
-    data = load_training_data(settings, progress, allow_pickle=allow_pickle)
+    data = load_training_data(settings, open_encoder, progress)
     _make_folder(folder)
     checkpoint, notes = folder / CHECKPOINT_FILE, list(data.notes)
     digest, revision = data.digest(), data.frozen and data.frozen.revision
@@ -73,8 +72,6 @@ def train_tagger(
         notes=notes,
     )
     save_tagger(tagger, folder)
-    draw_learning_curves(outcome, folder)
-    draw_tables(tagger, folder)
     (folder / RESULT_FILE).write_text(outcome.model_dump_json(indent=1), encoding="utf-8")
     checkpoint.unlink()
     return outcome

@@ -6,20 +6,20 @@ from functools import lru_cache
 from pathlib import Path
 
 from probing.data.conllu.blocks import ConlluSentence, read_sentences
-from probing.data.conllu.syntax import FEATS, FORM, ID, Row
+from probing.data.conllu.syntax import FEATS, FORM, ID, UPOS, Row
 from probing.data.conllu.words import NO_VALUE
 from probing.data.labels.schemas import is_converted
 from probing.data.languages import language_code
 from probing.data.lines import fault
-from probing.data.sources import find_files
+from probing.data.sources import find_files, paths_of
+from probing.encoders.encoder import OpenEncoder
 from probing.errors import DimprobeError, blaming
 from probing.io.disk import digest_of
 from probing.progress import Progress
-from probing.schema.probe_request import CorpusSettings
 from probing.schema.tagger_jobs import TaggerSettings
 from probing.tagger.card import FrozenModel
 from probing.tagger.frozen import add_vectors
-from probing.tagger.vocabulary import UPOS, Bundle, Sentence
+from probing.tagger.vocabulary import UPOS_CATEGORY, Bundle, Sentence
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def read_treebank(treebank: str, language: str | None, progress: Progress, *, fi
     splits: dict[str, list[Sentence]] = {}
     unlabelled = 0
     with blaming(field):
-        files = find_files(CorpusSettings(treebank=treebank), progress)
+        files = find_files(treebank, progress=progress)
         for done, (split, paths) in enumerate(files.items()):
             progress("reading", done, len(files))
             sentences = [_labelled(path, parsed) for path in paths for parsed in read_sentences(path)]
@@ -50,9 +50,7 @@ def read_treebank(treebank: str, language: str | None, progress: Progress, *, fi
         if unlabelled
         else []
     )
-    return Treebank(
-        language_code(language, [path for paths in files.values() for path in paths]), splits, notes
-    )
+    return Treebank(language_code(language, paths_of(files)), splits, notes)
 
 
 def word_rows(sentence: ConlluSentence) -> list[Row]:
@@ -78,7 +76,7 @@ def _bundle(upos: str, feats: str) -> Bundle:
     """A feature with several values, such as PronType=Int,Rel, has that list as its one value."""
     values = defaultdict(set)
     if upos != NO_VALUE:
-        values[UPOS].add(upos)
+        values[UPOS_CATEGORY].add(upos)
     if feats != NO_VALUE:
         for name, _, listed in (feature.partition("=") for feature in feats.split("|")):
             values[name].update(listed.split(","))
@@ -117,7 +115,9 @@ class TrainingData:
         return digest_of([[(sentence.forms, sentence.bundles) for sentence in part] for part in parts])
 
 
-def load_training_data(settings: TaggerSettings, progress: Progress, *, allow_pickle: bool) -> TrainingData:
+def load_training_data(
+    settings: TaggerSettings, open_encoder: OpenEncoder, progress: Progress
+) -> TrainingData:
     target = read_treebank(settings.target, settings.target_language, progress, field="target")
     notes = [*target.notes]
     # Split before embedding too, so that a target that is too small costs seconds and not minutes.
@@ -135,14 +135,12 @@ def load_training_data(settings: TaggerSettings, progress: Progress, *, allow_pi
     if settings.encoder:
         # The whole target, so that a probe of this treebank with this model shares the cache's entry.
         whole = [sentence for part in splits.values() for sentence in part]
-        whole, frozen, embedding_notes = add_vectors(whole, settings, settings.device, progress, allow_pickle)
+        whole, frozen, embedding_notes = add_vectors(whole, settings, open_encoder, progress)
         remaining = iter(whole)
         splits = {split: [next(remaining) for _ in part] for split, part in splits.items()}
         notes += [f"Target: {note}" for note in embedding_notes]
         if source:
-            source, _, embedding_notes = add_vectors(
-                source, settings, settings.device, progress, allow_pickle
-            )
+            source, _, embedding_notes = add_vectors(source, settings, open_encoder, progress)
             notes += [f"Source: {note}" for note in embedding_notes]
     small, dev, test = _split_target(splits, settings.target_size, [])
     languages = source_language or "source", target.language or "target"

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-UPOS = "UPOS"
+UPOS_CATEGORY = "UPOS"
 Bundle = Mapping[str, str]
 """A word's labels, category → value. A category that is absent has no entry."""
 # Labels are written into CoNLL-U columns as they are.
@@ -52,7 +52,7 @@ class Vocabulary(Record):
         for bundle in bundles:
             for category, value in bundle:
                 values[category].add(value)
-        order = sorted(values, key=lambda category: (category != UPOS, category))
+        order = sorted(values, key=lambda category: (category != UPOS_CATEGORY, category))
         return cls(
             languages=list(training),
             # A character seen once stays out, so that the entry for unseen characters is trained too.

@@ -1,11 +1,12 @@
-"""`inspect`, `run` and `study`."""
+"""`inspect`, `run`, `apply` and `study`."""
 
 from typing import Any
 
 import click
 
-from probing.data.inspection import inspect_corpus
 from probing.io.environment import home_folder
+from probing.preparation import Loader, inspect_request
+from probing.schema.applications import ApplySettings
 from probing.schema.fields import Input, Role, parse_settings
 from probing.schema.probe_request import CorpusSettings, ProbeSettings
 from probing.study.plan import plan_study
@@ -22,8 +23,9 @@ from service.cli.options import (
 )
 from service.cli.place import split_place, with_models_anchored
 from service.cli.printers import show
+from service.client import Client
 from service.terminal import remark, working
-from tasks.kinds.probes import ProbeKind
+from tasks.kinds.probes import ApplyKind, ProbeKind
 from tasks.kinds.studies import StudyKind
 from tasks.storage.uploads import UploadStore, is_upload_id
 
@@ -55,9 +57,7 @@ def inspect(as_json: bool, **options: Any) -> None:
     """
     settings = with_models_anchored(parse_settings(ProbeSettings, given(options))).with_inputs(_find_upload)
     with working() as progress:
-        from probing.preparation import prepare_corpus  # noqa: PLC0415 (torch)
-
-        inspection = inspect_corpus(prepare_corpus(settings, progress), settings)
+        inspection = inspect_request(settings, Loader(progress=progress))
     show(inspection, as_json)
 
 
@@ -75,6 +75,26 @@ def run(**options: Any) -> None:
     """
     place, request = split_place(options)
     place.run_here(ProbeKind.name, parse_settings(ProbeSettings, request))
+
+
+@click.command()
+@click.argument("result")
+@click.argument("file")
+@settings_options(ApplySettings, skip={"result", "file"})
+@submit_option
+@url_option
+@pickle_option
+@json_option
+def apply(**options: Any) -> None:
+    """Print, as CSV, what a stored probe predicts for each word of FILE.
+
+    RESULT is a probe's job id, or the folder of its files. FILE is CoNLL-U, or has one text on each line.
+    """
+    place, request = split_place(options)
+    if place.submit:
+        show(Client(place.url).apply(**request).wait(), place.as_json)
+    else:
+        place.run_here(ApplyKind.name, parse_settings(ApplySettings, request))
 
 
 @click.command()

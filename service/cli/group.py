@@ -17,6 +17,7 @@ _SECTIONS = {
     "Without the service": {
         "inspect": ("experiments", "Show what a treebank offers to probe."),
         "run": ("experiments", "Probe a treebank, and record it in MLflow."),
+        "apply": ("experiments", "Predict the values of new words with a stored probe."),
         "study": ("experiments", "Probe many treebanks with many models."),
         "compare": ("compare", "Test whether one probe beats another."),
         "tagger": ("tagger_commands", "Train, score and apply a morphological tagger."),

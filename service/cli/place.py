@@ -1,6 +1,5 @@
 """Where a command's job runs, here or through the API, and where its answer goes."""
 
-import os
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
@@ -9,9 +8,9 @@ from typing import Any
 
 import click
 
-from probing.encoders.naming import anchored, refuse_unknown_file
+from probing.encoders.naming import as_typed
 from probing.progress import Progress
-from probing.schema.fields import AnySettings, Input, Role, Settings
+from probing.schema.fields import AnySettings, Role, Settings
 from service.cli.options import given
 from service.cli.printers import show
 from service.client import Client
@@ -96,16 +95,9 @@ def say_where(job: RemoteJob[Any], out: Path | None) -> None:
 
 
 def with_models_anchored(settings: AnySettings) -> AnySettings:
-    """A model that is a folder here would otherwise be taken for a Hugging Face name."""
-
-    def anchor(named: Input) -> str:
-        if named.role not in (Role.MODEL, Role.MODEL_PATTERN):
-            return named.text
-        if os.path.isfile(named.text):  # noqa: PTH113 (never raises)
-            refuse_unknown_file(named.text)
-        return anchored(named.text) if os.path.isdir(named.text) else named.text  # noqa: PTH112 (never raises)
-
-    return settings.with_inputs(anchor)
+    return settings.with_inputs(
+        lambda named: as_typed(named.text) if named.role in (Role.MODEL, Role.MODEL_PATTERN) else named.text
+    )
 
 
 def _numbering_members(progress: Progress) -> Progress:

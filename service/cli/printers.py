@@ -3,10 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import singledispatch
 
+import click
 from pydantic import BaseModel
 
 from probing.data.inspection import Inspection
 from probing.report.pairing import PairedResult
+from probing.report.rows import prediction_rows, to_csv
+from probing.schema.applications import ApplyOutcome
 from probing.schema.results import ProbeOutcome, Result
 from probing.schema.tagger_jobs import SCORE_NAMES, EvaluationOutcome, Scores, TaggerOutcome, TaggingOutcome
 from probing.stats.aggregates import steps_up_to
@@ -40,6 +43,14 @@ def _print_probe(outcome: ProbeOutcome) -> None:
         say("None of the attributes asked for is eligible, so there are no results.")
     _print_notes(outcome.skipped, outcome.notes)
     _print_warnings(outcome.results)
+
+
+@print_for_people.register
+def _print_predictions(outcome: ApplyOutcome) -> None:
+    click.echo(
+        to_csv(prediction_rows(outcome.predictions)).encode(), nl=False
+    )  # UTF-8, whatever the terminal is.
+    _print_notes({}, outcome.notes)
 
 
 @print_for_people.register

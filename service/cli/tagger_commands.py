@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from probing.errors import DimprobeError
+from probing.preparation import Loader
 from probing.schema.fields import parse_settings
 from probing.schema.tagger_jobs import TAGGED_FILE, EvaluationSettings, TaggerSettings, TaggingSettings
 from probing.tagger.card import CARD_FILE
@@ -98,7 +99,9 @@ def tag(**options: Any) -> None:
         with working() as progress:
             from probing.tagger.tagging import tag_file  # noqa: PLC0415 (torch)
 
-            outcome = tag_file(settings, text, progress, allow_pickle=place.allow_pickle)
+            outcome = tag_file(
+                settings, text, Loader(settings.device, place.allow_pickle, progress).open, progress
+            )
         tagged = text.getvalue().encode()
     click.echo(tagged, nl=False)  # As bytes: CoNLL-U is UTF-8 whatever the terminal is.
     show(outcome)

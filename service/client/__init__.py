@@ -6,25 +6,32 @@ job.wait().to_dataframe()
 
 import os
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from pydantic_core import to_jsonable_python
-
 from probing.errors import DimprobeError
+from probing.schema.applications import ApplyOutcome
+from probing.schema.fields import as_json
 from probing.schema.results import ProbeOutcome
 from probing.schema.tagger_jobs import EvaluationOutcome, TaggerOutcome, TaggingOutcome
 from probing.study.study_request import load_study
 from probing.study.summary import StudyOutcome
 from service.client.connection import Connection, ServiceError
 from service.client.handle import JobFailedError, RemoteJob
-from service.client.outcomes import Comparison, ProbeResults, StudyResults, comparison_of, side_of
+from service.client.outcomes import (
+    Comparison,
+    Predictions,
+    ProbeResults,
+    StudyResults,
+    comparison_of,
+    side_of,
+)
 from service.client.uploader import Uploader, explain_missing_path
 from service.documents import JobPage, JobStatus, StoredUpload
 from tasks.job import is_job_id
-from tasks.kinds.probes import ProbeKind
+from tasks.kinds.probes import ApplyKind, ProbeKind
 from tasks.kinds.registry import KINDS, settings_of
 from tasks.kinds.studies import StudyKind
 from tasks.kinds.taggers import EvaluationKind, TaggingKind, TrainingKind
@@ -36,7 +43,11 @@ __all__ = ["Client", "JobFailedError", "RemoteJob", "ServiceError"]
 
 PastProbe = RemoteJob[Any] | str | os.PathLike[str]
 
-_WITH_TABLES: dict[type, type] = {ProbeOutcome: ProbeResults, StudyOutcome: StudyResults}
+_WITH_TABLES: dict[type, type] = {
+    ProbeOutcome: ProbeResults,
+    StudyOutcome: StudyResults,
+    ApplyOutcome: Predictions,
+}
 
 
 class Client:
@@ -58,6 +69,14 @@ class Client:
         """
         return self._start(ProbeKind.name, treebank=treebank, **fields)
 
+    def apply(
+        self, result: RemoteJob[Any] | str, file: str | os.PathLike[str], **fields: Any
+    ) -> RemoteJob[Predictions]:
+        """Queue the prediction of a file's words by a finished probe, which is a job or its id."""
+        return self._start(
+            ApplyKind.name, result=result.id if isinstance(result, RemoteJob) else result, file=file, **fields
+        )
+
     def study(self, source: str | os.PathLike[str] | None = None, **fields: Any) -> RemoteJob[StudyResults]:
         """Queue a study from a TOML file, a name such as "paper", or fields alone. Fields beat the file."""
         if source is None:
@@ -65,7 +84,7 @@ class Client:
         options = {
             name: fields.pop(name) for name in ("idempotency_key", "time_limit", "upload") if name in fields
         }
-        study = load_study(os.fspath(source), _as_json(fields))
+        study = load_study(os.fspath(source), as_json(fields))
         return self._start(StudyKind.name, **options, **study.model_dump(mode="json", exclude_unset=True))
 
     def train_tagger(self, target: str | os.PathLike[str], **fields: Any) -> RemoteJob[TaggerOutcome]:
@@ -92,7 +111,7 @@ class Client:
         upload: bool = True,
         **fields: Any,
     ) -> RemoteJob[Any]:
-        request = _as_json(fields)
+        request = as_json(fields)
         settings = settings_of(kind, request)
         if upload:
             with self._connection.progress() as progress:
@@ -171,16 +190,3 @@ def find(client: Client, past: PastProbe, *kinds: str) -> Path | RemoteJob[Any]:
             f"Job {job.id} is of the kind {job.last_status.kind}. Give a {' or a '.join(kinds)}."
         )
     return job
-
-
-def _as_json(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Paths become text; ranges and NumPy's arrays and numbers become plain ones."""
-    return to_jsonable_python(dict(fields), fallback=_plain)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, range):
-        return list(value)
-    if not hasattr(value, "tolist"):
-        raise DimprobeError(f"A request cannot hold a {type(value).__name__}. Give text, numbers or lists.")
-    return value.tolist()

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from probing.report.rows import summary_rows, to_dataframe
+from probing.report.rows import prediction_rows, summary_rows, tidy_rows, to_dataframe
+from probing.schema.applications import ApplyOutcome
 from probing.schema.results import ProbeOutcome, Result
 from probing.study.summary import StudyOutcome
 from service.client.handle import RemoteJob
@@ -22,13 +23,19 @@ if TYPE_CHECKING:
 class ProbeResults(ProbeOutcome):
     def to_dataframe(self) -> "pandas.DataFrame":
         """One row per attribute, layer and step."""
-        return to_dataframe(self.results)
+        return to_dataframe(tidy_rows(self.results))
 
 
 class StudyResults(StudyOutcome):
     def to_dataframe(self) -> "pandas.DataFrame":
         """One row per result and step."""
-        return to_dataframe(self.results)
+        return to_dataframe(tidy_rows(self.results))
+
+
+class Predictions(ApplyOutcome):
+    def to_dataframe(self) -> "pandas.DataFrame":
+        """One row per result and word."""
+        return to_dataframe(prediction_rows(self.predictions))
 
 
 @dataclass(frozen=True)
@@ -41,13 +48,11 @@ class Comparison:
 
     def to_dataframe(self) -> "pandas.DataFrame":
         """One row per result and step."""
-        return to_dataframe(self.results)
+        return to_dataframe(tidy_rows(self.results))
 
     def summary(self) -> "pandas.DataFrame":
         """One row per result, with the scores of its last step."""
-        import pandas  # noqa: PLC0415
-
-        return pandas.DataFrame(summary_rows(self.results))
+        return to_dataframe(summary_rows(self.results))
 
     def save_figure(self, path: str | os.PathLike[str]) -> None:
         """Draw each result's NMI and its interval, at a size for print, into a .pdf, .svg or .png file."""

@@ -8,12 +8,11 @@ from typing import Any
 
 from urllib3.fields import format_multipart_header_param
 
-from probing.data.sources import find_files, treebank_name, unread_files
-from probing.encoders.naming import anchored, parse_source, refuse_unknown_file
+from probing.data.sources import find_files, paths_of, treebank_name, unread_files
+from probing.encoders.naming import anchored, as_typed, parse_source
 from probing.errors import DimprobeError
 from probing.progress import Progress
 from probing.schema.fields import Input, Role, Settings
-from probing.schema.probe_request import CorpusSettings
 from probing.study.entries import ModelEntry
 from probing.study.study_request import StudySettings
 from service.client.connection import Connection, ServiceError
@@ -33,10 +32,9 @@ class Uploader:
     def upload(self, location: str) -> StoredUpload:
         """A treebank's folder, an archive, or any one file."""
         path = Path(os.path.expanduser(location))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
-        settings = CorpusSettings(treebank=str(path.absolute()))
-        by_split = find_files(settings)
+        by_split = find_files(str(path.absolute()))
         # The unread ones go too, so that the result says that they were not read.
-        paths = [*(path for paths in by_split.values() for path in paths), *unread_files(settings, by_split)]
+        paths = [*paths_of(by_split), *unread_files(location, by_split)]
         files = {path.name: path for path in paths}
         try:
             return self._connection.document(StoredUpload, "GET", f"/treebanks/{upload_id_of(files)}")
@@ -80,9 +78,7 @@ class Uploader:
 
     def _model(self, model: str) -> str:
         """A file of vectors is sent. A model's folder must be one that the server has too."""
-        if os.path.isfile(model):  # noqa: PTH113 (never raises)
-            refuse_unknown_file(model)
-        source = parse_source(anchored(model))
+        source = parse_source(as_typed(model))
         if source.path is None or not _is_here(str(source.path)):
             return model
         return self.upload(str(source.path)).id if source.path.is_file() else anchored(model)

@@ -20,6 +20,10 @@ S = TypeVar("S", bound=Settings)
 Outcome = TypeVar("Outcome", bound=BaseModel)
 
 
+SOME_ID = "0" * 32
+"""For examples."""
+
+
 @dataclass(frozen=True)
 class Finished(Generic[Outcome]):
     """A job that succeeded, as it is handed over for logging."""

@@ -3,12 +3,13 @@
 from dataclasses import asdict
 from pathlib import PurePath
 
-from probing.encoders.naming import uses_gpu
-from probing.report.rows import Row, tidy_rows
+from probing.encoders.naming import parse_source
+from probing.report.rows import Row, prediction_rows, tidy_rows
+from probing.schema.applications import ApplyOutcome, ApplySettings
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Curves, Intervals, ProbeOutcome, Result
 from probing.stats.aggregates import steps_up_to
-from tasks.kinds.kind import Finished, Kind, write_record
+from tasks.kinds.kind import SOME_ID, Finished, Kind, write_record
 from tasks.tracking.runs import Run, key
 
 _MILESTONES = (1, 2, 5, 10, 20, 50)
@@ -24,7 +25,9 @@ class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
     outcome_model = ProbeOutcome
 
     def device(self, settings: ProbeSettings) -> str:
-        gains_from_gpu = uses_gpu(settings.model) or settings.labels_from or settings.engine == "triton"
+        gains_from_gpu = (
+            parse_source(settings.model).uses_gpu or settings.labels_from or settings.engine == "triton"
+        )
         return "cpu" if settings.device == "auto" and not gains_from_gpu else settings.device
 
     def title(self, settings: ProbeSettings) -> str:
@@ -58,6 +61,29 @@ class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
         run.tags({"notes": " ".join(outcome.notes) or None})
         run.metrics({key("skipped", reason): count for reason, count in outcome.skipped.items()})
         run.artifacts(finished.folder, subfolders=False)
+
+
+class ApplyKind(Kind[ApplySettings, ApplyOutcome]):
+    name = "application"
+    route = "/applications"
+    description = "Predict the values of new words with a stored probe."
+    example = {"result": SOME_ID, "file": f"upload-{SOME_ID}"}
+    settings_model = ApplySettings
+    outcome_model = ApplyOutcome
+
+    def device(self, settings: ApplySettings) -> str:
+        return settings.device
+
+    def title(self, settings: ApplySettings) -> str:
+        return f"predictions · {PurePath(settings.file).name[:100]}"
+
+    def rows(self, outcome: ApplyOutcome) -> list[Row]:
+        return prediction_rows(outcome.predictions)
+
+    def log(self, finished: Finished[ApplyOutcome], run: Run) -> None:
+        run.tags({"model_labelled": "true", "notes": " ".join(finished.outcome.notes) or None})
+        run.metrics({"predictions": len(finished.outcome.predictions)})
+        run.artifacts(finished.folder)
 
 
 def _title(treebank: str, model: str) -> str:

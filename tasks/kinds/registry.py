@@ -5,12 +5,13 @@ from typing import Any
 from probing.errors import DimprobeError
 from probing.schema.fields import Settings, parse_settings
 from tasks.kinds.kind import Kind
-from tasks.kinds.probes import ProbeKind
+from tasks.kinds.probes import ApplyKind, ProbeKind
 from tasks.kinds.studies import StudyKind
 from tasks.kinds.taggers import EvaluationKind, TaggingKind, TrainingKind
 
 KINDS: dict[str, Kind[Any, Any]] = {
-    kind.name: kind for kind in (ProbeKind(), StudyKind(), TrainingKind(), EvaluationKind(), TaggingKind())
+    kind.name: kind
+    for kind in (ProbeKind(), ApplyKind(), StudyKind(), TrainingKind(), EvaluationKind(), TaggingKind())
 }
 
 

@@ -1,10 +1,5 @@
 """A study: its members are probes, and its own work is the summary once they have all ended."""
 
-import shutil
-import tempfile
-from pathlib import Path
-
-from probing.io.disk import replacing
 from probing.report.rows import Row, tidy_rows, write_study_tables
 from probing.schema.fields import Settings
 from probing.schema.results import ProbeOutcome
@@ -52,12 +47,8 @@ class StudyKind(Kind[StudySettings, StudyOutcome]):
             for result in finished.outcome.results
         ]
         outcome = finished.outcome.model_copy(update={"results": results})
-        # The tables have a column for the ids, and somebody may be reading them.
-        with tempfile.TemporaryDirectory() as tables:
-            write_study_tables(outcome, Path(tables))
-            for table in Path(tables).iterdir():
-                with replacing(finished.folder / table.name, alone=True) as draft:
-                    shutil.copyfile(table, draft)
+        # The tables have a column for the ids.
+        write_study_tables(outcome, finished.folder)
         return outcome
 
     def log(self, finished: Finished[StudyOutcome], run: Run) -> None:

@@ -13,10 +13,8 @@ from probing.schema.tagger_jobs import (
     TaggingOutcome,
     TaggingSettings,
 )
-from tasks.kinds.kind import Finished, Kind
+from tasks.kinds.kind import SOME_ID, Finished, Kind
 from tasks.tracking.runs import Run, key
-
-_SOME_ID = "0" * 32
 
 
 class TrainingKind(Kind[TaggerSettings, TaggerOutcome]):
@@ -56,7 +54,7 @@ class EvaluationKind(Kind[EvaluationSettings, EvaluationOutcome]):
     name = "evaluation"
     route = "/taggers/evaluations"
     description = "Score a trained tagger against a treebank."
-    example = {"tagger": _SOME_ID, "treebank": "sample"}
+    example = {"tagger": SOME_ID, "treebank": "sample"}
     settings_model = EvaluationSettings
     outcome_model = EvaluationOutcome
 
@@ -80,7 +78,7 @@ class TaggingKind(Kind[TaggingSettings, TaggingOutcome]):
     name = "tagging"
     route = "/taggers/taggings"
     description = "Label a file with a trained tagger. The answer is the artifact tagged.conllu."
-    example = {"tagger": _SOME_ID, "file": f"upload-{_SOME_ID}"}
+    example = {"tagger": SOME_ID, "file": f"upload-{SOME_ID}"}
     settings_model = TaggingSettings
     outcome_model = TaggingOutcome
 

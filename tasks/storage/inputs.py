@@ -8,7 +8,7 @@ from pathlib import Path
 
 from probing.data.releases import Release
 from probing.data.sources import SAMPLE
-from probing.encoders.naming import local_path
+from probing.encoders.naming import parse_source
 from probing.errors import DimprobeError
 from probing.schema.fields import Input, Role
 from probing.tagger.card import CARD_FILE, read_card
@@ -23,7 +23,11 @@ def reference(named: Input) -> str | None:
     """The id of the upload or the job that this input names, if it names one."""
     if named.role in (Role.DATASET, Role.FILE, Role.MODEL) and is_upload_id(named.text):
         return named.text
-    return _location(named) if _is_tagger(named) and is_job_id(_location(named)) else None
+    return (
+        _location(named)
+        if (named.role is Role.RESULT or _is_tagger(named)) and is_job_id(_location(named))
+        else None
+    )
 
 
 def named_path(named: Input) -> Path | None:
@@ -136,7 +140,7 @@ def _location(named: Input) -> str:
 
 def _model_path(named: Input) -> Path | None:
     try:
-        return local_path(named.text)
+        return parse_source(named.text).path
     except DimprobeError as error:
         raise DimprobeError(str(error), field=named.field) from None
 
@@ -147,5 +151,6 @@ def _instead(named: Input) -> str:
         Role.FILE: "Use an upload's id",
         Role.FOLDER: "Leave it out",
         Role.MODEL: "Use an upload's id, a Hugging Face name, fasttext:LANG or tagger:JOB_ID",
+        Role.RESULT: "Use the id of the probe's job",
         Role.TAGGER: "Use the id of the job that trained the tagger",
     }[named.role]

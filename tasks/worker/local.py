@@ -19,9 +19,9 @@ from filelock import FileLock, Timeout
 
 from probing.errors import DimprobeError
 from probing.progress import Progress, no_progress
-from probing.schema.fields import Input, Settings
+from probing.schema.fields import Input, Role, Settings
 from tasks.config import Config
-from tasks.job import Job, State, WrongStateError
+from tasks.job import Job, NotFoundError, State, WrongStateError, is_job_id
 from tasks.kinds.registry import kind_named, settings_of
 from tasks.queue.tracker import Tracker
 from tasks.storage.inputs import contents, named_path
@@ -50,12 +50,15 @@ def run_locally(
     fresh: bool = False,
 ) -> LocalRun:
     """Run a job and log it. A study does only what its last run left undone, unless `fresh` is set."""
-    config = config.model_copy(
-        update={"database_url": f"sqlite:///{config.home}/local-jobs.db", "data_dirs": ()}
+    served, config = (
+        config,
+        config.model_copy(update={"database_url": f"sqlite:///{config.home}/local-jobs.db", "data_dirs": ()}),
     )
     with closing(Stores(config)) as stores:
 
         def admit(named: Input) -> str:
+            if named.role is Role.RESULT and (folder := _served_result(served, named)):
+                return str(folder)
             stores.check_reference(named)
             return named.text
 
@@ -71,6 +74,17 @@ def run_locally(
         job = stores.jobs.get(job.id)
         outcome = kind_named(kind).outcome_model.model_validate_json(stores.jobs.outcome(job.id))
         return LocalRun(outcome, stores.artifacts.folder(job), job)
+
+
+def _served_result(config: Config, named: Input) -> Path | None:
+    """The files of a probe that the service ran in this home folder, if that is what is named."""
+    if not is_job_id(named.text):
+        return None
+    with closing(Stores(config)) as stores, suppress(NotFoundError):
+        job = stores.jobs.get(named.text)
+        stores.check_reference(named)
+        return stores.artifacts.folder(job)
+    return None
 
 
 def _run_members(stores: Stores, job: Job, progress: Progress, allow_pickle: bool) -> None:

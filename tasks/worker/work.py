@@ -1,16 +1,27 @@
 """What each kind of job does. This loads torch, so only the runner and local runs import it."""
 
+import shutil
 import time
+from dataclasses import replace
 from functools import singledispatch
+from pathlib import Path
 
 from pydantic import BaseModel
 
-from probing.errors import DimprobeError
-from probing.pipeline import run_probe
+from probing.data.eligibility import build_tasks
+from probing.data.reading import spans_in_file
+from probing.errors import DimprobeError, blaming
+from probing.pipeline import Experiment, embed, findings
+from probing.prediction import choose_results, load_results, predict, probed_encoder
+from probing.report.result_folder import write_finding, write_outcome
+from probing.report.rows import prediction_rows, to_csv
 from probing.report.study_report import summarise_study
+from probing.report.tagger_figures import draw_tagger
+from probing.resolving import resolve
+from probing.schema.applications import MAX_PREDICTIONS, ApplyOutcome, ApplySettings
 from probing.schema.fields import Input, Role, Settings
 from probing.schema.probe_request import ProbeSettings
-from probing.schema.results import ProbeOutcome
+from probing.schema.results import ProbeOutcome, Result
 from probing.schema.tagger_jobs import (
     RESULT_FILE,
     TAGGED_FILE,
@@ -52,24 +63,73 @@ def work(settings: Settings, workspace: Workspace) -> BaseModel:
 
 @work.register
 def _probe(settings: ProbeSettings, workspace: Workspace) -> ProbeOutcome:
-    saved_at = time.monotonic()
+    """An attempt keeps the results that an earlier one saved."""
+    experiment = resolve(settings.with_inputs(workspace.locate), workspace.loader(settings.device))
+    # Results show the request, not where its uploads lie on this machine.
+    dataset = replace(
+        experiment.dataset, name=workspace.upload_name(settings.treebank) or experiment.dataset.name
+    )
+    experiment, vectors = embed(
+        replace(experiment, dataset=dataset, model=settings.model), workspace.progress
+    )
 
-    def save_now_and_then() -> None:
-        nonlocal saved_at
+    workspace.restore_checkpoint()
+    results, saved_at = _finished(workspace.folder, experiment), time.monotonic()
+    for finding in findings(
+        experiment, vectors, workspace.progress, skip={(each.attribute, each.layer) for each in results}
+    ):
+        write_finding(finding, workspace.folder)
+        results.append(finding.result)
         if time.monotonic() - saved_at >= _CHECKPOINT_SECONDS:
             workspace.save_checkpoint()
             saved_at = time.monotonic()
 
-    workspace.restore_checkpoint()
-    return run_probe(
-        settings.with_inputs(workspace.locate),
-        workspace.folder,
-        workspace.progress,
-        allow_pickle=workspace.allow_pickle,
-        treebank_name=workspace.upload_name(settings.treebank),
-        as_requested=settings,
-        checkpoint=save_now_and_then,
+    order = [task.attribute for task in build_tasks(experiment.dataset, experiment.wanted)]
+    results.sort(key=lambda result: (order.index(result.attribute), result.layer))
+    outcome = experiment.outcome(settings, results)
+    write_outcome(outcome, workspace.folder)
+    return outcome
+
+
+def _finished(folder: Path, experiment: Experiment) -> list[Result]:
+    """What an earlier attempt left. It goes if the data or the model has changed since."""
+    kept = []
+    for file in folder.glob("*/result.json"):
+        result = Result.model_validate_json(file.read_bytes())
+        if (result.data_hash, result.model_revision) == (
+            experiment.dataset.digest,
+            experiment.encoder.revision,
+        ):
+            kept.append(result)
+        else:
+            shutil.rmtree(file.parent)
+    return kept
+
+
+@work.register
+def _apply(settings: ApplySettings, workspace: Workspace) -> ApplyOutcome:
+    located = settings.with_inputs(workspace.locate)
+    with blaming("result", (None,)):
+        results = choose_results(
+            load_results(Path(located.result).expanduser()), settings.attributes, settings.layers
+        )
+    spans = spans_in_file(located.file)
+    if len(spans) * len(results) > MAX_PREDICTIONS:
+        raise DimprobeError(
+            f"{len(spans):,} words and {len(results)} results make more than the {MAX_PREDICTIONS:,} predictions "
+            "that a job holds. Choose attributes or layers, split the file, or use probing.load in Python.",
+            field="file",
+        )
+    # The model that a stored result names is guarded like one that the request does.
+    model = located.model or workspace.locate(Input("result", results[0].model, Role.MODEL))
+    encoder, doubts = probed_encoder(
+        results[0], workspace.loader(settings.device), model, substitute=bool(settings.model)
     )
+    predictions, notes = predict(results, encoder, spans, workspace.progress)
+    (workspace.folder / "predictions.csv").write_text(
+        to_csv(prediction_rows(predictions)), encoding="utf-8", newline=""
+    )
+    return ApplyOutcome(settings=settings, predictions=predictions, notes=doubts + notes)
 
 
 @work.register
@@ -100,10 +160,11 @@ def _train(settings: TaggerSettings, workspace: Workspace) -> TaggerOutcome:
     outcome = train_tagger(
         settings.with_inputs(workspace.locate),
         workspace.folder,
+        workspace.loader(settings.device).open,
         workspace.progress,
-        allow_pickle=workspace.allow_pickle,
         on_checkpoint=workspace.save_checkpoint,
     )
+    draw_tagger(outcome, workspace.folder)
     if settings.encoder and reference(Input("encoder", settings.encoder, Role.MODEL)):
         # Where an upload lay on this worker is of no use to the next.
         enclose_encoder(workspace.folder)
@@ -115,7 +176,7 @@ def _train(settings: TaggerSettings, workspace: Workspace) -> TaggerOutcome:
 @work.register
 def _evaluate(settings: EvaluationSettings, workspace: Workspace) -> EvaluationOutcome:
     located = settings.with_inputs(workspace.locate)
-    outcome = evaluate_tagger(located, workspace.progress, allow_pickle=workspace.allow_pickle)
+    outcome = evaluate_tagger(located, workspace.loader(settings.device).open, workspace.progress)
     outcome = outcome.model_copy(update={"settings": settings})
     write_record(workspace.folder / RESULT_FILE, outcome)
     return outcome
@@ -125,5 +186,5 @@ def _evaluate(settings: EvaluationSettings, workspace: Workspace) -> EvaluationO
 def _tag(settings: TaggingSettings, workspace: Workspace) -> TaggingOutcome:
     located = settings.with_inputs(workspace.locate)
     with (workspace.folder / TAGGED_FILE).open("w", encoding="utf-8") as output:
-        outcome = tag_file(located, output, workspace.progress, allow_pickle=workspace.allow_pickle)
+        outcome = tag_file(located, output, workspace.loader(settings.device).open, workspace.progress)
     return outcome.model_copy(update={"settings": settings})

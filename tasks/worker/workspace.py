@@ -9,6 +9,7 @@ import requests
 import urllib3
 
 from probing.errors import DimprobeError
+from probing.preparation import Loader
 from probing.progress import Progress
 from probing.schema.fields import Input
 from tasks.addresses import LEASE_HEADER, session_for
@@ -35,10 +36,13 @@ class Workspace:
         """Empty at first. What is in it at the end becomes the job's artifacts."""
         self.folder.mkdir()
         self.progress = progress
-        self.allow_pickle = allow_pickle
+        self._allow_pickle = allow_pickle
         self._stores = stores
         self.job = job
         self._files = _files_for(stores, job, lease, scratch)
+
+    def loader(self, device: str) -> Loader:
+        return Loader(device, self._allow_pickle, self.progress)
 
     def locate(self, named: Input) -> str:
         """An input as the library reads it on this machine. Pass this method to `Settings.with_inputs`."""

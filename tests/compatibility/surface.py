@@ -10,17 +10,28 @@ import click
 from pydantic import BaseModel
 
 import probing
+from probing.api import Outcome
 from probing.probe.selection import Selection
 from probing.report.pairing import PairedResult
 from probing.stats.paired import Difference, PairedTest
 from service import client
 from service.cli import main
-from service.client.outcomes import Comparison, ProbeResults, StudyResults
+from service.client.outcomes import Comparison, Predictions, ProbeResults, StudyResults
 from tests.support.api import App
 
 RECORD = Path(__file__).with_name("surface.json")
 # What the public functions return. The fields of results and statuses are in the OpenAPI document.
-RETURNED = [Selection, ProbeResults, StudyResults, Comparison, PairedResult, PairedTest, Difference]
+RETURNED = [
+    Outcome,
+    Predictions,
+    Selection,
+    ProbeResults,
+    StudyResults,
+    Comparison,
+    PairedResult,
+    PairedTest,
+    Difference,
+]
 # Only the client makes these.
 INTERNAL = {"RemoteJob.__init__"}
 PROSE = {"description", "summary", "title", "example", "examples"}
@@ -44,6 +55,7 @@ def python_names():
         names |= {
             f"{thing.__name__}.{field.name}": "field"
             for field in (dataclasses.fields(thing) if is_record else ())
+            if not field.name.startswith("_")
         }
         for name, member in vars(thing).items():
             constructs = name == "__init__" and not is_record and not issubclass(thing, BaseModel)

@@ -5,10 +5,12 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from mlflow import MlflowClient
 from safetensors.numpy import load
 
+from probing.report.stored import read_token_scores
 from probing.schema.results import Result
 from service.client import Client
 from tests.compatibility.write_home import HOMES
@@ -50,6 +52,20 @@ def test_a_probe_and_its_files(old):
     assert holds(result.model_dump(mode="json"), json.loads(stored))
     assert load(job.artifact(f"{result.folder}/probe.safetensors"))["means"].shape == (2, 3)
     assert old.client.paired_test(job, job)[0].test.tokens == result.tokens["test"]
+
+
+def test_a_stored_probe_predicts_its_own_test_scores(old):
+    job = old.stored["probe", "succeeded"]
+    (result,), inputs = job.results().results, job.last_status.settings
+    applied = old.client.apply(job, inputs["treebank"], model=inputs["model"])
+    old.run(applied.id)
+    scores = read_token_scores(job.artifact(f"{result.folder}/test_scores.csv").decode())
+    by_place = {(each.text, each.position): each.probabilities for each in applied.results().predictions}
+    found = [
+        by_place[sentence + 1, int(position)][value]
+        for sentence, (_, position, _, value) in zip(scores.sentences, scores.tokens, strict=True)
+    ]
+    assert np.log(found) == pytest.approx(scores.log_probabilities[-1], rel=1e-5, abs=1e-9)
 
 
 def test_a_study_and_a_failure(old):

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from mlflow import MlflowClient
 
-from probing.data.reading import load_corpus
-from probing.schema.probe_request import CorpusSettings
+import probing
 from service.client import JobFailedError
 from tests.support.models import train_fasttext
 from tests.support.served import curve_in_mlflow
@@ -56,7 +55,7 @@ def test_the_pooled_estimator_finds_what_the_papers_misses(served, paper_job, li
 
 
 def test_fasttext_runs_through_to_mlflow(served, lithuanian, tmp_path):
-    sentences = load_corpus(CorpusSettings(treebank=str(lithuanian))).sentences()
+    sentences = probing.treebank_sentences(lithuanian)
     model = train_fasttext(sentences, tmp_path, epochs=30)
     [result] = served.client.submit(lithuanian, model=model, attributes=["case"], k=10).wait().results
     assert (result.attribute, result.width, result.layer) == ("Case", 20, 0)

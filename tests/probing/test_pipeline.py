@@ -1,72 +1,77 @@
 """Whole requests, without the service."""
 
-import json
-
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
 from benchmarks.expected_curves import departures
 from probing.checks import precision
-from probing.data.reading import load_corpus
 from probing.errors import DimprobeError
-from probing.pipeline import run_probe
+from probing.pipeline import embed, findings
+from probing.preparation import Loader
+from probing.progress import no_progress
+from probing.resolving import resolve
 from probing.schema.fields import parse_settings
 from probing.schema.probe_request import ProbeSettings
-from probing.schema.results import Result
 from tests.support.models import MINILM, save_tiny_model
+from tests.support.treebanks import load
 
 PLANTED = [3, 17, 20]
 
 
-def run(folder, progress=lambda *_: None, **request):
-    return run_probe(parse_settings(ProbeSettings, request), folder, progress)
+def run(progress=no_progress, **request):
+    experiment, vectors = embed(
+        resolve(parse_settings(ProbeSettings, request), Loader(progress=progress)), progress
+    )
+    return [finding.result for finding in findings(experiment, vectors, progress)]
 
 
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
     """A request on vectors in which three dimensions carry the sample's Number."""
-    corpus = load_corpus(ProbeSettings(treebank="sample"))
-    vectors = np.random.default_rng(0).standard_normal((len(corpus.forms), 40)).astype(np.float32)
-    plural = np.array([labels.get("Number") == "Plur" for labels in corpus.labels])
+    dataset = load("sample")
+    vectors = np.random.default_rng(0).standard_normal((len(dataset.spans.forms), 40)).astype(np.float32)
+    plural = np.array([labels.get("Number") == "Plur" for labels in dataset.labels])
     vectors[:, PLANTED] += 1.6 * plural[:, None]
     file = tmp_path_factory.mktemp("planted") / "vectors.npy"
     np.save(file, vectors)
     return {"treebank": "sample", "model": str(file), "attributes": ["number"], "k": 3}
 
 
-def test_the_paper_preset_gives_the_expected_curves(lithuanian, test_data, tmp_path):
-    outcome = run(tmp_path, treebank=str(lithuanian), preset="paper")
-    assert departures(outcome.model_dump()["results"], test_data / "expected/curves/UD_Lithuanian.json") == []
-    assert all("'pooled'" in result.warnings[0] for result in outcome.results)
+def test_the_paper_preset_gives_the_expected_curves(lithuanian, test_data):
+    results = run(treebank=str(lithuanian), preset="paper")
+    assert (
+        departures(
+            [result.model_dump() for result in results], test_data / "expected/curves/UD_Lithuanian.json"
+        )
+        == []
+    )
+    assert all("'pooled'" in result.warnings[0] for result in results)
 
 
-def test_the_default_beats_pooled_on_a_small_treebank(lithuanian, tmp_path):
+def test_the_default_beats_pooled_on_a_small_treebank(lithuanian):
     request = {"treebank": str(lithuanian), "attributes": ["Number"]}
-    default, pooled = (run(tmp_path, **request, **more).results[0] for more in ({}, {"estimator": "pooled"}))
+    default, pooled = (run(**request, **more)[0] for more in ({}, {"estimator": "pooled"}))
     assert default.curves.nmi[-1] > pooled.curves.nmi[-1] > 0.25
 
 
-def test_a_result_its_files_and_its_progress(planted, tmp_path):
+def test_a_result_and_its_progress(planted):
     reports = []
-    (result,) = run(tmp_path, lambda *report: reports.append(report), **planted).results
+    (result,) = run(lambda *report: reports.append(report), **planted)
     assert (result.attribute, result.values, sorted(result.dimensions)) == (
         "Number",
         ["Plur", "Sing"],
         PLANTED,
     )
     assert result.intervals.low.nmi[-1] < result.curves.nmi[-1] < result.intervals.high.nmi[-1]
-    assert Result.model_validate_json((tmp_path / result.folder / "result.json").read_text()) == result
-    assert load_file(tmp_path / result.folder / "probe.safetensors")["covariances"].shape == (2, 3, 3)
     shares = [done / total for stage, done, total in reports if stage == "probing"]
     assert (shares[0], shares[-1], sorted(shares)) == (0, 1, shares)
 
 
-def test_rivals_controls_and_stability(planted, tmp_path):
+def test_rivals_controls_and_stability(planted):
     rivals = ["random", "probeless", "linear", "rotation"]
     options = {"rankings": rivals, "given_dimensions": [17, 0], "controls": ["random_labels"], "stability": 3}
     reports = []
-    (result,) = run(tmp_path, lambda *report: reports.append(report), **planted, **options).results
+    (result,) = run(lambda *report: reports.append(report), **planted, **options)
     # The checks share the one bar, which never runs backward.
     stages, done, totals = zip(*reports[[stage for stage, *_ in reports].index("probing") :], strict=True)
     assert (set(stages), set(totals), list(done)) == ({"probing"}, {done[-1]}, sorted(done))
@@ -86,23 +91,29 @@ def test_rivals_controls_and_stability(planted, tmp_path):
     control = result.controls["random_labels"]
     assert abs(control.curves.nmi[-1]) < 0.05
     assert control.selectivity[-1] == result.curves.accuracy[-1] - control.curves.accuracy[-1] > 0.1
-    assert result.stability.frequency == [1, 1, 1]
+
+
+def test_stability_tells_planted_dimensions_from_those_that_luck_chose(planted):
+    (result,) = run(**planted | {"k": 6}, stability=8)
+    assert sorted(result.dimensions[:3]) == PLANTED
+    assert result.stability.frequency[:3] == [1, 1, 1]
+    assert np.mean(result.stability.frequency[3:]) < 0.7
 
 
 def test_the_control_task_exposes_a_probe_that_memorises_forms(planted, tmp_path):
-    forms = load_corpus(ProbeSettings(treebank="sample")).forms
+    forms = load("sample").spans.forms
     distinct, index = np.unique(forms, return_inverse=True)
     np.save(tmp_path / "types.npy", np.random.default_rng(1).standard_normal((len(distinct), 400))[index])
     request = {**planted, "model": str(tmp_path / "types.npy"), "k": 50, "controls": ["random_labels"]}
-    (seen,) = run(tmp_path, **request).results
-    (unseen,) = run(tmp_path, **request, split_by="form", min_types=10).results
+    (seen,) = run(**request)
+    (unseen,) = run(**request, split_by="form", min_types=10)
     assert seen.controls["random_labels"].intervals.low.nmi[-1] > 0.05
     assert unseen.controls["random_labels"].curves.nmi[-1] < 0.05
 
 
-def test_an_untrained_model_holds_less(tmp_path):
+def test_an_untrained_model_holds_less():
     request = {"treebank": "sample", "model": MINILM, "layers": [2], "attributes": ["Tense"], "k": 10}
-    (result,) = run(tmp_path, **request, controls=["untrained"]).results
+    (result,) = run(**request, controls=["untrained"])
     assert result.controls["untrained"].intervals.high.nmi[-1] < result.intervals.low.nmi[-1]
 
 
@@ -110,7 +121,7 @@ def test_the_effect_of_bfloat16_on_the_selection_is_measured(tmp_path, monkeypat
     monkeypatch.setattr(precision, "SAMPLE_WORDS", 5000)
     model = save_tiny_model(tmp_path / "model", max_position_embeddings=256)
     request = {"treebank": "sample", "model": model, "layers": [1], "attributes": ["Number"], "k": 10}
-    (result,) = run(tmp_path, **request, precision="bfloat16").results
+    (result,) = run(**request, precision="bfloat16")
     effect = result.precision_effect
     assert 0.4 < effect.tokens / sum(result.tokens.values()) < 0.7
     assert 1 <= effect.same_first <= effect.shared <= 10
@@ -118,13 +129,32 @@ def test_the_effect_of_bfloat16_on_the_selection_is_measured(tmp_path, monkeypat
     assert f"share {effect.shared} of 10" in result.warnings[-1]
 
 
-def test_noise_is_not_reported_as_a_finding(planted, tmp_path):
-    (result,) = run(tmp_path, **{**planted, "attributes": ["Tense"], "k": 20}).results
-    assert max(result.intervals.low.nmi) <= 0
-    assert result.curves.lbnmi[-1] == 0 or "not clearly above zero" in json.dumps(result.warnings)
+def test_noise_that_scores_above_zero_by_luck_gets_a_warning_and_a_finding_gets_none(planted, tmp_path):
+    lucky = []
+    for seed in range(12):
+        np.save(
+            tmp_path / "noise.npy",
+            np.random.default_rng(seed).standard_normal(np.load(planted["model"]).shape),
+        )
+        (result,) = run(**planted | {"model": str(tmp_path / "noise.npy"), "estimator": "pooled"})
+        assert result.intervals.low.nmi[-1] <= 0
+        lucky += [result] * (result.curves.lbnmi[-1] > 0)
+    assert lucky
+    assert all("not clearly above zero" in " ".join(result.warnings) for result in lucky)
+    assert run(**planted)[0].warnings == []
+
+
+@pytest.mark.parametrize(("precomputed", "note"), [(True, "do not apply"), (False, "ran in float32")])
+def test_a_precision_that_has_no_effect_says_so(planted, tmp_path, precomputed, note):
+    model = planted["model"] if precomputed else save_tiny_model(tmp_path)
+    experiment = resolve(
+        ProbeSettings(**planted | {"model": model, "precision": "tf32", "device": "cpu"}), Loader()
+    )
+    assert note in experiment.dataset.notes[-1]
+    assert experiment.encoder.in_float32() is None
 
 
 @pytest.mark.parametrize("option", [{"given_dimensions": [2, 40]}, {"plot_pairs": [[40, 1]]}])
-def test_a_dimension_that_the_model_lacks(planted, tmp_path, option):
+def test_a_dimension_that_the_model_lacks(planted, option):
     with pytest.raises(DimprobeError, match=r"names dimension 40.*0 to 39"):
-        run(tmp_path, **planted, **option)
+        run(**planted, **option)

@@ -1,4 +1,4 @@
-"""Helpers for the tests of `probing.embeddings`."""
+"""Helpers for the tests of `probing.encoders`."""
 
 import subprocess
 import sys
@@ -6,22 +6,32 @@ import textwrap
 
 import numpy as np
 
-from probing.encoders.embed import embed
-from probing.schema.probe_request import EmbeddingSettings
+from probing.data.dataset import Spans
+from probing.encoders.cache.filling import cached_vectors
+from probing.preparation import Loader
+from probing.progress import no_progress
 
 POOL = {"mean": lambda rows: rows.mean(0), "first": lambda rows: rows[0], "last": lambda rows: rows[-1]}
 
 
-def embed_with(
-    model, sentences, *, progress=lambda *_: None, allow_pickle=False, untrained_seed=None, **settings
+def encoder_for(
+    model, *, progress=no_progress, allow_pickle=False, untrained_seed=None, device="cpu", **recipe
 ):
-    return embed(
-        sentences,
-        EmbeddingSettings(model=str(model), **{"device": "cpu"} | settings),
-        progress=progress,
-        allow_pickle=allow_pickle,
-        untrained_seed=untrained_seed,
-    )
+    encoder = Loader(device, allow_pickle, progress).open(str(model), **recipe)
+    return encoder if untrained_seed is None else encoder.untrained(untrained_seed)
+
+
+def embed_with(model, sentences, *, layers="last", progress=no_progress, **options):
+    encoder = encoder_for(model, progress=progress, **options)
+    return cached_vectors(encoder, Spans.of_words(sentences), encoder.sites(layers), progress)
+
+
+def too_long(sentences, model):
+    return encoder_for(model).too_long(Spans.of_words(sentences))
+
+
+def layers_of(vectors):
+    return {site.layer: array for site, array in vectors.at.items()}
 
 
 def reference_vectors(name, sentences, pooling="mean"):

@@ -5,6 +5,8 @@ import string
 
 import numpy as np
 
+from probing.encoders.encoder import Site
+
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 WHOLE_WORDS = ["the", "dog", "dogs", "cat", "cats", "sees", "see", "bird", "birds"]
 SENTENCES = [
@@ -64,7 +66,7 @@ def random_sentences(count, *, seed=0, longest=12):
 
 def word_vectors(embedding, layer):
     """(words, width), whatever the rows."""
-    return np.asarray(embedding.layers[layer])[embedding.row_of_word]
+    return np.asarray(embedding.at[Site(layer)])[embedding.row_of_span]
 
 
 def train_fasttext(sentences, folder, *, width=20, epochs=1, **options):

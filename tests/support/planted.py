@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from probing.schema.results import Curves, Result, ValueScores
+import probing
+from probing.schema.results import Curves, ProbeOutcome, Result, ValueScores
 
 WIDTH = 24
 PLANTED = {"Number": 3, "Case": 7}
@@ -79,3 +80,12 @@ def result_of(nmi=(0.1, 0.4, 0.3), **fields):
         "folder": "Number-layer1",
     }
     return Result(**defaults | fields)
+
+
+def run_into(folder, settings):
+    """Probe in this process, and leave the files in `folder`. Returns the outcome as a job would store it."""
+    request = settings.model_dump()
+    outcome = probing.run(request.pop("treebank"), quiet=True, **request)
+    outcome.save(folder)
+    results = [Result(**result.model_dump()) for result in outcome.results]
+    return ProbeOutcome(settings=settings, results=results, skipped=outcome.skipped, notes=outcome.notes)

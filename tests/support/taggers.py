@@ -3,7 +3,12 @@
 import random
 from itertools import product
 
+from probing.preparation import Loader
+from probing.progress import no_progress
 from probing.schema.tagger_jobs import TaggerSettings
+from probing.tagger.evaluation import evaluate_tagger
+from probing.tagger.tagging import tag_file
+from probing.tagger.training import train_tagger
 
 SMALL = {"lstm_width": 24, "character_width": 12, "lstm_layers": 1, "learning_rate": 0.02, "device": "cpu"}
 SUFFIXES = {
@@ -61,3 +66,15 @@ def toy_settings(folder, **changes):
     return TaggerSettings(
         **{"source": source, "target": target, "upsample": 3, "epochs": 9, **SMALL, **changes}
     )
+
+
+def train(settings, folder, progress=no_progress):
+    return train_tagger(settings, folder, Loader(settings.device).open, progress)
+
+
+def evaluate(settings):
+    return evaluate_tagger(settings, Loader(settings.device).open)
+
+
+def tag_into(settings, output):
+    return tag_file(settings, output, Loader(settings.device).open)

@@ -4,8 +4,8 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from probing.data.reading import load_corpus
-from probing.schema.probe_request import CorpusSettings
+from probing.preparation import Loader, prepare_dataset
+from probing.schema.probe_request import ProbeSettings
 
 
 def row(word_id, form, feats="_", *, upos="NOUN", lemma=None, head=0, deprel="dep", misc="_"):
@@ -29,16 +29,16 @@ def write(folder, content, name="words.conllu"):
 
 
 def settings_for(treebank, **options):
-    return CorpusSettings(treebank=str(treebank), **options)
+    return ProbeSettings(treebank=str(treebank), **options)
 
 
 def load(treebank, **options):
-    return load_corpus(settings_for(treebank, **options))
+    return prepare_dataset(settings_for(treebank, **options), Loader())
 
 
-def reading_of(corpus):
+def reading_of(dataset):
     """All that a probe can see of a corpus."""
-    return corpus.sentences(), corpus.lemmas, corpus.labels, corpus.split.tolist(), corpus.digest
+    return dataset.spans.by_text(), dataset.lemmas, dataset.labels, dataset.split.tolist(), dataset.digest
 
 
 @contextmanager

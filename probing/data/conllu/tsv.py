@@ -13,6 +13,8 @@ from probing.data.lines import MAX_SENTENCE_LINES, fault, long_sentence, read_li
 
 DEFAULT_ATTRIBUTE = "Label"
 
+_LINES_TO_SNIFF = 20
+
 _WORD_HEADINGS = frozenset({"word", "words", "form", "forms", "token", "tokens", "wordform", "text"})
 _TITLE_ROWS = 4
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
@@ -123,3 +125,11 @@ def _has_header(path: Path, rows: list[_Row]) -> bool:
                 path, row.line, "the header puts the word second. Put the word first, then its label."
             )
     return False
+
+
+def looks_like_conllu(path: Path) -> bool:
+    """Any tab counts, so that a damaged table is refused and not tagged as prose."""
+    lines = (line for line in read_lines(path) if line and not line.startswith("#"))
+    return ".conll" in path.name.lower() or any(
+        "\t" in line.strip() for line in islice(lines, _LINES_TO_SNIFF)
+    )

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +26,18 @@ from probing.data.labels.schemas import (
 )
 from probing.data.languages import find_language
 from probing.errors import DimprobeError
-from probing.schema.probe_request import CorpusSettings
+
+
+@dataclass(frozen=True)
+class Labeller:
+    """Which labels words get."""
+
+    schema: Literal["ud", "unimorph"] = "ud"
+    language: str | None = None
+    named: Sequence[str] = ()
+    """Attributes asked for by name. Some are labelled only then."""
+    pos: Sequence[str] = ()
+    """Words of any other part of speech are left out."""
 
 
 @dataclass(frozen=True)
@@ -45,55 +57,49 @@ class Labelling:
         return set().union(*self.distinct)
 
 
-def words_for(settings: CorpusSettings, language: str | None) -> Words:
-    """An empty collection that will keep what these settings need for labelling."""
+def words_for(labeller: Labeller) -> Words:
+    """An empty collection that will keep what this labeller needs."""
     return Words(
-        with_deprels="deprel" in map(str.casefold, settings.attributes),
-        with_endings=language in LANGUAGES_WITH_ENDINGS,
+        with_deprels="deprel" in map(str.casefold, labeller.named),
+        with_endings=labeller.language in LANGUAGES_WITH_ENDINGS,
     )
 
 
-def label_sentences(
-    sentences: Iterable[ConlluSentence], settings: CorpusSettings, language: str | None
-) -> Labelling:
+def label_sentences(name: str, sentences: Iterable[ConlluSentence], labeller: Labeller) -> Labelling:
     """Label sentences whose columns were rewritten in memory, as if they had been read from a file."""
-    words = words_for(settings, language)
-    words.add_block(block_of(settings.treebank, [sentence.rows for sentence in sentences]))
-    return label_words(words, settings, language, None)
+    words = words_for(labeller)
+    words.add_block(block_of(name, [sentence.rows for sentence in sentences]))
+    return label_words(words, labeller, None)
 
 
-def label_words(
-    words: Words, settings: CorpusSettings, language: str | None, column: str | None
-) -> Labelling:
+def label_words(words: Words, labeller: Labeller, column: str | None) -> Labelling:
     """`column` is the attribute of a TSV file, whose labels no schema changes."""
     annotations = words.annotations()
-    if column and settings.pos:
+    if column and labeller.pos:
         raise DimprobeError("A two-column file marks no parts of speech. Leave out --pos.", field="pos")
     if column:
-        return _apply(ColumnSchema(column), words, annotations, settings)
+        return _apply(ColumnSchema(column), words, annotations, labeller)
     feats = {part.feats for parts in annotations for part in parts} - {NO_VALUE}
     if any(map(is_converted, feats)):
-        labelling = _apply(UnimorphSchema(language), words, annotations, settings)
+        labelling = _apply(UnimorphSchema(labeller.language), words, annotations, labeller)
         return replace(labelling, notes=_converted_notes(words, annotations))
-    if settings.label_schema == "ud":
-        return _with_misc(_apply(UdSchema(), words, annotations, settings), words, settings)
-    schema = UnimorphSchema(language)
-    labelling = _apply(schema, words, annotations, settings)
+    if labeller.schema == "ud":
+        return _with_misc(_apply(UdSchema(), words, annotations, labeller), words, labeller)
+    schema = UnimorphSchema(labeller.language)
+    labelling = _apply(schema, words, annotations, labeller)
     removed = _removed(schema, words, feats, labelling.attributes())
-    return replace(labelling, removed=removed, notes=_language_notes(language))
+    return replace(labelling, removed=removed, notes=_language_notes(labeller.language))
 
 
-def _apply(
-    schema: Schema, words: Words, annotations: list[list[Part]], settings: CorpusSettings
-) -> Labelling:
-    chosen = _parts_with_pos(annotations, settings.pos) if settings.pos else annotations
+def _apply(schema: Schema, words: Words, annotations: list[list[Part]], labeller: Labeller) -> Labelling:
+    chosen = _parts_with_pos(annotations, labeller.pos) if labeller.pos else annotations
     # Of a multiword token, only the parts that pass the filter give labels.
     by_code = [schema.label(kept or parts) for kept, parts in zip(chosen, annotations, strict=True)]
     filtered = np.array([not kept for kept in chosen])
     return Labelling(by_code, words.codes, filtered[np.asarray(words.codes)], schema.on_request)
 
 
-def _parts_with_pos(annotations: list[list[Part]], wanted: list[str]) -> list[list[Part]]:
+def _parts_with_pos(annotations: list[list[Part]], wanted: Sequence[str]) -> list[list[Part]]:
     """A part answers to its UPOS and to UniMorph's name for it."""
     names = {part: _pos_names(part) for parts in annotations for part in parts}
     known = set().union(*names.values())
@@ -115,14 +121,14 @@ def _pos_names(part: Part) -> set[str]:
     return {tag for tag in tags if unimorph.attribute_of(tag) == unimorph.PART_OF_SPEECH}
 
 
-def _with_misc(labelling: Labelling, words: Words, settings: CorpusSettings) -> Labelling:
+def _with_misc(labelling: Labelling, words: Words, labeller: Labeller) -> Labelling:
     """Only the named keys are labelled: one such as Translit has as many values as there are forms."""
     pairs = {text: _misc_pairs(text) for text in words.distinct_misc}
     taken = {name.casefold() for name in (*labelling.attributes(), *labelling.on_request)}
     keys = sorted({key for found in pairs.values() for key, _ in found})
     name_of = {key: f"MISC.{key}" if key.casefold() in taken else key for key in keys}
     labelling = replace(labelling, on_request=(*labelling.on_request, *name_of.values()))
-    asked = {name.casefold() for name in settings.attributes}
+    asked = {name.casefold() for name in labeller.named}
     named = {key: name for key, name in name_of.items() if name.casefold() in asked}
     if not named:
         return labelling

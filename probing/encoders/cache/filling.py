@@ -1,107 +1,107 @@
-"""Filling a cache entry as the vectors arrive, in a way that survives a kill."""
+"""The cache around any encoder. An entry is filled as the vectors arrive, in a way that survives a kill."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import BinaryIO
 
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from probing.data.dataset import Spans
 from probing.encoders.cache.entry import Entry, Manifest, map_array, vectors_folder
 from probing.encoders.cache.space import make_room
-from probing.encoders.encoder import Embedding, LayerRequest
+from probing.encoders.encoder import Coverage, Encoder, Site, Store, Vectors, reading
 from probing.errors import DimprobeError
-from probing.io.disk import replacing
-from probing.progress import Progress
+from probing.io.disk import replacing, waiting_for
+from probing.progress import Progress, no_progress
 
 # What NumPy gives any matrix: it pads the header so that a shape can grow in place.
 _HEADER_BYTES = 128
 
 
-def read_or_fill(
-    entry: Entry, request: LayerRequest, model: str, fill: Callable[[], None], progress: Progress
-) -> Embedding:
-    """The entry's vectors. Of several processes that want them, one calls `fill` and the rest wait."""
-    if stored := entry.read(request, model):
-        return stored
-    with entry.locked(progress):
-        if stored := entry.read(request, model):
+def cached_vectors(
+    encoder: Encoder, spans: Spans, sites: Sequence[Site], progress: Progress = no_progress
+) -> Vectors:
+    """Of several processes that want the same vectors, one computes those that are missing and the rest wait."""
+    with reading(encoder.name):
+        entry = Entry.of(encoder, spans)
+        if stored := entry.read(sites):
             return stored
-        fill()
-        stored = entry.read(request, model)
-    if stored is None:
-        raise DimprobeError(f"Something deleted {entry.folder} while it was being written. Run this again.")
-    return stored
+        with (
+            waiting_for(entry.lock(), "waiting for another worker's vectors", progress),
+            ExitStack() as files,
+        ):
+            if stored := entry.read(sites):
+                return stored
+            manifest = entry.manifest() or Manifest(
+                model=encoder.name, revision=encoder.revision, words=len(spans)
+            )
+            store = _EntryStore(entry, manifest, files, sites)
+            return encoder.encode(spans, entry.missing(sites), store, progress)
 
 
-class LayerWriter:
+class _EntryStore(Store):
     """Writes rows with system calls rather than through a map, so they never count as our memory."""
 
-    def __init__(self, entry: Entry, manifest: Manifest, files: dict[int, BinaryIO]) -> None:
-        self.manifest = manifest
-        self._entry = entry
-        self._files = files
+    def __init__(self, entry: Entry, manifest: Manifest, closer: ExitStack, wanted: Sequence[Site]) -> None:
+        self._entry, self._manifest, self._closer, self._wanted = entry, manifest, closer, wanted
+        self._files: dict[Site, BinaryIO] = {}
 
-    @property
-    def layers(self) -> list[int]:
-        return list(self._files)
+    def open(self, shapes: Mapping[Site, tuple[int, int]]) -> int:
+        """Claims the disk space before any work."""
+        entry, done = self._entry, self._manifest.texts_done
+        sizes = {
+            site: _HEADER_BYTES + 4 * rows * width
+            for site, (rows, width) in shapes.items()
+            if site.layer not in done or map_array(entry.partial_file(site)) is None
+        }
+        done.update({site.layer: 0 for site in sizes})
+        # One claim at a time, or two workers could both count on the same free space.
+        with FileLock(vectors_folder() / "locks" / "space.lock"):
+            make_room(entry, sum(sizes.values()))
+            entry.save_manifest(self._manifest)
+            for site, size in sizes.items():
+                with entry.partial_file(site).open("wb") as file:
+                    _allocate(file, shapes[site], size)
+        self._files = {
+            site: self._closer.enter_context(entry.partial_file(site).open("r+b")) for site in shapes
+        }
+        return min(done[site.layer] for site in shapes)
 
-    @property
-    def sentences_done(self) -> int:
-        """Where an earlier attempt left off."""
-        return min(self.manifest.sentences_done[layer] for layer in self._files)
+    def write(self, site: Site, first_row: int, rows: NDArray[np.floating]) -> None:
+        file = self._files[site]
+        file.seek(_HEADER_BYTES + 4 * first_row * rows.shape[1])
+        file.write(np.ascontiguousarray(rows, dtype="<f4").data)
 
-    def write(self, layer: int, first_row: int, vectors: NDArray[np.floating]) -> None:
-        file = self._files[layer]
-        file.seek(_HEADER_BYTES + 4 * first_row * vectors.shape[1])
-        file.write(np.ascontiguousarray(vectors, dtype="<f4").data)
-
-    def checkpoint(self, sentences_done: int) -> None:
+    def checkpoint(self, texts_done: int) -> None:
         self._sync()
-        self.manifest.sentences_done.update(dict.fromkeys(self._files, sentences_done))
-        self._entry.save_manifest(self.manifest)
+        self._manifest.texts_done.update({site.layer: texts_done for site in self._files})
+        self._entry.save_manifest(self._manifest)
 
-    def finish(self, row_of_word: NDArray[np.int64]) -> None:
+    def finish(self, coverage: Coverage) -> Vectors:
+        entry, manifest = self._entry, self._manifest
         self._sync()
-        with replacing(self._entry.rows_file) as draft:
-            np.save(draft, row_of_word)
-        for layer in self._files:
-            del self.manifest.sentences_done[layer]
-        self._entry.save_manifest(self.manifest)
-        for layer in self._files:
-            self._entry.partial_file(layer).replace(self._entry.layer_file(layer))
+        with replacing(entry.rows_file) as draft:
+            np.save(draft, coverage.row_of_span)
+        manifest.missing_reason, manifest.notes = coverage.missing_reason, list(coverage.notes)
+        manifest.layer_notes |= coverage.layer_notes
+        for site in self._files:
+            del manifest.texts_done[site.layer]
+        entry.save_manifest(manifest)
+        for site in self._files:
+            entry.partial_file(site).replace(entry.layer_file(site))
+        if (vectors := entry.read(self._wanted)) is None:
+            raise DimprobeError(
+                f"Something deleted {entry.folder} while it was being written. Run this again."
+            )
+        return vectors
 
     def _sync(self) -> None:
         for file in self._files.values():
             file.flush()
             os.fsync(file.fileno())
-
-
-@contextmanager
-def writing(entry: Entry, manifest: Manifest, shapes: dict[int, tuple[int, int]]) -> Iterator[LayerWriter]:
-    """Open layers of these shapes in a locked entry, with their disk space claimed before any work."""
-    manifest = entry.manifest() or manifest
-    sizes = {layer: _HEADER_BYTES + 4 * rows * width for layer, (rows, width) in shapes.items()}
-    new = [
-        layer
-        for layer in shapes
-        if layer not in manifest.sentences_done or map_array(entry.partial_file(layer)) is None
-    ]
-    manifest.sentences_done.update(dict.fromkeys(new, 0))
-    # One claim at a time, or two workers could both count on the same free space.
-    with FileLock(vectors_folder() / "locks" / "space.lock"):
-        make_room(entry, sum(sizes[layer] for layer in new))
-        entry.save_manifest(manifest)
-        for layer in new:
-            with entry.partial_file(layer).open("wb") as file:
-                _allocate(file, shapes[layer], sizes[layer])
-    with ExitStack() as stack:
-        files: dict[int, BinaryIO] = {
-            layer: stack.enter_context(entry.partial_file(layer).open("r+b")) for layer in shapes
-        }
-        yield LayerWriter(entry, manifest, files)
 
 
 def _allocate(file: BinaryIO, shape: tuple[int, int], size: int) -> None:

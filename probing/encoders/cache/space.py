@@ -89,15 +89,14 @@ def make_room(entry: Entry, needed: int) -> None:
 def _describe(entry: Entry) -> CachedVectors:
     manifest = entry.manifest()
     files = {path: path.stat() for path in entry.folder.iterdir()}
-    layers = manifest.available_layers if manifest else []
     used = files.get(entry.manifest_file) or entry.folder.stat()
     return CachedVectors(
         key=entry.folder.name,
         model=manifest.model if manifest else "(unreadable)",
         revision=manifest.revision if manifest else "",
         words=manifest.words if manifest else 0,
-        layers=[layer for layer in layers if entry.layer_file(layer) in files],
-        unfinished_layers=[layer for layer in layers if entry.partial_file(layer) in files],
+        layers=entry.layers(".npy"),
+        unfinished_layers=entry.layers(".partial"),
         size=sum(status.st_size for status in files.values()),
         last_used=datetime.fromtimestamp(used.st_mtime, UTC),
     )

@@ -1,14 +1,16 @@
 """A Hugging Face model's files, whether they come from the Hub or from a folder."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from probing.encoders.encoder import reading
 from probing.encoders.hf import hub
 from probing.encoders.hf.weights import choose_weights, shards
 from probing.encoders.naming import CHOICES, Source
 from probing.errors import DimprobeError
 from probing.io.disk import digest_of, file_digest
-from probing.progress import Progress
+from probing.progress import Progress, no_progress
 
 # A training folder also holds optimiser states and logs, which change no vector.
 _MODEL_SUFFIXES = (".safetensors", ".json", ".txt", ".model", ".codes", ".spm")
@@ -16,41 +18,60 @@ _MODEL_SUFFIXES = (".safetensors", ".json", ".txt", ".model", ".codes", ".spm")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    name: str
-    folder: Path
-    revision: str
-    """The Hub's commit, or a hash of the folder's files."""
-    from_hub: bool
+    """Nothing is read or fetched until it is needed."""
+
+    source: Source
+    branch: str | None = None
+    allow_pickle: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @cached_property
+    def folder(self) -> Path:
+        if (path := self.source.path) is None:
+            if Path(self.name, "config.json").exists():
+                raise DimprobeError(
+                    f"{self.name!r} is spelt like a Hugging Face name, but is also a folder here. Write "
+                    f"./{self.name} for the folder, or work in another folder to use the Hub's model.",
+                    field="model",
+                )
+            return hub.find_snapshot(self.name, self.branch)
+        if not (path / "config.json").is_file():
+            problem = "is not a folder with a config.json" if path.exists() else "does not exist"
+            raise DimprobeError(f"{path} {problem}. {CHOICES}", field="model")
+        return path
+
+    @cached_property
+    def revision(self) -> str:
+        """The Hub's commit, or a hash of the folder's files."""
+        with reading(self.name):
+            if self.source.path is None:
+                return self.folder.name
+            files = (path for path in self.folder.iterdir() if path.is_file())
+            return digest_of(
+                {
+                    path.name: file_digest(path)
+                    for path in files
+                    if path.suffix in _MODEL_SUFFIXES or path.name.startswith("pytorch_model")
+                }
+            )
+
+    def fingerprint(self) -> str:
+        """What keys the cache. A folder's pickle is refused here, whatever the cache holds."""
+        if self.source.path is not None:
+            self.fetch_weights(no_progress)
+        return self.revision
 
     def fetch_tokenizer(self) -> None:
-        if self.from_hub:
+        if self.source.path is None:
             hub.fetch_tokenizer(self.name, self.folder)
 
-    def fetch_weights(self, allow_pickle: bool, progress: Progress) -> str:
+    def fetch_weights(self, progress: Progress) -> str:
         """Make sure that the weights are here and may be loaded, and return their file's name."""
-        if self.from_hub:
-            hub.fetch_weights(self.name, self.folder, allow_pickle, progress)
-        weights = choose_weights(self.name, [path.name for path in self.folder.iterdir()], allow_pickle)
+        if self.source.path is None:
+            hub.fetch_weights(self.name, self.folder, self.allow_pickle, progress)
+        weights = choose_weights(self.name, [path.name for path in self.folder.iterdir()], self.allow_pickle)
         shards(self.folder / weights)
         return weights
-
-
-def find_checkpoint(source: Source, revision: str | None) -> Checkpoint:
-    if source.path is None:
-        if Path(source.name, "config.json").exists():
-            raise DimprobeError(
-                f"{source.name!r} is spelt like a Hugging Face name, but is also a folder here. Write "
-                f"./{source.name} for the folder, or work in another folder to use the Hub's model.",
-                field="model",
-            )
-        snapshot = hub.find_snapshot(source.name, revision)
-        return Checkpoint(source.name, snapshot, snapshot.name, from_hub=True)
-    if not (source.path / "config.json").is_file():
-        problem = "is not a folder with a config.json" if source.path.exists() else "does not exist"
-        raise DimprobeError(f"{source.path} {problem}. {CHOICES}", field="model")
-    digests = {
-        path.name: file_digest(path)
-        for path in source.path.iterdir()
-        if path.is_file() and (path.suffix in _MODEL_SUFFIXES or path.name.startswith("pytorch_model"))
-    }
-    return Checkpoint(source.name, source.path, digest_of(digests), from_hub=False)

@@ -1,10 +1,10 @@
-"""Loading Hugging Face models: quietly, without their own code, and once per process."""
+"""Hugging Face models, loaded quietly, without their own code, and once per process."""
 
 import gc
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -12,8 +12,9 @@ import torch
 import transformers
 from transformers.utils import logging as transformers_logging
 
+from probing.devices import resolve_device
 from probing.encoders.hf.checkpoint import Checkpoint
-from probing.encoders.hf.network import LanguageModel, Network, Prediction
+from probing.encoders.hf.network import LanguageModel, Network, Objective
 from probing.encoders.hf.subtokens import WordTokenizer
 from probing.errors import DimprobeError
 from probing.progress import Progress
@@ -22,83 +23,122 @@ _LOCAL = {"local_files_only": True, "trust_remote_code": False}
 # An unset model_max_length is 1e30.
 _NO_LIMIT = 10**9
 
-Model = TypeVar("Model")
+Loaded = TypeVar("Loaded")
+
 _last_model: dict[Hashable, Any] = {}
 _last_model_lock = threading.Lock()
 
 
-@dataclass(frozen=True)
-class Architecture:
-    """What can be known of a model without its weights."""
+class Model(ABC):
+    """A model's shape and tokenizer, which are cheap to know, and the way to its weights."""
 
-    config: Any
-    tokenizer: WordTokenizer
-    depth: int
-    predicts: Prediction | None
+    def __init__(self, name: str, revision: str, config: Any, tokenizer: Any, stack: Any) -> None:
+        self.name, self.revision, self.config = name, revision, config
+        self.depth: int = stack.config.get_text_config().num_hidden_layers
+        self.predicts = _prediction(config)
+        limits = [tokenizer.model_max_length, _positions(stack)]
+        positions = min((limit for limit in limits if limit and 0 < limit < _NO_LIMIT), default=None)
+        self.tokenizer = WordTokenizer(tokenizer, positions)
+
+    @abstractmethod
+    def network(self, device: str, progress: Progress) -> Network:
+        """The model without its head."""
+
+    @abstractmethod
+    def language_model(self, device: str, progress: Progress) -> LanguageModel:
+        """The model with its head, where it `predicts` words."""
+
+    def untrained_network(self, seed: int, device: str, progress: Progress) -> Network:
+        def load() -> Network:
+            with explained(self.name), torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed)
+                model = _base_class(self.config).from_config(
+                    self.config, dtype=torch.float32, trust_remote_code=False
+                )
+                return Network(self._placed(text_stack(model), device), self.depth)
+
+        return _keep_last((self.revision, device, seed), load, progress)
+
+    def _with_head(self, model: Any) -> LanguageModel:
+        assert self.predicts
+        stack = getattr(model.base_model, "decoder", model.base_model)  # OPT's head calls it directly.
+        return LanguageModel(self.name, self.predicts, model, Network(stack, self.depth), self.tokenizer)
+
+    def _placed(self, model: Any, device: str) -> Any:
+        try:
+            return model.eval().requires_grad_(False).to(resolve_device(device))
+        except torch.OutOfMemoryError:
+            raise DimprobeError(
+                f"{self.name} does not fit in the GPU's free memory. Use device 'cpu', or a smaller model.",
+                field="device",
+            ) from None
+
+
+class StoredModel(Model):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        checkpoint.fetch_tokenizer()
+        with explained(checkpoint.name):
+            config = transformers.AutoConfig.from_pretrained(checkpoint.folder, **_LOCAL)
+            with torch.device("meta"):
+                skeleton = text_stack(_base_class(config).from_config(config, trust_remote_code=False))
+            tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, **_LOCAL)
+            # Without its files a tokenizer still loads, and makes every word unknown.
+            if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+                raise ValueError("it has no tokenizer files; save the tokenizer beside the model")
+            super().__init__(checkpoint.name, checkpoint.revision, config, tokenizer, skeleton)
+
+    def network(self, device: str, progress: Progress) -> Network:
+        weights = self._checkpoint.fetch_weights(progress)
+
+        def load() -> Network:
+            with explained(self.name):
+                stack = text_stack(self._pretrained(_base_class(self.config), weights))
+                return Network(self._placed(stack, device), self.depth)
+
+        return _keep_last((self.revision, device), load, progress)
+
+    def language_model(self, device: str, progress: Progress) -> LanguageModel:
+        weights = self._checkpoint.fetch_weights(progress)
+        auto_class = (
+            transformers.AutoModelForMaskedLM
+            if self.predicts == "masked"
+            else transformers.AutoModelForCausalLM
+        )
+
+        def load() -> LanguageModel:
+            with explained(self.name):
+                return self._with_head(self._placed(self._pretrained(auto_class, weights), device))
+
+        return _keep_last((self.revision, device, self.predicts), load, progress)
+
+    def _pretrained(self, auto_class: Any, weights: str) -> Any:
+        if getattr(self.config, "transformers_weights", weights) != weights:
+            raise ValueError(f"its config.json points to other weights than {weights}")
+        model, report = auto_class.from_pretrained(
+            self._checkpoint.folder,
+            dtype=torch.float32,
+            use_safetensors="safetensors" in weights,
+            output_loading_info=True,
+            **_LOCAL,
+        )
+        # transformers fills in absent weights at random. Only the pooler's do not matter to us.
+        if absent := sorted(name for name in report["missing_keys"] if "pooler" not in name):
+            raise DimprobeError(
+                f"{self.name} lacks {len(absent)} of the weights of a {type(model).__name__}, such as "
+                f"{absent[0]}. Use a checkpoint that has them.",
+                field="model",
+            )
+        return model
 
 
 @lru_cache(maxsize=1)
-def load_architecture(checkpoint: Checkpoint) -> Architecture:
-    checkpoint.fetch_tokenizer()
-    with _loading(checkpoint):
-        config = transformers.AutoConfig.from_pretrained(checkpoint.folder, **_LOCAL)
-        with torch.device("meta"):
-            skeleton = _text_stack(_base_class(config).from_config(config, trust_remote_code=False))
-        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, **_LOCAL)
-        # Without its files a tokenizer still loads, and makes every word unknown.
-        if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
-            raise ValueError("it has no tokenizer files; save the tokenizer beside the model")
-        limits = [tokenizer.model_max_length, _positions(skeleton)]
-        positions = min((limit for limit in limits if limit and 0 < limit < _NO_LIMIT), default=None)
-        depth = skeleton.config.get_text_config().num_hidden_layers
-        return Architecture(config, WordTokenizer(tokenizer, positions), depth, _prediction(config))
+def stored_model(checkpoint: Checkpoint, revision: str) -> StoredModel:
+    """The revision tells a folder from what it held before."""
+    return StoredModel(checkpoint)
 
 
-def load_network(
-    checkpoint: Checkpoint,
-    device: torch.device,
-    *,
-    allow_pickle: bool,
-    untrained_seed: int | None,
-    progress: Progress,
-) -> Network:
-    """The model without its head."""
-    config = load_architecture(checkpoint).config
-    weights = checkpoint.fetch_weights(allow_pickle, progress) if untrained_seed is None else None
-
-    def load() -> Network:
-        if weights is not None:
-            model = _pretrained(_base_class(config), checkpoint, weights)
-        else:
-            with _loading(checkpoint), torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(untrained_seed or 0)
-                model = _base_class(config).from_config(config, dtype=torch.float32, trust_remote_code=False)
-        stack = _text_stack(model)
-        return _place(stack, stack, checkpoint, device)
-
-    return _keep_last((checkpoint.revision, device, untrained_seed), load, progress)
-
-
-def load_language_model(
-    checkpoint: Checkpoint, device: torch.device, *, allow_pickle: bool, progress: Progress
-) -> LanguageModel:
-    """The model with its head, for an architecture that predicts words."""
-    kind = load_architecture(checkpoint).predicts
-    assert kind is not None
-    weights = checkpoint.fetch_weights(allow_pickle, progress)
-
-    def load() -> LanguageModel:
-        auto_class = (
-            transformers.AutoModelForMaskedLM if kind == "masked" else transformers.AutoModelForCausalLM
-        )
-        model = _pretrained(auto_class, checkpoint, weights)
-        stack = getattr(model.base_model, "decoder", model.base_model)  # OPT's head calls it directly.
-        return LanguageModel(checkpoint.name, kind, model, _place(model, stack, checkpoint, device))
-
-    return _keep_last((checkpoint.revision, device, kind), load, progress)
-
-
-def _keep_last(key: Hashable, load: Callable[[], Model], progress: Progress) -> Model:
+def _keep_last(key: Hashable, load: Callable[[], Loaded], progress: Progress) -> Loaded:
     """The last model stays loaded, since a worker's next job often wants it."""
     with _last_model_lock:
         if key not in _last_model:
@@ -110,40 +150,6 @@ def _keep_last(key: Hashable, load: Callable[[], Model], progress: Progress) -> 
         return _last_model[key]
 
 
-def _pretrained(auto_class: Any, checkpoint: Checkpoint, weights: str) -> Any:
-    with _loading(checkpoint):
-        config = load_architecture(checkpoint).config
-        if getattr(config, "transformers_weights", weights) != weights:
-            raise ValueError(f"its config.json points to other weights than {weights}")
-        model, report = auto_class.from_pretrained(
-            checkpoint.folder,
-            dtype=torch.float32,
-            use_safetensors="safetensors" in weights,
-            output_loading_info=True,
-            **_LOCAL,
-        )
-    # transformers fills in absent weights at random. Only the pooler's do not matter to us.
-    if absent := sorted(name for name in report["missing_keys"] if "pooler" not in name):
-        raise DimprobeError(
-            f"{checkpoint.name} lacks {len(absent)} of the weights of a {type(model).__name__}, such as "
-            f"{absent[0]}. Use a checkpoint that has them.",
-            field="model",
-        )
-    return model
-
-
-def _place(model: Any, stack: Any, checkpoint: Checkpoint, device: torch.device) -> Network:
-    try:
-        model.eval().requires_grad_(False).to(device)
-    except torch.OutOfMemoryError:
-        raise DimprobeError(
-            f"{checkpoint.name} does not fit in the GPU's free memory. Use device 'cpu', or a smaller model.",
-            field="device",
-        ) from None
-    with _loading(checkpoint):
-        return Network(stack, load_architecture(checkpoint).depth, device)
-
-
 def _base_class(config: Any) -> Any:
     # T5's encoders are also published alone, and AutoModel would add a random decoder to those.
     if type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING and "t5" in config.model_type:
@@ -151,7 +157,7 @@ def _base_class(config: Any) -> Any:
     return transformers.AutoModel
 
 
-def _text_stack(model: Any) -> Any:
+def text_stack(model: Any) -> Any:
     """The part that reads the sentence: of an encoder-decoder, the encoder."""
     is_split = model.config.is_encoder_decoder or "t5" in model.config.model_type
     stack = model.get_encoder() if is_split else model
@@ -160,7 +166,7 @@ def _text_stack(model: Any) -> Any:
     return stack
 
 
-def _prediction(config: Any) -> Prediction | None:
+def _prediction(config: Any) -> Objective | None:
     if config.is_encoder_decoder:
         return None
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
@@ -176,7 +182,7 @@ def _positions(stack: Any) -> int | None:
 
 
 @contextmanager
-def _loading(checkpoint: Checkpoint) -> Iterator[None]:
+def explained(name: str) -> Iterator[None]:
     """Silence transformers' reports and bars, and turn its many kinds of failure into one message."""
     verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
     transformers_logging.set_verbosity(transformers_logging.CRITICAL)
@@ -192,7 +198,7 @@ def _loading(checkpoint: Checkpoint) -> Iterator[None]:
                 "it needs code of its own, which dimprobe never runs. Compute its vectors yourself, and give "
                 "them as a .npy file"
             )
-        raise DimprobeError(f"Could not load {checkpoint.name}: {cause}.", field="model") from error
+        raise DimprobeError(f"Could not load {name}: {cause}.", field="model") from error
     finally:
         transformers_logging.set_verbosity(verbosity)
         if bars:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from probing.encoders.hf.subtokens import WordTokenizer
 from probing.errors import DimprobeError
 
 
@@ -20,14 +21,14 @@ class _DeepEnough(Exception):  # noqa: N818
 class Network:
     """A stack of `depth` blocks. Layer `n` is what enters block `n + 1`; the last follows any final norm."""
 
-    def __init__(self, stack: Any, depth: int, device: torch.device) -> None:
+    def __init__(self, stack: Any, depth: int) -> None:
         self.depth = depth
-        self.device = device
+        self.device: torch.device = stack.device
         self._stack = stack
         self._one_pass_at_a_time = threading.RLock()  # Hooks belong to the model, not to a call.
         stack.config.use_cache = False
 
-        tokens = torch.arange(5, 11, device=device).view(2, 3)
+        self._sample = tokens = torch.arange(5, 11, device=self.device).view(2, 3)
         mask = torch.ones_like(tokens)
         reference = self._reported_states(tokens, mask)
         self.widths = [state.shape[-1] for state in reference]
@@ -37,6 +38,9 @@ class Network:
     def has_plain_blocks(self) -> bool:
         """False for the likes of ALBERT, which reuses one block: those always run to the top."""
         return self._blocks is not None
+
+    def sample_output(self) -> Tensor:
+        return self.hidden_states(self._sample, torch.ones_like(self._sample), [self.depth])[0]
 
     def hidden_states(self, tokens: Tensor, mask: Tensor, layers: list[int]) -> list[Tensor]:
         """These layers, in ascending order: (inputs, tokens, width) each."""
@@ -116,16 +120,17 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(first, second, rtol=1e-3, atol=1e-4, equal_nan=True)
 
 
-Prediction = Literal["masked", "causal"]
+Objective = Literal["masked", "causal"]
 
 
 @dataclass(frozen=True)
 class LanguageModel:
     name: str
-    kind: Prediction
+    kind: Objective
     model: Any
     network: Network
     """The part of `model` below its head."""
+    tokenizer: WordTokenizer
 
     @torch.inference_mode()
     def logits(

@@ -7,7 +7,7 @@ wrong word, whatever the tokenizer does with pre-split input, and a word with no
 from collections.abc import Iterable
 from typing import Any
 
-from probing.encoders.encoder import Sentences
+from probing.data.dataset import Spans
 
 Pieces = dict[str, list[int]]
 """The sub-tokens of each form."""
@@ -30,19 +30,25 @@ class WordTokenizer:
         self.capacity = None if positions is None else positions - len(self.opening) - len(self.closing)
         """The most sub-tokens of words that one input holds."""
 
-    def learn(self, sentences: Sentences, pieces: Pieces) -> Pieces:
-        """Add the forms of these sentences to `pieces`, and return it."""
-        forms = list({form for sentence in sentences for form in sentence if form not in pieces})
+    def description(self) -> object:
+        """All that decides which sub-tokens a model is given."""
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        rules = backend.to_str() if backend else self._tokenizer.get_vocab()
+        return [rules, self.opening, self.closing, self.capacity]
+
+    def learn(self, words: Iterable[str], pieces: Pieces) -> Pieces:
+        """Add these words to `pieces`, and return it."""
+        forms = list({form for form in words if form not in pieces})
         for form, ids in zip(forms, self._encode(self._word_start + form for form in forms), strict=True):
             if not self._spellings.keys().isdisjoint(ids):
                 ids = [piece for token in ids for piece in self._spellings.get(token, [token])]
             pieces[form] = ids if form.strip() else []
         return pieces
 
-    def too_long(self, sentences: Sentences, pieces: Pieces) -> list[bool]:
-        self.learn(sentences, pieces)
-        lengths = (sum(len(pieces[form]) for form in sentence) for sentence in sentences)
-        return [self.capacity is not None and length > self.capacity for length in lengths]
+    def too_long(self, spans: Spans) -> list[int]:
+        pieces = self.learn(spans.forms, {})
+        lengths = (sum(len(pieces[form]) for form in words) for words in spans.by_text())
+        return [text for text, length in enumerate(lengths) if self.capacity and length > self.capacity]
 
     def _encode(self, texts: Iterable[str], *, special_tokens: bool = False) -> list[list[int]]:
         if not (batch := list(texts)):

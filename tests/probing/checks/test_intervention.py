@@ -5,12 +5,12 @@ import pytest
 import torch
 import transformers
 
-from probing.data.dataset import Corpus, LabelledWords, Task
-from probing.encoders.embed import embed
+from probing.data.dataset import Dataset, LabelledSpans, Spans, Task
+from probing.encoders.encoder import Site
 from probing.errors import DimprobeError
 from probing.interventions.editing import intervene
 from probing.probe.examples import Examples, Splits
-from probing.schema.probe_request import ProbeSettings
+from tests.support.embedding import embed_with, encoder_for
 from tests.support.models import save_tiny_model
 
 NOUNS = {"dog": "dog", "dogs": "dog", "cat": "cat", "cats": "cat", "bird": "bird", "oxen": "ox"}
@@ -18,22 +18,21 @@ SENTENCES = [["the", noun, "sees"] for noun in NOUNS] + [["see", "cats"], ["see"
 NUMBER = 7  # The dimension that the planted model keeps it in.
 
 
-def run(model, dimensions, layer, sentences=SENTENCES, **options):
+def run(model, dimensions, layer, sentences=SENTENCES, words=100, seed=0, device="cpu"):
     """An intervention on Number, with these sentences in each split. Returns it and the probe's examples."""
-    settings = ProbeSettings(
-        treebank="x", model=model, layers=[layer], **{"intervene": 100, "device": "cpu"} | options
-    )
-    forms = [form for sentence in sentences * 3 for form in sentence]
-    starts = np.cumsum([0, *map(len, sentences * 3)])
+    spans = Spans.of_words(sentences * 3)
+    forms = spans.forms
     split = np.repeat(np.arange(3, dtype=np.int8), len(forms) // 3)
-    corpus = Corpus("x", None, "", forms, [NOUNS.get(form, form) for form in forms], [], split, starts, [])
+    dataset = Dataset("x", None, "", spans, [NOUNS.get(form, form) for form in forms], [], split, [])
     singular = np.array([form == NOUNS.get(form) for form in forms], dtype=np.int64)
     nouns = [np.flatnonzero((split == part) & np.isin(forms, list(NOUNS))) for part in range(3)]
-    task = Task("Number", ["Plur", "Sing"], *(LabelledWords(words, singular[words]) for words in nouns))
-    vectors = embed(corpus.sentences(), settings).layers[layer]
+    task = Task("Number", ["Plur", "Sing"], *(LabelledSpans(words, singular[words]) for words in nouns))
+    vectors = embed_with(model, sentences * 3, layers=[layer], device=device).at[Site(layer)]
     parts = zip(nouns, ("train", "dev", "test"), strict=True)
     splits = Splits(task.values, *(Examples(vectors, words, singular[words], name) for words, name in parts))
-    return intervene(corpus, task, splits, dimensions, layer, settings), splits
+    return intervene(
+        encoder_for(model, device=device), Site(layer), dataset, task, splits, dimensions, words, seed
+    ), splits
 
 
 def effects(intervention):
@@ -137,7 +136,7 @@ def test_a_causal_models_loss_matches_one_edit_at_a_time(model_type, blocks, nor
 def test_the_sample_has_the_size_asked_for_and_follows_the_seed(tmp_path):
     folder = save_tiny_model(tmp_path, "opt", head="AutoModelForCausalLM", ffn_dim=64)
     long = [*SENTENCES, ["the"] * 70 + ["dog"] + ["sees"] * 70]
-    first, again, other = (run(folder, [1, 2], 2, long, intervene=4, seed=seed)[0] for seed in (0, 0, 1))
+    first, again, other = (run(folder, [1, 2], 2, long, words=4, seed=seed)[0] for seed in (0, 0, 1))
     assert first.words == 4
     assert first == again != other
     assert run(folder, [1, 2], 3, long)[0].words == 7

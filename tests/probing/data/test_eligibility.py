@@ -2,21 +2,19 @@ import re
 
 import pytest
 
-from probing.data.eligibility import build_tasks
-from probing.data.inspection import inspect_corpus
-from probing.data.reading import load_corpus
+from probing.data.eligibility import Eligibility, build_tasks
+from probing.data.inspection import inspect_dataset
 from probing.errors import DimprobeError
-from tests.support.treebanks import conllu, row, settings_for, write
+from probing.preparation import Loader, eligibility_of, inspect_request
+from tests.support.treebanks import conllu, load, row, settings_for, write
 
 
 def tasks_of(treebank, **options):
-    settings = settings_for(treebank, **options)
-    return build_tasks(load_corpus(settings), settings)
+    return build_tasks(load(treebank, **options), eligibility_of(settings_for(treebank, **options)))
 
 
 def inspection_of(treebank, **options):
-    settings = settings_for(treebank, **options)
-    return inspect_corpus(load_corpus(settings), settings)
+    return inspect_request(settings_for(treebank, **options), Loader())
 
 
 def refusal(treebank, **options):
@@ -40,7 +38,7 @@ def small(tmp_path):
 def test_a_value_needs_enough_forms_in_every_split_and_then_all_its_tokens_count(small):
     (task,) = tasks_of(small, min_types=2)
     assert (task.attribute, task.values) == ("Case", ["Gen", "Nom"])
-    assert task.dev.words.tolist() == [7, 8, 9, 10, 11]
+    assert task.dev.spans.tolist() == [7, 8, 9, 10, 11]
     assert task.dev.labels.tolist() == [1, 1, 1, 0, 0]
 
 
@@ -118,13 +116,12 @@ def test_a_study_can_skip_what_is_missing(small):
 
 
 def test_nothing_eligible_is_refused_with_the_reason_but_can_be_inspected(test_data):
-    settings = settings_for(test_data / "ud/recent/UD_Vietnamese-VTB")
-    corpus = load_corpus(settings)
+    dataset = load(test_data / "ud/recent/UD_Vietnamese-VTB")
     with pytest.raises(
         DimprobeError, match=r"Nothing in UD_Vietnamese-VTB is eligible.*--min-types.*UPOS"
     ) as caught:
-        build_tasks(corpus, settings)
-    inspection = inspect_corpus(corpus, settings)
+        build_tasks(dataset, Eligibility())
+    inspection = inspect_dataset(dataset, Eligibility())
     assert inspection.eligible == {}
     assert str(caught.value) in inspection.notes
 

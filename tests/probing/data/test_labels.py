@@ -2,10 +2,10 @@ import pytest
 
 from probing.data.conllu.blocks import read_sentences
 from probing.data.conllu.words import Part
-from probing.data.labels.labelling import label_sentences
+from probing.data.labels.labelling import Labeller, label_sentences
 from probing.data.labels.schemas import UnimorphSchema
 from probing.errors import DimprobeError
-from tests.support.treebanks import conllu, load, row, settings_for, span, write
+from tests.support.treebanks import conllu, load, row, span, write
 
 MULTIWORD = conllu(
     [
@@ -19,9 +19,9 @@ MULTIWORD = conllu(
 
 def test_ud_drops_what_the_parts_dispute_and_unimorph_what_two_parts_carry(tmp_path):
     path = write(tmp_path, MULTIWORD)
-    corpus = load(path)
-    assert (corpus.forms, corpus.lemmas) == (["dámelo", "casa"], ["dar", "casa"])
-    assert corpus.labels == [
+    dataset = load(path)
+    assert (dataset.spans.forms, dataset.lemmas) == (["dámelo", "casa"], ["dar", "casa"])
+    assert dataset.labels == [
         {"Case": "Dat", "Mood": "Imp", "Number": "Sing"},
         {"Number[psor]": "Plur", "UPOS": "NOUN"},
     ]
@@ -32,20 +32,20 @@ def test_ud_drops_what_the_parts_dispute_and_unimorph_what_two_parts_carry(tmp_p
 
 
 def test_deprel_and_misc_keys_are_labelled_when_named(tmp_path):
-    corpus = load(write(tmp_path, MULTIWORD), attributes=["deprel", "GLOSS", "spaceafter", "misc.case"])
-    assert corpus.on_request == ("UPOS", "DEPREL", "MISC.Case", "Gloss", "SpaceAfter")
-    assert corpus.labels[0]["SpaceAfter"] == "No"
-    assert corpus.labels[1].items() >= {"DEPREL": "obj", "Gloss": "a=b,c", "MISC.Case": "Odd"}.items()
-    assert "Case" not in corpus.labels[1]
+    dataset = load(write(tmp_path, MULTIWORD), attributes=["deprel", "GLOSS", "spaceafter", "misc.case"])
+    assert dataset.on_request == ("UPOS", "DEPREL", "MISC.Case", "Gloss", "SpaceAfter")
+    assert dataset.labels[0]["SpaceAfter"] == "No"
+    assert dataset.labels[1].items() >= {"DEPREL": "obj", "Gloss": "a=b,c", "MISC.Case": "Odd"}.items()
+    assert "Case" not in dataset.labels[1]
 
 
 @pytest.mark.parametrize(("schema", "pos", "person"), [("ud", "verb", "2"), ("unimorph", "PRO", "1")])
 def test_the_filter_keeps_only_the_matching_parts_labels(tmp_path, schema, pos, person):
-    corpus = load(write(tmp_path, MULTIWORD), schema=schema, pos=[pos])
-    assert corpus.forms == ["dámelo", "casa"]
-    assert corpus.split.tolist() == [0, -1]
-    assert corpus.skipped == {"another part of speech": 1}
-    assert corpus.labels[0]["Person"] == person
+    dataset = load(write(tmp_path, MULTIWORD), schema=schema, pos=[pos])
+    assert dataset.spans.forms == ["dámelo", "casa"]
+    assert dataset.split.tolist() == [0, -1]
+    assert dataset.skipped == {"another part of speech": 1}
+    assert dataset.labels[0]["Person"] == person
 
 
 def test_an_unknown_part_of_speech_lists_the_known_ones(tmp_path):
@@ -65,15 +65,15 @@ def test_converted_files(tmp_path, schema):
     path = write(
         tmp_path, conllu([row(n, "w", feats, upos="_") for n, feats in enumerate(tags, 1)]), "de-um-x.conllu"
     )
-    corpus = load(path, schema=schema)
-    assert corpus.labels == [
+    dataset = load(path, schema=schema)
+    assert dataset.labels == [
         {"POS": "N", "Number": "PL", "Gender": "MASC"},
         {"POS": "V", "Tense": "PST+PRF"},
         {"POS": "N", "Case": "ESS+IN", "Gender": "FEM+MASC", "Possession": "PSS3S"},
         {"POS": "ADJ"},
         {},
     ]
-    assert "LGSPEC1 (1)" in corpus.notes[1]
+    assert "LGSPEC1 (1)" in dataset.notes[1]
     assert load(path, schema=schema, pos=["N"]).split.tolist() == [0, -1, 0, -1, -1]
 
 
@@ -97,10 +97,10 @@ def test_a_stray_tag_among_ud_features_is_refused_with_its_line(tmp_path):
 )
 def test_the_language_comes_from_the_option_or_the_names(tmp_path, name, language, code):
     path = write(tmp_path, conllu([row(1, "Hund", "Gender=Masc")]), name)
-    corpus = load(path, schema="unimorph", language=language)
-    assert corpus.language == code
-    assert ("Gender" not in corpus.labels[0]) == (code == "de")
-    assert any("conventions" in note for note in corpus.notes) == (code != "de")
+    dataset = load(path, schema="unimorph", language=language)
+    assert dataset.language == code
+    assert ("Gender" not in dataset.labels[0]) == (code == "de")
+    assert any("conventions" in note for note in dataset.notes) == (code != "de")
 
 
 @pytest.mark.parametrize(
@@ -170,4 +170,4 @@ def test_portuguese_conventions_look_at_the_form(tmp_path):
 
 def test_sentences_in_memory_are_labelled_like_their_file(tmp_path):
     path = write(tmp_path, MULTIWORD * 2)
-    assert label_sentences(read_sentences(path), settings_for(path), None).labels == load(path).labels
+    assert label_sentences("x", read_sentences(path), Labeller()).labels == load(path).labels

@@ -4,13 +4,10 @@ import csv
 
 import pytest
 
-from probing.data.eligibility import build_tasks
-from probing.data.inspection import inspect_corpus
+from probing.data.eligibility import Eligibility, build_tasks
 from probing.data.languages import PAPER_LANGUAGES
-from probing.data.reading import load_corpus
-from probing.encoders.hf.lengths import too_long
-from probing.schema.probe_request import MBERT
-from tests.support.treebanks import settings_for
+from probing.preparation import Loader, inspect_request
+from tests.support.treebanks import load, settings_for
 
 COMPLETE = {"Afrikaans", "Belarusian", "English", "Hungarian", "Irish", "Latin", "Lithuanian", "Turkish"}
 NOT_IN_TEST_DATA = {"Arabic", "Czech", "Hindi"}
@@ -29,11 +26,10 @@ def test_the_languages_are_the_papers(appendix):
 
 @pytest.mark.parametrize("name", sorted({language.name for language in PAPER_LANGUAGES} - NOT_IN_TEST_DATA))
 def test_counts_match(name, appendix, test_data):
-    settings = settings_for(test_data / f"ud/r2.1/UD_{name}", schema="unimorph")
-    corpus = load_corpus(settings)
-    if name == "Irish":
-        corpus = corpus.without_sentences(too_long(corpus.sentences(), MBERT, None), "too long")
-    inspection = inspect_corpus(corpus, settings)
+    dropping = {"long_sentences": "drop"} if name == "Irish" else {}
+    inspection = inspect_request(
+        settings_for(test_data / f"ud/r2.1/UD_{name}", schema="unimorph", **dropping), Loader()
+    )
 
     splits = ("train", "dev") if name in COMPLETE else ("dev",)
     expected = {
@@ -49,7 +45,9 @@ def test_counts_match(name, appendix, test_data):
     if name in COMPLETE:
         examples = {
             (task.attribute, value, split): int((getattr(task, split).labels == number).sum())
-            for task in build_tasks(corpus, settings)
+            for task in build_tasks(
+                load(test_data / f"ud/r2.1/UD_{name}", schema="unimorph", **dropping), Eligibility()
+            )
             for number, value in enumerate(task.values)
             for split in splits
         }

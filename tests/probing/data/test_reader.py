@@ -73,7 +73,7 @@ def test_the_validators_valid_files_are_read(test_data):
         if path.stem == "empty-file":
             assert refusal(path).startswith(f"{path}, line 1: the file is empty")
         else:
-            assert load(path).sentences() == surface_words(path.read_text("utf-8")), path.name
+            assert load(path).spans.by_text() == surface_words(path.read_text("utf-8")), path.name
 
 
 def test_the_validators_invalid_files_are_read_correctly_or_refused_with_their_line(test_data):
@@ -83,7 +83,7 @@ def test_the_validators_invalid_files_are_read_correctly_or_refused_with_their_l
         if path.stem in REFUSED:
             assert refusal(path).startswith(f"{path}, line {REFUSED[path.stem]}: ")
         else:
-            assert load(path).sentences() == surface_words(path.read_text("utf-8")), path.name
+            assert load(path).spans.by_text() == surface_words(path.read_text("utf-8")), path.name
 
 
 def test_a_real_file_is_kept_line_for_line(test_data):
@@ -93,7 +93,7 @@ def test_a_real_file_is_kept_line_for_line(test_data):
     assert conllu(*([*sentence.comments, *map("\t".join, sentence.rows)] for sentence in sentences)) == source
     lines = source.split("\n")
     assert all(lines[sentence.line - 1] == "\t".join(sentence.rows[0]) for sentence in sentences)
-    assert load(path).sentences() == surface_words(source)
+    assert load(path).spans.by_text() == surface_words(source)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,6 @@ def test_a_real_file_is_kept_line_for_line(test_data):
         pytest.param(CLEAN.replace("\n", "\r"), id="cr"),
         pytest.param(CLEAN.encode("utf-16"), id="utf-16"),
         pytest.param(("\ufeff" + CLEAN).encode("utf-16-be"), id="utf-16-be"),
-        pytest.param(CLEAN.encode("utf-16-le"), id="utf-16-without-bom"),
         pytest.param(CLEAN[:-1], id="no-final-blank-line"),
         pytest.param(CLEAN[:-2], id="no-final-line-feed"),
         pytest.param("\n\n" + CLEAN.replace("\n\n", "\n\n\n\n"), id="extra-blank-lines"),
@@ -118,9 +117,9 @@ def test_files_as_people_have_them_read_as_the_clean_file_does(tmp_path, monkeyp
     clean = load(write(tmp_path, CLEAN))
     monkeypatch.setattr(text, "_PIECE_BYTES", piece_bytes)
     other = load(write(tmp_path, content))
-    assert clean.sentences() == [["Šunys", "loja"], ["dalla", "𐌰"], ["end"]]
+    assert clean.spans.by_text() == [["Šunys", "loja"], ["dalla", "𐌰"], ["end"]]
     assert reading_of(other) == reading_of(clean)
-    assert other.sentence_ids == ["one", "two", "3"]
+    assert other.text_ids == ["one", "two", "3"]
 
 
 def test_the_digest_follows_the_annotation(tmp_path):
@@ -130,24 +129,24 @@ def test_the_digest_follows_the_annotation(tmp_path):
 def test_odd_forms_stay_as_they_are(tmp_path):
     forms = ["_", "#", "26 000", "two  spaces", "\u00ad", "\u200b", "a\u2028b", "a\x85b", '"', " "]
     lines = [row(number, form, f"Place={number}") for number, form in enumerate(forms, 1)]
-    corpus = load(write(tmp_path, conllu(lines)))
-    assert corpus.forms == forms
-    assert [labels["Place"] for labels in corpus.labels] == [str(n) for n in range(1, len(forms) + 1)]
+    dataset = load(write(tmp_path, conllu(lines)))
+    assert dataset.spans.forms == forms
+    assert [labels["Place"] for labels in dataset.labels] == [str(n) for n in range(1, len(forms) + 1)]
 
 
 def test_a_range_of_one_word_is_read_with_a_warning(tmp_path):
-    corpus = load(
+    dataset = load(
         write(tmp_path, conllu([row(1, "a")], [row(1, "b"), span("2-2", "C"), row(2, "c", "Case=Nom")]))
     )
-    assert corpus.forms == ["a", "b", "C"]
-    assert corpus.labels[2]["Case"] == "Nom"
-    assert "words.conllu, line 4: the multiword range 2-2 covers one word" in corpus.notes[0]
+    assert dataset.spans.forms == ["a", "b", "C"]
+    assert dataset.labels[2]["Case"] == "Nom"
+    assert "words.conllu, line 4: the multiword range 2-2 covers one word" in dataset.notes[0]
 
 
 def test_empty_nodes_are_dropped_and_counted(tmp_path):
-    corpus = load(write(tmp_path, conllu([row("0.1", "x"), row(1, "a"), row("1.1", "y"), row(2, "b")])))
-    assert corpus.forms == ["a", "b"]
-    assert corpus.notes[0].endswith("dropped: 2.")
+    dataset = load(write(tmp_path, conllu([row("0.1", "x"), row(1, "a"), row("1.1", "y"), row(2, "b")])))
+    assert dataset.spans.forms == ["a", "b"]
+    assert dataset.notes[0].endswith("dropped: 2.")
 
 
 @pytest.mark.parametrize(
@@ -166,8 +165,7 @@ def test_empty_nodes_are_dropped_and_counted(tmp_path):
         (conllu([row("0.1", "a")]), 1, "only empty nodes"),
         (CLEAN.replace("𐌰", "x").encode("cp1257"), 2, "byte 0xD0 is not valid UTF-8"),
         (CLEAN.encode("utf-16")[:-3], 11, "cut off or in another encoding"),
-        (gzip.compress(CLEAN.encode(), compresslevel=0)[:100], 3, "the gzip file is cut off"),
-        (gzip.compress(CLEAN.encode())[:-8] + b"12345678", 13, "the gzip file is damaged"),
+        (CLEAN.replace("Šunys", "x").replace("𐌰", "x").encode("utf-16-le"), 1, "save it as UTF-8"),
         (b"PK\x03\x04\x14\x00\x00\x00", 1, "binary data"),
         (conllu(["# text withheld", row(1, "_"), row(2, "_")]), 2, "text is withheld"),
         ("", 1, "the file is empty"),
@@ -180,6 +178,12 @@ def test_a_fault_is_reported_with_file_line_and_cause(tmp_path, content, line, c
     message = refusal(path)
     assert message.startswith(f"{path}, line {line}: ")
     assert cause in message
+
+
+@pytest.mark.parametrize("damage", [lambda packed: packed[:-30], lambda packed: packed[:-8] + b"12345678"])
+def test_a_damaged_gzip_file_is_refused(tmp_path, damage):
+    path = write(tmp_path, damage(gzip.compress(CLEAN.encode())))
+    assert refusal(path).startswith(f"Cannot read {path}: it is compressed, and cut off or damaged")
 
 
 @pytest.mark.parametrize("bad", [b"2\tshort", b"\xff"])
@@ -209,7 +213,7 @@ def test_limits(tmp_path, content, cause, pack):
 
 def test_the_longest_sentence_is_read(tmp_path):
     lines = [row(number, "a") for number in range(1, text.MAX_SENTENCE_LINES + 1)]
-    assert len(load(write(tmp_path, conllu(lines))).forms) == text.MAX_SENTENCE_LINES
+    assert len(load(write(tmp_path, conllu(lines))).spans.forms) == text.MAX_SENTENCE_LINES
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
@@ -264,9 +268,9 @@ def read_by_the_book(source):
     return [words for words in sentences if words]
 
 
-def forms_and_cases(corpus):
-    cases = (labels.get("Case") for labels in corpus.labels)
-    return [[(form, next(cases)) for form in forms] for forms in corpus.sentences()]
+def forms_and_cases(dataset):
+    cases = (labels.get("Case") for labels in dataset.labels)
+    return [[(form, next(cases)) for form in forms] for forms in dataset.spans.by_text()]
 
 
 @settings(max_examples=300)

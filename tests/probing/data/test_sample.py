@@ -3,9 +3,10 @@ from collections import defaultdict
 import conllu
 import pytest
 
-from probing.data.inspection import inspect_corpus
+from probing.data.eligibility import Eligibility
+from probing.data.inspection import inspect_dataset
 from probing.data.sources import find_files
-from tests.support.treebanks import load, settings_for
+from tests.support.treebanks import load
 
 
 @pytest.mark.parametrize(
@@ -16,7 +17,7 @@ from tests.support.treebanks import load, settings_for
     ],
 )
 def test_it_can_be_probed_and_says_that_it_is_generated(schema, eligible):
-    inspection = inspect_corpus(load("sample", schema=schema), settings_for("sample"))
+    inspection = inspect_dataset(load("sample", schema=schema), Eligibility())
     assert inspection.eligible == eligible
     assert (inspection.treebank, inspection.language) == ("sample", "en")
     assert "generated" in inspection.notes[0]
@@ -24,32 +25,32 @@ def test_it_can_be_probed_and_says_that_it_is_generated(schema, eligible):
 
 def test_it_is_the_same_everywhere(tmp_path, monkeypatch):
     monkeypatch.setenv("DIMPROBE_CACHE", str(tmp_path))
-    corpus = load("sample")
-    assert (len(corpus.forms), corpus.digest[:16]) == (9106, "98e334b34b2866e3")
+    dataset = load("sample")
+    assert (len(dataset.spans.forms), dataset.digest[:16]) == (9106, "98e334b34b2866e3")
 
 
 @pytest.mark.parametrize(
     ("attribute", "forms"), [("Tense", {"cut", "hit", "read"}), ("Number", {"sheep", "aircraft"})]
 )
 def test_some_forms_need_their_context(attribute, forms):
-    corpus, values = load("sample"), defaultdict(set)
-    for form, labels in zip(corpus.forms, corpus.labels, strict=True):
+    dataset, values = load("sample"), defaultdict(set)
+    for form, labels in zip(dataset.spans.forms, dataset.labels, strict=True):
         values[form].update([labels[attribute]] if attribute in labels else [])
     assert all(len(values[form]) == 2 for form in forms)
 
 
 def test_no_test_sentence_is_in_train():
-    corpus = load("sample")
-    splits = corpus.split[corpus.sentence_starts[:-1]]
+    dataset = load("sample")
+    splits = dataset.split[dataset.spans.text_starts[:-1]]
     train, _, test = (
-        {tuple(words) for words, at in zip(corpus.sentences(), splits, strict=True) if at == split}
+        {tuple(words) for words, at in zip(dataset.spans.by_text(), splits, strict=True) if at == split}
         for split in range(3)
     )
     assert not train & test
 
 
 def test_each_sentence_is_a_tree_that_spells_its_text_and_whose_verbs_agree():
-    (path,) = find_files(settings_for("sample"))["dev"]
+    (path,) = find_files("sample")["dev"]
     agreements = 0
     for tokens in conllu.parse(path.read_text("utf-8")):
         assert [token["deprel"] for token in tokens if token["head"] == 0] == ["root"]

@@ -8,7 +8,7 @@ import pytest
 
 from probing.data.sources import find_files, is_named_treebank, pending_download
 from probing.errors import DimprobeError
-from tests.support.treebanks import conllu, file_server, load, row, settings_for, write
+from tests.support.treebanks import conllu, file_server, load, row, write
 
 IMST_21 = "/UD_Turkish-IMST/archive/refs/tags/r2.1.tar.gz"
 
@@ -60,23 +60,26 @@ def mirror(tmp_path, monkeypatch):
 )
 def test_the_files_of_a_folder(tmp_path, names, expected):
     paths = [write(tmp_path / "treebank", "", name) for name in names.split()]
-    files = find_files(settings_for(tmp_path / "treebank"))
+    files = find_files(str(tmp_path / "treebank"))
     assert files == {split: [paths[number] for number in numbers] for split, numbers in expected.items()}
 
 
 def test_parts_are_joined_and_a_file_of_no_split_is_reported(tmp_path):
     for name in ("train-b", "train-a", "dev", "test", "extra"):
         write(tmp_path, one_word(name), f"x-{name}.conllu")
-    corpus = load(".")
-    assert (corpus.forms, corpus.split.tolist()) == (["train-a", "train-b", "dev", "test"], [0, 0, 1, 2])
-    assert corpus.name == tmp_path.name
-    assert corpus.notes == ("Not read, since the name shows no split: x-extra.conllu.",)
+    dataset = load(".")
+    assert (dataset.spans.forms, dataset.split.tolist()) == (
+        ["train-a", "train-b", "dev", "test"],
+        [0, 0, 1, 2],
+    )
+    assert dataset.name == tmp_path.name
+    assert dataset.notes == ("Not read, since the name shows no split: x-extra.conllu.",)
 
 
 def test_three_explicit_files(tmp_path):
     first, second, third = (write(tmp_path, one_word(name), name) for name in "abc")
-    corpus = load(first, dev_file=str(third), test_file=str(second))
-    assert (corpus.forms, corpus.split.tolist()) == (["a", "c", "b"], [0, 1, 2])
+    dataset = load(first, dev_file=str(third), test_file=str(second))
+    assert (dataset.spans.forms, dataset.split.tolist()) == (["a", "c", "b"], [0, 1, 2])
 
 
 @pytest.mark.parametrize(
@@ -106,18 +109,18 @@ def test_wrong_paths(tmp_path, request_, field, message):
 
 def test_the_old_name_and_the_new_one_at_the_papers_release_are_one_download(mirror):
     _, asked = mirror
-    assert pending_download(settings_for("UD_Turkish")).endswith(IMST_21)
+    assert pending_download("UD_Turkish").endswith(IMST_21)
     assert asked == []
     for name in ("UD_Turkish", "UD_Turkish@2.1", "UD_Turkish-IMST@2.1", "UD_Turkish-IMST@r2.1"):
-        corpus = load(name)
-        assert (corpus.name, corpus.language) == ("UD_Turkish-IMST@2.1", "tr")
-        assert corpus.forms == ["train", "dev", "test"]
+        dataset = load(name)
+        assert (dataset.name, dataset.language) == ("UD_Turkish-IMST@2.1", "tr")
+        assert dataset.spans.forms == ["train", "dev", "test"]
     assert asked == [IMST_21]
-    assert pending_download(settings_for("UD_Turkish")) is None
+    assert pending_download("UD_Turkish") is None
 
 
 def test_a_name_with_no_release_is_pinned():
-    assert pending_download(settings_for("UD_Turkish-IMST")).endswith("/refs/tags/r2.17.tar.gz")
+    assert pending_download("UD_Turkish-IMST").endswith("/refs/tags/r2.17.tar.gz")
 
 
 def test_workers_that_start_together_share_the_download(mirror):
@@ -130,7 +133,7 @@ def test_only_the_releases_own_files_are_unpacked(tmp_path, mirror):
     others = ["top/README.md", "top/LICENSE.txt", "top/stats.xml", "top/not-to-release/old-train.conllu"]
     strays = ["top/../../stray.conllu", str(tmp_path / "stray.conllu")]
     mirror[0][IMST_21] = [archive_of(RELEASE | dict.fromkeys(others + strays, ""), ["top/link.conllu"])]
-    folder = find_files(settings_for("UD_Turkish"))["train"][0].parent
+    folder = find_files("UD_Turkish")["train"][0].parent
     assert {f"top/{path.name}" for path in folder.iterdir()} == {*RELEASE, *others[:2]}
     assert not list(tmp_path.rglob("stray*"))
 
@@ -144,7 +147,7 @@ def test_a_bad_archive_is_not_kept(mirror, bad):
     mirror[0][IMST_21].insert(0, bad)
     with pytest.raises(DimprobeError, match="is not a treebank's archive"):
         load("UD_Turkish")
-    assert load("UD_Turkish").forms == ["train", "dev", "test"]
+    assert load("UD_Turkish").spans.forms == ["train", "dev", "test"]
 
 
 def test_an_unknown_name():
@@ -160,7 +163,7 @@ def test_a_local_path_wins_over_a_name(tmp_path, mirror, name):
     assert is_named_treebank(name)
     write(tmp_path, one_word("local"), f"{name}/words.conllu")
     assert not is_named_treebank(name)
-    assert load(name).forms == ["local"]
+    assert load(name).spans.forms == ["local"]
     assert mirror[1] == []
 
 
@@ -170,6 +173,6 @@ def test_what_is_not_a_name(text):
 
 
 def test_finding_files_imports_nothing_heavy():
-    code = "import sys, probing.corpus.sources; print(*{'numpy', 'torch', 'conllu'} & set(sys.modules))"
+    code = "import sys, probing.dataset.sources; print(*{'numpy', 'torch', 'conllu'} & set(sys.modules))"
     root = sys.modules["probing"].__path__[0] + "/.."
     assert subprocess.check_output([sys.executable, "-c", code], cwd=root).strip() == b""

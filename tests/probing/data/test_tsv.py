@@ -3,17 +3,17 @@ import gzip
 import pytest
 
 from probing.data.eligibility import build_tasks
-from probing.data.reading import load_corpus
 from probing.errors import DimprobeError
+from probing.preparation import Loader, eligibility_of, prepare_dataset
 from tests.support.treebanks import conllu, load, reading_of, row, settings_for, write
 
 CLEAN = 'Dogs\tliving thing\nsay\t_\n"\tmark\n\n#\tmark\n26 000\t_\nstones\tdead, cold\n'
 
 
 def test_words_labels_and_sentences(tmp_path):
-    corpus = load(write(tmp_path, CLEAN, "words.tsv"))
-    assert corpus.sentences() == [["Dogs", "say", '"'], ["#", "26 000", "stones"]]
-    values = [labels.get("Label") for labels in corpus.labels]
+    dataset = load(write(tmp_path, CLEAN, "words.tsv"))
+    assert dataset.spans.by_text() == [["Dogs", "say", '"'], ["#", "26 000", "stones"]]
+    values = [labels.get("Label") for labels in dataset.labels]
     assert values == ["living thing", None, "mark", "mark", None, "dead, cold"]
 
 
@@ -43,17 +43,17 @@ def test_a_header_names_the_attribute_but_a_first_word_is_not_mistaken_for_one(t
     named = load(write(tmp_path, "word\tAnimacy\n" + CLEAN, "words.tsv"))
     assert named.labels[0] == {"Animacy": "living thing"}
     assert "read as a header" in named.notes[0]
-    assert load(write(tmp_path, "word\tmark\n" + CLEAN, "words.tsv")).forms[:2] == ["word", "Dogs"]
+    assert load(write(tmp_path, "word\tmark\n" + CLEAN, "words.tsv")).spans.forms[:2] == ["word", "Dogs"]
 
 
 def test_with_no_blank_line_each_word_stands_alone_and_can_be_probed(tmp_path):
     lines = "".join(f"w{number}\t{'AB'[number % 2]}\n" for number in range(12_000))
     settings = settings_for(write(tmp_path, lines, "words.tsv"), schema="unimorph", attributes=["label"])
-    corpus = load_corpus(settings)
-    assert corpus.sentences()[:2] == [["w0"], ["w1"]]
-    assert "read as a list of words" in corpus.notes[0]
-    (task,) = build_tasks(corpus, settings)
-    assert (task.attribute, task.values, len(task.test.words)) == ("Label", ["A", "B"], 1200)
+    dataset = prepare_dataset(settings, Loader())
+    assert dataset.spans.by_text()[:2] == [["w0"], ["w1"]]
+    assert "read as a list of words" in dataset.notes[0]
+    (task,) = build_tasks(dataset, eligibility_of(settings))
+    assert (task.attribute, task.values, len(task.test.spans)) == ("Label", ["A", "B"], 1200)
 
 
 def test_conllu_is_recognised_under_any_name(tmp_path):

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 from probing.encoders.encoder import NO_VECTOR
-from probing.encoders.hf.checkpoint import find_checkpoint
-from probing.encoders.hf.lengths import too_long
-from probing.encoders.hf.models import load_architecture
+from probing.encoders.hf.checkpoint import Checkpoint
+from probing.encoders.hf.models import StoredModel
 from probing.encoders.naming import parse_source
 from probing.schema.probe_request import MBERT
-from tests.support.embedding import assert_close, embed_with, reference_vectors
+from tests.support.embedding import assert_close, embed_with, layers_of, reference_vectors, too_long
 from tests.support.models import word_vectors
 
 # Name, blocks, and the sub-tokens of words that fit in one input.
@@ -37,17 +36,17 @@ def test_model_agrees_with_one_sentence_at_a_time(model, depth, capacity, capfd)
     middle = embed_with(model, SENTENCES, layers=[depth // 2])
     everything = embed_with(model, SENTENCES, layers="all")
     assert capfd.readouterr().out == ""
-    checkpoint = find_checkpoint(parse_source(model), None)
+    checkpoint = Checkpoint(parse_source(model))
     expected = reference_vectors(checkpoint.folder, SENTENCES)
 
-    assert list(everything.layers) == list(range(depth + 1))
+    assert list(layers_of(everything)) == list(range(depth + 1))
     assert_close(word_vectors(middle, depth // 2), expected[depth // 2])
-    assert_close(np.stack([word_vectors(everything, layer) for layer in everything.layers]), expected)
-    assert too_long([["the"] * capacity, ["the"] * (capacity + 1)], model, None).tolist() == [False, True]
+    assert_close(np.stack([word_vectors(everything, layer) for layer in layers_of(everything)]), expected)
+    assert too_long([["the"] * capacity, ["the"] * (capacity + 1)], model) == [1]
 
     tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
     reserved = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
-    for pieces in load_architecture(checkpoint).tokenizer.learn([SPECIAL_LOOKING], {}).values():
+    for pieces in StoredModel(checkpoint).tokenizer.learn(SPECIAL_LOOKING, {}).values():
         assert len(pieces) > 1
         assert reserved.isdisjoint(pieces)
 
@@ -58,7 +57,7 @@ def test_words_without_a_sub_token_shift_nobody():
         MBERT, [["\u200b", "Dogs", "\xad", "often", "bark", " "], ["\ufffd"], ["Yes"]], layers=[2]
     )
 
-    has_vector = gappy.row_of_word != NO_VECTOR
+    has_vector = gappy.row_of_span != NO_VECTOR
     assert has_vector.tolist() == [False, True, False, True, True, False, False, True]
-    assert gappy.missing_reason == "no sub-token"
+    assert gappy.coverage.missing_reason == "no sub-token"
     assert_close(word_vectors(gappy, 2)[has_vector], word_vectors(plain, 2))

@@ -7,13 +7,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from probing.encoders.cache import space as cache
 from probing.encoders.cache.entry import Entry, vectors_folder
 from probing.encoders.hf import models as loading
 from probing.encoders.hf import streaming
-from probing.encoders.hf.lengths import too_long
 from probing.errors import DimprobeError
-from service.cli.cache import cache
-from tests.support.embedding import assert_close, embed_with, reference_vectors, run_python, start_python
+from tests.support.embedding import (
+    assert_close,
+    embed_with,
+    layers_of,
+    reference_vectors,
+    run_python,
+    start_python,
+    too_long,
+)
 from tests.support.models import MINILM, SENTENCES, random_sentences, save_tiny_model, word_vectors
 
 TEXTS = [[[word] * 50] * 10 for word in ("dog", "cat", "bird")]
@@ -21,7 +28,7 @@ ENTRY_BYTES = 500 * 32 * 4 + 500 * 8 + 1000
 
 
 def limit_to(entries, monkeypatch):
-    monkeypatch.setenv(cache.LIMIT_VARIABLE, str(entries * ENTRY_BYTES / 1e9))
+    monkeypatch.setenv("DIMPROBE_CACHE_LIMIT_GB", str(entries * ENTRY_BYTES / 1e9))
 
 
 def keys():
@@ -30,7 +37,7 @@ def keys():
 
 def test_a_repeat_imports_no_transformers_and_opens_no_connection():
     first = embed_with(MINILM, SENTENCES)
-    too_long(SENTENCES, MINILM, None)
+    too_long(SENTENCES, MINILM)
     printed = run_python(
         f"""
         import sys
@@ -40,15 +47,13 @@ def test_a_repeat_imports_no_transformers_and_opens_no_connection():
                 calls.append(event)
                 raise OSError(event)
         sys.addaudithook(forbid)
-        from probing.embeddings.embed import embed
-        from probing.embeddings.lengths import too_long
-        from probing.settings import EmbeddingSettings
-        vectors = embed({SENTENCES}, EmbeddingSettings(model="{MINILM}")).layers[6]
-        print(too_long({SENTENCES}, "{MINILM}", None).any(), "transformers" in sys.modules, calls)
+        from tests.support.embedding import embed_with, layers_of, too_long
+        vectors = layers_of(embed_with("{MINILM}", {SENTENCES}))[6]
+        print(any(too_long({SENTENCES}, "{MINILM}")), "transformers" in sys.modules, calls)
         print(type(vectors).__name__, vectors[3, 5])
         """
     )
-    assert printed == f"False False []\nmemmap {first.layers[6][3, 5]!s}\n"
+    assert printed == f"False False []\nmemmap {layers_of(first)[6][3, 5]!s}\n"
 
 
 def test_only_the_layers_that_are_missing_are_computed(tiny_bert, passes):
@@ -65,7 +70,7 @@ def test_only_the_layers_that_are_missing_are_computed(tiny_bert, passes):
 def test_the_key_follows_the_text_the_weights_and_the_settings_but_not_the_path(tiny_bert, tmp_path):
     copy = shutil.copytree(tiny_bert, tmp_path / "copy")
     embed_with(tiny_bert, [["the", "dog"], ["sees"]])
-    embed_with(copy, [["the", "dog"], ["sees"]], long_sentences="drop")
+    embed_with(copy, [["the", "dog"], ["sees"]], device="auto")
     assert len(keys()) == 1
     embed_with(copy, [["the"], ["dog", "sees"]])
     embed_with(copy, [["the", "dog"], ["sees"]], pooling="first")
@@ -75,8 +80,8 @@ def test_the_key_follows_the_text_the_weights_and_the_settings_but_not_the_path(
 
 def test_the_last_model_stays_loaded(tiny_bert, monkeypatch):
     embed_with(tiny_bert, TEXTS[0])
-    monkeypatch.setattr(loading, "_pretrained", lambda *_: pytest.fail("loaded again"))
-    assert embed_with(tiny_bert, TEXTS[1]).layers[3].shape == (500, 32)
+    monkeypatch.setattr(loading.StoredModel, "_pretrained", lambda *_: pytest.fail("loaded again"))
+    assert layers_of(embed_with(tiny_bert, TEXTS[1]))[3].shape == (500, 32)
 
 
 def test_a_killed_run_frees_its_lock_and_is_resumed(tiny_bert):
@@ -84,7 +89,7 @@ def test_a_killed_run_frees_its_lock_and_is_resumed(tiny_bert):
     words = sum(map(len, sentences))
     code = f"""
         import time
-        from probing.embeddings import streaming
+        from probing.encoders.hf import streaming
         from tests.support.embedding import embed_with
         streaming.PACES["cpu"] = streaming.Pace(100, 64, 0.05)
         def progress(stage, done, total):
@@ -137,7 +142,7 @@ def test_two_workers_compute_an_entry_once(tiny_bert, passes):
         assert started.wait(60)
         reader = embed_with(tiny_bert, [["the", "dog"]], progress=lambda *_: waiting.set())
     assert len(passes) == 1
-    assert np.array_equal(reader.layers[3], writer.result().layers[3])
+    assert np.array_equal(layers_of(reader)[3], layers_of(writer.result())[3])
 
 
 @pytest.mark.parametrize("name", ["layer-3.npy", "rows.npy", "entry.json"])
@@ -194,8 +199,8 @@ def test_prune_by_age_and_by_size(tiny_bert):
 
 @pytest.mark.parametrize("text", ["lots", "0", "nan"])
 def test_a_wrong_limit_is_explained(text, monkeypatch):
-    monkeypatch.setenv(cache.LIMIT_VARIABLE, text)
-    with pytest.raises(DimprobeError, match="positive number of gigabytes"):
+    monkeypatch.setenv("DIMPROBE_CACHE_LIMIT_GB", text)
+    with pytest.raises(DimprobeError, match="DIMPROBE_CACHE_LIMIT_GB: it should be"):
         cache.size_limit()
 
 

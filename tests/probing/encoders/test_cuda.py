@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from probing.encoders.cache import space as cache
 from probing.encoders.hf import streaming
-from service.cli.cache import cache
-from tests.support.embedding import assert_close, embed_with
+from tests.support.embedding import assert_close, embed_with, layers_of
 from tests.support.models import random_sentences, save_tiny_model, word_vectors
 
 pytestmark = pytest.mark.cuda
@@ -18,7 +18,7 @@ def all_layers(model, sentences, **settings):
     """The device is no part of the key, so each call starts from an empty cache."""
     cache.prune()
     embedding = embed_with(model, sentences, layers="all", **settings)
-    return np.stack([word_vectors(embedding, layer) for layer in embedding.layers]), embedding.notes
+    return np.stack([word_vectors(embedding, layer) for layer in layers_of(embedding)]), embedding.notes
 
 
 @pytest.mark.parametrize("pooling", ["mean", "first", "last"])

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from probing.errors import DimprobeError
-from tests.support.embedding import embed_with
+from tests.support.embedding import embed_with, layers_of
 from tests.support.models import word_vectors
 
 # Twelve sentences, so that HDF5's names sort in another order than their numbers.
@@ -63,10 +63,10 @@ def json_lines(folder, vectors, starts=STARTS):
 )
 def test_every_format_gives_the_vectors_that_were_saved(save, options, copied, tmp_path):
     path = save(tmp_path, VECTORS, **options)
-    assert list(embed_with(path, TEXT).layers) == [2]
+    assert list(layers_of(embed_with(path, TEXT))) == [2]
     embedding = embed_with(path, TEXT, layers="all")
     assert np.array_equal([word_vectors(embedding, layer) for layer in range(3)], VECTORS)
-    assert (embedding.layers[1].filename != path) == copied
+    assert (layers_of(embedding)[1].filename != path) == copied
     with pytest.raises(DimprobeError, match=r"no layer 3\. Its layers are 0 to 2"):
         embed_with(path, TEXT, layers=[3])
 

@@ -2,10 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from probing.encoders.hf.lengths import too_long
-from probing.encoders.naming import anchored, local_path, uses_gpu
+from probing.encoders.naming import anchored, parse_source
 from probing.errors import DimprobeError
-from tests.support.embedding import embed_with, run_python
+from tests.support.embedding import embed_with, layers_of, run_python, too_long
 from tests.support.models import SENTENCES
 
 
@@ -27,9 +26,9 @@ from tests.support.models import SENTENCES
     ],
 )
 def test_the_spelling_decides_what_is_read(model, path, gpu):
-    assert local_path(model) == (path and Path(path).absolute())
-    assert uses_gpu(model) == gpu
-    assert local_path(anchored(model)) == local_path(model)
+    assert parse_source(model).path == (path and Path(path).absolute())
+    assert parse_source(model).uses_gpu == gpu
+    assert parse_source(anchored(model)).path == parse_source(model).path
 
 
 def test_a_hub_name_is_never_read_as_a_folder(tiny_bert, monkeypatch):
@@ -37,11 +36,11 @@ def test_a_hub_name_is_never_read_as_a_folder(tiny_bert, monkeypatch):
     monkeypatch.chdir(folder.parents[1])
     name = f"{folder.parent.name}/{folder.name}"
 
-    assert local_path(name) is None
+    assert parse_source(name).path is None
     with pytest.raises(DimprobeError, match=f"Write ./{name} for the folder"):
         embed_with(name, SENTENCES)
     assert anchored(name) == tiny_bert
-    assert embed_with(f"./{name}", SENTENCES).layers[3].shape == (16, 32)
+    assert layers_of(embed_with(f"./{name}", SENTENCES))[3].shape == (16, 32)
 
 
 @pytest.mark.parametrize(
@@ -55,19 +54,21 @@ def test_a_hub_name_is_never_read_as_a_folder(tiny_bert, monkeypatch):
         ("./folder", {"revision": "main"}, "revision", "Only a model on the Hugging Face Hub"),
     ],
 )
-def test_a_wrong_request_names_its_field(model, options, field, message):
+def test_a_wrong_request_names_its_field(model, options, field, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("vectors.vec").write_text("the 1 2\n")
     with pytest.raises(DimprobeError, match=message) as caught:
         embed_with(model, SENTENCES, **options)
     assert caught.value.field == field
 
 
-def test_only_transformers_have_a_length_limit():
-    assert too_long([["word"] * 10_000], "vectors.vec", None).tolist() == [False]
+def test_only_transformers_have_a_length_limit_and_asking_downloads_nothing():
+    assert too_long([["word"] * 10_000], "fasttext:lt") == []
 
 
 def test_what_the_api_and_the_cli_import_is_light():
     code = """
-        import sys, probing.embeddings.cache, probing.embeddings.lengths, probing.embeddings.sources
+        import sys, probing.preparation
         print(sorted({"torch", "transformers"} & set(sys.modules)))
     """
     assert run_python(code) == "[]\n"

@@ -4,15 +4,14 @@ import fasttext
 import numpy as np
 import pytest
 
-from probing.data.reading import load_corpus
 from probing.encoders import word_list
 from probing.encoders.encoder import NO_VECTOR
-from probing.encoders.naming import pending_download
 from probing.errors import DimprobeError
-from probing.schema.probe_request import CorpusSettings
-from tests.support.embedding import embed_with
+from probing.study.plan import plan_study
+from probing.study.study_request import StudySettings
+from tests.support.embedding import embed_with, layers_of
 from tests.support.models import train_fasttext, word_vectors
-from tests.support.treebanks import file_server
+from tests.support.treebanks import file_server, load
 
 TEXT = [["the", "26 000", "The"], ["a\u2009b", "the", "7"]]
 LINES = "7 1 2\nthe 0.5 -1e-2\n26 000 3 4\nunused 9 9\na\u2009b 5 6\n"
@@ -20,7 +19,7 @@ LINES = "7 1 2\nthe 0.5 -1e-2\n26 000 3 4\nunused 9 9\na\u2009b 5 6\n"
 
 @pytest.fixture(scope="module")
 def sentences(lithuanian):
-    return load_corpus(CorpusSettings(treebank=str(lithuanian))).sentences()
+    return load(str(lithuanian)).spans.by_text()
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +35,7 @@ def test_a_binary_model_gives_get_word_vector_with_one_row_a_form(binary, senten
     model = fasttext.load_model(str(binary))
     words = [word for sentence in sentences for word in sentence]
     assert np.array_equal(word_vectors(embedding, 0), [model.get_word_vector(word) for word in words])
-    assert len(embedding.layers[0]) == len(set(words))
+    assert len(layers_of(embedding)[0]) == len(set(words))
     vocabulary = set(model.words)
     unknown = [word for word in words if word not in vocabulary]
     (note,) = embedding.notes
@@ -45,7 +44,7 @@ def test_a_binary_model_gives_get_word_vector_with_one_row_a_form(binary, senten
 
 def test_without_n_grams_an_unknown_word_has_no_vector(sentences, tmp_path):
     model = train_fasttext(sentences[:50], tmp_path, minn=0, maxn=0)
-    assert embed_with(model, [[sentences[0][0], "zzz"]]).row_of_word.tolist() == [0, NO_VECTOR]
+    assert embed_with(model, [[sentences[0][0], "zzz"]]).row_of_span.tolist() == [0, NO_VECTOR]
 
 
 @pytest.mark.parametrize(("kept", "message"), [(0, "not a fastText"), (50, "cut"), (900, "cut"), (-1, "cut")])
@@ -56,18 +55,19 @@ def test_a_binary_model_that_is_cut_short_is_refused(binary, tmp_path, kept, mes
 
 
 def test_official_vectors_are_fetched_once(binary, monkeypatch):
+    study = StudySettings(treebanks=["sample"], models=["fasttext:lt"])
     archive = gzip.compress(binary.read_bytes(), 1)
     with file_server({"/cc.lt.300.bin.gz": [archive[:-100], archive]}) as (url, asked):
         monkeypatch.setenv("DIMPROBE_FASTTEXT_URL", url)
         with pytest.raises(DimprobeError, match="damaged, and has been deleted"):
             embed_with("fasttext:lt", TEXT)
-        assert pending_download("fasttext:lt", None) == f"{url}/cc.lt.300.bin.gz"
+        assert plan_study(study).downloads == [f"{url}/cc.lt.300.bin.gz"]
 
         for text in (TEXT, TEXT[:1]):
             fetched = word_vectors(embed_with("fasttext:lt", text), 0)
             assert np.array_equal(fetched, word_vectors(embed_with(binary, text), 0))
         assert len(asked) == 2
-        assert pending_download("fasttext:lt", None) is None
+        assert plan_study(study).downloads == []
         with pytest.raises(DimprobeError, match="no fastText vectors for 'xx'"):
             embed_with("fasttext:xx", TEXT)
 
@@ -86,22 +86,21 @@ def test_text_files(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)
     embedding = embed_with(tmp_path / name, TEXT)
 
-    assert embedding.row_of_word.tolist() == [0, 1, NO_VECTOR, 3, 0, 4]
+    assert embedding.row_of_span.tolist() == [0, 1, NO_VECTOR, 3, 0, 4]
     assert np.array_equal(
-        embedding.layers[0][[0, 1, 3, 4]], np.float32([[0.5, -0.01], [3, 4], [5, 6], [1, 2]])
+        layers_of(embedding)[0][[0, 1, 3, 4]], np.float32([[0.5, -0.01], [3, 4], [5, 6], [1, 2]])
     )
-    assert embedding.notes == ("Words outside the vectors' vocabulary, left out: 1 of 6 (1 of 5 forms).",)
+    assert embedding.notes == ["Words outside the vectors' vocabulary, left out: 1 of 6 (1 of 5 forms)."]
 
 
 def test_a_repeat_reads_no_file_unless_the_file_has_changed(tmp_path, monkeypatch):
     path = tmp_path / "glove.txt"
     for first in (1, 2):
         path.write_text(f"the {first} 0\nthe 9 9\n")
-        assert embed_with(path, [["the"]]).layers[0].tolist() == [[first, 0]]
-    monkeypatch.setattr(word_list, "look_up", lambda *_: pytest.fail("read again"))
-    repeats, ignored = embed_with(path, [["the"]], pooling="last").notes
+        assert layers_of(embed_with(path, [["the"]]))[0].tolist() == [[first, 0]]
+    monkeypatch.setattr(word_list.WordList, "look_up", lambda *_: pytest.fail("read again"))
+    (repeats,) = embed_with(path, [["the"]], pooling="last").notes
     assert repeats == "Repeated words in glove.txt, whose first vector was used: 1."
-    assert "do not apply" in ignored
 
 
 @pytest.mark.parametrize(
@@ -115,7 +114,7 @@ def test_a_repeat_reads_no_file_unless_the_file_has_changed(tmp_path, monkeypatc
         ("a.txt", b"the 1 two\n", "line 1: a value is not a number"),
         ("a.txt", b"the 1 2\n7 1 nan\n", "NaN or infinite value at layer 0 for the word '7' in sentence 2"),
         ("a.txt", b"the 1 1e99\n", "NaN or infinite"),
-        ("a.txt", b"le 1 2\n", "none of the treebank's 5 forms"),
+        ("a.txt", b"le 1 2\n", "none of the text's 5 forms"),
         ("a.vec.gz", gzip.compress(LINES.encode())[:-9], "cut short"),
         ("a.vec.gz", gzip.compress(b"0" * 2**22), "line 1: the line is over 2 MiB"),
     ],

@@ -10,10 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.models.bert.modeling_bert import BertLayer
 
-from probing.encoders.hf.lengths import too_long
 from probing.encoders.hf.network import Network
 from probing.errors import DimprobeError
-from tests.support.embedding import assert_close, embed_with, reference_vectors
+from tests.support.embedding import assert_close, embed_with, layers_of, reference_vectors, too_long
 from tests.support.models import SENTENCES, random_sentences, save_tiny_model, word_vectors
 
 ARCHITECTURES = {
@@ -59,7 +58,7 @@ def test_layers_share_one_pass_that_stops_at_the_deepest(tiny_bert, passes, monk
 
     embedding = embed_with(tiny_bert, [["the", "cat"]], layers=[2, 0, 2])
 
-    assert list(embedding.layers) == [0, 2]
+    assert list(layers_of(embedding)) == [0, 2]
     assert passes == [([0, 2], (1, 4))]
     assert len(blocks) == 2
 
@@ -73,21 +72,21 @@ def test_a_long_sentence_is_embedded_in_overlapping_windows(tiny_bert):
         reference_vectors(tiny_bert, [words])[3] for words in (long[:62], long[32:94], long[64:], ["cats"])
     )
     assert_close(vectors[1:], np.concatenate([first[:47], second[15:47], third[15:], after]))
-    assert too_long([["see"], long], tiny_bert, None).tolist() == [False, True]
+    assert too_long([["see"], long], tiny_bert) == [1]
 
 
 def test_overlong_and_unknown_words_are_counted(tiny_bert):
-    assert embed_with(tiny_bert, [["the", "x" * 90, "dog", "ж"]]).notes == (
+    assert embed_with(tiny_bert, [["the", "x" * 90, "dog", "ж"]]).notes == [
         "Words cut to the 62 sub-tokens that the model takes: 1.",
         "Words that the model reads as its unknown token: 1 of 4.",
-    )
+    ]
 
 
 def test_positions_that_start_after_the_padding_hold_fewer_tokens(tmp_path):
     model = save_tiny_model(tmp_path / "model", "roberta")
     sentences = [["dog"] * 61, ["dog"] * 62]
-    assert too_long(sentences, model, None).tolist() == [False, True]
-    assert len(embed_with(model, sentences).layers[3]) == 123
+    assert too_long(sentences, model) == [1]
+    assert len(layers_of(embed_with(model, sentences))[3]) == 123
 
 
 def test_an_untrained_model_depends_on_its_seed_alone(tiny_bert, tmp_path):
@@ -111,13 +110,6 @@ def test_the_error_of_bfloat16_is_measured(tiny_bert):
     assert 0 < error < 0.05
     assert float(re.search(r"relative error of (\S+),", fast.notes[0])[1]) == pytest.approx(error, rel=0.1)
     assert embed_with(tiny_bert, SENTENCES, precision="bfloat16").notes == fast.notes
-
-
-def test_tf32_on_a_cpu_is_float32_and_says_so(tiny_bert, passes):
-    embed_with(tiny_bert, SENTENCES)
-    passes.clear()
-    assert "ran in float32" in embed_with(tiny_bert, SENTENCES, precision="tf32").notes[0]
-    assert not passes
 
 
 def run_out_of_memory_above(most_tokens, monkeypatch):

@@ -2,9 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from probing.pipeline import run_probe
 from probing.schema.probe_request import ProbeSettings
-from tests.support.planted import write_treebank, write_vectors
+from tests.support.planted import run_into, write_treebank, write_vectors
 
 
 @pytest.fixture(scope="session")
@@ -17,7 +16,7 @@ def run_planted(tmp_path_factory):
         model = write_vectors(root / "words.vec", vectors)
         defaults = {"k": 4, "min_types": 5, "estimator": "pooled", "bootstrap": 50}
         settings = ProbeSettings(treebank=str(root / "<i>bank"), model=model, **defaults | request)
-        outcome = run_probe(settings, root / "files")
+        outcome = run_into(root / "files", settings)
         result = outcome.results[0]
         return SimpleNamespace(
             outcome=outcome,

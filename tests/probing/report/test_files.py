@@ -1,4 +1,5 @@
 import json
+from typing import get_args
 from xml.etree import ElementTree
 
 import numpy as np
@@ -8,10 +9,12 @@ from matplotlib.image import imread
 from safetensors import safe_open
 from scipy import special, stats
 
+import probing
 from probing.errors import DimprobeError
 from probing.report.scatter import HoverMap, contour
+from probing.report.stored import read_token_scores
 from probing.report.style import colour, marker
-from probing.report.token_scores import read_token_scores
+from probing.schema.probe_options import Estimator
 from probing.schema.results import Result
 from tests.support.planted import HOSTILE_WORDS, PLANTED
 
@@ -42,20 +45,37 @@ def test_a_cut_score_file_is_refused(planted, length):
         read_token_scores((planted.files / "test_scores.csv").read_text(encoding="utf-8")[:length])
 
 
-def test_the_stored_probe_alone_reproduces_a_tokens_score(planted):
-    with safe_open(planted.files / "probe.safetensors", "numpy") as file:
-        metadata = file.metadata()
-        means, covariances, log_priors = map(file.get_tensor, ("means", "covariances", "log_priors"))
-    scores = read_token_scores((planted.files / "test_scores.csv").read_text(encoding="utf-8"))
+@pytest.mark.parametrize("estimator", get_args(Estimator))
+def test_the_stored_probe_reproduces_every_test_score(run_planted, estimator):
+    run = run_planted({"Case": ["Acc", "Gen", "Nom"]}, estimator=estimator)
+    scores = read_token_scores((run.files / "test_scores.csv").read_text(encoding="utf-8"))
+    (result,) = probing.load(run.root).results
+    vectors = np.array([run.vectors[word].round(5) for *_, word, _ in scores.tokens], np.float32)
+    true = [result.values.index(value) for *_, value in scores.tokens]
+    found = result.probe.prefix_log_proba(vectors)
+    assert found[:, np.arange(len(true)), true] == pytest.approx(scores.log_probabilities, rel=1e-5, abs=1e-9)
+    assert np.array_equal(found.argmax(2) == true, scores.correct)
+
+
+@pytest.mark.parametrize("estimator", ["crossfit", "student"])
+def test_the_stored_arrays_mean_what_the_docs_say(run_planted, estimator):
+    run = run_planted({"Case": ["Acc", "Gen", "Nom"]}, estimator=estimator)
+    with safe_open(run.files / "probe.safetensors", "numpy") as file:
+        metadata, arrays = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    scores = read_token_scores((run.files / "test_scores.csv").read_text(encoding="utf-8"))
     index = int(scores.log_probabilities[-1].argmin())
     *_, word, value = scores.tokens[index]
-    point = planted.vectors[word.removeprefix("'")][json.loads(metadata["dimensions"])]
+    point, dof = run.vectors[word][json.loads(metadata["dimensions"])], arrays.get("dof", [np.inf])[0]
     densities = [
-        stats.multivariate_normal(*pair).logpdf(point) for pair in zip(means, covariances, strict=True)
+        stats.multivariate_t(mean, covariance * (1 - 2 / dof), df=dof).logpdf(point)
+        for mean, covariance in zip(arrays["means"], arrays["covariances"], strict=True)
     ]
-    expected = special.log_softmax(log_priors + densities)[json.loads(metadata["values"]).index(value)]
-    assert metadata["format_version"] == "1"
-    assert scores.log_probabilities[-1, index] == pytest.approx(expected, abs=1e-3)
+    temperature = arrays["temperatures"][-1]
+    expected = special.log_softmax(arrays["log_priors"] + np.array(densities) / temperature)
+    assert (metadata["format_version"], abs(temperature - 1) > 0.02) == ("1", True)
+    assert scores.log_probabilities[-1, index] == pytest.approx(
+        expected[json.loads(metadata["values"]).index(value)], abs=1e-3
+    )
 
 
 def test_extreme_words_are_the_ends_of_the_planted_dimension(planted):

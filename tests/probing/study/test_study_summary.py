@@ -5,14 +5,13 @@ from types import SimpleNamespace
 import pytest
 
 from probing.errors import DimprobeError
-from probing.pipeline import run_probe
 from probing.report.study_figures import draw_bars
 from probing.report.study_report import summarise_study
 from probing.schema.results import ProbeOutcome
 from probing.study.study_request import StudySettings
 from probing.study.summary import StudyOutcome, combine_runs
 from tests.support.browser import open_tab
-from tests.support.planted import PLANTED, result_of, write_treebank, write_vectors
+from tests.support.planted import PLANTED, result_of, run_into, write_treebank, write_vectors
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +39,7 @@ def finished(tmp_path_factory):
     runs = []
     for index, member in enumerate(settings.members()):
         try:
-            runs.append(run_probe(member, root / str(index)))
+            runs.append(run_into(root / str(index), member))
         except DimprobeError as error:
             runs.append(str(error))
     outcome = summarise_study(

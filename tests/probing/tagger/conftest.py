@@ -3,13 +3,12 @@ from types import SimpleNamespace
 import pytest
 
 from probing.schema.tagger_jobs import TaggerSettings
-from probing.tagger.training import train_tagger
 from tests.support.models import MINILM
-from tests.support.taggers import SMALL, toy_settings
+from tests.support.taggers import SMALL, toy_settings, train
 
 
 def trained(settings, folder):
-    return SimpleNamespace(settings=settings, folder=folder, outcome=train_tagger(settings, folder))
+    return SimpleNamespace(settings=settings, folder=folder, outcome=train(settings, folder))
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 import pytest
 
 from probing.errors import DimprobeError
+from probing.preparation import Loader
 from probing.progress import no_progress
 from probing.schema.tagger_jobs import TaggerSettings
 from probing.tagger.training_data import load_training_data
@@ -8,7 +9,7 @@ from tests.support.taggers import conllu, write_treebank
 
 
 def load(**request):
-    return load_training_data(TaggerSettings(**request), no_progress, allow_pickle=False)
+    return load_training_data(TaggerSettings(**request), Loader().open, no_progress)
 
 
 @pytest.mark.parametrize(

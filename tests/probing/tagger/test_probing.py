@@ -10,31 +10,32 @@ import pytest
 import torch
 
 from probing.data.dataset import UNUSED
-from probing.data.reading import load_corpus
-from probing.encoders.embed import embed
 from probing.errors import DimprobeError
-from probing.preparation import prepare_corpus
-from probing.schema.probe_request import EmbeddingSettings, ProbeSettings
+from probing.preparation import Loader, prepare_dataset
+from probing.schema.probe_request import ProbeSettings
 from probing.schema.tagger_jobs import TaggingSettings
 from probing.tagger.network.tagger import load_tagger
-from probing.tagger.tagging import tag_file
 from probing.tagger.vocabulary import Sentence
+from tests.support.embedding import embed_with, layers_of
 from tests.support.models import MINILM
+from tests.support.taggers import tag_into
+from tests.support.treebanks import load
 
 
 def relabelled(trained, treebank="sample", **request):
     request = {"treebank": str(treebank), "labels_from": str(trained.folder), "device": "cpu", **request}
-    return prepare_corpus(ProbeSettings(**request))
+    settings, loader = ProbeSettings(**request), Loader("cpu")
+    return prepare_dataset(settings, loader, loader.open(settings.model) if "model" in request else None)
 
 
-def agreement(corpus, gold, attribute):
-    pairs = zip(corpus.labels, gold.labels, strict=True)
+def agreement(dataset, gold, attribute):
+    pairs = zip(dataset.labels, gold.labels, strict=True)
     return np.mean([one.get(attribute) == other.get(attribute) for one, other in pairs])
 
 
 def test_labels_are_the_tagger_s_above_the_threshold(toy):
     path, output = Path(toy.settings.target, "xt-ud-test.conllu"), io.StringIO()
-    tag_file(TaggingSettings(tagger=str(toy.folder), file=str(path), device="cpu"), output)
+    tag_into(TaggingSettings(tagger=str(toy.folder), file=str(path), device="cpu"), output)
     words = [word for sentence in conllu.parse(output.getvalue()) for word in sentence]
     confidences = [dict(item.split(":") for item in word["misc"]["Confidence"].split(",")) for word in words]
     # Halfway between two printed confidences, so that rounding decides nothing.
@@ -47,36 +48,36 @@ def test_labels_are_the_tagger_s_above_the_threshold(toy):
         }
         for word, sure in zip(words, confidences, strict=True)
     ]
-    corpus, whole = relabelled(toy, path, min_confidence=threshold), relabelled(toy, path, min_confidence=0)
-    assert corpus.labels == expected != whole.labels
-    assert corpus.digest != whole.digest
-    assert f"the {sum(map(len, expected))} with a confidence of at least" in " ".join(corpus.notes)
+    dataset, whole = relabelled(toy, path, min_confidence=threshold), relabelled(toy, path, min_confidence=0)
+    assert dataset.labels == expected != whole.labels
+    assert dataset.digest != whole.digest
+    assert f"the {sum(map(len, expected))} with a confidence of at least" in " ".join(dataset.notes)
 
 
 @pytest.mark.parametrize(("schema", "past"), [("ud", "Past"), ("unimorph", "PST")])
 def test_predictions_go_through_the_schema(frozen, schema, past):
-    corpus = relabelled(frozen, schema=schema, min_confidence=0.5)
-    gold = load_corpus(ProbeSettings(treebank="sample", schema=schema))
-    assert (corpus.forms, corpus.split.tolist()) == (gold.forms, gold.split.tolist())
-    assert agreement(corpus, gold, "Tense") > 0.95
-    assert any(labels.get("Tense") == past for labels in corpus.labels)
-    assert not any("DEPREL" in labels for labels in corpus.labels)
+    dataset = relabelled(frozen, schema=schema, min_confidence=0.5)
+    gold = load("sample", schema=schema)
+    assert (dataset.spans.forms, dataset.split.tolist()) == (gold.spans.forms, gold.split.tolist())
+    assert agreement(dataset, gold, "Tense") > 0.95
+    assert any(labels.get("Tense") == past for labels in dataset.labels)
+    assert not any("DEPREL" in labels for labels in dataset.labels)
 
 
 def test_a_treebank_with_no_labels_gets_them_and_is_filtered_by_them(toy, tmp_path):
     rows = [("1", "solekdt"), ("2-3", "solebmtparaz"), ("2", "solebmt"), ("3", "paraz"), ("4", "ruliz")]
     path = tmp_path / "raw.conllu"
     path.write_text("".join("\t".join([*row, *"_" * 8]) + "\n" for row in rows))
-    corpus = relabelled(toy, path, pos=["NOUN"], min_confidence=0)
-    assert corpus.forms == ["solekdt", "solebmtparaz", "ruliz"]
-    assert [labels.get("Number") for labels in corpus.labels] == ["Plur", "Sing", None]
-    assert (corpus.split == UNUSED).tolist() == [False, False, True]
+    dataset = relabelled(toy, path, pos=["NOUN"], min_confidence=0)
+    assert dataset.spans.forms == ["solekdt", "solebmtparaz", "ruliz"]
+    assert [labels.get("Number") for labels in dataset.labels] == ["Plur", "Sing", None]
+    assert (dataset.split == UNUSED).tolist() == [False, False, True]
 
 
 def test_a_list_of_words_gets_labels(toy, tmp_path):
     (tmp_path / "words.tsv").write_text("solekdt\tA\nparaz\tB\n\nsolebmt\tA\nparaz\tB\n")
-    corpus = relabelled(toy, tmp_path / "words.tsv", min_confidence=0)
-    assert [labels["UPOS"] for labels in corpus.labels] == ["NOUN", "VERB"] * 2
+    dataset = relabelled(toy, tmp_path / "words.tsv", min_confidence=0)
+    assert [labels["UPOS"] for labels in dataset.labels] == ["NOUN", "VERB"] * 2
 
 
 def test_a_treebank_in_another_language_is_refused(toy):
@@ -95,19 +96,17 @@ def test_probing_the_model_that_made_the_labels_gets_a_warning(toy, english, fro
 
 
 def test_hidden_states_line_up_with_the_words(english):
-    sentences = load_corpus(ProbeSettings(treebank="sample")).sentences()[:200]
-    embedding = embed(
-        sentences, EmbeddingSettings(model=f"tagger:{english.folder}", layers="all", device="cpu")
-    )
+    sentences = load("sample").spans.by_text()[:200]
+    embedding = embed_with(f"tagger:{english.folder}", sentences, layers="all")
     last = load_tagger(english.folder, torch.device("cpu")).encoder.states([Sentence(sentences[-1])])
-    assert list(embedding.layers) == [0, 1, 2]
-    for vectors, expected in zip(embedding.layers.values(), last, strict=True):
-        found = vectors[embedding.row_of_word[-len(sentences[-1]) :]]
+    assert list(layers_of(embedding)) == [0, 1, 2]
+    for vectors, expected in zip(layers_of(embedding).values(), last, strict=True):
+        found = vectors[embedding.row_of_span[-len(sentences[-1]) :]]
         np.testing.assert_allclose(found, expected.detach(), atol=1e-5)
     with pytest.raises(DimprobeError, match=r"no layer 3\. Its layers are 0 to 2"):
-        embed(sentences, EmbeddingSettings(model=f"tagger:{english.folder}", layers=[3]))
+        embed_with(f"tagger:{english.folder}", sentences, layers=[3])
 
 
 def test_a_frozen_encoder_has_no_states_of_the_tagger_s_own(frozen):
     with pytest.raises(DimprobeError, match=f"it reads those of {MINILM}"):
-        embed([["dogs"]], EmbeddingSettings(model=f"tagger:{frozen.folder}"))
+        embed_with(f"tagger:{frozen.folder}", [["dogs"]])

@@ -7,12 +7,12 @@ import pytest
 from probing.data.conllu.blocks import read_sentences
 from probing.errors import DimprobeError
 from probing.schema.tagger_jobs import TaggingSettings
-from probing.tagger.tagging import tag_file
+from tests.support.taggers import tag_into
 
 
 def tag(trained, path, output=None, **request):
     output = output or io.StringIO()
-    tag_file(TaggingSettings(tagger=str(trained.folder), file=str(path), device="cpu", **request), output)
+    tag_into(TaggingSettings(tagger=str(trained.folder), file=str(path), device="cpu", **request), output)
     return output.getvalue()
 
 

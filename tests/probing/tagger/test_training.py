@@ -6,11 +6,9 @@ from torch.testing import assert_close
 from probing.errors import DimprobeError
 from probing.schema.tagger_jobs import EvaluationSettings, TaggerOutcome, TaggerSettings
 from probing.tagger.card import CHECKPOINT_FILE
-from probing.tagger.evaluation import evaluate_tagger
 from probing.tagger.network.tagger import load_tagger
-from probing.tagger.training import train_tagger
 from probing.tagger.vocabulary import Sentence
-from tests.support.taggers import HELD_OUT, conllu, noun, toy_settings
+from tests.support.taggers import HELD_OUT, conllu, evaluate, noun, toy_settings, train
 
 QUICK = {"source_size": 32, "upsample": 1, "lstm_layers": 2, "epochs": 3}
 
@@ -25,7 +23,7 @@ def train_until(stage, settings, folder):
             raise KilledError
 
     with pytest.raises(KilledError):
-        train_tagger(settings, folder, progress)
+        train(settings, folder, progress)
 
 
 def test_a_bundle_that_training_never_contained_is_tagged_right(toy):
@@ -39,7 +37,7 @@ def test_a_bundle_that_training_never_contained_is_tagged_right(toy):
 
 
 def test_the_baseline_learns_the_seen_bundles_and_no_other(tmp_path):
-    outcome = train_tagger(toy_settings(tmp_path, architecture="baseline"), tmp_path / "tagger")
+    outcome = train(toy_settings(tmp_path, architecture="baseline"), tmp_path / "tagger")
     assert outcome.dev.accuracy > 0.9
     assert (outcome.test.new_bundles, outcome.test.new_bundles_right) == (20, 0)
 
@@ -61,19 +59,19 @@ def test_the_folder_holds_the_model_its_scores_and_its_figures(toy):
 
 def test_evaluating_the_saved_tagger_repeats_training_s_scores(toy):
     request = {"tagger": str(toy.folder), "treebank": toy.settings.target, "device": "cpu"}
-    assert evaluate_tagger(EvaluationSettings(**request)).scores == toy.outcome.test
-    assert evaluate_tagger(EvaluationSettings(**request, split="dev")).scores == toy.outcome.dev
-    assert evaluate_tagger(EvaluationSettings(**request | {"treebank": toy.settings.source})).language == "xs"
+    assert evaluate(EvaluationSettings(**request)).scores == toy.outcome.test
+    assert evaluate(EvaluationSettings(**request, split="dev")).scores == toy.outcome.dev
+    assert evaluate(EvaluationSettings(**request | {"treebank": toy.settings.source})).language == "xs"
     with pytest.raises(DimprobeError, match=r"no labelled test split\. It has: train"):
-        evaluate_tagger(EvaluationSettings(**request | {"treebank": toy.settings.source}, split="test"))
+        evaluate(EvaluationSettings(**request | {"treebank": toy.settings.source}, split="test"))
 
 
 def test_training_stops_early_and_keeps_the_best_epoch(tmp_path):
     settings = toy_settings(tmp_path, epochs=50, patience=2, pairwise=False, transitions=False)
-    outcome = train_tagger(settings, tmp_path / "long")
+    outcome = train(settings, tmp_path / "long")
     assert len(outcome.epochs) == outcome.best_epoch + 2 < 50
     assert outcome.dev.micro_f1 == max(epoch.dev.micro_f1 for epoch in outcome.epochs)
-    train_tagger(settings.model_copy(update={"epochs": outcome.best_epoch}), tmp_path / "short")
+    train(settings.model_copy(update={"epochs": outcome.best_epoch}), tmp_path / "short")
     assert_close(
         *(load_file(tmp_path / name / "model.safetensors") for name in ("long", "short")), atol=0, rtol=0
     )
@@ -85,10 +83,10 @@ def test_training_stops_early_and_keeps_the_best_epoch(tmp_path):
 )
 def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, device, tolerance):
     settings = toy_settings(tmp_path, **QUICK, device=device)
-    unbroken = train_tagger(settings, tmp_path / "unbroken")
+    unbroken = train(settings, tmp_path / "unbroken")
     train_until("training, epoch 2", settings, tmp_path / "broken")
     stages = set()
-    resumed = train_tagger(settings, tmp_path / "broken", lambda stage, *_: stages.add(stage))
+    resumed = train(settings, tmp_path / "broken", lambda stage, *_: stages.add(stage))
 
     assert {stage for stage in stages if "epoch" in stage} == {f"training, epoch {n} of 3" for n in (2, 3)}
     assert "Training resumed after epoch 1." in resumed.notes
@@ -102,8 +100,8 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, device, toleran
 @pytest.mark.cuda
 def test_a_tagger_trained_on_a_gpu_scores_the_same_on_a_cpu(tmp_path):
     settings = toy_settings(tmp_path, device="cuda")
-    outcome = train_tagger(settings, tmp_path / "tagger")
-    on_cpu = evaluate_tagger(
+    outcome = train(settings, tmp_path / "tagger")
+    on_cpu = evaluate(
         EvaluationSettings(tagger=str(tmp_path / "tagger"), treebank=settings.target, device="cpu")
     )
     assert outcome.dev.accuracy > 0.9
@@ -115,24 +113,24 @@ def test_a_checkpoint_is_resumed_only_by_its_own_run(tmp_path):
     train_until("training, epoch 2", settings, folder)
     checkpoint = (folder / CHECKPOINT_FILE).read_bytes()
     with pytest.raises(DimprobeError, match="differs in: target_size, seed, the treebanks' content"):
-        train_tagger(settings.model_copy(update={"seed": 1, "target_size": 9}), folder)
+        train(settings.model_copy(update={"seed": 1, "target_size": 9}), folder)
     with pytest.raises(DimprobeError, match="training stopped early"):
         load_tagger(folder, torch.device("cpu"))
     assert (folder / CHECKPOINT_FILE).read_bytes() == checkpoint
 
     (folder / CHECKPOINT_FILE).write_bytes(checkpoint[:-100])
     with pytest.raises(DimprobeError, match=r"checkpoint\.safetensors is damaged.*Delete it"):
-        train_tagger(settings, folder)
+        train(settings, folder)
 
 
 def test_a_feature_with_a_value_for_every_word_is_refused(tmp_path):
     (tmp_path / "glossed.conllu").write_text(conllu([("a", "X", f"Gloss={n}")] for n in range(1200)))
     with pytest.raises(DimprobeError, match="Gloss has the most, 1,080"):
-        train_tagger(TaggerSettings(target=str(tmp_path / "glossed.conllu")), tmp_path / "tagger")
+        train(TaggerSettings(target=str(tmp_path / "glossed.conllu")), tmp_path / "tagger")
 
 
 def test_a_trained_tagger_is_never_overwritten(toy):
     with pytest.raises(DimprobeError, match=r"already holds tagger\.json"):
-        train_tagger(toy.settings, toy.folder)
+        train(toy.settings, toy.folder)
     with pytest.raises(DimprobeError, match="Cannot write to"):
-        train_tagger(toy.settings, toy.folder / "tagger.json")
+        train(toy.settings, toy.folder / "tagger.json")

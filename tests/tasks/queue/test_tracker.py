@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from probing.pipeline import run_probe
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Effect, Intervention, ProbeOutcome
 from tasks.queue.tracker import Tracker
 from tests.support.jobs import add_job, add_study, claim, history, runs_of, statuses
+from tests.support.planted import run_into
 from tests.support.servers import wait_for
 from tests.support.stack import tiny_request
 
@@ -16,7 +16,7 @@ from tests.support.stack import tiny_request
 @pytest.fixture(scope="module")
 def probed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("probed")
-    return run_probe(ProbeSettings(**tiny_request(folder)), folder / "files"), folder / "files"
+    return run_into(folder / "files", ProbeSettings(**tiny_request(folder))), folder / "files"
 
 
 @pytest.fixture

@@ -1,0 +1,237 @@
+"""`run` and `load`: probing from a script or a notebook."""
+
+import base64
+import html
+import os
+import shutil
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+from probing.data.reading import spans_of_texts
+from probing.encoders.encoder import Encoder
+from probing.encoders.naming import anchored, as_typed
+from probing.errors import DimprobeError
+from probing.pipeline import embed, findings
+from probing.prediction import FittedResult, choose_results, load_results, predict, probed_encoder
+from probing.preparation import Loader
+from probing.progress import Progress
+from probing.report.comparisons import comparison_figure
+from probing.report.result_folder import write_finding, write_outcome
+from probing.report.rows import prediction_rows, summary_rows, tidy_rows
+from probing.report.stored import read_summary
+from probing.report.style import as_png
+from probing.resolving import resolve
+from probing.schema.fields import as_json, parse_settings
+from probing.schema.probe_request import MBERT, ProbeSettings
+
+if TYPE_CHECKING:
+    from probing.encoders.hf.borrowed import BorrowedModel
+
+_SHOWN = [
+    "attribute",
+    "layer",
+    "values",
+    "steps",
+    "nmi",
+    "nmi_low",
+    "nmi_high",
+    "accuracy",
+    "majority_accuracy",
+    "first_dimensions",
+]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Outcome:
+    """What `run` found, or `load` read back."""
+
+    results: list[FittedResult]
+    """One for each attribute and layer."""
+    settings: ProbeSettings | None
+    """The request, with its defaults. None where a folder does not hold it."""
+    skipped: dict[str, int]
+    notes: list[str]
+    _write: Callable[[Path], object]
+    _open_encoder: Callable[[Progress], tuple[Encoder, list[str]]]
+
+    def to_dataframe(self) -> pandas.DataFrame:
+        """One row per attribute, layer and step."""
+        return pandas.DataFrame(tidy_rows(self.results))
+
+    def summary(self) -> pandas.DataFrame:
+        """One row per result, with the scores of its last step."""
+        return pandas.DataFrame(summary_rows(self.results))
+
+    def plot(self) -> Figure:
+        """NMI and its interval against the number of dimensions: a panel per attribute, a line per layer."""
+        return comparison_figure(self.results)
+
+    def predict(
+        self,
+        texts: str | Iterable[str | Sequence[str]],
+        *,
+        attributes: Sequence[str] = (),
+        layers: Sequence[int] = (),
+        quiet: bool = True,
+    ) -> pandas.DataFrame:
+        """One row per result and word. A text is a string, or a list of its words."""
+        results = choose_results(
+            self.results, [attributes] if isinstance(attributes, str) else attributes, layers
+        )
+        spans = spans_of_texts([texts] if isinstance(texts, str) else texts)
+        with _progress_bar(quiet) as progress:
+            encoder, doubts = self._open_encoder(progress)
+            predictions, notes = predict(results, encoder, spans, progress)
+        for note in (*doubts, *notes):
+            warnings.warn(note, stacklevel=2)
+        return pandas.DataFrame(prediction_rows(predictions))
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write what `dimprobe run --out` does: results, probes, figures and report.html."""
+        path = Path(folder).expanduser()
+        try:
+            self._write(path)
+        except OSError as error:
+            raise DimprobeError(
+                f"Cannot write to {path}: {error.strerror or error}. Choose another folder."
+            ) from None
+        return path
+
+    def __repr__(self) -> str:
+        table = [self._table().to_string(index=False, float_format="%.3f")] if self.results else []
+        return "\n".join([*table, *self._remarks()])
+
+    def _repr_html_(self) -> str:
+        parts = [f"<p>{html.escape(remark)}</p>" for remark in self._remarks()]
+        if self.results:
+            picture = base64.b64encode(as_png(self.plot())).decode()
+            table = self._table().to_html(index=False, float_format="%.3f", border=0)
+            parts[:0] = [
+                table,
+                f'<img alt="NMI against the number of dimensions" src="data:image/png;base64,{picture}">',
+            ]
+        return "\n".join(parts)
+
+    def _table(self) -> pandas.DataFrame:
+        first = [" ".join(map(str, result.dimensions[:3])) for result in self.results]
+        return self.summary().assign(first_dimensions=first)[_SHOWN].rename(columns={"steps": "k"})
+
+    def _remarks(self) -> list[str]:
+        return [
+            *(
+                []
+                if self.results
+                else ["None of the attributes asked for is eligible, so there are no results."]
+            ),
+            *(f"Left out ({reason}): {count:,}" for reason, count in self.skipped.items()),
+            *self.notes,
+            *(
+                f"Warning ({each.attribute}, layer {each.layer}): {text}"
+                for each in self.results
+                for text in each.warnings
+            ),
+        ]
+
+
+def run(
+    data: Any,
+    *,
+    model: Any = MBERT,
+    tokenizer: Any = None,
+    allow_pickle: bool = False,
+    quiet: bool = False,
+    **fields: Any,
+) -> Outcome:
+    """Probe a dataset in this process. Takes any field of a request.
+
+    `model` is a name, a path, or a Hugging Face model in memory, which then needs its `tokenizer`.
+    """
+    with _progress_bar(quiet) as progress:
+        probed = _named_or_borrowed(model, tokenizer)
+        name, in_memory = (probed, None) if isinstance(probed, str) else (probed.name, probed)
+        request = parse_settings(ProbeSettings, as_json({**fields, "treebank": data, "model": name}))
+        loader = Loader(request.device, allow_pickle, progress)
+        experiment, vectors = embed(resolve(request, loader, in_memory), progress)
+        found = list(findings(experiment, vectors, progress))
+    record = experiment.outcome(request, [finding.result for finding in found])
+    fitted_on = in_memory and in_memory.fingerprint()
+
+    def write(folder: Path) -> None:
+        for finding in found:
+            write_finding(finding, folder)
+        write_outcome(record, folder)
+
+    def open_encoder(progress: Progress) -> tuple[Encoder, list[str]]:
+        now = _named_or_borrowed(model, tokenizer) if in_memory else name
+        if not isinstance(now, str) and now.fingerprint() != fitted_on:
+            raise DimprobeError(
+                f"{name} has changed since the probe was fitted. Probe it again.", field="model"
+            )
+        return probed_encoder(record.results[0], replace(loader, progress=progress), now, substitute=False)
+
+    fitted = [FittedResult(**dict(finding.result), probe=finding.probe) for finding in found]
+    return Outcome(fitted, request, record.skipped, record.notes, write, open_encoder)
+
+
+def load(
+    folder: str | os.PathLike[str],
+    *,
+    model: Any = None,
+    tokenizer: Any = None,
+    allow_pickle: bool = False,
+    device: str = "auto",
+) -> Outcome:
+    """Read a probe's folder, from `Outcome.save`, `--out` or a job's artifacts, or one result's folder in it.
+
+    `predict` uses the model that the results name, unless `model` says where it is now.
+    """
+    path = Path(folder).expanduser().absolute()
+    results, summary = load_results(path), read_summary(path)
+
+    def open_encoder(progress: Progress) -> tuple[Encoder, list[str]]:
+        now = results[0].model if model is None else _named_or_borrowed(model, tokenizer)
+        return probed_encoder(
+            results[0], Loader(device, allow_pickle, progress), now, substitute=model is not None
+        )
+
+    def write(target: Path) -> None:
+        if target.resolve().is_relative_to(path.resolve()):
+            raise DimprobeError(f"These results were read from {path}. Choose a folder outside it.")
+        shutil.copytree(path, target, dirs_exist_ok=True)
+
+    settings, skipped, notes = (
+        (summary.settings, summary.skipped, summary.notes) if summary else (None, {}, [])
+    )
+    return Outcome(results, settings, skipped, notes, write, open_encoder)
+
+
+def _named_or_borrowed(model: Any, tokenizer: Any) -> "str | BorrowedModel":
+    if not isinstance(model, str | os.PathLike):
+        from probing.encoders.hf.borrowed import BorrowedModel  # noqa: PLC0415
+
+        return BorrowedModel(model, tokenizer)
+    if tokenizer is not None:
+        raise DimprobeError(
+            f"{model} comes with its own tokenizer. Leave it out, or pass the model in memory too.",
+            field="tokenizer",
+        )
+    return anchored(as_typed(os.fspath(model)))
+
+
+@contextmanager
+def _progress_bar(quiet: bool) -> Iterator[Progress]:
+    with tqdm(disable=quiet, leave=False, bar_format="{desc}: {percentage:.0f}%|{bar}|") as bar:
+
+        def advance(stage: str, done: int, total: int) -> None:
+            bar.desc, bar.total = stage, total or 1
+            bar.update(done - bar.n)
+
+        yield advance

@@ -1,0 +1,73 @@
+"""What is kept of one attribute at one site once its fit, which may hold gigabytes, is let go."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from probing.checks.probed import Probed
+from probing.probe.classifier import Probe
+from probing.probe.estimator import DimensionProbe
+from probing.schema.results import Result
+from probing.stats.paired import TokenScores
+
+_POINTS = 800
+_POINTS_PER_RARE_VALUE = 20
+
+
+@dataclass(frozen=True)
+class Plane:
+    """A sample of the test examples on one or two dimensions, and the probe there."""
+
+    examples: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    points: NDArray[np.float64]  # (examples, dimensions)
+    fit: Probe
+
+
+@dataclass(frozen=True)
+class Finding:
+    result: Result
+    probe: DimensionProbe
+    scores: TokenScores
+    planes: list[Plane]
+    """The two best dimensions, then each pair that was asked for."""
+
+    @classmethod
+    def of(cls, result: Result, probed: Probed, plot_pairs: Sequence[tuple[int, int]]) -> Self:
+        shown = _sample(probed.splits.test.labels)
+        test = probed.splits.test.take(shown)
+        planes = [
+            Plane(shown, test.labels, test.columns(dimensions), probed.selection.model.marginal(dimensions))
+            for dimensions in (result.dimensions[:2], *map(list, plot_pairs))
+        ]
+        return cls(result, probed.probe, _token_scores(probed), planes)
+
+
+def _token_scores(probed: Probed) -> TokenScores:
+    dataset, test = probed.dataset, probed.task.test
+    texts = dataset.spans.text_of(test.spans)
+    positions = test.spans - dataset.spans.text_starts[texts] + 1
+    return TokenScores(
+        tokens=[
+            (dataset.text_ids[text], str(position), dataset.spans.forms[span], probed.task.values[label])
+            for text, position, span, label in np.column_stack(
+                [texts, positions, test.spans, test.labels]
+            ).tolist()
+        ],
+        sentences=dataset.group_of(test.spans),
+        log_probabilities=probed.selection.test_log_probabilities,
+        correct=probed.selection.test_predictions == test.labels,
+    )
+
+
+def _sample(labels: NDArray[np.int64]) -> NDArray[np.int64]:
+    """In proportion to the values' frequencies, but without losing the rare ones."""
+    generator = np.random.default_rng(0)
+    chosen = []
+    for label in np.unique(labels):
+        members = generator.permutation(np.flatnonzero(labels == label))
+        chosen.append(members[: max(_POINTS_PER_RARE_VALUE, _POINTS * len(members) // len(labels))])
+    return np.sort(np.concatenate(chosen))

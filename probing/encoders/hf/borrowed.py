@@ -1,0 +1,87 @@
+"""A model that the caller holds in memory: probed as it is now, and left as it was found."""
+
+import copy
+import hashlib
+from itertools import chain
+from pathlib import PurePath
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from probing.encoders.hf.models import Model, explained, text_stack
+from probing.encoders.hf.network import LanguageModel, Network
+from probing.encoders.naming import IN_MEMORY
+from probing.errors import DimprobeError
+from probing.io.disk import digest_of
+from probing.progress import Progress
+
+
+class BorrowedModel(Model):
+    """Works on a copy of the modules that shares their weights, so the caller's modes and hooks are untouched."""
+
+    def __init__(self, model: object, tokenizer: Any) -> None:
+        original = _transformer_in(model)
+        if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+            raise DimprobeError(
+                "A model in memory needs its tokenizer. Pass it as tokenizer=.", field="tokenizer"
+            )
+        name = f"{PurePath(original.name_or_path).name or type(original).__name__}{IN_MEMORY}"
+        with explained(name):
+            tensors = chain(original.parameters(), original.buffers())
+            self._model = copy.deepcopy(original, {id(tensor): tensor for tensor in tensors}).eval()
+            tokenizer = copy.deepcopy(tokenizer)
+            self._stack = text_stack(self._model.base_model)
+            if len(tokenizer) > (known := self._stack.get_input_embeddings().weight.shape[0]):
+                raise ValueError(
+                    f"it has {known:,} tokens and the tokenizer {len(tokenizer):,}; pass its own tokenizer"
+                )
+            super().__init__(name, "", self._model.config, tokenizer, self._stack)
+            self._network = Network(self._stack, self.depth)
+            self.revision = digest_of([_weights_digest(self._stack), self.tokenizer.description()])
+        if self._model.get_output_embeddings() is None:
+            self.predicts = None
+
+    def fingerprint(self) -> str:
+        """What it computes counts too: a hook, a setting or a switched-off adapter changes no weight."""
+        return digest_of([self.revision, self._network.sample_output().tolist()])
+
+    def network(self, device: str, progress: Progress) -> Network:
+        """It stays on its own device."""
+        return self._network
+
+    def language_model(self, device: str, progress: Progress) -> LanguageModel:
+        return self._with_head(self._model)
+
+
+def _transformer_in(model: object) -> Any:
+    """Under PEFT, DataParallel, torch.compile or the caller's own module. Adapters sit inside what is found."""
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    found = [module for module in modules if isinstance(module, transformers.PreTrainedModel)]
+    if not found or not set(found) <= set(found[0].modules()):
+        raise DimprobeError(
+            f"This {type(model).__name__} holds {'several' if found else 'no'} Hugging Face models. Pass one, its "
+            "name or its folder; or fit a DimensionProbe on vectors of your own.",
+            field="model",
+        )
+    if any(
+        getattr(getattr(module, "active_peft_config", None), "is_prompt_learning", False)
+        for module in modules
+    ):
+        raise DimprobeError(
+            "This PEFT model learns a prompt, which is no part of the transformer and cannot be probed here. Fit a "
+            "DimensionProbe on its hidden states, or pass model.get_base_model() to probe it without the prompt.",
+            field="model",
+        )
+    return found[0]
+
+
+def _weights_digest(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in model.state_dict().items():
+        if tensor.is_meta:
+            raise ValueError(f"{name} is not in memory; load all its weights, or pass its name or folder")
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+    return digest.hexdigest()

@@ -1,0 +1,128 @@
+"""Applying fitted probes to new text."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from pydantic import ConfigDict, Field
+
+from probing.data.dataset import Spans
+from probing.encoders.encoder import NO_VECTOR, Encoder, Site, Store
+from probing.encoders.hf.transformer import Transformer
+from probing.encoders.naming import IN_MEMORY, parse_source
+from probing.errors import DimprobeError
+from probing.preparation import Loader
+from probing.probe.estimator import DimensionProbe
+from probing.progress import Progress
+from probing.report.stored import read_results, reported_pooling
+from probing.schema.applications import Prediction
+from probing.schema.results import Result, listed
+
+if TYPE_CHECKING:
+    from probing.encoders.hf.borrowed import BorrowedModel
+
+
+class FittedResult(Result):
+    """A result with its probe."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    probe: DimensionProbe = Field(exclude=True, repr=False)
+
+
+def load_results(folder: Path) -> list[FittedResult]:
+    return [
+        FittedResult(
+            **dict(result) | {"pooling": result.pooling or reported_pooling(place)},
+            probe=DimensionProbe.load(place / "probe.safetensors"),
+        )
+        for place, result in read_results(folder).items()
+    ]
+
+
+def choose_results(
+    results: Sequence[FittedResult], attributes: Sequence[str], layers: Sequence[int]
+) -> list[FittedResult]:
+    named = {name.casefold() for name in attributes}
+    chosen = [
+        result
+        for result in results
+        if (not named or result.attribute.casefold() in named) and (not layers or result.layer in layers)
+    ]
+    if (
+        not chosen
+        or named - {each.attribute.casefold() for each in chosen}
+        or set(layers) - {each.layer for each in chosen}
+    ):
+        raise DimprobeError(
+            f"Not all of that was probed. There are results for: {listed(results)}.",
+            field="attributes" if named else "layers",
+        )
+    return chosen
+
+
+def probed_encoder(
+    result: Result, loader: Loader, model: "str | BorrowedModel", *, substitute: bool
+) -> tuple[Encoder, list[str]]:
+    """The model that gave a result its vectors, and notes. Only a `substitute` may differ from what it was then."""
+    if isinstance(model, str) and model.endswith(IN_MEMORY):
+        raise DimprobeError(
+            f"This probe was fitted on {model}. Give that model, or the folder in which it is saved, as `model`.",
+            field="model",
+        )
+    pinned = isinstance(model, str) and parse_source(model).on_hub and not substitute
+    encoder = loader.open(model, result.model_revision if pinned else None, result.pooling or "mean")
+    notes = []
+    if not result.pooling and isinstance(encoder, Transformer):
+        notes.append(
+            "The result does not record its pooling, so the default, mean, was assumed. Its report.html does."
+        )
+    if not encoder.reads_text:
+        if not substitute:
+            raise DimprobeError(
+                "This probe was fitted on precomputed vectors. Compute those of the new text in the same way, and "
+                "give their file as `model`.",
+                field="model",
+            )
+    elif encoder.revision != result.model_revision:
+        now, then = encoder.revision[:12], result.model_revision[:12]
+        change = f"{encoder.name} has revision {now}, and the probe was fitted on {then}."
+        if not substitute:
+            raise DimprobeError(f"{change} Restore the model as it was, or probe it again.", field="model")
+        notes.append(f"{change} Unless the weights are the same, the predictions mean nothing.")
+    return encoder, notes
+
+
+def predict(
+    results: Sequence[FittedResult], encoder: Encoder, spans: Spans, progress: Progress
+) -> tuple[list[Prediction], list[str]]:
+    """Every result's prediction for every span, and notes."""
+    if not len(spans):
+        raise DimprobeError("There are no words to predict for. Give some text.", field="file")
+    vectors = encoder.encode(spans, encoder.sites([result.layer for result in results]), Store(), progress)
+    has_vector = vectors.row_of_span != NO_VECTOR
+    texts = spans.text_of(np.arange(len(spans)))
+    places = np.column_stack([texts, np.arange(len(spans)) - spans.text_starts[texts]]) + 1
+    predictions = []
+    for result in results:
+        array = vectors.at[Site(result.layer)]
+        if array.shape[1] != result.width:
+            raise DimprobeError(
+                f"{encoder.name} has {array.shape[1]} dimensions, and the probe was fitted on {result.width}. Give the "
+                "model that was probed.",
+                field="model",
+            )
+        by_row = result.probe.predict_proba(array)
+        for (text, position), form, row in zip(
+            places.tolist(), spans.forms, vectors.row_of_span, strict=True
+        ):
+            chances = dict(zip(result.values, by_row[row].tolist(), strict=True)) if row != NO_VECTOR else {}
+            value = max(chances, key=chances.__getitem__, default=None)
+            predictions.append(
+                Prediction(text, position, form, result.attribute, result.layer, value, chances)
+            )
+    missing = (
+        f"Words with no prediction ({vectors.coverage.missing_reason}): {np.count_nonzero(~has_vector):,}."
+    )
+    return predictions, [*vectors.notes, *([] if has_vector.all() else [missing])]

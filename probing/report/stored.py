@@ -1,0 +1,106 @@
+"""A probe's files, as far as they can be read back without torch or matplotlib."""
+
+import csv
+import io
+import os
+from contextlib import suppress
+from pathlib import Path, PurePath
+from typing import Literal, TypeVar, get_args
+
+import numpy as np
+from pydantic import ValidationError
+
+from probing.errors import DimprobeError
+from probing.report.rows import as_text
+from probing.schema.fields import Record
+from probing.schema.probe_request import Pooling, ProbeSettings
+from probing.schema.results import Result
+from probing.stats.paired import TokenScores
+
+SUMMARY_FILE = "outcome.json"
+AnyRecord = TypeVar("AnyRecord", bound=Record)
+_POOLING_ROW = '>pooling</th><td class="text"><code>&#34;{}&#34;<'
+
+_TOKEN_COLUMNS = ["sentence", "sentence_id", "position", "word", "value"]
+
+
+class Summary(Record):
+    """`outcome.json`: what a folder's results have in common."""
+
+    format_version: Literal[1] = 1
+    settings: ProbeSettings
+    folders: list[str]
+    skipped: dict[str, int]
+    notes: list[str]
+
+
+def read_results(folder: Path) -> dict[Path, Result]:
+    """From one result's folder, or from the folder of all of a probe's files. Each comes with its own folder."""
+    summary = read_summary(folder)
+    listed = [folder / PurePath(name).name / "result.json" for name in summary.folders] if summary else []
+    files = listed or [*folder.glob("result.json")] or sorted(folder.glob("*/result.json"))
+    if not files:
+        raise DimprobeError(f"{folder} holds no result.json. Give a folder written by --out, or a job's id.")
+    found = {file.parent: _read(Result, file) for file in files}
+    if len({(result.data_hash, result.model_revision, result.estimator) for result in found.values()}) > 1:
+        raise DimprobeError(
+            f"{folder} holds the results of more than one probe. Name one result's folder in it, or give each "
+            "probe its own --out."
+        )
+    return dict(sorted(found.items(), key=lambda pair: (pair[1].attribute, pair[1].layer)))
+
+
+def read_summary(folder: Path) -> Summary | None:
+    return _read(Summary, folder / SUMMARY_FILE) if os.path.isfile(folder / SUMMARY_FILE) else None  # noqa: PTH113
+
+
+def reported_pooling(place: Path) -> Pooling | None:
+    """The first release recorded a result's pooling nowhere in its files but in the report's settings."""
+    with suppress(OSError):
+        page = (place.parent / "report.html").read_text(encoding="utf-8")
+        return next((each for each in get_args(Pooling) if _POOLING_ROW.format(each) in page), None)
+    return None
+
+
+def _read(record: type[AnyRecord], file: Path) -> AnyRecord:
+    try:
+        return record.model_validate_json(file.read_bytes())
+    except (OSError, ValidationError):
+        raise DimprobeError(f"{file} is missing or damaged, or is not a probe's. Fetch it again.") from None
+
+
+def write_token_scores(scores: TokenScores, path: Path) -> None:
+    steps = len(scores.log_probabilities)
+    # One format for a whole row is several times as fast as the csv module's cell by cell.
+    numbers = ",%.7g" * steps + ",%d" * steps + "\n"
+    with path.open("w", encoding="utf-8", newline="") as file:
+        file.write(",".join(_header(steps)) + "\n")
+        writer = csv.writer(file, lineterminator="", quoting=csv.QUOTE_NONNUMERIC)
+        for i, (name, position, form, value) in enumerate(scores.tokens):
+            writer.writerow(
+                [scores.sentences[i], as_text(name), int(position), as_text(form), as_text(value)]
+            )
+            file.write(numbers % (*scores.log_probabilities[:, i].tolist(), *scores.correct[:, i].tolist()))
+
+
+def read_token_scores(text: str) -> TokenScores:
+    header, *rows = list(csv.reader(io.StringIO(text, newline=""))) or [[]]
+    first = len(_TOKEN_COLUMNS)
+    steps = (len(header) - first) // 2
+    if not rows or header != _header(steps) or any(len(row) != len(header) for row in rows):
+        raise DimprobeError(
+            "This is not a whole test_scores.csv. Fetch the file again, or run the probe again."
+        )
+    numbers = np.array([row[first:] for row in rows], dtype=np.float64).T
+    return TokenScores(
+        tokens=[tuple(row[1:first]) for row in rows],
+        sentences=np.array([row[0] for row in rows], dtype=np.int64),
+        log_probabilities=numbers[:steps],
+        correct=numbers[steps:] == 1,
+    )
+
+
+def _header(steps: int) -> list[str]:
+    return _TOKEN_COLUMNS + [
+        f"{name}_{step}" for name in ("log_p", "correct") for step in range(1, steps + 1)
+    ]

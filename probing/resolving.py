@@ -1,0 +1,45 @@
+"""The edge: a probe's request becomes an experiment, and nothing below takes the request."""
+
+from dataclasses import asdict, fields
+from typing import TYPE_CHECKING
+
+from probing.checks.suite import Checks
+from probing.data.eligibility import build_tasks
+from probing.devices import resolve_device
+from probing.encoders.hf.transformer import Transformer
+from probing.pipeline import Experiment
+from probing.preparation import Loader, eligibility_of, prepare_dataset
+from probing.probe.estimator import DimensionProbe
+from probing.schema.probe_request import ProbeSettings
+
+if TYPE_CHECKING:
+    from probing.encoders.hf.borrowed import BorrowedModel
+
+
+def resolve(request: ProbeSettings, loader: Loader, in_memory: "BorrowedModel | None" = None) -> Experiment:
+    """Whatever can be refused without embedding is refused here, so that a slip costs seconds and not minutes."""
+    lacks_tf32 = request.precision == "tf32" and resolve_device(request.device).type != "cuda"
+    encoder = loader.open(
+        in_memory or request.model,
+        request.revision,
+        request.pooling,
+        "float32" if lacks_tf32 else request.precision,
+    )
+    if request.intervene:
+        encoder.language_model()
+    dataset, wanted = prepare_dataset(request, loader, encoder), eligibility_of(request)
+    if not isinstance(encoder, Transformer):
+        if (request.pooling, request.precision) != ("mean", "float32"):
+            dataset = dataset.noting(f"Pooling and precision do not apply to {request.model}.")
+    elif lacks_tf32:
+        dataset = dataset.noting("A CPU has no tf32, so the model ran in float32.")
+    return Experiment(
+        dataset=dataset,
+        wanted=wanted,
+        encoder=encoder,
+        model=request.model,
+        sites=encoder.sites(request.layers) if build_tasks(dataset, wanted) else [],
+        probe=DimensionProbe(**asdict(request.probe_options())),
+        checks=Checks(**{each.name: getattr(request, each.name) for each in fields(Checks)}),
+        plot_pairs=request.plot_pairs,
+    )

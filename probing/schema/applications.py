@@ -1,0 +1,61 @@
+"""The request to apply a stored probe to new text, and its outcome."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import Field
+
+from probing.schema.fields import (
+    Device,
+    FileLocation,
+    Index,
+    ModelLocation,
+    Name,
+    Record,
+    ResultLocation,
+    Settings,
+)
+
+MAX_PREDICTIONS = 500_000
+"""Of one job, whose outcome is one document."""
+
+
+class ApplySettings(Settings):
+    """Predict the values of new words with a stored probe."""
+
+    result: ResultLocation
+    """A probe's job id, or the folder of its files, or of one of its results."""
+    file: FileLocation
+    """CoNLL-U, or one text on each line: a file or an upload's id."""
+    attributes: list[Name] = Field([], max_length=200)
+    """Use only the results for these attributes. Default: all."""
+    layers: list[Index] = Field([], max_length=200)
+    """Use only the results at these layers. Default: all."""
+    model: ModelLocation | None = None
+    """Where the probed model is now, or precomputed vectors of the new text. Default: as the result names it."""
+    device: Device = "auto"
+    """Where to compute. 'auto' takes a GPU where there is one."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What one result's probe makes of one word."""
+
+    text: int
+    position: int
+    """The word's place in its text. Both count from 1."""
+    word: str
+    attribute: str
+    layer: int
+    value: str | None
+    """The most probable one. None where the model has no vector for the word."""
+    probabilities: dict[str, float]
+
+
+class ApplyOutcome(Record):
+    format_version: Literal[1] = 1
+    settings: ApplySettings
+    predictions: list[Prediction]
+    notes: list[str]
+    run_id: str | None = None
+    """The MLflow run."""
