@@ -21,11 +21,21 @@ class Spans:
 
     forms: list[str]  # (spans,) the text of each
     text_starts: NDArray[np.int64]  # (texts + 1,) each text's first span, and last the number of spans
+    written: list[str] | None = None
+    """The texts, to be tokenised as written. None where a text is just its spans, which are then words."""
+    offsets: NDArray[np.int64] | None = None
+    """With `written`: each span's first character and the one after its last, (spans, 2). Spans may overlap."""
 
     @classmethod
     def of_words(cls, sentences: Iterable[Sequence[str]]) -> Self:
         sentences = list(sentences)
         return cls(list(chain.from_iterable(sentences)), np.cumsum([0, *map(len, sentences)]))
+
+    @classmethod
+    def of_whole_texts(cls, texts: list[str]) -> Self:
+        offsets = np.zeros((len(texts), 2), np.int64)
+        offsets[:, 1] = list(map(len, texts))
+        return cls(texts, np.arange(len(texts) + 1), texts, offsets)
 
     def __len__(self) -> int:
         return len(self.forms)
@@ -36,7 +46,8 @@ class Spans:
 
     @cached_property
     def digest(self) -> str:
-        return digest_of([self.forms, self.text_starts.tolist()])
+        content = self.forms if self.offsets is None else [self.written, self.offsets.tolist()]
+        return digest_of([content, self.text_starts.tolist()])
 
     def in_text(self, text: int) -> list[str]:
         return self.forms[self.text_starts[text] : self.text_starts[text + 1]]
@@ -51,8 +62,13 @@ class Spans:
         """Give each span its text's entry."""
         return np.repeat(by_text, np.diff(self.text_starts))
 
-    def of_texts(self, texts: Iterable[int]) -> "Spans":
-        return Spans.of_words(map(self.in_text, texts))
+    def of_texts(self, texts: NDArray[np.int64]) -> "Spans":
+        """Only these, which are in ascending order."""
+        chosen = Spans.of_words(map(self.in_text, texts))
+        if self.written is None or self.offsets is None:
+            return chosen
+        kept = self.spread(np.isin(np.arange(self.text_count), texts))
+        return replace(chosen, written=[self.written[text] for text in texts], offsets=self.offsets[kept])
 
 
 @dataclass(frozen=True)
