@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint requir
 # pip would do this on one core. Some packages hold files that are not meant to compile.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 
-.PHONY: demo install test lint benchmark gpu
+.PHONY: demo install test test-fast lint benchmark gpu
 
 demo: .venv/installed
 	$(BIN)/dimprobe demo
@@ -13,6 +13,9 @@ install: .venv/installed
 
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+test-fast: .venv/installed-dev
+	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not slow'
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

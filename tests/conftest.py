@@ -14,6 +14,27 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# `make test-fast` takes what is under these, unless it is marked slow or needs data, a server or a browser.
+FAST = (
+    *(
+        f"tests/probing/{part}"
+        for part in (
+            "stats/",
+            "data/",
+            "probe/test_selection",
+            "report/test_tables",
+            "study/test_study_settings",
+            "test_settings",
+            "test_downloads",
+        )
+    ),
+    *(f"tests/tasks/{part}" for part in ("table/", "test_", "storage/")),
+    "tests/compatibility/test_surface",
+    "tests/test_layout",
+)
+SLOW_FIXTURES = {"test_data", "postgres", "redis", "tracking_uri"}
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory):
     """One vector cache for the whole run. DIMPROBE_TEST_CACHE keeps it between runs."""
@@ -44,10 +65,13 @@ def lithuanian(test_data):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Keep tests that share a costly fixture in one process."""
     for item in items:
+        # Tests that share a costly fixture stay in one process.
         group = "served" if "served" in item.fixturenames else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
+        on_postgres = "postgresql" in getattr(getattr(item, "callspec", None), "params", {}).values()
+        if not item.nodeid.startswith(FAST) or on_postgres or SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from probing.checks.probed import Probed
 from probing.probe.classifier import Probe
 from probing.probe.estimator import DimensionProbe
-from probing.schema.results import Result
-from probing.stats.paired import TokenScores
+from probing.schema.results import Result, TokenScores
 
 _POINTS = 800
 _POINTS_PER_RARE_VALUE = 20

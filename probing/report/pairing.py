@@ -6,8 +6,8 @@ from pathlib import Path
 
 from probing.errors import DimprobeError
 from probing.report.stored import read_results, read_token_scores
-from probing.schema.results import Result, listed
-from probing.stats.paired import PairedTest, TokenScores, paired_test
+from probing.schema.results import Result, TokenScores, listed
+from probing.stats.paired import PairedTest, paired_test
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from probing.errors import DimprobeError
 from probing.report.rows import as_text
 from probing.schema.fields import Record
 from probing.schema.probe_request import Pooling, ProbeSettings
-from probing.schema.results import Result
-from probing.stats.paired import TokenScores
+from probing.schema.results import Result, TokenScores
 
 SUMMARY_FILE = "outcome.json"
 AnyRecord = TypeVar("AnyRecord", bound=Record)

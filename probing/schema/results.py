@@ -2,10 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from probing.schema.fields import Record
 from probing.schema.probe_request import Pooling, ProbeSettings
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,15 @@ class ValueScores:
     recall: float
     f1: float
     tokens: int
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    tokens: list[tuple[str, ...]]
+    """Each token's sentence id, position, word and value: equal for two results on the same data."""
+    sentences: "NDArray[np.int64]"  # (tokens,) numbers in the corpus; ids need not be unique
+    log_probabilities: "NDArray[np.float64]"  # (steps, tokens) natural log, of the true value
+    correct: "NDArray[np.bool_]"  # (steps, tokens)
 
 
 class Intervals(Record):

@@ -3,22 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from probing.errors import DimprobeError
+from probing.schema.results import TokenScores
 from probing.stats.bootstrap import MIN_SENTENCES, QUANTILES, batch_sizes, resampled_totals, sentence_totals
 from probing.stats.metrics import entropy
 
 _RESAMPLES = 9999
-
-
-@dataclass(frozen=True)
-class TokenScores:
-    tokens: list[tuple[str, ...]]
-    """Each token's sentence id, position, word and value: equal for two results on the same data."""
-    sentences: NDArray[np.int64]  # (tokens,) numbers in the corpus; ids need not be unique
-    log_probabilities: NDArray[np.float64]  # (steps, tokens) natural log, of the true value
-    correct: NDArray[np.bool_]  # (steps, tokens)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from tempfile import TemporaryFile
 
 import torch
 
@@ -16,7 +15,7 @@ from probing.encoders.naming import anchored
 from probing.errors import DimprobeError
 from probing.progress import Progress, no_progress
 from probing.schema.tagger_jobs import RESULT_FILE, Epoch, TaggerDesign, TaggerOutcome, TaggerSettings
-from probing.tagger.card import CARD_FILE, CHECKPOINT_FILE, WEIGHTS_FILE, Blueprint
+from probing.tagger.card import CHECKPOINT_FILE, Blueprint
 from probing.tagger.evaluation import score_sentences
 from probing.tagger.network.tagger import Tagger, save_tagger
 from probing.tagger.network.word_vectors import FrozenEncoder
@@ -39,9 +38,8 @@ def train_tagger(
 ) -> TaggerOutcome:
     """Train into `folder`, carrying on from its checkpoint if it has one. The checkpoint goes at the end."""
     device = resolve_device(settings.device)
-    _refuse_to_overwrite(folder)
     data = load_training_data(settings, open_encoder, progress)
-    _make_folder(folder)
+    folder.mkdir(parents=True, exist_ok=True)
     checkpoint, notes = folder / CHECKPOINT_FILE, list(data.notes)
     digest, revision = data.digest(), data.frozen and data.frozen.revision
     identity = settings.model_dump(exclude=_FREE_ON_RESUME)
@@ -103,24 +101,6 @@ def _next_epoch(
     loss = train_epoch(state.tagger, state.optimiser, sentences, settings, number, progress)
     dev = score_sentences(state.tagger, data.dev, data.target_language, progress)
     return Epoch(epoch=number, loss=loss, seconds=time.perf_counter() - start, dev=dev)
-
-
-def _refuse_to_overwrite(folder: Path) -> None:
-    finished = [name for name in (CARD_FILE, WEIGHTS_FILE, RESULT_FILE) if (folder / name).exists()]
-    if finished and not (folder / CHECKPOINT_FILE).exists():
-        raise DimprobeError(
-            f"{folder} already holds {finished[0]}, which training would replace. Choose another folder, or "
-            "delete this one."
-        )
-
-
-def _make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # Better to learn of a folder that cannot be written now than after an epoch.
-        TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise DimprobeError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
 
 
 Batch = tuple[str, Sequence[Sentence]]

@@ -9,10 +9,11 @@ import sys
 from pathlib import Path
 
 import click
+import nbclient
+import nbformat
 import pytest
 
 from probing.data.sources import find_files
-from probing.schema.probe_request import CorpusSettings
 from service.cli import main
 from tests.support.requirements import program
 
@@ -36,7 +37,7 @@ def offline_examples(page):
     "page", [page for page in PAGES if offline_examples(page)], ids=lambda page: page.name
 )
 def test_offline_examples_run(page, served, tmp_path):
-    (sample_file, *_) = find_files(CorpusSettings(treebank="sample"))["train"]
+    (sample_file, *_) = find_files("sample")["train"]
     shutil.copytree(sample_file.parent, tmp_path / "my-treebank")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     for language, code in offline_examples(page):
@@ -74,3 +75,14 @@ def test_links_lead_somewhere(page):
             assert anchor in {
                 re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             }
+
+
+def test_the_notebook_runs_and_shows_a_table_and_a_figure(tmp_path):
+    notebook = nbformat.read(PROJECT / "docs/notebook.ipynb", as_version=4)
+    nbclient.execute(notebook, cwd=tmp_path)
+    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any(
+        "<table" in page and "data:image/png" in page
+        for page in (each.get("text/html", "") for each in shown)
+    )
+    assert any("image/png" in each for each in shown)

@@ -84,7 +84,7 @@ def test_an_address_with_no_scheme(tmp_path):
 def test_a_redirect_to_a_gzip_file_of_unannounced_size_keeps_its_bytes(tmp_path):
     packed = gzip.compress(BODY)
     replies = {
-        "/old": [lambda handler: handler.reply(b"", {"LongText": "/new"}, status=302)],
+        "/old": [lambda handler: handler.reply(b"", {"Location": "/new"}, status=302)],
         "/new": [lambda handler: handler.reply(packed, {"Content-Encoding": "gzip"})],
     }
     with file_server(replies) as (url, _):

@@ -173,6 +173,6 @@ def test_what_is_not_a_name(text):
 
 
 def test_finding_files_imports_nothing_heavy():
-    code = "import sys, probing.dataset.sources; print(*{'numpy', 'torch', 'conllu'} & set(sys.modules))"
+    code = "import sys, probing.data.sources; print(*{'numpy', 'torch', 'conllu'} & set(sys.modules))"
     root = sys.modules["probing"].__path__[0] + "/.."
     assert subprocess.check_output([sys.executable, "-c", code], cwd=root).strip() == b""

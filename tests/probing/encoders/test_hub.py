@@ -13,16 +13,17 @@ from tests.support.embedding import run_python
 COMMIT = "c0ffee" + "0" * 34
 FETCH = """
     import sys
-    from probing.embeddings.checkpoint import find_checkpoint
-    from probing.embeddings.sources import parse_source, pending_download
+    from probing.encoders.hf import hub
+    from probing.encoders.hf.checkpoint import Checkpoint
+    from probing.encoders.naming import parse_source
     from probing.errors import DimprobeError
     for request in sys.argv[1:]:
         name, _, revision = request.partition("@")
         try:
-            pending = pending_download(name, revision or None)
-            checkpoint = find_checkpoint(parse_source(name), revision or None)
+            pending = None if hub.is_downloaded(name, revision or None) else hub.address(name)
+            checkpoint = Checkpoint(parse_source(name), revision or None)
             checkpoint.fetch_tokenizer()
-            checkpoint.fetch_weights(False, lambda *_: None)
+            checkpoint.fetch_weights(lambda *_: None)
             print(pending, checkpoint.revision, *sorted(path.name for path in checkpoint.folder.iterdir()))
         except DimprobeError as error:
             print(error.field, error)

@@ -12,7 +12,9 @@ from tests.support.planted import curves_of, result_of
 
 def test_a_dataframe_has_a_row_per_result_and_step():
     intervals = Intervals(low=curves_of([0.0, 0.3, 0.2]), high=curves_of([0.2, 0.5, 0.4]), resamples=9)
-    frame = to_dataframe([result_of(intervals=intervals), result_of([-1.0], layer=2, model_labelled=True)])
+    frame = to_dataframe(
+        tidy_rows([result_of(intervals=intervals), result_of([-1.0], layer=2, model_labelled=True)])
+    )
     assert frame[["layer", "step", "dimension", "nmi", "lbnmi", "model_labelled"]].to_numpy().tolist() == [
         [1, 1, 10, 0.1, 0.1, False],
         [1, 2, 11, 0.4, 0.4, False],
@@ -28,7 +30,7 @@ def test_a_control_gets_columns_for_as_many_steps_as_it_has():
         dimensions=[1, 2], curves=curves_of([0.01, 0.02]), majority_accuracy=0.5, selectivity=[0.1, 0.2]
     )
     results = [result_of(controls={"untrained": control}), result_of([0.5])]
-    frame = to_dataframe(results)[["untrained_nmi", "untrained_selectivity"]]
+    frame = to_dataframe(tidy_rows(results))[["untrained_nmi", "untrained_selectivity"]]
     assert frame.fillna(-1).to_numpy().tolist() == [[0.01, 0.1], [0.02, 0.2], [-1, -1], [-1, -1]]
     assert summary_rows(results)[0]["untrained_nmi"] is None
 

@@ -4,6 +4,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from probing.errors import DimprobeError
+from probing.report.tagger_figures import draw_tagger
 from probing.schema.tagger_jobs import EvaluationSettings, TaggerOutcome, TaggerSettings
 from probing.tagger.card import CHECKPOINT_FILE
 from probing.tagger.network.tagger import load_tagger
@@ -43,6 +44,7 @@ def test_the_baseline_learns_the_seen_bundles_and_no_other(tmp_path):
 
 
 def test_the_folder_holds_the_model_its_scores_and_its_figures(toy):
+    draw_tagger(toy.outcome, toy.folder)
     figures = {
         f"{name}.{kind}" for name in ("learning", "pairwise", "transitions") for kind in ("png", "svg")
     }
@@ -127,10 +129,3 @@ def test_a_feature_with_a_value_for_every_word_is_refused(tmp_path):
     (tmp_path / "glossed.conllu").write_text(conllu([("a", "X", f"Gloss={n}")] for n in range(1200)))
     with pytest.raises(DimprobeError, match="Gloss has the most, 1,080"):
         train(TaggerSettings(target=str(tmp_path / "glossed.conllu")), tmp_path / "tagger")
-
-
-def test_a_trained_tagger_is_never_overwritten(toy):
-    with pytest.raises(DimprobeError, match=r"already holds tagger\.json"):
-        train(toy.settings, toy.folder)
-    with pytest.raises(DimprobeError, match="Cannot write to"):
-        train(toy.settings, toy.folder / "tagger.json")

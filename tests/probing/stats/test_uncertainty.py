@@ -3,8 +3,9 @@ import pytest
 from scipy.stats import permutation_test
 
 from probing.errors import DimprobeError
+from probing.schema.results import TokenScores
 from probing.stats.bootstrap import curve_intervals
-from probing.stats.paired import TokenScores, paired_test
+from probing.stats.paired import paired_test
 
 
 def test_intervals_match_a_loop_over_resampled_sentences():
