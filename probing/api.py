@@ -23,11 +23,11 @@ from probing.pipeline import embed, findings
 from probing.prediction import FittedResult, choose_results, load_results, predict, probed_encoder
 from probing.preparation import Loader
 from probing.progress import Progress
-from probing.report.comparisons import comparison_figure
+from probing.report.figures.comparisons import comparison_figure
+from probing.report.figures.style import as_png
 from probing.report.result_folder import write_finding, write_outcome
 from probing.report.rows import prediction_rows, summary_rows, tidy_rows
 from probing.report.stored import read_summary
-from probing.report.style import as_png
 from probing.resolving import resolve
 from probing.schema.fields import as_json, parse_settings
 from probing.schema.probe_request import MBERT, ProbeSettings

@@ -10,10 +10,10 @@ from typing import Any
 
 import jinja2
 
-from probing.report.comparisons import draw_by_layer
-from probing.report.heat import draw_layers
-from probing.report.scatter import HoverMap, scatter_names
-from probing.report.style import shorten
+from probing.report.figures.comparisons import draw_by_layer
+from probing.report.figures.heat import draw_layers
+from probing.report.figures.scatter import HoverMap, scatter_names
+from probing.report.figures.style import shorten
 from probing.schema.results import ProbeOutcome, Result
 from probing.stats.aggregates import group_by
 

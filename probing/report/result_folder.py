@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 from probing.checks.finding import Finding
-from probing.report.curves import draw_result
+from probing.report.figures.curves import draw_result
+from probing.report.figures.scatter import draw_scatter, scatter_names
 from probing.report.html import write_probe_report
-from probing.report.scatter import draw_scatter, scatter_names
 from probing.report.stored import SUMMARY_FILE, Summary, write_token_scores
 from probing.schema.results import ProbeOutcome
 

@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from probing.progress import Progress, no_progress
-from probing.report.heat import draw_layers, draw_overlap
+from probing.report.figures.heat import draw_layers, draw_overlap
+from probing.report.figures.study_figures import draw_bars, draw_mean_curves, draw_raw_against_bound, titled
+from probing.report.figures.style import shorten
 from probing.report.html import read_scatter, write_page
 from probing.report.rows import write_study_tables
-from probing.report.study_figures import draw_bars, draw_mean_curves, draw_raw_against_bound, titled
-from probing.report.style import shorten
 from probing.schema.results import ProbeOutcome
 from probing.stats.aggregates import group_by
 from probing.study.study_request import StudySettings

@@ -13,10 +13,10 @@ from probing.data.reading import spans_in_file
 from probing.errors import DimprobeError, blaming
 from probing.pipeline import Experiment, embed, findings
 from probing.prediction import choose_results, load_results, predict, probed_encoder
+from probing.report.figures.tagger_figures import draw_tagger
 from probing.report.result_folder import write_finding, write_outcome
 from probing.report.rows import prediction_rows, to_csv
 from probing.report.study_report import summarise_study
-from probing.report.tagger_figures import draw_tagger
 from probing.resolving import resolve
 from probing.schema.applications import MAX_PREDICTIONS, ApplyOutcome, ApplySettings
 from probing.schema.fields import Input, Role, Settings

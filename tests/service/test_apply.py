@@ -22,7 +22,7 @@ def lab(tmp_path_factory):
     """A finished probe whose data and vectors are uploads, and a file of new text."""
     folder = tmp_path_factory.mktemp("lab")
     app = App(folder)
-    vectors = write_treebank(folder / "bank", {"Number": ["Plur", "Sing"], "Case": ["=Acc", "Nom"]})
+    vectors = write_treebank(folder / "bank", {"Number": ["Plur", "Sing"], "Case": ["@Acc", "Nom"]})
     app.model, app.text = write_vectors(folder / "words.vec", vectors), folder / "new.txt"
     app.text.write_text(f"{PLURAL} unheard\r\n\r\n{SINGULAR}\r\n", encoding="utf-16")
     with serving(app.flask) as url:
@@ -60,7 +60,7 @@ def test_the_command_takes_a_served_jobs_id_or_a_folder(lab, tmp_path, by_id):
     assert done.exit_code == 0, done.output
     table = pandas.read_csv(io.StringIO(done.stdout))
     assert table.query("attribute == 'Number'").value.dropna().tolist() == ["Plur", "Sing"]
-    assert set(table.query("attribute == 'Case'").value.dropna()) <= {"'=Acc", "Nom"}
+    assert set(table.query("attribute == 'Case'").value.dropna()) <= {"'@Acc", "Nom"}
 
 
 def test_only_a_finished_probe_can_be_applied(lab):

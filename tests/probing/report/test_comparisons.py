@@ -2,8 +2,8 @@ import pytest
 from matplotlib.image import imread
 
 from probing.errors import DimprobeError
-from probing.report import comparisons
-from probing.report.comparisons import draw_by_layer, draw_comparison
+from probing.report.figures import comparisons
+from probing.report.figures.comparisons import draw_by_layer, draw_comparison
 from probing.schema.results import Control, Intervals
 from tests.support.planted import curves_of, result_of
 

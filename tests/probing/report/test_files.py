@@ -11,9 +11,9 @@ from scipy import special, stats
 
 import probing
 from probing.errors import DimprobeError
-from probing.report.scatter import HoverMap, contour
+from probing.report.figures.scatter import HoverMap, contour
+from probing.report.figures.style import colour, marker
 from probing.report.stored import read_token_scores
-from probing.report.style import colour, marker
 from probing.schema.probe_options import Estimator
 from probing.schema.results import Result
 from tests.support.planted import HOSTILE_WORDS, PLANTED

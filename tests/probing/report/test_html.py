@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from probing.report.curves import draw_result
+from probing.report.figures.curves import draw_result
 from probing.report.html import write_probe_report
 from probing.schema.results import Effect, Intervention
 from tests.support.browser import open_tab

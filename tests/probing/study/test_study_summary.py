@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from probing.errors import DimprobeError
-from probing.report.study_figures import draw_bars
+from probing.report.figures.study_figures import draw_bars
 from probing.report.study_report import summarise_study
 from probing.schema.results import ProbeOutcome
 from probing.study.study_request import StudySettings

@@ -9,7 +9,7 @@ from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from probing.report.style import (
+from probing.report.figures.style import (
     GREY,
     LOWEST_NMI,
     METRIC_NAMES,

@@ -7,8 +7,8 @@ import torch
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from probing.report.heat import fill_cells, heat_grid
-from probing.report.style import (
+from probing.report.figures.heat import fill_cells, heat_grid
+from probing.report.figures.style import (
     GREY,
     colour,
     dashes,

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from probing.report.style import GREY, HEAT, house_style, panels, save, shorten, text_width
+from probing.report.figures.style import GREY, HEAT, house_style, panels, save, shorten, text_width
 from probing.schema.results import Result
 from probing.stats.aggregates import group_by, mean_at, most_steps
 from probing.stats.overlap import SIGNIFICANCE, Overlap

@@ -14,7 +14,7 @@ from scipy import special
 
 from probing.checks.finding import Finding, Plane
 from probing.probe.classifier import Probe
-from probing.report.style import (
+from probing.report.figures.style import (
     GREY,
     colour,
     house_style,

@@ -11,8 +11,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from probing.errors import DimprobeError
-from probing.report.curves import cut_deep_negatives, draw_scores
-from probing.report.style import (
+from probing.report.figures.curves import cut_deep_negatives, draw_scores
+from probing.report.figures.style import (
     colour,
     dashes,
     house_style,

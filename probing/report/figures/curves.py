@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 
-from probing.report.style import (
+from probing.report.figures.style import (
     GREY,
     LOWEST_NMI,
     METRIC_NAMES,
