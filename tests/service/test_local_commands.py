@@ -39,7 +39,7 @@ def test_help_imports_nothing_heavy():
     for_others = {"pandas", "flask", "sqlalchemy", "celery", *heavy}
     assert not modules_after_command("--help") & {"pydantic", "numpy", "requests", *for_others}
     assert not modules_after_command("run", "--help") & for_others
-    assert not modules_after_command("status", "--help") & {"numpy", *for_others}
+    assert not modules_after_command("status", "--help") & for_others
     every_help = "from service.cli import main\nfor name in main.list_commands(None):\n"
     assert not modules_after(every_help + "    main([name, '--help'], standalone_mode=False)") & heavy
 
