@@ -13,12 +13,12 @@ from pathlib import Path
 import fasttext
 
 from benchmarks.harness import hardware, print_table, treebank
-from probing.data.reading import load_corpus
+from probing.preparation import Loader, prepare_dataset
 from probing.stats.aggregates import group_by, mean_at
 from probing.study.study_request import load_study
 from probing.study.summary import StudyOutcome
 from tasks.config import Config
-from tasks.local import run_locally
+from tasks.worker.local import run_locally
 
 STUDY = Path(__file__).with_suffix(".toml")
 DOCUMENTED_FIGURES = (
@@ -78,12 +78,12 @@ def main() -> None:
     for member in settings.members():
         if member.model.endswith(".bin") and not Path(member.model).exists():
             print(f"Training {member.model}", file=sys.stderr)
-            corpus = load_corpus(member)
-            in_train = corpus.split[corpus.sentence_starts[:-1]] == 0
-            sentences = [words for words, kept in zip(corpus.sentences(), in_train, strict=True) if kept]
+            dataset = prepare_dataset(member, Loader())
+            in_train = dataset.split[dataset.spans.text_starts[:-1]] == 0
+            sentences = [words for words, kept in zip(dataset.spans.by_text(), in_train, strict=True) if kept]
             train_fasttext(sentences, Path(member.model))
 
-    run = run_locally(Config.from_environment(), "study", settings)
+    run = run_locally(Config(), "study", settings)
     print_tables(run.outcome)
     print(f"\nThe report: {run.folder / 'report.html'}")
     if omitted := run.outcome.summary.failed + run.outcome.summary.skipped:

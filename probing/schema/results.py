@@ -1,10 +1,15 @@
 """What a probe reports: the format of `result.json` and of the API's results."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from probing.schema.fields import Record
-from probing.schema.probe_request import ProbeSettings
+from probing.schema.probe_request import Pooling, ProbeSettings
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,15 @@ class ValueScores:
     recall: float
     f1: float
     tokens: int
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    tokens: list[tuple[str, ...]]
+    """Each token's sentence id, position, word and value: equal for two results on the same data."""
+    sentences: "NDArray[np.int64]"  # (tokens,) numbers in the corpus; ids need not be unique
+    log_probabilities: "NDArray[np.float64]"  # (steps, tokens) natural log, of the true value
+    correct: "NDArray[np.bool_]"  # (steps, tokens)
 
 
 class Intervals(Record):
@@ -141,6 +155,8 @@ class Result(Record):
     """True where the labels came from a tagger, not from the treebank's annotators."""
     attribute: str
     layer: int
+    pooling: Pooling | None = None
+    """None in results from before it was recorded here."""
     values: list[str]
     tokens: dict[str, int]
     """Examples in train, dev and test."""
@@ -193,3 +209,8 @@ class ProbeOutcome(Record):
     """What the user should know about the data: splits made here, irregular lines, unknown words."""
     run_id: str | None = None
     """The MLflow parent run."""
+
+
+def listed(results: Iterable[Result]) -> str:
+    """For a message."""
+    return ", ".join(f"{result.attribute} at layer {result.layer}" for result in results) or "none"

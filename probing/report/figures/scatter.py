@@ -1,0 +1,133 @@
+"""Test words on two dimensions, under the probe's contours, and where each sits in the picture."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
+from scipy import special
+
+from probing.checks.finding import Finding, Plane
+from probing.probe.classifier import Probe
+from probing.report.figures.style import (
+    GREY,
+    colour,
+    house_style,
+    label_axes,
+    marker,
+    panels,
+    result_title,
+    save,
+    shorten,
+    text_width,
+)
+from probing.schema.fields import Record
+
+
+class HoverWord(Record):
+    x: float
+    y: float
+    """Pixels from the picture's top left corner."""
+    form: str
+    value: str
+
+
+class HoverMap(Record):
+    """The file `NAME.json` beside the scatter `NAME.png`."""
+
+    format_version: Literal[1] = 1
+    width: int
+    height: int
+    dimensions: list[int]
+    words: list[HoverWord]
+
+
+def scatter_names(plot_pairs: Sequence[Sequence[int]]) -> list[str]:
+    """The stems of a result's scatter files: its two best dimensions, then each pair asked for."""
+    return ["scatter", *(f"scatter_{first}_{second}" for first, second in plot_pairs)]
+
+
+MASSES = (0.5, 0.9)
+"""The share of each value's fitted distribution that its contours enclose."""
+_VALUES_PER_LEGEND_COLUMN = 20
+
+
+@house_style()
+def draw_scatter(finding: Finding, plane: Plane, folder: Path, name: str) -> None:
+    """With a single dimension, each value gets a row, and its contours become intervals."""
+    result, dimensions, labels, points = finding.result, plane.fit.dimensions, plane.labels, plane.points
+    if len(dimensions) == 1:
+        points = np.column_stack([points, labels + np.random.default_rng(0).uniform(-0.3, 0.3, len(labels))])
+
+    names = [shorten(value, 24) for value in result.values]
+    columns = math.ceil(len(names) / _VALUES_PER_LEGEND_COLUMN)
+    figure, (axes,) = panels(
+        result_title(result), size=(4.2, 3.8), right=columns * (text_width(names) + 0.6) + 0.1, bottom=0.75
+    )
+    dots = [
+        axes.plot(*points[labels == v].T, marker(v), color=colour(v), ms=3.2, mew=0, alpha=0.6)[0]
+        for v in range(len(names))
+    ]
+    axes.legend(dots, names, loc="upper left", bbox_to_anchor=(1, 1), ncols=columns, markerscale=1.8)
+    _draw_contours(axes, plane.fit)
+    _label(axes, dimensions)
+    total = len(finding.scores.tokens)
+    count = f"All {total:,}" if len(labels) == total else f"A sample of {len(labels):,} of the {total:,}"
+    masses = " and ".join(f"{mass:.0%}" for mass in MASSES)
+    note = f"{count} test words. Lines hold {masses} of each value's fit."
+    figure.text(0.02, 0.02, note, color=GREY, fontsize=7.5)
+    save(figure, folder, name)
+
+    width, height = int(figure.bbox.width), int(figure.bbox.height)
+    forms = (finding.scores.tokens[example][2] for example in plane.examples)
+    words = [
+        HoverWord(x=round(x, 1), y=round(height - y, 1), form=form, value=result.values[label])
+        for (x, y), form, label in zip(axes.transData.transform(points).tolist(), forms, labels, strict=True)
+    ]
+    hover = HoverMap(width=width, height=height, dimensions=dimensions, words=words)
+    (folder / f"{name}.json").write_text(hover.model_dump_json(), encoding="utf-8")
+
+
+def contour(
+    mean: NDArray[np.float64], covariance: NDArray[np.float64], dof: float | None, mass: float
+) -> NDArray[np.float64]:
+    """The ellipse, or the interval's two ends, that holds `mass` of a Gaussian or a Student-t.
+
+    The squared Mahalanobis distance in `t` dimensions is χ²(t) for the one. For the other it is
+    t · F(t, dof) in units of the scale matrix, which is (dof − 2) / dof of the covariance.
+    """
+    t = len(mean)
+    squared_radius = (
+        special.chdtri(t, 1 - mass) if dof is None else t * special.fdtri(t, dof, mass) * (dof - 2) / dof
+    )
+    angles = np.linspace(0, 2 * np.pi, 73)
+    sphere = np.column_stack([np.cos(angles), np.sin(angles)]) if t == 2 else np.array([[-1.0], [1.0]])
+    variances, directions = np.linalg.eigh(covariance)
+    return mean + (sphere * np.sqrt(squared_radius * variances.clip(0))) @ directions.T
+
+
+def _draw_contours(axes: Axes, probe: Probe) -> None:
+    values = range(len(probe.means))
+    for mass, thickness in zip(MASSES, (1.8, 0.8), strict=True):
+        lines = [contour(probe.means[v], probe.covariances[v], probe.dof, mass) for v in values]
+        if probe.means.shape[1] == 1:
+            lines = [np.column_stack([ends, [v + 0.4] * 2]) for v, ends in enumerate(lines)]
+        colours = [colour(v) for v in values]
+        axes.add_collection(LineCollection(lines, colors=colours, linewidths=thickness, zorder=3))
+    axes.autoscale_view()
+
+
+def _label(axes: Axes, dimensions: list[int]) -> None:
+    names = [f"Dimension {dimension}" for dimension in dimensions]
+    label_axes(axes, names[0], "".join(names[1:]))
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    if len(dimensions) == 2:
+        axes.yaxis.set_major_locator(MaxNLocator(5))
+    else:
+        axes.set_yticks([])
+        axes.invert_yaxis()
