@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.checks.probed import Probed
+from probing.probe.blend.blended import Blend
 from probing.probe.classifier import Probe
 from probing.probe.estimator import DimensionProbe
 from probing.schema.results import Result, TokenScores
@@ -23,7 +24,7 @@ class Plane:
     examples: NDArray[np.int64]
     labels: NDArray[np.int64]
     points: NDArray[np.float64]  # (examples, dimensions)
-    fit: Probe
+    fit: Probe | Blend
 
 
 @dataclass(frozen=True)

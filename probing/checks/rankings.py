@@ -4,6 +4,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 from scipy.special import log_softmax
@@ -13,11 +14,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 from probing.checks.probed import Probed
+from probing.errors import DimprobeError
+from probing.probe.blend.blended import Blend
 from probing.probe.classifier import Probe
 from probing.probe.examples import Examples, Splits
-from probing.probe.model import Model
 from probing.probe.selection import learn
-from probing.probe.tokens import Tokens
+from probing.probe.threads import spans
 from probing.progress import Progress
 from probing.schema.results import Curves, Ranking
 from probing.stats import metrics
@@ -86,6 +88,7 @@ def _at_most(examples: Examples) -> Examples:
 
 _LINEAR_STEPS = (1, 2, 5, 10, 20, 50, 100, 200, 500)
 _ROTATION_BLOCK = 4096
+_MAX_DENSE_CELLS = 2**28
 
 
 def compare_rankings(
@@ -97,7 +100,7 @@ def compare_rankings(
     progress("ranking", 0, rivals + 1)
     for name, splits, probe in _rivals(probed, names, given):
         dimensions = probe.dimensions
-        scores, predictions = probe.score(Tokens(splits.test, model.gaussians.means.device))
+        scores, predictions = probe.score(splits.test)
         steps = steps_up_to(len(dimensions), _LINEAR_STEPS)
         linear = [
             fit_linear(splits, dimensions[:step], refit_with_dev=model.cross_fitted).score(splits.test)
@@ -115,20 +118,57 @@ def compare_rankings(
     return rankings
 
 
-def by_mean_difference(model: Model) -> list[int]:
+def by_mean_difference(parts: Sequence[Examples]) -> list[int]:
     """Antverg and Belinkov's "Probeless": the gaps between the values' means, summed over pairs."""
-    means = model.gaussians.means
-    return (means[:, None] - means).abs().sum((0, 1)).argsort(descending=True, stable=True).tolist()
+    counts, sums, _ = _sums(parts)
+    means = sums / counts
+    return np.argsort(-sum(abs(means - mean).sum(0) for mean in means), kind="stable").tolist()
+
+
+def one_against_the_rest(parts: Sequence[Examples]) -> list[int]:
+    """Each value ranks the dimensions by its standardised mean's gap from the rest's, and they pick in turn."""
+    counts, sums, squares = _sums(parts)
+    variances = squares / counts.sum() - (sums.sum(0) / counts.sum()) ** 2
+    gaps = abs(sums / counts - (sums.sum(0) - sums) / (counts.sum() - counts))
+    orders = np.argsort(-gaps / np.sqrt(np.where(variances > 0, variances, np.inf)), kind="stable")
+    picks = orders.T.ravel()
+    return picks[np.sort(np.unique(picks, return_index=True)[1])].tolist()
+
+
+def _sums(parts: Sequence[Examples]) -> tuple[Floats, Floats, Floats]:
+    """Each value's count (values, 1) and sum (values, width), and the sum of all squares (width,)."""
+    counts = np.bincount(np.concatenate([part.labels for part in parts])).astype(np.float64)
+    sums, squares = np.zeros((len(counts), parts[0].width)), np.zeros(parts[0].width)
+    for part, value in product(parts, range(len(counts))):
+        own = part.take(part.labels == value)
+        for span in spans(len(own), own.cells_per_row):
+            block = own.take(span).matrix().astype(np.float64)
+            sums[value] += block.sum(0)
+            squares += (block * block).sum(0)
+    return counts[:, None], sums, squares
+
+
+def _check_affordable(names: Sequence[str], train: Examples) -> None:
+    for name, rows in (("linear", min(len(train), MAX_EXAMPLES)), ("rotation", max(len(train), train.width))):
+        if name in names and train.is_sparse and rows * train.width > _MAX_DENSE_CELLS:
+            raise DimprobeError(
+                f"The {name} ranking would turn these sparse vectors into a dense {rows:,} × {train.width:,} "
+                "matrix. Use the random, probeless or one_vs_rest ranking.",
+                field="rankings",
+            )
 
 
 def _rivals(
     probed: Probed, names: Sequence[str], given: Sequence[int]
-) -> Iterator[tuple[str, Splits, Probe]]:
+) -> Iterator[tuple[str, Splits, Probe | Blend]]:
     splits, model, k = probed.splits, probed.selection.model, len(probed.selection.dimensions)
-    varying = model.candidates.nonzero()[:, 0].tolist()
+    varying = np.flatnonzero(model.candidates).tolist()
+    seen = [splits.train, splits.dev] if model.cross_fitted else [splits.train]
+    _check_affordable(names, splits.train)
     orders: dict[str, Callable[[], list[int]]] = {
         "random": lambda: np.random.default_rng(probed.seed).permutation(varying).tolist(),
-        "probeless": lambda: by_mean_difference(model),
+        "probeless": lambda: by_mean_difference(seen),
+        "one_vs_rest": lambda: [j for j in one_against_the_rest(seen) if model.candidates[j]],
         "linear": lambda: fit_linear(splits, varying, refit_with_dev=model.cross_fitted).ranking(),
     }
     yield "greedy", splits, probed.selection.probe
@@ -147,10 +187,10 @@ def _rivals(
 
 def _rotated(examples: Examples, rotation: metrics.Floats) -> Examples:
     """On disk, like the vectors that it comes from."""
-    rows, inverse = np.unique(examples.rows, return_inverse=True)
+    rows, firsts, inverse = np.unique(examples.rows, return_index=True, return_inverse=True)
     with tempfile.TemporaryFile() as file:
         vectors = np.memmap(file, np.float32, "w+", shape=(len(rows), examples.width))
     for start in range(0, len(rows), _ROTATION_BLOCK):
         block = slice(start, start + _ROTATION_BLOCK)
-        vectors[block] = examples.vectors[rows[block]] @ rotation
+        vectors[block] = examples.take(firsts[block]).matrix() @ rotation
     return replace(examples, vectors=vectors, rows=inverse)

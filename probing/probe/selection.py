@@ -250,10 +250,11 @@ def cautions(parts: Sequence[Examples], dimensions: list[int], options: ProbeOpt
         others = "the others are constant, or copies of these" if robust else "no others vary"
         messages.append(f"Selection stopped at {len(dimensions)} of {options.k} dimensions: {others}.")
     for part in filter(len, parts):
-        if count := (part.extent.sizes > outlier_size(train)).sum():
+        sizes = part.extent.sizes
+        if count := (sizes > outlier_size(train)).sum():
             messages.append(
                 f"Outliers: {count:,} of the {len(part):,} {part.name} vectors hold a number over {OUTLIER} times "
-                f"the usual largest (up to {part.extent.sizes.max():.3g}, in row {part.rows[part.extent.sizes.argmax()]}). "
+                f"the usual largest (up to {sizes.max():.3g}, in row {part.rows[sizes.argmax()]}). "
                 + ("They were kept, with their influence limited." if robust else remedy)
             )
     if not robust:

@@ -8,7 +8,8 @@ from typing import TypeVar
 import torch
 from threadpoolctl import ThreadpoolController
 
-Item, Outcome = TypeVar("Item"), TypeVar("Outcome")
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
 blas = cache(lambda: ThreadpoolController().select(user_api="blas"))
 
 

@@ -126,7 +126,9 @@ class ProbeSettings(EmbeddingSettings, CorpusSettings):
     """Select again on this many resamples, and count how often each dimension comes back."""
     controls: list[Literal["random_labels", "untrained"]] = Field([], max_length=2)
     """Also probe a fixed random label per word type, or an untrained model of the same shape."""
-    rankings: list[Literal["random", "probeless", "linear", "rotation"]] = Field([], max_length=4)
+    rankings: list[Literal["random", "probeless", "linear", "rotation", "one_vs_rest"]] = Field(
+        [], max_length=5
+    )
     """Rival rankings of the dimensions, each scored by this probe and by a logistic regression."""
     given_dimensions: list[Index] = Field([], max_length=4096)
     """A ranking of your own, scored like the rivals."""

@@ -4,6 +4,7 @@ Evidence is a log-likelihood up to a constant per example: (prefixes, values, ex
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,6 +75,10 @@ class Mixture:
         starts = np.cumsum([0, *map(len, clusters)])
         totals = np.repeat(np.add.reduceat(counts, starts[:-1]), np.diff(starts))
         return cls(starts, np.log(counts / totals), means, np.stack(whiteners))
+
+    @property
+    def covariances(self) -> Any:
+        return np.linalg.inv(self.whiteners.mT @ self.whiteners)
 
     def evidence(self, points: Points, sizes: Integers) -> Points:
         parts, k = self.means.shape

@@ -51,7 +51,7 @@ class BlendModel:
         pool, sizes = self._pool, rungs(min(k, self._pool.examples.width))
         folds = np.setdiff1d(pool.folds, [FOLDS])[::-1][: -(-_AUDIENCE * FOLDS // len(pool.labels))].tolist()
 
-        def fit(without: int | None) -> tuple[list[int], Panel, Points]:
+        def fit(without: int | None) -> tuple[list[int], Panel, list[Points]]:
             summary = pool.summary(without)
             dimensions = choose(summary)
             points, seen = pool.points(dimensions), summary.seen

@@ -72,7 +72,8 @@ class Squash:
         return np.divide(u, np.sqrt(root, out=root), out=u)
 
     def inverse(self, mapped: Floats) -> Floats:
-        return self.centres + self.radii * mapped * (abs(mapped) + np.sqrt(mapped**2 + 4 * self.knees)) / 2
+        u = mapped * (abs(mapped) + np.sqrt(mapped**2 + 4 * self.knees)) / 2
+        return self.centres + self.radii * u
 
     def matrix(self, examples: Examples) -> Any:
         """All the examples, mapped, in float32. Sparse ones stay so, each dimension shifted to keep its zero."""

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from scipy import special
 
 from probing.checks.finding import Finding, Plane
+from probing.probe.blend.blended import Blend
 from probing.probe.classifier import Probe
 from probing.report.figures.style import (
     GREY,
@@ -111,11 +112,16 @@ def contour(
     return mean + (sphere * np.sqrt(squared_radius * variances.clip(0))) @ directions.T
 
 
-def _draw_contours(axes: Axes, probe: Probe) -> None:
-    values = range(len(probe.means))
+def _draw_contours(axes: Axes, probe: Probe | Blend) -> None:
+    """A blend's are those of its Gaussians, whose ellipses bend on the way back from the mapped dimensions."""
+    values = range(len(probe.log_priors))
     for mass, thickness in zip(MASSES, (1.8, 0.8), strict=True):
-        lines = [contour(probe.means[v], probe.covariances[v], probe.dof, mass) for v in values]
-        if probe.means.shape[1] == 1:
+        if isinstance(probe, Blend):
+            means, covariances = probe.panel.gaussians.means, probe.panel.gaussians.covariances
+            lines = [probe.squash.inverse(contour(means[v], covariances[v], None, mass)) for v in values]
+        else:
+            lines = [contour(probe.means[v], probe.covariances[v], probe.dof, mass) for v in values]
+        if len(probe.dimensions) == 1:
             lines = [np.column_stack([ends, [v + 0.4] * 2]) for v, ends in enumerate(lines)]
         colours = [colour(v) for v in values]
         axes.add_collection(LineCollection(lines, colors=colours, linewidths=thickness, zorder=3))

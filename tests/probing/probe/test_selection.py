@@ -13,7 +13,7 @@ from tests.support import reference_probe as reference
 from tests.support.fitted import fitted_selection
 from tests.support.reference_probe import random_problem
 
-ESTIMATORS = ["crossfit", "student", "pooled", "map", "mle"]
+ESTIMATORS = ["blend", "crossfit", "student", "pooled", "map", "mle"]
 pytestmark = pytest.mark.filterwarnings("ignore:NMI is negative")
 
 
@@ -184,7 +184,7 @@ def test_bad_arrays(split, spoil, message):
     [
         ({"k": 0}, "at least 1"),
         ({"k": 2.5}, "whole number"),
-        ({"estimator": "bayes"}, "Choose from: crossfit, pooled, map, mle, student"),
+        ({"estimator": "bayes"}, "Choose from: blend, crossfit, pooled, map, mle, student"),
         ({"criterion": "f1"}, "Choose from: likelihood, mi, accuracy"),
         ({"engine": "jax"}, "Choose from: auto, numba, torch, triton"),
         ({"device": "tpu"}, "Choose from: auto, cpu, cuda"),
