@@ -16,9 +16,9 @@ from probing.probe.examples import Floats
 Points = NDArray[np.floating]  # (examples, dimensions)
 Integers = NDArray[np.int64]
 
-_PER_CLUSTER, _MAX_CLUSTERS, _CLUSTER_ROUNDS = 100, 16, 4
+_PER_CLUSTER, _MAX_CLUSTERS, _CLUSTER_ROUNDS = 64, 24, 4
 # Clusters overlap more than a fit to their own members suggests.
-_SOFTNESS = 2.0
+_SOFTNESS = 1.5
 _PENALTY, _UNCORRELATED, _MAX_ITERATIONS, _LOGISTIC_EXAMPLES = 10.0, 1000, 25, 4000
 
 

@@ -94,10 +94,11 @@ class Pool:
     def points(self, dimensions: list[int]) -> NDArray[np.floating]:
         """Mapped: (examples, dimensions)."""
         if self.is_sparse:
-            return self.squash.take(dimensions)(self.examples.columns(dimensions)).astype(np.float32)
+            origin = self.squash.take(dimensions)(np.zeros(len(dimensions))).astype(np.float32)
+            return self._by_column[:, dimensions].toarray() + origin
         return self._matrix.take(dimensions, axis=1)
 
-    def covariance_rows(self, dimensions: NDArray[np.int64], summary: Summary) -> Floats:
+    def covariance_rows(self, dimensions: list[int], summary: Summary) -> Floats:
         """Of the covariance within values: (dimensions, width)."""
         if self.is_sparse:
             columns = self._by_column[:, dimensions].T * summary.seen

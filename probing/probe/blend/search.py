@@ -1,106 +1,188 @@
-"""Greedy selection from moments alone.
-
-Under one shared covariance, two values lie a distance `d` apart on the chosen dimensions, and their overlap
-is about `exp(−d² / 8)`. Each step adds the dimension that leaves the least overlap, summed over the pairs.
-Choosing it is one step of a pivoted Cholesky factorisation, which reads one row of the covariance.
-"""
+"""Greedy selection: moments rank every dimension, and where examples abound they judge the leaders."""
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtr
 
+from probing.probe.blend.experts import Integers
 from probing.probe.blend.pool import Pool, Summary
 from probing.probe.examples import Floats
 from probing.schema.probe_options import ProbeOptions
 
 # Correlations shrink as if this many examples had shown none.
-UNCORRELATED = 500
-# A value's variance shrinks towards the shared one as if this many examples had shown that.
-_SHARED_VARIANCE = 30
+_UNCORRELATED = 500
+# A value's variances shrink towards the shared ones as if this many examples had shown those.
+_SHARED_VARIANCE = 100
 # Below 1, a pair that is already told apart counts for less.
 _SOFTNESS = 0.7
 # A difference in spread counts beyond this many standard errors, and at this rate.
 _SPREAD_ERRORS, _SPREAD_WEIGHT = 3.0, 0.5
 _SHORTLIST, _ROWS_AT_ONCE = 48, 16
+# A dimension is a copy of another if that explains all but this share of its variance.
 _COPY = 1e-4
+
+# With fewer examples, in all or for each value, a jury follows their noise. Later steps gain little from one.
+_JURY_EXAMPLES, _JURY_PER_VALUE, _JURY_STEPS, _FINALISTS = 3000, 500, 15, 12
+_JURY_STRENGTH, _JURY_SOFTNESS = 200, 1.4
 
 
 def search(pool: Pool, summary: Summary, candidates: NDArray[np.bool_], options: ProbeOptions) -> list[int]:
     """Up to `k` dimensions, best first, of which none is a copy of another."""
-    counts, shares = summary.counts[:, None], summary.shares
-    within = shares @ summary.variances
-    centred = summary.means - shares @ summary.means
-    total = within + shares @ centred**2
-    scale = np.sqrt(within + pool.ridge)
-    # From here on each dimension is in units of its spread within values.
-    gaps, unexplained = (centred / scale).astype(np.float32), np.ones(len(scale), np.float32)
-    relative = (summary.variances + pool.ridge) / scale**2
-    inflation = ((counts * relative + _SHARED_VARIANCE) / (counts + _SHARED_VARIANCE)).astype(np.float32)
-    noise = _SPREAD_ERRORS * np.sqrt((pool.kurtosis - 1) / counts)
-    spreads = np.log(inflation)
-    spreads = (spreads - spreads.clip(-noise, noise)).astype(np.float32)
-    kept = 0 if options.diagonal else counts.sum() / (counts.sum() + UNCORRELATED)
-
-    first, second = np.triu_indices(len(shares), 1)
-    distances = np.zeros(len(first))  # d² / 8
-    remaining = candidates.copy()
-    loadings = np.zeros((min(options.k, remaining.sum()), len(scale)), np.float32)
+    kept = 0 if options.diagonal else summary.counts.sum() / (summary.counts.sum() + _UNCORRELATED)
+    by_accuracy, remaining = options.criterion == "accuracy", candidates.copy()
+    overlap = Overlap(pool, summary, kept, min(options.k, remaining.sum()))
+    plenty = len(pool.labels) >= max(_JURY_EXAMPLES, _JURY_PER_VALUE * len(summary.counts))
+    jury = Jury(pool, summary, kept) if plenty and not by_accuracy else None
     rows: dict[int, Floats] = {}
     chosen: list[int] = []
-    while len(chosen) < len(loadings) and remaining.any():
-        overlaps = np.sqrt(shares[first] * shares[second]) * np.exp((distances.min() - distances) / _SOFTNESS)
-        # To first order the gain is a quadratic form, which costs no pass over the pairs.
-        form = np.zeros((len(shares), len(shares)), np.float32)
-        form[first, second] = form[second, first] = -np.maximum(overlaps, 1e-12)
-        np.fill_diagonal(form, -form.sum(1))
-        promise = np.einsum("vj,vj->j", form @ gaps, gaps) / unexplained
-        promise += np.einsum("vj,vj->j", form @ spreads, spreads) * (_SPREAD_WEIGHT / 2 * unexplained)
-        short = _best(np.where(remaining, promise, -np.inf), min(_SHORTLIST, remaining.sum()))
-
-        gap, spread, inflated = (array[:, short].astype(np.float64) for array in (gaps, spreads, inflation))
-        gains = (gap[first] - gap[second]) ** 2 / (
-            4 * unexplained[short] * (inflated[first] + inflated[second])
-        )
-        gains += (
-            _SPREAD_WEIGHT / 2 * unexplained[short] * np.log(np.cosh((spread[first] - spread[second]) / 2))
-        )
-        if options.criterion == "accuracy":
-            losses = _mistakes(distances[:, None] + gains, shares[first, None], shares[second, None])
-        else:
-            losses = overlaps @ np.exp(-gains / _SOFTNESS)
-        ranked = np.lexsort((short, -gains.sum(0), losses))
-        dimension, step = int(short[ranked[0]]), len(chosen)
+    while len(chosen) < options.k and remaining.any():
+        ranked = overlap.leaders(remaining, by_accuracy)
+        dimension = jury.choose(ranked[:_FINALISTS]) if jury and len(chosen) < _JURY_STEPS else ranked[0]
         if dimension not in rows:
             # One pass over dense vectors yields many rows for the price of few, so the runners-up come too.
-            wanted = [j for j in short[ranked].tolist() if j not in rows][
-                : 1 if pool.is_sparse else _ROWS_AT_ONCE
-            ]
-            rows.update(zip(wanted, pool.covariance_rows(np.array(wanted), summary), strict=True))
-        row = rows.pop(dimension)
-        chosen.append(dimension)
-        distances += gains[:, ranked[0]]
-        overall = row + (shares * centred[:, dimension]) @ centred
-        remaining &= (
-            overall**2 <= (1 - _COPY) * total[dimension] * total + 1e-8 * (scale[dimension] * scale) ** 2
-        )
+            others = [] if pool.is_sparse else [j for j in ranked if j != dimension and j not in rows]
+            wanted = [dimension, *others][:_ROWS_AT_ONCE]
+            rows.update(zip(wanted, pool.covariance_rows(wanted, summary), strict=True))
+        remaining &= ~overlap.copies(dimension, rows[dimension])
         remaining[dimension] = False
-
-        pivot = np.sqrt(unexplained[dimension])
-        correlations = kept * row / (scale[dimension] * scale)
-        loadings[step] = (correlations - loadings[:step, dimension] @ loadings[:step]) / pivot
-        gaps -= (gaps[:, dimension, None] / pivot) * loadings[step]
-        unexplained = np.maximum(unexplained - loadings[step] ** 2, 1e-3)
+        overlap.add(dimension, rows.pop(dimension), len(chosen))
+        chosen.append(dimension)
     return chosen
 
 
-def _best(scores: Floats, count: int) -> NDArray[np.int64]:
-    """The highest, with ties going to the lowest index."""
-    leaders = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
-    return leaders[np.argsort(-scores[leaders], kind="stable")[:count]]
+class Overlap:
+    """Under one shared covariance, two values lie `d` apart on the chosen dimensions, and overlap by about
+    `exp(−d² / 8)`. The best dimension to add leaves the least overlap, summed over the pairs of values.
+
+    Adding it is one step of a pivoted Cholesky factorisation, which reads one row of the covariance.
+    """
+
+    def __init__(self, pool: Pool, summary: Summary, kept: float, steps: int) -> None:
+        counts, shares = summary.counts[:, None], summary.shares
+        within = shares @ summary.variances
+        self._shares, self._kept = shares, kept
+        self._centred = (summary.means - shares @ summary.means).astype(np.float32)
+        self._total, self._scale = within + shares @ self._centred**2, np.sqrt(within + pool.ridge)
+        self._pairs = np.triu_indices(len(shares), 1)
+        self._distances = np.zeros(len(self._pairs[0]))  # d² / 8
+        # From here on each dimension is in units of its spread within values.
+        self._gaps = (self._centred / self._scale).astype(np.float32)  # what the chosen leave of the means
+        self._unexplained = np.ones(len(within), np.float32)
+        self._loadings = np.zeros((steps, len(within)), np.float32)
+        relative = (summary.variances + pool.ridge) / self._scale**2
+        self._variances = ((counts * relative + _SHARED_VARIANCE) / (counts + _SHARED_VARIANCE)).astype(
+            np.float32
+        )
+        logs, noise = np.log(self._variances), _SPREAD_ERRORS * np.sqrt((pool.kurtosis - 1) / counts)
+        spreads = (logs - logs.clip(-noise, noise)).astype(np.float32)
+        self._spreads, self._uneven = spreads, np.flatnonzero(spreads.any(0))
+
+    def leaders(self, remaining: NDArray[np.bool_], by_accuracy: bool) -> list[int]:
+        """A shortlist, best first. Ties go to the lowest index."""
+        first, second = (self._shares[side] for side in self._pairs)
+        overlaps = np.sqrt(first * second) * np.exp((self._distances.min() - self._distances) / _SOFTNESS)
+        promise, count = (
+            np.where(remaining, self._promise(overlaps), -np.inf),
+            min(_SHORTLIST, remaining.sum()),
+        )
+        short = np.flatnonzero(promise >= np.partition(promise, -count)[-count])
+        short = short[np.argsort(-promise[short], kind="stable")[:count]]
+        gains = self._gains(short)
+        if by_accuracy:
+            d = np.sqrt(8 * (self._distances[:, None] + gains)) + 1e-12
+            tilt = np.log(first / second)[:, None] / d
+            losses = first @ ndtr(-d / 2 - tilt) + second @ ndtr(-d / 2 + tilt)
+        else:
+            losses = overlaps @ np.exp(-gains / _SOFTNESS)
+        return short[np.lexsort((short, -gains.sum(0), losses))].tolist()
+
+    def _promise(self, overlaps: Floats) -> Floats:
+        """Every dimension's gain to first order: a quadratic form, which takes no pass over the pairs."""
+        form = np.zeros((len(self._shares),) * 2, np.float32)
+        form[self._pairs] = form.T[self._pairs] = -np.maximum(overlaps, 1e-12)
+        np.fill_diagonal(form, -form.sum(1))
+        promise = np.einsum("vj,vj->j", form @ self._gaps, self._gaps) / self._unexplained
+        spreads, rates = self._spreads[:, self._uneven], _SPREAD_WEIGHT / 2 * self._unexplained[self._uneven]
+        promise[self._uneven] += rates * np.einsum("vj,vj->j", form @ spreads, spreads)
+        return promise
+
+    def _gains(self, dimensions: Integers) -> Floats:
+        """What each adds to each pair's distance, by its means and by its spreads: (pairs, dimensions)."""
+        (a, b), unexplained = self._pairs, self._unexplained[dimensions]
+        gaps, spreads, variances = (
+            array[:, dimensions].astype(np.float64) for array in (self._gaps, self._spreads, self._variances)
+        )
+        by_means = (gaps[a] - gaps[b]) ** 2 / (4 * unexplained * (variances[a] + variances[b]))
+        return by_means + _SPREAD_WEIGHT / 2 * unexplained * np.log(np.cosh((spreads[a] - spreads[b]) / 2))
+
+    def copies(self, dimension: int, row: Floats) -> NDArray[np.bool_]:
+        overall = row + (self._shares * self._centred[:, dimension]).astype(np.float32) @ self._centred
+        rounding = 1e-8 * (self._scale[dimension] * self._scale) ** 2
+        return overall**2 > (1 - _COPY) * self._total[dimension] * self._total + rounding
+
+    def add(self, dimension: int, row: Floats, step: int) -> None:
+        self._distances += self._gains(np.array([dimension]))[:, 0]
+        earlier, pivot = self._loadings[:step], np.sqrt(self._unexplained[dimension])
+        correlations = self._kept * row / (self._scale[dimension] * self._scale)
+        self._loadings[step] = (correlations - earlier[:, dimension] @ earlier) / pivot
+        self._gaps -= (self._gaps[:, dimension, None] / pivot) * self._loadings[step]
+        self._unexplained = np.maximum(self._unexplained - self._loadings[step] ** 2, 1e-3)
 
 
-def _mistakes(distances: Floats, first: Floats, second: Floats) -> Floats:
-    """The share of examples that the best rule for each pair of values gets wrong, summed over the pairs."""
-    d = np.sqrt(8 * distances) + 1e-12
-    tilt = np.log(first / second) / d
-    return (first * ndtr(-d / 2 - tilt) + second * ndtr(-d / 2 + tilt)).sum(0)
+class Jury:
+    """The examples under a Gaussian per value, given the dimensions that it has chosen so far.
+
+    Their likelihood sees what moments miss: which examples are still in doubt.
+    """
+
+    def __init__(self, pool: Pool, summary: Summary, kept: float) -> None:
+        seen = np.flatnonzero(summary.seen)
+        self._order = seen[np.argsort(pool.labels[seen], kind="stable")]
+        ends = summary.counts.cumsum().astype(int)
+        self._runs = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+        self._pool, self._counts, self._kept = pool, summary.counts[:, None, None], kept
+        self._logits = np.log(summary.shares).astype(np.float32)[:, None].repeat(len(seen), 1)
+        self._chosen: list[int] = []
+        self._columns = np.zeros((0, len(seen)), np.float32)
+
+    def choose(self, finalists: list[int]) -> int:
+        step, values = len(self._chosen), len(self._runs)
+        columns = np.vstack([self._columns, self._pool.points(finalists)[self._order].T])
+        means, covariances = self._moments(columns, self._pool.ridge[self._chosen + finalists])
+        cross = covariances[:, :step, step:]
+        slopes = np.linalg.solve(covariances[:, :step, :step], cross)
+        variances = covariances.diagonal(axis1=1, axis2=2)[:, step:] - (slopes * cross).sum(1)
+        # One product gives each value's residual in each finalist, after regression on the chosen.
+        identity = np.broadcast_to(np.eye(len(finalists)), (values, len(finalists), len(finalists)))
+        maps = np.concatenate([-slopes.mT, identity], 2) / np.sqrt(2 * _JURY_SOFTNESS * variances)[..., None]
+        offsets = (maps @ means[..., None]).astype(np.float32)
+        constants = (np.log(variances)[..., None] / (2 * _JURY_SOFTNESS)).astype(np.float32)
+        maps = maps.astype(np.float32)
+
+        def logits(which: slice, examples: slice) -> NDArray[np.float32]:
+            """(values, finalists, examples)"""
+            cells = maps[:, which] @ columns[:, examples] - offsets[:, which]
+            cells *= cells
+            cells += constants[:, which]
+            return np.subtract(self._logits[:, None, examples], cells, out=cells)
+
+        losses, length = np.zeros(len(finalists)), max(256, 2**13 // values)
+        for value, run in enumerate(self._runs):
+            for start in range(run.start, run.stop, length):
+                odds = logits(slice(None), slice(start, min(start + length, run.stop)))
+                odds -= odds[value].copy()
+                losses += np.log(np.exp(odds.clip(-30, 30, out=odds), out=odds).sum(0)).sum(1)
+        best = int(losses.argmin())
+        self._logits = logits(slice(best, best + 1), slice(None))[:, 0]
+        self._columns = columns[[*range(step), step + best]]
+        self._chosen.append(finalists[best])
+        return finalists[best]
+
+    def _moments(self, columns: NDArray[np.float32], ridge: Floats) -> tuple[Floats, Floats]:
+        means = np.stack([columns[:, run].mean(1) for run in self._runs])
+        centred = (columns[:, run] - mean[:, None] for run, mean in zip(self._runs, means, strict=True))
+        scatters = np.stack([own @ own.T for own in centred], dtype=np.float64)
+        covariances = (scatters + _JURY_STRENGTH * scatters.sum(0) / self._counts.sum()) / (
+            self._counts + _JURY_STRENGTH
+        )
+        return means, covariances * np.where(np.eye(len(ridge)), 1, self._kept) + np.diag(ridge)
