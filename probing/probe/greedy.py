@@ -66,6 +66,12 @@ def _best(folds: Sequence[Conditional], bounds: Tensor, count_mistakes: bool) ->
         losses[batch] = torch.stack([fold.losses(batch, count_mistakes) for fold in folds]).sum(0)
         bounds[batch] = math.inf
         unscored = bounds <= losses.min()
+    if not losses.min().isfinite():
+        raise DimprobeError(
+            "This estimator's arithmetic broke down: some vectors are many orders of magnitude larger than "
+            "the rest. Use estimator 'blend', which withstands outliers.",
+            field="estimator",
+        )
     return int((losses <= losses.min() * (1 + _TIE)).nonzero()[0])
 
 

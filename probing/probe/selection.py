@@ -40,6 +40,8 @@ from probing.schema.probe_options import (
 from probing.schema.results import Curves, ValueScores
 from probing.stats import metrics
 
+_SMALLEST = 1e-150
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -143,6 +145,12 @@ def learn(
     if options.estimator == "blend":
         blend = BlendModel(train, dev, len(values), options, device)
         return blend, blend.select(progress)
+    if train.extent.sizes.max() < _SMALLEST:
+        raise DimprobeError(
+            f"No number in the train vectors reaches {_SMALLEST}, so their squares vanish. Scale them up, or "
+            "use estimator 'blend'.",
+            field="estimator",
+        )
 
     model, steps = fit(train, dev, len(values), options, device), min(options.k, int(varies.sum()))
     searches = [model, model.rehearsal.model] if model.rehearsal else [model]

@@ -1,6 +1,7 @@
 """The fitted probe: three classifiers on the mapped dimensions, and how far to trust each."""
 
 from dataclasses import dataclass, fields
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,6 +16,7 @@ from probing.probe.threads import blas, in_threads, spans
 # In examples: how far a covariance shrinks towards the shared one, and correlations towards none.
 PRIOR_STRENGTH, _UNCORRELATED = 1000.0, 1500
 _CLUSTER_STRENGTH, _CLUSTER_UNCORRELATED = 100.0, 300
+_PLAIN_FIELDS = ("rungs", "trust", "log_priors", "doubt", "reach")
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,12 @@ class Panel:
         )
 
     def spans(self, examples: int) -> list[slice]:
-        return spans(examples, self.mixture.means.size, max(2**18, 128 * self.mixture.means.size))
+        return spans(examples, min(self.mixture.means.size, 2**11))
 
-    def evidence(self, points: Points, sizes: Integers) -> Points:
+    def evidence(self, points: Points, prefixes: Integers | slice) -> Points:
         """(prefixes, experts, values, examples)"""
         return np.stack(
-            [each.evidence(points, sizes) for each in (self.gaussians, self.mixture, self.logistic)], 1
+            [each.evidence(points, prefixes) for each in (self.gaussians, self.mixture, self.logistic)], 1
         )
 
 
@@ -55,7 +57,10 @@ class Blend:
     dimensions: list[int]
     squash: Squash
     panel: Panel
-    trust: Floats  # (k, experts) what multiplies each one's evidence on each prefix
+    rungs: Integers
+    """Prefix lengths. The prefixes above one rung and up to the next share a row of `trust`."""
+    trust: Floats  # (rungs, 1 + experts)
+    """What multiplies the blended evidence at the rung below, and each expert's on the prefix itself."""
     log_priors: Floats  # (values,)
     doubt: float
     """The share of probability that always stays with the prior, so that no one mistake is ruinous."""
@@ -65,7 +70,7 @@ class Blend:
     @property
     def temperature(self) -> float:
         """What, in effect, divides the evidence on all the dimensions."""
-        return float(1 / max(self.trust[-1].sum(), 1e-3))
+        return float(1 / max(self._blended(np.ones((len(self.dimensions), 3, 1, 1)))[-1, 0, 0], 1e-3))
 
     def prefix_log_proba(self, points: Floats) -> Floats:
         """(prefixes, examples, values)"""
@@ -74,9 +79,15 @@ class Blend:
                 [self._log_proba(points[span]) for span in self.panel.spans(len(points))], 2
             ).mT
 
+    def _blended(self, evidence: Points) -> Floats:
+        blended = np.zeros((1 + len(evidence), *evidence.shape[2:]))
+        for (below, rung), trust in zip(pairwise([0, *self.rungs]), self.trust, strict=True):
+            own = np.einsum("e,kevn->kvn", trust[1:], evidence[below:rung])
+            blended[below + 1 : rung + 1] = trust[0] * blended[below] + own
+        return blended[1:]
+
     def _log_proba(self, points: Floats) -> Floats:
-        evidence = self.panel.evidence(self.squash(points), np.arange(1, len(self.dimensions) + 1))
-        logits = np.einsum("ke,kevn->kvn", self.trust, evidence)
+        logits = self._blended(self.panel.evidence(self.squash(points), slice(None)))
         logits *= np.maximum.accumulate(abs(points.T))[:, None] <= self.reach
         logits += self.log_priors[:, None]
         odds = np.exp(logits - logits.max(1, keepdims=True))
@@ -99,25 +110,15 @@ class Blend:
         return np.concatenate(true, 1)[:, copies], np.concatenate(predicted, 1)[:, copies]
 
     def arrays(self) -> dict[str, NDArray[Any]]:
-        parts = {"squash": self.squash, **vars(self.panel)}
-        nested = {f"{name}.{key}": array for name, part in parts.items() for key, array in vars(part).items()}
-        return nested | {
-            "trust": self.trust,
-            "log_priors": self.log_priors,
-            "limits": np.array([self.doubt, self.reach]),
-        }
+        arrays = {name: np.atleast_1d(getattr(self, name)) for name in _PLAIN_FIELDS}
+        for name, part in {"squash": self.squash, **vars(self.panel)}.items():
+            arrays |= {f"{name}.{field.name}": getattr(part, field.name) for field in fields(part)}
+        return arrays
 
     @classmethod
-    def from_arrays(cls, dimensions: list[int], arrays: dict[str, NDArray[Any]]) -> "Blend":
+    def from_arrays(cls, dimensions: list[int], arrays: dict[str, Any]) -> "Blend":
         def part(kind: Any, name: str) -> Any:
             return kind(*(arrays[f"{name}.{field.name}"] for field in fields(kind)))
 
         panel = Panel(part(Mixture, "gaussians"), part(Mixture, "mixture"), part(Logistic, "logistic"))
-        return cls(
-            dimensions,
-            part(Squash, "squash"),
-            panel,
-            arrays["trust"],
-            arrays["log_priors"],
-            *arrays["limits"],
-        )
+        return cls(dimensions, part(Squash, "squash"), panel, *(arrays[name] for name in _PLAIN_FIELDS))

@@ -4,6 +4,8 @@ Evidence is a log-likelihood up to a constant per example: (prefixes, values, ex
 """
 
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,18 +21,13 @@ Integers = NDArray[np.int64]
 _PER_CLUSTER, _MAX_CLUSTERS, _CLUSTER_ROUNDS = 64, 24, 4
 # Clusters overlap more than a fit to their own members suggests.
 _SOFTNESS = 1.5
+_TOLERANCE = 1e-4
 _PENALTY, _UNCORRELATED, _MAX_ITERATIONS, _LOGISTIC_EXAMPLES = 10.0, 1000, 25, 4000
 
 
 def rungs(k: int) -> Integers:
-    """The prefix lengths at which anything iterative is fitted. Those between are interpolated."""
+    """The prefix lengths at which anything iterative is fitted."""
     return np.unique(np.minimum(np.round(1.4 ** np.arange(2 + np.log(k) / np.log(1.4))), k)).astype(np.int64)
-
-
-def between_rungs(fitted: Floats, sizes: Integers, k: int) -> Floats:
-    """From one row for each of these prefix lengths to one for each length up to `k`."""
-    shares = np.stack([np.interp(np.arange(1, k + 1), sizes, row) for row in np.eye(len(sizes))], axis=1)
-    return np.tensordot(shares, fitted, 1)
 
 
 def softmax_loss(logits: Points, labels: Integers) -> Points:
@@ -80,25 +77,34 @@ class Mixture:
     def covariances(self) -> Any:
         return np.linalg.inv(self.whiteners.mT @ self.whiteners)
 
-    def evidence(self, points: Points, sizes: Integers) -> Points:
-        parts, k = self.means.shape
-        whitened = (self.whiteners.reshape(-1, k).astype(points.dtype, copy=False) @ points.T).reshape(
-            parts, k, -1
+    @cached_property
+    def _affine(self) -> tuple[Floats, Floats]:
+        """A map of points, each followed by a 1, whose squares are costs; and each prefix's fixed cost."""
+        maps = np.concatenate([self.whiteners, -self.whiteners @ self.means[..., None]], 2) / np.sqrt(
+            2 * _SOFTNESS
         )
-        whitened -= (self.whiteners @ self.means[..., None]).astype(points.dtype)
-        prefixes = (np.arange(k) < sizes[:, None]) / _SOFTNESS
-        logits = (-prefixes / 2).astype(points.dtype) @ np.square(whitened, out=whitened)
-        constants = np.log(self.whiteners.diagonal(axis1=1, axis2=2)) @ prefixes.T + self.log_shares[:, None]
-        logits += constants[..., None].astype(points.dtype)
-        evidence = logits[self.starts[:-1]]
+        log_scales = np.log(self.whiteners.diagonal(axis1=1, axis2=2)).T.cumsum(0)
+        return np.ascontiguousarray(maps.swapaxes(0, 1)), -log_scales / _SOFTNESS - self.log_shares
+
+    def evidence(self, points: Points, prefixes: Integers | slice) -> Points:
+        (parts, k), kind = self.means.shape, points.dtype
+        maps, fixed = self._affine
+        inputs = np.vstack([points.T, np.ones(len(points), kind)])
+        costs = (maps.reshape(-1, k + 1).astype(kind, copy=False) @ inputs).reshape(k, parts, -1)
+        costs *= costs
+        # Several times faster than cumsum, which is not vectorised.
+        for earlier, later in pairwise(costs):
+            later += earlier
+        costs = costs[prefixes]
+        costs += fixed[prefixes, :, None].astype(kind)
+        evidence = -costs[:, self.starts[:-1]]
         for value in np.flatnonzero(np.diff(self.starts) > 1):
-            own = logits[self.starts[value] : self.starts[value + 1]]
-            top = own.max(0)
-            own -= top
+            own = costs[:, self.starts[value] : self.starts[value + 1]]
+            least = own.min(1)
             # NumPy vectorises the exponential in float32 only.
-            terms = np.maximum(own, -60, dtype=np.float32)
-            evidence[value] = top + np.log(np.exp(terms, out=terms).sum(0))
-        return evidence.swapaxes(0, 1) * _SOFTNESS
+            terms = np.subtract(least[:, None], own, out=np.empty(own.shape, np.float32))
+            evidence[:, value] = np.log(np.exp(terms.clip(-60, 0, out=terms), out=terms).sum(1)) - least
+        return evidence * _SOFTNESS
 
 
 def clustered(points: Points) -> list[Points]:
@@ -149,13 +155,14 @@ class Logistic:
             gradient[..., 1:] += _PENALTY * weights[..., 1:]
             return total / count, (gradient * units).ravel() / count
 
-        settings = {"maxiter": _MAX_ITERATIONS, "ftol": 1e-4}
+        settings = {"maxiter": _MAX_ITERATIONS, "ftol": _TOLERANCE}
         flat = minimize(loss, np.zeros(units.size), jac=True, method="L-BFGS-B", options=settings).x
-        weights = between_rungs(flat.reshape(units.shape) * units, sizes, k)
+        between = np.stack([np.interp(np.arange(1, k + 1), sizes, row) for row in np.eye(len(sizes))], axis=1)
+        weights = np.tensordot(between, flat.reshape(units.shape) * units, 1)
         slopes = (weights[..., 1:] * np.tri(k)[:, None]) @ whitener
         return cls(slopes, weights[..., 0] - slopes @ mean)
 
-    def evidence(self, points: Points, sizes: Integers) -> Points:
-        slopes = self.slopes[sizes - 1].astype(points.dtype)
+    def evidence(self, points: Points, prefixes: Integers | slice) -> Points:
+        slopes = self.slopes[prefixes].astype(points.dtype)
         products = (slopes.reshape(-1, points.shape[1]) @ points.T).reshape(*slopes.shape[:2], -1)
-        return products + self.intercepts[sizes - 1, :, None].astype(points.dtype)
+        return products + self.intercepts[prefixes, :, None].astype(points.dtype)

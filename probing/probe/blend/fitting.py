@@ -8,7 +8,7 @@ import torch
 from scipy.optimize import minimize
 
 from probing.probe.blend.blended import PRIOR_STRENGTH, Blend, Panel
-from probing.probe.blend.experts import Integers, Points, between_rungs, rungs, softmax_loss
+from probing.probe.blend.experts import Integers, Points, rungs, softmax_loss
 from probing.probe.blend.pool import FOLDS, Pool, Summary
 from probing.probe.blend.search import search
 from probing.probe.examples import Examples, Floats, outlier_size
@@ -18,8 +18,10 @@ from probing.schema.probe_options import ProbeOptions
 
 # Folds are rehearsed until they hold this many examples.
 _AUDIENCE = 1500
-_MOST_TRUST = 4.0
-_FULL_WIDTH_STEPS, _FULL_WIDTH_UNCORRELATED = 10, 1500
+_MOST_TRUST, _REACH = 4.0, 3
+# In nats over all the held-out examples: about what fitting the trust gains by chance.
+_LEAST_GAIN = 3.0
+_FULL_WIDTH_STEPS, _FULL_WIDTH_UNCORRELATED = 8, 1500
 
 
 class BlendModel:
@@ -33,7 +35,8 @@ class BlendModel:
         parts = [part for part in (train, dev) if len(part)]
         by_torch = device.type != "cpu" or options.engine == "torch"
         self._pool, self._options = Pool(parts, values, device if by_torch else None), options
-        self._reach = max(outlier_size(train), *(part.extent.sizes.max() for part in parts))
+        largest = max(part.extent.sizes.max() for part in parts)
+        self._reach = float(np.clip(outlier_size(train), largest, _REACH * largest))
         self.candidates = train.extent.varies
         self.settings = {"prior_strength": options.prior_strength or PRIOR_STRENGTH}
 
@@ -57,8 +60,8 @@ class BlendModel:
             points, seen = pool.points(dimensions), summary.seen
             strength, diagonal = self.settings["prior_strength"], self._options.diagonal
             panel = Panel.fit(points[seen], pool.labels[seen], pool.ridge[dimensions], strength, diagonal)
-            unseen, lengths = points[~seen], sizes.clip(max=len(dimensions))
-            evidence = [panel.evidence(unseen[span], lengths) for span in panel.spans(len(unseen))]
+            unseen, prefixes = points[~seen], sizes.clip(max=len(dimensions)) - 1
+            evidence = [panel.evidence(unseen[span], prefixes) for span in panel.spans(len(unseen))]
             return dimensions, panel, evidence
 
         log_priors, fits = np.log(pool.counts / pool.counts.sum()), []
@@ -72,8 +75,17 @@ class BlendModel:
                 evidence, log_priors, pool.labels[audience], pool.weights[audience], self._options.diagonal
             )
         dimensions, panel, _ = fits[0]
-        trust, doubt = between_rungs(trust, sizes, len(dimensions)), 1 / (1 + len(pool.labels))
-        return Blend(dimensions, pool.squash.take(dimensions), panel, trust, log_priors, doubt, self._reach)
+        steps, doubt = rungs(len(dimensions)), 1 / (1 + len(pool.labels))
+        return Blend(
+            dimensions,
+            pool.squash.take(dimensions),
+            panel,
+            steps,
+            trust[: len(steps)],
+            log_priors,
+            doubt,
+            self._reach,
+        )
 
     def full_accuracy(self, test: Examples) -> float:
         """Of a linear discriminant on all dimensions, by conjugate gradients: no covariance is formed."""
@@ -109,22 +121,26 @@ class BlendModel:
 
 
 def _trust(evidence: Points, log_priors: Floats, labels: Integers, weights: Floats, diagonal: bool) -> Floats:
-    """For each prefix, the factors on the experts' evidence under which the held-out labels are likeliest.
+    """Rung by rung, the factors on the evidence under which the held-out labels are likeliest.
 
-    With worthless evidence they are zero, and the probe falls back on the label frequencies.
+    Dimensions that add nothing get none, so with worthless vectors the probe keeps to the label frequencies.
     """
-    prefixes, experts, values, examples = evidence.shape
+    _, experts, values, examples = evidence.shape
     evidence -= evidence.max(2, keepdims=True)
     shares, priors = (weights / weights.sum()).astype(np.float32), log_priors[:, None].astype(np.float32)
     # A logistic regression is the one expert that cannot ignore correlations.
-    bounds = [(0, _MOST_TRUST)] * (experts - 1) + [(0, 0 if diagonal else _MOST_TRUST)]
+    bounds = [(0, _MOST_TRUST)] * experts + [(0, 0 if diagonal else _MOST_TRUST)]
 
     def loss(trust: Floats, flat: Points) -> tuple[float, Floats]:
         logits = (trust.astype(np.float32) @ flat).reshape(values, examples) + priors
         total = softmax_loss(logits, labels) @ shares.astype(np.float64)
         return total, (flat @ (logits * shares).ravel()).astype(np.float64)
 
-    trust = [np.full(experts, 1 / experts)]
-    for flat in evidence.reshape(prefixes, experts, -1):
-        trust.append(minimize(loss, trust[-1], (flat,), "L-BFGS-B", jac=True, bounds=bounds, tol=1e-5).x)
-    return np.array(trust[1:])
+    unchanged, guess = np.eye(1 + experts)[0], np.full(1 + experts, 1 / (1 + experts))
+    below, trust = np.zeros(values * examples, np.float32), []
+    for rung in evidence.reshape(len(evidence), experts, -1):
+        flat = np.vstack([below, rung])
+        best = minimize(loss, guess, (flat,), "L-BFGS-B", jac=True, bounds=bounds, tol=1e-5)
+        trust.append(best.x if (loss(unchanged, flat)[0] - best.fun) * examples > _LEAST_GAIN else unchanged)
+        below, guess = trust[-1].astype(np.float32) @ flat, best.x
+    return np.array(trust)

@@ -8,6 +8,7 @@ Odds are capped where float32 would overflow, and the rare cell that reaches the
 Every other inner loop runs along the candidates with no call or branch, so LLVM vectorises it.
 """
 
+import pickle
 from typing import Any
 
 import numba
@@ -240,5 +241,12 @@ def sweep(residuals: Residuals, step: Step, count_mistakes: bool) -> torch.Tenso
     totals = np.zeros((threads, residuals.cells.shape[2]))
     tensors = step.whitened, step.loadings, *step.scoring_tensors()
     fields = *(tensor.numpy() for tensor in tensors), step.updates, f32(step.least_lead)
-    _sweep(residuals.cells.numpy(), residuals.updates.numpy(), fields, count_mistakes, tail, totals)
+    arguments = residuals.cells.numpy(), residuals.updates.numpy(), fields, count_mistakes, tail, totals
+    try:
+        _sweep(*arguments)
+    except (EOFError, pickle.UnpicklingError):
+        # A cache file was cut short, as by a full disk. Recompiling forgets it.
+        for function in (_rows_to_visit, _add_losses, _sweep):
+            function.recompile()
+        _sweep(*arguments)
     return torch.from_numpy(totals.sum(0))
