@@ -1,4 +1,8 @@
-"""Turning a request's `device` into a torch device."""
+"""Where torch computes, and in what arithmetic."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -16,3 +20,15 @@ def resolve_device(name: str) -> torch.device:
     if name == "cuda":
         raise DimprobeError("PyTorch finds no CUDA GPU on this machine. Use device 'cpu'.", field="device")
     return torch.device("cpu")
+
+
+@contextmanager
+def arithmetic(precision: str, device: torch.device) -> Iterator[None]:
+    """Left alone, cuDNN's convolutions and LSTMs would use tf32 even where matrix products do not."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]
+    with ExitStack() as undo:
+        for backend in backends:
+            undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "tf32" if precision == "tf32" else "ieee"
+        with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
+            yield

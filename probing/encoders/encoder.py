@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.data.dataset import Spans
+from probing.encoders.sae.sae_formats import Sae
 from probing.errors import DimprobeError
 from probing.io.disk import file_digest
 from probing.progress import Progress
-from probing.schema.probe_request import Layers, Pooling
+from probing.schema.probe_request import Layers
 
 if TYPE_CHECKING:
     from probing.encoders.hf.network import LanguageModel
@@ -22,11 +23,16 @@ if TYPE_CHECKING:
 NO_VECTOR = -1
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Site:
-    """An address in a model. Layer 0 is the embedding layer, and layer n the output of block n."""
+    """An address in a model, for reading and for editing."""
 
     layer: int
+    """0 is the embedding layer, and n is block n."""
+    component: str = "residual"
+    """As in a request. Only an SAE asks for `mlp_output`, `attention_output` or `input:PATH`."""
+    sae: Sae | None = None
+    """With one, the dimensions are its features, and a residual is never taken after the final norm."""
 
 
 @dataclass(frozen=True)
@@ -37,13 +43,15 @@ class Coverage:
     missing_reason: str = "no vector"
     notes: Sequence[str] = ()
     layer_notes: Mapping[int, str] = field(default_factory=dict)
+    explained_variance: float | None = None
+    """The share of its site's variance that an SAE reconstructs."""
 
 
 @dataclass(frozen=True)
 class Vectors:
     """Span `i` at a site is `at[site][row_of_span[i]]`."""
 
-    at: Mapping[Site, NDArray[np.floating]]  # (rows, width) each, often memory-mapped
+    at: Mapping[Site, Any]  # (rows, width) each: an array, often memory-mapped, or an SAE's features in CSR
     coverage: Coverage
 
     @property
@@ -59,9 +67,9 @@ class Vectors:
 class Store:
     """Where an encoder puts rows as it computes them. This one is memory; the cache has its own."""
 
-    def open(self, shapes: Mapping[Site, tuple[int, int]]) -> int:
+    def open(self, shapes: Mapping[Site, tuple[int, int]], dtype: str = "float32") -> int:
         """Make room, and return how many texts an earlier attempt has stored already."""
-        self._arrays = {site: np.zeros(shape, np.float32) for site, shape in shapes.items()}
+        self._arrays = {site: np.zeros(shape, dtype) for site, shape in shapes.items()}
         return 0
 
     def write(self, site: Site, first_row: int, rows: NDArray[np.floating]) -> None:
@@ -70,8 +78,9 @@ class Store:
     def checkpoint(self, texts_done: int) -> None:
         """All the rows of this many texts have been written."""
 
-    def finish(self, coverage: Coverage) -> Vectors:
-        return Vectors(self._arrays, coverage)
+    def finish(self, coverage: Coverage, sparse: Mapping[Site, Any] | None = None) -> Vectors:
+        """Sparse matrices come whole, since nothing tells their size beforehand."""
+        return Vectors({**self._arrays, **(sparse or {})}, coverage)
 
 
 class Encoder(Protocol):
@@ -93,10 +102,6 @@ class Encoder(Protocol):
     def layers(self) -> list[int]:
         """All that it has, ascending."""
 
-    @property
-    def pooling(self) -> Pooling:
-        return "mean"
-
     def encode(self, spans: Spans, sites: Sequence[Site], store: Store, progress: Progress) -> Vectors:
         """Vectors that are computed go through the store."""
 
@@ -105,16 +110,21 @@ class Encoder(Protocol):
         recipe = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
         return {"kind": type(self).__name__, "revision": self.revision, **recipe}
 
-    def sites(self, layers: Layers) -> list[Site]:
-        available = self.layers
-        if isinstance(layers, str):
-            return [Site(layer) for layer in (available if layers == "all" else available[-1:])]
-        if unknown := sorted(set(layers) - set(available)):
+    def sites(self, layers: Layers, component: str | None = None, sae: Sae | None = None) -> list[Site]:
+        if sae or component not in (None, "residual"):
             raise DimprobeError(
-                f"{self.name} has no layer {', '.join(map(str, unknown))}. {_describe(available)}.",
-                field="layers",
+                f"Only a Hugging Face model has sites and SAEs. Leave them out for {self.name}.",
+                field="sae" if sae else "site",
             )
-        return [Site(layer) for layer in sorted(set(layers))]
+        return [Site(layer) for layer in choose_layers(layers, self.layers, self.name)]
+
+    def namer(self, site: Site) -> Callable[[int], str]:
+        """What people call each dimension there."""
+        return str
+
+    def recorded(self) -> dict[str, Any]:
+        """The fields of a result that it takes to compute such vectors again."""
+        return {"pooling": "mean"}
 
     def too_long(self, spans: Spans) -> list[int]:
         """The texts that do not fit in one input."""
@@ -177,6 +187,16 @@ def not_finite(model: str, site: Site, spans: Spans, span: int, remedy: str) -> 
     )
 
 
+def choose_layers(asked: Layers, available: list[int], owner: str) -> list[int]:
+    if isinstance(asked, str):
+        return available if asked == "all" else available[-1:]
+    if unknown := sorted(set(asked) - set(available)):
+        raise DimprobeError(
+            f"{owner} has no layer {', '.join(map(str, unknown))}. {_describe(available)}.", field="layers"
+        )
+    return sorted(set(asked))
+
+
 def _describe(available: list[int]) -> str:
     first, last = available[0], available[-1]
     if first == last:
@@ -191,5 +211,5 @@ def first_bad_row(rows: NDArray[np.floating]) -> int | None:
     return None if finite.all() else int(finite.argmin())
 
 
-OpenEncoder = Callable[[str, str | None], Encoder]
-"""From a model as a request names it, and its revision."""
+OpenEncoder = Callable[..., Encoder]
+"""From a model as a request names it, its revision, and how it is to be read."""

@@ -55,16 +55,15 @@ class WordList(StaticVectors):
                 raise _bad_line(path, number, "a value is not a number") from None
             known[row] = True
 
-        if header and listed != int(header[1]):
-            raise DimprobeError(
-                f"{path} announces {int(header[1]):,} words and holds {listed:,}. Copy or download it again, or "
-                "correct its first line.",
-                field="model",
-            )
         notes = (
-            (f"Repeated words in {path.name}, whose first vector was used: {repeats:,}.",) if repeats else ()
+            [f"Repeated words in {path.name}, whose first vector was used: {repeats:,}."] if repeats else []
         )
-        return FormVectors(vectors, known, has_vector=known, notes=notes)
+        if header and listed != int(header[1]):
+            notes.append(
+                f"Warning: {path.name} announces {int(header[1]):,} words and holds {listed:,}. If it was cut short, "
+                "copy or download it again."
+            )
+        return FormVectors(vectors, known, has_vector=known, notes=tuple(notes))
 
 
 def _word_of(line: bytes, width: int, path: Path, number: int) -> bytes:

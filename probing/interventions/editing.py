@@ -66,8 +66,15 @@ def intervene(
             break
         others = set(target.rivals.values()) or set(range(len(splits.values))) - {target.value}
         chance = random.choice(splits.train.width, len(dimensions), replace=False).tolist()
-        edit = _Edit(target, means, int(random.choice(sorted(others))), dimensions, chance, encoder.pooling)
-        outcome = (_new_predictions if masked else _loss_changes)(model, site.layer, target, edit)
+        edit = _Edit(
+            target,
+            means,
+            int(random.choice(sorted(others))),
+            dimensions,
+            chance,
+            encoder.recorded()["pooling"],
+        )
+        outcome = (_new_predictions if masked else _loss_changes)(model, site, target, edit)
         if outcome is None:
             skipped["the unchanged model predicts another word"] += 1
         else:
@@ -118,10 +125,10 @@ class _Edit:
 
 
 def _new_predictions(
-    model: LanguageModel, layer: int, target: Target, edit: _Edit
+    model: LanguageModel, site: Site, target: Target, edit: _Edit
 ) -> NDArray[np.float64] | None:
     """(conditions, 2): whether the word became another value of its lemma, and whether another word."""
-    logits = model.logits(target.tokens, slice(target.start, target.stop), layer, edit, 1 + len(_CONDITIONS))
+    logits = model.logits(target.tokens, slice(target.start, target.stop), site, edit, 1 + len(_CONDITIONS))
     before, *after = logits[:, 0].argmax(dim=1).tolist()
     if before != target.tokens[target.start]:
         return None
@@ -129,9 +136,9 @@ def _new_predictions(
     return np.stack([rival, ~rival & np.not_equal(after, before)], axis=1).astype(np.float64)
 
 
-def _loss_changes(model: LanguageModel, layer: int, target: Target, edit: _Edit) -> NDArray[np.float64]:
+def _loss_changes(model: LanguageModel, site: Site, target: Target, edit: _Edit) -> NDArray[np.float64]:
     """(conditions, 1): the change in bits, averaged over the tokens after the word."""
-    logits = model.logits(target.tokens, slice(target.stop - 1, -1), layer, edit, 1 + len(_CONDITIONS))
+    logits = model.logits(target.tokens, slice(target.stop - 1, -1), site, edit, 1 + len(_CONDITIONS))
     following = torch.tensor(target.tokens[target.stop :], device=logits.device)
     loss = torch.stack([torch.nn.functional.cross_entropy(copy, following) for copy in logits]).double()
     return ((loss[1:] - loss[0]) / math.log(2)).cpu().numpy()[:, None]

@@ -2,11 +2,11 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import chain
 
 from probing.data.dataset import Dataset, Task
 from probing.encoders.hf.batches import windows
-from probing.encoders.hf.subtokens import Pieces, WordTokenizer
+from probing.encoders.hf.subtokens import Pieces, SpanTokenizer
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Target:
 class Targets:
     """The task's test words, each as a target or as the reason why it cannot be one."""
 
-    def __init__(self, dataset: Dataset, task: Task, tokenizer: WordTokenizer, *, masked: bool) -> None:
+    def __init__(self, dataset: Dataset, task: Task, tokenizer: SpanTokenizer, *, masked: bool) -> None:
         self._dataset = dataset
         self._task = task
         self._tokenizer = tokenizer
@@ -36,9 +36,7 @@ class Targets:
     def of(self, example: int) -> Target | str:
         word, value = int(self._task.test.spans[example]), int(self._task.test.labels[example])
         sentence = int(self._dataset.spans.text_of(self._task.test.spans[example]))
-        first, end = self._dataset.spans.text_starts[sentence : sentence + 2].tolist()
-        forms = self._dataset.spans.forms[first:end]
-        self._tokenizer.learn(forms, self._pieces)
+        self._tokenizer.learn(self._dataset.spans.in_text(sentence), self._pieces)
         own = self._pieces[self._dataset.spans.forms[word]]
         if not own:
             return "no sub-token"
@@ -54,10 +52,13 @@ class Targets:
             if not rivals:
                 return "its lemma has no form of one sub-token with another value"
 
-        inputs = windows([self._pieces[form] for form in forms], first, self._tokenizer)
-        window = next(window for window in inputs if word < window.first_word + window.words)
-        start, stop = list(pairwise(window.bounds))[word - window.first_word]
-        tokens = window.tokens
+        (text,) = self._tokenizer.tokenise(self._dataset.spans, [sentence], self._pieces)
+        tokens, (_, start, stop, _) = next(
+            (window.tokens, piece)
+            for window in windows(text, self._tokenizer)
+            for piece in window.pieces
+            if piece.span == word
+        )
         if not self._masked:
             tokens = tokens[: len(tokens) - len(self._tokenizer.closing)]
             if stop == len(tokens):

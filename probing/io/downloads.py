@@ -86,7 +86,7 @@ def _fetch(url: str, partial: Path, progress: Progress) -> None:
 def _check_status(url: str, status: int) -> None:
     if status in _PASSING_STATUSES:
         raise _PassingError(f"the server answered {status}")
-    if status in (404, 410):
+    if status in (403, 404, 410):  # A bucket that may not be listed answers 403 for a file that it lacks.
         raise NotFoundError(f"There is no file at {without_password(url)} ({status}). Check the name.")
     if status != 200:
         raise DimprobeError(

@@ -30,6 +30,7 @@ class Role(StrEnum):
     FILE = "file"
     FOLDER = "folder"
     MODEL = "model"
+    SAE = "SAE"
     TAGGER = "tagger"
     RESULT = "result"
     MODEL_PATTERN = "model pattern"
@@ -40,6 +41,7 @@ DatasetLocation = Annotated[LongText, Role.DATASET]
 FileLocation = Annotated[LongText, Role.FILE]
 FolderLocation = Annotated[LongText, Role.FOLDER]
 ModelLocation = Annotated[LongText, Role.MODEL]
+SaeLocation = Annotated[LongText, Role.SAE]
 TaggerLocation = Annotated[LongText, Role.TAGGER]
 ResultLocation = Annotated[LongText, Role.RESULT]
 

@@ -1,10 +1,11 @@
 """The validated model of a request. The CLI, the API, OpenAPI and MLflow's params all come from it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from probing.errors import DimprobeError
 from probing.schema.fields import (
@@ -16,6 +17,7 @@ from probing.schema.fields import (
     Index,
     ModelLocation,
     Name,
+    SaeLocation,
     Seed,
     Settings,
     Strength,
@@ -34,8 +36,17 @@ MBERT = "google-bert/bert-base-multilingual-cased"
 _PRESETS = {"paper": {"schema": "unimorph", "estimator": "map", "long_sentences": "drop"}}
 
 
+def _known_component(site: str) -> str:
+    if not re.fullmatch(r"residual|mlp|attention|module:[\w.*]+", site):
+        raise DimprobeError("should be residual, mlp, attention or module:PATH, such as module:layers.3.mlp")
+    return site
+
+
 Layers = Annotated[list[Index], Field(min_length=1, max_length=200)] | Literal["last", "all"]
-Pooling = Literal["mean", "first", "last"]
+Pooling = Literal["mean", "first", "last", "max"]
+WeightsType = Literal["float32", "bfloat16"]
+VectorsType = Literal["float32", "float16"]
+Component = Annotated[Name, AfterValidator(_known_component)]
 Precision = Literal["float32", "tf32", "bfloat16"]
 
 
@@ -84,12 +95,23 @@ class EmbeddingSettings(Settings):
     """Branch, tag or commit of a Hugging Face model."""
     layers: Layers = "last"
     """Layer numbers, 'last' or 'all'. Layer 0 is the embedding layer; layer n is the output of block n."""
+    site: Component | None = None
+    """Where in a layer to look: residual, mlp (its neurons), attention (the heads' outputs) or module:PATH, in
+    which * stands for each block's number. Default: residual, or where the SAE belongs."""
+    sae: SaeLocation | None = None
+    """Probe the features of this sparse autoencoder: a folder, an upload's id, ORG/REPO or ORG/REPO:FOLDER."""
+    start_token: Flag = True
+    """Give a decoder its start token where its tokenizer adds none, as GPT-2's and Pythia's do not."""
     pooling: Pooling = "mean"
     """How a word's sub-tokens become one vector."""
     long_sentences: Literal["window", "drop"] = "window"
     """Embed a sentence that is too long for the model in overlapping windows, or leave it out."""
     precision: Precision = "float32"
     """Arithmetic of the forward pass. The faster two can change which dimensions are selected."""
+    weights_type: WeightsType = "float32"
+    """bfloat16 halves a model's memory, and makes that its arithmetic too."""
+    vectors_type: VectorsType = "float32"
+    """float16 halves the space that vectors take."""
     device: Device = "auto"
     """Where to compute. 'auto' takes a GPU where there is one."""
 

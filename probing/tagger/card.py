@@ -32,6 +32,8 @@ class FrozenModel(Record):
     """The model's commit, or a hash of its files."""
     layer: int
     width: Count
+    start_token: bool = False
+    """False in taggers from before decoders were given one."""
 
 
 class Blueprint(Record):

@@ -19,7 +19,11 @@ from probing.tagger.vocabulary import Sentence
 
 
 def add_vectors(
-    sentences: Sequence[Sentence], design: TaggerDesign, open_encoder: OpenEncoder, progress: Progress
+    sentences: Sequence[Sentence],
+    design: TaggerDesign,
+    open_encoder: OpenEncoder,
+    progress: Progress,
+    start_token: bool = True,
 ) -> tuple[list[Sentence], FrozenModel, list[str]]:
     """The sentences with vectors from `design.encoder`, what that model turned out to be, and notes."""
     assert design.encoder is not None
@@ -29,7 +33,7 @@ def add_vectors(
         blaming("encoder_revision", ("revision",)),
         blaming("encoder_layer", ("layers",)),
     ):
-        encoder = open_encoder(design.encoder, design.encoder_revision)
+        encoder = open_encoder(design.encoder, design.encoder_revision, start_token=start_token)
         (site,) = encoder.sites("last" if design.encoder_layer is None else [design.encoder_layer])
         vectors = cached_vectors(encoder, spans, [site], progress)
     table, notes = vectors.at[site], vectors.notes
@@ -41,7 +45,13 @@ def add_vectors(
             sentences, np.split(vectors.row_of_span, spans.text_starts[1:-1]), strict=True
         )
     ]
-    return embedded, FrozenModel(revision=encoder.revision, layer=site.layer, width=table.shape[1]), notes
+    return (
+        embedded,
+        FrozenModel(
+            revision=encoder.revision, layer=site.layer, width=table.shape[1], start_token=start_token
+        ),
+        notes,
+    )
 
 
 def as_in_training(
@@ -54,7 +64,7 @@ def as_in_training(
     if parse_source(design.encoder).on_hub:
         # A branch may have moved since.
         design = design.model_copy(update={"encoder_revision": trained_on.revision})
-    embedded, found, notes = add_vectors(sentences, design, open_encoder, progress)
+    embedded, found, notes = add_vectors(sentences, design, open_encoder, progress, trained_on.start_token)
     if found != trained_on:
         raise DimprobeError(
             f"The tagger's encoder, {design.encoder}, has changed since training (revision "

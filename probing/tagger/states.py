@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from probing.data.dataset import Spans
-from probing.devices import resolve_device
+from probing.devices import arithmetic, resolve_device
 from probing.encoders.encoder import Coverage, Encoder, Site, Store, Vectors
 from probing.errors import DimprobeError
 from probing.progress import Progress
@@ -46,12 +46,18 @@ class TaggerStates(Encoder):
 
     @torch.no_grad()
     def encode(self, spans: Spans, sites: Sequence[Site], store: Store, progress: Progress) -> Vectors:
-        lstms = load_tagger(self.folder, resolve_device(self.device), field="model").encoder
+        if spans.written is not None:
+            raise DimprobeError(
+                "A tagger reads words, not whole texts or spans. Use another model.", field="model"
+            )
+        device = resolve_device(self.device)
+        lstms = load_tagger(self.folder, device, field="model").encoder
         assert isinstance(lstms, LstmEncoder)
         store.open(dict.fromkeys(sites, (len(spans), lstms.width)))
         start = 0
         for batch in batches_in_order(list(map(Sentence, spans.by_text())), "embedding", progress):
-            states = lstms.states(batch)
+            with arithmetic("float32", device):
+                states = lstms.states(batch)
             for site in sites:
                 store.write(site, start, states[site.layer].cpu().numpy())
             start += len(states[0])

@@ -2,7 +2,8 @@
 
     vectors/KEY/entry.json          the manifest
     vectors/KEY/rows.npy            each span's row
-    vectors/KEY/layer-12.npy        a finished layer, (rows, width) float32
+    vectors/KEY/layer-12.npy        a finished layer, (rows, width)
+    vectors/KEY/layer-12.npz        the same, of an SAE's features, sparse
     vectors/KEY/layer-7.partial     the same, still being written
 
 Writers and eviction hold the entry's lock. Readers take none: a layer gets its name only when it is
@@ -10,13 +11,15 @@ whole, and a mapped file outlives its deletion.
 """
 
 import os
+import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
+import scipy.sparse
 from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
@@ -37,6 +40,7 @@ class Manifest(BaseModel):
     missing_reason: str = "no vector"
     notes: list[str] = []
     layer_notes: dict[int, str] = {}
+    explained_variance: float | None = None
     texts_done: dict[int, int] = {}
     """For each unfinished layer, how many texts from the start are safely on disk."""
 
@@ -50,8 +54,12 @@ class Entry:
     folder: Path
 
     @classmethod
-    def of(cls, encoder: Encoder, spans: Spans) -> Self:
-        return cls(vectors_folder() / digest_of([FORMAT_VERSION, spans.digest, encoder.identity()])[:32])
+    def of(cls, encoder: Encoder, spans: Spans, site: Site) -> Self:
+        """It holds that site at any layer."""
+        where = [site.component, site.sae and [site.sae.revision, site.layer]]
+        return cls(
+            vectors_folder() / digest_of([FORMAT_VERSION, spans.digest, encoder.identity(), where])[:32]
+        )
 
     @property
     def manifest_file(self) -> Path:
@@ -62,7 +70,7 @@ class Entry:
         return self.folder / "rows.npy"
 
     def layer_file(self, site: Site) -> Path:
-        return self.folder / f"layer-{site.layer}.npy"
+        return self.folder / f"layer-{site.layer}.{'npz' if site.sae else 'npy'}"
 
     def partial_file(self, site: Site) -> Path:
         return self.folder / f"layer-{site.layer}.partial"
@@ -93,7 +101,14 @@ class Entry:
         with suppress(OSError):  # The cache may be read-only, or the entry just evicted.
             os.utime(self.manifest_file)
         return Vectors(
-            at, Coverage(np.array(rows), manifest.missing_reason, manifest.notes, manifest.layer_notes)
+            at,
+            Coverage(
+                np.array(rows),
+                manifest.missing_reason,
+                manifest.notes,
+                manifest.layer_notes,
+                manifest.explained_variance,
+            ),
         )
 
     def lock(self) -> FileLock:
@@ -101,9 +116,9 @@ class Entry:
         return FileLock(self.folder.parent / "locks" / f"{self.folder.name}.lock")
 
 
-def map_array(path: Path) -> np.ndarray | None:
+def map_array(path: Path) -> Any:
     """A stored array, or None where it is absent or cut short, so that it is made again."""
     try:
-        return np.load(path, mmap_mode="r")
-    except (FileNotFoundError, ValueError, EOFError):
+        return scipy.sparse.load_npz(path) if path.suffix == ".npz" else np.load(path, mmap_mode="r")
+    except (FileNotFoundError, ValueError, EOFError, zipfile.BadZipFile):
         return None

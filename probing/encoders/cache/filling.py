@@ -3,9 +3,10 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
+import scipy.sparse
 from filelock import FileLock
 from numpy.typing import NDArray
 
@@ -24,9 +25,12 @@ _HEADER_BYTES = 128
 def cached_vectors(
     encoder: Encoder, spans: Spans, sites: Sequence[Site], progress: Progress = no_progress
 ) -> Vectors:
-    """Of several processes that want the same vectors, one computes those that are missing and the rest wait."""
+    """Of several processes that want the same vectors, one computes those that are missing and the rest wait.
+
+    The sites differ only in their layer.
+    """
     with reading(encoder.name):
-        entry = Entry.of(encoder, spans)
+        entry = Entry.of(encoder, spans, sites[0])
         if stored := entry.read(sites):
             return stored
         with (
@@ -49,11 +53,12 @@ class _EntryStore(Store):
         self._entry, self._manifest, self._closer, self._wanted = entry, manifest, closer, wanted
         self._files: dict[Site, BinaryIO] = {}
 
-    def open(self, shapes: Mapping[Site, tuple[int, int]]) -> int:
+    def open(self, shapes: Mapping[Site, tuple[int, int]], dtype: str = "float32") -> int:
         """Claims the disk space before any work."""
+        self._dtype = np.dtype(dtype)
         entry, done = self._entry, self._manifest.texts_done
         sizes = {
-            site: _HEADER_BYTES + 4 * rows * width
+            site: _HEADER_BYTES + self._dtype.itemsize * rows * width
             for site, (rows, width) in shapes.items()
             if site.layer not in done or map_array(entry.partial_file(site)) is None
         }
@@ -64,34 +69,39 @@ class _EntryStore(Store):
             entry.save_manifest(self._manifest)
             for site, size in sizes.items():
                 with entry.partial_file(site).open("wb") as file:
-                    _allocate(file, shapes[site], size)
+                    _allocate(file, shapes[site], self._dtype, size)
         self._files = {
             site: self._closer.enter_context(entry.partial_file(site).open("r+b")) for site in shapes
         }
-        return min(done[site.layer] for site in shapes)
+        return min((done[site.layer] for site in shapes), default=0)
 
     def write(self, site: Site, first_row: int, rows: NDArray[np.floating]) -> None:
         file = self._files[site]
-        file.seek(_HEADER_BYTES + 4 * first_row * rows.shape[1])
-        file.write(np.ascontiguousarray(rows, dtype="<f4").data)
+        file.seek(_HEADER_BYTES + self._dtype.itemsize * first_row * rows.shape[1])
+        file.write(np.ascontiguousarray(rows, self._dtype).data)
 
     def checkpoint(self, texts_done: int) -> None:
         self._sync()
         self._manifest.texts_done.update({site.layer: texts_done for site in self._files})
         self._entry.save_manifest(self._manifest)
 
-    def finish(self, coverage: Coverage) -> Vectors:
+    def finish(self, coverage: Coverage, sparse: Mapping[Site, Any] | None = None) -> Vectors:
         entry, manifest = self._entry, self._manifest
         self._sync()
         with replacing(entry.rows_file) as draft:
             np.save(draft, coverage.row_of_span)
         manifest.missing_reason, manifest.notes = coverage.missing_reason, list(coverage.notes)
         manifest.layer_notes |= coverage.layer_notes
+        manifest.explained_variance = coverage.explained_variance
         for site in self._files:
             del manifest.texts_done[site.layer]
         entry.save_manifest(manifest)
         for site in self._files:
             entry.partial_file(site).replace(entry.layer_file(site))
+        for site, matrix in (sparse or {}).items():
+            make_room(entry, matrix.data.nbytes + matrix.indices.nbytes)
+            with replacing(entry.layer_file(site), alone=True) as draft:
+                scipy.sparse.save_npz(draft, matrix, compressed=False)
         if (vectors := entry.read(self._wanted)) is None:
             raise DimprobeError(
                 f"Something deleted {entry.folder} while it was being written. Run this again."
@@ -104,8 +114,8 @@ class _EntryStore(Store):
             os.fsync(file.fileno())
 
 
-def _allocate(file: BinaryIO, shape: tuple[int, int], size: int) -> None:
-    np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+def _allocate(file: BinaryIO, shape: tuple[int, int], dtype: np.dtype, size: int) -> None:
+    np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
     file.flush()
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(file.fileno(), 0, size)

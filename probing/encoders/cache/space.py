@@ -95,7 +95,7 @@ def _describe(entry: Entry) -> CachedVectors:
         model=manifest.model if manifest else "(unreadable)",
         revision=manifest.revision if manifest else "",
         words=manifest.words if manifest else 0,
-        layers=entry.layers(".npy"),
+        layers=entry.layers(".np[yz]"),
         unfinished_layers=entry.layers(".partial"),
         size=sum(status.st_size for status in files.values()),
         last_used=datetime.fromtimestamp(used.st_mtime, UTC),

@@ -1,57 +1,60 @@
-"""Cutting texts into inputs that fit the model, packing those into batches, and pooling what comes out."""
+"""Cutting texts into inputs that fit the model, and packing those into batches of like length."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
-from probing.encoders.hf.network import Network
-from probing.encoders.hf.subtokens import WordTokenizer
+from probing.encoders.hf.subtokens import SpanTokenizer, Tokenised
+
+
+class Piece(NamedTuple):
+    span: int
+    start: int
+    stop: int
+    """`tokens[start:stop]` are pooled."""
+    whole: int
+    """How many sub-tokens the span pools in all: more, if it runs on in other windows."""
 
 
 @dataclass(frozen=True)
 class Window:
-    """One input to the model, and the run of words that take their vectors from it."""
+    """One input to the model, and the spans, or pieces of spans, that take their vectors from it."""
 
     tokens: list[int]
-    first_word: int
-    """Counted through the whole text."""
-    bounds: list[int]
-    """Word `first_word + i` is `tokens[bounds[i]:bounds[i + 1]]`."""
-
-    @property
-    def words(self) -> int:
-        return len(self.bounds) - 1
+    pieces: list[Piece]
 
 
-def windows(words: Sequence[list[int]], first_word: int, tokenizer: WordTokenizer) -> Iterator[Window]:
-    """One window for a sentence that fits, given as each word's sub-tokens; overlapping ones otherwise.
+def windows(text: Tokenised, tokenizer: SpanTokenizer, pooling: str = "mean") -> Iterator[Window]:
+    """One window for a text that fits, and overlapping ones otherwise.
 
-    They are cut between words, and give each word about a quarter of a window or more on either side.
+    They give each sub-token about a quarter of a window or more on either side.
     """
-    capacity = tokenizer.capacity or sum(map(len, words))
-    words = [word[:capacity] for word in words]
-    offsets = [0, *accumulate(map(len, words))]
-    margin = capacity // 4
-    start = 0
-    while start < len(words) and offsets[-1]:
-        left = bisect_left(offsets, max(offsets[start] - margin, offsets[start + 1] - capacity))
-        right = bisect_right(offsets, offsets[left] + capacity) - 1
-        stop = right
-        if right < len(words):
-            stop = max(start + 1, bisect_right(offsets, offsets[right] - margin) - 1)
-        shift = len(tokenizer.opening) - offsets[left]
-        if offsets[stop] > offsets[start]:
+    pooled = [
+        (span, stop - 1 if pooling == "last" else start, start + 1 if pooling == "first" else stop)
+        for span, (start, stop) in enumerate(text.ranges, text.first_span)
+        if start < stop
+    ]
+    cuts, capacity = text.cuts, tokenizer.capacity or len(text.tokens)
+    margin, start, last = capacity // 4, 0, len(cuts) - 1
+    while start < last and pooled:
+        left = bisect_left(cuts, max(cuts[start] - margin, cuts[start + 1] - capacity))
+        right = bisect_right(cuts, cuts[left] + capacity) - 1
+        stop = right if right == last else max(start + 1, bisect_right(cuts, cuts[right] - margin) - 1)
+        low, high, shift = cuts[start], cuts[stop], len(tokenizer.opening) - cuts[left]
+        pieces = [
+            Piece(span, max(first, low) + shift, min(end, high) + shift, end - first)
+            for span, first, end in pooled
+            if first < high and low < end
+        ]
+        if pieces:
             yield Window(
-                tokens=[*tokenizer.opening, *chain.from_iterable(words[left:right]), *tokenizer.closing],
-                first_word=first_word + start,
-                bounds=[offset + shift for offset in offsets[start : stop + 1]],
+                [*tokenizer.opening, *text.tokens[cuts[left] : cuts[right]], *tokenizer.closing], pieces
             )
         start = stop
 
@@ -73,50 +76,28 @@ def pack(inputs: list[Window], max_tokens: int, max_padding: float) -> list[list
 
 @dataclass(frozen=True)
 class Batch:
-    """Windows as tensors. Word `i` is the mean of the tokens `pooled[starts[i]:starts[i + 1]]`."""
+    """Windows as tensors. Piece `i` pools the tokens `pooled[starts[i]:starts[i + 1]]`."""
 
     windows: list[Window]
     tokens: Tensor  # (windows, length)
     mask: Tensor  # (windows, length)
+    pieces: NDArray[np.int64]  # (pieces, 4) the fields of each
     pooled: Tensor  # positions in the flattened tokens
-    starts: Tensor  # (words,)
+    starts: Tensor  # (pieces,)
 
 
-def collate(windows: list[Window], padding: int, pooling: str) -> Batch:
+def collate(windows: list[Window], padding: int) -> Batch:
     lengths = np.array([len(window.tokens) for window in windows])
     mask = np.arange(lengths.max()) < lengths[:, None]
     tokens = np.full(mask.shape, padding, dtype=np.int64)
     tokens[mask] = [token for window in windows for token in window.tokens]
 
-    shifts = np.repeat(np.arange(len(windows)) * mask.shape[1], [window.words for window in windows])
-    firsts = shifts + [bound for window in windows for bound in window.bounds[:-1]]
-    ends = shifts + [bound for window in windows for bound in window.bounds[1:]]
-    counts = ends - firsts if pooling == "mean" else np.minimum(ends - firsts, 1)
-    if pooling == "last":
-        firsts = ends - counts
+    pieces = np.array([piece for window in windows for piece in window.pieces])
+    shifts = np.repeat(np.arange(len(windows)) * mask.shape[1], [len(window.pieces) for window in windows])
+    counts = pieces[:, 2] - pieces[:, 1]
     starts = np.cumsum(counts) - counts
-    pooled = np.arange(counts.sum()) + np.repeat(firsts - starts, counts)
-    return Batch(windows, *map(torch.from_numpy, (tokens, mask.astype(np.int64), pooled, starts)))
-
-
-def word_vectors(network: Network, batch: Batch, layers: list[int], precision: str) -> list[Tensor]:
-    """For each layer (words, width) in float32, on the network's device. Zero where there is no sub-token."""
-    tokens, mask, pooled, starts = (
-        tensor.to(network.device, non_blocking=True)
-        for tensor in (batch.tokens, batch.mask, batch.pooled, batch.starts)
+    pooled = np.arange(counts.sum()) + np.repeat(shifts + pieces[:, 1] - starts, counts)
+    tensor = torch.from_numpy
+    return Batch(
+        windows, tensor(tokens), tensor(mask.astype(np.int64)), pieces, tensor(pooled), tensor(starts)
     )
-    with _arithmetic(precision, network.device):
-        states = network.hidden_states(tokens, mask, layers)
-    return [embedding_bag(pooled, state.flatten(0, 1).float(), starts, mode="mean") for state in states]
-
-
-@contextmanager
-def _arithmetic(precision: str, device: torch.device) -> Iterator[None]:
-    matmul = torch.backends.cuda.matmul
-    before = matmul.fp32_precision
-    matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
-    try:
-        with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
-            yield
-    finally:
-        matmul.fp32_precision = before

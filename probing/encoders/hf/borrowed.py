@@ -39,7 +39,7 @@ class BorrowedModel(Model):
                 )
             super().__init__(name, "", self._model.config, tokenizer, self._stack)
             self._network = Network(self._stack, self.depth)
-            self.revision = digest_of([_weights_digest(self._stack), self.tokenizer.description()])
+            self.revision = digest_of([_weights_digest(self._stack), self.tokenizer().description()])
         if self._model.get_output_embeddings() is None:
             self.predicts = None
 
@@ -47,11 +47,11 @@ class BorrowedModel(Model):
         """What it computes counts too: a hook, a setting or a switched-off adapter changes no weight."""
         return digest_of([self.revision, self._network.sample_output().tolist()])
 
-    def network(self, device: str, progress: Progress) -> Network:
-        """It stays on its own device."""
+    def network(self, device: str, dtype: str, progress: Progress) -> Network:
+        """It stays on its own device, in its own type."""
         return self._network
 
-    def language_model(self, device: str, progress: Progress) -> LanguageModel:
+    def language_model(self, device: str, dtype: str, progress: Progress) -> LanguageModel:
         return self._with_head(self._model)
 
 

@@ -1,11 +1,15 @@
 """Hugging Face models, loaded quietly, without their own code, and once per process."""
 
+import copy
 import gc
+import json
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -13,15 +17,19 @@ import transformers
 from transformers.utils import logging as transformers_logging
 
 from probing.devices import resolve_device
+from probing.encoders.hf.anatomy import layer_of
 from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.network import LanguageModel, Network, Objective
-from probing.encoders.hf.subtokens import WordTokenizer
+from probing.encoders.hf.subtokens import SpanTokenizer
 from probing.errors import DimprobeError
 from probing.progress import Progress
 
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
 # An unset model_max_length is 1e30.
 _NO_LIMIT = 10**9
+# The rest of a GPU's free memory is for the batches.
+_SHARE_FOR_WEIGHTS = 0.85
+_CHOOSES_CODE = re.compile(r"(attn|experts)_implementation|use_kernels|kernel_config")
 
 Loaded = TypeVar("Loaded")
 
@@ -36,42 +44,54 @@ class Model(ABC):
         self.name, self.revision, self.config = name, revision, config
         self.depth: int = stack.config.get_text_config().num_hidden_layers
         self.predicts = _prediction(config)
+        self._stack = stack  # It may have no weights.
         limits = [tokenizer.model_max_length, _positions(stack)]
         positions = min((limit for limit in limits if limit and 0 < limit < _NO_LIMIT), default=None)
-        self.tokenizer = WordTokenizer(tokenizer, positions)
+        self._bare = self._started = SpanTokenizer(tokenizer, positions)
+        if self.predicts == "causal":
+            self._started = self._bare.with_start_token(stack.config)
+
+    @property
+    def head_width(self) -> int:
+        config = self._stack.config
+        return (
+            getattr(config, "head_dim", None)
+            or getattr(config, "d_kv", None)
+            or config.hidden_size // config.num_attention_heads
+        )
+
+    def layer_of(self, path: str) -> int:
+        return layer_of(self._stack, self.depth, path)
+
+    def tokenizer(self, start_token: bool = True) -> SpanTokenizer:
+        return self._started if start_token else self._bare
 
     @abstractmethod
-    def network(self, device: str, progress: Progress) -> Network:
+    def network(self, device: str, dtype: str, progress: Progress) -> Network:
         """The model without its head."""
 
     @abstractmethod
-    def language_model(self, device: str, progress: Progress) -> LanguageModel:
+    def language_model(self, device: str, dtype: str, progress: Progress) -> LanguageModel:
         """The model with its head, where it `predicts` words."""
 
-    def untrained_network(self, seed: int, device: str, progress: Progress) -> Network:
+    def untrained_network(self, seed: int, device: str, dtype: str, progress: Progress) -> Network:
         def load() -> Network:
             with explained(self.name), torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed)
                 model = _base_class(self.config).from_config(
-                    self.config, dtype=torch.float32, trust_remote_code=False
+                    self.config, dtype=dtype, trust_remote_code=False
                 )
-                return Network(self._placed(text_stack(model), device), self.depth)
+                return Network(
+                    text_stack(model).eval().requires_grad_(False).to(resolve_device(device)), self.depth
+                )
 
-        return _keep_last((self.revision, device, seed), load, progress)
+        return _keep_last((self.revision, device, dtype, seed), load, progress)
 
     def _with_head(self, model: Any) -> LanguageModel:
         assert self.predicts
-        stack = getattr(model.base_model, "decoder", model.base_model)  # OPT's head calls it directly.
-        return LanguageModel(self.name, self.predicts, model, Network(stack, self.depth), self.tokenizer)
-
-    def _placed(self, model: Any, device: str) -> Any:
-        try:
-            return model.eval().requires_grad_(False).to(resolve_device(device))
-        except torch.OutOfMemoryError:
-            raise DimprobeError(
-                f"{self.name} does not fit in the GPU's free memory. Use device 'cpu', or a smaller model.",
-                field="device",
-            ) from None
+        base = text_stack(model.base_model)
+        stack = getattr(base, "decoder", base)  # OPT's head calls it directly.
+        return LanguageModel(self.name, self.predicts, model, Network(stack, self.depth), self.tokenizer())
 
 
 class StoredModel(Model):
@@ -79,26 +99,28 @@ class StoredModel(Model):
         self._checkpoint = checkpoint
         checkpoint.fetch_tokenizer()
         with explained(checkpoint.name):
-            config = transformers.AutoConfig.from_pretrained(checkpoint.folder, **_LOCAL)
+            config = _config_in(checkpoint.folder)
             with torch.device("meta"):
-                skeleton = text_stack(_base_class(config).from_config(config, trust_remote_code=False))
+                skeleton = _base_class(config).from_config(copy.deepcopy(config), trust_remote_code=False)
+            self._parameters = skeleton.num_parameters()
             tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, **_LOCAL)
             # Without its files a tokenizer still loads, and makes every word unknown.
             if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
                 raise ValueError("it has no tokenizer files; save the tokenizer beside the model")
-            super().__init__(checkpoint.name, checkpoint.revision, config, tokenizer, skeleton)
+            super().__init__(checkpoint.name, checkpoint.revision, config, tokenizer, text_stack(skeleton))
 
-    def network(self, device: str, progress: Progress) -> Network:
+    def network(self, device: str, dtype: str, progress: Progress) -> Network:
         weights = self._checkpoint.fetch_weights(progress)
 
         def load() -> Network:
             with explained(self.name):
-                stack = text_stack(self._pretrained(_base_class(self.config), weights))
-                return Network(self._placed(stack, device), self.depth)
+                return Network(
+                    text_stack(self._pretrained(_base_class(self.config), weights, device, dtype)), self.depth
+                )
 
-        return _keep_last((self.revision, device), load, progress)
+        return _keep_last((self.revision, device, dtype), load, progress)
 
-    def language_model(self, device: str, progress: Progress) -> LanguageModel:
+    def language_model(self, device: str, dtype: str, progress: Progress) -> LanguageModel:
         weights = self._checkpoint.fetch_weights(progress)
         auto_class = (
             transformers.AutoModelForMaskedLM
@@ -108,16 +130,18 @@ class StoredModel(Model):
 
         def load() -> LanguageModel:
             with explained(self.name):
-                return self._with_head(self._placed(self._pretrained(auto_class, weights), device))
+                return self._with_head(self._pretrained(auto_class, weights, device, dtype))
 
-        return _keep_last((self.revision, device, self.predicts), load, progress)
+        return _keep_last((self.revision, device, dtype, self.predicts), load, progress)
 
-    def _pretrained(self, auto_class: Any, weights: str) -> Any:
+    def _pretrained(self, auto_class: Any, weights: str, device: str, dtype: str) -> Any:
         if getattr(self.config, "transformers_weights", weights) != weights:
             raise ValueError(f"its config.json points to other weights than {weights}")
         model, report = auto_class.from_pretrained(
             self._checkpoint.folder,
-            dtype=torch.float32,
+            config=copy.deepcopy(self.config),
+            dtype=dtype,
+            **placement(self._parameters * getattr(torch, dtype).itemsize, resolve_device(device)),
             use_safetensors="safetensors" in weights,
             output_loading_info=True,
             **_LOCAL,
@@ -129,13 +153,44 @@ class StoredModel(Model):
                 f"{absent[0]}. Use a checkpoint that has them.",
                 field="model",
             )
-        return model
+        return model.eval().requires_grad_(False)
 
 
 @lru_cache(maxsize=1)
 def stored_model(checkpoint: Checkpoint, revision: str) -> StoredModel:
     """The revision tells a folder from what it held before."""
     return StoredModel(checkpoint)
+
+
+def placement(size: int, device: torch.device) -> dict[str, Any]:
+    """Where weights of this many bytes go. They are spread over every visible GPU only if one is too small."""
+    if device.type != "cuda":
+        return {}
+    torch.cuda.empty_cache()
+    if torch.cuda.device_count() == 1 or size <= _SHARE_FOR_WEIGHTS * torch.cuda.mem_get_info()[0]:
+        return {"device_map": {"": device}}
+    room = {
+        gpu: int(_SHARE_FOR_WEIGHTS * torch.cuda.mem_get_info(gpu)[0])
+        for gpu in range(torch.cuda.device_count())
+    }
+    if size > sum(room.values()):
+        raise torch.OutOfMemoryError
+    return {"device_map": "balanced", "max_memory": room}
+
+
+def _config_in(folder: Path) -> Any:
+    """Without the entries by which a file could have transformers fetch a kernel from the Hub and run it."""
+
+    def harmless(entries: dict[str, Any]) -> dict[str, Any]:
+        if entries.get("quantization_config"):
+            raise ValueError(
+                "it is quantised. Use the full model, with weights_type 'bfloat16', or load it yourself and pass it to probing.run"
+            )
+        return {name: entry for name, entry in entries.items() if not _CHOOSES_CODE.search(name)}
+
+    kind = type(transformers.AutoConfig.from_pretrained(folder, **_LOCAL))
+    written, _ = kind.get_config_dict(folder, local_files_only=True)
+    return kind.from_dict(json.loads(json.dumps(written), object_hook=harmless))
 
 
 def _keep_last(key: Hashable, load: Callable[[], Loaded], progress: Progress) -> Loaded:
@@ -152,15 +207,18 @@ def _keep_last(key: Hashable, load: Callable[[], Loaded], progress: Progress) ->
 
 def _base_class(config: Any) -> Any:
     # T5's encoders are also published alone, and AutoModel would add a random decoder to those.
-    if type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING and "t5" in config.model_type:
-        return transformers.AutoModelForTextEncoding
-    return transformers.AutoModel
+    alone = config.model_type in ("t5", "mt5", "umt5") or (
+        "t5" in config.model_type and not config.is_encoder_decoder
+    )
+    return transformers.AutoModelForTextEncoding if alone else transformers.AutoModel
 
 
 def text_stack(model: Any) -> Any:
-    """The part that reads the sentence: of an encoder-decoder, the encoder."""
+    """The part that reads the text: of an encoder-decoder the encoder, and of a multimodal model its language model."""
     is_split = model.config.is_encoder_decoder or "t5" in model.config.model_type
-    stack = model.get_encoder() if is_split else model
+    stack = model.get_encoder() if is_split else getattr(model, "language_model", model)
+    if stack.get_output_embeddings() is not None:
+        stack = stack.get_decoder()  # Llama 4's still has its head.
     if stack.main_input_name != "input_ids":
         raise ValueError(f"a {model.config.model_type} model does not read text")
     return stack
@@ -191,6 +249,12 @@ def explained(name: str) -> Iterator[None]:
         yield
     except (DimprobeError, MemoryError):
         raise
+    except torch.OutOfMemoryError:
+        raise DimprobeError(
+            f"{name} does not fit in the free memory of this worker's GPUs. Use weights_type 'bfloat16', more GPUs, "
+            "or device 'cpu'.",
+            field="device",
+        ) from None
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         if "trust_remote_code" in str(error):

@@ -1,17 +1,25 @@
-"""Reading and editing a transformer's hidden states, without running the blocks above those wanted."""
+"""Reading and editing a transformer at any site, without running what lies above the sites wanted."""
 
+import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from probing.encoders.hf.subtokens import WordTokenizer
+from probing.devices import arithmetic
+from probing.encoders.encoder import Site
+from probing.encoders.hf.anatomy import block_lists, branch_end, own_path, projection
+from probing.encoders.hf.subtokens import SpanTokenizer
 from probing.errors import DimprobeError
+
+Edit = Callable[[Tensor], Tensor]
+# The relative change in float32 that another shape of batch can make by itself.
+_ROUNDING = 2e-5
 
 
 class _DeepEnough(Exception):  # noqa: N818
@@ -19,105 +27,170 @@ class _DeepEnough(Exception):  # noqa: N818
 
 
 class Network:
-    """A stack of `depth` blocks. Layer `n` is what enters block `n + 1`; the last follows any final norm."""
+    """A stack of `depth` blocks. Its residual at layer `n` enters block `n + 1`; the last follows any final norm."""
 
     def __init__(self, stack: Any, depth: int) -> None:
         self.depth = depth
-        self.device: torch.device = stack.device
+        self.device: torch.device = stack.get_input_embeddings().weight.device
+        self.has_layer_norm = any(isinstance(module, nn.LayerNorm) for module in stack.modules())
         self._stack = stack
         self._one_pass_at_a_time = threading.RLock()  # Hooks belong to the model, not to a call.
+        self._sample = torch.arange(5, 11, device=self.device).view(2, 3)
         stack.config.use_cache = False
-
-        self._sample = tokens = torch.arange(5, 11, device=self.device).view(2, 3)
-        mask = torch.ones_like(tokens)
-        reference = self._reported_states(tokens, mask)
-        self.widths = [state.shape[-1] for state in reference]
-        self._blocks = self._find_blocks(tokens, mask, reference)
+        self._blocks = self._find_blocks()
 
     @property
     def has_plain_blocks(self) -> bool:
         """False for the likes of ALBERT, which reuses one block: those always run to the top."""
         return self._blocks is not None
 
+    @cached_property
+    def ignores_padding(self) -> bool:
+        """A convolution or a Fourier transform lets padding through, whatever the mask."""
+        padded = nn.functional.pad(self._sample, (0, 4))
+        with arithmetic("float32", self.device):
+            alone = self.sample_output()
+            beside = self.read(padded, (padded > 0).long(), [Site(self.depth)], _as_it_is)[0][
+                :, : alone.shape[1]
+            ]
+        return bool(
+            (alone - beside).norm() <= max(_ROUNDING, 2 * torch.finfo(alone.dtype).eps) * alone.norm()
+        )
+
     def sample_output(self) -> Tensor:
-        return self.hidden_states(self._sample, torch.ones_like(self._sample), [self.depth])[0]
+        return self.read(self._sample, torch.ones_like(self._sample), [Site(self.depth)], _as_it_is)[0]
 
-    def hidden_states(self, tokens: Tensor, mask: Tensor, layers: list[int]) -> list[Tensor]:
-        """These layers, in ascending order: (inputs, tokens, width) each."""
-        with self._one_pass_at_a_time:
-            if self._blocks is not None:
-                return self._hooked_states(self._blocks, tokens, mask, layers)
-            states = self._reported_states(tokens, mask)
-        return [states[layer] for layer in layers]
-
-    @contextmanager
-    def editing(self, layer: int, edit: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        """While this lasts, what lies above a layer sees `edit` of it."""
-
-        def edit_output(_module: nn.Module, _inputs: Any, output: Any) -> Any:
-            output.last_hidden_state = edit(output.last_hidden_state)
-            return output
-
-        with self._one_pass_at_a_time:
-            if layer == self.depth:
-                hook = self._stack.register_forward_hook(edit_output)
-            else:
-                assert self._blocks is not None, "check has_plain_blocks first"
-                hook = _on_input(self._blocks[layer], edit)
-            with hook:
-                yield
+    def width(self, site: Site) -> int:
+        """Refuses a site that does not give one vector for each sub-token, once."""
+        if not self.has_plain_blocks and site.component == "residual":
+            return self._reported_states(self._sample, torch.ones_like(self._sample))[site.layer].shape[-1]
+        seen: list[Tensor] = []
+        with self.editing(site, lambda state: seen.append(state) or state, self._sample.shape):  # type: ignore[func-returns-value]
+            self.sample_output()
+        if len(seen) != 1 or seen[0].shape[:-1] != self._sample.shape:
+            raise DimprobeError(
+                f"The site {site.component} does not give one vector for each sub-token, once in a pass: it gave "
+                f"{len(seen)} outputs{f' shaped {tuple(seen[0].shape)}' if seen else ''} for 2 inputs of 3. Name another.",
+                field="site",
+            )
+        return seen[0].shape[-1]
 
     @torch.inference_mode()
-    def _reported_states(self, tokens: Tensor, mask: Tensor) -> list[Tensor]:
-        output = self._stack(input_ids=tokens, attention_mask=mask, output_hidden_states=True)
-        # Longformer and its like pad further by themselves.
-        states = [state[:, : tokens.shape[1]] for state in output.hidden_states]
-        if len(states) != self.depth + 1 or any(state.shape[:2] != tokens.shape for state in states):
-            raise ValueError("it does not give one vector for each sub-token at each layer")
-        return states
-
-    @torch.inference_mode()
-    def _hooked_states(
-        self, blocks: nn.ModuleList, tokens: Tensor, mask: Tensor, layers: list[int]
+    def read(
+        self, tokens: Tensor, mask: Tensor, sites: Sequence[Site], take: Callable[[Site, Tensor], Tensor]
     ) -> list[Tensor]:
-        states = []
+        """What `take` makes of each site's state, (inputs, tokens, width), before the model can overwrite it."""
+        tokens, mask = (tensor.to(self.device, non_blocking=True) for tensor in (tokens, mask))
+        if not self.has_plain_blocks and sites[0].component == "residual":
+            states = self._reported_states(tokens, mask)
+            return [take(site, states[site.layer]) for site in sites]
+        taken: dict[Site, Tensor] = {}
 
-        def keep(layer: int, state: Tensor) -> Tensor:
-            states.append(state)
-            if layer == layers[-1]:
+        def keep(site: Site, state: Tensor) -> Tensor:
+            taken[site] = take(site, state)
+            if len(taken) == len(sites):
                 raise _DeepEnough
             return state
 
         with ExitStack() as hooks, suppress(_DeepEnough):
-            for layer in layers:
-                if layer < self.depth:
-                    hooks.enter_context(_on_input(blocks[layer], partial(keep, layer)))
-            top = self._stack(input_ids=tokens, attention_mask=mask).last_hidden_state
-            states.append(top)
+            for site in sites:
+                hooks.enter_context(self.editing(site, partial(keep, site), tokens.shape))
+            self._stack(input_ids=tokens, attention_mask=mask)
+        return [taken[site] for site in sites]
+
+    @contextmanager
+    def editing(self, site: Site, edit: Edit, shape: Sequence[int]) -> Iterator[None]:
+        """While this lasts, what lies above a site sees `edit` of its state. `shape` is that of the tokens."""
+        module, at_input = self._module_of(site)
+        by_token = partial(_edit_by_token, edit, tuple(shape))
+
+        def on_input(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if args:
+                return (by_token(args[0]), *args[1:]), kwargs
+            return args, {**kwargs, "hidden_states": by_token(kwargs["hidden_states"])}
+
+        def on_output(_module: nn.Module, _args: Any, output: Any) -> Any:
+            if isinstance(output, Mapping):
+                output.last_hidden_state = by_token(output.last_hidden_state)  # type: ignore[attr-defined]
+                return output
+            return by_token(output) if isinstance(output, Tensor) else (by_token(output[0]), *output[1:])
+
+        with (
+            self._one_pass_at_a_time,
+            module.register_forward_pre_hook(on_input, with_kwargs=True)
+            if at_input
+            else module.register_forward_hook(on_output),
+        ):
+            yield
+
+    def _module_of(self, site: Site) -> tuple[nn.Module, bool]:
+        """The module, and whether the site is its input or its output."""
+        kind, _, path = site.component.partition(":")
+        if path:
+            return self._stack.get_submodule(
+                own_path(self._stack, path.replace("*", str(site.layer - 1)))
+            ), kind == "input"
+        if kind == "residual" and site.layer == self.depth and not site.sae:
+            return self._stack, False
+        if kind == "residual":
+            if self._blocks is None:
+                raise DimprobeError(
+                    f"This model does not run its blocks one after another, so only layer {self.depth} can be changed.",
+                    field="layers",
+                )
+            return (self._blocks[-1], False) if site.layer == self.depth else (self._blocks[site.layer], True)
+        block = self._blocks[site.layer - 1] if self._blocks else None
+        if kind.endswith("_output"):
+            return branch_end(self._stack, block, kind.removesuffix("_output")), False
+        return projection(self._stack, block, kind), True
+
+    @torch.inference_mode()
+    def _reported_states(self, tokens: Tensor, mask: Tensor) -> list[Tensor]:
+        with self._one_pass_at_a_time:
+            output = self._stack(input_ids=tokens, attention_mask=mask, output_hidden_states=True)
+        # Longformer and its like pad further by themselves.
+        states = [
+            (state[0] if state.ndim == 4 else state)[:, : tokens.shape[1]] for state in output.hidden_states
+        ]
+        if len(states) != self.depth + 1 or any(state.shape[:2] != tokens.shape for state in states):
+            raise ValueError("it does not give one vector for each sub-token at each layer")
         return states
 
-    def _find_blocks(self, tokens: Tensor, mask: Tensor, reference: list[Tensor]) -> nn.ModuleList | None:
+    def _find_blocks(self) -> nn.ModuleList | None:
         """The list of blocks, trusted only if hooking it gives what the model itself reports."""
-        for module in self._stack.modules():
-            if isinstance(module, nn.ModuleList) and len(module) == self.depth:
-                with suppress(KeyError):
-                    states = self._hooked_states(module, tokens, mask, list(range(self.depth + 1)))
-                    if len(states) == len(reference) and all(map(_same, states, reference)):
-                        return module
+        self._blocks, mask = None, torch.ones_like(self._sample)
+        reported = self._reported_states(self._sample, mask)
+        for self._blocks in block_lists(self._stack, self.depth).values():
+            with suppress(KeyError):
+                hooked = self.read(
+                    self._sample, mask, [Site(layer) for layer in range(self.depth + 1)], _as_it_is
+                )
+                # Mamba and RWKV leave the embeddings out of their report.
+                if all(map(_same, hooked, reported)) or all(
+                    map(_same, hooked[1:-1] + hooked[-1:], reported[:-2] + reported[-1:])
+                ):
+                    return self._blocks
         return None
 
 
-def _on_input(block: nn.Module, edit: Callable[[Tensor], Tensor]) -> torch.utils.hooks.RemovableHandle:
-    def hook(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if args:
-            return (edit(args[0]), *args[1:]), kwargs
-        return args, {**kwargs, "hidden_states": edit(kwargs["hidden_states"])}
+def _edit_by_token(edit: Edit, shape: tuple[int, ...], state: Tensor) -> Tensor:
+    if state.ndim == 2 and len(state) == math.prod(shape):  # OPT flattens the batch for its MLP.
+        return edit(state.reshape(*shape, -1)).flatten(0, 1)
+    if (
+        state.ndim == 4 and state.shape[1:3] == shape
+    ):  # Gemma 3n has several streams, and computes on the first.
+        return torch.cat([edit(state[0])[None], state[1:]])
+    return edit(state)
 
-    return block.register_forward_pre_hook(hook, with_kwargs=True)
+
+def _as_it_is(_site: Site, state: Tensor) -> Tensor:
+    return state.clone()
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and torch.allclose(first, second, rtol=1e-3, atol=1e-4, equal_nan=True)
+    return first.shape == second.shape and torch.allclose(
+        first, second.to(first), rtol=1e-3, atol=1e-4, equal_nan=True
+    )
 
 
 Objective = Literal["masked", "causal"]
@@ -130,35 +203,20 @@ class LanguageModel:
     model: Any
     network: Network
     """The part of `model` below its head."""
-    tokenizer: WordTokenizer
+    tokenizer: SpanTokenizer
 
     @torch.inference_mode()
-    def logits(
-        self, tokens: list[int], positions: slice, layer: int, edit: Callable[[Tensor], Tensor], copies: int
-    ) -> Tensor:
-        """(copies, positions, vocabulary). `edit` makes that many copies of a layer's state, and alters them."""
-        top = self.network.depth
-        if layer != top and not self.network.has_plain_blocks:
-            raise DimprobeError(
-                f"{self.name} does not run its blocks one after another, so only layer {top} can be changed.",
-                field="intervene",
-            )
-        edited = []
-
-        def edit_once(state: Tensor) -> Tensor:
-            edited.append(layer)
-            return edit(state)
-
-        # Blocks expect the batch that the model was given; the head takes any. It is also the costliest
-        # layer, so it gets only the positions that are read.
-        inputs = torch.tensor([tokens] * (1 if layer == top else copies), device=self.network.device)
+    def logits(self, tokens: list[int], positions: slice, site: Site, edit: Edit, copies: int) -> Tensor:
+        """(copies, positions, vocabulary). `edit` alters the state of that many copies of the input."""
+        inputs = torch.tensor([tokens] * copies, device=self.network.device)
+        # The head is the costliest layer, so it gets only the positions that are read.
         with (
-            self.network.editing(layer, edit_once),
-            self.network.editing(top, lambda state: state[:, positions]),
+            self.network.editing(site, edit, inputs.shape),
+            self.network.editing(Site(self.network.depth), lambda state: state[:, positions], inputs.shape),
         ):
             logits = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs)).logits
-        if edited != [layer] or logits.shape[:2] != (copies, len(tokens[positions])):
+        if logits.shape[:2] != (copies, len(tokens[positions])):
             raise DimprobeError(
-                f"Layer {layer} of {self.name} cannot be changed. Use another model.", field="intervene"
+                f"Layer {site.layer} of {self.name} cannot be changed. Use another model.", field="intervene"
             )
         return logits

@@ -1,4 +1,4 @@
-"""A whole text through the model and into a store, a chunk of sentences at a time.
+"""A whole dataset through the model and into a store, a chunk of texts at a time.
 
 One thread tokenises the next chunk and another writes the last batch while the model runs, and memory
 does not grow with the text.
@@ -6,20 +6,23 @@ does not grow with the text.
 
 import random
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from probing.data.dataset import Spans
+from probing.devices import arithmetic
 from probing.encoders.encoder import NO_VECTOR, Coverage, Site, Store, Vectors, first_bad_row, not_finite
-from probing.encoders.hf.batches import Batch, Window, collate, pack, windows, word_vectors
+from probing.encoders.hf.batches import Batch, collate, pack, windows
 from probing.encoders.hf.network import Network
-from probing.encoders.hf.subtokens import Pieces, WordTokenizer
+from probing.encoders.hf.pooling import DensePool, FeaturePool
+from probing.encoders.hf.subtokens import Pieces, SpanTokenizer, Tokenised
+from probing.encoders.sae.dictionary import Dictionary
 from probing.errors import DimprobeError
 from probing.progress import Progress
 
@@ -40,78 +43,69 @@ PACES = {
 }
 _WRITES_IN_FLIGHT = 3
 _PRECISION_SAMPLE_TEXTS = 32
+_LETTERS_IN_A_WORD = 6
+Pools = Mapping[Site, DensePool | FeaturePool]
 
 
+@dataclass
 class Stream:
-    def __init__(
-        self, name: str, spans: Spans, tokenizer: WordTokenizer, network: Network, pooling: str
-    ) -> None:
-        self._name, self._spans, self._tokenizer, self._network, self._pooling = (
-            name,
-            spans,
-            tokenizer,
-            network,
-            pooling,
-        )
-        self._pieces: Pieces = {}
-        self._starts = spans.text_starts.tolist()
-        self._pace = PACES.get(network.device.type, PACES["cpu"])
+    name: str
+    spans: Spans
+    sites: Sequence[Site]
+    tokenizer: SpanTokenizer
+    network: Network
+    pooling: str
+    precision: str
+    vectors_type: str
+
+    def __post_init__(self) -> None:
+        self._pace = PACES.get(self.network.device.type, PACES["cpu"])
         self._batch_tokens = self._pace.batch_tokens
+        self._pieces: Pieces = {}
+        self._has_vector, self._is_unknown = np.zeros((2, len(self.spans)), bool)
 
-    def encode(self, sites: Sequence[Site], precision: str, store: Store, progress: Progress) -> Vectors:
+    def encode(self, store: Store, progress: Progress) -> Vectors:
         """Every site, in one pass over the texts that the store does not have yet."""
-        first = store.open({site: (len(self._spans), self._network.widths[site.layer]) for site in sites})
-        self._write_from(first, sites, precision, store, progress)
-        pieces = self._tokenizer.learn(self._spans.forms, self._pieces)
-        tokens = [pieces[form] for form in self._spans.forms]
-        rows = np.where(list(map(bool, tokens)), np.arange(len(tokens)), NO_VECTOR)
-        errors = {} if precision == "float32" else self._precision_notes(sites, precision)
-        return store.finish(Coverage(rows, "no sub-token", self._tokenizer_notes(tokens), errors))
-
-    def _tokenizer_notes(self, words: list[list[int]]) -> list[str]:
-        notes, capacity = [], self._tokenizer.capacity
-        if capacity and (cut := sum(len(word) > capacity for word in words)):
-            notes.append(f"Words cut to the {capacity} sub-tokens that the model takes: {cut:,}.")
-        if unknown := sum(word == [self._tokenizer.unknown] for word in words):
-            notes.append(f"Words that the model reads as its unknown token: {unknown:,} of {len(words):,}.")
-        return notes
-
-    def _precision_notes(self, sites: Sequence[Site], precision: str) -> dict[int, str]:
-        """How far each layer is from float32, on a seeded sample of the texts."""
-        count = self._spans.text_count
-        if not (
-            batches := self._batches(
-                random.Random(0).sample(range(count), min(count, _PRECISION_SAMPLE_TEXTS))
+        widths = {site: self.network.width(site) for site in self.sites}
+        dense = {site: DensePool(site, self.pooling, store) for site in self.sites if not site.sae}
+        sparse = {
+            site: FeaturePool(
+                Dictionary(site.sae, widths[site], self.network.device, self.network.has_layer_norm),
+                self.pooling,
+                len(self.spans),
             )
-        ):
-            return {}
-
-        def embed_sample(arithmetic: str) -> list[Tensor]:
-            parts = [vectors for batch in batches for _, vectors in self._run(batch, sites, arithmetic)]
-            return [torch.cat(layer) for layer in zip(*parts, strict=True)]
-
-        return {
-            site.layer: f"In {precision}, layer {site.layer} differs from float32 by a relative error of "
-            f"{float((fast - exact).norm() / exact.norm()):.1e}, measured on {len(exact):,} words."
-            for site, fast, exact in zip(sites, embed_sample(precision), embed_sample("float32"), strict=True)
+            for site in self.sites
+            if site.sae
         }
+        first = store.open({site: (len(self.spans), widths[site]) for site in dense}, self.vectors_type)
+        for chunk in self._chunks(0, first):
+            self._tokenised(chunk)
+        self._write_from(first, {**dense, **sparse}, store, progress)
+        if not self._has_vector.any():
+            raise DimprobeError(
+                f"{self.name} finds no sub-token in any of the text. Check the text.", field="model"
+            )
+        coverage = Coverage(
+            np.where(self._has_vector, np.arange(len(self.spans)), NO_VECTOR),
+            "no sub-token",
+            self._tokenizer_notes(),
+            self._precision_notes(dense) if dense and self.precision != "float32" else {},
+            next((pool.explained_variance() for pool in sparse.values()), None),
+        )
+        return store.finish(coverage, {site: pool.matrix() for site, pool in sparse.items()})
 
-    def _write_from(
-        self, first: int, sites: Sequence[Site], precision: str, store: Store, progress: Progress
-    ) -> None:
-        done, total = self._starts[first], self._starts[-1]
+    def _write_from(self, first: int, pools: Pools, store: Store, progress: Progress) -> None:
+        done, total = int(self.spans.text_starts[first]), len(self.spans)
         progress("embedding", done, total)
         writes: deque[Future[None]] = deque()
         with ThreadPoolExecutor(1) as disk:
             for stop, batches in self._prepared_chunks(first):
                 for batch in batches:
-                    for part, vectors in self._run(batch, sites, precision):
-                        writes.append(
-                            disk.submit(self._write, store, sites, part.windows, *_to_host(vectors))
-                        )
+                    for part, rows in self._run(batch, pools, self.precision):
+                        writes.append(disk.submit(self._write, pools, part, *_to_host(rows)))
                         while len(writes) > _WRITES_IN_FLIGHT:
                             writes.popleft().result()
-                        done += len(part.starts)
+                        done = min(done + len(part.starts), int(self.spans.text_starts[stop]))
                         progress("embedding", done, total)
                 while writes:  # A failed write must surface before its chunk is recorded as done.
                     writes.popleft().result()
@@ -120,81 +114,132 @@ class Stream:
                 writes.popleft().result()
         progress("embedding", total, total)
 
-    def _batches(self, chosen: range | list[int]) -> list[Batch]:
-        """These sentences, ready for the model."""
-        self._tokenizer.learn(chain.from_iterable(map(self._spans.in_text, chosen)), self._pieces)
-        inputs: list[Window] = []
-        for number in chosen:
-            words = [self._pieces[form] for form in self._spans.in_text(number)]
-            inputs += windows(words, self._starts[number], self._tokenizer)
-        return [self._collate(batch) for batch in pack(inputs, self._batch_tokens, self._pace.max_padding)]
-
-    def _run(
-        self, batch: Batch, sites: Sequence[Site], precision: str
-    ) -> Iterator[tuple[Batch, list[Tensor]]]:
-        """The batch's word vectors, in halves if it is more than the device's memory takes."""
-        count = len(batch.windows)
-        if batch.tokens.numel() <= self._batch_tokens or count == 1:
-            try:
-                vectors = word_vectors(self._network, batch, [site.layer for site in sites], precision)
-            except torch.OutOfMemoryError:
-                if count == 1:
-                    raise DimprobeError(
-                        f"The GPU has too little free memory for one input of {batch.tokens.numel()} "
-                        "sub-tokens. Use device 'cpu', fewer layers or a smaller model.",
-                        field="device",
-                    ) from None
-                self._batch_tokens = (count + 1) // 2 * batch.tokens.shape[1]
-            else:
-                yield batch, vectors
-                return
-        # Outside the handler, whose traceback would keep the failed attempt's tensors alive.
-        for half in (batch.windows[: count // 2], batch.windows[count // 2 :]):
-            yield from self._run(self._collate(half), sites, precision)
-
-    def _collate(self, inputs: list[Window]) -> Batch:
-        return collate(inputs, self._tokenizer.padding, self._pooling)
+    def _chunks(self, first: int, stop: int) -> list[range]:
+        written = self.spans.written
+        words = (
+            np.cumsum([0, *(len(text) // _LETTERS_IN_A_WORD + 1 for text in written)])
+            if written
+            else self.spans.text_starts
+        )
+        cuts = [first]
+        while cuts[-1] < stop:
+            cuts.append(min(stop, int(np.searchsorted(words, words[cuts[-1]] + self._pace.chunk_words))))
+        return [range(*bounds) for bounds in pairwise(cuts)]
 
     def _prepared_chunks(self, first: int) -> Iterator[tuple[int, list[Batch]]]:
-        """Each chunk's last sentence and batches, made while the chunk before it is in the model."""
-        cuts = [first]
-        for number in range(first + 1, len(self._starts)):
-            full = self._starts[number] - self._starts[cuts[-1]] >= self._pace.chunk_words
-            if full or number == self._spans.text_count:
-                cuts.append(number)
-        chunks = [range(start, stop) for start, stop in pairwise(cuts)]
+        """Each chunk's end and batches, made while the chunk before it is in the model."""
+        chunks = self._chunks(first, self.spans.text_count)
         with ThreadPoolExecutor(1) as tokenising:
             ahead = deque(tokenising.submit(self._batches, chunk) for chunk in chunks[:1])
             for number, chunk in enumerate(chunks, 1):
                 ahead.extend(tokenising.submit(self._batches, later) for later in chunks[number : number + 1])
                 yield chunk.stop, ahead.popleft().result()
 
+    def _tokenised(self, texts: Sequence[int]) -> list[Tokenised]:
+        tokenised, unknown = self.tokenizer.tokenise(self.spans, texts, self._pieces), self.tokenizer.unknown
+        for text in tokenised:
+            own = slice(text.first_span, text.first_span + len(text.ranges))
+            self._has_vector[own] = [start < stop for start, stop in text.ranges]
+            if unknown in text.tokens:
+                self._is_unknown[own] = [
+                    set(text.tokens[start:stop]) == {unknown} for start, stop in text.ranges
+                ]
+        return tokenised
+
+    def _batches(self, texts: Sequence[int]) -> list[Batch]:
+        inputs = [
+            window
+            for text in self._tokenised(texts)
+            for window in windows(text, self.tokenizer, self.pooling)
+        ]
+        max_padding = self._pace.max_padding if self.network.ignores_padding else 0
+        return [
+            collate(batch, self.tokenizer.padding) for batch in pack(inputs, self._batch_tokens, max_padding)
+        ]
+
+    def _run(self, batch: Batch, pools: Pools, precision: str) -> Iterator[tuple[Batch, list[Tensor]]]:
+        """What each pool makes of the batch, in halves if it is more than the device's memory takes."""
+        count = len(batch.windows)
+        if batch.tokens.numel() <= self._batch_tokens or count == 1:
+            try:
+                with arithmetic(precision, self.network.device):
+                    rows = self.network.read(
+                        batch.tokens,
+                        batch.mask,
+                        list(pools),
+                        lambda site, state: pools[site].pool(state, batch),
+                    )
+            except torch.OutOfMemoryError:
+                if count == 1:
+                    raise DimprobeError(
+                        f"The GPU has too little free memory for one input of {batch.tokens.numel()} "
+                        "sub-tokens. Use weights_type 'bfloat16', device 'cpu' or a smaller model.",
+                        field="device",
+                    ) from None
+                self._batch_tokens = (count + 1) // 2 * batch.tokens.shape[1]
+            else:
+                yield batch, rows
+                return
+        # Outside the handler, whose traceback would keep the failed attempt's tensors alive.
+        for half in (batch.windows[: count // 2], batch.windows[count // 2 :]):
+            yield from self._run(collate(half, self.tokenizer.padding), pools, precision)
+
     def _write(
-        self,
-        store: Store,
-        sites: Sequence[Site],
-        inputs: list[Window],
-        layers: list[Tensor],
-        copied: torch.cuda.Event | None,
+        self, pools: Pools, batch: Batch, pooled: list[Tensor], copies: list[torch.cuda.Event]
     ) -> None:
-        if copied is not None:
+        for copied in copies:
             copied.synchronize()
-        bounds = [0, *accumulate(window.words for window in inputs)]
-        for site, tensor in zip(sites, layers, strict=True):
-            vectors = tensor.numpy()
-            if (row := first_bad_row(vectors)) is not None:
-                words = [window.first_word + at for window in inputs for at in range(window.words)]
-                remedy = "Check the model's weights, and use precision 'float32'."
-                raise not_finite(self._name, site, self._spans, words[row], remedy)
-            for window, (start, stop) in zip(inputs, pairwise(bounds), strict=True):
-                store.write(site, window.first_word, vectors[start:stop])
+        for (site, pool), rows in zip(pools.items(), pooled, strict=True):
+            if (row := first_bad_row(rows.numpy())) is not None:
+                span = batch.pieces[int(rows[row, 0]) if site.sae else row, 0]
+                raise not_finite(
+                    self.name,
+                    site,
+                    self.spans,
+                    span,
+                    "Check the model's weights, and use precision 'float32'.",
+                )
+            if not site.sae and (largest := float(rows.abs().max())) > np.finfo(self.vectors_type).max:
+                raise DimprobeError(
+                    f"{self.name} reaches {largest:.3g} at layer {site.layer}, which {self.vectors_type} cannot hold. "
+                    "Use vectors_type 'float32'.",
+                    field="vectors_type",
+                )
+            pool.keep(rows, batch)
+
+    def _tokenizer_notes(self) -> list[str]:
+        notes, capacity = [], self.tokenizer.capacity
+        too_long = {form for form, tokens in self._pieces.items() if capacity and len(tokens) > capacity}
+        if too_long:
+            cut = sum(form in too_long for form in self.spans.forms)
+            notes.append(f"Words cut to the {capacity} sub-tokens that the model takes: {cut:,}.")
+        if unknown := np.count_nonzero(self._is_unknown):
+            what = "Words" if self.spans.written is None else "Examples"
+            notes.append(
+                f"{what} that the model reads as its unknown token: {unknown:,} of {len(self.spans):,}."
+            )
+        return notes
+
+    def _precision_notes(self, pools: Pools) -> dict[int, str]:
+        """How far each layer is from float32, on a seeded sample of the texts."""
+        count = self.spans.text_count
+        batches = self._batches(random.Random(0).sample(range(count), min(count, _PRECISION_SAMPLE_TEXTS)))
+
+        def embed_sample(precision: str) -> list[Tensor]:
+            parts = [rows for batch in batches for _, rows in self._run(batch, pools, precision)]
+            return [torch.cat(layer) for layer in zip(*parts, strict=True)]
+
+        return {
+            site.layer: f"In {self.precision}, layer {site.layer} differs from float32 by a relative error of "
+            f"{float((fast - exact).norm() / exact.norm()):.1e}, measured on {len(exact):,} vectors."
+            for site, fast, exact in zip(
+                pools, embed_sample(self.precision), embed_sample("float32"), strict=False
+            )
+        }
 
 
-def _to_host(vectors: list[Tensor]) -> tuple[list[Tensor], torch.cuda.Event | None]:
-    """Start copying from the GPU. Only the writing thread waits for the copy."""
-    if not vectors[0].is_cuda:
-        return [tensor.cpu() for tensor in vectors], None
-    copies = [tensor.to("cpu", non_blocking=True) for tensor in vectors]
-    copied = torch.cuda.Event()
-    copied.record()
-    return copies, copied
+def _to_host(tensors: list[Tensor]) -> tuple[list[Tensor], list[torch.cuda.Event]]:
+    """Start copying from the GPUs. Only the writing thread waits for the copies."""
+    copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
+    gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
+    return copies, [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]

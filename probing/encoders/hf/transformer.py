@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from probing.data.dataset import Spans
-from probing.encoders.encoder import Encoder, Site, Store, Vectors
+from probing.encoders.encoder import Encoder, Site, Store, Vectors, choose_layers
 from probing.encoders.hf.checkpoint import Checkpoint
-from probing.io.disk import remembered
+from probing.encoders.sae.sae_formats import Sae
+from probing.errors import DimprobeError
+from probing.io.disk import Answer, remembered
 from probing.progress import Progress
-from probing.schema.probe_request import Pooling, Precision
+from probing.schema.probe_request import Layers, Pooling, Precision, VectorsType, WeightsType
 
 if TYPE_CHECKING:
     from probing.encoders.hf.borrowed import BorrowedModel
@@ -23,6 +24,9 @@ class Transformer(Encoder):
     weights: "Checkpoint | BorrowedModel" = field(compare=False)
     pooling: Pooling = "mean"
     precision: Precision = "float32"
+    start_token: bool = True
+    weights_type: WeightsType = "float32"
+    vectors_type: VectorsType = "float32"
     untrained_seed: int | None = None
     """With a seed, the weights are random."""
     device: str = field(default="auto", compare=False)
@@ -37,38 +41,98 @@ class Transformer(Encoder):
 
     @property
     def layers(self) -> list[int]:
-        return list(range(remembered(["depth", self.revision], lambda: self._model().depth) + 1))
+        return list(range(self._fact("depth", lambda model: model.depth) + 1))
 
     def identity(self) -> dict[str, Any]:
         return {**super().identity(), "revision": self.weights.fingerprint()}
 
+    def recorded(self) -> dict[str, Any]:
+        return {"pooling": self.pooling, "start_token": self.start_token, "weights_type": self.weights_type}
+
+    def sites(self, layers: Layers, component: str | None = None, sae: Sae | None = None) -> list[Site]:
+        if sae:
+            return [self._site_of(sae, layers, component)]
+        component = component or "residual"
+        return [
+            Site(layer, component)
+            for layer in choose_layers(
+                layers,
+                self._layers_of(component),
+                self.name if component == "residual" else f"The site {component}",
+            )
+        ]
+
+    def namer(self, site: Site) -> Callable[[int], str]:
+        kind, _, path = site.component.partition(":")
+        if site.sae or not (path or kind == "attention"):
+            return f"L{site.layer}.{'sae' if site.sae else kind}.{{}}".format
+        if path:
+            return f"{path.replace('*', str(site.layer - 1))}.{{}}".format
+        width = self._fact("head width", lambda model: model.head_width)
+        return lambda dimension: f"L{site.layer}.head{dimension // width}.{dimension % width}"
+
     def encode(self, spans: Spans, sites: Sequence[Site], store: Store, progress: Progress) -> Vectors:
         from probing.encoders.hf.streaming import Stream  # noqa: PLC0415
 
-        model, seed = self._model(), self.untrained_seed
-        network = (
-            model.network(self.device, progress)
-            if seed is None
-            else model.untrained_network(seed, self.device, progress)
-        )
-        return Stream(self.name, spans, model.tokenizer, network, self.pooling).encode(
-            sites, self.precision, store, progress
-        )
+        model, seed, loading = self._model(), self.untrained_seed, (self.device, self.weights_type, progress)
+        network = model.network(*loading) if seed is None else model.untrained_network(seed, *loading)
+        tokenizer = model.tokenizer(self.start_token)
+        return Stream(
+            self.name, spans, sites, tokenizer, network, self.pooling, self.precision, self.vectors_type
+        ).encode(store, progress)
 
     def too_long(self, spans: Spans) -> list[int]:
-        return remembered(
-            ["too long", self.revision, spans.digest], lambda: self._model().tokenizer.too_long(spans)
+        return self._fact(
+            ["too long", self.start_token, spans.digest],
+            lambda model: model.tokenizer(self.start_token).too_long(spans),
         )
 
     def in_float32(self) -> Encoder | None:
-        return None if self.precision == "float32" else replace(self, precision="float32")
+        # Weights are halved where the whole ones would not fit.
+        return (
+            replace(self, precision="float32") if self.precision != self.weights_type == "float32" else None
+        )
 
     def untrained(self, seed: int) -> Encoder:
         return replace(self, untrained_seed=seed)
 
     def language_model(self) -> "Callable[[Progress], LanguageModel]":
         model = self._model()
-        return partial(model.language_model, self.device) if model.predicts else super().language_model()
+        if not model.predicts:
+            return super().language_model()
+        return lambda progress: replace(
+            model.language_model(self.device, self.weights_type, progress),
+            tokenizer=model.tokenizer(self.start_token),
+        )
+
+    def _layers_of(self, component: str) -> list[int]:
+        path = component.partition(":")[2]
+        if path and "*" not in path:
+            return [self._fact(["layer of", path], lambda model: model.layer_of(path))]
+        return self.layers if component == "residual" else self.layers[1:]
+
+    def _site_of(self, sae: Sae, layers: Layers, asked: str | None) -> Site:
+        """The SAE's own site, with which the request must agree. Where its files name none, the request's."""
+        sae.check_model(self.name)
+        component = sae.component or asked or "residual"
+        available = self._layers_of(component)
+        own = [sae.layer] if sae.layer is not None else available if len(available) == 1 else layers
+        if isinstance(own, str) or len(own) != 1:
+            raise DimprobeError(
+                f"Nothing in {sae.name} says where it belongs. Give its site and its one layer.",
+                field="layers",
+            )
+        place = f"{sae.name} belongs to {component} at layer {own[0]}"
+        if own[0] not in available:
+            raise DimprobeError(
+                f"{place}, which {self.name} lacks. Use the model that it was trained on.", field="sae"
+            )
+        if asked not in (None, component) or not (isinstance(layers, str) or set(layers) == set(own)):
+            raise DimprobeError(f"{place}. Leave out the site and the layer.", field="sae")
+        return Site(own[0], component, sae)
+
+    def _fact(self, question: object, of: "Callable[[Model], Answer]") -> Answer:
+        return remembered([question, self.revision], lambda: of(self._model()))
 
     def _model(self) -> "Model":
         from probing.encoders.hf.models import stored_model  # noqa: PLC0415

@@ -1,0 +1,120 @@
+"""From the states of a batch's sub-tokens to one row for each span."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from probing.encoders.encoder import Site, Store
+from probing.encoders.hf.batches import Batch
+from probing.encoders.sae.dictionary import Dictionary
+
+
+class DensePool:
+    """A site's own dimensions. Rows go to the store as soon as they are whole."""
+
+    def __init__(self, site: Site, pooling: str, store: Store) -> None:
+        self._site, self._mode, self._store = site, "max" if pooling == "max" else "mean", store
+        self._unfinished: dict[int, tuple[int, NDArray[np.float32]]] = {}
+
+    def pool(self, state: Tensor, batch: Batch) -> Tensor:
+        """(pieces, width), on the state's device."""
+        pooled, starts = (
+            tensor.to(state.device, non_blocking=True) for tensor in (batch.pooled, batch.starts)
+        )
+        return embedding_bag(pooled, state.flatten(0, 1).float(), starts, mode=self._mode)
+
+    def keep(self, rows: Tensor, batch: Batch) -> None:
+        spans, starts, stops, wholes = batch.pieces.T
+        array, is_whole = rows.numpy(), stops - starts == wholes
+        for piece in np.flatnonzero(~is_whole):
+            self._join(spans[piece], array[piece], stops[piece] - starts[piece], wholes[piece])
+        whole = np.flatnonzero(is_whole)
+        for run in np.split(whole, np.flatnonzero(np.diff(spans[whole]) != 1) + 1) if len(whole) else ():
+            self._store.write(self._site, spans[run[0]], array[run])
+
+    def _join(self, span: int, row: NDArray[np.float32], size: int, whole: int) -> None:
+        if span in self._unfinished:
+            before, earlier = self._unfinished.pop(span)
+            row = (
+                np.maximum(earlier, row)
+                if self._mode == "max"
+                else (before * earlier + size * row) / (before + size)
+            )
+            size += before
+        if size < whole:
+            self._unfinished[span] = size, row.copy()
+        else:
+            self._store.write(self._site, span, row[None])
+
+
+class FeaturePool:
+    """An SAE's features. Each sub-token is encoded, and then they are pooled. Nothing is ever dense for long."""
+
+    def __init__(self, dictionary: Dictionary, pooling: str, spans: int) -> None:
+        self._dictionary, self._is_max, self._spans = dictionary, pooling == "max", spans
+        self._kept: list[tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.float32]]] = []
+        self._tokens = 0
+        self._squared_error = self._squares = 0.0
+        self._sum = torch.zeros(dictionary.input_width, dtype=torch.float64)
+
+    def pool(self, state: Tensor, batch: Batch) -> Tensor:
+        """The features that fire, as rows of (piece, feature, value)."""
+        dictionary, width = self._dictionary, self._dictionary.width
+        inputs = dictionary.prepared(state.flatten(0, 1)[batch.pooled.to(state.device)])
+        sizes = torch.from_numpy(batch.pieces[:, 2] - batch.pieces[:, 1])
+        piece_of_token = torch.repeat_interleave(sizes).to(inputs.device)
+        cells, values, squared_error = [], [], 0.0
+        for block, pieces in zip(
+            inputs.split(dictionary.block_rows), piece_of_token.split(dictionary.block_rows), strict=True
+        ):
+            features = dictionary.encode(block)
+            squared_error += float((block - dictionary.decode(features, block)).square().sum())
+            tokens, numbers = features.indices()
+            cells.append(pieces[tokens] * width + numbers)
+            values.append(features.values())
+        distinct, pooled = _merged(torch.cat(cells), torch.cat(values), self._is_max)
+        # Last, since running out of memory makes a batch come again.
+        self._count(inputs.cpu().double(), squared_error)
+        return torch.stack([distinct // width, distinct % width, pooled.double()], dim=1)
+
+    def keep(self, rows: Tensor, batch: Batch) -> None:
+        pieces, features, values = rows.numpy().T
+        spans, _, _, wholes = batch.pieces[pieces.astype(np.int64)].T
+        values = values if self._is_max else values / wholes
+        self._kept.append((spans.astype(np.int32), features.astype(np.int32), values.astype(np.float32)))
+
+    def matrix(self) -> Any:
+        """(spans, features), in CSR."""
+        spans, features, values = map(np.concatenate, zip(*self._kept, strict=True))
+        self._kept.clear()
+        if self._is_max:  # The pieces of one span would otherwise be added.
+            width = self._dictionary.width
+            cells, largest = _merged(
+                torch.from_numpy(spans.astype(np.int64) * width + features), torch.from_numpy(values), True
+            )
+            (spans, features), values = np.divmod(cells.numpy(), width), largest.numpy()
+        return scipy.sparse.csr_array((values, (spans, features)), (self._spans, self._dictionary.width))
+
+    def explained_variance(self) -> float | None:
+        variance = self._squares - float(self._sum.square().sum()) / max(self._tokens, 1)
+        return (
+            1 - self._squared_error / variance if self._dictionary.sae.reconstructs and variance > 0 else None
+        )
+
+    def _count(self, inputs: Tensor, squared_error: float) -> None:
+        self._tokens += len(inputs)
+        self._squared_error += squared_error
+        self._squares += float(inputs.square().sum())
+        self._sum = self._sum + inputs.sum(0)
+
+
+def _merged(cells: Tensor, values: Tensor, is_max: bool) -> tuple[Tensor, Tensor]:
+    distinct, index = cells.unique(return_inverse=True)
+    return distinct, values.new_zeros(len(distinct)).scatter_reduce_(
+        0, index, values, "amax" if is_max else "sum"
+    )
