@@ -16,8 +16,9 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from probing.data.reading import spans_of_texts
+from probing.data.tables.formats import tables_in_memory
 from probing.encoders.encoder import Encoder
-from probing.encoders.naming import anchored, as_typed
+from probing.encoders.naming import IN_MEMORY, anchored, as_typed
 from probing.errors import DimprobeError
 from probing.pipeline import embed, findings
 from probing.prediction import FittedResult, choose_results, load_results, predict, probed_encoder
@@ -152,14 +153,19 @@ def run(
 ) -> Outcome:
     """Probe a dataset in this process. Takes any field of a request.
 
+    `data` is a path or a name, a DataFrame or a Hugging Face dataset, or a mapping from splits to those.
     `model` is a name, a path, or a Hugging Face model in memory, which then needs its `tokenizer`.
     """
     with _progress_bar(quiet) as progress:
         probed = _named_or_borrowed(model, tokenizer)
         name, in_memory = (probed, None) if isinstance(probed, str) else (probed.name, probed)
+        tables = None if isinstance(data, str | os.PathLike) else tables_in_memory(data)
+        if tables and (extra := fields.keys() & {"dev_file", "test_file"}):
+            raise DimprobeError('For splits in memory, give {"train": …, "test": …}.', field=min(extra))
+        data = f"{type(data).__name__}{IN_MEMORY}" if tables else data
         request = parse_settings(ProbeSettings, as_json({**fields, "treebank": data, "model": name}))
         loader = Loader(request.device, allow_pickle, progress)
-        experiment, vectors = embed(resolve(request, loader, in_memory), progress)
+        experiment, vectors = embed(resolve(request, loader, in_memory, tables), progress)
         found = list(findings(experiment, vectors, progress))
     record = experiment.outcome(request, [finding.result for finding in found])
     fitted_on = in_memory and in_memory.fingerprint()

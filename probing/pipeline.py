@@ -134,6 +134,8 @@ def _describe(probed: Probed, experiment: Experiment, folder: str) -> Result:
         model_revision=experiment.encoder.revision,
         data_hash=dataset.digest,
         model_labelled=dataset.model_labelled,
+        unit=dataset.unit,
+        text_column=dataset.text_column,
         attribute=probed.task.attribute,
         layer=probed.site.layer,
         pooling=experiment.encoder.pooling,

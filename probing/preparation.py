@@ -1,7 +1,7 @@
 """The light half of resolving a request: its encoder and its dataset. Only a tagger needs torch."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,9 +12,11 @@ from probing.data.eligibility import Eligibility
 from probing.data.inspection import Inspection, inspect_dataset
 from probing.data.labels.labelling import Labeller
 from probing.data.languages import language_code
-from probing.data.reading import read_dataset
+from probing.data.reading import read_dataset, split_tables
 from probing.data.sources import find_files, paths_of
 from probing.data.splitting import Splitter
+from probing.data.tables.formats import Tables
+from probing.data.tables.roles import Choices
 from probing.encoders.arrays import ArrayFile
 from probing.encoders.encoder import Encoder, FileEncoder
 from probing.encoders.fasttext_model import FastText, OfficialFastText
@@ -77,9 +79,16 @@ class Loader:
         return _FILES[source.kind](source.path)
 
 
-def prepare_dataset(request: ProbeSettings, loader: Loader, encoder: Encoder | None = None) -> Dataset:
-    """The spans that a request would probe: read, labelled, split, and without the texts that it leaves out."""
-    files = find_files(request.treebank, request.dev_file, request.test_file, loader.progress)
+def prepare_dataset(
+    request: ProbeSettings, loader: Loader, encoder: Encoder | None = None, tables: Tables | None = None
+) -> Dataset:
+    """The spans that a request would probe: read, labelled, split, and without the texts that it leaves out.
+
+    `tables` are data in memory, which the request only names.
+    """
+    files = (
+        {} if tables else find_files(request.dataset, request.dev_file, request.test_file, loader.progress)
+    )
     labeller = Labeller(
         request.label_schema,
         language_code(request.language, paths_of(files)),
@@ -88,9 +97,17 @@ def prepare_dataset(request: ProbeSettings, loader: Loader, encoder: Encoder | N
     )
     # With a tagger `pos` means the predicted part of speech, which `relabel` filters by.
     as_read = replace(labeller, pos=()) if request.labels_from else labeller
-    dataset = read_dataset(
-        request.treebank, files, as_read, Splitter(request.split_by, request.seed), loader.progress
-    )
+    splitter = Splitter(request.split_by, request.seed)
+    choices = Choices(**{each.name: getattr(request, each.name) for each in fields(Choices)})
+    if tables:
+        dataset = split_tables(request.dataset, tables, as_read, splitter, choices)
+    else:
+        dataset = read_dataset(request.dataset, files, as_read, splitter, loader.progress, choices)
+    for field in ("labels_from", "intervene"):
+        if getattr(request, field) and dataset.unit != "word":
+            raise DimprobeError(
+                f"{field} is for words, and {dataset.name} labels {dataset.unit}s. Leave it out.", field=field
+            )
     if request.labels_from:
         from probing.tagger.relabelling import TaggerLabels  # noqa: PLC0415
 
@@ -109,7 +126,13 @@ def prepare_dataset(request: ProbeSettings, loader: Loader, encoder: Encoder | N
 
 
 def eligibility_of(request: CorpusSettings) -> Eligibility:
-    return Eligibility(request.attributes, request.min_types, request.missing_attributes)
+    return Eligibility(
+        request.attributes,
+        request.min_types,
+        request.missing_attributes,
+        request.values,
+        request.min_examples,
+    )
 
 
 def inspect_request(request: ProbeSettings, loader: Loader) -> Inspection:

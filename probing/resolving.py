@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from probing.checks.suite import Checks
 from probing.data.eligibility import build_tasks
+from probing.data.tables.formats import Tables
 from probing.devices import resolve_device
 from probing.encoders.hf.transformer import Transformer
 from probing.pipeline import Experiment
@@ -16,7 +17,12 @@ if TYPE_CHECKING:
     from probing.encoders.hf.borrowed import BorrowedModel
 
 
-def resolve(request: ProbeSettings, loader: Loader, in_memory: "BorrowedModel | None" = None) -> Experiment:
+def resolve(
+    request: ProbeSettings,
+    loader: Loader,
+    in_memory: "BorrowedModel | None" = None,
+    tables: Tables | None = None,
+) -> Experiment:
     """Whatever can be refused without embedding is refused here, so that a slip costs seconds and not minutes."""
     lacks_tf32 = request.precision == "tf32" and resolve_device(request.device).type != "cuda"
     encoder = loader.open(
@@ -27,7 +33,7 @@ def resolve(request: ProbeSettings, loader: Loader, in_memory: "BorrowedModel | 
     )
     if request.intervene:
         encoder.language_model()
-    dataset, wanted = prepare_dataset(request, loader, encoder), eligibility_of(request)
+    dataset, wanted = prepare_dataset(request, loader, encoder, tables), eligibility_of(request)
     if not isinstance(encoder, Transformer):
         if (request.pooling, request.precision) != ("mean", "float32"):
             dataset = dataset.noting(f"Pooling and precision do not apply to {request.model}.")

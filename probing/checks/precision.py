@@ -33,7 +33,8 @@ def precision_effect(probed: Probed, fast: Vectors, exact: Vectors) -> Precision
 
     def sampled(examples: LabelledSpans) -> LabelledSpans:
         kept = exact.row_of_span[examples.spans] != NO_VECTOR
-        return LabelledSpans(examples.spans[kept], examples.labels[kept])
+        groups = None if examples.groups is None else examples.groups[kept]
+        return LabelledSpans(examples.spans[kept], examples.labels[kept], groups)
 
     task = probed.task
     task = replace(task, train=sampled(task.train), dev=sampled(task.dev), test=sampled(task.test))

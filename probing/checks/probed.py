@@ -38,7 +38,7 @@ class Probed:
 
 def splits_of(task: Task, vectors: Vectors, site: Site) -> Splits:
     train, dev, test = (
-        Examples(vectors.at[site], vectors.row_of_span[part.spans], part.labels, name)
+        Examples(vectors.at[site], vectors.row_of_span[part.spans], part.labels, name, part.groups)
         for name, part in zip(SPLITS, (task.train, task.dev, task.test), strict=True)
     )
     return Splits(task.values, train, dev, test)

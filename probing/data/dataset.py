@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.io.disk import digest_of
+from probing.schema.fields import Unit
 
 SPLITS = ("train", "dev", "test")
 UNUSED = -1
@@ -37,6 +38,13 @@ class Spans:
         offsets[:, 1] = list(map(len, texts))
         return cls(texts, np.arange(len(texts) + 1), texts, offsets)
 
+    @classmethod
+    def within(cls, texts: list[str], offsets: Sequence[Sequence[tuple[int, int]]]) -> Self:
+        """Each text comes with the starts and ends of its spans."""
+        forms = [text[start:end] for text, spans in zip(texts, offsets, strict=True) for start, end in spans]
+        flat = np.array(list(chain.from_iterable(offsets)), np.int64).reshape(-1, 2)
+        return cls(forms, np.cumsum([0, *map(len, offsets)]), texts, flat)
+
     def __len__(self) -> int:
         return len(self.forms)
 
@@ -54,6 +62,9 @@ class Spans:
 
     def by_text(self) -> list[list[str]]:
         return [self.forms[start:stop] for start, stop in pairwise(self.text_starts.tolist())]
+
+    def texts(self) -> list[str]:
+        return list(map(" ".join, self.by_text())) if self.written is None else self.written
 
     def text_of(self, spans: NDArray[np.int64]) -> NDArray[np.int64]:
         return np.searchsorted(self.text_starts, spans, side="right") - 1
@@ -73,7 +84,7 @@ class Spans:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Every span of the data, in the order of its files: train, then dev, then test.
+    """Every span of the data, in the order of its files (train, dev, test) and rows.
 
     A span that is left out keeps its place, so a span's number means the same to every model and cache.
     """
@@ -98,14 +109,20 @@ class Dataset:
     `labels` only if they were named."""
     removed: Mapping[str, str] = field(default_factory=dict)
     """Attributes that the schema took from some words or all, and why."""
+    unit: Unit = "word"
+    groups: NDArray[np.int64] | None = None
+    """(texts,) Texts with one number stay in one fold. None for running text, whose folds follow its order."""
+    group_column: str | None = None
+    text_column: str | None = None
 
     @cached_property
     def lemmas(self) -> list[str]:
         return list(self.packed_lemmas)
 
     def group_of(self, spans: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Examples in one group are not independent, so they are resampled together. A text is a group."""
-        return self.spans.text_of(spans)
+        """Examples in one group are not independent, so they are resampled together. By default, a text's."""
+        texts = self.spans.text_of(spans)
+        return texts if self.groups is None else self.groups[texts]
 
     def noting(self, *notes: str) -> Self:
         return replace(self, notes=(*self.notes, *notes))
@@ -126,6 +143,7 @@ class Dataset:
 class LabelledSpans:
     spans: NDArray[np.int64]  # (examples,) ascending numbers in the dataset
     labels: NDArray[np.int64]  # (examples,) indices into the task's values
+    groups: NDArray[np.int64] | None = None  # (examples,) where the dataset has them
 
 
 @dataclass(frozen=True)

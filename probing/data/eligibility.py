@@ -2,14 +2,16 @@
 
 import difflib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from probing.data.dataset import SPLITS, Dataset, LabelledSpans, Task
-from probing.data.tally import UNLABELLED, Tallies, Tally
+from probing.data.tally import UNLABELLED, Tallies, Tally, value_key
 from probing.errors import DimprobeError
+from probing.schema.fields import Unit
+from probing.schema.probe_request import MIN_EXAMPLES
 
 _MAX_LISTED = 8
 
@@ -22,15 +24,30 @@ class Eligibility:
     """With none, every feature."""
     min_types: int = 100
     missing_attributes: Literal["fail", "skip"] = "fail"
+    values: Sequence[str] = ()
+    """With none, every value."""
+    min_examples: int = MIN_EXAMPLES
+
+    def minimum(self, dataset: Dataset) -> int:
+        """How many distinct examples a value needs in each split."""
+        return self.min_types if dataset.unit == "word" else min(self.min_examples, self.min_types)
+
+
+def counted(unit: Unit) -> str:
+    return "distinct forms" if unit == "word" else f"distinct {unit}s"
+
+
+def _option(dataset: Dataset) -> str:
+    return "--min-types" if dataset.unit == "word" else "--min-examples"
 
 
 def build_tasks(dataset: Dataset, wanted: Eligibility) -> list[Task]:
     """The examples of each named attribute, or else of every eligible feature."""
-    tallies = Tallies(dataset)
+    tallies = Tallies(dataset, wanted.values)
     tasks, refused = [], {}
     for attribute in chosen_attributes(dataset, tallies, wanted):
         tally = tallies.of(attribute)
-        if values := tally.kept(wanted.min_types):
+        if values := tally.kept(wanted.minimum(dataset)):
             tasks.append(_task(dataset, tallies, attribute, values))
         else:
             refused[attribute] = tally
@@ -40,7 +57,7 @@ def build_tasks(dataset: Dataset, wanted: Eligibility) -> list[Task]:
         raise DimprobeError(shortfall, field="treebank")
     if wanted.attributes:
         attribute, tally = next(iter(refused.items()))
-        message = why_refused(dataset, attribute, tally, wanted) + eligible_now(tallies, wanted)
+        message = why_refused(dataset, attribute, tally, wanted) + eligible_now(dataset, tallies, wanted)
         raise DimprobeError(message, field="attributes")
     raise DimprobeError(why_nothing(dataset, tallies, refused, wanted), field="treebank")
 
@@ -51,6 +68,8 @@ def _features(dataset: Dataset, tallies: Tallies) -> list[str]:
 
 def chosen_attributes(dataset: Dataset, tallies: Tallies, wanted: Eligibility) -> list[str]:
     features = _features(dataset, tallies)
+    if wanted.values and wanted.missing_attributes == "fail":
+        _check_values(dataset, wanted)
     if not wanted.attributes:
         return features
     known = [*features, *dataset.on_request]
@@ -70,19 +89,37 @@ def chosen_attributes(dataset: Dataset, tallies: Tallies, wanted: Eligibility) -
     return list(dict.fromkeys(chosen))
 
 
+def _check_values(dataset: Dataset, wanted: Eligibility) -> None:
+    everything = Tallies(dataset)
+    attributes = chosen_attributes(dataset, everything, replace(wanted, values=()))
+    known = list(dict.fromkeys(value for name in attributes for value in everything.values(name)))
+    keys = set(map(value_key, known))
+    for asked in wanted.values:
+        if value_key(asked) not in keys:
+            close = difflib.get_close_matches(asked, known, n=_MAX_LISTED, cutoff=0)
+            raise DimprobeError(
+                f"{dataset.name} has no value {asked}. The nearest are: {', '.join(close) or 'none'}.",
+                field="values",
+            )
+
+
 def _task(dataset: Dataset, tallies: Tallies, attribute: str, values: list[str]) -> Task:
-    labels = tallies.labels(attribute, values)
-    words = [
-        np.flatnonzero((labels != UNLABELLED) & (dataset.split == split)) for split in range(len(SPLITS))
-    ]
-    return Task(attribute, values, *(LabelledSpans(numbers, labels[numbers]) for numbers in words))
+    labels, parts = tallies.labels(attribute, values), []
+    for split in range(len(SPLITS)):
+        spans = np.flatnonzero((labels != UNLABELLED) & (dataset.split == split))
+        parts.append(
+            LabelledSpans(spans, labels[spans], None if dataset.groups is None else dataset.group_of(spans))
+        )
+    return Task(attribute, values, *parts)
 
 
 def missing_split(dataset: Dataset) -> str | None:
     absent = [split for number, split in enumerate(SPLITS) if not np.any(dataset.split == number)]
     if not absent:
         return None
-    cause = f"{dataset.name} has no words in {' or '.join(absent)}, so no --min-types would do."
+    cause = (
+        f"{dataset.name} has no {dataset.unit}s in {' or '.join(absent)}, so no {_option(dataset)} would do."
+    )
     if dataset.skipped:
         cause += (
             " Left out: " + ", ".join(f"{number:,} ({why})" for why, number in dataset.skipped.items()) + "."
@@ -92,19 +129,23 @@ def missing_split(dataset: Dataset) -> str | None:
             f"{cause} Add a train file, give one of its files alone to have it split by sentence, or pool "
             "them with --split-by form."
         )
-    return f"{cause} Give more sentences."
+    return f"{cause} Give more {'groups' if dataset.group_column else 'sentences'}."
 
 
 def why_refused(dataset: Dataset, attribute: str, tally: Tally, wanted: Eligibility) -> str:
     fewest = tally.types.min(axis=1)
     rows = sorted(tally.rows_by_tokens(), key=lambda row: -fewest[row])[:_MAX_LISTED]
     listed = ", ".join(f"{tally.values[row]} {fewest[row]}" for row in rows)
-    found = f"In its poorest split, each value has: {listed}." if rows else "No word that is kept has it."
+    found = (
+        f"In its poorest split, each value has: {listed}."
+        if rows
+        else f"No {dataset.unit} that is kept has it."
+    )
     threshold = tally.workable_threshold()
-    remedy = f"--min-types {threshold} would do." if threshold else "No --min-types would do."
+    remedy = f"{_option(dataset)} {threshold} would do." if threshold else f"No {_option(dataset)} would do."
     return (
-        f"{attribute} cannot be probed in {dataset.name}: it needs two values with {wanted.min_types} "
-        f"distinct forms in each of train, dev and test. {found} {remedy}{why_removed(dataset, attribute)}"
+        f"{attribute} cannot be probed in {dataset.name}: it needs two values with {wanted.minimum(dataset)} "
+        f"{counted(dataset.unit)} in each of train, dev and test. {found} {remedy}{why_removed(dataset, attribute)}"
     )
 
 
@@ -113,24 +154,24 @@ def why_nothing(dataset: Dataset, tallies: Tallies, refused: Mapping[str, Tally]
     workable = sorted((name for name in thresholds if thresholds[name]), key=lambda name: -thresholds[name])
     if workable:
         listed = ", ".join(f"{name} at {thresholds[name]}" for name in workable[:_MAX_LISTED])
-        remedy = f"--min-types {thresholds[workable[0]]} would do ({listed})."
+        remedy = f"{_option(dataset)} {thresholds[workable[0]]} would do ({listed})."
     elif refused:
-        remedy = f"No --min-types would do for any of its features: {', '.join(refused)}."
+        remedy = f"No {_option(dataset)} would do for any of its features: {', '.join(refused)}."
     else:
         remedy = "It marks no features, so no --min-types would do."
-    by_name = [name for name in dataset.on_request if tallies.of(name).kept(wanted.min_types)]
+    by_name = [name for name in dataset.on_request if tallies.of(name).kept(wanted.minimum(dataset))]
     if by_name:
         remedy += f" With --attribute you can probe {' or '.join(by_name)}."
     if dataset.removed:
         remedy += " --schema ud keeps more of the treebank's features."
     return (
-        f"Nothing in {dataset.name} is eligible: no feature has two values with {wanted.min_types} distinct "
-        f"forms in each of train, dev and test. {remedy}"
+        f"Nothing in {dataset.name} is eligible: no feature has two values with {wanted.minimum(dataset)} "
+        f"{counted(dataset.unit)} in each of train, dev and test. {remedy}"
     )
 
 
-def eligible_now(tallies: Tallies, wanted: Eligibility) -> str:
-    names = [name for name in tallies.attributes if tallies.of(name).kept(wanted.min_types)]
+def eligible_now(dataset: Dataset, tallies: Tallies, wanted: Eligibility) -> str:
+    names = [name for name in tallies.attributes if tallies.of(name).kept(wanted.minimum(dataset))]
     return f" Eligible as it is: {', '.join(names)}." if names else ""
 
 

@@ -1,13 +1,20 @@
-"""What a treebank offers to probe: the document that `inspect` prints."""
+"""What a dataset offers to probe: the document that `inspect` prints."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
 from probing.data.dataset import SPLITS, Dataset
-from probing.data.eligibility import Eligibility, chosen_attributes, missing_split, why_nothing, why_refused
+from probing.data.eligibility import (
+    Eligibility,
+    chosen_attributes,
+    counted,
+    missing_split,
+    why_nothing,
+    why_refused,
+)
 from probing.data.tally import Tallies, Tally
-from probing.schema.fields import Record
+from probing.schema.fields import DatasetRecord, Record, Unit
 
 _MAX_LEFT_OUT_SHOWN = 60  # values per attribute; a MISC key can have thousands
 
@@ -23,13 +30,15 @@ class Size(Record):
     words: int
 
 
-class Inspection(Record):
-    """What a treebank offers to probe, and why the rest is left out."""
+class Inspection(DatasetRecord):
+    """What a dataset offers to probe, and why the rest is left out."""
 
-    treebank: str
     language: str | None
     data_hash: str
+    unit: Unit = "word"
+    """What "words" and "tokens" count: words, spans or whole texts."""
     min_types: int
+    """The distinct examples that a value needs in each split."""
     splits: dict[str, Size]
     counts: dict[str, dict[str, dict[str, Occurrences]]]
     """By attribute, value and split, for the splits that exist."""
@@ -45,18 +54,19 @@ class Inspection(Record):
 
 
 def inspect_dataset(dataset: Dataset, wanted: Eligibility) -> Inspection:
-    """Occurrences the named attributes, or else every feature. Nothing being eligible is a note, not an error."""
-    tallies = Tallies(dataset)
+    """Counts the named attributes, or else every feature. Nothing being eligible is a note, not an error."""
+    tallies = Tallies(dataset, wanted.values)
     chosen = {name: tallies.of(name) for name in chosen_attributes(dataset, tallies, wanted)}
-    sizes = _sizes(dataset)
-    counts, eligible, left_out, notes = {}, {}, {}, list(dataset.notes)
+    sizes, minimum = _sizes(dataset), wanted.minimum(dataset)
+    counts, eligible, left_out, notes = {}, {}, {}, [*dataset.notes, *dataset.warnings]
     for attribute, tally in chosen.items():
-        kept = tally.kept(wanted.min_types)
+        kept = tally.kept(minimum)
         others = [row for row in tally.rows_by_tokens() if tally.values[row] not in kept]
         if hidden := len(others[_MAX_LEFT_OUT_SHOWN:]):
             notes.append(f"{attribute} has {hidden:,} rarer values that are left out too, and not listed.")
         reasons = {
-            tally.values[row]: _reason(tally, row, wanted, sizes) for row in others[:_MAX_LEFT_OUT_SHOWN]
+            tally.values[row]: _reason(tally, row, minimum, dataset.unit, sizes)
+            for row in others[:_MAX_LEFT_OUT_SHOWN]
         }
         shown = {*kept, *reasons}
         if shown:
@@ -77,7 +87,8 @@ def inspect_dataset(dataset: Dataset, wanted: Eligibility) -> Inspection:
         treebank=dataset.name,
         language=dataset.language,
         data_hash=dataset.digest,
-        min_types=wanted.min_types,
+        unit=dataset.unit,
+        min_types=minimum,
         splits=sizes,
         counts=counts,
         eligible=eligible,
@@ -105,11 +116,11 @@ def _counts(tally: Tally, row: int, sizes: Mapping[str, Size]) -> dict[str, Occu
     }
 
 
-def _reason(tally: Tally, row: int, wanted: Eligibility, sizes: Mapping[str, Size]) -> str:
+def _reason(tally: Tally, row: int, minimum: int, unit: Unit, sizes: Mapping[str, Size]) -> str:
     if absent := [split for split in SPLITS if split not in sizes]:
         return f"there is no {' or '.join(absent)} split"
     types = zip(SPLITS, tally.types[row], strict=True)
-    short = [f"{split} has {number}" for split, number in types if number < wanted.min_types]
+    short = [f"{split} has {number}" for split, number in types if number < minimum]
     if short:
-        return f"needs {wanted.min_types} distinct forms in each split; {', '.join(short)}"
-    return "the only value with enough forms, and a probe needs two"
+        return f"needs {minimum} {counted(unit)} in each split; {', '.join(short)}"
+    return f"the only value with enough {counted(unit).removeprefix('distinct ')}, and a probe needs two"

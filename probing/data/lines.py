@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +28,22 @@ def read_lines(path: Path) -> Iterator[str]:
     """Each line without its ending. A line of white space comes as an empty one."""
     for text in read_pieces(path):
         yield from ("" if line.isspace() else line for line in text.split("\n")[:-1])
+
+
+def read_text(path: Path) -> str:
+    """All of it, however long its lines are."""
+    try:
+        return "".join(_decode(path))
+    except UnicodeDecodeError as error:
+        raise fault(path, 1, f"the file is not valid {error.encoding.upper()}. Save it as UTF-8.") from None
+
+
+def text_exceeds(path: Path, limit: int) -> bool:
+    """Unpacking alone is far quicker than parsing that much. A damaged file is left for its reader to refuse."""
+    with suppress(Exception), xopen(path, "rb", threads=0) as file:
+        file.seek(limit)
+        return bool(file.read(1))
+    return False
 
 
 def long_sentence(path: Path, line: int) -> DimprobeError:
@@ -66,7 +83,7 @@ def read_pieces(path: Path) -> Iterator[str]:
 def _check_piece(path: Path, number: int, carried: int, text: str, lines: int) -> None:
     # A piece is much shorter than the limit, so only the line that began before it can be too long.
     if carried + (text.index("\n") if lines else len(text)) > MAX_LINE_CHARACTERS:
-        cause = f"the line is over the limit of {MAX_LINE_CHARACTERS:,} characters. Put one word on a line."
+        cause = f"the line is over the limit of {MAX_LINE_CHARACTERS:,} characters. Split it."
         raise fault(path, number, cause)
     if number + lines - 1 > MAX_FILE_LINES:
         raise fault(path, number, f"the file is over the limit of {MAX_FILE_LINES:,} lines. Use less of it.")
@@ -83,15 +100,12 @@ def _decode(path: Path) -> Iterator[str]:
 
 
 def _unpacked(path: Path) -> Iterator[bytes]:
+    cause = f"it is over the limit of {MAX_FILE_BYTES / 2**30:g} GiB of text in a file. Use less of it"
     try:
-        with xopen(path, "rb", threads=0) as file:
-            # Unpacking alone is far quicker than parsing that much.
-            file.seek(MAX_FILE_BYTES)
-            if not file.read(1):
-                file.seek(0)
+        if not text_exceeds(path, MAX_FILE_BYTES):
+            with xopen(path, "rb", threads=0) as file:
                 yield from iter(partial(file.read, _PIECE_BYTES), b"")
-                return
-        cause = f"it is over the limit of {MAX_FILE_BYTES / 2**30:g} GiB of text in a file. Use less of it"
+            return
     except Exception as error:  # Each kind of compression has errors of its own.
         cause = (
             getattr(error, "strerror", None)

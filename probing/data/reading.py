@@ -1,13 +1,14 @@
-"""From files to labelled words."""
+"""From files to labelled examples."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import regex
 
 from probing.data.conllu.blocks import read_blocks
-from probing.data.conllu.tsv import DEFAULT_ATTRIBUTE, is_tsv, looks_like_conllu, read_tsv
-from probing.data.conllu.words import Words
+from probing.data.conllu.recognising import is_conllu, looks_like_conllu
 from probing.data.dataset import SPLITS, Dataset, Spans
 from probing.data.labels.labelling import Labeller, label_words, words_for
 from probing.data.lines import read_lines
@@ -16,9 +17,13 @@ from probing.data.sources import (
     find_files,
     paths_of,
     source_notes,
+    suffix_of,
     treebank_name,
 )
-from probing.data.splitting import Splitter
+from probing.data.splitting import Splitter, leaks
+from probing.data.tables.assembly import dataset_of_tables
+from probing.data.tables.formats import TABLE_SUFFIXES, Tables, read_table
+from probing.data.tables.roles import Choices
 from probing.errors import DimprobeError, blaming
 from probing.progress import Progress, no_progress
 
@@ -27,73 +32,93 @@ _WORD = regex.compile(r"\w+(?:['’.-]\w+)*|\S")
 
 
 def read_dataset(
-    treebank: str, files: Files, labeller: Labeller, splitter: Splitter, progress: Progress = no_progress
+    location: str,
+    files: Files,
+    labeller: Labeller,
+    splitter: Splitter,
+    progress: Progress = no_progress,
+    choices: Choices = Choices(),  # noqa: B008 (frozen)
 ) -> Dataset:
-    """Read, label and split every word. The words and sentences depend on the files alone."""
-    words = words_for(labeller)
-    reading = _Reading(files, words, progress)
-    sizes = [reading.read_split(split) for split in files]
-    labelling = label_words(words, labeller, reading.column())
+    """Read, label and split every example. The spans and texts depend on the files alone."""
+    formats = {holds_conllu(path): path for path in paths_of(files)}
+    if len(formats) > 1:
+        raise DimprobeError(
+            f"{formats[False]} is a table but {formats[True]} is empty or CoNLL-U. Give every split in one format.",
+            field="treebank",
+        )
+    name, notes = treebank_name(location), source_notes(location, files)
+    if True in formats:
+        _refuse_columns(name, choices)
+        dataset = _read_treebank(name, files, labeller, splitter, progress)
+    else:
+        dataset = split_tables(name, _read_tables(files, choices, progress), labeller, splitter, choices)
+    return replace(dataset, notes=(*notes, *dataset.notes))
+
+
+def holds_conllu(path: Path) -> bool:
+    return suffix_of(path) not in TABLE_SUFFIXES and is_conllu(path)
+
+
+def split_tables(
+    name: str, tables: Tables, labeller: Labeller, splitter: Splitter, choices: Choices
+) -> Dataset:
+    if labeller.pos:
+        raise DimprobeError("Only CoNLL-U marks parts of speech. Leave out --pos.", field="pos")
+    dataset = splitter.split(replace(dataset_of_tables(name, tables, choices), language=labeller.language))
+    if splitter.by != "treebank":
+        return dataset
+    if dataset.unit != "word":
+        return replace(dataset, warnings=(*dataset.warnings, *leaks(dataset)))
+    # Running text repeats its short sentences, and a list of words has none.
+    return dataset.noting(*leaks(dataset)) if len(dataset.spans) > dataset.spans.text_count else dataset
+
+
+def _read_tables(files: Files, choices: Choices, progress: Progress) -> Tables:
+    tables: Tables = {split: [] for split in files}
+    pairs = [(split, path) for split, paths in files.items() for path in paths]
+    for done, (split, path) in enumerate(pairs, 1):
+        tables[split].append(read_table(path, choices.headings()))
+        progress("reading", done, len(pairs))
+    return tables
+
+
+def _refuse_columns(name: str, choices: Choices) -> None:
+    for field in ("text_column", "label_columns", "group_column", "split_column", "entities"):
+        if getattr(choices, field):
+            raise DimprobeError(
+                f"{name} is CoNLL-U, and {field} is for tables. Leave it out, and choose labels with --attribute.",
+                field=field,
+            )
+
+
+def _read_treebank(
+    name: str, files: Files, labeller: Labeller, splitter: Splitter, progress: Progress
+) -> Dataset:
+    words, ends, done, total = words_for(labeller), [0], 0, len(paths_of(files))
+    for split, paths in files.items():
+        for path in paths:
+            for block in read_blocks(path):
+                words.add_block(block)
+                progress("reading", done, total)  # also the chance to cancel
+            done += 1
+            progress("reading", done, total)
+        words.end_split(split)
+        ends.append(len(words.forms))
+    labelling = label_words(words, labeller)
     dataset = Dataset(
-        name=treebank_name(treebank),
+        name=name,
         language=labeller.language,
         digest=words.digest(),
         spans=Spans(words.forms, np.array(words.sentence_starts, dtype=np.int64)),
         packed_lemmas=words.lemmas,
         labels=labelling.labels,
-        split=np.repeat(np.array([SPLITS.index(split) for split in files], dtype=np.int8), sizes),
+        split=np.repeat(np.array([SPLITS.index(split) for split in files], dtype=np.int8), np.diff(ends)),
         text_ids=words.sentence_ids,
-        notes=(*source_notes(treebank, files), *reading.notes, *words.notes(), *labelling.notes),
+        notes=(*words.notes(), *labelling.notes),
         on_request=labelling.on_request,
         removed=labelling.removed,
     )
-    return splitter.split(dataset, list(files)).without_spans(labelling.other_pos, "another part of speech")
-
-
-class _Reading:
-    """Reads a treebank's files, all in one format, into `words`."""
-
-    def __init__(self, files: Files, words: Words, progress: Progress) -> None:
-        self.notes: list[str] = []
-        self._files, self._words, self._progress = files, words, progress
-        self._done, self._total = 0, len(paths_of(files))
-        self._headings: set[str] = set()
-        formats = {is_tsv(path): path for path in paths_of(files)}
-        if len(formats) > 1:
-            raise DimprobeError(
-                f"{formats[True]} is a two-column TSV but {formats[False]} is empty or CoNLL-U. Give every "
-                "split in one format.",
-                field="treebank",
-            )
-        self._is_tsv = True in formats
-
-    def read_split(self, split: str) -> int:
-        """Returns its number of words."""
-        before = len(self._words.forms)
-        for path in self._files[split]:
-            if self._is_tsv:
-                text = read_tsv(path)
-                self._headings.update([text.attribute] if text.attribute else [])
-                self.notes += text.notes
-                self._words.add_labelled(text.sentences)
-            else:
-                for block in read_blocks(path):
-                    self._words.add_block(block)
-                    self._progress("reading", self._done, self._total)  # also the chance to cancel
-            self._done += 1
-            self._progress("reading", self._done, self._total)
-        self._words.end_split(split)
-        return len(self._words.forms) - before
-
-    def column(self) -> str | None:
-        """The attribute, if the files are TSV."""
-        if len({heading.casefold() for heading in self._headings}) > 1:
-            raise DimprobeError(
-                f"The files' headers name different attributes: {', '.join(sorted(self._headings))}. Give "
-                "every split the same header.",
-                field="treebank",
-            )
-        return min(self._headings, default=DEFAULT_ATTRIBUTE) if self._is_tsv else None
+    return splitter.split(dataset).without_spans(labelling.other_pos, "another part of speech")
 
 
 def spans_of_texts(texts: Iterable[str | Sequence[str]]) -> Spans:

@@ -1,4 +1,4 @@
-"""From what a user calls a treebank to the files of each split."""
+"""From what a user calls a dataset to the files of each split."""
 
 import difflib
 import os
@@ -21,10 +21,26 @@ Files = dict[str, list[Path]]
 """By split, in the order train, dev, test. A split with no file is absent."""
 
 # The first kind that a folder holds is its data, since a treebank may keep tables and notes beside it.
-_DATA_FILES = [
-    re.compile(rf"(?!\.|readme|licen[cs]e).+\.{suffix}(?:\.gz)?", re.IGNORECASE)
-    for suffix in ("conllu?", "tsv", "txt")
+_KINDS = [
+    re.compile(rf"(?!\.|readme|licen[cs]e).+\.(?:{suffix})(?:\.gz)?", re.IGNORECASE)
+    for suffix in (
+        "conllu?",
+        "conllup|cupt",
+        "tsv",
+        "csv",
+        "jsonl|ndjson",
+        "parquet",
+        "arrow",
+        "xlsx",
+        "iob2?|bio",
+        "txt",
+        "json",
+    )
 ]
+# What Hugging Face and Excel keep beside the data, and lists of the values.
+_NOT_DATA = re.compile(r"(?:state|dataset_(?:infos?|dict))\.json|cache-.*\.arrow|~\$.*")
+_VALUE_LISTS = {"labels.txt", "classes.txt", "categories.json"}
+_SHARD = re.compile(r"data-\d+-of-\d+\.arrow")
 _SPLIT_NAMES = {"train": "train(?:ing)?", "dev": "dev(?:el)?|val(?:id(?:ation)?)?", "test": "test"}
 _SPLIT_IN_NAME = re.compile(
     # The last such word counts, as in my-test-ud-train.conllu.
@@ -33,6 +49,17 @@ _SPLIT_IN_NAME = re.compile(
     + ")(?![a-z])",
     re.IGNORECASE,
 )
+
+
+def split_named(name: str) -> str | None:
+    """The split that a word such as `Validation` stands for."""
+    return next(
+        (split for split, word in _SPLIT_NAMES.items() if re.fullmatch(word, name.strip().lower())), None
+    )
+
+
+def suffix_of(path: Path) -> str:
+    return path.name.lower().removesuffix(".gz").rpartition(".")[2]
 
 
 def is_named_treebank(text: str) -> bool:
@@ -97,7 +124,7 @@ def _refuse_extra(extra: Files) -> None:
     if extra:
         raise DimprobeError(
             "A dev or test file goes with a single train file, not with a folder or a name. Give the train "
-            "file as the treebank.",
+            "file as the dataset.",
             field=f"{next(iter(extra))}_file",
         )
 
@@ -107,7 +134,7 @@ def _existing_file(text: str, field: str) -> Path:
     if os.path.isfile(path):  # noqa: PTH113
         return path
     if os.path.exists(path):  # noqa: PTH110
-        raise DimprobeError(f"{path} is not a regular file. Give a CoNLL-U or TSV file.", field=field)
+        raise DimprobeError(f"{path} is not a regular file. Give a CoNLL-U file or a table.", field=field)
     try:
         nearby = [entry.name for entry in path.parent.iterdir()]
     except OSError:
@@ -115,20 +142,44 @@ def _existing_file(text: str, field: str) -> Path:
     close = difflib.get_close_matches(path.name, nearby, n=3)
     hint = f" Did you mean {' or '.join(str(path.parent / name) for name in close)}?" if close else ""
     kinds = (
-        " A treebank is a folder, a CoNLL-U or TSV file, a UD name (UD_Turkish-IMST, UD_Turkish-IMST@2.1), "
-        f"an upload's id, or {SAMPLE}."
+        " A dataset is a folder, a CoNLL-U file, a table, a UD name (UD_Turkish-IMST, UD_Turkish-IMST@2.1), "
+        f"hf:OWNER/NAME on the Hugging Face Hub, an upload's id, or {SAMPLE}."
     )
     raise DimprobeError(f"{path} does not exist.{hint}{kinds if field == 'treebank' else ''}", field=field)
 
 
-def _data_files(folder: Path) -> list[Path]:
+def _entries(folder: Path) -> list[Path]:
     try:
-        names = {path.name for path in folder.iterdir() if path.is_file()}
+        return sorted(folder.iterdir())
     except OSError as error:
         raise DimprobeError(f"Cannot read {folder}: {error.strerror}.", field="treebank") from None
-    names -= {f"{name}.gz" for name in names}  # a file wins over its own gzip
-    kinds = ([folder / name for name in sorted(names) if kind.fullmatch(name)] for kind in _DATA_FILES)
-    return next(filter(None, kinds), [])
+
+
+def _data_files(folder: Path) -> list[Path]:
+    """Its own, or else those in `data/` or in folders that are named for splits, as Hugging Face keeps them."""
+    below = [
+        path for path in _entries(folder) if path.is_dir() and (path.name == "data" or split_named(path.name))
+    ]
+    own, lower = (
+        [path for each in places for path in _entries(each) if path.is_file()] for places in ([folder], below)
+    )
+    return data_among(own) or data_among(lower)
+
+
+def data_among(paths: list[Path]) -> list[Path]:
+    """CoNLL-U; or else the first kind whose names show splits; or else the first kind."""
+    packed = {f"{path}.gz" for path in paths}  # a file wins over its own gzip
+    paths = [path for path in paths if str(path) not in packed and not _NOT_DATA.fullmatch(path.name)]
+    paths = [path for path in paths if path.name not in _VALUE_LISTS] or paths
+    kinds = [[path for path in paths if kind.fullmatch(path.name)] for kind in _KINDS]
+    with_splits = [kind for kind in kinds if any(_SPLIT_IN_NAME.match(path.name) for path in kind)]
+    return next(filter(None, [kinds[0], *with_splits, *kinds]), [])
+
+
+def flat_name(folder: Path, path: Path) -> str:
+    """A file's name, with its split if only its subfolder shows that."""
+    in_split = path.parent != folder and split_named(path.parent.name)
+    return f"{path.parent.name}-{path.name}" if in_split else path.name
 
 
 def _files_in(folder: Path) -> Files:
@@ -136,18 +187,20 @@ def _files_in(folder: Path) -> Files:
     if not paths:
         entries = sorted(entry.name for entry in folder.iterdir() if not entry.name.startswith("."))
         raise DimprobeError(
-            f"{folder} holds no .conllu or .tsv file, plain or gzip. It holds {_some(entries) or 'nothing'}. "
-            "Give one treebank's own folder, or one file.",
+            f"{folder} holds no .conllu or .tsv file, nor any other table. It holds {_some(entries) or 'nothing'}. "
+            "Give one dataset's own folder, or one file.",
             field="treebank",
         )
     if len(paths) == 1:
         return {"train": paths}
-    named = {path: found for path in paths if (found := _SPLIT_IN_NAME.match(path.name))}
+    if all(_SHARD.fullmatch(flat_name(folder, path)) for path in paths):
+        return {"train": paths}
+    named = {path: found for path in paths if (found := _SPLIT_IN_NAME.match(flat_name(folder, path)))}
     if len({found["prefix"].casefold() for found in named.values()}) != 1:
         raise DimprobeError(
             f"Cannot tell one train, dev and test split from the names in {folder}: "
-            f"{_some([path.name for path in paths])}. Name them like x-train.conllu, x-dev.conllu and "
-            "x-test.conllu, or give the train file with --dev-file and --test-file.",
+            f"{_some([path.name for path in paths])}. Name them like x-train.csv, x-dev.csv and "
+            "x-test.csv, or give the train file with --dev-file and --test-file.",
             field="treebank",
         )
     files = {split: [path for path, found in named.items() if found[split]] for split in _SPLIT_NAMES}

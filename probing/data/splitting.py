@@ -1,4 +1,4 @@
-"""Making the splits that a treebank lacks, and splits that share no lemma or form."""
+"""Making the splits that a dataset lacks, and splits that share no lemma or form."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.data.conllu.words import NO_VALUE
-from probing.data.dataset import SPLITS, Dataset
+from probing.data.dataset import SPLITS, UNUSED, Dataset
+from probing.data.tally import numbered
 from probing.errors import DimprobeError
+from probing.schema.probe_request import MIN_EXAMPLES
 
 TRAIN = SPLITS.index("train")
 _SENTENCE_SHARE = 0.1
@@ -22,28 +24,96 @@ class Splitter:
     by: Literal["treebank", "lemma", "form"] = "treebank"
     seed: int = 0
 
-    def split(self, dataset: Dataset, present: Sequence[str]) -> Dataset:
+    def split(self, dataset: Dataset) -> Dataset:
+        if dataset.groups is not None:
+            # Folds are dealt by a group's number, which must then owe nothing to the order of the rows.
+            shuffled = np.random.default_rng(self.seed).permutation(dataset.spans.text_count)
+            dataset = replace(dataset, groups=shuffled[dataset.groups])
         if self.by == "treebank":
-            return fill_missing_splits(dataset, present, self.seed)
+            return fill_missing_splits(_with_whole_groups(dataset), self.seed)
+        if dataset.group_column:
+            raise DimprobeError(
+                f"Splitting by {self.by} would part groups. Leave out one of the two.", field="split_by"
+            )
         return split_by_type(dataset, self.by, self.seed)
 
 
-def fill_missing_splits(dataset: Dataset, present: Sequence[str], seed: int) -> Dataset:
-    """Take a missing dev or test split from train's sentences. The splits that exist stay whole otherwise."""
-    missing = [split for split in SPLITS if split not in present]
+def _with_whole_groups(dataset: Dataset) -> Dataset:
+    """Splits that part a named group are given up."""
+    used = np.flatnonzero(dataset.split != UNUSED)
+    if not dataset.group_column or not (parted := _in_several(dataset.group_of(used), dataset.split[used])):
+        return dataset
+    warning = (
+        f"The dataset's own splits were pooled and drawn anew, since they part groups of {dataset.group_column}: "
+        f"{parted:,}."
+    )
+    return replace(dataset, split=np.minimum(dataset.split, TRAIN), warnings=(*dataset.warnings, warning))
+
+
+def _in_several(items: NDArray[np.int64], split: NDArray[np.int8]) -> int:
+    """How many distinct items are in more than one split."""
+    return int(np.count_nonzero(np.bincount(np.unique(items * len(SPLITS) + split) // len(SPLITS)) > 1))
+
+
+def leaks(dataset: Dataset) -> list[str]:
+    """A remark on the texts that are in two splits, if any are."""
+    used = np.flatnonzero(dataset.split != UNUSED)
+    texts = numbered(" ".join(text.split()) for text in dataset.spans.texts())
+    count = _in_several(texts[dataset.spans.text_of(used)], dataset.split[used])
+    remark = f"Texts that are in more than one split: {count:,}. Such a leak can raise the scores: remove the copies."
+    return [remark] if count else []
+
+
+def fill_missing_splits(dataset: Dataset, seed: int) -> Dataset:
+    """Take a missing dev or test split from train. The splits that exist stay whole otherwise."""
+    missing = [split for number, split in enumerate(SPLITS) if number not in dataset.split]
     if not missing or "train" in missing:
         return dataset
-    by_sentence = dataset.split[dataset.spans.text_starts[:-1]]
-    train = np.flatnonzero(by_sentence == TRAIN)
-    by_sentence[train] = _deal(len(train), dict.fromkeys(missing, _SENTENCE_SHARE), seed)
+    train = np.flatnonzero(dataset.split == TRAIN)
+    _, group_of = np.unique(dataset.group_of(train), return_inverse=True)
+    if dataset.groups is None:
+        dealt, how = _deal(group_of.max() + 1, dict.fromkeys(missing, _SENTENCE_SHARE), seed), ""
+    else:
+        dealt = _deal_strata(_strata(dataset, train, group_of), missing, seed)
+        how = (
+            f" in whole groups of {dataset.group_column}"
+            if dataset.group_column
+            else " in proportion to the values"
+        )
+    split = dataset.split.copy()
+    split[train] = dealt[group_of]
+    _, firsts = np.unique(dataset.spans.text_of(train), return_index=True)
     made = " and ".join(
-        f"{np.count_nonzero(by_sentence == SPLITS.index(split)):,} became {split}" for split in missing
+        f"{np.count_nonzero(split[train[firsts]] == SPLITS.index(name)):,} became {name}" for name in missing
     )
     note = (
-        f"The treebank has no {' or '.join(missing)} split. Of {len(train):,} sentences in train, {made}, "
-        f"drawn with seed {seed}."
+        f"The dataset has no {' or '.join(missing)} split. Of {len(firsts):,} "
+        f"{'sentences' if dataset.unit == 'word' else 'texts'} in train, {made}, drawn{how} with seed {seed}."
     )
-    return replace(dataset, split=dataset.spans.spread(by_sentence)).noting(note)
+    return replace(dataset, split=split).noting(note)
+
+
+def _strata(dataset: Dataset, spans: NDArray[np.int64], group_of: NDArray[np.int64]) -> NDArray[np.int64]:
+    """For each group, the rarest labels in it. Groups whose labels are too rare to divide share one stratum."""
+    labels = numbered(id(dataset.labels[span]) for span in spans.tolist())
+    rarity = np.bincount(labels).argsort(kind="stable").argsort()
+    strata = np.full(group_of.max() + 1, len(rarity))
+    np.minimum.at(strata, group_of, rarity[labels])
+    return np.where(np.bincount(strata)[strata] < len(SPLITS), len(rarity), strata)
+
+
+def _deal_strata(strata: NDArray[np.int64], missing: Sequence[str], seed: int) -> NDArray[np.int8]:
+    """A share of each stratum, but of a small one enough for its value to be probed."""
+    sizes = np.bincount(strata)
+    quota = np.maximum(
+        np.round(sizes * _SENTENCE_SHARE), np.minimum(MIN_EXAMPLES, sizes // (len(missing) + 1))
+    )
+    order = np.lexsort((np.random.default_rng(seed).permutation(len(strata)), strata))
+    place = order.argsort() - (sizes.cumsum() - sizes)[strata]
+    dealt = np.full(len(strata), TRAIN, dtype=np.int8)
+    for turn, split in enumerate(missing):
+        dealt[(turn * quota[strata] <= place) & (place < (turn + 1) * quota[strata])] = SPLITS.index(split)
+    return dealt
 
 
 def split_by_type(dataset: Dataset, unit: str, seed: int) -> Dataset:
@@ -55,10 +125,10 @@ def split_by_type(dataset: Dataset, unit: str, seed: int) -> Dataset:
     split_of = dict(zip(types, dealt.tolist(), strict=True))
     split = np.array([split_of[folded[text]] for text in texts], dtype=np.int8)
     note = (
-        f"The treebank was pooled and its {len(types):,} {unit}s dealt anew with seed {seed}: "
+        f"The dataset was pooled and its {len(types):,} {unit}s dealt anew with seed {seed}: "
         f"{_TYPE_SHARE:.0%} to dev, {_TYPE_SHARE:.0%} to test and the rest to train."
     )
-    dataset = replace(dataset, split=split).noting(note)
+    dataset = replace(dataset, split=np.where(dataset.split == UNUSED, dataset.split, split)).noting(note)
     return dataset.without_spans(_lacks_lemma(dataset), "no lemma") if unit == "lemma" else dataset
 
 

@@ -1,7 +1,9 @@
 """How often each value occurs in each split, and the rule that decides which are probed."""
 
+import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -39,15 +41,24 @@ class Tally:
 class Tallies:
     """Counts a corpus's attributes. Words share their label mappings, so each mapping is read once."""
 
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: Dataset, named_values: Sequence[str] = ()) -> None:
+        """With `named_values`, any other value counts as no label."""
+        self._named_values = named_values
         self._split = dataset.split
-        self._forms = _number(dataset.spans.forms)
-        self._mapping_of_word = _number(map(id, dataset.labels))
+        self._forms = numbered(dataset.spans.forms)
+        self._mapping_of_word = numbered(map(id, dataset.labels))
         self._mappings = list({id(labels): labels for labels in dataset.labels}.values())
         self.attributes = sorted({name for labels in self._mappings for name in labels})
 
+    def values(self, attribute: str) -> list[str]:
+        found = {labels[attribute] for labels in self._mappings if attribute in labels}
+        loosely = {value_key(name) for name in self._named_values if name not in found}
+        if self._named_values:
+            found = {value for value in found if value in self._named_values or value_key(value) in loosely}
+        return sorted(found)
+
     def of(self, attribute: str) -> Tally:
-        values = sorted({labels[attribute] for labels in self._mappings if attribute in labels})
+        values = self.values(attribute)
         labels = self.labels(attribute, values)
         counted = (labels != UNLABELLED) & (self._split != UNUSED)
         cells = labels[counted] * len(SPLITS) + self._split[counted]
@@ -65,7 +76,12 @@ class Tallies:
         return np.array(by_mapping, dtype=np.int64)[self._mapping_of_word]
 
 
-def _number(items: Iterable[object]) -> NDArray[np.int64]:
+def numbered(items: Iterable[object]) -> NDArray[np.int64]:
     """Equal items get one number, in order of first appearance."""
     numbers: defaultdict[object, int] = defaultdict(count().__next__)
     return np.fromiter(map(numbers.__getitem__, items), dtype=np.int64)
+
+
+def value_key(label: str) -> str:
+    """The same for spellings that differ in letter case or Unicode form, and for 1 and 1.0."""
+    return re.sub(r"^(-?\d+)\.0$", r"\1", unicodedata.normalize("NFKC", label).casefold().strip())

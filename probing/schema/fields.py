@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+    computed_field,
+    model_validator,
+)
 from pydantic_core import to_jsonable_python
 
 from probing.errors import DimprobeError
@@ -21,6 +29,8 @@ Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
 Flag = Annotated[bool, Field(strict=True)]
 Strength = Annotated[float, Field(gt=0, le=1e12, strict=True)]
 Device = Literal["auto", "cpu", "cuda"]
+Unit = Literal["word", "span", "text"]
+"""What one example is."""
 
 
 class Role(StrEnum):
@@ -98,6 +108,44 @@ class Record(BaseModel):
     """A piece of a stored result. A new field needs a default, so that older files still open."""
 
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+class DatasetRecord(Record):
+    """A record about one dataset, which it reports under both its names."""
+
+    treebank: str
+    """The same as `dataset`."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def dataset(self) -> str:
+        return self.treebank
+
+
+def also_called(documented: str, stored: str) -> Any:
+    """A validator that takes a field by its documented name too. Requests are stored under the older one."""
+
+    def rename(request: Any) -> Any:
+        if not isinstance(request, Mapping) or documented not in request:
+            return request
+        if request.get(stored, request[documented]) != request[documented]:
+            raise DimprobeError(f"{stored} is another name for {documented}; give only one", field=documented)
+        return {stored if name == documented else name: value for name, value in request.items()}
+
+    return model_validator(mode="before")(rename)
+
+
+def documenting(documented: str, stored: str) -> ConfigDict:
+    """What makes the JSON schema show `also_called`."""
+
+    def add(schema: dict[str, Any]) -> None:
+        field = schema["properties"][stored]
+        schema["properties"] = {documented: {**field, "title": documented.title()}, **schema["properties"]}
+        field["description"] = f"Another name for `{documented}`. Give one of the two."
+        schema["required"].remove(stored)
+        schema["oneOf"] = [{"required": [documented]}, {"required": [stored]}]
+
+    return ConfigDict(json_schema_extra=add)
 
 
 AnySettings = TypeVar("AnySettings", bound=Settings)

@@ -20,6 +20,8 @@ from probing.schema.fields import (
     Settings,
     Strength,
     TaggerLocation,
+    also_called,
+    documenting,
 )
 from probing.schema.probe_options import (
     DEFAULT_ESTIMATOR,
@@ -31,6 +33,7 @@ from probing.schema.probe_options import (
 )
 
 MBERT = "google-bert/bert-base-multilingual-cased"
+MIN_EXAMPLES = 3
 _PRESETS = {"paper": {"schema": "unimorph", "estimator": "map", "long_sentences": "drop"}}
 
 
@@ -47,14 +50,27 @@ def with_preset(request: Any) -> Any:
 
 
 class CorpusSettings(Settings):
-    """Which words are read, and how they are labelled and split."""
+    """Which examples are read, and how they are labelled and split."""
+
+    model_config = documenting("dataset", "treebank")
 
     treebank: DatasetLocation
-    """A folder, one file, a UD name (UD_Turkish-IMST, UD_Turkish-IMST@2.1), an upload's id, or 'sample'."""
+    """A folder, one file, a UD name (UD_Turkish-IMST, UD_Turkish-IMST@2.1), hf:OWNER/NAME, an upload's id,
+    or 'sample'."""
     dev_file: FileLocation | None = None
-    """The dev split, when the treebank is a single train file."""
+    """The dev split, when the dataset is a single train file."""
     test_file: FileLocation | None = None
-    """The test split, when the treebank is a single train file."""
+    """The test split, when the dataset is a single train file."""
+    text_column: Name | None = None
+    """A table's column of texts or words, by heading or number. Default: the obvious one."""
+    label_columns: list[Name] = Field([], max_length=200)
+    """A table's columns of labels, each an attribute. Default: the obvious ones."""
+    group_column: Name | None = None
+    """Rows that agree in this column stay in one split and one fold."""
+    split_column: Name | None = None
+    """The column that says train, dev or test. Default: one headed 'split'."""
+    entities: Flag = False
+    """With BIO tags, probe whole entities instead of their words."""
     language: Name | None = None
     """Language code, for the unimorph schema's conventions. Default: from the file names."""
     # pydantic's BaseModel already has an attribute called `schema`.
@@ -62,16 +78,26 @@ class CorpusSettings(Settings):
     """UD's own features, or the paper's UniMorph labels."""
     attributes: list[Name] = Field([], max_length=200)
     """Attributes to probe, in any letter case. Default: every eligible feature."""
+    values: list[Name] = Field([], max_length=1000)
+    """Probe only these values. Default: every eligible one."""
     missing_attributes: Literal["fail", "skip"] = "fail"
-    """What to do about a named attribute that the treebank lacks, or that is not eligible."""
+    """What to do about a named attribute that the dataset lacks, or that is not eligible."""
     pos: list[Name] = Field([], max_length=50)
     """Keep only words with these parts of speech."""
     min_types: Count = 100
-    """Keep a value only if each split has this many distinct forms with it."""
+    """Keep a value of words only if each split has this many distinct forms with it."""
+    min_examples: Count = MIN_EXAMPLES
+    """The same for texts and spans. A lower min_types counts instead."""
     split_by: Literal["treebank", "lemma", "form"] = "treebank"
-    """Keep the treebank's splits, or deal its words anew so that no lemma, or no form, is in two splits."""
+    """Keep the dataset's splits, or deal its words anew so that no lemma, or no form, is in two splits."""
     seed: Seed = 0
     """Seed of everything random: splits, controls and resamples."""
+
+    _take_dataset = also_called("dataset", "treebank")
+
+    @property
+    def dataset(self) -> str:
+        return self.treebank
 
 
 class EmbeddingSettings(Settings):
@@ -95,13 +121,13 @@ class EmbeddingSettings(Settings):
 
 
 class ProbeSettings(EmbeddingSettings, CorpusSettings):
-    """A probe of one treebank with one model."""
+    """A probe of one dataset with one model."""
 
     preset: Literal["paper"] | None = None
     """'paper' means the unimorph schema, the map estimator and long sentences dropped. An explicit option
     beats it."""
     labels_from: TaggerLocation | None = None
-    """Take the labels from this trained tagger instead of the treebank."""
+    """Take the labels from this trained tagger instead of the dataset."""
     min_confidence: Annotated[float, Field(ge=0, le=1, strict=True)] = 0.9
     """With labels from a tagger, use only labels at least this probable."""
 

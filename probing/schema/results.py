@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from probing.schema.fields import Record
+from probing.schema.fields import DatasetRecord, Record, Unit
 from probing.schema.probe_request import Pooling, ProbeSettings
 
 if TYPE_CHECKING:
@@ -141,11 +141,10 @@ class ExtremeWords(Record):
     lowest: list[ScoredWord]
 
 
-class Result(Record):
+class Result(DatasetRecord):
     """One attribute at one layer."""
 
     format_version: Literal[1] = 1
-    treebank: str
     language: str | None
     model: str
     model_revision: str
@@ -153,6 +152,10 @@ class Result(Record):
     data_hash: str
     model_labelled: bool = False
     """True where the labels came from a tagger, not from the treebank's annotators."""
+    unit: Unit = "word"
+    """What an example is: a word, a span such as an entity, or a whole text."""
+    text_column: str | None = None
+    """The heading that the texts had, if they came from a table."""
     attribute: str
     layer: int
     pooling: Pooling | None = None

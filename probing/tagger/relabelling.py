@@ -7,10 +7,10 @@ from pathlib import Path
 
 from probing.data.conllu.blocks import ConlluSentence, read_sentences
 from probing.data.conllu.syntax import DEPREL, FEATS, MISC, UPOS
-from probing.data.conllu.tsv import is_tsv
 from probing.data.conllu.words import NO_VALUE
 from probing.data.dataset import Dataset
 from probing.data.labels.labelling import Labeller, label_sentences
+from probing.data.reading import holds_conllu
 from probing.data.sources import Files, paths_of
 from probing.devices import resolve_device
 from probing.encoders.encoder import Encoder, OpenEncoder
@@ -77,7 +77,7 @@ class TaggerLabels:
 
 def _syntactic_words(dataset: Dataset, paths: list[Path]) -> Iterator[ConlluSentence]:
     """The dataset joins the parts of a multiword token, and the tagger needs them apart."""
-    if is_tsv(paths[0]):
+    if not paths or not holds_conllu(paths[0]):
         return (unlabelled_sentence(0, forms) for forms in dataset.spans.by_text())
     return chain.from_iterable(map(read_sentences, paths))
 

@@ -13,7 +13,16 @@ from probing.schema.fields import Settings
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 # A list is given by repeating its option, which reads better in the singular.
-_SINGULAR = {"attributes", "controls", "given_dimensions", "layers", "plot_pairs", "rankings"}
+_SINGULAR = {
+    "attributes",
+    "controls",
+    "given_dimensions",
+    "label_columns",
+    "layers",
+    "plot_pairs",
+    "rankings",
+    "values",
+}
 _PLAIN_TYPES: dict[type, click.ParamType] = {int: click.INT, float: click.FLOAT}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON on stdout.")

@@ -8,6 +8,8 @@ from probing.data.lines import MAX_SENTENCE_LINES, fault
 
 ID, FORM, LEMMA, UPOS, XPOS, FEATS, HEAD, DEPREL, DEPS, MISC = range(10)
 COLUMNS = ("ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC")
+DECLARATION = re.compile(r"#\s*global\.columns\s*=(.*)")
+"""The first line of CoNLL-U Plus."""
 
 Row = list[str]
 """The ten columns of one line, as written."""

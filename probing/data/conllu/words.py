@@ -82,15 +82,6 @@ class Words:
         self.sentence_ids += [name or str(number) for number, name in names]
         self._hash.update("\n\n".join([*block.bodies, ""]).encode())
 
-    def add_labelled(self, sentences: Iterable[tuple[list[str], list[str]]]) -> None:
-        """Sentences of forms and their labels, each label standing as the word's FEATS."""
-        for forms, labels in sentences:
-            blank = [NO_VALUE] * len(forms)
-            self._extend(forms, blank, blank, self._encode(zip(blank, labels, blank, repeat(""))))
-            self.sentence_starts.append(len(self.forms))
-            self.sentence_ids.append(str(len(self.sentence_ids) + 1))
-            self._hash.update("\t".join([*forms, *labels, "\n"]).encode())
-
     def end_split(self, split: str) -> None:
         self._hash.update(f"{split}\n\n".encode())
 

@@ -15,7 +15,6 @@ from probing.data.conllu.words import NO_VALUE, Part, Words
 from probing.data.labels import unimorph
 from probing.data.labels.conventions import LANGUAGES_WITH_ENDINGS
 from probing.data.labels.schemas import (
-    ColumnSchema,
     Labels,
     Schema,
     UdSchema,
@@ -69,16 +68,11 @@ def label_sentences(name: str, sentences: Iterable[ConlluSentence], labeller: La
     """Label sentences whose columns were rewritten in memory, as if they had been read from a file."""
     words = words_for(labeller)
     words.add_block(block_of(name, [sentence.rows for sentence in sentences]))
-    return label_words(words, labeller, None)
+    return label_words(words, labeller)
 
 
-def label_words(words: Words, labeller: Labeller, column: str | None) -> Labelling:
-    """`column` is the attribute of a TSV file, whose labels no schema changes."""
+def label_words(words: Words, labeller: Labeller) -> Labelling:
     annotations = words.annotations()
-    if column and labeller.pos:
-        raise DimprobeError("A two-column file marks no parts of speech. Leave out --pos.", field="pos")
-    if column:
-        return _apply(ColumnSchema(column), words, annotations, labeller)
     feats = {part.feats for parts in annotations for part in parts} - {NO_VALUE}
     if any(map(is_converted, feats)):
         labelling = _apply(UnimorphSchema(labeller.language), words, annotations, labeller)

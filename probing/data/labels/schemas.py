@@ -78,19 +78,6 @@ class UnimorphSchema:
         return tags
 
 
-class ColumnSchema:
-    """A TSV file's one attribute."""
-
-    on_request: tuple[str, ...] = ()
-
-    def __init__(self, attribute: str) -> None:
-        self._attribute = attribute
-
-    def label(self, parts: Sequence[Part]) -> Labels:
-        value = parts[0].feats
-        return {} if value == NO_VALUE else {self._attribute: value}
-
-
 def is_converted(feats: str) -> bool:
     """Whether a FEATS column holds UniMorph's `N;PL;MASC`."""
     return feats != NO_VALUE and "=" not in feats

@@ -1,0 +1,202 @@
+"""A table from each kind of file, and from data in memory. Heavy readers are imported only when needed."""
+
+import ast
+import json
+import zipfile
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from probing.data.lines import MAX_FILE_BYTES, MAX_FILE_LINES, fault, read_lines, read_text, text_exceeds
+from probing.data.sources import split_named, suffix_of
+from probing.data.tables.delimited import read_delimited
+from probing.data.tables.grid import table_of_grid
+from probing.data.tables.table import Table, check_width, refusal
+from probing.errors import DimprobeError
+
+Tables = dict[str, list[Table]]
+"""By split, in the order train, dev, test."""
+
+_BINARY = {"parquet", "arrow", "xlsx"}
+_JSON_LINES = {"jsonl", "ndjson"}
+TABLE_SUFFIXES = {"csv", "json", *_JSON_LINES, *_BINARY}
+"""Those that are never CoNLL-U or plain text."""
+
+
+def read_table(path: Path, named: Collection[str] = ()) -> Table:
+    """`named` are headings that the request gave."""
+    suffix = suffix_of(path)
+    if suffix == "json" or suffix in _JSON_LINES:
+        return _read_json(path)
+    if suffix not in _BINARY:
+        return _with_lists(read_delimited(path, named))
+    if exceeds(path, MAX_FILE_BYTES):
+        raise refusal(f"{path} is over the limit of 1 GiB or {MAX_FILE_LINES:,} rows. Use less of it.")
+    try:
+        return _with_lists(_read_workbook(path, named)) if suffix == "xlsx" else _read_arrow(path)
+    except DimprobeError:
+        raise
+    except Exception as error:  # Each library has errors of its own.
+        raise refusal(f"Cannot read {path} as {suffix}: {error}. Save or copy it again.") from None
+
+
+def exceeds(path: Path, limit: int) -> bool:
+    """Whether a file unpacks to more bytes than this, found without parsing it. A damaged one does not."""
+    suffix = suffix_of(path)
+    if suffix not in _BINARY:
+        return text_exceeds(path, limit)
+    with suppress(OSError, ValueError, zipfile.BadZipFile):
+        if suffix == "xlsx":
+            with zipfile.ZipFile(path) as workbook:
+                return sum(entry.file_size for entry in workbook.infolist()) > limit
+        if suffix == "parquet":
+            from pyarrow import parquet  # noqa: PLC0415
+
+            about = parquet.read_metadata(path)
+            size = sum(about.row_group(group).total_byte_size for group in range(about.num_row_groups))
+            return size > limit or about.num_rows > MAX_FILE_LINES * limit // MAX_FILE_BYTES
+        return path.stat().st_size > limit
+    return False
+
+
+def tables_in_memory(data: Any) -> Tables:
+    """A DataFrame or a Hugging Face dataset, or a mapping from splits to those."""
+    if not isinstance(data, Mapping):
+        return {"train": [_table_in_memory(type(data).__name__, data)]}
+    parts = {split_named(str(name)): (name, part) for name, part in data.items()}
+    if not data or None in parts or len(parts) < len(data):
+        raise refusal(
+            f"The splits are called {', '.join(map(str, data)) or 'nothing'}. Give only train, dev (or "
+            "validation) and test, or one DataFrame."
+        )
+    found = [split for split in ("train", "dev", "test") if split in parts]
+    return {
+        split if found[1:] else "train": [_table_in_memory(f"The {parts[split][0]} split", parts[split][1])]
+        for split in found
+    }
+
+
+def _table_in_memory(source: str, data: Any) -> Table:
+    if hasattr(data, "features") and hasattr(data, "num_rows"):
+        return _of_arrow(source, data.with_format("arrow")[:], data.features.to_dict())
+    if not hasattr(data, "iloc") or not hasattr(data, "columns"):
+        raise refusal(
+            f"Cannot read a {type(data).__name__}. Give a path, a name, a DataFrame or a Hugging Face dataset."
+        )
+    if not data.columns.is_unique:
+        raise refusal(f"{source} has two columns with one name. Rename one.")
+    columns = {
+        str(name): [
+            cell.tolist() if hasattr(cell, "tolist") else cell
+            for cell in column.astype(object).where(column.notna(), None)
+        ]
+        for name, column in data.items()
+    }
+    return _with_lists(_of_columns(source, columns, range(1, len(data) + 1)))
+
+
+def _of_columns(source: str, columns: dict[str, list[Any]], numbers: Any, counted_in: str = "row") -> Table:
+    check_width(source, len(columns))
+    if not columns or not numbers:
+        raise refusal(f"{source} is empty. Check that it was saved whole.")
+    return Table(source, columns, numbers, counted_in)
+
+
+def _read_json(path: Path) -> Table:
+    """One object on each line, or one list of them."""
+    text = read_text(path) if suffix_of(path) == "json" else ""
+    is_list = text.lstrip().startswith("[")
+    if is_list:
+        records = dict(enumerate(_parse_json(path, 1, text), 1))
+    else:
+        records = {at: _parse_json(path, at, line) for at, line in enumerate(read_lines(path), 1) if line}
+    counted_in = "item" if is_list else "line"
+    names: dict[str, None] = {}
+    for number, record in records.items():
+        if not isinstance(record, dict):
+            raise refusal(
+                f'{path}, {counted_in} {number}: expected an object, such as {{"text": "…", "label": "…"}}.'
+            )
+        names.update(dict.fromkeys(record))
+        check_width(str(path), len(names))
+    columns = {name: [record.get(name) for record in records.values()] for name in names}
+    return _of_columns(str(path), columns, list(records), counted_in)
+
+
+def _parse_json(path: Path, line: int, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        cause = (
+            f"this is not valid JSON ({getattr(error, 'msg', error)}). Write one whole object on each line."
+        )
+        raise fault(path, line + getattr(error, "lineno", 1) - 1, cause) from None
+
+
+def _read_workbook(path: Path, named: Collection[str]) -> Table:
+    from python_calamine import CalamineWorkbook  # noqa: PLC0415
+
+    with CalamineWorkbook.from_path(path) as workbook:
+        sheets = [sheet for sheet in map(workbook.get_sheet_by_name, workbook.sheet_names) if sheet.height]
+        if len(sheets) > 1:
+            raise refusal(
+                f"{path} has several sheets with cells: {', '.join(sheet.name for sheet in sheets)}. Save the "
+                "one to read as a file of its own."
+            )
+        rows = [tuple(map(as_text, row)) for sheet in sheets for row in sheet.to_python()]
+        first = sheets[0].start[0] + 1 if sheets and sheets[0].start else 1
+    return table_of_grid(str(path), "row", list(enumerate(rows, first)), named)
+
+
+def as_text(cell: Any) -> str:
+    """As a spreadsheet shows it: 1 and not 1.0, and nothing for a missing value."""
+    if isinstance(cell, float):
+        return "" if cell != cell else str(int(cell) if cell.is_integer() else cell)
+    return "" if cell is None else str(cell)
+
+
+def _read_arrow(path: Path) -> Table:
+    from pyarrow import ipc, parquet  # noqa: PLC0415
+
+    with path.open("rb") as file:
+        table = (
+            parquet.ParquetFile(file).read()
+            if suffix_of(path) == "parquet"
+            else ipc.open_stream(file).read_all()
+        )
+    about = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+    return _of_arrow(str(path), table, about.get("info", {}).get("features", {}))
+
+
+def _of_arrow(source: str, table: Any, features: Mapping[str, Any]) -> Table:
+    columns = {name: _by_name(table[name].to_pylist(), features.get(name)) for name in table.column_names}
+    return _of_columns(source, columns, range(1, table.num_rows + 1))
+
+
+def _by_name(cells: Iterable[Any], feature: Any) -> list[Any]:
+    """Hugging Face stores a ClassLabel as its number, and -1 for none."""
+
+    def named(cell: Any, feature: Any) -> Any:
+        if isinstance(cell, list):
+            inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+            return [named(item, inner) for item in cell]
+        if isinstance(cell, dict):
+            fields = feature.get("feature", feature)
+            return {key: named(item, fields.get(key, {})) for key, item in cell.items()}
+        if isinstance(cell, int) and feature.get("_type") == "ClassLabel":
+            return feature["names"][cell] if cell >= 0 else None
+        return cell
+
+    return [named(cell, feature) for cell in cells] if "ClassLabel" in repr(feature) else list(cells)
+
+
+def _with_lists(table: Table) -> Table:
+    """pandas writes a column of lists into a CSV file or a sheet as Python would print them."""
+    columns = dict(table.columns)
+    for name, cells in columns.items():
+        if all(isinstance(cell, str) and cell[:1] + cell[-1:] == "[]" for cell in cells):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                columns[name] = list(map(ast.literal_eval, cells))
+    return replace(table, columns=columns)

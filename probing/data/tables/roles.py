@@ -1,0 +1,304 @@
+"""Which column is what. Where two readings are plausible, the user is asked."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain, pairwise
+from typing import Any, Literal
+
+from probing.data.sources import split_named
+from probing.data.tables.formats import as_text
+from probing.data.tables.table import (
+    LABEL_HEADINGS,
+    TEXT_HEADINGS,
+    WORD_HEADINGS,
+    Table,
+    heading_key,
+    is_numeric,
+    is_prose,
+    refusal,
+    sample_of,
+)
+from probing.data.tables.tags import are_tags
+from probing.errors import DimprobeError
+
+Shape = Literal["word", "tokens", "text", "span", "spans"]
+"""What a row holds: a word, a list of words, a text, a text and one span of it, or a text and a list of spans."""
+
+STARTS = ("start", "start_offset", "start_char", "char_start", "span_start", "begin")
+ENDS = ("end", "end_offset", "end_char", "char_end", "span_end")
+_SPLIT_HEADINGS = ("split", "set", "subset", "partition", "splitset_label")
+_SENTENCE_HEADINGS = ("sentence_id", "sent_id", "sentence_#", "sentence_idx", "sentence_number")
+_IDENTIFIER = re.compile(r"(?:.*[_ ])?(?:id|idx|index|uid|guid)|unnamed:.*|__index_level.*")
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the request says about reading a table."""
+
+    text_column: str | None = None
+    label_columns: Sequence[str] = ()
+    group_column: str | None = None
+    split_column: str | None = None
+    entities: bool = False
+    attributes: Sequence[str] = ()
+    values: Sequence[str] = ()
+
+    def headings(self) -> list[str]:
+        return list(
+            filter(None, [self.text_column, *self.label_columns, self.group_column, self.split_column])
+        )
+
+
+class Rows:
+    """The tables of all splits, end to end, under the headings of the first that has a header."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        model = next((table for table in tables if table.has_header), tables[0])
+        self.tables = [_headed_like(model, table) for table in tables]
+        self.source, self.has_header, self.headings = model.source, model.has_header, list(model.columns)
+        self.starts = [0, *accumulate(map(len, tables))]
+        self.is_grid = all(table.breaks is not None for table in tables)
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __getitem__(self, heading: str) -> list[Any]:
+        for table in self.tables:
+            if heading not in table.columns:
+                raise refusal(
+                    f"{table.source} has no column {heading}, as {self.source} has. It has "
+                    f"{', '.join(table.columns)}. Give every split the same header."
+                )
+        return self.wherever(heading)
+
+    def wherever(self, heading: str) -> list[Any]:
+        """The column's cells, from the tables that have it."""
+        return list(chain.from_iterable(table.columns.get(heading, ()) for table in self.tables))
+
+    def fault(self, row: int, cause: str) -> DimprobeError:
+        part = bisect_right(self.starts, row) - 1
+        return self.tables[part].fault(row - self.starts[part], cause)
+
+    def headed(self, keys: Iterable[str]) -> list[str]:
+        wanted = set(keys)
+        return [heading for heading in self.headings if heading_key(heading) in wanted]
+
+    def find(self, name: str, field: str) -> str:
+        """By its heading, or by its number from 1."""
+        found = [name] if name in self.headings else self.headed([heading_key(name), f"column_{name}"])
+        if not found and name.isdecimal() and 0 < int(name) <= len(self.headings):
+            return self.headings[int(name) - 1]
+        if not found:
+            raise self.asking(f"has no column {name}", field)
+        return found[0]
+
+    def asking(self, trouble: str, field: str) -> DimprobeError:
+        examples = (
+            (heading, next(iter(sample_of(self.wherever(heading))), "")) for heading in self.headings[:20]
+        )
+        listed = ", ".join(f"{heading} ({str(cell)[:30]!r})" for heading, cell in examples)
+        option = f"--{field.removesuffix('s').replace('_', '-')}"
+        return DimprobeError(
+            f"{self.source} {trouble}. Its columns are: {listed}. Choose with {option}, by heading or number.",
+            field=field,
+        )
+
+
+def _headed_like(model: Table, table: Table) -> Table:
+    if table.has_header:
+        spelling = {heading_key(heading): heading for heading in model.columns}
+        texts = [heading for key, heading in spelling.items() if key in TEXT_HEADINGS]
+        spelling |= dict.fromkeys(TEXT_HEADINGS, texts[0]) if len(texts) == 1 else {}
+        headings = [
+            heading if heading in model.columns else spelling.get(heading_key(heading), heading)
+            for heading in table.columns
+        ]
+    elif len(table.columns) == len(model.columns):
+        headings = list(model.columns)
+    else:
+        raise refusal(
+            f"{table.source} has {len(table.columns)} columns, and {model.source} has {len(model.columns)}. "
+            "Give every split the same columns."
+        )
+    return replace(table, columns=dict(zip(headings, table.columns.values(), strict=True)))
+
+
+@dataclass(frozen=True)
+class Roles:
+    shape: Shape
+    text: str
+    places: list[str]
+    """The columns that place an example: a word's sentence, a span's start and end, or a list of spans."""
+    labels: list[str]
+    spare: list[str]
+    """Other columns that could be labels."""
+    group: str | None
+    split: str | None
+
+
+def find_roles(rows: Rows, choices: Choices, *, labelled: bool = True) -> Roles:
+    group = rows.find(choices.group_column, "group_column") if choices.group_column else None
+    split = rows.find(choices.split_column, "split_column") if choices.split_column else None
+    named = list(dict.fromkeys(rows.find(name, "label_columns") for name in choices.label_columns))
+    split = split or next((each for each in rows.headed(_SPLIT_HEADINGS) if _holds_splits(rows, each)), None)
+    split = None if split in named else split
+    free = [heading for heading in rows.headings if heading not in (group, split, *named)]
+    text = rows.find(choices.text_column, "text_column") if choices.text_column else _text_column(rows, free)
+    if text in named:
+        raise rows.asking(f"cannot have {text} as both its text and its label", "label_columns")
+    shape, places = _shape(rows, text, named)
+    labels, spare = [], []
+    if labelled and shape != "spans":
+        others = [heading for heading in free if heading not in (text, *places)]
+        labels, spare = _label_columns(rows, shape, text, others, named, choices.attributes)
+    return Roles(shape, text, places, labels, spare, group, split)
+
+
+def _holds_splits(rows: Rows, heading: str) -> bool:
+    return heading_key(heading) == "split" or all(
+        split_named(str(cell)) for cell in sample_of(rows.wherever(heading))
+    )
+
+
+def _first(rows: Rows, heading: str) -> Any:
+    cells = chain.from_iterable(table.columns.get(heading, ()) for table in rows.tables)
+    return next((cell for cell in cells if cell not in (None, "", [])), None)
+
+
+def _is_nested(rows: Rows, heading: str) -> bool:
+    return isinstance(_first(rows, heading), list | tuple | dict)
+
+
+def _holds_spans(rows: Rows, heading: str) -> bool:
+    cell = _first(rows, heading)
+    span = cell[0] if isinstance(cell, list | tuple) and cell else cell
+    if isinstance(span, dict):
+        return any(key in span for key in STARTS) and any(key in span for key in ENDS)
+    return isinstance(span, list | tuple) and len(span) == 3 and isinstance(span[0], int)
+
+
+def _distinct(cells: list[Any]) -> int:
+    return len({as_text(cell).strip().casefold() for cell in _hashable(cells)} - {"", "_", "-"})
+
+
+def _hashable(cells: list[Any]) -> set[Any]:
+    try:
+        return set(cells)
+    except TypeError:
+        return set(map(str, cells))
+
+
+def _text_column(rows: Rows, free: list[str]) -> str:
+    headed = [heading for heading in rows.headed(TEXT_HEADINGS) if heading in free]
+    if len(headed) > 1:
+        # A sentence's number is not a text. Words go with a list of tags, and a text with anything else.
+        headed = [heading for heading in headed if not is_numeric(rows[heading])]
+        lists = [each for each in rows.headings if _is_nested(rows, each) and each not in headed]
+        tagged = bool(lists) and not any(_holds_spans(rows, heading) for heading in lists)
+        headed = [heading for heading in headed if _is_nested(rows, heading) == tagged] or headed
+    if headed:
+        return _only(rows, headed)
+    plain = [
+        each for each in free if isinstance(_first(rows, each), str) and not is_numeric(rows.wherever(each))
+    ]
+    plain = [heading for heading in plain if heading_key(heading) not in LABEL_HEADINGS]
+    variety = {heading: len(_hashable(rows.wherever(heading))) for heading in plain}
+    varied = [heading for heading in plain if 2 * variety[heading] > max(variety.values())]
+    prose = [heading for heading in varied if is_prose(rows.wherever(heading))]
+    first = rows.headings[0]
+    if prose and not (first in varied and len(rows.headings) == 2 and rows.tables[0].breaks):
+        return _only(rows, prose)
+    if rows.is_grid and not rows.has_header and len(rows.headings) == 2 and first in free:
+        # A word and then its label, unless the second column is plainly the words.
+        second = rows[rows.headings[1]]
+        swapped = (
+            first not in varied and all(second) and _distinct(second) > max(3, 2 * _distinct(rows[first]))
+        )
+        return varied[0] if swapped and varied else first
+    if rows.is_grid and varied and (rows.tables[0].breaks or len(varied) == 1):
+        return varied[0]
+    raise rows.asking("has no column that is plainly the text", "text_column")
+
+
+def _only(rows: Rows, candidates: list[str]) -> str:
+    if len(candidates) > 1:
+        raise rows.asking(f"could have its text in {' or '.join(candidates)}", "text_column")
+    return candidates[0]
+
+
+def _shape(rows: Rows, text: str, named: list[str]) -> tuple[Shape, list[str]]:
+    if _is_nested(rows, text):
+        return "tokens", []
+    if lists := [heading for heading in named or rows.headings if _holds_spans(rows, heading)]:
+        if len(lists) > 1:
+            raise rows.asking(f"has spans in {' and '.join(lists)}", "label_columns")
+        return "spans", lists
+    if (
+        (starts := rows.headed(STARTS))
+        and (ends := rows.headed(ENDS))
+        and heading_key(text) not in WORD_HEADINGS
+    ):
+        return "span", [starts[0], ends[0]]
+    key = heading_key(text)
+    may_be_words = rows.is_grid and (key == "text" or key not in TEXT_HEADINGS)
+    if key in WORD_HEADINGS or (may_be_words and not is_prose(rows[text])):
+        if key in ("words", "tokens") and is_prose(rows[text]):
+            return "text", []
+        numbered = [heading for heading in rows.headed(["sentence"]) if is_numeric(rows[heading])]
+        return "word", [*rows.headed(_SENTENCE_HEADINGS), *numbered][:1]
+    return "text", []
+
+
+def _label_columns(
+    rows: Rows, shape: Shape, text: str, others: list[str], named: list[str], attributes: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """Every annotation of words is an attribute. For texts, a second candidate may as well be an annotator's name."""
+    if shape == "tokens":
+        candidates = [heading for heading in others if _runs_along(rows, heading, text)]
+    elif shape == "word":
+        candidates = (
+            others if len(others) == 1 else [each for each in others if _labels_words(rows, each, text)]
+        )
+    else:
+        candidates = [heading for heading in others if _labels_texts(rows, heading)]
+    candidates = [each for each in candidates if not _IDENTIFIER.fullmatch(heading_key(each))] or candidates
+    headed = [
+        each for each in rows.headed(LABEL_HEADINGS) if each in (candidates if shape == "tokens" else others)
+    ]
+    asked = [heading for heading in rows.headed(map(heading_key, attributes)) if heading in others]
+    labels = named or asked or headed or candidates
+    if not labels:
+        raise rows.asking("has no column that is plainly a label", "label_columns")
+    if len(labels) > 1 and not (named or asked or shape in ("word", "tokens")):
+        raise rows.asking(f"could have its labels in {' or '.join(labels)}, or in several", "label_columns")
+    return labels, [heading for heading in candidates if heading not in labels]
+
+
+def _runs_along(rows: Rows, heading: str, text: str) -> bool:
+    """Whether it mostly has a label for each word. The rows that do not are then faults."""
+    pairs = list(zip(rows.wherever(heading)[:100], rows[text], strict=False))
+    lists = [(tags, words) for tags, words in pairs if isinstance(tags, list) and isinstance(words, list)]
+    return 2 * sum(len(tags) == len(words) for tags, words in lists) >= len(pairs) and not _holds_spans(
+        rows, heading
+    )
+
+
+def _labels_words(rows: Rows, heading: str, text: str) -> bool:
+    cells = rows.wherever(heading)
+    if is_numeric(cells) and _counts_up(cells):
+        return False
+    return are_tags(list(map(str, sample_of(cells)))) or 1 < _distinct(cells) <= 0.7 * _distinct(rows[text])
+
+
+def _counts_up(cells: list[Any]) -> bool:
+    numbers = [int(cell) for cell in map(str, cells[:1000]) if cell.isdecimal()]
+    return 3 * sum(after == before + 1 for before, after in pairwise(numbers)) > 2 * len(numbers)
+
+
+def _labels_texts(rows: Rows, heading: str) -> bool:
+    # Of one file, since each may number its rows anew.
+    cells = rows.tables[0].columns.get(heading, [])
+    repeats = _distinct(cells) <= min(len(cells) - 1, max(10, len(cells) // 2))
+    return repeats and _distinct(rows.wherever(heading)) > 1
