@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy import sparse
 
 from benchmarks.harness import treebank
 from probing.checks.probed import splits_of
@@ -42,9 +43,25 @@ def random_problem(values: int, sizes: tuple[int, ...], width: int, file: Path |
     for block, own in zip(torch.from_numpy(vectors).split(4096), labels.split(4096), strict=True):
         block.normal_(generator=generator).add_(means[own])
         block.addmm_(torch.randn((len(block), 16), generator=generator), factors)
-    parts = np.split(np.arange(total), np.cumsum(sizes)[:-1])
-    return Splits(list(range(values)), *(Examples(vectors, rows, labels.numpy()[rows]) for rows in parts))
+    return _split(vectors, labels.numpy(), sizes)
+
+
+def sparse_problem(values: int, sizes: tuple[int, ...], width: int, density: float) -> Splits:
+    """Like an autoencoder's features: mostly zero, and a few of each example's depend on its value."""
+    generator, total, active = np.random.default_rng(0), sum(sizes), round(width * density)
+    labels, columns = generator.integers(values, size=total), generator.integers(width, size=(total, active))
+    columns[:, :3] = 8 * labels[:, None] + generator.integers(12, size=(total, 3))
+    cells = generator.standard_exponential(columns.size, np.float32)
+    starts = np.arange(total + 1, dtype=np.int32) * active
+    vectors = sparse.csr_array((cells, columns.ravel().astype(np.int32), starts), (total, width))
+    vectors.sum_duplicates()
+    return _split(vectors, labels, sizes)
+
+
+def _split(vectors: object, labels: NDArray[np.int64], sizes: tuple[int, ...]) -> Splits:
+    parts = np.split(np.arange(len(labels)), np.cumsum(sizes)[:-1])
+    return Splits(list(range(labels.max() + 1)), *(Examples(vectors, rows, labels[rows]) for rows in parts))
 
 
 def as_arrays(examples: Examples) -> tuple[NDArray[np.floating], NDArray[np.int64]]:
-    return np.asarray(examples.vectors[examples.rows]), examples.labels
+    return examples.matrix(), examples.labels

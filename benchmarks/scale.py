@@ -1,47 +1,90 @@
-"""Time and memory of a whole probe at the size of Czech Case, and at a width of 4,096."""
+"""How a whole probe's time and memory grow with tokens, width and values, and what a busy core costs."""
 
+import subprocess
+import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from itertools import product
+from dataclasses import dataclass, replace
 from multiprocessing import get_context
 from pathlib import Path
 
 import psutil
 
 from benchmarks.harness import Row, best_time, print_rows
-from benchmarks.problems import CZECH_CASE, random_problem
+from benchmarks.problems import CZECH_CASE, random_problem, sparse_problem
 from probing.probe.selection import select
 from probing.schema.probe_options import Estimator, ProbeOptions
 
-SIZES = {"Czech Case": (CZECH_CASE, 768), "A wide model": ((40_000, 20_000, 5_000), 4096)}
-ESTIMATORS: tuple[Estimator, ...] = ("map", "crossfit")
+
+@dataclass(frozen=True)
+class Case:
+    sizes: tuple[int, ...]
+    width: int
+    values: int = 6
+    estimator: Estimator = "blend"
+    density: float = 1.0
+
+    def __str__(self) -> str:
+        kind = "" if self.density == 1 else f", {self.density:.0%} non-zero"
+        return f"`{self.estimator}`: {self.values} values, {sum(self.sizes):,} tokens, {self.width:,} wide{kind}"
 
 
-def measure() -> list[Row]:
-    rows = []
-    for (name, (sizes, width)), estimator in product(SIZES.items(), ESTIMATORS):
-        tenth, _ = _in_fresh_process(tuple(size // 10 for size in sizes), width, estimator)
-        full, memory = _in_fresh_process(sizes, width, estimator)
-        rows.append(
-            Row(
-                f"{name}, `{estimator}`: 6 values, {sizes[0]:,} train and {sizes[1]:,} dev tokens, {width:,} wide",
-                "Linear in tokens (at most 12.5× a tenth); under 2 GB",
-                f"{full:.1f} s, {full / tenth:.1f}× a tenth ({tenth:.1f} s); {memory / 1e9:.2f} GB",
-                full <= 12.5 * tenth and memory < 2e9,
-            )
-        )
-    return rows
+CZECH = Case(CZECH_CASE, 768)
+WIDE = Case((40_000, 20_000, 5_000), 4096)
+FEATURES = Case((14_000, 3_000, 3_000), 65_536, density=0.01)
+INTENTS = Case((8_000, 2_000, 3_000), 768, values=77)
 
 
-def _in_fresh_process(sizes: tuple[int, ...], width: int, estimator: Estimator) -> tuple[float, int]:
+def measure() -> Iterator[Row]:
+    tenth = tuple(size // 10 for size in CZECH_CASE)
+    yield _growth("tokens", 10, CZECH, sizes=tenth)
+    yield _growth("width", 16, Case((3_000, 500, 500), 65_536), width=4096)
+    yield _growth("width", 16, FEATURES, width=4096)
+    yield _growth("values", 11, INTENTS, values=7)
+    yield _growth("values", 11, replace(FEATURES, values=77), values=7)
+    yield _busy_row()
+    yield _wide_row()
+    yield _growth("tokens", 10, replace(CZECH, estimator="map"), sizes=tenth)
+
+
+def _growth(what: str, factor: int, case: Case, **smaller: object) -> Row:
+    (small, _), (large, memory) = _in_fresh_process(replace(case, **smaller)), _in_fresh_process(case)
+    return Row(
+        str(case),
+        f"Linear in {what}; under 2 GB",
+        f"{large:.1f} s, {large / small:.1f}× the time for {factor}× the {what}; {memory / 1e9:.2f} GB",
+        large <= 1.25 * factor * small and memory < 2e9,
+    )
+
+
+def _wide_row() -> Row:
+    (ours, memory), (theirs, _) = _in_fresh_process(WIDE), _in_fresh_process(replace(WIDE, estimator="crossfit"))
+    measured = f"{ours / theirs:.3f} ({ours:.1f} s against {theirs:.0f} s); {memory / 1e9:.2f} GB"
+    return Row(str(WIDE), "0.1 of `crossfit`'s time", measured, ours <= theirs / 10)
+
+
+def _busy_row() -> Row:
+    case = Case((16_000, 4_000, 4_000), 768)
+    idle, _ = _in_fresh_process(case)
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as rival:
+        try:
+            busy, _ = _in_fresh_process(case)
+        finally:
+            rival.kill()
+    measured = f"{busy / idle:.1f}× ({busy:.2f} s against {idle:.2f} s)"
+    return Row(f"{case}, with another process busy", "At most 2.5× the time", measured, busy <= 2.5 * idle)
+
+
+def _in_fresh_process(case: Case) -> tuple[float, int]:
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(_run, sizes, width, estimator).result()
+        return pool.submit(_run, case).result()
 
 
-def _run(sizes: tuple[int, ...], width: int, estimator: Estimator) -> tuple[float, int]:
+def _run(case: Case) -> tuple[float, int]:
     """Seconds, and the process's peak memory, PyTorch's own included, less mapped files."""
-    options = ProbeOptions(estimator=estimator, device="cpu")
+    options = ProbeOptions(estimator=case.estimator, device="cpu")
     select(random_problem(6, (300, 100, 100), 64), options)
     process, peak, finished = psutil.Process(), 0, threading.Event()
 
@@ -52,7 +95,10 @@ def _run(sizes: tuple[int, ...], width: int, estimator: Estimator) -> tuple[floa
             peak = max(peak, memory.rss - memory.shared)
 
     with tempfile.TemporaryDirectory() as folder:
-        splits = random_problem(6, sizes, width, Path(folder, "vectors"))
+        if case.density < 1:
+            splits = sparse_problem(case.values, case.sizes, case.width, case.density)
+        else:
+            splits = random_problem(case.values, case.sizes, case.width, Path(folder, "vectors"))
         threading.Thread(target=watch, daemon=True).start()
         seconds = best_time(lambda: select(splits, options), 1)
         finished.set()
