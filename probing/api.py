@@ -19,6 +19,7 @@ from probing.data.reading import spans_of_texts
 from probing.data.tables.formats import tables_in_memory
 from probing.encoders.encoder import Encoder
 from probing.encoders.naming import IN_MEMORY, anchored, as_typed
+from probing.encoders.sae.sae_files import sae_as_typed
 from probing.errors import DimprobeError
 from probing.pipeline import embed, findings
 from probing.prediction import FittedResult, choose_results, load_results, predict, probed_encoder
@@ -122,7 +123,7 @@ class Outcome:
         return "\n".join(parts)
 
     def _table(self) -> pandas.DataFrame:
-        first = [" ".join(map(str, result.dimensions[:3])) for result in self.results]
+        first = [" ".join(result.names[:3]) for result in self.results]
         return self.summary().assign(first_dimensions=first)[_SHOWN].rename(columns={"steps": "k"})
 
     def _remarks(self) -> list[str]:
@@ -164,6 +165,7 @@ def run(
             raise DimprobeError('For splits in memory, give {"train": …, "test": …}.', field=min(extra))
         data = f"{type(data).__name__}{IN_MEMORY}" if tables else data
         request = parse_settings(ProbeSettings, as_json({**fields, "treebank": data, "model": name}))
+        request = request.model_copy(update={"sae": request.sae and sae_as_typed(request.sae)})
         loader = Loader(request.device, allow_pickle, progress)
         experiment, vectors = embed(resolve(request, loader, in_memory, tables), progress)
         found = list(findings(experiment, vectors, progress))

@@ -25,9 +25,9 @@ def resolve_device(name: str) -> torch.device:
 @contextmanager
 def arithmetic(precision: str, device: torch.device) -> Iterator[None]:
     """Left alone, cuDNN's convolutions and LSTMs would use tf32 even where matrix products do not."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]
+    cudnn: Any = torch.backends.cudnn
     with ExitStack() as undo:
-        for backend in backends:
+        for backend in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
             undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
             backend.fp32_precision = "tf32" if precision == "tf32" else "ieee"
         with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):

@@ -9,8 +9,9 @@ import numpy as np
 from sklearn.base import clone
 
 from probing.checks.finding import Finding
+from probing.checks.leading import describe_leading
 from probing.checks.precision import exact_sample
-from probing.checks.probed import Probed, extreme_words, splits_of
+from probing.checks.probed import Probed, splits_of
 from probing.checks.suite import Checks, Embedded, checked
 from probing.data.dataset import Dataset, Task
 from probing.data.eligibility import Eligibility, build_tasks
@@ -20,7 +21,7 @@ from probing.errors import DimprobeError
 from probing.probe.estimator import DimensionProbe
 from probing.progress import Progress, in_parts, no_progress
 from probing.schema.probe_request import ProbeSettings
-from probing.schema.results import ProbeOutcome, Result
+from probing.schema.results import ProbeOutcome, Result, SaeUse
 from probing.stats.aggregates import dimensions_to_reach
 
 
@@ -96,10 +97,10 @@ def findings(
             checks.bootstrap,
             checks.seed,
         )
-        result = _describe(probed, experiment, f"{name}-layer{site.layer}")
+        result = _describe(probed, experiment, vectors.probed.coverage, f"{name}-layer{site.layer}")
         result = checked(result, probed, checks, experiment.encoder, vectors, checking)
         checking("checking", 1, 1)
-        yield Finding.of(result, probed, experiment.plot_pairs)
+        yield Finding.of(result, probed, experiment.plot_pairs, experiment.encoder.namer(site))
 
 
 def _check_named_dimensions(experiment: Experiment, width: int) -> None:
@@ -125,8 +126,14 @@ def _folder_names(tasks: list[Task]) -> list[str]:
     return list(names.values())
 
 
-def _describe(probed: Probed, experiment: Experiment, folder: str) -> Result:
+def _describe(probed: Probed, experiment: Experiment, coverage: Coverage, folder: str) -> Result:
     dataset, splits, selection = probed.dataset, probed.splits, probed.selection
+    site, explained = probed.site, coverage.explained_variance
+    sae = (
+        SaeUse(name=site.sae.name, revision=site.sae.revision, explained_variance=explained)
+        if site.sae
+        else None
+    )
     return Result(
         treebank=dataset.name,
         language=dataset.language,
@@ -137,8 +144,10 @@ def _describe(probed: Probed, experiment: Experiment, folder: str) -> Result:
         unit=dataset.unit,
         text_column=dataset.text_column,
         attribute=probed.task.attribute,
-        layer=probed.site.layer,
-        pooling=experiment.encoder.pooling,
+        layer=site.layer,
+        site=site.component,
+        sae=sae,
+        **experiment.encoder.recorded(),
         values=splits.values,
         tokens={part.name: len(part) for part in (splits.train, splits.dev, splits.test)},
         width=splits.train.width,
@@ -146,6 +155,7 @@ def _describe(probed: Probed, experiment: Experiment, folder: str) -> Result:
         estimator=probed.probe.estimator,
         fitted={**selection.model.settings, "temperature": selection.probe.temperature},
         dimensions=selection.dimensions,
+        dimension_names=list(map(experiment.encoder.namer(site), selection.dimensions)),
         curves=selection.curves,
         entropy=selection.entropy,
         majority_accuracy=selection.majority_accuracy,
@@ -153,7 +163,7 @@ def _describe(probed: Probed, experiment: Experiment, folder: str) -> Result:
         per_value=selection.per_value,
         confusion=selection.confusion,
         dimensions_to_reach=dimensions_to_reach(selection.curves),
-        extreme_words=extreme_words(probed),
+        extreme_words=describe_leading(probed),
         warnings=[*dataset.warnings, *selection.warnings],
         folder=folder,
     )

@@ -1,6 +1,6 @@
 """Applying fitted probes to new text."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,7 @@ from probing.data.dataset import Spans
 from probing.encoders.encoder import NO_VECTOR, Encoder, Site, Store
 from probing.encoders.hf.transformer import Transformer
 from probing.encoders.naming import IN_MEMORY, parse_source
+from probing.encoders.sae.sae_formats import read_sae
 from probing.errors import DimprobeError
 from probing.preparation import Loader
 from probing.probe.estimator import DimensionProbe
@@ -72,7 +73,13 @@ def probed_encoder(
             field="model",
         )
     pinned = isinstance(model, str) and parse_source(model).on_hub and not substitute
-    encoder = loader.open(model, result.model_revision if pinned else None, result.pooling or "mean")
+    encoder = loader.open(
+        model,
+        result.model_revision if pinned else None,
+        pooling=result.pooling or "mean",
+        start_token=result.start_token,
+        weights_type=result.weights_type,
+    )
     notes = []
     if not result.pooling and isinstance(encoder, Transformer):
         notes.append(
@@ -100,13 +107,14 @@ def predict(
     """Every result's prediction for every span, and notes."""
     if not len(spans):
         raise DimprobeError("There are no words to predict for. Give some text.", field="file")
-    vectors = encoder.encode(spans, encoder.sites([result.layer for result in results]), Store(), progress)
+    sites = {site.layer: site for site in _sites(results, encoder)}
+    vectors = encoder.encode(spans, list(sites.values()), Store(), progress)
     has_vector = vectors.row_of_span != NO_VECTOR
     texts = spans.text_of(np.arange(len(spans)))
     places = np.column_stack([texts, np.arange(len(spans)) - spans.text_starts[texts]]) + 1
     predictions = []
     for result in results:
-        array = vectors.at[Site(result.layer)]
+        array = vectors.at[sites[result.layer]]
         if array.shape[1] != result.width:
             raise DimprobeError(
                 f"{encoder.name} has {array.shape[1]} dimensions, and the probe was fitted on {result.width}. Give the "
@@ -126,3 +134,25 @@ def predict(
         f"Words with no prediction ({vectors.coverage.missing_reason}): {np.count_nonzero(~has_vector):,}."
     )
     return predictions, [*vectors.notes, *([] if has_vector.all() else [missing])]
+
+
+def _sites(results: Sequence[Result], encoder: Encoder) -> list[Site]:
+    layers, site, used = sorted({result.layer for result in results}), results[0].site, results[0].sae
+    if not encoder.reads_text:
+        return encoder.sites(layers)
+    sae = read_sae(used.name, layers) if used else None
+    if sae and used and sae.revision != used.revision:
+        raise DimprobeError(
+            f"{used.name} has changed since the probe was fitted. Restore it, or probe it again.", field="sae"
+        )
+    return encoder.sites(layers, site, sae)
+
+
+def with_sae_at(results: Sequence[FittedResult], locate: Callable[[str], str]) -> list[FittedResult]:
+    """The results, with their SAE named as it is found on this machine."""
+    return [
+        each.model_copy(update={"sae": each.sae.model_copy(update={"name": locate(each.sae.name)})})
+        if each.sae
+        else each
+        for each in results
+    ]

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from probing.encoders.word_list import WordList
 from probing.errors import DimprobeError
 from probing.progress import Progress, no_progress
 from probing.schema.fields import parse_settings
-from probing.schema.probe_request import MBERT, CorpusSettings, Pooling, Precision, ProbeSettings
+from probing.schema.probe_request import MBERT, CorpusSettings, ProbeSettings
 
 if TYPE_CHECKING:
     from probing.encoders.hf.borrowed import BorrowedModel
@@ -53,9 +53,9 @@ class Loader:
         self,
         model: "str | BorrowedModel",
         revision: str | None = None,
-        pooling: Pooling = "mean",
-        precision: Precision = "float32",
+        **recipe: Any,
     ) -> Encoder:
+        """`recipe` is how a transformer is to be read. Other kinds have no choices."""
         source = parse_source(model if isinstance(model, str) else model.name)
         if revision is not None and not source.on_hub:
             raise DimprobeError(
@@ -63,11 +63,9 @@ class Loader:
                 field="revision",
             )
         if not isinstance(model, str):
-            return Transformer(model, pooling, precision, device=self.device)
+            return Transformer(model, device=self.device, **recipe)
         if source.kind == "transformer":
-            return Transformer(
-                Checkpoint(source, revision, self.allow_pickle), pooling, precision, device=self.device
-            )
+            return Transformer(Checkpoint(source, revision, self.allow_pickle), device=self.device, **recipe)
         if source.path is None:
             return OfficialFastText(fasttext_file(source.name), source.name, self.progress)
         if source.kind == "tagger":

@@ -8,6 +8,8 @@ from probing.data.eligibility import build_tasks
 from probing.data.tables.formats import Tables
 from probing.devices import resolve_device
 from probing.encoders.hf.transformer import Transformer
+from probing.encoders.sae.sae_formats import read_sae
+from probing.errors import DimprobeError
 from probing.pipeline import Experiment
 from probing.preparation import Loader, eligibility_of, prepare_dataset
 from probing.probe.estimator import DimensionProbe
@@ -17,6 +19,9 @@ if TYPE_CHECKING:
     from probing.encoders.hf.borrowed import BorrowedModel
 
 
+_RECIPE = {"pooling", "precision", "start_token", "weights_type", "vectors_type"}
+
+
 def resolve(
     request: ProbeSettings,
     loader: Loader,
@@ -24,19 +29,23 @@ def resolve(
     tables: Tables | None = None,
 ) -> Experiment:
     """Whatever can be refused without embedding is refused here, so that a slip costs seconds and not minutes."""
-    lacks_tf32 = request.precision == "tf32" and resolve_device(request.device).type != "cuda"
-    encoder = loader.open(
-        in_memory or request.model,
-        request.revision,
-        request.pooling,
-        "float32" if lacks_tf32 else request.precision,
-    )
+    sae = read_sae(request.sae, request.layers) if request.sae else None
+    recipe = request.model_dump(include=_RECIPE)
+    if lacks_tf32 := request.precision == "tf32" and resolve_device(request.device).type != "cuda":
+        recipe["precision"] = "float32"
+    if sae and sae.start_token is not None:
+        if sae.start_token and not request.start_token:
+            raise DimprobeError(
+                f"{sae.name} was trained with a start token. Leave that on.", field="start_token"
+            )
+        recipe["start_token"] = sae.start_token
+    encoder = loader.open(in_memory or request.model, request.revision, **recipe)
     if request.intervene:
         encoder.language_model()
     dataset, wanted = prepare_dataset(request, loader, encoder, tables), eligibility_of(request)
     if not isinstance(encoder, Transformer):
-        if (request.pooling, request.precision) != ("mean", "float32"):
-            dataset = dataset.noting(f"Pooling and precision do not apply to {request.model}.")
+        if ignored := request.model_dump(include=_RECIPE, exclude_defaults=True):
+            dataset = dataset.noting(f"These options do not apply to {request.model}: {', '.join(ignored)}.")
     elif lacks_tf32:
         dataset = dataset.noting("A CPU has no tf32, so the model ran in float32.")
     return Experiment(
@@ -44,7 +53,7 @@ def resolve(
         wanted=wanted,
         encoder=encoder,
         model=request.model,
-        sites=encoder.sites(request.layers) if build_tasks(dataset, wanted) else [],
+        sites=encoder.sites(request.layers, request.site, sae) if build_tasks(dataset, wanted) else [],
         probe=DimensionProbe(**asdict(request.probe_options())),
         checks=Checks(**{each.name: getattr(request, each.name) for each in fields(Checks)}),
         plot_pairs=request.plot_pairs,

@@ -1,6 +1,6 @@
 """What is kept of one attribute at one site once its fit, which may hold gigabytes, is let go."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -24,6 +24,7 @@ class Plane:
     labels: NDArray[np.int64]
     points: NDArray[np.float64]  # (examples, dimensions)
     fit: Probe
+    names: list[str]
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,19 @@ class Finding:
     """The two best dimensions, then each pair that was asked for."""
 
     @classmethod
-    def of(cls, result: Result, probed: Probed, plot_pairs: Sequence[tuple[int, int]]) -> Self:
+    def of(
+        cls, result: Result, probed: Probed, plot_pairs: Sequence[tuple[int, int]], name: Callable[[int], str]
+    ) -> Self:
         shown = _sample(probed.splits.test.labels)
         test = probed.splits.test.take(shown)
         planes = [
-            Plane(shown, test.labels, test.columns(dimensions), probed.selection.model.marginal(dimensions))
+            Plane(
+                shown,
+                test.labels,
+                test.columns(dimensions),
+                probed.selection.model.marginal(dimensions),
+                list(map(name, dimensions)),
+            )
             for dimensions in (result.dimensions[:2], *map(list, plot_pairs))
         ]
         return cls(result, probed.probe, _token_scores(probed), planes)

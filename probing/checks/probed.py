@@ -10,12 +10,9 @@ from probing.encoders.encoder import Site, Vectors
 from probing.probe.estimator import DimensionProbe
 from probing.probe.examples import Examples, Splits
 from probing.probe.selection import FittedSelection
-from probing.schema.results import ExtremeWords, Intervals, ScoredWord
+from probing.schema.results import Intervals
 from probing.stats.bootstrap import curve_intervals
 from probing.stats.metrics import Floats
-
-LEADING_DIMENSIONS = 5
-WORDS_PER_END = 10
 
 
 @dataclass(frozen=True)
@@ -42,28 +39,3 @@ def splits_of(task: Task, vectors: Vectors, site: Site) -> Splits:
         for name, part in zip(SPLITS, (task.train, task.dev, task.test), strict=True)
     )
     return Splits(task.values, train, dev, test)
-
-
-def extreme_words(probed: Probed) -> list[ExtremeWords]:
-    """Rank test forms by their mean activation. A form that takes two values counts as two words."""
-    dimensions = list(probed.selection.dimensions[:LEADING_DIMENSIONS])
-    test, forms, values = probed.task.test, probed.dataset.spans.forms, probed.task.values
-    numbers: dict[tuple[str, str], int] = {}
-    word_of_token = [
-        numbers.setdefault((forms[word], values[label]), len(numbers))
-        for word, label in zip(test.spans.tolist(), test.labels.tolist(), strict=True)
-    ]
-    words, counts = list(numbers), np.bincount(word_of_token)
-    # With few words, the two ends must not meet.
-    shown = min(WORDS_PER_END, len(words) // 2)
-
-    extremes = []
-    for dimension, activations in zip(dimensions, probed.splits.test.columns(dimensions).T, strict=True):
-        means = np.bincount(word_of_token, activations) / counts
-        ascending = np.argsort(means, kind="stable")
-        highest, lowest = (
-            [ScoredWord(form=words[i][0], value=words[i][1], activation=means[i]) for i in order[:shown]]
-            for order in (ascending[::-1], ascending)
-        )
-        extremes.append(ExtremeWords(dimension=dimension, highest=highest, lowest=lowest))
-    return extremes

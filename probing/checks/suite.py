@@ -12,8 +12,10 @@ from probing.encoders.encoder import Encoder, Vectors
 from probing.errors import DimprobeError
 from probing.interventions.editing import intervene
 from probing.progress import Progress, in_parts
-from probing.schema.results import Intervals, PrecisionEffect, Result
+from probing.schema.results import Intervals, PrecisionEffect, Result, SaeUse
 from probing.stats.bootstrap import MIN_SENTENCES
+
+_FAIR_RECONSTRUCTION = 0.6
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ def checked(
     intervals = probed.intervals(
         probed.selection.test_log_probabilities, probed.selection.test_predictions, probed.splits
     )
+    warnings += _sae_doubts(result.sae)
     warnings += _doubts(result, intervals) if checks.bootstrap else []
     if "random_labels" in checks.controls:
         controls["random_labels"] = run_control(
@@ -94,6 +97,16 @@ def checked(
     return result.model_copy(
         update=found | {"intervention": intervention, "precision_effect": effect, "warnings": warnings}
     )
+
+
+def _sae_doubts(sae: SaeUse | None) -> list[str]:
+    if not sae or sae.explained_variance is None or sae.explained_variance >= _FAIR_RECONSTRUCTION:
+        return []
+    return [
+        f"The SAE reconstructs only {max(sae.explained_variance, 0):.0%} of the variance here, so its features miss "
+        "much of what the model holds. That usually means that it was trained on another site, layer or model, or on "
+        "very different text."
+    ]
 
 
 def _doubts(result: Result, intervals: Intervals | None) -> list[str]:

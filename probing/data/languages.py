@@ -79,7 +79,7 @@ def language_code(given: str | None, paths: Iterable[Path]) -> str | None:
         return language.code if language else given
     for path in paths:
         if in_file := _UD_FILE.match(path.name):
-            return in_file[1]
+            return "nn" if path.name.startswith("no_nynorsk") else in_file[1]
         in_folder = _UD_FOLDER.match(path.absolute().parent.name)
         if in_folder and (language := find_language(in_folder[1])):
             return language.code

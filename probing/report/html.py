@@ -17,7 +17,7 @@ from probing.report.figures.style import shorten
 from probing.schema.results import ProbeOutcome, Result
 from probing.stats.aggregates import group_by
 
-_PICTURES = ("curves", "controls", "rankings", "stability")
+_PICTURES = ("curves", "dimensions", "controls", "rankings", "stability")
 _MOST_PICTURED_RESULTS = 24
 
 

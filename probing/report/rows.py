@@ -32,6 +32,8 @@ def tidy_rows(results: Iterable[Result]) -> list[Row]:
             "step": index + 1,
             "dimension": dimension,
             **_scores(result, index),
+            "site": result.site,
+            "dimension_name": result.names[index],
         }
         for result in results
         for index, dimension in enumerate(result.dimensions)
@@ -49,6 +51,7 @@ def summary_rows(results: Iterable[Result]) -> list[Row]:
             "full_accuracy": result.full_accuracy,
             **{f"dimensions_to_{share}": result.dimensions_to_reach.get(str(share)) for share in PERCENTAGES},
             "dimensions": " ".join(map(str, result.dimensions)),
+            "site": result.site,
         }
         for result in results
     ]

@@ -41,7 +41,15 @@ def read_results(folder: Path) -> dict[Path, Result]:
     if not files:
         raise DimprobeError(f"{folder} holds no result.json. Give a folder written by --out, or a job's id.")
     found = {file.parent: _read(Result, file) for file in files}
-    if len({(result.data_hash, result.model_revision, result.estimator) for result in found.values()}) > 1:
+    if (
+        len(
+            {
+                (result.data_hash, result.model_revision, result.estimator, result.site, result.sae)
+                for result in found.values()
+            }
+        )
+        > 1
+    ):
         raise DimprobeError(
             f"{folder} holds the results of more than one probe. Name one result's folder in it, or give each "
             "probe its own --out."

@@ -191,6 +191,8 @@ class ProbeSettings(EmbeddingSettings, CorpusSettings):
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         self.probe_options()
+        if self.sae and self.intervene:
+            raise DimprobeError("an SAE's features cannot be changed; leave it out", field="intervene")
         if len(set(self.given_dimensions)) < len(self.given_dimensions):
             raise DimprobeError("list each dimension once", field="given_dimensions")
         if any(first == second for first, second in self.plot_pairs):

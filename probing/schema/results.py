@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from probing.schema.fields import DatasetRecord, Record, Unit
-from probing.schema.probe_request import Pooling, ProbeSettings
+from probing.schema.probe_request import Pooling, ProbeSettings, WeightsType
 
 if TYPE_CHECKING:
     import numpy as np
@@ -133,12 +133,43 @@ class ScoredWord(Record):
     """The mean over this form's test tokens."""
 
 
+class Passage(Record):
+    """A test example in its text, which is cut short on both sides."""
+
+    before: str
+    span: str
+    after: str
+    value: str
+    activation: float
+
+
+class Spread(Record):
+    """One dimension over one value's test examples."""
+
+    percentiles: list[float]
+    """The 5th, 25th, 50th, 75th and 95th."""
+    mean: float
+    nonzero: float
+    """The share of examples on which it is not 0."""
+
+
+class SaeUse(Record):
+    name: str
+    revision: str
+    """A hash of its weights and configuration."""
+    explained_variance: float | None
+    """The share of the site's variance that it reconstructs on this data. None for a transcoder."""
+
+
 class ExtremeWords(Record):
     """The test words at the two ends of one dimension."""
 
     dimension: int
     highest: list[ScoredWord]
     lowest: list[ScoredWord]
+    by_value: dict[str, Spread] = {}
+    highest_passages: list[Passage] = []
+    lowest_passages: list[Passage] = []
 
 
 class Result(DatasetRecord):
@@ -160,6 +191,11 @@ class Result(DatasetRecord):
     layer: int
     pooling: Pooling | None = None
     """None in results from before it was recorded here."""
+    site: str = "residual"
+    sae: SaeUse | None = None
+    start_token: bool = False
+    """Whether a decoder whose tokenizer adds no start token was given one."""
+    weights_type: WeightsType = "float32"
     values: list[str]
     tokens: dict[str, int]
     """Examples in train, dev and test."""
@@ -172,6 +208,8 @@ class Result(DatasetRecord):
     """The estimator's settings as used, given or chosen by cross-validation."""
     dimensions: list[int]
     """In the order selected, counted from 0."""
+    dimension_names: list[str] = []
+    """The same, as people call them: L5.mlp.1234, L5.head3.17, L4.sae.2048. Older results have none."""
     curves: Curves
     intervals: Intervals | None = None
     entropy: float
@@ -198,6 +236,16 @@ class Result(DatasetRecord):
     """The folder of this result's files among the request's artifacts."""
     run_id: str | None = None
     """The MLflow child run."""
+
+    @property
+    def names(self) -> list[str]:
+        return self.dimension_names or list(map(str, self.dimensions))
+
+    @property
+    def place(self) -> str:
+        """For a title."""
+        site = "" if self.site == "residual" and not self.sae else f" {self.site}"
+        return f"layer {self.layer}{site}{' SAE' if self.sae else ''}"
 
 
 class ProbeOutcome(Record):

@@ -18,10 +18,11 @@ from probing.schema.fields import (
     LongText,
     Name,
     Role,
+    SaeLocation,
     Settings,
     parse_settings,
 )
-from probing.schema.probe_request import Layers, Pooling
+from probing.schema.probe_request import Component, Layers, Pooling
 
 
 class TreebankEntry(Settings):
@@ -63,7 +64,9 @@ class ModelEntry(Settings):
     layers: Layers | None = None
     """Default: the study's."""
     pooling: Pooling | None = None
-    """Default: the study's."""
+    """Default: the study's, as for `site` and `sae`."""
+    site: Component | None = None
+    sae: SaeLocation | None = None
 
     @property
     def location(self) -> str:
@@ -71,7 +74,8 @@ class ModelEntry(Settings):
 
     @property
     def short_name(self) -> str:
-        return self.name or PurePath(self.model).name or self.model
+        model = PurePath(self.model).name or self.model
+        return self.name or " ".join(filter(None, (model, self.site, self.sae and "SAE")))[-200:]
 
 
 def _from_text(entry: type[Settings], key: str) -> Callable[[Any], Settings]:

@@ -43,7 +43,7 @@ def plan_study(settings: StudySettings) -> StudyPlan:
             )
             for member in members
         ],
-        embeddings=len({(r.treebank, r.model, r.revision, r.pooling) for r in requests}),
+        embeddings=len({(r.treebank, r.model, r.revision, r.pooling, r.site, r.sae) for r in requests}),
         downloads=list(dict.fromkeys(filter(None, wanted))),
         skipped=skipped_treebanks(settings),
     )

@@ -124,7 +124,7 @@ class StudySettings(_SharedSettings):
             shared["layers"] = "last"
         if kind != "transformer":
             controls = [control for control in self.controls if control != "untrained"]
-            shared |= {"revision": None, "intervene": 0, "controls": controls}
+            shared |= {"revision": None, "intervene": 0, "site": None, "sae": None, "controls": controls}
         own = model.model_dump(exclude={"name"}, exclude_none=True)
         return parse_settings(
             ProbeSettings,

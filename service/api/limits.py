@@ -32,7 +32,7 @@ class Limits(Variables):
         return list(filter(None, map(str.strip, given.split(",")))) if isinstance(given, str) else given
 
     def check_model(self, named: Input) -> None:
-        if named.role is not Role.MODEL or not self.allowed_models:
+        if named.role not in (Role.MODEL, Role.SAE) or not self.allowed_models:
             return
         model = named.text
         matches = any(fnmatchcase(model, pattern) for pattern in self.allowed_models)

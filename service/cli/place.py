@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from probing.encoders.naming import as_typed
+from probing.encoders.sae.sae_files import sae_as_typed
 from probing.progress import Progress
 from probing.schema.fields import AnySettings, Role, Settings
 from service.cli.options import given
@@ -95,9 +96,8 @@ def say_where(job: RemoteJob[Any], out: Path | None) -> None:
 
 
 def with_models_anchored(settings: AnySettings) -> AnySettings:
-    return settings.with_inputs(
-        lambda named: as_typed(named.text) if named.role in (Role.MODEL, Role.MODEL_PATTERN) else named.text
-    )
+    anchors = {Role.MODEL: as_typed, Role.MODEL_PATTERN: as_typed, Role.SAE: sae_as_typed}
+    return settings.with_inputs(lambda named: anchors.get(named.role, str)(named.text))
 
 
 def _numbering_members(progress: Progress) -> Progress:

@@ -201,7 +201,7 @@ def _print_scores(results: Sequence[Result]) -> None:
         ],
         [
             [
-                *(result.attribute, result.layer, " ".join(map(str, result.dimensions[:2]))),
+                *(result.attribute, result.layer, " ".join(result.names[:2])),
                 *(result.curves.lbnmi[:step][-1] for step in steps),
                 *(
                     result.curves.nmi[-1],
@@ -215,6 +215,8 @@ def _print_scores(results: Sequence[Result]) -> None:
     )
     say("\nOn the test split. NMI@n is the share of the attribute's information that n dimensions carry;")
     say("LBNMI@n is the best NMI up to n, and at least 0.")
+    if (sae := results[0].sae) and sae.explained_variance is not None:
+        say(f"The SAE reconstructs {sae.explained_variance:.0%} of the variance at layer {results[0].layer}.")
     if any(result.model_labelled for result in results):
         say(_MODEL_LABELLED)
 

@@ -71,9 +71,12 @@ def api(host: str, port: int) -> None:
     help="Take jobs from this queue only. Default: cpu, and gpu too where there is one.",
 )
 @click.option("--gpu", type=click.IntRange(0), help="The GPU to use. Default: the first that no worker has.")
-def worker(queues: tuple[str, ...], gpu: int | None) -> None:
+@click.option(
+    "--gpus", type=click.IntRange(1), default=1, help="Hold this many, for models that one cannot take."
+)
+def worker(queues: tuple[str, ...], gpu: int | None, gpus: int) -> None:
     """Run one worker alone. Ctrl-C or SIGTERM hands its job back."""
-    run_worker(Config(), queues=list(queues) or None, gpu=gpu)
+    run_worker(Config(), queues=list(queues) or None, gpu=gpu, gpus=gpus)
 
 
 @click.command()

@@ -1,6 +1,7 @@
 """Sending the local files that a request names, and naming their uploads instead."""
 
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,9 +11,11 @@ from urllib3.fields import format_multipart_header_param
 
 from probing.data.sources import find_files, paths_of, treebank_name, unread_files
 from probing.encoders.naming import anchored, as_typed, parse_source
+from probing.encoders.sae.sae_files import ORIGIN_FILE, find_sae, sae_as_typed
 from probing.errors import DimprobeError
 from probing.progress import Progress
 from probing.schema.fields import Input, Role, Settings
+from probing.schema.probe_request import Layers
 from probing.study.entries import ModelEntry
 from probing.study.study_request import StudySettings
 from service.client.connection import Connection, ServiceError
@@ -35,7 +38,21 @@ class Uploader:
         by_split = find_files(str(path.absolute()))
         # The unread ones go too, so that the result says that they were not read.
         paths = [*paths_of(by_split), *unread_files(location, by_split)]
-        files = {path.name: path for path in paths}
+        return self._store(
+            {path.name: path for path in paths}, treebank_name(location) if path.is_dir() else None
+        )
+
+    def _sae(self, location: str, layers: Layers) -> str:
+        if not _is_here(location):
+            return location
+        found = find_sae(sae_as_typed(location), layers)
+        with tempfile.TemporaryDirectory() as folder:
+            origin = Path(folder, ORIGIN_FILE)
+            origin.write_text(found.origin, encoding="utf-8")
+            paths = filter(None, (found.weights, found.configuration, origin))
+            return self._store({path.name: path for path in paths}, found.weights.parent.name).id
+
+    def _store(self, files: dict[str, Path], name: str | None) -> StoredUpload:
         try:
             return self._connection.document(StoredUpload, "GET", f"/treebanks/{upload_id_of(files)}")
         except ServiceError as error:
@@ -48,12 +65,16 @@ class Uploader:
             StoredUpload,
             "POST",
             "/treebanks",
-            params={"name": treebank_name(location)[:200]} if path.is_dir() else {},
+            params={"name": name[:200]} if name else {},
             headers={"Content-Type": f"multipart/form-data; boundary={form.boundary}"},
             data=form,
         )
 
     def with_uploads(self, settings: Settings) -> Settings:
+        layers: Layers = getattr(settings, "layers", "last")
+        settings = settings.with_inputs(
+            lambda named: self._sae(named.text, layers) if named.role is Role.SAE else named.text
+        )
         return (
             self._study(settings) if isinstance(settings, StudySettings) else settings.with_inputs(self._send)
         )

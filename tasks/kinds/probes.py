@@ -39,7 +39,7 @@ class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
     def log_children(self, finished: Finished[ProbeOutcome], parent: Run) -> ProbeOutcome:
         outcome, results = finished.outcome, []
         for result in outcome.results:
-            name = f"{result.attribute} · layer {result.layer} · {_title(result.treebank, result.model)}"
+            name = f"{result.attribute} · {result.place} · {_title(result.treebank, result.model)}"
             with parent.child(result.folder, name).ending() as run:
                 results.append(result.model_copy(update={"run_id": run.id}))
                 write_record(finished.folder / result.folder / "result.json", results[-1])
@@ -92,9 +92,13 @@ def _title(treebank: str, model: str) -> str:
 
 def _log_result(run: Run, result: Result, settings: ProbeSettings) -> None:
     """One attribute at one layer. A curve's step is the number of dimensions."""
-    identity = result.model_dump(include={"attribute", "layer", "language", "model_revision", "data_hash"})
+    identity = result.model_dump(
+        include={"attribute", "layer", "site", "language", "model_revision", "data_hash"}
+    )
     run.params(settings.model_dump(mode="json") | identity)
     run.params({"values": result.values, "dimensions": result.dimensions, "width": result.width})
+    run.tags({"dimension_names": result.dimension_names or None})
+    run.metrics({"sae_explained_variance": result.sae.explained_variance if result.sae else None})
     run.params({key("fitted", name): value for name, value in result.fitted.items()})
     run.tags(identity | result.model_dump(include={"treebank", "model", "estimator"}))
     run.tags(

@@ -9,6 +9,7 @@ from pathlib import Path
 from probing.data.releases import Release
 from probing.data.sources import SAMPLE
 from probing.encoders.naming import parse_source
+from probing.encoders.sae.sae_files import is_repository
 from probing.errors import DimprobeError
 from probing.schema.fields import Input, Role
 from probing.tagger.card import CARD_FILE, read_card
@@ -21,7 +22,7 @@ _MOST_FILES = 20_000
 
 def reference(named: Input) -> str | None:
     """The id of the upload or the job that this input names, if it names one."""
-    if named.role in (Role.DATASET, Role.FILE, Role.MODEL) and is_upload_id(named.text):
+    if named.role in (Role.DATASET, Role.FILE, Role.MODEL, Role.SAE) and is_upload_id(named.text):
         return named.text
     return (
         _location(named)
@@ -35,6 +36,8 @@ def named_path(named: Input) -> Path | None:
     if named.role is Role.MODEL_PATTERN or reference(named):
         return None
     if named.role is Role.DATASET and (named.text == SAMPLE or Release.parse(named.text)):
+        return None
+    if named.role is Role.SAE and is_repository(named.text):
         return None
     if named.role is Role.MODEL and _model_path(named) is None:
         return None
@@ -151,6 +154,7 @@ def _instead(named: Input) -> str:
         Role.FILE: "Use an upload's id",
         Role.FOLDER: "Leave it out",
         Role.MODEL: "Use an upload's id, a Hugging Face name, fasttext:LANG or tagger:JOB_ID",
+        Role.SAE: "Use an upload's id or a Hugging Face repository",
         Role.RESULT: "Use the id of the probe's job",
         Role.TAGGER: "Use the id of the job that trained the tagger",
     }[named.role]

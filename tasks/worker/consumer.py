@@ -11,7 +11,7 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from celery import signals
@@ -30,7 +30,9 @@ from tasks.worker.supervisor import Supervisor
 log = logging.getLogger(__name__)
 
 
-def run_worker(config: Config, queues: Sequence[str] | None = None, gpu: int | None = None) -> None:
+def run_worker(
+    config: Config, queues: Sequence[str] | None = None, gpu: int | None = None, gpus: int = 1
+) -> None:
     """Work until SIGTERM or Ctrl-C, and then hand the current job back. Call it from the main thread.
 
     By default a worker that gets a GPU takes both queues, and any other takes `cpu`.
@@ -41,7 +43,7 @@ def run_worker(config: Config, queues: Sequence[str] | None = None, gpu: int | N
         )
     configure_logs()
     has_no_use_for_gpu = bool(queues) and "gpu" not in (queues or ()) and gpu is None
-    with take_gpu([] if has_no_use_for_gpu else visible_gpus(), gpu) as taken:
+    with take_gpus([] if has_no_use_for_gpu else visible_gpus(), gpu, gpus) as taken:
         queues = queues or (QUEUES if taken else ["cpu"])
         if "gpu" in queues and not taken:
             raise DimprobeError(
@@ -52,7 +54,7 @@ def run_worker(config: Config, queues: Sequence[str] | None = None, gpu: int | N
         name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(2)}"
         with (
             closing(Backend(config)) as backend,
-            closing(Supervisor(backend, name, {"CUDA_VISIBLE_DEVICES": taken or ""})) as supervisor,
+            closing(Supervisor(backend, name, {"CUDA_VISIBLE_DEVICES": ",".join(taken)})) as supervisor,
         ):
             backend.clear_scratch()
             presence = threading.Thread(
@@ -114,24 +116,34 @@ def visible_gpus() -> list[str]:
 
 
 @contextmanager
-def take_gpu(gpus: Sequence[str], wanted: int | None) -> Iterator[str | None]:
-    """Hold the wanted GPU, or else the first that no other worker on this machine holds, if there is one."""
-    if wanted is not None and not 0 <= wanted < len(gpus):
+def take_gpus(gpus: Sequence[str], first: int | None, count: int = 1) -> Iterator[list[str]]:
+    """Hold `count` GPUs from `first` on, or else any that no other worker on this machine holds, if there are some."""
+    if first is not None and first + count > len(gpus):
         have = f"GPUs 0 to {len(gpus) - 1}" if gpus else "no CUDA GPU"
-        raise DimprobeError(f"There is no GPU {wanted}: PyTorch finds {have} on this machine.", field="gpu")
-    for gpu in gpus if wanted is None else [gpus[wanted]]:
-        lock = FileLock(
-            Path(tempfile.gettempdir(), f"dimprobe-{os.getuid()}-gpu-{gpu.replace('/', '-')}.lock")
+        raise DimprobeError(
+            f"There is no GPU {first + count - 1}: PyTorch finds {have} on this machine.", field="gpu"
         )
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            continue
-        try:
-            yield gpu
-        finally:
-            lock.release()
-        return
-    if wanted is not None:
-        raise DimprobeError(f"Another worker has GPU {wanted}. Stop it, or choose another GPU.", field="gpu")
-    yield None
+    taken: list[str] = []
+    with ExitStack() as locks:
+        for gpu in gpus if first is None else gpus[first : first + count]:
+            lock = FileLock(
+                Path(tempfile.gettempdir(), f"dimprobe-{os.getuid()}-gpu-{gpu.replace('/', '-')}.lock")
+            )
+            try:
+                locks.enter_context(lock.acquire(blocking=False))
+            except Timeout:
+                if first is not None:
+                    raise DimprobeError(
+                        f"Another worker has GPU {gpus.index(gpu)}. Stop it, or choose another GPU.",
+                        field="gpu",
+                    ) from None
+                continue
+            taken.append(gpu)
+            if len(taken) == count:
+                break
+        if count > max(len(taken), 1):
+            raise DimprobeError(
+                f"Only {len(taken)} of this machine's GPUs are free. Ask for fewer, or stop a worker.",
+                field="gpus",
+            )
+        yield taken

@@ -12,7 +12,7 @@ from probing.data.eligibility import build_tasks
 from probing.data.reading import spans_in_file
 from probing.errors import DimprobeError, blaming
 from probing.pipeline import Experiment, embed, findings
-from probing.prediction import choose_results, load_results, predict, probed_encoder
+from probing.prediction import choose_results, load_results, predict, probed_encoder, with_sae_at
 from probing.report.figures.tagger_figures import draw_tagger
 from probing.report.result_folder import write_finding, write_outcome
 from probing.report.rows import prediction_rows, to_csv
@@ -69,8 +69,12 @@ def _probe(settings: ProbeSettings, workspace: Workspace) -> ProbeOutcome:
     dataset = replace(
         experiment.dataset, name=workspace.upload_name(settings.treebank) or experiment.dataset.name
     )
+    sites = [
+        replace(site, sae=replace(site.sae, name=settings.sae)) if site.sae and settings.sae else site
+        for site in experiment.sites
+    ]
     experiment, vectors = embed(
-        replace(experiment, dataset=dataset, model=settings.model), workspace.progress
+        replace(experiment, dataset=dataset, model=settings.model, sites=sites), workspace.progress
     )
 
     workspace.restore_checkpoint()
@@ -120,7 +124,8 @@ def _apply(settings: ApplySettings, workspace: Workspace) -> ApplyOutcome:
             "that a job holds. Choose attributes or layers, split the file, or use probing.load in Python.",
             field="file",
         )
-    # The model that a stored result names is guarded like one that the request does.
+    # What a stored result names is guarded like what a request does.
+    results = with_sae_at(results, lambda sae: workspace.locate(Input("result", sae, Role.SAE)))
     model = located.model or workspace.locate(Input("result", results[0].model, Role.MODEL))
     encoder, doubts = probed_encoder(
         results[0], workspace.loader(settings.device), model, substitute=bool(settings.model)

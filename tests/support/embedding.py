@@ -8,10 +8,16 @@ import numpy as np
 
 from probing.data.dataset import Spans
 from probing.encoders.cache.filling import cached_vectors
+from probing.encoders.sae.sae_formats import read_sae
 from probing.preparation import Loader
 from probing.progress import no_progress
 
-POOL = {"mean": lambda rows: rows.mean(0), "first": lambda rows: rows[0], "last": lambda rows: rows[-1]}
+POOL = {
+    "mean": lambda rows: rows.mean(0),
+    "first": lambda rows: rows[0],
+    "last": lambda rows: rows[-1],
+    "max": lambda rows: rows.max(0),
+}
 
 
 def encoder_for(
@@ -21,9 +27,13 @@ def encoder_for(
     return encoder if untrained_seed is None else encoder.untrained(untrained_seed)
 
 
-def embed_with(model, sentences, *, layers="last", progress=no_progress, **options):
+def embed_with(model, texts, *, layers="last", site=None, sae=None, progress=no_progress, **options):
+    """`texts` are spans, or lists of words."""
     encoder = encoder_for(model, progress=progress, **options)
-    return cached_vectors(encoder, Spans.of_words(sentences), encoder.sites(layers), progress)
+    sites = encoder.sites(layers, site, sae and read_sae(str(sae), layers))
+    return cached_vectors(
+        encoder, texts if isinstance(texts, Spans) else Spans.of_words(texts), sites, progress
+    )
 
 
 def too_long(sentences, model):
@@ -34,22 +44,27 @@ def layers_of(vectors):
     return {site.layer: array for site, array in vectors.at.items()}
 
 
-def reference_vectors(name, sentences, pooling="mean"):
-    """(layers, words, width) the slow way: each sentence as running text, aligned by character offsets."""
+def reference_vectors(name, sentences, pooling="mean", start=None):
+    """(layers, words, width) the slow way: each sentence as running text, aligned by character offsets.
+
+    `start` is a token to put first.
+    """
     import torch
     from transformers import AutoModel, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=True)
     model = AutoModel.from_pretrained(name, local_files_only=True, dtype=torch.float32)
     model = model.get_encoder() if model.config.is_encoder_decoder else model
-    words = []
+    words, opening = [], [] if start is None else [start]
     for sentence in sentences:
         text = "".join(f" {word}" for word in sentence)
         ends = np.cumsum([len(word) + 1 for word in sentence])
         encoded = tokenizer(text, return_offsets_mapping=True, return_special_tokens_mask=True)
         with torch.no_grad():
-            output = model(input_ids=torch.tensor([encoded["input_ids"]]), output_hidden_states=True)
-        states = torch.cat(output.hidden_states).transpose(0, 1).numpy()
+            output = model(
+                input_ids=torch.tensor([opening + encoded["input_ids"]]), output_hidden_states=True
+            )
+        states = torch.cat(output.hidden_states).transpose(0, 1).numpy()[len(opening) :]
         owner = np.searchsorted(ends, [start for start, _ in encoded["offset_mapping"]], side="right")
         owner[np.array(encoded["special_tokens_mask"], dtype=bool)] = -1
         words += [POOL[pooling](states[owner == word]) for word in range(len(sentence))]
@@ -74,3 +89,8 @@ def run_python(code, *arguments, **options):
         printed = process.stdout.read()
     assert process.returncode == 0
     return printed
+
+
+def network_checks_itself(tokens):
+    """Whether this is the fixed input with which a network is examined, and not a batch of text."""
+    return tokens[0, :3].tolist() == [5, 6, 7]

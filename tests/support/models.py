@@ -5,9 +5,8 @@ import string
 
 import numpy as np
 
-from probing.encoders.encoder import Site
-
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+PYTHIA = "EleutherAI/pythia-70m"
 WHOLE_WORDS = ["the", "dog", "dogs", "cat", "cats", "sees", "see", "bird", "birds"]
 SENTENCES = [
     ["the", "dog", "sees", "the", "giraffes"],
@@ -66,7 +65,11 @@ def random_sentences(count, *, seed=0, longest=12):
 
 def word_vectors(embedding, layer):
     """(words, width), whatever the rows."""
-    return np.asarray(embedding.at[Site(layer)])[embedding.row_of_span]
+    return next(
+        np.asarray(rows.toarray() if site.sae else rows)
+        for site, rows in embedding.at.items()
+        if site.layer == layer
+    )[embedding.row_of_span]
 
 
 def train_fasttext(sentences, folder, *, width=20, epochs=1, **options):

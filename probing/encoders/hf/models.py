@@ -184,7 +184,8 @@ def _config_in(folder: Path) -> Any:
     def harmless(entries: dict[str, Any]) -> dict[str, Any]:
         if entries.get("quantization_config"):
             raise ValueError(
-                "it is quantised. Use the full model, with weights_type 'bfloat16', or load it yourself and pass it to probing.run"
+                "it is quantised. Use the full model with weights_type 'bfloat16', or load it yourself and "
+                "pass it to probing.run"
             )
         return {name: entry for name, entry in entries.items() if not _CHOOSES_CODE.search(name)}
 

@@ -69,8 +69,8 @@ class Network:
             self.sample_output()
         if len(seen) != 1 or seen[0].shape[:-1] != self._sample.shape:
             raise DimprobeError(
-                f"The site {site.component} does not give one vector for each sub-token, once in a pass: it gave "
-                f"{len(seen)} outputs{f' shaped {tuple(seen[0].shape)}' if seen else ''} for 2 inputs of 3. Name another.",
+                f"The site {site.component} does not give one vector for each sub-token, once in a pass. For 2 inputs "
+                f"of 3 it gave the shapes {[tuple(state.shape) for state in seen]}. Name another.",
                 field="site",
             )
         return seen[0].shape[-1]
@@ -160,7 +160,8 @@ class Network:
         """The list of blocks, trusted only if hooking it gives what the model itself reports."""
         self._blocks, mask = None, torch.ones_like(self._sample)
         reported = self._reported_states(self._sample, mask)
-        for self._blocks in block_lists(self._stack, self.depth).values():
+        for blocks in block_lists(self._stack, self.depth).values():
+            self._blocks = blocks
             with suppress(KeyError):
                 hooked = self.read(
                     self._sample, mask, [Site(layer) for layer in range(self.depth + 1)], _as_it_is
@@ -169,7 +170,7 @@ class Network:
                 if all(map(_same, hooked, reported)) or all(
                     map(_same, hooked[1:-1] + hooked[-1:], reported[:-2] + reported[-1:])
                 ):
-                    return self._blocks
+                    return blocks
         return None
 
 

@@ -28,8 +28,8 @@ class Dictionary:
         trained_on, self.width = self._weights["w_enc"].shape
         if trained_on != input_width:
             raise DimprobeError(
-                f"{sae.name} takes {trained_on} dimensions, and this site of the model has {input_width}. Use the model "
-                "and the site that it was trained on.",
+                f"{sae.name} takes {trained_on} dimensions, and this site of the model has {input_width}. Use the "
+                "model and the site that it was trained on.",
                 field="sae",
             )
         self.block_rows = max(1, _BLOCK_CELLS // self.width)
@@ -108,7 +108,8 @@ def _read(sae: Sae) -> dict[str, Tensor]:
             raise ValueError(f"k is {sae.k}, of {width} features")
     except (OSError, KeyError, ValueError, TypeError, SafetensorError, zipfile.BadZipFile) as error:
         raise DimprobeError(
-            f"{sae.weights} does not hold the weights of a {sae.activation} SAE ({error!r}). Copy or download it again.",
+            f"{sae.weights} does not hold the weights of a {sae.activation} SAE ({error!r}). Copy or "
+            "download it again.",
             field="sae",
         ) from None
     return {name: weights[name] for name in shapes}

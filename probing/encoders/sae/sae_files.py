@@ -145,3 +145,9 @@ def _fetch(repository: str, folder: str, layers: Layers) -> SaeFiles:
             field="sae",
         ) from None
     return SaeFiles(path, f"{repository}/{weights.parent}")
+
+
+def sae_as_typed(location: str) -> str:
+    """A folder that exists wins over a repository of the same name, and is named so from any working folder."""
+    path = os.path.expanduser(location)  # noqa: PTH111 (never raises)
+    return os.path.abspath(path) if os.path.exists(path) else location  # noqa: PTH100, PTH110

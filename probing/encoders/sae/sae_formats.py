@@ -89,7 +89,8 @@ def _saelens(written: dict[str, Any], files: SaeFiles) -> dict[str, Any]:
         or cfg.get("finetuning_scaling_factor")
     ):
         raise DimprobeError(
-            f"is a {architecture} SAE with {function}, or a fine-tuned one. Use one of: {', '.join(_ARCHITECTURES)}."
+            f"is a {architecture} SAE with {function}, or a fine-tuned one. Use one of: "
+            f"{', '.join(_ARCHITECTURES)}."
         )
     normalisation = cfg.get("normalize_activations") or "none"
     if normalisation not in ("none", "layer_norm", "constant_norm_rescale"):

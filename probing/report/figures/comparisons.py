@@ -112,7 +112,7 @@ def _line_names(group: Sequence[Result], everything: Sequence[Result]) -> list[s
     seen: Counter[str] = Counter()
     names = []
     for result in group:
-        name = f"{shorten(PurePath(result.model).name)}, layer {result.layer}"
+        name = f"{shorten(PurePath(result.model).name)}, {shorten(result.place)}"
         name += f", {result.estimator}" if estimators_differ else ""
         seen[name] += 1
         names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")

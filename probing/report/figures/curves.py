@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from probing.report.figures.style import (
     GREY,
@@ -10,6 +11,7 @@ from probing.report.figures.style import (
     METRIC_NAMES,
     colour,
     dashes,
+    dimension_label,
     draw_curve,
     house_style,
     label_axes,
@@ -17,17 +19,22 @@ from probing.report.figures.style import (
     panels,
     result_title,
     save,
+    shorten,
     step_axes,
+    text_width,
 )
 from probing.schema.results import Control, Ranking, Result, Stability
 
 _MOST_NAMED_DIMENSIONS = 60
+_MOST_SPREADS = 12
 
 
 @house_style()
 def draw_result(result: Result, folder: Path) -> None:
     """The curves, and a figure for each check that the request asked for."""
     _draw_curves(result, folder)
+    if result.extreme_words:
+        _draw_spreads(result, folder)
     if result.controls:
         _draw_controls(result, folder)
     if result.rankings:
@@ -48,6 +55,53 @@ def _draw_curves(result: Result, folder: Path) -> None:
     if result.intervals:
         figure.text(0.98, 0.97, "Bands: 95% intervals", ha="right", va="top", color=GREY, fontsize=8)
     save(figure, folder, "curves")
+
+
+def _draw_spreads(result: Result, folder: Path) -> None:
+    """A panel for each leading dimension. Of many values, each shows those with the highest and lowest means."""
+    leading, crowded = result.extreme_words, len(result.values) > _MOST_SPREADS
+    margin = text_width([shorten(value, 24) for value in result.values]) + 0.25
+    rows, columns = (len(leading), 1) if crowded else (1, len(leading))
+    figure, grid = panels(
+        result_title(result),
+        rows,
+        columns,
+        size=(4.5 if crowded else 1.25, 0.2 * min(len(result.values), _MOST_SPREADS) + 0.25),
+        left=margin,
+        right=0.6,
+        top=0.8,
+        bottom=0.65,
+        gap=(0.5 if result.sae else 0.2, 0.65),
+    )
+    for index, (axes, name, dimension) in enumerate(zip(grid, result.names, leading, strict=False)):
+        spreads = list(dimension.by_value.items())
+        if len(spreads) > _MOST_SPREADS:
+            spreads.sort(key=lambda pair: -pair[1].mean)
+            del spreads[_MOST_SPREADS // 2 : -_MOST_SPREADS // 2]
+        for row, (value, spread) in enumerate(spreads):
+            ink, (lowest, low, median, high, highest) = colour(result.values.index(value)), spread.percentiles
+            axes.hlines([row, row], [lowest, low], [highest, high], color=ink, linewidth=[1, 6])
+            axes.plot(median, row, "o", color="white", markeredgecolor=ink, markersize=4)
+            if result.sae:
+                axes.text(
+                    1.03,
+                    row,
+                    f"{spread.nonzero:.0%}",
+                    transform=axes.get_yaxis_transform(),
+                    va="center",
+                    fontsize=7,
+                    color=GREY,
+                )
+        labels = [shorten(value, 24) if crowded or not index else "" for value, _ in spreads]
+        axes.set_yticks(range(len(spreads)), labels)
+        axes.set(title=dimension_label(name), ylim=(len(spreads) - 0.4, -0.6))
+        axes.xaxis.set_major_locator(MaxNLocator(3))
+    note = (
+        "Test examples: the median, the middle 50% and the middle 90%."
+        + " Right: the share on which it fires." * bool(result.sae)
+    )
+    figure.text(0.12 / figure.get_figwidth(), 0.08 / figure.get_figheight(), note, color=GREY, fontsize=7.5)
+    save(figure, folder, "dimensions")
 
 
 def _draw_controls(result: Result, folder: Path) -> None:

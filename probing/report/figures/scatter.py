@@ -17,6 +17,7 @@ from probing.probe.classifier import Probe
 from probing.report.figures.style import (
     GREY,
     colour,
+    dimension_label,
     house_style,
     label_axes,
     marker,
@@ -75,7 +76,7 @@ def draw_scatter(finding: Finding, plane: Plane, folder: Path, name: str) -> Non
     ]
     axes.legend(dots, names, loc="upper left", bbox_to_anchor=(1, 1), ncols=columns, markerscale=1.8)
     _draw_contours(axes, plane.fit)
-    _label(axes, dimensions)
+    _label(axes, plane.names)
     total = len(finding.scores.tokens)
     count = f"All {total:,}" if len(labels) == total else f"A sample of {len(labels):,} of the {total:,}"
     masses = " and ".join(f"{mass:.0%}" for mass in MASSES)
@@ -122,8 +123,8 @@ def _draw_contours(axes: Axes, probe: Probe) -> None:
     axes.autoscale_view()
 
 
-def _label(axes: Axes, dimensions: list[int]) -> None:
-    names = [f"Dimension {dimension}" for dimension in dimensions]
+def _label(axes: Axes, dimensions: list[str]) -> None:
+    names = list(map(dimension_label, dimensions))
     label_axes(axes, names[0], "".join(names[1:]))
     axes.xaxis.set_major_locator(MaxNLocator(5))
     if len(dimensions) == 2:

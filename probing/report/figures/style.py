@@ -150,11 +150,15 @@ def shorten(name: str, limit: int = 40) -> str:
     return name if len(name) <= limit else "…" + name[1 - limit :]
 
 
+def dimension_label(name: str) -> str:
+    return f"Dimension {name}" if name.isdigit() else shorten(name)
+
+
 def result_title(result: Result) -> str:
     labels = " (model-labelled)" if result.model_labelled else ""
     return (
         f"{shorten(result.attribute)} in {shorten(result.treebank)}{labels}\n"
-        f"{shorten(result.model)}, layer {result.layer}, {result.estimator}"
+        f"{shorten(result.model)}, {shorten(result.place)}, {result.estimator}"
     )
 
 

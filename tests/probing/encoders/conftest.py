@@ -1,6 +1,7 @@
 import pytest
 
 from probing.encoders.hf.network import Network
+from tests.support.embedding import network_checks_itself
 from tests.support.models import save_tiny_model
 
 
@@ -19,11 +20,12 @@ def tiny_bert(tmp_path_factory):
 def passes(monkeypatch):
     """The layers and the shape of every batch that reaches a model."""
     seen = []
-    hidden_states = Network.hidden_states
+    read = Network.read
 
-    def recorded(network, tokens, mask, layers):
-        seen.append((layers, tuple(tokens.shape)))
-        return hidden_states(network, tokens, mask, layers)
+    def recorded(network, tokens, mask, sites, take):
+        if not network_checks_itself(tokens):
+            seen.append(([site.layer for site in sites], tuple(tokens.shape)))
+        return read(network, tokens, mask, sites, take)
 
-    monkeypatch.setattr(Network, "hidden_states", recorded)
+    monkeypatch.setattr(Network, "read", recorded)
     return seen

@@ -5,6 +5,7 @@ import json
 import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -68,15 +69,18 @@ def publish(server, name, files, branch="main"):
             server.replies[f"/{name}/resolve/{revision}/{file}"] = (200, headers, body)
 
 
-@pytest.fixture
-def fetch(server, tmp_path):
+def hub_environment(server, folder):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    environment |= {
+    return environment | {
         "HF_ENDPOINT": server.url,
-        "HF_HOME": str(tmp_path / "hf"),
+        "HF_HOME": str(folder / "hf"),
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
-    return lambda *requests: run_python(FETCH, *requests, env=environment).splitlines()
+
+
+@pytest.fixture
+def fetch(server, tmp_path):
+    return lambda *requests: run_python(FETCH, *requests, env=hub_environment(server, tmp_path)).splitlines()
 
 
 def test_only_the_files_that_we_load_are_fetched_and_only_once(server, fetch):
@@ -115,3 +119,27 @@ def test_each_wrong_request_gets_one_message_and_no_retries(server, fetch):
     assert escape == "revision '../../x' is not a branch, a tag or a commit."
     assert [server.requests.count(path) for path in failures] == [1] * 4
     assert not any("pytorch_model" in path for path in server.requests)
+
+
+def test_of_a_repository_of_saes_only_the_one_asked_for_is_fetched(server, tmp_path):
+    root = Path(__file__).with_name("references") / "sparsify"
+    publish(
+        server,
+        "lab/saes",
+        {path.relative_to(root).as_posix(): path.read_bytes() for path in root.glob("*/*")},
+    )
+    server.replies["/api/models/lab/saes"] = server.replies[f"/api/models/lab/saes/revision/{COMMIT}"]
+    code = """
+        from probing.encoders.sae.sae_formats import read_sae
+        for location, layers in (("lab/saes", [2]), ("lab/saes:layers.1", "last"), ("lab/saes", "last"), ("lab/none", "last")):
+            try:
+                print(read_sae(location, layers).activation)
+            except ValueError as error:
+                print(error)
+    """
+    by_layer, by_folder, several, absent = run_python(
+        code, env=hub_environment(server, tmp_path)
+    ).splitlines()
+    assert by_layer == by_folder == "groupmax"
+    assert ("holds 3 SAEs" in several, "Could not fetch the SAE lab/none" in absent) == (True, True)
+    assert not any("layers.0" in path for path in server.requests)

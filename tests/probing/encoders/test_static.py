@@ -1,9 +1,12 @@
 import gzip
+from pathlib import Path
 
 import fasttext
 import numpy as np
 import pytest
 
+from probing.data.dataset import Spans
+from probing.data.languages import language_code
 from probing.encoders import word_list
 from probing.encoders.encoder import NO_VECTOR
 from probing.errors import DimprobeError
@@ -107,7 +110,6 @@ def test_a_repeat_reads_no_file_unless_the_file_has_changed(tmp_path, monkeypatc
     ("name", "content", "message"),
     [
         ("a.vec", b"", "is empty"),
-        ("a.vec", b"3 2\nthe 1 2\n", "announces 3 words and holds 1"),
         ("a.vec", b"2 2\nthe 1 2\nother 1\n", "line 3: there are 1 values instead of 2"),
         ("a.txt", b"a 1.0 2.0\nthe 1.0 2.0 3.0\n", "line 2: there are 3 values instead of 2"),
         ("a.txt", b"the\t1\t2\n", "line 1: there are no spaces"),
@@ -124,3 +126,30 @@ def test_a_bad_text_file_is_refused_with_the_cause(name, content, message, tmp_p
     (tmp_path / name).write_bytes(content)
     with pytest.raises(DimprobeError, match=message):
         embed_with(tmp_path / name, TEXT)
+
+
+def test_a_wrong_count_in_the_header_is_a_warning(tmp_path):
+    (tmp_path / "a.vec").write_text("2 2\nthe 1 2\n")
+    assert "announces 2 words and holds 1" in embed_with(tmp_path / "a.vec", [["the"]]).notes[0]
+
+
+def test_a_text_is_the_mean_of_its_known_words(tmp_path):
+    (tmp_path / "a.vec").write_text("the 1 2\ndog 4 8\n")
+    vectors = embed_with(tmp_path / "a.vec", Spans.of_whole_texts(["the dog, the end", "nothing", "dog"]))
+    assert vectors.row_of_span.tolist() == [0, NO_VECTOR, 2]
+    assert word_vectors(vectors, 0)[[0, 2]].tolist() == [[2, 4], [4, 8]]
+    assert "left out: 3 of 7" in vectors.notes[0]
+
+
+def test_a_language_that_the_host_forbids_is_one_that_it_lacks(monkeypatch):
+    with file_server({"/cc.xx.300.bin.gz": [403]}) as (url, _):
+        monkeypatch.setenv("DIMPROBE_FASTTEXT_URL", url)
+        with pytest.raises(DimprobeError, match="no fastText vectors for 'xx'"):
+            embed_with("fasttext:xx", TEXT)
+
+
+def test_nynorsk_has_vectors_of_its_own():
+    assert [language_code(None, [Path(f"no_{name}-ud-train.conllu")]) for name in ("nynorsk", "bokmaal")] == [
+        "nn",
+        "no",
+    ]

@@ -12,7 +12,14 @@ from transformers.models.bert.modeling_bert import BertLayer
 
 from probing.encoders.hf.network import Network
 from probing.errors import DimprobeError
-from tests.support.embedding import assert_close, embed_with, layers_of, reference_vectors, too_long
+from tests.support.embedding import (
+    assert_close,
+    embed_with,
+    layers_of,
+    network_checks_itself,
+    reference_vectors,
+    too_long,
+)
 from tests.support.models import SENTENCES, random_sentences, save_tiny_model, word_vectors
 
 ARCHITECTURES = {
@@ -41,7 +48,7 @@ def test_each_layer_alone_is_what_the_model_reports(model_type, tmp_path):
         assert_close(word_vectors(embed_with(model, sentences, layers=[layer]), layer), expected)
 
 
-@pytest.mark.parametrize("pooling", ["mean", "first", "last"])
+@pytest.mark.parametrize("pooling", ["mean", "first", "last", "max"])
 def test_pooling(tiny_bert, pooling):
     embedding = embed_with(tiny_bert, SENTENCES, pooling=pooling)
     assert_close(word_vectors(embedding, 3), reference_vectors(tiny_bert, SENTENCES, pooling)[3])
@@ -53,14 +60,16 @@ def test_layers_share_one_pass_that_stops_at_the_deepest(tiny_bert, passes, monk
     blocks = []
     forward = BertLayer.forward
     monkeypatch.setattr(
-        BertLayer, "forward", lambda self, *a, **k: blocks.append(self) or forward(self, *a, **k)
+        BertLayer,
+        "forward",
+        lambda self, *a, **k: blocks.append((self, a[0].shape[:2])) or forward(self, *a, **k),
     )
 
     embedding = embed_with(tiny_bert, [["the", "cat"]], layers=[2, 0, 2])
 
     assert list(layers_of(embedding)) == [0, 2]
     assert passes == [([0, 2], (1, 4))]
-    assert len(blocks) == 2
+    assert len([block for block, shape in blocks if shape == (1, 4)]) == 2
 
 
 def test_a_long_sentence_is_embedded_in_overlapping_windows(tiny_bert):
@@ -114,15 +123,15 @@ def test_the_error_of_bfloat16_is_measured(tiny_bert):
 
 def run_out_of_memory_above(most_tokens, monkeypatch):
     failures = []
-    hidden_states = Network.hidden_states
+    read = Network.read
 
-    def limited(network, tokens, mask, layers):
-        if tokens.numel() > most_tokens:
+    def limited(network, tokens, *rest):
+        if tokens.numel() > most_tokens and not network_checks_itself(tokens):
             failures.append(tokens.numel())
             raise torch.OutOfMemoryError
-        return hidden_states(network, tokens, mask, layers)
+        return read(network, tokens, *rest)
 
-    monkeypatch.setattr(Network, "hidden_states", limited)
+    monkeypatch.setattr(Network, "read", limited)
     return failures
 
 
