@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
+from pydantic import TypeAdapter
 from rich import box
 from rich import progress as columns
 from rich.console import Console
@@ -31,9 +32,8 @@ def remark(text: str) -> None:
 
 
 def print_json(document: Any) -> None:
-    """A pydantic model, or plain data."""
-    content = document.model_dump(mode="json") if hasattr(document, "model_dump") else document
-    print(json.dumps(content), flush=True)
+    """Plain data, pydantic models and dataclasses, however nested."""
+    print(json.dumps(TypeAdapter(Any).dump_python(document, mode="json")), flush=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -82,14 +82,6 @@ def working() -> Iterator[Progress]:
     """Show progress, and keep what libraries print off stdout, which is for the answer alone."""
     with redirect_stdout(sys.stderr), show_progress() as progress:
         yield progress
-
-
-def readable_size(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000:
-            return f"{size:.{0 if unit == 'B' else 1}f} {unit}"
-        size /= 1000
-    return f"{size:.1f} TB"
 
 
 class _ProgressLines:

@@ -16,47 +16,18 @@ class Language(NamedTuple):
     """Today's name for what UD 2.1 called plain UD_<name>."""
 
 
-PAPER_LANGUAGES = tuple(
-    Language(*entry.split())
-    for entry in [
-        "\n    af afr Afrikaans AfriBooms",
-        " ar ara Arabic PADT",
-        " eu eus Basque BDT",
-        " be bel Belarusian HSE",
-        "\n    bg bul Bulgarian BTB",
-        " ca cat Catalan AnCora",
-        " hr hrv Croatian SET",
-        " cs ces Czech PDT",
-        "\n    da dan Danish DDT",
-        " nl nld Dutch Alpino",
-        " en eng English EWT",
-        " et est Estonian EDT",
-        "\n    fi fin Finnish TDT",
-        " fr fra French GSD",
-        " de deu German GSD",
-        " he heb Hebrew HTB",
-        "\n    hi hin Hindi HDTB",
-        " hu hun Hungarian Szeged",
-        " ga gle Irish IDT",
-        " it ita Italian ISDT",
-        "\n    la lat Latin Perseus",
-        " lv lav Latvian LVTB",
-        " lt lit Lithuanian HSE",
-        " fa fas Persian Seraji",
-        "\n    pl pol Polish PDB",
-        " pt por Portuguese Bosque",
-        " ro ron Romanian RRT",
-        " ru rus Russian GSD",
-        "\n    sr srp Serbian SET",
-        " sk slk Slovak SNK",
-        " sl slv Slovenian SSJ",
-        " es spa Spanish GSD",
-        "\n    sv swe Swedish Talbanken",
-        " tr tur Turkish IMST",
-        " uk ukr Ukrainian IU",
-        " ur urd Urdu UDTB\n    ",
-    ]
-)
+_TABLE = """
+    af afr Afrikaans AfriBooms, ar ara Arabic PADT, eu eus Basque BDT, be bel Belarusian HSE,
+    bg bul Bulgarian BTB, ca cat Catalan AnCora, hr hrv Croatian SET, cs ces Czech PDT,
+    da dan Danish DDT, nl nld Dutch Alpino, en eng English EWT, et est Estonian EDT,
+    fi fin Finnish TDT, fr fra French GSD, de deu German GSD, he heb Hebrew HTB,
+    hi hin Hindi HDTB, hu hun Hungarian Szeged, ga gle Irish IDT, it ita Italian ISDT,
+    la lat Latin Perseus, lv lav Latvian LVTB, lt lit Lithuanian HSE, fa fas Persian Seraji,
+    pl pol Polish PDB, pt por Portuguese Bosque, ro ron Romanian RRT, ru rus Russian GSD,
+    sr srp Serbian SET, sk slk Slovak SNK, sl slv Slovenian SSJ, es spa Spanish GSD,
+    sv swe Swedish Talbanken, tr tur Turkish IMST, uk ukr Ukrainian IU, ur urd Urdu UDTB
+"""
+PAPER_LANGUAGES = tuple(Language(*entry.split()) for entry in _TABLE.split(","))
 
 _BY_ANY_NAME = {
     name.casefold(): language

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from filelock import BaseFileLock, Timeout
+from filelock import AcquireReturnProxy, BaseFileLock, Timeout
+from pydantic import BaseModel
 
 from probing.errors import DimprobeError
 from probing.io.environment import cache_folder
@@ -44,6 +45,12 @@ def replacing(path: Path, *, alone: bool = False) -> Iterator[Path]:
         except OSError:
             if not (draft.is_dir() and path.is_dir()):
                 raise
+
+
+def write_record(path: Path, record: BaseModel) -> None:
+    """As JSON, in place of a file that somebody may be reading."""
+    with replacing(path, alone=True) as draft:
+        draft.write_text(record.model_dump_json(indent=1), encoding="utf-8")
 
 
 @contextmanager
@@ -86,15 +93,10 @@ def _hash_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-@contextmanager
-def waiting_for(lock: BaseFileLock, stage: str, progress: Progress) -> Iterator[None]:
-    """Hold the lock. Until it is free `stage` is reported, which gives `progress` the chance to raise."""
-    while not lock.is_locked:
+def waiting_for(lock: BaseFileLock, stage: str, progress: Progress) -> AcquireReturnProxy:
+    """Hold the lock for a `with` block. Meanwhile `stage` is reported, which lets `progress` raise."""
+    while True:
         try:
-            lock.acquire(timeout=0.5)
+            return lock.acquire(timeout=0.5)
         except Timeout:
             progress(stage, 0, 1)
-    try:
-        yield
-    finally:
-        lock.release()

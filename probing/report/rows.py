@@ -80,7 +80,7 @@ def to_csv(rows: Sequence[Row]) -> str:
 
 
 def to_dataframe(rows: Sequence[Row]) -> "pandas.DataFrame":
-    import pandas  # noqa: PLC0415
+    import pandas  # noqa: PLC0415 (slow to import)
 
     return pandas.DataFrame(rows)
 

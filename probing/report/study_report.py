@@ -1,21 +1,19 @@
 """A study's files: tables, figures, and the page that shows them."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from probing.progress import Progress, no_progress
+from probing.progress import Progress
 from probing.report.figures.heat import draw_layers, draw_overlap
 from probing.report.figures.study_figures import draw_bars, draw_mean_curves, draw_raw_against_bound, titled
 from probing.report.figures.style import shorten
 from probing.report.html import read_scatter, write_page
 from probing.report.rows import write_study_tables
-from probing.schema.results import ProbeOutcome
 from probing.stats.aggregates import group_by
-from probing.study.study_request import StudySettings
-from probing.study.summary import StudyOutcome, StudyResult, combine_runs
+from probing.study.summary import StudyOutcome, StudyResult
 
 _MOST_SCATTERS = 6
 
@@ -32,6 +30,7 @@ class _Picture:
 def write_study_files(
     outcome: StudyOutcome, folder: Path, read_artifact: Callable[[int, str], bytes], progress: Progress
 ) -> None:
+    """`read_artifact(member, name)` gives one of that member's files, for the scatters in the report."""
     figures = folder / "figures"
     figures.mkdir(parents=True, exist_ok=True)
     write_study_tables(outcome, folder)
@@ -117,20 +116,3 @@ def _file_name(name: str, taken: set[str]) -> str:
         safe += "_"
     taken.add(safe)
     return safe
-
-
-def summarise_study(
-    settings: StudySettings,
-    runs: Sequence[ProbeOutcome | str],
-    folder: Path,
-    read_artifact: Callable[[int, str], bytes],
-    progress: Progress = no_progress,
-) -> StudyOutcome:
-    """Write the study's files into `folder`.
-
-    `runs` has an entry for each of `settings.members()`: its outcome, or why it has none.
-    `read_artifact(member, name)` gives one of that member's files, for the scatters in the report.
-    """
-    outcome = combine_runs(settings, runs)
-    write_study_files(outcome, folder, read_artifact, progress)
-    return outcome

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import combinations
 from math import comb
+from typing import Any
 
 from probing.schema.fields import Record
 from probing.schema.results import Result
@@ -32,31 +33,25 @@ class Overlap(Record):
 
 def pairwise_overlaps(results: Mapping[str, Result]) -> list[Overlap]:
     """Every pair of these named results, which must come from the same vector space."""
-    pairs = []
+    pairs: list[dict[str, Any]] = []
     for (first, one), (second, other) in combinations(results.items(), 2):
         shared = sorted(set(one.dimensions) & set(other.dimensions))
         sizes = len(one.dimensions), len(other.dimensions)
         # A constant dimension can never be chosen. Counting it would make chance look rarer than it is.
         candidates = one.width - max(one.constant_dimensions, other.constant_dimensions)
         candidates = max(candidates, sum(sizes) - len(shared))
-        pairs.append((first, second, shared, sizes, candidates))
-    p_values = [
-        hypergeometric_tail(len(shared), *sizes, candidates) for *_, shared, sizes, candidates in pairs
-    ]
-    return [
-        Overlap(
-            first=first,
-            second=second,
-            shared=len(shared),
-            dimensions=shared,
-            expected=sizes[0] * sizes[1] / candidates,
-            p_value=p_value,
-            p_holm=p_holm,
+        pairs.append(
+            {
+                "first": first,
+                "second": second,
+                "shared": len(shared),
+                "dimensions": shared,
+                "expected": sizes[0] * sizes[1] / candidates,
+                "p_value": hypergeometric_tail(len(shared), *sizes, candidates),
+            }
         )
-        for (first, second, shared, sizes, candidates), p_value, p_holm in zip(
-            pairs, p_values, holm(p_values), strict=True
-        )
-    ]
+    adjusted = holm([pair["p_value"] for pair in pairs])
+    return [Overlap(**pair, p_holm=p_holm) for pair, p_holm in zip(pairs, adjusted, strict=True)]
 
 
 @lru_cache(maxsize=1024)

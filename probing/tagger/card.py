@@ -9,6 +9,7 @@ from pydantic import ValidationError, model_validator
 
 from probing.encoders.naming import parse_source
 from probing.errors import DimprobeError
+from probing.io.disk import write_record
 from probing.schema.fields import Count, Record
 from probing.schema.tagger_jobs import TaggerDesign
 from probing.tagger.vocabulary import Vocabulary
@@ -96,10 +97,6 @@ def read_card(folder: Path, *, field: str = "tagger") -> TaggerCard:
     return card.model_copy(update={"design": card.design.model_copy(update={"encoder": encoder})})
 
 
-def write_card(card: TaggerCard, folder: Path) -> None:
-    (folder / CARD_FILE).write_text(card.model_dump_json(indent=1), encoding="utf-8")
-
-
 def enclose_encoder(folder: Path) -> None:
     """Copy the file or folder of a tagger's frozen encoder in beside it, for when the original will go."""
     card = read_card(folder)
@@ -108,7 +105,7 @@ def enclose_encoder(folder: Path) -> None:
         (folder / _ENCODER_FOLDER).mkdir()
         copy = shutil.copytree if original.is_dir() else shutil.copyfile
         copy(original, folder / _ENCODER_FOLDER / original.name)
-        write_card(card.model_copy(update={"encoder_enclosed": True}), folder)
+        write_record(folder / CARD_FILE, card.model_copy(update={"encoder_enclosed": True}))
 
 
 def damaged(path: Path, reason: str, field: str) -> DimprobeError:

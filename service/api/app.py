@@ -64,13 +64,8 @@ def _log_requests(app: Flask) -> None:
         # Clients poll, and health checks repeat: successful reads would bury everything else.
         if request.method != "GET" or (response.status_code >= 400 and request.path != "/readyz"):
             fields = {"status": response.status_code, "seconds": round(time.monotonic() - g.started, 3)}
-            about = {"job_id": g.job_id} if "job_id" in g else {}
-            log.info(
-                "%s %s",
-                request.method,
-                request.path,
-                extra={**fields, **about, "client": request.remote_addr},
-            )
+            fields |= {"job_id": g.job_id} if "job_id" in g else {}
+            log.info("%s %s", request.method, request.path, extra={**fields, "client": request.remote_addr})
         return response
 
 
@@ -86,7 +81,9 @@ def _health_blueprint() -> APIBlueprint:
     @blueprint.get("/readyz", operation_id="readyz", responses={200: Readiness, 503: Readiness})
     def readyz() -> Response:
         """See whether a job would run now, and what is down"""
-        checks = {check.name: PartHealth(ok=check.ok, detail=check.detail) for check in check_all(backend())}
+        checks = {
+            name: PartHealth(ok=ok, detail=detail) for name, (ok, detail) in check_all(backend()).items()
+        }
         down = [name for name, check in checks.items() if not check.ok]
         return reply(Readiness(ready=not down, down=down, checks=checks), 503 if down else 200)
 

@@ -1,15 +1,13 @@
 """`cache`."""
 
-from dataclasses import asdict
-
 import click
-from pydantic_core import to_jsonable_python
+from rich import filesize
 
 from probing.encoders.cache.entry import vectors_folder
 from probing.encoders.cache.space import CachedVectors, list_entries, size_limit
 from probing.encoders.cache.space import prune as prune_entries
 from service.cli.options import json_option
-from service.terminal import print_json, print_table, readable_size, say
+from service.terminal import print_json, print_table, say
 
 
 @click.group(invoke_without_command=True)
@@ -17,19 +15,16 @@ from service.terminal import print_json, print_table, readable_size, say
 @click.pass_context
 def cache(context: click.Context, as_json: bool) -> None:
     """List the cached vectors, the most recently used first, or prune them."""
-    if context.invoked_subcommand is None:
-        _list_vectors(as_json)
-    elif as_json:
-        raise click.UsageError(f"Put --json after {context.invoked_subcommand}.")
-
-
-def _list_vectors(as_json: bool) -> None:
+    if context.invoked_subcommand:
+        if as_json:
+            raise click.UsageError(f"Put --json after {context.invoked_subcommand}.")
+        return
     entries, limit, folder = list_entries(), size_limit(), vectors_folder()
     if as_json:
-        print_json({"folder": str(folder), "limit": limit, "entries": _as_json(entries)})
+        print_json({"folder": str(folder), "limit": limit, "entries": entries})
     else:
         _print_entries(entries)
-        say(f"{_total(entries)} of at most {readable_size(limit)}, in {folder}")
+        say(f"{_total(entries)} of at most {filesize.decimal(limit)}, in {folder}")
 
 
 @cache.command()
@@ -40,7 +35,7 @@ def prune(keep_gb: float | None, unused_days: float | None, as_json: bool) -> No
     """Remove cached vectors, the least recently used first; by default, all that are not being written."""
     removed = prune_entries(keep_bytes=int((keep_gb or 0) * 10**9), unused_for_days=unused_days or 0)
     if as_json:
-        print_json({"removed": _as_json(removed)})
+        print_json({"removed": removed})
     else:
         _print_entries(removed)
         say(f"Removed {_total(removed)}.")
@@ -51,7 +46,7 @@ def _print_entries(entries: list[CachedVectors]) -> None:
         [
             *(entry.key[:8], entry.model, entry.words),
             " ".join([*map(str, entry.layers), *(f"({layer})" for layer in entry.unfinished_layers)]),
-            *(readable_size(entry.size), f"{entry.last_used.astimezone():%Y-%m-%d %H:%M}"),
+            *(filesize.decimal(entry.size), f"{entry.last_used.astimezone():%Y-%m-%d %H:%M}"),
         ]
         for entry in entries
     ]
@@ -59,9 +54,5 @@ def _print_entries(entries: list[CachedVectors]) -> None:
         print_table(["Key", "Model", "Words", "Layers (unfinished)", "Size", "Last used"], rows)
 
 
-def _as_json(entries: list[CachedVectors]) -> object:
-    return to_jsonable_python([asdict(entry) for entry in entries])
-
-
 def _total(entries: list[CachedVectors]) -> str:
-    return readable_size(sum(entry.size for entry in entries))
+    return filesize.decimal(sum(entry.size for entry in entries))

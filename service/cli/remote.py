@@ -11,6 +11,7 @@ from service.cli.options import given, json_option, out_option, settings_options
 from service.cli.place import say_where, split_place
 from service.cli.printers import show
 from service.client import Client
+from service.documents import JobStatus
 from service.terminal import print_json, print_table
 from tasks.job import State
 
@@ -59,22 +60,14 @@ def status(job_id: str | None, limit: int, url: str | None, as_json: bool, **fil
         return
     jobs = [job.last_status for job in islice(Client(url).jobs(**filters), limit)]
     if as_json:
-        print_json({"items": [job.model_dump(mode="json") for job in jobs]})
+        print_json({"items": jobs})
     else:
-        print_table(
-            ["Id", "Kind", "State", "Created", "Treebank", "Model"],
-            [
-                [
-                    job.id,
-                    job.kind,
-                    job.state,
-                    f"{job.created_at.astimezone():%Y-%m-%d %H:%M}",
-                    job.treebank_name,
-                    job.model,
-                ]
-                for job in jobs
-            ],
-        )
+        print_table(["Id", "Kind", "State", "Created", "Treebank", "Model"], map(_row, jobs))
+
+
+def _row(job: JobStatus) -> list[str | None]:
+    created = f"{job.created_at.astimezone():%Y-%m-%d %H:%M}"
+    return [job.id, job.kind, job.state, created, job.treebank_name, job.model]
 
 
 @click.command()

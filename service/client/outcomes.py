@@ -56,7 +56,7 @@ class Comparison:
 
     def save_figure(self, path: str | os.PathLike[str]) -> None:
         """Draw each result's NMI and its interval, at a size for print, into a .pdf, .svg or .png file."""
-        from probing.report.figures.comparisons import draw_comparison
+        from probing.report.figures.comparisons import draw_comparison  # noqa: PLC0415 (matplotlib)
 
         draw_comparison(self.results, Path(path).expanduser())
 

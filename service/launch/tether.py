@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 
 GRACE_SECONDS = 20
@@ -19,16 +20,12 @@ def run_tethered(command: list[str]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: finished.set())
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
 
-    def wait_for_launcher() -> None:
-        sys.stdin.buffer.read()
+    def finish_after(event: Callable[[], object]) -> None:
+        event()
         finished.set()
 
-    def wait_for_child() -> None:
-        child.wait()
-        finished.set()
-
-    threading.Thread(target=wait_for_launcher, daemon=True).start()
-    threading.Thread(target=wait_for_child, daemon=True).start()
+    for event in (sys.stdin.buffer.read, child.wait):
+        threading.Thread(target=finish_after, args=[event], daemon=True).start()
     finished.wait()
     child.terminate()
     with suppress(subprocess.TimeoutExpired):

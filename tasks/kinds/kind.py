@@ -11,7 +11,6 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel
 
-from probing.io.disk import replacing
 from probing.report.rows import Row
 from probing.schema.fields import Settings
 from tasks.tracking.runs import Run
@@ -56,9 +55,9 @@ class Kind(ABC, Generic[S, Outcome]):
         """The kinds and settings of the jobs that must end before this one runs."""
         return []
 
-    @abstractmethod
     def device(self, settings: S) -> str:
         """`cuda` to need a GPU worker, `auto` to prefer one, `cpu` to have no use for one."""
+        return getattr(settings, "device", "cpu")
 
     @abstractmethod
     def title(self, settings: S) -> str:
@@ -74,10 +73,4 @@ class Kind(ABC, Generic[S, Outcome]):
 
     @abstractmethod
     def log(self, finished: Finished[Outcome], run: Run) -> None:
-        """Fill the job's own run, which has its settings already. After a crash this is called again."""
-
-
-def write_record(path: Path, record: BaseModel) -> None:
-    """As JSON, in place of an artifact that somebody may be reading."""
-    with replacing(path, alone=True) as draft:
-        draft.write_text(record.model_dump_json(indent=1), encoding="utf-8")
+        """Fill the job's own run, which has its settings and notes. After a crash this is called again."""

@@ -4,12 +4,13 @@ from dataclasses import asdict
 from pathlib import PurePath
 
 from probing.encoders.naming import parse_source
+from probing.io.disk import write_record
 from probing.report.rows import Row, prediction_rows, tidy_rows
 from probing.schema.applications import ApplyOutcome, ApplySettings
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Curves, Intervals, ProbeOutcome, Result
 from probing.stats.aggregates import steps_up_to
-from tasks.kinds.kind import SOME_ID, Finished, Kind, write_record
+from tasks.kinds.kind import SOME_ID, Finished, Kind
 from tasks.tracking.runs import Run, key
 
 _MILESTONES = (1, 2, 5, 10, 20, 50)
@@ -58,7 +59,6 @@ class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
                 run.curve(
                     key(metric, result.attribute, f"layer {result.layer}"), getattr(result.curves, metric)
                 )
-        run.tags({"notes": " ".join(outcome.notes) or None})
         run.metrics({key("skipped", reason): count for reason, count in outcome.skipped.items()})
         run.artifacts(finished.folder, subfolders=False)
 
@@ -71,9 +71,6 @@ class ApplyKind(Kind[ApplySettings, ApplyOutcome]):
     settings_model = ApplySettings
     outcome_model = ApplyOutcome
 
-    def device(self, settings: ApplySettings) -> str:
-        return settings.device
-
     def title(self, settings: ApplySettings) -> str:
         return f"predictions · {PurePath(settings.file).name[:100]}"
 
@@ -81,7 +78,7 @@ class ApplyKind(Kind[ApplySettings, ApplyOutcome]):
         return prediction_rows(outcome.predictions)
 
     def log(self, finished: Finished[ApplyOutcome], run: Run) -> None:
-        run.tags({"model_labelled": "true", "notes": " ".join(finished.outcome.notes) or None})
+        run.tags({"model_labelled": "true"})
         run.metrics({"predictions": len(finished.outcome.predictions)})
         run.artifacts(finished.folder)
 

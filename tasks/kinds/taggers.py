@@ -26,9 +26,6 @@ class TrainingKind(Kind[TaggerSettings, TaggerOutcome]):
     outcome_model = TaggerOutcome
     resumes = True
 
-    def device(self, settings: TaggerSettings) -> str:
-        return settings.device
-
     def title(self, settings: TaggerSettings) -> str:
         treebanks = [PurePath(treebank).name for treebank in (settings.source, settings.target) if treebank]
         return f"tagger · {' → '.join(treebanks)}"
@@ -39,7 +36,7 @@ class TrainingKind(Kind[TaggerSettings, TaggerOutcome]):
     def log(self, finished: Finished[TaggerOutcome], run: Run) -> None:
         outcome = finished.outcome
         run.tags(outcome.model_dump(include={"data_hash", "encoder_revision"}))
-        run.tags({"language": outcome.languages[-1], "notes": " ".join(outcome.notes) or None})
+        run.tags({"language": outcome.languages[-1]})
         run.curve("loss", [epoch.loss for epoch in outcome.epochs])
         for metric in SCORE_NAMES:
             run.curve(f"epoch_dev_{metric}", [epoch.dev.headline()[metric] for epoch in outcome.epochs])
@@ -58,9 +55,6 @@ class EvaluationKind(Kind[EvaluationSettings, EvaluationOutcome]):
     settings_model = EvaluationSettings
     outcome_model = EvaluationOutcome
 
-    def device(self, settings: EvaluationSettings) -> str:
-        return settings.device
-
     def title(self, settings: EvaluationSettings) -> str:
         return f"tagger's scores · {PurePath(settings.treebank).name}"
 
@@ -69,7 +63,7 @@ class EvaluationKind(Kind[EvaluationSettings, EvaluationOutcome]):
 
     def log(self, finished: Finished[EvaluationOutcome], run: Run) -> None:
         outcome = finished.outcome
-        run.tags({"language": outcome.language, "notes": " ".join(outcome.notes) or None})
+        run.tags({"language": outcome.language})
         _log_scores(run, outcome.split, outcome.scores)
         run.artifacts(finished.folder)
 
@@ -82,9 +76,6 @@ class TaggingKind(Kind[TaggingSettings, TaggingOutcome]):
     settings_model = TaggingSettings
     outcome_model = TaggingOutcome
 
-    def device(self, settings: TaggingSettings) -> str:
-        return settings.device
-
     def title(self, settings: TaggingSettings) -> str:
         return f"tagging · {PurePath(settings.file).name}"
 
@@ -94,7 +85,6 @@ class TaggingKind(Kind[TaggingSettings, TaggingOutcome]):
     def log(self, finished: Finished[TaggingOutcome], run: Run) -> None:
         outcome = finished.outcome
         run.tags({"language": outcome.language, "model_labelled": "true"})
-        run.tags({"notes": " ".join(outcome.notes) or None})
         run.metrics(outcome.model_dump(include={"sentences", "words"}))
         run.artifacts(finished.folder)
 

@@ -8,13 +8,15 @@ from sqlalchemy import Engine, Row, select, update
 
 from tasks.job import QUEUES
 from tasks.queue.broker import BrokerDownError, Outlet, connect
-from tasks.table.database import NOW
+from tasks.table.database import NOW, Store
 from tasks.table.leases import Roster
 from tasks.table.schema import WAITING, jobs
 
 log = logging.getLogger(__name__)
 
-_WAITING_JOBS = select(jobs.c.id, jobs.c.device, jobs.c.queue, jobs.c.sent_at).where(WAITING)
+_WAITING_JOBS = (
+    select(jobs.c.id, jobs.c.device, jobs.c.queue, jobs.c.sent_at).where(WAITING).order_by(jobs.c.number)
+)
 
 
 def queue_for(device: str, served: set[str]) -> str:
@@ -22,16 +24,16 @@ def queue_for(device: str, served: set[str]) -> str:
     return "gpu" if device == "cuda" or (device == "auto" and "gpu" in served) else "cpu"
 
 
-class Dispatcher:
+class Dispatcher(Store):
     def __init__(self, engine: Engine, roster: Roster, celery: Celery) -> None:
-        self._engine = engine
+        super().__init__(engine)
         self._roster = roster
         self._celery = celery
 
     def send_new(self, root_id: str) -> None:
         """Announce a job, or its members. If the broker is down they stay for the sweeper."""
         family = (jobs.c.id == root_id) | (jobs.c.parent_id == root_id)
-        unsent = self._read(_WAITING_JOBS.where(family, jobs.c.sent_at.is_(None)))
+        unsent = self._read(_WAITING_JOBS.where(family, jobs.c.sent_at.is_(None))).all()
         if not unsent:
             return
         served = self._roster.served_queues()
@@ -51,7 +53,7 @@ class Dispatcher:
         n messages fewer than it has jobs, those of the n oldest are gone. A message younger than `grace`
         seconds may just be on its way to a worker.
         """
-        waiting = self._read(_WAITING_JOBS.add_columns((NOW - jobs.c.sent_at).label("age")))
+        waiting = self._read(_WAITING_JOBS.add_columns((NOW - jobs.c.sent_at).label("age"))).all()
         if not waiting:
             return 0
         served = self._roster.served_queues()
@@ -73,16 +75,9 @@ class Dispatcher:
         with connect(self._celery) as outlet:
             outlet.depth("cpu")
 
-    def _read(self, query: Any) -> list[Row[Any]]:
-        with self._engine.connect() as connection:
-            return list(connection.execute(query.order_by(jobs.c.number)))
-
     def _send(self, outlet: Outlet, job: Row[Any], queue: str) -> None:
         # Noted first, so that of two senders only one goes on. If the message then fails to leave, it is one
         # more that the broker lost.
         as_read = (jobs.c.id == job.id) & jobs.c.ready & (jobs.c.sent_at == job.sent_at)
-        with self._engine.begin() as connection:
-            noted = update(jobs).where(as_read).values(queue=queue, sent_at=NOW)
-            still_waiting = connection.execute(noted).rowcount
-        if still_waiting:
+        if self._change(update(jobs).where(as_read).values(queue=queue, sent_at=NOW)):
             outlet.send(job.id, queue)

@@ -1,8 +1,6 @@
 """Which of the service's parts answer."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
 
 from sqlalchemy.exc import DBAPIError
 
@@ -14,28 +12,16 @@ from tasks.table.database import reason
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Check:
-    name: str
-    ok: bool
-    detail: str
-
-
-def check_all(backend: Backend) -> list[Check]:
-    """No detail holds an address or a password: anyone may ask."""
-    checks: dict[str, Callable[[Backend], tuple[bool, str]]] = {
-        "database": _database,
-        "broker": _broker,
-        "mlflow": _mlflow,
-        "workers": _workers,
-    }
-    found = []
+def check_all(backend: Backend) -> dict[str, tuple[bool, str]]:
+    """For each part, whether it is well, and a detail. None holds an address or a password: anyone may ask."""
+    checks = {"database": _database, "broker": _broker, "mlflow": _mlflow, "workers": _workers}
+    found = {}
     for name, check in checks.items():
         try:
-            found.append(Check(name, *check(backend)))
+            found[name] = check(backend)
         except DBAPIError as error:
             log.warning("The job database does not answer: %s", reason(error))
-            found.append(Check(name, False, "The job database does not answer."))
+            found[name] = False, "The job database does not answer."
     return found
 
 

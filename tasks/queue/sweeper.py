@@ -16,25 +16,22 @@ log = logging.getLogger(__name__)
 _SCRATCH_PERIOD = 3600
 
 
-class Sweeper:
+class Sweeper(threading.Thread):
     """Sweeps in a thread, and keeps alive the process that writes to MLflow.
 
     That is a process because logging is slow Python, which in a thread would hold up status requests.
     """
 
     def __init__(self, backend: Backend) -> None:
+        super().__init__(name="sweeper", daemon=True)
         self._backend = backend
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="sweeper", daemon=True)
         self._outage: str | None = None
         self._overdue: set[str] = set()
 
-    def start(self) -> None:
-        self._thread.start()
-
     def stop(self) -> None:
         self._stopping.set()
-        self._thread.join()
+        self.join()
 
     def sweep(self) -> None:
         """Queue again the jobs whose workers died, and send the messages that the broker lacks."""
@@ -49,7 +46,7 @@ class Sweeper:
         if count := self._backend.dispatcher.send_missing(grace=self._backend.config.sweep_seconds):
             log.info("Sent %d waiting jobs to the broker", count)
 
-    def _run(self) -> None:
+    def run(self) -> None:
         tracker: Child | None = None
         cleared = -float(_SCRATCH_PERIOD)
         while not self._stopping.is_set():

@@ -118,6 +118,7 @@ class Tracker:
         if "run_id" in kind.outcome_model.model_fields:
             outcome = outcome.model_copy(update={"run_id": run.id})
         if job.parent_id is None:
+            run.tags({"notes": " ".join(getattr(outcome, "notes", ())) or None})
             kind.log(replace(finished, outcome=outcome), run)
         else:
             run.artifacts(finished.folder, subfolders=False, under=f"members/{job.id}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from probing.data.releases import Release
 from probing.data.sources import SAMPLE
 from probing.encoders.naming import parse_source
-from probing.errors import DimprobeError
+from probing.errors import DimprobeError, blaming
 from probing.schema.fields import Input, Role
 from probing.tagger.card import CARD_FILE, read_card
 from tasks.job import is_job_id
@@ -23,11 +23,9 @@ def reference(named: Input) -> str | None:
     """The id of the upload or the job that this input names, if it names one."""
     if named.role in (Role.DATASET, Role.FILE, Role.MODEL) and is_upload_id(named.text):
         return named.text
-    return (
-        _location(named)
-        if (named.role is Role.RESULT or _is_tagger(named)) and is_job_id(_location(named))
-        else None
-    )
+    if (named.role is Role.RESULT or _is_tagger(named)) and is_job_id(_location(named)):
+        return _location(named)
+    return None
 
 
 def named_path(named: Input) -> Path | None:
@@ -36,8 +34,9 @@ def named_path(named: Input) -> Path | None:
         return None
     if named.role is Role.DATASET and (named.text == SAMPLE or Release.parse(named.text)):
         return None
-    if named.role is Role.MODEL and _model_path(named) is None:
-        return None
+    with blaming(named.field, ("model", None)):
+        if named.role is Role.MODEL and parse_source(named.text).path is None:
+            return None
     return Path(os.path.expanduser(_location(named)))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
 
 
@@ -136,13 +135,6 @@ def _is_inside(path: Path, data_dirs: Sequence[Path]) -> bool:
 
 def _location(named: Input) -> str:
     return named.text.removeprefix(_TAGGER) if named.role is Role.MODEL else named.text
-
-
-def _model_path(named: Input) -> Path | None:
-    try:
-        return parse_source(named.text).path
-    except DimprobeError as error:
-        raise DimprobeError(str(error), field=named.field) from None
 
 
 def _instead(named: Input) -> str:

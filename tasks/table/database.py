@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import sqlalchemy as sa
 from filelock import FileLock
-from sqlalchemy import URL, Connection, Double, Engine, create_engine, func, inspect, make_url, select, text
 from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
@@ -20,7 +20,7 @@ class DatabaseDownError(DimprobeError):
 
 
 class _Now(FunctionElement[float]):
-    type = Double()
+    type = sa.Double()
     inherit_cache = True
 
 
@@ -38,7 +38,23 @@ NOW = _Now()
 """Seconds since the epoch by the database's clock, so that machines need not agree on the time."""
 
 
-def open_database(database_url: str) -> Engine:
+class Store:
+    """Runs single statements. What must happen together takes a transaction from the engine."""
+
+    def __init__(self, engine: sa.Engine) -> None:
+        self._engine = engine
+
+    def _read(self, query: sa.Executable) -> sa.Result[Any]:
+        with self._engine.connect() as connection:
+            return connection.execute(query).freeze()()
+
+    def _change(self, statement: sa.Executable) -> int:
+        """How many rows it changed."""
+        with self._engine.begin() as connection:
+            return connection.execute(statement).rowcount
+
+
+def open_database(database_url: str) -> sa.Engine:
     """Connect, and bring the tables up to date if no other process has."""
     url = _parse(database_url)
     try:
@@ -59,9 +75,9 @@ def reason(error: DBAPIError) -> str:
     return str(error.orig).strip().partition("\n")[0]
 
 
-def _parse(database_url: str) -> URL:
+def _parse(database_url: str) -> sa.URL:
     try:
-        url = make_url(database_url)
+        url = sa.make_url(database_url)
     except (ArgumentError, ValueError):
         url = None
     if url and url.get_backend_name() in ("postgres", "postgresql"):
@@ -74,8 +90,8 @@ def _parse(database_url: str) -> URL:
     )
 
 
-def _open_sqlite(url: URL) -> Engine:
-    engine = create_engine(url, connect_args={"timeout": 30}, max_overflow=-1)
+def _open_sqlite(url: sa.URL) -> sa.Engine:
+    engine = sa.create_engine(url, connect_args={"timeout": 30}, max_overflow=-1)
     with FileLock(f"{url.database}.lock"), engine.begin() as connection:
         # With a write-ahead log, a status request never waits for a writer.
         connection.exec_driver_sql("PRAGMA journal_mode=WAL")
@@ -85,20 +101,20 @@ def _open_sqlite(url: URL) -> Engine:
     return engine
 
 
-def _open_postgresql(url: URL) -> Engine:
-    engine = create_engine(
+def _open_postgresql(url: sa.URL) -> sa.Engine:
+    engine = sa.create_engine(
         url, pool_pre_ping=True, connect_args={"connect_timeout": 5, "tcp_user_timeout": 15_000}
     )
     with engine.begin() as connection:
-        connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
         _migrate(connection)
     return engine
 
 
-def _migrate(connection: Connection) -> None:
+def _migrate(connection: sa.Connection) -> None:
     found = None
-    if inspect(connection).has_table("dimprobe_version"):
-        found = connection.scalar(text("SELECT version_num FROM dimprobe_version"))
+    if sa.inspect(connection).has_table("dimprobe_version"):
+        found = connection.scalar(sa.text("SELECT version_num FROM dimprobe_version"))
     if found == REVISION:
         return
     if found and found > REVISION:

@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Engine, delete, func, insert, select, update
+from sqlalchemy import Connection, Select, delete, func, insert, select, update
 from sqlalchemy.exc import IntegrityError
 
 from probing.errors import DimprobeError
 from tasks.job import Job, KeyReusedError, NotFoundError, QueueFullError, State, WrongStateError, is_job_id
-from tasks.table.database import NOW
+from tasks.table.database import NOW, Store
 from tasks.table.schema import JOB_COLUMNS, NO_LEASE, end_jobs, jobs, outbox, outcomes, storable, to_job
 
+_JOBS = select(*JOB_COLUMNS)
+_QUEUE_LENGTH = select(func.count()).where(jobs.c.state == State.QUEUED)
 _UNSUCCESSFUL = jobs.c.state.in_([State.FAILED, State.CANCELLED])
 _AFRESH = {
     **NO_LEASE,
@@ -39,10 +41,7 @@ class Page:
     """Pass it as `after` for the next page. None on the last."""
 
 
-class JobStore:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-
+class JobStore(Store):
     def add(
         self,
         job: NewJob,
@@ -70,7 +69,7 @@ class JobStore:
                         queued.values(parent_id=job_id, ready=True),
                         [{"id": uuid.uuid4().hex, **asdict(member)} for member in members],
                     )
-                if max_queued is not None and _queue_length(connection) > max_queued:
+                if max_queued is not None and connection.execute(_QUEUE_LENGTH).scalar_one() > max_queued:
                     raise QueueFullError(
                         f"The queue holds at most {max_queued} jobs, and has no room for {1 + len(members)} more. "
                         "Try again later, or raise DIMPROBE_MAX_QUEUED."
@@ -84,31 +83,21 @@ class JobStore:
 
     def replay(self, idempotency_key: str, job: NewJob) -> Job | None:
         """The job that this key made before, if it did."""
-        with self._engine.connect() as connection:
-            row = connection.execute(
-                select(*JOB_COLUMNS).where(jobs.c.idempotency_key == idempotency_key)
-            ).first()
-        if row is None:
-            return None
-        if (row.kind, row.settings) != (job.kind, job.settings):
+        first = next(iter(self._jobs(_JOBS.filter_by(idempotency_key=idempotency_key))), None)
+        if first and (first.kind, first.settings) != (job.kind, job.settings):
             raise KeyReusedError(
-                f"This key already made job {row.id}, from a different request. Use a new key for each request.",
+                f"This key already made job {first.id}, from a different request. Use a new key for each request.",
                 field="Idempotency-Key",
             )
-        return to_job(row)
+        return first
 
     def forget_key(self, idempotency_key: str) -> None:
         """Let the key make a new job."""
-        with self._engine.begin() as connection:
-            connection.execute(
-                update(jobs).filter_by(idempotency_key=idempotency_key).values(idempotency_key=None)
-            )
+        self._change(update(jobs).filter_by(idempotency_key=idempotency_key).values(idempotency_key=None))
 
     def get(self, job_id: str) -> Job:
-        if is_job_id(job_id):
-            with self._engine.connect() as connection:
-                if row := connection.execute(select(*JOB_COLUMNS).where(jobs.c.id == job_id)).first():
-                    return to_job(row)
+        if is_job_id(job_id) and (found := self._jobs(_JOBS.filter_by(id=job_id))):
+            return found[0]
         raise NotFoundError(f"There is no job {job_id!r}. List the jobs to see their ids.")
 
     def page(
@@ -124,26 +113,21 @@ class JobStore:
     ) -> Page:
         """Newest first. Jobs that arrive meanwhile shift no page."""
         filters = {"kind": kind, "state": state, "treebank": treebank, "model": model, "parent_id": parent_id}
-        query = select(*JOB_COLUMNS).order_by(jobs.c.number.desc()).limit(limit + 1)
-        query = query.filter_by(
-            **{name: storable(value) for name, value in filters.items() if value is not None}
-        )
-        with self._engine.connect() as connection:
-            if after is not None:
-                last = connection.scalar(select(jobs.c.number).where(jobs.c.id == storable(after)))
-                if last is None:
-                    raise DimprobeError(
-                        "This cursor is not from a page of jobs. Start again without it.", field="cursor"
-                    )
-                query = query.where(jobs.c.number < last)
-            found = [to_job(row) for row in connection.execute(query)]
+        given = {name: storable(value) for name, value in filters.items() if value is not None}
+        query = _JOBS.filter_by(**given).order_by(jobs.c.number.desc()).limit(limit + 1)
+        if after is not None:
+            last = self._read(select(jobs.c.number).filter_by(id=storable(after))).scalar()
+            if last is None:
+                raise DimprobeError(
+                    "This cursor is not from a page of jobs. Start again without it.", field="cursor"
+                )
+            query = query.where(jobs.c.number < last)
+        found = self._jobs(query)
         return Page(found[:limit], found[limit - 1].id if len(found) > limit else None)
 
     def members(self, job_id: str) -> list[Job]:
         """In the order of the study's request."""
-        query = select(*JOB_COLUMNS).where(jobs.c.parent_id == job_id).order_by(jobs.c.number)
-        with self._engine.connect() as connection:
-            return [to_job(row) for row in connection.execute(query)]
+        return self._jobs(_JOBS.filter_by(parent_id=job_id).order_by(jobs.c.number))
 
     def members_with_outcomes(self, job_id: str) -> list[tuple[Job, str | None]]:
         members = self.members(job_id)
@@ -152,20 +136,17 @@ class JobStore:
     def member_counts(self, job_id: str) -> dict[State, int]:
         """How many members are in each state. Empty for a job that has none."""
         query = select(jobs.c.state, func.count()).where(jobs.c.parent_id == job_id).group_by(jobs.c.state)
-        with self._engine.connect() as connection:
-            return {State(state): count for state, count in connection.execute(query)}
+        return {State(state): count for state, count in self._read(query)}
 
     def waiting_devices(self, job_id: str) -> set[str]:
         """The devices that this job's queued members ask for."""
         query = select(jobs.c.device).distinct().where(jobs.c.parent_id == job_id, jobs.c.ready)
-        with self._engine.connect() as connection:
-            return set(connection.scalars(query))
+        return set(self._read(query).scalars())
 
     def outcome(self, job_id: str) -> str:
         """The result, as JSON."""
         job = self.get(job_id)
-        with self._engine.connect() as connection:
-            document = connection.scalar(select(outcomes.c.document).where(outcomes.c.job_id == job_id))
+        document = self._read(select(outcomes.c.document).where(outcomes.c.job_id == job_id)).scalar()
         if document is None:
             raise WrongStateError(
                 f"Job {job_id} has no results: its state is {job.state}. {job.error or ''}".strip()
@@ -173,8 +154,7 @@ class JobStore:
         return document
 
     def queue_length(self) -> int:
-        with self._engine.connect() as connection:
-            return _queue_length(connection)
+        return self._read(_QUEUE_LENGTH).scalar_one()
 
     def cancel(self, job_id: str) -> Job:
         """Cancel a job and its unfinished members. Their workers find out when they next renew a lease."""
@@ -207,6 +187,9 @@ class JobStore:
                 self._retry_members(connection, job)
         return self.get(job_id)
 
+    def _jobs(self, query: Select[Any]) -> list[Job]:
+        return [to_job(row) for row in self._read(query)]
+
     def _retry_members(self, connection: Connection, job: Job) -> None:
         again = update(jobs).where(jobs.c.parent_id == job.id, _UNSUCCESSFUL).values(**_AFRESH, ready=True)
         if not connection.execute(again).rowcount:
@@ -218,7 +201,3 @@ class JobStore:
         connection.execute(
             delete(outbox).where(outbox.c.job_id == job.id, outbox.c.ending == State.SUCCEEDED)
         )
-
-
-def _queue_length(connection: Connection) -> int:
-    return connection.execute(select(func.count()).where(jobs.c.state == State.QUEUED)).scalar_one()

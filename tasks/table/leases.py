@@ -12,7 +12,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Engine, case, delete, func, insert, select, update
 
 from tasks.job import MAX_ATTEMPTS, Job, LeaseLostError, State
-from tasks.table.database import NOW
+from tasks.table.database import NOW, Store
 from tasks.table.schema import (
     JOB_COLUMNS,
     NO_LEASE,
@@ -54,9 +54,9 @@ class Position:
     total: int
 
 
-class LeaseStore:
+class LeaseStore(Store):
     def __init__(self, engine: Engine, lease_seconds: float) -> None:
-        self._engine = engine
+        super().__init__(engine)
         self._expiry = NOW + lease_seconds
 
     def claim(self, job_id: str, worker: str) -> tuple[Job, Lease] | None:
@@ -109,8 +109,7 @@ class LeaseStore:
     def take_back(self, root_id: str) -> None:
         """Hand back a job and its members on behalf of a holder that is known to be gone."""
         family = (jobs.c.id == root_id) | (jobs.c.parent_id == root_id)
-        with self._engine.begin() as connection:
-            connection.execute(update(jobs).where(family, jobs.c.lease.is_not(None)).values(_HANDED_BACK))
+        self._change(update(jobs).where(family, jobs.c.lease.is_not(None)).values(_HANDED_BACK))
 
     def lose(self, lease: Lease, cause: str) -> None:
         """End an attempt that died, without waiting for its lease to run out."""
@@ -118,8 +117,7 @@ class LeaseStore:
 
     def overdue(self) -> set[str]:
         """The jobs whose leases have run out."""
-        with self._engine.connect() as connection:
-            return set(connection.scalars(select(jobs.c.id).where(_OVERDUE)))
+        return set(self._read(select(jobs.c.id).where(_OVERDUE)).scalars())
 
     def expire(self, job_id: str) -> bool:
         """End the job's attempt, if its lease is still overdue."""
@@ -151,16 +149,14 @@ class LeaseStore:
         begun = count.where(member.c.state != State.QUEUED).scalar_subquery() > 0
         blocked = UNFINISHED & ~jobs.c.ready & jobs.c.lease.is_(None)
         behind = blocked & begun & ((jobs.c.state == State.QUEUED) | (jobs.c.done != done))
-        with self._engine.connect() as connection:
-            job_ids = connection.scalars(select(jobs.c.id).where(behind)).all()
+        job_ids = self._read(select(jobs.c.id).where(behind)).scalars().all()
         for job_id in job_ids:
-            with self._engine.begin() as connection:
-                connection.execute(
-                    update(jobs)
-                    .where(jobs.c.id == job_id, blocked)
-                    .values(state=State.RUNNING, started_at=func.coalesce(jobs.c.started_at, NOW))
-                    .values(stage="members", done=done, total=total, ready=done == total)
-                )
+            self._change(
+                update(jobs)
+                .where(jobs.c.id == job_id, blocked)
+                .values(state=State.RUNNING, started_at=func.coalesce(jobs.c.started_at, NOW))
+                .values(stage="members", done=done, total=total, ready=done == total)
+            )
 
 
 def _held(lease: Lease) -> ColumnElement[bool]:
@@ -172,11 +168,11 @@ def _write(connection: Connection, lease: Lease, values: dict[str, Any]) -> None
         raise LeaseLostError(lease.job_id)
 
 
-class Roster:
+class Roster(Store):
     """Which workers are alive. Celery's own ping does nothing on SQLite, and a busy worker cannot answer it."""
 
     def __init__(self, engine: Engine, lease_seconds: float) -> None:
-        self._engine = engine
+        super().__init__(engine)
         self._lease_seconds = lease_seconds
 
     def sign_in(self, name: str, queues: Sequence[str]) -> None:
@@ -188,14 +184,12 @@ class Roster:
             )
 
     def sign_out(self, name: str) -> None:
-        with self._engine.begin() as connection:
-            connection.execute(delete(workers).where(workers.c.name == name))
+        self._change(delete(workers).where(workers.c.name == name))
 
     def alive(self) -> dict[str, list[str]]:
         """Each live worker's queues."""
-        with self._engine.connect() as connection:
-            rows = connection.execute(select(workers.c.name, workers.c.queues).where(workers.c.expires > NOW))
-            return {row.name: row.queues for row in rows}
+        rows = self._read(select(workers.c.name, workers.c.queues).where(workers.c.expires > NOW))
+        return {row.name: row.queues for row in rows}
 
     def served_queues(self) -> set[str]:
         return {queue for queues in self.alive().values() for queue in queues}

@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy import Connection, Engine, delete, exists, func, select, update
 
 from tasks.job import LeaseLostError, State
-from tasks.table.database import NOW
+from tasks.table.database import NOW, Store
 from tasks.table.leases import Lease
 from tasks.table.schema import UNFINISHED, jobs, outbox, outcomes, storable
 
@@ -32,9 +32,9 @@ class Entry:
     ended_at: float
 
 
-class Outbox:
+class Outbox(Store):
     def __init__(self, engine: Engine, lease_seconds: float) -> None:
-        self._engine = engine
+        super().__init__(engine)
         self._expiry = NOW + lease_seconds
 
     def backlog(self) -> tuple[int, str | None]:
@@ -42,8 +42,7 @@ class Outbox:
         query = select(func.count(), func.max(jobs.c.tracking_error)).join_from(
             outbox, jobs, outbox.c.root_id == jobs.c.id
         )
-        with self._engine.connect() as connection:
-            count, error = connection.execute(query).one()
+        count, error = self._read(query).one()
         return count, error
 
     def due(self) -> list[str]:
@@ -55,16 +54,14 @@ class Outbox:
             .group_by(outbox.c.root_id)
             .order_by(func.min(outbox.c.number))
         )
-        with self._engine.connect() as connection:
-            return list(connection.scalars(query))
+        return list(self._read(query).scalars())
 
     def claim(self, root_id: str, *, force: bool = False) -> Lease | None:
         """`force` is for a caller that knows the last holder to be dead."""
         lease = Lease(root_id, secrets.token_hex(16))
         claim = update(jobs).where(jobs.c.id == root_id)
         claim = claim.values(tracking_lease=lease.token, tracking_lease_expires=self._expiry)
-        with self._engine.begin() as connection:
-            return lease if connection.execute(claim if force else claim.where(_FREE)).rowcount else None
+        return lease if self._change(claim if force else claim.where(_FREE)) else None
 
     def renew(self, lease: Lease) -> None:
         with self._engine.begin() as connection:
@@ -88,8 +85,7 @@ class Outbox:
 
     def entries(self, root_id: str) -> list[Entry]:
         query = select(outbox).where(outbox.c.root_id == root_id).order_by(outbox.c.number)
-        with self._engine.connect() as connection:
-            return [Entry(**row._asdict()) for row in connection.execute(query)]
+        return [Entry(**row._asdict()) for row in self._read(query)]
 
     def complete(
         self, lease: Lease, entry: Entry, experiment_id: str, run_id: str, outcome: str | None

@@ -9,109 +9,91 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import (
-    JSON,
-    BigInteger,
-    Boolean,
-    Column,
-    ColumnElement,
-    Connection,
-    Double,
-    ForeignKey,
-    Index,
-    Integer,
-    MetaData,
-    Row,
-    Table,
-    Text,
-    func,
-    insert,
-    literal,
-    select,
-    update,
-)
+import sqlalchemy as sa
 
 from tasks.job import Job, State
 from tasks.table.database import NOW
 
 # SQLite counts by itself only in a column declared exactly INTEGER.
-_Serial = BigInteger().with_variant(Integer, "sqlite")
+_Serial = sa.BigInteger().with_variant(sa.Integer, "sqlite")
 
-metadata = MetaData()
+metadata = sa.MetaData()
 
 # The columns that `Job` shows are described there.
-jobs = Table(
+jobs = sa.Table(
     "jobs",
     metadata,
-    Column("number", _Serial, primary_key=True),  # the order of submission
-    Column("id", Text, nullable=False, unique=True),
-    Column("kind", Text, nullable=False),
-    Column("parent_id", Text),
-    Column("idempotency_key", Text, unique=True),
-    Column("settings", JSON, nullable=False),
-    Column("treebank", Text),
-    Column("model", Text),
-    Column("device", Text, nullable=False),
-    Column("time_limit", Double, nullable=False),
-    Column("state", Text, nullable=False),
-    Column("stage", Text),
-    Column("done", BigInteger, nullable=False, default=0),
-    Column("total", BigInteger, nullable=False, default=0),
-    Column("attempts", Integer, nullable=False, default=0),
-    Column("error", Text),
-    Column("error_field", Text),
-    Column("ready", Boolean, nullable=False),
-    Column("queue", Text),
-    Column("sent_at", Double),
-    Column("worker", Text),
-    Column("lease", Text),
-    Column("lease_expires", Double),
-    Column("snapshot", Text),
-    Column("logged", Boolean, nullable=False, default=False),
+    sa.Column("number", _Serial, primary_key=True),  # the order of submission
+    sa.Column("id", sa.Text, nullable=False, unique=True),
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("parent_id", sa.Text),
+    sa.Column("idempotency_key", sa.Text, unique=True),
+    sa.Column("settings", sa.JSON, nullable=False),
+    sa.Column("treebank", sa.Text),
+    sa.Column("model", sa.Text),
+    sa.Column("device", sa.Text, nullable=False),
+    sa.Column("time_limit", sa.Double, nullable=False),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("stage", sa.Text),
+    sa.Column("done", sa.BigInteger, nullable=False, default=0),
+    sa.Column("total", sa.BigInteger, nullable=False, default=0),
+    sa.Column("attempts", sa.Integer, nullable=False, default=0),
+    sa.Column("error", sa.Text),
+    sa.Column("error_field", sa.Text),
+    sa.Column("ready", sa.Boolean, nullable=False),
+    sa.Column("queue", sa.Text),
+    sa.Column("sent_at", sa.Double),
+    sa.Column("worker", sa.Text),
+    sa.Column("lease", sa.Text),
+    sa.Column("lease_expires", sa.Double),
+    sa.Column("snapshot", sa.Text),
+    sa.Column("logged", sa.Boolean, nullable=False, default=False),
     # A second lease, for whoever is writing this job and its members to MLflow.
-    Column("tracking_lease", Text),
-    Column("tracking_lease_expires", Double),
-    Column("tracking_error", Text),
-    Column("experiment_id", Text),
-    Column("run_id", Text),
-    Column("created_at", Double, nullable=False),
-    Column("started_at", Double),
-    Column("finished_at", Double),
-    Index("jobs_by_kind", "kind", "number"),
-    Index("jobs_by_state", "state", "kind", "number"),
-    Index("jobs_by_parent", "parent_id", "number"),
-    Index("jobs_by_treebank", "treebank", "kind", "number"),
-    Index("jobs_by_model", "model", "kind", "number"),
+    sa.Column("tracking_lease", sa.Text),
+    sa.Column("tracking_lease_expires", sa.Double),
+    sa.Column("tracking_error", sa.Text),
+    sa.Column("experiment_id", sa.Text),
+    sa.Column("run_id", sa.Text),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("started_at", sa.Double),
+    sa.Column("finished_at", sa.Double),
+    sa.Index("jobs_by_kind", "kind", "number"),
+    sa.Index("jobs_by_state", "state", "kind", "number"),
+    sa.Index("jobs_by_parent", "parent_id", "number"),
+    sa.Index("jobs_by_treebank", "treebank", "kind", "number"),
+    sa.Index("jobs_by_model", "model", "kind", "number"),
 )
 
 # Apart from the jobs, so that a status request never reads a result.
-outcomes = Table(
+outcomes = sa.Table(
     "outcomes",
     metadata,
-    Column("job_id", Text, ForeignKey("jobs.id"), primary_key=True),
-    Column("document", Text, nullable=False),
+    sa.Column("job_id", sa.Text, sa.ForeignKey("jobs.id"), primary_key=True),
+    sa.Column("document", sa.Text, nullable=False),
 )
 
 # What MLflow has yet to hear: one row for each attempt that ended, deleted once it is logged.
-outbox = Table(
+outbox = sa.Table(
     "outbox",
     metadata,
-    Column("number", _Serial, primary_key=True),
-    Column("root_id", Text, ForeignKey("jobs.id"), nullable=False, index=True),  # the job, or its study
-    Column("job_id", Text, ForeignKey("jobs.id"), nullable=False),
-    Column("ending", Text, nullable=False),  # a final state, or "lost"
-    Column("attempt", Integer, nullable=False),
-    Column("error", Text),
-    Column("started_at", Double, nullable=False),
-    Column("ended_at", Double, nullable=False),
+    sa.Column("number", _Serial, primary_key=True),
+    sa.Column(
+        "root_id", sa.Text, sa.ForeignKey("jobs.id"), nullable=False, index=True
+    ),  # the job, or its study
+    sa.Column("job_id", sa.Text, sa.ForeignKey("jobs.id"), nullable=False),
+    sa.Column("ending", sa.Text, nullable=False),  # a final state, or "lost"
+    sa.Column("attempt", sa.Integer, nullable=False),
+    sa.Column("error", sa.Text),
+    sa.Column("started_at", sa.Double, nullable=False),
+    sa.Column("ended_at", sa.Double, nullable=False),
 )
 
-workers = Table(
+workers = sa.Table(
     "workers",
     metadata,
-    Column("name", Text, primary_key=True),
-    Column("queues", JSON, nullable=False),
-    Column("expires", Double, nullable=False),
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("queues", sa.JSON, nullable=False),
+    sa.Column("expires", sa.Double, nullable=False),
 )
 
 
@@ -124,7 +106,7 @@ NO_LEASE = {"lease": None, "lease_expires": None}
 _LONGEST_ERROR = 4000
 
 
-def to_job(row: Row[Any]) -> Job:
+def to_job(row: sa.Row[Any]) -> Job:
     values = row._asdict()
     for name in ("created_at", "started_at", "finished_at"):
         if values[name] is not None:
@@ -133,15 +115,15 @@ def to_job(row: Row[Any]) -> Job:
 
 
 def end_jobs(
-    connection: Connection,
-    which: ColumnElement[bool],
+    connection: sa.Connection,
+    which: sa.ColumnElement[bool],
     state: State,
     error: str | None = None,
     error_field: str | None = None,
 ) -> list[Job]:
     """Give a final state to the unfinished jobs among `which`, and tell the outbox."""
     rows = connection.execute(
-        update(jobs)
+        sa.update(jobs)
         .where(which, UNFINISHED)
         .values(state=state, error=storable(error), error_field=storable(error_field), finished_at=NOW)
         .values(ready=False, logged=False, stage=None, **NO_LEASE)
@@ -152,22 +134,22 @@ def end_jobs(
     add_to_outbox(connection, [job.id for job in ended if job.started_at or not job.parent_id], state, error)
     unlogged = [job.id for job in ended if job.parent_id and not job.started_at]
     if unlogged:
-        connection.execute(update(jobs).where(jobs.c.id.in_(unlogged)).values(logged=True))
+        connection.execute(sa.update(jobs).where(jobs.c.id.in_(unlogged)).values(logged=True))
     return ended
 
 
-def add_to_outbox(connection: Connection, job_ids: Iterable[str], ending: str, error: str | None) -> None:
-    entry: dict[str, ColumnElement[Any]] = {
-        "root_id": func.coalesce(jobs.c.parent_id, jobs.c.id),
+def add_to_outbox(connection: sa.Connection, job_ids: Iterable[str], ending: str, error: str | None) -> None:
+    entry: dict[str, sa.ColumnElement[Any]] = {
+        "root_id": sa.func.coalesce(jobs.c.parent_id, jobs.c.id),
         "job_id": jobs.c.id,
-        "ending": literal(str(ending)),
+        "ending": sa.literal(str(ending)),
         "attempt": jobs.c.attempts,
-        "error": literal(storable(error), outbox.c.error.type),
-        "started_at": func.coalesce(jobs.c.started_at, jobs.c.created_at),
+        "error": sa.literal(storable(error), outbox.c.error.type),
+        "started_at": sa.func.coalesce(jobs.c.started_at, jobs.c.created_at),
         "ended_at": NOW,
     }
-    entries = select(*entry.values()).where(jobs.c.id.in_(job_ids))
-    connection.execute(insert(outbox).from_select(list(entry), entries))
+    entries = sa.select(*entry.values()).where(jobs.c.id.in_(job_ids))
+    connection.execute(sa.insert(outbox).from_select(list(entry), entries))
 
 
 def storable(text: str | None) -> str | None:

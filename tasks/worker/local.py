@@ -4,20 +4,18 @@ Such jobs have a table of their own in the home folder. They may read any path a
 must ever pick one up, and the API must never serve one.
 """
 
-import hashlib
-import json
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from probing.errors import DimprobeError
+from probing.io.disk import digest_of
 from probing.progress import Progress, no_progress
 from probing.schema.fields import Input, Role, Settings
 from tasks.config import Config
@@ -50,10 +48,8 @@ def run_locally(
     fresh: bool = False,
 ) -> LocalRun:
     """Run a job and log it. A study does only what its last run left undone, unless `fresh` is set."""
-    served, config = (
-        config,
-        config.model_copy(update={"database_url": f"sqlite:///{config.home}/local-jobs.db", "data_dirs": ()}),
-    )
+    served, own_table = config, f"sqlite:///{config.home}/local-jobs.db"
+    config = served.model_copy(update={"database_url": own_table, "data_dirs": ()})
     with closing(Stores(config)) as stores:
 
         def admit(named: Input) -> str:
@@ -64,7 +60,7 @@ def run_locally(
 
         request, members = plan(kind, settings, config.time_limit, admit)
         key = _resume_key(request, members) if kind_named(kind).resumes else None
-        with _only_one(config, key):
+        with _only_one(config, key) if key else nullcontext():
             if key:
                 _take_up(stores, key, request, fresh)
             job = stores.jobs.add(request, members, idempotency_key=key, reserve=stores.artifacts.reserve)
@@ -106,9 +102,7 @@ def _run(stores: Stores, job: Job, progress: Progress, allow_pickle: bool) -> No
     job, lease = claimed
     try:
         with tempfile.TemporaryDirectory(dir=stores.scratch) as scratch:
-            outcome = run_job(
-                Workspace(stores, job, lease, Path(scratch), progress, allow_pickle=allow_pickle)
-            )
+            outcome = run_job(Workspace(stores, job, lease, Path(scratch), progress, allow_pickle))
     except Exception as error:
         failure = explain(error, job.id)
         stores.leases.fail(lease, failure.message, failure.field)
@@ -133,14 +127,12 @@ def _take_up(stores: Stores, key: str, request: NewJob, fresh: bool) -> None:
     job = stores.jobs.replay(key, request)
     if job is None:
         return
-    family = [job, *stores.jobs.members(job.id)]
-    if fresh or any(
-        _inputs_changed(each) for each in family if each.snapshot and not stores.jobs.members(each.id)
-    ):
+    members = stores.jobs.members(job.id)
+    if fresh or any(_inputs_changed(each) for each in members or [job] if each.snapshot):
         stores.jobs.forget_key(key)
         return
     stores.leases.take_back(job.id)
-    if not job.state.is_final and any(each.state == State.FAILED for each in family):
+    if not job.state.is_final and any(each.state == State.FAILED for each in members):
         stores.jobs.cancel(job.id)
     with suppress(WrongStateError):  # Nothing failed.
         stores.jobs.retry(job.id)
@@ -155,28 +147,18 @@ def _inputs_changed(job: Job) -> bool:
 
 def _resume_key(request: NewJob, members: list[NewJob]) -> str:
     paths = [str(path.absolute()) for job in (request, *members) for path in _paths(job.kind, job.settings)]
-    identity = [version("dimprobe"), request.kind, request.settings, paths]
-    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    return digest_of([version("dimprobe"), request.kind, request.settings, paths])
 
 
 def _paths(kind_name: str, settings: dict[str, Any]) -> list[Path]:
     return list(filter(None, map(named_path, settings_of(kind_name, settings).inputs())))
 
 
-@contextmanager
-def _only_one(config: Config, key: str | None) -> Iterator[None]:
+def _only_one(config: Config, key: str) -> AcquireReturnProxy:
     """Holding this lock also proves that whoever ran the request before is gone."""
-    if key is None:
-        yield
-        return
-    lock = FileLock(config.home / "locks" / f"{key}.lock")
     try:
-        lock.acquire(blocking=False)
+        return FileLock(config.home / "locks" / f"{key}.lock").acquire(blocking=False)
     except Timeout:
         raise DimprobeError(
             "The same request is running in another process. Wait for it, or stop it."
         ) from None
-    try:
-        yield
-    finally:
-        lock.release()

@@ -11,12 +11,13 @@ from pydantic import BaseModel
 from probing.data.eligibility import build_tasks
 from probing.data.reading import spans_in_file
 from probing.errors import DimprobeError, blaming
+from probing.io.disk import write_record
 from probing.pipeline import Experiment, embed, findings
 from probing.prediction import choose_results, load_results, predict, probed_encoder
 from probing.report.figures.tagger_figures import draw_tagger
 from probing.report.result_folder import write_finding, write_outcome
 from probing.report.rows import prediction_rows, to_csv
-from probing.report.study_report import summarise_study
+from probing.report.study_report import write_study_files
 from probing.resolving import resolve
 from probing.schema.applications import MAX_PREDICTIONS, ApplyOutcome, ApplySettings
 from probing.schema.fields import Input, Role, Settings
@@ -33,12 +34,11 @@ from probing.schema.tagger_jobs import (
     TaggingSettings,
 )
 from probing.study.study_request import StudySettings
-from probing.study.summary import StudyOutcome
+from probing.study.summary import StudyOutcome, combine_runs
 from probing.tagger.card import enclose_encoder
 from probing.tagger.evaluation import evaluate_tagger
 from probing.tagger.tagging import tag_file
 from probing.tagger.training import train_tagger
-from tasks.kinds.kind import write_record
 from tasks.kinds.registry import settings_of
 from tasks.storage.inputs import reference
 from tasks.worker.workspace import Workspace
@@ -64,7 +64,7 @@ def work(settings: Settings, workspace: Workspace) -> BaseModel:
 @work.register
 def _probe(settings: ProbeSettings, workspace: Workspace) -> ProbeOutcome:
     """An attempt keeps the results that an earlier one saved."""
-    experiment = resolve(settings.with_inputs(workspace.locate), workspace.loader(settings.device))
+    experiment = resolve(settings.with_inputs(workspace.locate), workspace.loader)
     # Results show the request, not where its uploads lie on this machine.
     dataset = replace(
         experiment.dataset, name=workspace.upload_name(settings.treebank) or experiment.dataset.name
@@ -122,9 +122,7 @@ def _apply(settings: ApplySettings, workspace: Workspace) -> ApplyOutcome:
         )
     # The model that a stored result names is guarded like one that the request does.
     model = located.model or workspace.locate(Input("result", results[0].model, Role.MODEL))
-    encoder, doubts = probed_encoder(
-        results[0], workspace.loader(settings.device), model, substitute=bool(settings.model)
-    )
+    encoder, doubts = probed_encoder(results[0], workspace.loader, model, substitute=bool(settings.model))
     predictions, notes = predict(results, encoder, spans, workspace.progress)
     (workspace.folder / "predictions.csv").write_text(
         to_csv(prediction_rows(predictions)), encoding="utf-8", newline=""
@@ -148,7 +146,9 @@ def _summarise(settings: StudySettings, workspace: Workspace) -> StudyOutcome:
     def read_artifact(member: int, name: str) -> bytes:
         return (workspace.fetch(members[member][0].id) / name).read_bytes()
 
-    return summarise_study(settings, runs, workspace.folder, read_artifact, workspace.progress)
+    study = combine_runs(settings, runs)
+    write_study_files(study, workspace.folder, read_artifact, workspace.progress)
+    return study
 
 
 @work.register
@@ -160,7 +160,7 @@ def _train(settings: TaggerSettings, workspace: Workspace) -> TaggerOutcome:
     outcome = train_tagger(
         settings.with_inputs(workspace.locate),
         workspace.folder,
-        workspace.loader(settings.device).open,
+        workspace.loader.open,
         workspace.progress,
         on_checkpoint=workspace.save_checkpoint,
     )
@@ -176,7 +176,7 @@ def _train(settings: TaggerSettings, workspace: Workspace) -> TaggerOutcome:
 @work.register
 def _evaluate(settings: EvaluationSettings, workspace: Workspace) -> EvaluationOutcome:
     located = settings.with_inputs(workspace.locate)
-    outcome = evaluate_tagger(located, workspace.loader(settings.device).open, workspace.progress)
+    outcome = evaluate_tagger(located, workspace.loader.open, workspace.progress)
     outcome = outcome.model_copy(update={"settings": settings})
     write_record(workspace.folder / RESULT_FILE, outcome)
     return outcome
@@ -186,5 +186,5 @@ def _evaluate(settings: EvaluationSettings, workspace: Workspace) -> EvaluationO
 def _tag(settings: TaggingSettings, workspace: Workspace) -> TaggingOutcome:
     located = settings.with_inputs(workspace.locate)
     with (workspace.folder / TAGGED_FILE).open("w", encoding="utf-8") as output:
-        outcome = tag_file(located, output, workspace.loader(settings.device).open, workspace.progress)
+        outcome = tag_file(located, output, workspace.loader.open, workspace.progress)
     return outcome.model_copy(update={"settings": settings})

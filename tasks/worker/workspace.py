@@ -13,6 +13,7 @@ from probing.preparation import Loader
 from probing.progress import Progress
 from probing.schema.fields import Input
 from tasks.addresses import LEASE_HEADER, session_for
+from tasks.config import ApiAccess
 from tasks.job import Job, LeaseLostError
 from tasks.storage.inputs import confined, pointing_at, reference
 from tasks.storage.packing import pack, unpack
@@ -29,20 +30,17 @@ class Workspace:
         lease: Lease,
         scratch: Path,
         progress: Progress,
-        *,
         allow_pickle: bool = False,
     ) -> None:
         self.folder = scratch / "files"
         """Empty at first. What is in it at the end becomes the job's artifacts."""
         self.folder.mkdir()
         self.progress = progress
-        self._allow_pickle = allow_pickle
+        self.loader = Loader(job.settings.get("device", "cpu"), allow_pickle, progress)
         self._stores = stores
         self.job = job
-        self._files = _files_for(stores, job, lease, scratch)
-
-    def loader(self, device: str) -> Loader:
-        return Loader(device, self._allow_pickle, self.progress)
+        self._lease = lease
+        self._api = None if stores.artifacts.is_reserved(job) else _ThroughApi(stores.config, lease, scratch)
 
     def locate(self, named: Input) -> str:
         """An input as the library reads it on this machine. Pass this method to `Settings.with_inputs`."""
@@ -59,11 +57,11 @@ class Workspace:
 
     def fetch(self, name: str) -> Path:
         """The folder of an upload, or of another job's files. Do not write in it."""
-        return patiently(lambda: self._files.fetch(name))
+        return patiently(lambda: self._api.fetch(name) if self._api else self._stores.folder(name))
 
     def save_checkpoint(self) -> None:
         """Store the folder as it is now, all or nothing, for a later attempt to restore."""
-        patiently(lambda: self._files.save(self.folder))
+        patiently(lambda: self._api.save(self.folder) if self._api else self._save_on_disk())
 
     def restore_checkpoint(self) -> None:
         """Fill the folder with what an earlier attempt saved, if one did."""
@@ -74,37 +72,23 @@ class Workspace:
         """Each member, with its outcome's JSON if it succeeded."""
         return patiently(lambda: self._stores.jobs.members_with_outcomes(self.job.id))
 
-
-def _files_for(stores: Stores, job: Job, lease: Lease, scratch: Path) -> "_OnDisk | _ThroughApi":
-    if stores.artifacts.is_reserved(job):
-        return _OnDisk(stores, lease, scratch)
-    if not stores.config.url:
-        raise DimprobeError(
-            "The worker that took this job shares no home folder with the API, and does not know its address. "
-            "Set DIMPROBE_URL and DIMPROBE_TOKEN on the worker."
-        )
-    return _ThroughApi(stores.config.url, stores.config.token, lease, scratch)
-
-
-class _OnDisk:
-    def __init__(self, stores: Stores, lease: Lease, scratch: Path) -> None:
-        self._stores = stores
-        self._lease = lease
-        self._scratch = scratch
-
-    def fetch(self, name: str) -> Path:
-        return self._stores.folder(name)
-
-    def save(self, folder: Path) -> None:
-        with tempfile.TemporaryDirectory(dir=self._scratch) as staging:
-            self._stores.artifacts.save(self._lease, shutil.copytree(folder, Path(staging, "files")))
+    def _save_on_disk(self) -> None:
+        with tempfile.TemporaryDirectory(dir=self.folder.parent) as staging:
+            self._stores.artifacts.save(self._lease, shutil.copytree(self.folder, Path(staging, "files")))
 
 
 class _ThroughApi:
-    def __init__(self, api_url: str, token: str | None, lease: Lease, scratch: Path) -> None:
-        self._url = f"{api_url.rstrip('/')}/internal/jobs/{lease.job_id}"
-        self._session = session_for(api_url)
-        self._headers = {LEASE_HEADER: lease.token} | ({"Authorization": f"Bearer {token}"} if token else {})
+    def __init__(self, api: ApiAccess, lease: Lease, scratch: Path) -> None:
+        if not api.url:
+            raise DimprobeError(
+                "The worker that took this job shares no home folder with the API, and does not know its address. "
+                "Set DIMPROBE_URL and DIMPROBE_TOKEN on the worker."
+            )
+        self._url = f"{api.url.rstrip('/')}/internal/jobs/{lease.job_id}"
+        self._session = session_for(api.url)
+        self._headers = {LEASE_HEADER: lease.token} | (
+            {"Authorization": f"Bearer {api.token}"} if api.token else {}
+        )
         self._lease = lease
         self._scratch = scratch
 

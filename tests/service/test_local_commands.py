@@ -107,7 +107,7 @@ def test_a_repeat_comes_from_the_cache_which_can_be_listed_and_pruned(dimprobe, 
     assert json.loads(dimprobe("cache", "prune", "--unused-days", 1, "--json").stdout) == {"removed": []}
     assert entry["key"][:8] in dimprobe("cache").stdout
     assert entry["key"][:8] in dimprobe("cache", "prune").stdout
-    assert dimprobe("cache").stdout.startswith("0 B of")
+    assert dimprobe("cache").stdout.startswith("0 bytes of")
 
 
 @pytest.mark.usefixtures("tiny")

@@ -10,8 +10,9 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from probing.io.disk import write_record
 from probing.progress import Progress, no_progress
-from probing.tagger.card import CARD_FILE, WEIGHTS_FILE, Blueprint, TaggerCard, damaged, read_card, write_card
+from probing.tagger.card import CARD_FILE, WEIGHTS_FILE, Blueprint, TaggerCard, damaged, read_card
 from probing.tagger.network.heads import BundleHead, FactorGraphHead
 from probing.tagger.network.word_vectors import FrozenEncoder, LstmEncoder
 from probing.tagger.vocabulary import Bundle, Sentence
@@ -91,7 +92,7 @@ def save_tagger(tagger: Tagger, folder: Path) -> None:
     weights = safetensors.torch.save(copy_weights(tagger))
     card = TaggerCard(**dict(tagger.blueprint), weights_sha256=hashlib.sha256(weights).hexdigest())
     (folder / WEIGHTS_FILE).write_bytes(weights)
-    write_card(card, folder)
+    write_record(folder / CARD_FILE, card)
 
 
 def load_tagger(folder: Path, device: torch.device, *, field: str = "tagger") -> Tagger:

@@ -5,13 +5,20 @@ from types import SimpleNamespace
 import pytest
 
 from probing.errors import DimprobeError
+from probing.progress import no_progress
 from probing.report.figures.study_figures import draw_bars
-from probing.report.study_report import summarise_study
+from probing.report.study_report import write_study_files
 from probing.schema.results import ProbeOutcome
 from probing.study.study_request import StudySettings
 from probing.study.summary import StudyOutcome, combine_runs
 from tests.support.browser import open_tab
 from tests.support.planted import PLANTED, result_of, run_into, write_treebank, write_vectors
+
+
+def summarise_study(settings, runs, folder, read_artifact):
+    outcome = combine_runs(settings, runs)
+    write_study_files(outcome, folder, read_artifact, no_progress)
+    return outcome
 
 
 @pytest.fixture(scope="module")

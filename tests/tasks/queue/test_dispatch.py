@@ -102,6 +102,7 @@ def test_jobs_are_accepted_while_readiness_names_what_is_down(tmp_path):
     }
     with closing(make_backend(tmp_path, **down)) as backend:
         assert backend.jobs.get(submit(backend)).state == "queued"
-        assert [check.name for check in check_all(backend) if not check.ok] == ["broker", "mlflow", "workers"]
+        down = [name for name, (ok, _) in check_all(backend).items() if not ok]
+        assert down == ["broker", "mlflow", "workers"]
         with pytest.raises(BrokerDownError):
             backend.dispatcher.send_missing(grace=0)

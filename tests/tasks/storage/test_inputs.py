@@ -3,9 +3,10 @@ from contextlib import closing
 import pytest
 
 from probing.errors import DimprobeError
+from probing.io.disk import write_record
 from probing.schema.probe_request import ProbeSettings
 from probing.study.study_request import StudySettings
-from probing.tagger.card import TaggerCard, write_card
+from probing.tagger.card import CARD_FILE, TaggerCard
 from tasks.worker.work import run_job
 from tasks.worker.workspace import Workspace
 from tests.support.jobs import add_job, claim, make_backend
@@ -136,7 +137,7 @@ def test_the_encoder_that_a_tagger_names_is_guarded_too(backend, data):
             frozen={"revision": "any", "layer": 0, "width": 8},
             weights_sha256="any",
         )
-        write_card(card, data / "good")
+        write_record(data / "good" / CARD_FILE, card)
 
     for allowed in ("org/name", f"tagger:{data}/good"):
         name_encoder(allowed)
