@@ -62,7 +62,7 @@ def run(experiment: Experiment, options: dict[str, Any], folder: Path) -> list[o
         **VARIANTS[experiment.variant],
         **options,
     }
-    name = "-".join(map(str, vars(experiment).values()))
+    name = "-".join(map(str, (vars(experiment) | options).values()))
     outcome = train_tagger(parse_settings(TaggerSettings, request), folder / name, Loader().open)
     if outcome.test is None:
         sys.exit(f"{experiment.target} has no test split to score.")

@@ -9,7 +9,6 @@ trained tagger takes: the Finnish → Hungarian one that `benchmarks.tagger --ou
 import argparse
 import random
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -19,10 +18,10 @@ from benchmarks.harness import Row, best_time, print_rows, treebank
 from probing.preparation import Loader
 from probing.progress import no_progress
 from probing.schema.tagger_jobs import TaggerSettings
-from probing.tagger.network import heads
-from probing.tagger.network.propagation import MAX_ROUNDS, propagate
+from probing.tagger.network.propagation import MAX_ROUNDS, TOLERANCE
 from probing.tagger.network.tagger import load_tagger
-from probing.tagger.training import new_optimiser, new_tagger, shuffled_batches, train_step
+from probing.tagger.trainer import Trainer
+from probing.tagger.training import new_tagger, shuffled_batches
 from probing.tagger.training_data import load_training_data
 
 BATCHES = {"cpu": 4, "cuda": 20}
@@ -40,14 +39,14 @@ def _measure_on(device: torch.device, trained: Path | None) -> Row:
     data = load_training_data(settings, Loader().open, no_progress)
     tagger = load_tagger(trained, device) if trained else new_tagger(settings, data).to(device)
     tagger.train()
-    optimiser = new_optimiser(tagger, settings)
+    trainer = Trainer(tagger, settings.learning_rate)
     batches = shuffled_batches(data.by_language(None), settings.batch_size, random.Random(0))
     batches = batches[: BATCHES[device.type]]
     encoded = [tagger.encoder(sentences).detach().requires_grad_() for _, sentences in batches]
 
     def steps() -> None:
         for batch in batches:
-            train_step(tagger, optimiser, batch)
+            trainer.step(*batch)
 
     def propagation() -> None:
         for words, (language, sentences) in zip(encoded, batches, strict=True):
@@ -58,7 +57,7 @@ def _measure_on(device: torch.device, trained: Path | None) -> Row:
     def milliseconds(work: Callable[[], None]) -> float:
         return 1000 * best_time(work) / len(batches)
 
-    with patch.object(heads, "propagate", propagate if trained else partial(propagate, tolerance=-1)):
+    with patch("probing.tagger.network.propagation.TOLERANCE", TOLERANCE if trained else -1):
         step, part = milliseconds(steps), milliseconds(propagation)
     where = (
         torch.cuda.get_device_name() if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"

@@ -33,7 +33,7 @@ class PairedTest:
     accuracy: Difference
 
 
-def paired_test(first: TokenScores, second: TokenScores, k: int | None = None, seed: int = 0) -> PairedTest:
+def paired_test(first: TokenScores, second: TokenScores, k: int | None = None) -> PairedTest:
     """Compare at `k` dimensions: by default, as many as both have."""
     if first.tokens != second.tokens:
         raise DimprobeError(
@@ -54,7 +54,7 @@ def paired_test(first: TokenScores, second: TokenScores, k: int | None = None, s
             f"A paired test needs {MIN_SENTENCES} test sentences, and there are {len(totals)}."
         )
 
-    generator = np.random.default_rng(seed)
+    generator = np.random.default_rng(0)
     observed = totals.sum(0)[:2]
     resampled = resampled_totals(totals, _RESAMPLES, generator)
     low, high = np.quantile(resampled[:, :2] / resampled[:, 2:], QUANTILES, axis=0)

@@ -23,9 +23,6 @@ CARD_FILE = "tagger.json"
 WEIGHTS_FILE = "model.safetensors"
 
 
-CHECKPOINT_FILE = "checkpoint.safetensors"
-
-
 class FrozenModel(Record):
     """The vectors that a tagger with a frozen encoder was trained on."""
 
@@ -64,11 +61,7 @@ def read_card(folder: Path, *, field: str = "tagger") -> TaggerCard:
     try:
         document = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
-        remedy = (
-            "Its training stopped early: run the same command again to finish it."
-            if (folder / CHECKPOINT_FILE).exists()
-            else "Name the folder that `dimprobe tagger train --out` wrote."
-        )
+        remedy = "Name the folder that `dimprobe tagger train --out` wrote."
         raise DimprobeError(
             f"No trained tagger at {folder}: it has no {CARD_FILE}. {remedy}", field=field
         ) from None

@@ -14,19 +14,18 @@ from probing.encoders.encoder import OpenEncoder
 from probing.encoders.naming import anchored
 from probing.errors import DimprobeError
 from probing.progress import Progress, no_progress
-from probing.schema.tagger_jobs import RESULT_FILE, Epoch, TaggerDesign, TaggerOutcome, TaggerSettings
-from probing.tagger.card import CHECKPOINT_FILE, Blueprint
+from probing.schema.tagger_jobs import Epoch, TaggerDesign, TaggerOutcome, TaggerSettings
+from probing.tagger.card import Blueprint
 from probing.tagger.evaluation import score_sentences
 from probing.tagger.network.tagger import Tagger, save_tagger
 from probing.tagger.network.word_vectors import FrozenEncoder
+from probing.tagger.trainer import Trainer
 from probing.tagger.training_data import TrainingData, load_training_data
-from probing.tagger.training_state import TrainingState
 from probing.tagger.vocabulary import Sentence, Vocabulary
 
 # Tables grow with the square of this. Finnish and Hungarian together have about 150.
 MAX_VALUES = 1000
-# A resumed run may train for longer, on another device, and find its inputs in another place.
-_FREE_ON_RESUME = {"epochs", "patience", "device", "source", "target", "encoder"}
+CHECKPOINT_FILE = "checkpoint.safetensors"
 
 
 def train_tagger(
@@ -39,38 +38,35 @@ def train_tagger(
     """Train into `folder`, carrying on from its checkpoint if it has one. The checkpoint goes at the end."""
     device = resolve_device(settings.device)
     data = load_training_data(settings, open_encoder, progress)
-    folder.mkdir(parents=True, exist_ok=True)
     checkpoint, notes = folder / CHECKPOINT_FILE, list(data.notes)
     digest, revision = data.digest(), data.frozen and data.frozen.revision
-    identity = settings.model_dump(exclude=_FREE_ON_RESUME)
-    identity |= {"the treebanks' content": digest, "the encoder's content": revision}
+    identity = {"the treebanks' content": digest, "the encoder's content": revision}
 
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         tagger = new_tagger(settings, data).to(device)
-        state = TrainingState(identity, tagger, new_optimiser(tagger, settings))
+        trainer = Trainer(tagger, settings.learning_rate)
         if checkpoint.exists():
-            state.restore(checkpoint)
-            notes.append(f"Training resumed after epoch {len(state.epochs)}.")
-        while len(state.epochs) < settings.epochs and state.epochs_since_best < settings.patience:
-            state.add(_next_epoch(state, data, settings, progress))
-            state.save(checkpoint)
+            trainer.restore(checkpoint, identity)
+            notes.append(f"Training resumed after epoch {len(trainer.epochs)}.")
+        while len(trainer.epochs) < settings.epochs and trainer.epochs_since_best < settings.patience:
+            trainer.add(_next_epoch(trainer, data, settings, progress))
+            trainer.save(checkpoint, identity)
             on_checkpoint()
 
-    tagger.load_state_dict(state.best_weights)
+    tagger.load_state_dict(trainer.best_weights)
     outcome = TaggerOutcome(
         settings=settings,
         languages=tagger.blueprint.vocabulary.languages,
         data_hash=digest,
         encoder_revision=revision,
         sentences={name: len(part) for name, part in data.parts().items()},
-        epochs=state.epochs,
-        best_epoch=state.best.epoch,
-        dev=state.best.dev,
+        epochs=trainer.epochs,
+        best_epoch=trainer.best.epoch,
+        dev=trainer.best.dev,
         test=score_sentences(tagger, data.test, data.target_language, progress) if data.test else None,
         notes=notes,
     )
     save_tagger(tagger, folder)
-    (folder / RESULT_FILE).write_text(outcome.model_dump_json(indent=1), encoding="utf-8")
     checkpoint.unlink()
     return outcome
 
@@ -93,29 +89,11 @@ def new_tagger(settings: TaggerSettings, data: TrainingData) -> Tagger:
     return tagger
 
 
-def _next_epoch(
-    state: TrainingState, data: TrainingData, settings: TaggerSettings, progress: Progress
-) -> Epoch:
-    start, number = time.perf_counter(), len(state.epochs) + 1
-    sentences = data.by_language(settings.upsample)
-    loss = train_epoch(state.tagger, state.optimiser, sentences, settings, number, progress)
-    dev = score_sentences(state.tagger, data.dev, data.target_language, progress)
-    return Epoch(epoch=number, loss=loss, seconds=time.perf_counter() - start, dev=dev)
-
-
-Batch = tuple[str, Sequence[Sentence]]
-"""A language, and sentences in it."""
-
-
-def new_optimiser(tagger: Tagger, settings: TaggerSettings) -> torch.optim.Adam:
-    return torch.optim.Adam(tagger.parameters(), lr=settings.learning_rate, fused=True)
-
-
 def shuffled_batches(
     sentences: Mapping[str, Sequence[Sentence]], batch_size: int, chance: random.Random
-) -> list[Batch]:
+) -> list[tuple[str, list[Sentence]]]:
     """Each batch is in one language, and so needs one set of tables."""
-    batches: list[Batch] = []
+    batches = []
     for language, group in sentences.items():
         mixed = chance.sample(group, len(group))
         batches += [
@@ -124,35 +102,21 @@ def shuffled_batches(
     return chance.sample(batches, len(batches))
 
 
-def train_step(tagger: Tagger, optimiser: torch.optim.Adam, batch: Batch) -> float:
-    language, sentences = batch
-    optimiser.zero_grad()
-    loss = tagger.loss(sentences, language)
-    loss.backward()
-    optimiser.step()
-    return loss.item()
-
-
-def train_epoch(
-    tagger: Tagger,
-    optimiser: torch.optim.Adam,
-    sentences: Mapping[str, Sequence[Sentence]],
-    settings: TaggerSettings,
-    epoch: int,
-    progress: Progress,
-) -> float:
-    """The mean loss. Chance depends only on the seed and `epoch`, so resuming needs no random state."""
-    chance = random.Random(f"{settings.seed} {epoch}")
+def _next_epoch(trainer: Trainer, data: TrainingData, settings: TaggerSettings, progress: Progress) -> Epoch:
+    """Chance depends only on the seed and the epoch's number, so resuming needs no random state."""
+    start, number = time.perf_counter(), len(trainer.epochs) + 1
+    chance = random.Random(f"{settings.seed} {number}")
     torch.manual_seed(chance.getrandbits(63))
-    batches = shuffled_batches(sentences, settings.batch_size, chance)
-    tagger.train()
+    batches = shuffled_batches(data.by_language(settings.upsample), settings.batch_size, chance)
+    trainer.tagger.train()
     losses = []
-    for done, batch in enumerate(batches):
-        progress(f"training, epoch {epoch} of {settings.epochs}", done, len(batches))
-        losses.append(train_step(tagger, optimiser, batch))
+    for done, (language, sentences) in enumerate(batches):
+        progress(f"training, epoch {number} of {settings.epochs}", done, len(batches))
+        losses.append(trainer.step(language, sentences))
         if not math.isfinite(losses[-1]):
             raise DimprobeError(
-                f"Training diverged in epoch {epoch}. Set learning_rate below {settings.learning_rate}.",
+                f"Training diverged in epoch {number}. Set learning_rate below {settings.learning_rate}.",
                 field="learning_rate",
             )
-    return fmean(losses)
+    dev = score_sentences(trainer.tagger, data.dev, data.target_language, progress)
+    return Epoch(epoch=number, loss=fmean(losses), seconds=time.perf_counter() - start, dev=dev)

@@ -11,16 +11,7 @@ from probing.schema.fields import Input, Role, parse_settings
 from probing.schema.probe_request import CorpusSettings, ProbeSettings
 from probing.study.plan import plan_study
 from probing.study.study_request import load_study
-from service.cli.options import (
-    given,
-    json_option,
-    out_option,
-    pickle_option,
-    settings_options,
-    submit_option,
-    url_option,
-    wait_option,
-)
+from service.cli.options import given, json_option, place_options, settings_options
 from service.cli.place import split_place, with_models_anchored
 from service.cli.printers import show
 from service.client import Client
@@ -64,9 +55,7 @@ def inspect(as_json: bool, **options: Any) -> None:
 @click.command()
 @click.argument("treebank")
 @settings_options(ProbeSettings, skip={"treebank"})
-@pickle_option
-@out_option
-@json_option
+@place_options(without={"--submit", "--wait", "--url"})
 def run(**options: Any) -> None:
     """Probe a treebank in this process, and record it in MLflow.
 
@@ -81,10 +70,7 @@ def run(**options: Any) -> None:
 @click.argument("result")
 @click.argument("file")
 @settings_options(ApplySettings, skip={"result", "file"})
-@submit_option
-@url_option
-@pickle_option
-@json_option
+@place_options(without={"--wait", "--out"})
 def apply(**options: Any) -> None:
     """Print, as CSV, what a stored probe predicts for each word of FILE.
 
@@ -102,12 +88,7 @@ def apply(**options: Any) -> None:
 @click.option("--ud-folder", help="Read UD names from this folder, and skip those that it lacks.")
 @click.option("--dry-run", is_flag=True, help="List the work and the downloads, and do neither.")
 @click.option("--fresh", is_flag=True, help="Run every probe again instead of resuming.")
-@submit_option
-@wait_option
-@url_option
-@pickle_option
-@out_option
-@json_option
+@place_options()
 def study(source: str, dry_run: bool, fresh: bool, **options: Any) -> None:
     """Probe many treebanks with many models, and compare them.
 

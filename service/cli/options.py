@@ -22,18 +22,37 @@ out_option = click.option(
     type=click.Path(file_okay=False, writable=True, path_type=Path),
     help="Copy the figures, the report and the other files into this folder.",
 )
-pickle_option = click.option(
-    "--allow-pickle",
-    is_flag=True,
-    help="Load pickled weights, which can run any code, if a model has no others.",
-)
 url_option = click.option(
     "--url", metavar="URL", help="Address of the API. Default: DIMPROBE_URL, or http://127.0.0.1:8000."
 )
-submit_option = click.option(
-    "--submit", is_flag=True, help="Queue it through the API instead of running it here."
-)
-wait_option = click.option("--wait", is_flag=True, help="With --submit: wait, and print the results.")
+
+
+_PLACE_OPTIONS = {
+    "--submit": click.option(
+        "--submit", is_flag=True, help="Queue it through the API instead of running it here."
+    ),
+    "--wait": click.option("--wait", is_flag=True, help="With --submit: wait, and print the results."),
+    "--url": url_option,
+    "--allow-pickle": click.option(
+        "--allow-pickle",
+        is_flag=True,
+        help="Load pickled weights, which can run any code, if a model has no others.",
+    ),
+    "--out": out_option,
+    "--json": json_option,
+}
+
+
+def place_options(*, without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Where a command's work runs, and where its answer goes. Pass what it receives to `split_place`."""
+
+    def decorate(command: Command) -> Command:
+        for flag, option in reversed(_PLACE_OPTIONS.items()):
+            if flag not in without:
+                command = option(command)
+        return command
+
+    return decorate
 
 
 def settings_options(model: type[Settings], *, skip: Collection[str] = ()) -> Callable[[Command], Command]:

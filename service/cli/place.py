@@ -61,14 +61,8 @@ class Place:
         with working() as progress:
             from tasks.worker.local import run_locally  # noqa: PLC0415 (torch)
 
-            done = run_locally(
-                config,
-                kind,
-                settings,
-                _numbering_members(progress),
-                allow_pickle=self.allow_pickle,
-                fresh=fresh,
-            )
+            report = _numbering_members(progress)
+            done = run_locally(config, kind, settings, report, allow_pickle=self.allow_pickle, fresh=fresh)
         show(done.outcome, self.as_json)
         folder = shutil.copytree(done.folder, self.out, dirs_exist_ok=True) if self.out else done.folder
         remark(f"\nFiles: {folder}")

@@ -47,9 +47,8 @@ def _print_probe(outcome: ProbeOutcome) -> None:
 
 @print_for_people.register
 def _print_predictions(outcome: ApplyOutcome) -> None:
-    click.echo(
-        to_csv(prediction_rows(outcome.predictions)).encode(), nl=False
-    )  # UTF-8, whatever the terminal is.
+    # UTF-8, whatever the terminal is.
+    click.echo(to_csv(prediction_rows(outcome.predictions)).encode(), nl=False)
     _print_notes({}, outcome.notes)
 
 

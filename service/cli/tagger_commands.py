@@ -10,15 +10,7 @@ from probing.preparation import Loader
 from probing.schema.fields import parse_settings
 from probing.schema.tagger_jobs import TAGGED_FILE, EvaluationSettings, TaggerSettings, TaggingSettings
 from probing.tagger.card import CARD_FILE
-from service.cli.options import (
-    json_option,
-    out_option,
-    pickle_option,
-    settings_options,
-    submit_option,
-    url_option,
-    wait_option,
-)
+from service.cli.options import place_options, settings_options
 from service.cli.place import split_place
 from service.cli.printers import show
 from service.client import Client
@@ -34,12 +26,7 @@ def tagger() -> None:
 @tagger.command()
 @settings_options(TaggerSettings)
 @click.option("--fresh", is_flag=True, help="Start again instead of resuming, and replace a tagger in --out.")
-@submit_option
-@wait_option
-@url_option
-@pickle_option
-@out_option
-@json_option
+@place_options()
 def train(fresh: bool, **options: Any) -> None:
     """Train a tagger, and record it in MLflow.
 
@@ -60,11 +47,7 @@ def train(fresh: bool, **options: Any) -> None:
 @click.argument("tagger", metavar="FOLDER")
 @click.argument("treebank")
 @settings_options(EvaluationSettings, skip={"tagger", "treebank"})
-@submit_option
-@wait_option
-@url_option
-@pickle_option
-@json_option
+@place_options(without={"--out"})
 def evaluate(**options: Any) -> None:
     """Score a tagger against a treebank, and record it in MLflow.
 
@@ -81,9 +64,7 @@ def evaluate(**options: Any) -> None:
 @click.argument("tagger", metavar="FOLDER")
 @click.argument("file")
 @settings_options(TaggingSettings, skip={"tagger", "file"})
-@submit_option
-@url_option
-@pickle_option
+@place_options(without={"--wait", "--out", "--json"})
 def tag(**options: Any) -> None:
     """Print FILE as CoNLL-U, with a tagger's labels and its confidence in each.
 

@@ -61,7 +61,7 @@ class _Server(BaseApplication):
             "keepalive": 0,
             "control_socket_disable": True,
             "logger_class": _Logger,
-            "worker_exit": lambda _arbiter, _worker: self._sweeper and self._sweeper.stop(),
+            "worker_exit": lambda _arbiter, _worker: self._stop_sweeper(),
         }
         for name, value in options.items():
             # Older versions have no control socket.
@@ -74,6 +74,10 @@ class _Server(BaseApplication):
         self._sweeper = Sweeper(backend)
         self._sweeper.start()
         return create_app(backend, self._limits)
+
+    def _stop_sweeper(self) -> None:
+        if self._sweeper:
+            self._sweeper.stop()
 
 
 class _Logger(Logger):

@@ -44,7 +44,7 @@ class Store:
     def __init__(self, engine: sa.Engine) -> None:
         self._engine = engine
 
-    def _read(self, query: sa.Executable) -> sa.Result[Any]:
+    def _read(self, query: sa.Executable) -> sa.Result:
         with self._engine.connect() as connection:
             return connection.execute(query).freeze()()
 

@@ -100,19 +100,8 @@ class JobStore(Store):
             return found[0]
         raise NotFoundError(f"There is no job {job_id!r}. List the jobs to see their ids.")
 
-    def page(
-        self,
-        *,
-        kind: str | None = None,
-        state: State | None = None,
-        treebank: str | None = None,
-        model: str | None = None,
-        parent_id: str | None = None,
-        after: str | None = None,
-        limit: int = 50,
-    ) -> Page:
-        """Newest first. Jobs that arrive meanwhile shift no page."""
-        filters = {"kind": kind, "state": state, "treebank": treebank, "model": model, "parent_id": parent_id}
+    def page(self, *, after: str | None = None, limit: int = 50, **filters: str | None) -> Page:
+        """The jobs whose columns equal `filters`, newest first. Jobs that arrive meanwhile shift no page."""
         given = {name: storable(value) for name, value in filters.items() if value is not None}
         query = _JOBS.filter_by(**given).order_by(jobs.c.number.desc()).limit(limit + 1)
         if after is not None:

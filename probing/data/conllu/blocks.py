@@ -63,12 +63,11 @@ def read_blocks(path: Path) -> Iterator[Block]:
     first_line, has_text = 0, False
     known_feats = {"_"}
     styles: dict[bool, tuple[int, str]] = {}
-    for preambles, bodies, lines, sizes in _split_sentences(path):
-        block = _parse(path, preambles, bodies, lines, sizes)
+    for block in _split_sentences(path):
         new_feats = set(block.columns[FEATS]) - known_feats
         _check_feats(block, new_feats, styles)
         known_feats |= new_feats
-        first_line = first_line or lines[0]
+        first_line = first_line or block.lines[0]
         has_text = has_text or set(block.columns[FORM]) != {"_"}
         yield block
     if not first_line:
@@ -90,7 +89,7 @@ def block_of(name: str, sentences: Sequence[list[Row]]) -> Block:
     return _parse(Path(name), [""] * len(bodies), bodies, lines, sizes)
 
 
-def _split_sentences(path: Path) -> Iterator[tuple[list[str], list[str], list[int], list[int]]]:
+def _split_sentences(path: Path) -> Iterator[Block]:
     line, pending = 1, ""
     for text in chain(map(_trim_lines, read_pieces(path)), ["\n"]):
         _, *parts, last_preamble, unfinished = _PREAMBLE.split(f"\n\n{pending}{text}")
@@ -104,7 +103,7 @@ def _split_sentences(path: Path) -> Iterator[tuple[list[str], list[str], list[in
             lines.append(line)
             line += size + 1
         if bodies:
-            yield preambles, bodies, lines, sizes
+            yield _parse(path, preambles, bodies, lines, sizes)
         comments = last_preamble.lstrip("\n")
         line += len(last_preamble) - len(comments)
         pending = comments + unfinished
@@ -118,13 +117,7 @@ def _trim_lines(text: str) -> str:
     return "\n".join("" if line.isspace() else line.rstrip(" \t") for line in text.split("\n"))
 
 
-def _parse(
-    path: Path,
-    preambles: list[str],
-    bodies: list[str],
-    lines: list[int],
-    sizes: list[int],
-) -> Block:
+def _parse(path: Path, preambles: list[str], bodies: list[str], lines: list[int], sizes: list[int]) -> Block:
     starts = [0, *accumulate(sizes)]
     # Each line's first cell keeps the line feed, so a line of nine cells cannot borrow from one of eleven.
     cells = "\n".join(["", *bodies]).replace("\n", "\t\n").split("\t")

@@ -1,5 +1,6 @@
 """The sample's words. `stem/form` gives a plural or a past that the spelling rules would get wrong."""
 
+# ruff: noqa: SIM905 (a list would take a line for each word)
 import re
 from collections.abc import Callable
 from functools import partial
@@ -80,19 +81,15 @@ VERBS_ALONE = _verbs("""
 """)
 
 
-def _words(text: str) -> list[str]:
-    return text.split()
-
-
-LIVING_ADJECTIVES = _words(
-    "angry brave clever curious friendly hungry lazy nervous old quiet shy tall tired young"
+LIVING_ADJECTIVES = (
+    "angry brave clever curious friendly hungry lazy nervous old quiet shy tall tired young".split()
 )
-THING_ADJECTIVES = _words(
-    "ancient big blue cheap dusty empty green huge narrow new old plain red small strange"
+THING_ADJECTIVES = (
+    "ancient big blue cheap dusty empty green huge narrow new old plain red small strange".split()
 )
-ADVERBS = _words("again also carefully finally gladly never often quickly quietly rarely still suddenly")
-OPENERS = _words("apparently fortunately however meanwhile naturally sometimes somehow today")
-PREPOSITIONS = _words("at behind beside beyond by near outside")
-SUBORDINATORS = _words("after although because before until when while")
-MODALS = _words("can could may might must should will would")
-NUMERALS = _words("two three four five six ten twelve")
+ADVERBS = "again also carefully finally gladly never often quickly quietly rarely still suddenly".split()
+OPENERS = "apparently fortunately however meanwhile naturally sometimes somehow today".split()
+PREPOSITIONS = "at behind beside beyond by near outside".split()
+SUBORDINATORS = "after although because before until when while".split()
+MODALS = "can could may might must should will would".split()
+NUMERALS = "two three four five six ten twelve".split()

@@ -5,8 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from probing.data.releases import stored_folder
-from probing.data.sample.grammar import Grammar
-from probing.data.sample.phrases import to_conllu
+from probing.data.sample.grammar import Grammar, to_conllu
 from probing.io.disk import caching, replacing
 
 _SENTENCES = {"train": 400, "dev": 210, "test": 210}

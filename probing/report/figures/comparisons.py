@@ -1,6 +1,5 @@
 """Several results on one pair of axes, with their intervals: across dimensions, or across layers."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PurePath
@@ -83,19 +82,8 @@ def draw_by_layer(results: Sequence[Result], title: str, folder: Path, name: str
 
 def _grid(title: str, count: int, *, legend_entries: int, top: float) -> tuple[Figure, list[Axes]]:
     """As wide as a page at three panels, and as a column at one."""
-    columns = min(count, _PANELS_PER_ROW)
-    figure, grid = panels(
-        title,
-        math.ceil(count / columns),
-        columns,
-        size=(1.75 if columns == _PANELS_PER_ROW else 2.4, 1.7),
-        top=top,
-        bottom=0.6 + 0.17 * legend_entries,
-        gap=(0.45, 0.9),
-    )
-    for spare in grid[count:]:
-        spare.remove()
-    return figure, grid[:count]
+    size, bottom = (1.75 if count >= _PANELS_PER_ROW else 2.4, 1.7), 0.6 + 0.17 * legend_entries
+    return panels(title, count, per_row=_PANELS_PER_ROW, size=size, top=top, bottom=bottom, gap=(0.45, 0.9))
 
 
 def _share_scale(grid: list[Axes], label: str) -> None:

@@ -37,7 +37,7 @@ def draw_result(result: Result, folder: Path) -> None:
 
 
 def _draw_curves(result: Result, folder: Path) -> None:
-    figure, (information, accuracy) = panels(result_title(result), 1, 2, top=0.8)
+    figure, (information, accuracy) = panels(result_title(result), 2, top=0.8)
     for axes, raw, best in ((information, "nmi", "lbnmi"), (accuracy, "accuracy", "lba")):
         draw_scores(axes, result, raw, color=colour(0), label=METRIC_NAMES[raw])
         draw_scores(axes, result, best, color=colour(1), label=METRIC_NAMES[best], linestyle="--")
@@ -51,9 +51,7 @@ def _draw_curves(result: Result, folder: Path) -> None:
 
 
 def _draw_controls(result: Result, folder: Path) -> None:
-    figure, (information, accuracy, selectivity) = panels(
-        result_title(result), 1, 3, size=(2.3, 2.2), top=0.85
-    )
+    figure, (information, accuracy, selectivity) = panels(result_title(result), 3, size=(2.3, 2.2), top=0.85)
     for axes, metric in ((information, "nmi"), (accuracy, "accuracy")):
         draw_scores(axes, result, metric, color=colour(0), label="the result")
         step_axes(axes, len(result.dimensions), METRIC_NAMES[metric])
@@ -70,7 +68,7 @@ def _draw_controls(result: Result, folder: Path) -> None:
 
 
 def _draw_rankings(result: Result, folder: Path) -> None:
-    figure, (information, accuracy) = panels(result_title(result), 1, 2, size=(2.9, 2.7), right=1.6)
+    figure, (information, accuracy) = panels(result_title(result), 2, size=(2.9, 2.7), right=1.6)
     for axes, metric in ((information, "nmi"), (accuracy, "accuracy")):
         for index, (name, ranking) in enumerate(result.rankings.items()):
             draw_scores(axes, ranking, metric, color=colour(index))

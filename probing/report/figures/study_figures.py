@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.colors import to_hex, to_rgb
-from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from probing.report.figures.style import (
@@ -40,7 +39,6 @@ def draw_mean_curves(results: Sequence[StudyResult], folder: Path, name: str) ->
     series = _by_series(results)
     figure, both = panels(
         titled("Mean over treebanks and attributes", results),
-        1,
         2,
         size=(2.9, 2.4),
         top=0.45,
@@ -64,18 +62,18 @@ def draw_bars(
     groups = group_by(results, by)
     order = sorted(groups, key=lambda group: -mean_at(groups[group], "lbnmi", steps[-1]))
     labels = [shorten(group, 24) for group in order]
-    rows, columns = _grid_shape(len(series))
+    columns = min(len(series), _PANELS_PER_ROW)
     figure, grid = panels(
         titled(title, results),
-        rows,
-        columns,
+        len(series),
+        per_row=columns,
         size=(max(1.5, 6 / columns - 0.2) if columns > 1 else 4, 0.2 * len(order) + 0.2),
         left=text_width(labels) + 0.25,
         top=0.65,
         bottom=0.8,
         gap=(0.25, 0.9),
     )
-    for index, (axes, (label, members)) in enumerate(zip(grid, series.items(), strict=False)):
+    for index, (axes, (label, members)) in enumerate(zip(grid, series.items(), strict=True)):
         present = group_by(members, by)
         places = [order.index(group) for group in present]
         # LBNMI never falls, so each shorter bar lies over the next.
@@ -94,7 +92,7 @@ def draw_bars(
     keys = [Patch(color=shade) for shade in _shades("#333333", len(steps))]
     names = [f"{step} dimension{'s' * (step > 1)}" for step in steps]
     figure.legend(keys, names, loc="lower center", ncols=len(steps))
-    _save_without_spare_panels(figure, len(series), folder, name)
+    save(figure, folder, name, pdf=True)
 
 
 @house_style()
@@ -102,11 +100,11 @@ def draw_raw_against_bound(results: Sequence[StudyResult], folder: Path, name: s
     """Raw NMI beside LBNMI for one series, a panel per treebank: how much the running maximum hides."""
     (label,) = _by_series(results)
     treebanks = group_by(results, lambda result: result.treebank_name)
-    rows, columns = _grid_shape(len(treebanks), _PANELS_PER_ROW if len(treebanks) <= 16 else 6)
+    columns = _PANELS_PER_ROW if len(treebanks) <= 16 else 6
     figure, grid = panels(
         titled(f"{label}: mean over attributes", results),
-        rows,
-        columns,
+        len(treebanks),
+        per_row=columns,
         size=(1.45, 1.15) if len(treebanks) > 2 else (2.8, 2.1),
         top=0.65,
         bottom=0.8,
@@ -115,7 +113,7 @@ def draw_raw_against_bound(results: Sequence[StudyResult], folder: Path, name: s
     curves = [(mean_curve(group, "nmi"), mean_curve(group, "lbnmi")) for group in treebanks.values()]
     lowest = max(LOWEST_NMI, min(0, *(min(raw) for raw, _ in curves)))
     highest = max(0.1, *(bound[-1] for _, bound in curves))
-    for index, (axes, treebank, (raw, bound)) in enumerate(zip(grid, treebanks, curves, strict=False)):
+    for index, (axes, treebank, (raw, bound)) in enumerate(zip(grid, treebanks, curves, strict=True)):
         draw_curve(axes, raw, color=colour(0))
         draw_curve(axes, bound, color=colour(1), linestyle="--")
         step_axes(axes, most_steps(results), "" if index % columns else "NMI")
@@ -129,7 +127,7 @@ def draw_raw_against_bound(results: Sequence[StudyResult], folder: Path, name: s
         axes.tick_params(labelleft=index % columns == 0, labelbottom=last_in_column)
         axes.xaxis.label.set_visible(last_in_column)
     figure.legend(grid[0].lines, ["NMI", "LBNMI"], loc="lower center", ncols=2)
-    _save_without_spare_panels(figure, len(treebanks), folder, name)
+    save(figure, folder, name, pdf=True)
 
 
 def _by_series(results: Sequence[StudyResult]) -> dict[str, list[StudyResult]]:
@@ -137,17 +135,7 @@ def _by_series(results: Sequence[StudyResult]) -> dict[str, list[StudyResult]]:
     return group_by(results, lambda each: each.series + (f", layer {each.layer}" if each.layer else ""))
 
 
-def _grid_shape(count: int, most_columns: int = _PANELS_PER_ROW) -> tuple[int, int]:
-    return math.ceil(count / most_columns), min(count, most_columns)
-
-
 def _shades(full: str, count: int) -> list[str]:
     """From dark to light, which needs no colour vision."""
     ink = 1 - np.array(to_rgb(full))
     return [to_hex(1 - ink * strength) for strength in (1, 0.6, 0.3, 0.15)[:count]]
-
-
-def _save_without_spare_panels(figure: Figure, used: int, folder: Path, name: str) -> None:
-    for axes in figure.axes[used:]:
-        axes.remove()
-    save(figure, folder, name, pdf=True)

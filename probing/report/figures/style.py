@@ -5,7 +5,7 @@ which would take most of the time of a cached job.
 """
 
 import io
-import itertools
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -95,9 +95,9 @@ def dashes(index: int) -> str:
 
 def panels(
     title: str,
-    rows: int = 1,
-    columns: int = 1,
+    count: int = 1,
     *,
+    per_row: int = 4,
     size: tuple[float, float] = (3.2, 2.4),
     left: float = 0.7,
     right: float = 0.2,
@@ -106,23 +106,25 @@ def panels(
     gap: tuple[float, float] = (0.7, 0.7),
 ) -> tuple[Figure, list[Axes]]:
     """A titled grid of axes, row by row. `size` is one panel's; all lengths are in inches."""
+    rows, columns = math.ceil(count / per_row), min(count, per_row)
     width = max(left + columns * size[0] + (columns - 1) * gap[0] + right, text_width([title]) + 0.3)
     height = top + rows * size[1] + (rows - 1) * gap[1] + bottom
     figure = _Figure(figsize=(width, height), dpi=DPI)
     figure.text(0.12 / width, 1 - 0.1 / height, title, va="top")
     axes = []
-    for row, column in itertools.product(range(rows), range(columns)):
+    for index in range(count):
+        row, column = divmod(index, columns)
         x, y = left + column * (size[0] + gap[0]), bottom + (rows - 1 - row) * (size[1] + gap[1])
         axes.append(figure.add_axes((x / width, y / height, size[0] / width, size[1] / height)))
     return figure, axes
 
 
-def label_axes(axes: Axes, x: str, y: str, *, left: float = 0.5) -> None:
+def label_axes(axes: Axes, x: str, y: str) -> None:
     """Labels at fixed places: finding them from the tick labels is slow."""
     width, height = axes.bbox.width / DPI, axes.bbox.height / DPI
     axes.set(xlabel=x, ylabel=y)
     axes.xaxis.set_label_coords(0.5, -0.27 / height)
-    axes.yaxis.set_label_coords(-left / width, 0.5)
+    axes.yaxis.set_label_coords(-0.5 / width, 0.5)
 
 
 def step_axes(axes: Axes, steps: int, score: str) -> None:
@@ -134,10 +136,10 @@ def step_axes(axes: Axes, steps: int, score: str) -> None:
     label_axes(axes, "Dimensions", score)
 
 
-def draw_curve(axes: Axes, curve: Sequence[float], **style: Any) -> Any:
+def draw_curve(axes: Axes, curve: Sequence[float], **style: Any) -> None:
     """A line from step 1, with dots where there are too few steps to make one."""
     dots = "o" if len(curve) <= 5 else ""
-    return axes.plot(range(1, len(curve) + 1), curve, marker=dots, markersize=3, **style)[0]
+    axes.plot(range(1, len(curve) + 1), curve, marker=dots, markersize=3, **style)
 
 
 def text_width(labels: Sequence[str]) -> float:

@@ -39,7 +39,7 @@ def _draw_learning_curves(outcome: TaggerOutcome, folder: Path) -> None:
     title = (
         f"Tagger for {shorten(outcome.languages[-1])}; the weights of epoch {outcome.best_epoch} were kept"
     )
-    figure, (loss, dev) = panels(title, columns=2, top=0.4)
+    figure, (loss, dev) = panels(title, 2, top=0.4)
     draw_curve(loss, [epoch.loss for epoch in outcome.epochs], color=GREY)
     for index, (metric, name) in enumerate(SCORE_NAMES.items()):
         curve = [epoch.dev.headline()[metric] for epoch in outcome.epochs]

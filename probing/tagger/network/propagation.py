@@ -15,34 +15,20 @@ _WORTH_DROPPING_BELOW = 0.6
 
 
 @torch.no_grad()
-def propagate(
-    graph: FactorGraph,
-    unary: Tensor,
-    tables: Tensor,
-    chains: Chains,
-    *,
-    tolerance: float = TOLERANCE,
-    max_rounds: int = MAX_ROUNDS,
-) -> Tensor:
+def propagate(graph: FactorGraph, unary: Tensor, tables: Tensor, chains: Chains) -> Tensor:
     """The log-messages from factors to variables, (slots, values, words), for `unary` (values, words).
 
     A round sends every message at once. A sentence stops when none of its messages moves by more than
-    `tolerance`, whatever the others do, so its result does not depend on its batch.
+    `TOLERANCE`, whatever the others do, so its result does not depend on its batch.
     """
     messages = unary.new_zeros(graph.slots, *unary.shape)
     if not graph.slots:
         return messages
-    return _settle(graph, unary, graph.log_weights(tables).exp(), chains, messages, tolerance, max_rounds)
+    return _settle(graph, unary, graph.log_weights(tables).exp(), chains, messages, MAX_ROUNDS)
 
 
 def _settle(
-    graph: FactorGraph,
-    unary: Tensor,
-    weights: Tensor,
-    chains: Chains,
-    messages: Tensor,
-    tolerance: float,
-    rounds: int,
+    graph: FactorGraph, unary: Tensor, weights: Tensor, chains: Chains, messages: Tensor, rounds: int
 ) -> Tensor:
     """Update `messages` in place, and return them."""
     moving = torch.ones_like(chains.sentence, dtype=torch.bool)
@@ -55,7 +41,7 @@ def _settle(
 
         largest = unary.new_zeros(chains.sentences)
         largest.scatter_reduce_(0, chains.sentence, step.abs_().amax((0, 1)), "amax")
-        moving &= (largest > tolerance).index_select(0, chains.sentence)
+        moving &= (largest > TOLERANCE).index_select(0, chains.sentence)
         unsettled = int(moving.count_nonzero())
         if not unsettled:
             break
@@ -63,7 +49,7 @@ def _settle(
         if unary.is_cpu and unsettled < _WORTH_DROPPING_BELOW * len(moving):
             keep = moving.nonzero()[:, 0]
             rest = messages.flatten(0, 1).index_select(1, keep).view(graph.slots, -1, unsettled)
-            _settle(graph, unary[:, keep], weights, chains.among(keep), rest, tolerance, rounds_left)
+            _settle(graph, unary[:, keep], weights, chains.among(keep), rest, rounds_left)
             return messages.index_copy_(2, keep, rest)
     return messages
 

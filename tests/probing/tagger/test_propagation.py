@@ -1,11 +1,13 @@
 """Belief propagation against enumeration of every assignment."""
 
 from itertools import accumulate, combinations, product
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+from probing.tagger.network import propagation
 from probing.tagger.network.graph import Chains, FactorGraph
 from probing.tagger.network.propagation import log_beliefs, negative_log_likelihood, propagate
 
@@ -34,12 +36,16 @@ class Case:
         self.graph = FactorGraph(sizes, pairs=pairs, transitions=transitions).to(device)
         self.chains = Chains.of(lengths, torch.device(device))
 
+    def messages(self, tolerance=propagation.TOLERANCE, max_rounds=propagation.MAX_ROUNDS):
+        with patch.multiple(propagation, TOLERANCE=tolerance, MAX_ROUNDS=max_rounds):
+            return propagate(self.graph, self.unary, self.tables, self.chains)
+
     def beliefs(self, **limits):
-        messages = propagate(self.graph, self.unary, self.tables, self.chains, **limits)
+        messages = self.messages(**limits)
         return log_beliefs(self.graph, self.unary, messages).exp()
 
     def loss(self, **limits):
-        messages = propagate(self.graph, self.unary, self.tables, self.chains, **limits)
+        messages = self.messages(**limits)
         return negative_log_likelihood(self.graph, self.unary, self.tables, self.chains, messages, self.gold)
 
     def scores(self, assignments):

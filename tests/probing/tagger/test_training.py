@@ -5,9 +5,9 @@ from torch.testing import assert_close
 
 from probing.errors import DimprobeError
 from probing.report.figures.tagger_figures import draw_tagger
-from probing.schema.tagger_jobs import EvaluationSettings, TaggerOutcome, TaggerSettings
-from probing.tagger.card import CHECKPOINT_FILE
+from probing.schema.tagger_jobs import EvaluationSettings, TaggerSettings
 from probing.tagger.network.tagger import load_tagger
+from probing.tagger.training import CHECKPOINT_FILE
 from probing.tagger.vocabulary import Sentence
 from tests.support.taggers import HELD_OUT, conllu, evaluate, noun, toy_settings, train
 
@@ -43,7 +43,7 @@ def test_the_baseline_learns_the_seen_bundles_and_no_other(tmp_path):
     assert (outcome.test.new_bundles, outcome.test.new_bundles_right) == (20, 0)
 
 
-def test_the_folder_holds_the_model_its_scores_and_its_figures(toy):
+def test_the_folder_holds_the_model_and_its_figures(toy):
     draw_tagger(toy.outcome, toy.folder)
     figures = {
         f"{name}.{kind}" for name in ("learning", "pairwise", "transitions") for kind in ("png", "svg")
@@ -51,10 +51,8 @@ def test_the_folder_holds_the_model_its_scores_and_its_figures(toy):
     assert {path.name for path in toy.folder.iterdir()} == {
         "model.safetensors",
         "tagger.json",
-        "result.json",
         *figures,
     }
-    assert TaggerOutcome.model_validate_json((toy.folder / "result.json").read_text()) == toy.outcome
     assert "Person[psor]=2" in (toy.folder / "pairwise.svg").read_text()
     assert toy.outcome.epochs[-1].loss < toy.outcome.epochs[0].loss / 5
 
@@ -110,18 +108,18 @@ def test_a_tagger_trained_on_a_gpu_scores_the_same_on_a_cpu(tmp_path):
     assert on_cpu.scores.headline() == pytest.approx(outcome.test.headline(), abs=0.02)
 
 
-def test_a_checkpoint_is_resumed_only_by_its_own_run(tmp_path):
+def test_a_checkpoint_is_resumed_only_with_the_same_data(tmp_path):
     settings, folder = toy_settings(tmp_path, **QUICK), tmp_path / "tagger"
     train_until("training, epoch 2", settings, folder)
     checkpoint = (folder / CHECKPOINT_FILE).read_bytes()
-    with pytest.raises(DimprobeError, match="differs in: target_size, seed, the treebanks' content"):
-        train(settings.model_copy(update={"seed": 1, "target_size": 9}), folder)
-    with pytest.raises(DimprobeError, match="training stopped early"):
+    with pytest.raises(DimprobeError, match="differs in: the treebanks' content"):
+        train(settings.model_copy(update={"target_size": 9}), folder)
+    with pytest.raises(DimprobeError, match="No trained tagger"):
         load_tagger(folder, torch.device("cpu"))
     assert (folder / CHECKPOINT_FILE).read_bytes() == checkpoint
 
     (folder / CHECKPOINT_FILE).write_bytes(checkpoint[:-100])
-    with pytest.raises(DimprobeError, match=r"checkpoint\.safetensors is damaged.*Delete it"):
+    with pytest.raises(DimprobeError, match=r"checkpoint is damaged.*--fresh"):
         train(settings, folder)
 
 
