@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
-from pydantic import TypeAdapter
 from rich import box
 from rich import progress as columns
 from rich.console import Console
@@ -32,8 +31,9 @@ def remark(text: str) -> None:
 
 
 def print_json(document: Any) -> None:
-    """Plain data, pydantic models and dataclasses, however nested."""
-    print(json.dumps(TypeAdapter(Any).dump_python(document, mode="json")), flush=True)
+    """A pydantic model, or plain data."""
+    content = document.model_dump(mode="json") if hasattr(document, "model_dump") else document
+    print(json.dumps(content), flush=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

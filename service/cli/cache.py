@@ -1,6 +1,7 @@
 """`cache`."""
 
 import click
+from pydantic_core import to_jsonable_python
 from rich import filesize
 
 from probing.encoders.cache.entry import vectors_folder
@@ -21,7 +22,7 @@ def cache(context: click.Context, as_json: bool) -> None:
         return
     entries, limit, folder = list_entries(), size_limit(), vectors_folder()
     if as_json:
-        print_json({"folder": str(folder), "limit": limit, "entries": entries})
+        print_json({"folder": str(folder), "limit": limit, "entries": to_jsonable_python(entries)})
     else:
         _print_entries(entries)
         say(f"{_total(entries)} of at most {filesize.decimal(limit)}, in {folder}")
@@ -35,7 +36,7 @@ def prune(keep_gb: float | None, unused_days: float | None, as_json: bool) -> No
     """Remove cached vectors, the least recently used first; by default, all that are not being written."""
     removed = prune_entries(keep_bytes=int((keep_gb or 0) * 10**9), unused_for_days=unused_days or 0)
     if as_json:
-        print_json({"removed": removed})
+        print_json({"removed": to_jsonable_python(removed)})
     else:
         _print_entries(removed)
         say(f"Removed {_total(removed)}.")

@@ -1,6 +1,6 @@
 """`compare`."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,7 @@ def compare(
         ]
         replace(both, results=paired).save_figure(figure)
     if as_json:
-        print_json({"pairs": pairs})
+        print_json({"pairs": [asdict(pair) for pair in pairs]})
     else:
         print_paired(pairs)
     if both.mlflow_url:

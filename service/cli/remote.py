@@ -60,7 +60,7 @@ def status(job_id: str | None, limit: int, url: str | None, as_json: bool, **fil
         return
     jobs = [job.last_status for job in islice(Client(url).jobs(**filters), limit)]
     if as_json:
-        print_json({"items": jobs})
+        print_json({"items": [job.model_dump(mode="json") for job in jobs]})
     else:
         print_table(["Id", "Kind", "State", "Created", "Treebank", "Model"], map(_row, jobs))
 

@@ -91,6 +91,8 @@ def test_run_prints_json_alone_or_a_table_and_copies_its_files(dimprobe):
 
     other = Path(shutil.copytree(f"first/{result['folder']}", "first/left-over"), "result.json")
     other.write_text(json.dumps(result | {"attribute": "Case", "data_hash": "another treebank's"}))
+    assert dimprobe("compare", "first", "second").exit_code == 0, "outcome.json says which results belong"
+    Path("first/outcome.json").unlink()
     assert "more than one probe" in dimprobe("compare", "first", "second").stderr
 
 

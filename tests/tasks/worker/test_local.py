@@ -56,7 +56,10 @@ def test_a_probe_is_logged_in_full(tracked, mlflow, tmp_path):
 
     artifacts = {each.path for each in mlflow.list_artifacts(result.run_id)}
     assert {"result.json", "probe.safetensors", "test_scores.csv", "curves.png", "scatter.png"} <= artifacts
-    assert [each.path for each in mlflow.list_artifacts(run.outcome.run_id)] == ["report.html"]
+    assert [each.path for each in mlflow.list_artifacts(run.outcome.run_id)] == [
+        "outcome.json",
+        "report.html",
+    ]
     on_disk = json.loads((run.folder / result.folder / "result.json").read_text())
     assert logged_result(mlflow, result.run_id, tmp_path / "got") == on_disk == result.model_dump(mode="json")
 
