@@ -84,14 +84,6 @@ def working() -> Iterator[Progress]:
         yield progress
 
 
-def readable_size(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000:
-            return f"{size:.{0 if unit == 'B' else 1}f} {unit}"
-        size /= 1000
-    return f"{size:.1f} TB"
-
-
 class _ProgressLines:
     def __init__(self) -> None:
         self.stage = ""
