@@ -5,7 +5,7 @@ import html
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +15,7 @@ import pandas
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-from probing.data.reading import spans_of_texts
+from probing.data.reading import spans_in_tables, spans_of_texts
 from probing.data.tables.formats import tables_in_memory
 from probing.encoders.encoder import Encoder
 from probing.encoders.naming import IN_MEMORY, anchored, as_typed
@@ -77,17 +77,23 @@ class Outcome:
 
     def predict(
         self,
-        texts: str | Iterable[str | Sequence[str]],
+        texts: Any,
         *,
         attributes: Sequence[str] = (),
         layers: Sequence[int] = (),
         quiet: bool = True,
     ) -> pandas.DataFrame:
-        """One row per result and word. A text is a string, or a list of its words."""
+        """One row per result and example: a word, a span or a whole text, as in the data that was probed.
+
+        `texts` is a table in memory, or strings, or lists of words, or for spans `(text, start, end)`.
+        """
         results = choose_results(
             self.results, [attributes] if isinstance(attributes, str) else attributes, layers
         )
-        spans = spans_of_texts([texts] if isinstance(texts, str) else texts)
+        if hasattr(texts, "columns") or hasattr(texts, "features"):
+            spans = spans_in_tables(tables_in_memory(texts), results[0].unit, usual=results[0].text_column)
+        else:
+            spans = spans_of_texts([texts] if isinstance(texts, str) else texts, results[0].unit)
         with _progress_bar(quiet) as progress:
             encoder, doubts = self._open_encoder(progress)
             predictions, notes = predict(results, encoder, spans, progress)

@@ -42,6 +42,7 @@ class Experiment:
         return ProbeOutcome(
             settings=shown,
             results=results,
+            unit=self.dataset.unit,
             skipped=dict(self.dataset.skipped),
             notes=list(self.dataset.notes),
         )

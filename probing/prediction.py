@@ -122,7 +122,5 @@ def predict(
             predictions.append(
                 Prediction(text, position, form, result.attribute, result.layer, value, chances)
             )
-    missing = (
-        f"Words with no prediction ({vectors.coverage.missing_reason}): {np.count_nonzero(~has_vector):,}."
-    )
+    missing = f"{results[0].unit.title()}s with no prediction ({vectors.coverage.missing_reason}): {np.count_nonzero(~has_vector):,}."
     return predictions, [*vectors.notes, *([] if has_vector.all() else [missing])]

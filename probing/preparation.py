@@ -1,22 +1,16 @@
 """The light half of resolving a request: its encoder and its dataset. Only a tagger needs torch."""
 
 import os
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from probing.data.dataset import Dataset
-from probing.data.eligibility import Eligibility
-from probing.data.inspection import Inspection, inspect_dataset
-from probing.data.labels.labelling import Labeller
-from probing.data.languages import language_code
-from probing.data.reading import read_dataset, split_tables
-from probing.data.sources import find_files, paths_of
-from probing.data.splitting import Splitter
+from probing.data.inspection import inspect_dataset
+from probing.data.sources import find_files
 from probing.data.tables.formats import Tables
-from probing.data.tables.roles import Choices
 from probing.encoders.arrays import ArrayFile
 from probing.encoders.encoder import Encoder, FileEncoder
 from probing.encoders.fasttext_model import FastText, OfficialFastText
@@ -27,8 +21,10 @@ from probing.encoders.neurox import NeuroxFile
 from probing.encoders.word_list import WordList
 from probing.errors import DimprobeError
 from probing.progress import Progress, no_progress
+from probing.requested_data import dataset_of, eligibility_of, labeller_of
 from probing.schema.fields import parse_settings
-from probing.schema.probe_request import MBERT, CorpusSettings, Pooling, Precision, ProbeSettings
+from probing.schema.inspections import Inspection
+from probing.schema.probe_request import MBERT, Pooling, Precision, ProbeSettings
 
 if TYPE_CHECKING:
     from probing.encoders.hf.borrowed import BorrowedModel
@@ -82,27 +78,13 @@ class Loader:
 def prepare_dataset(
     request: ProbeSettings, loader: Loader, encoder: Encoder | None = None, tables: Tables | None = None
 ) -> Dataset:
-    """The spans that a request would probe: read, labelled, split, and without the texts that it leaves out.
-
-    `tables` are data in memory, which the request only names.
-    """
+    """The spans that a request would probe: read, labelled, split, and without the texts that it leaves out."""
     files = (
         {} if tables else find_files(request.dataset, request.dev_file, request.test_file, loader.progress)
     )
-    labeller = Labeller(
-        request.label_schema,
-        language_code(request.language, paths_of(files)),
-        request.attributes,
-        request.pos,
-    )
     # With a tagger `pos` means the predicted part of speech, which `relabel` filters by.
-    as_read = replace(labeller, pos=()) if request.labels_from else labeller
-    splitter = Splitter(request.split_by, request.seed)
-    choices = Choices(**{each.name: getattr(request, each.name) for each in fields(Choices)})
-    if tables:
-        dataset = split_tables(request.dataset, tables, as_read, splitter, choices)
-    else:
-        dataset = read_dataset(request.dataset, files, as_read, splitter, loader.progress, choices)
+    as_read = request.model_copy(update={"pos": []}) if request.labels_from else request
+    dataset = dataset_of(as_read, files, tables, loader.progress)
     for field in ("labels_from", "intervene"):
         if getattr(request, field) and dataset.unit != "word":
             raise DimprobeError(
@@ -112,7 +94,7 @@ def prepare_dataset(
         from probing.tagger.relabelling import TaggerLabels  # noqa: PLC0415
 
         tagger = TaggerLabels(Path(request.labels_from), request.min_confidence, loader.device, loader.open)
-        dataset = tagger.relabel(dataset, files, labeller, loader.progress)
+        dataset = tagger.relabel(dataset, files, labeller_of(request, files), loader.progress)
         if encoder:
             dataset = replace(dataset, warnings=(*dataset.warnings, *tagger.circularity_warnings(encoder)))
     if request.long_sentences == "drop":
@@ -121,18 +103,10 @@ def prepare_dataset(
             # The paper drops what mBERT cannot take, whichever model it then probes.
             too_long += loader.open(MBERT).too_long(dataset.spans)
         unwanted = dataset.spans.spread(np.isin(np.arange(dataset.spans.text_count), too_long))
-        dataset = dataset.without_spans(unwanted, "in a sentence too long for the model")
+        dataset = dataset.without_spans(
+            unwanted, f"in a {'sentence' if dataset.unit == 'word' else 'text'} too long for the model"
+        )
     return dataset
-
-
-def eligibility_of(request: CorpusSettings) -> Eligibility:
-    return Eligibility(
-        request.attributes,
-        request.min_types,
-        request.missing_attributes,
-        request.values,
-        request.min_examples,
-    )
 
 
 def inspect_request(request: ProbeSettings, loader: Loader) -> Inspection:

@@ -49,9 +49,12 @@ class JobStatus(Document):
     error: str | None
     error_field: str | None
     """The field of the request that `error` is about."""
+    dataset: str | None = None
+    dataset_name: str | None = None
+    """`dataset`, or the name of the upload that it is the id of."""
     treebank: str | None
     treebank_name: str | None
-    """`treebank`, or the name of the upload that it is the id of."""
+    """This and `treebank` are the same as the two before."""
     model: str | None
     settings: dict[str, Any]
     """The request, with every default filled in."""

@@ -38,12 +38,13 @@ def read_text(path: Path) -> str:
         raise fault(path, 1, f"the file is not valid {error.encoding.upper()}. Save it as UTF-8.") from None
 
 
-def text_exceeds(path: Path, limit: int) -> bool:
-    """Unpacking alone is far quicker than parsing that much. A damaged file is left for its reader to refuse."""
+def text_size(path: Path, limit: int) -> int:
+    """In bytes, counted only until it passes `limit`. A damaged file is left for its reader to refuse."""
     with suppress(Exception), xopen(path, "rb", threads=0) as file:
-        file.seek(limit)
-        return bool(file.read(1))
-    return False
+        # A compressed file stops at its end, and a plain one goes past it.
+        reached = file.seek(limit)
+        return limit + 1 if file.read(1) else reached if reached < limit else path.stat().st_size
+    return 0
 
 
 def long_sentence(path: Path, line: int) -> DimprobeError:
@@ -102,7 +103,7 @@ def _decode(path: Path) -> Iterator[str]:
 def _unpacked(path: Path) -> Iterator[bytes]:
     cause = f"it is over the limit of {MAX_FILE_BYTES / 2**30:g} GiB of text in a file. Use less of it"
     try:
-        if not text_exceeds(path, MAX_FILE_BYTES):
+        if text_size(path, MAX_FILE_BYTES) <= MAX_FILE_BYTES:
             with xopen(path, "rb", threads=0) as file:
                 yield from iter(partial(file.read, _PIECE_BYTES), b"")
             return

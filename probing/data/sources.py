@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from probing.data.hub_datasets import HubDataset
 from probing.data.releases import Release
 from probing.data.sample.treebank import sample_folder
 from probing.errors import DimprobeError
@@ -62,21 +63,26 @@ def suffix_of(path: Path) -> str:
     return path.name.lower().removesuffix(".gz").rpartition(".")[2]
 
 
+def remote_dataset(text: str) -> Release | HubDataset | None:
+    """What this is the name of, by its spelling alone."""
+    return Release.parse(text) or HubDataset.parse(text)
+
+
 def is_named_treebank(text: str) -> bool:
-    """Whether this is `sample` or a UD name. A path that exists wins over a name."""
-    return (text == SAMPLE or Release.parse(text) is not None) and not os.path.exists(text)  # noqa: PTH110
+    """Whether this is `sample`, a UD name or a Hub name. A path that exists wins over a name."""
+    return (text == SAMPLE or remote_dataset(text) is not None) and not os.path.exists(text)  # noqa: PTH110
 
 
 def treebank_name(text: str) -> str:
     """What results call it. A UD name gains its release."""
     if is_named_treebank(text):
-        return str(Release.parse(text) or SAMPLE)
+        return str(remote_dataset(text) or SAMPLE)
     return Path(os.path.abspath(_as_path(text))).name  # noqa: PTH100 (resolving would follow links)
 
 
 def pending_download(treebank: str) -> str | None:
     """The address that reading this treebank would still have to fetch."""
-    release = Release.parse(treebank) if is_named_treebank(treebank) else None
+    release = remote_dataset(treebank) if is_named_treebank(treebank) else None
     return without_password(release.url) if release and not release.folder.is_dir() else None
 
 
@@ -88,6 +94,8 @@ def find_files(
     extra = {split: [_existing_file(text, f"{split}_file")] for split, text in given.items() if text}
     if is_named_treebank(treebank):
         _refuse_extra(extra)
+        if hub := HubDataset.parse(treebank):
+            return _files_in(hub.fetch(_data_in, progress))
         release = Release.parse(treebank)
         return _files_in(release.fetch(progress) if release else sample_folder())
     path = _as_path(treebank)
@@ -156,17 +164,25 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _data_files(folder: Path) -> list[Path]:
-    """Its own, or else those in `data/` or in folders that are named for splits, as Hugging Face keeps them."""
-    below = [
-        path for path in _entries(folder) if path.is_dir() and (path.name == "data" or split_named(path.name))
+    below = [path for path in _entries(folder) if path.is_dir() and _holds_splits(path)]
+    paths = [path for place in (folder, *below) for path in _entries(place) if path.is_file()]
+    return list(_data_in(folder, paths).values())
+
+
+def _holds_splits(folder: Path) -> bool:
+    return folder.name == "data" or split_named(folder.name) is not None
+
+
+def _data_in(folder: Path, paths: list[Path]) -> dict[str, Path]:
+    """Its own, or else those in `data/` or in folders named for splits, as Hugging Face keeps them."""
+    own = [path for path in paths if path.parent == folder]
+    lower = [
+        path for path in paths if path.parent != folder == path.parent.parent and _holds_splits(path.parent)
     ]
-    own, lower = (
-        [path for each in places for path in _entries(each) if path.is_file()] for places in ([folder], below)
-    )
-    return data_among(own) or data_among(lower)
+    return {flat_name(folder, path): path for path in _data_among(own) or _data_among(lower)}
 
 
-def data_among(paths: list[Path]) -> list[Path]:
+def _data_among(paths: list[Path]) -> list[Path]:
     """CoNLL-U; or else the first kind whose names show splits; or else the first kind."""
     packed = {f"{path}.gz" for path in paths}  # a file wins over its own gzip
     paths = [path for path in paths if str(path) not in packed and not _NOT_DATA.fullmatch(path.name)]
@@ -213,7 +229,8 @@ def _some(names: list[str], limit: int = 12) -> str:
 
 
 def source_notes(treebank: str, files: Files) -> list[str]:
-    if is_named_treebank(treebank):
+    hub = HubDataset.parse(treebank)
+    if is_named_treebank(treebank) and not hub:
         return [_SAMPLE_NOTE] if treebank == SAMPLE else []
-    unread = ", ".join(path.name for path in unread_files(treebank, files))
+    unread = ", ".join(path.name for path in unread_files(str(hub.folder) if hub else treebank, files))
     return [f"Not read, since the name shows no split: {unread}."] if unread else []

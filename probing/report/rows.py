@@ -32,6 +32,7 @@ def tidy_rows(results: Iterable[Result]) -> list[Row]:
             "step": index + 1,
             "dimension": dimension,
             **_scores(result, index),
+            "dataset": result.dataset,
         }
         for result in results
         for index, dimension in enumerate(result.dimensions)
@@ -49,6 +50,7 @@ def summary_rows(results: Iterable[Result]) -> list[Row]:
             "full_accuracy": result.full_accuracy,
             **{f"dimensions_to_{share}": result.dimensions_to_reach.get(str(share)) for share in PERCENTAGES},
             "dimensions": " ".join(map(str, result.dimensions)),
+            "dataset": result.dataset,
         }
         for result in results
     ]

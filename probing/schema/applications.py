@@ -21,12 +21,14 @@ MAX_PREDICTIONS = 500_000
 
 
 class ApplySettings(Settings):
-    """Predict the values of new words with a stored probe."""
+    """Predict the values of new words, spans or texts with a stored probe."""
 
     result: ResultLocation
     """A probe's job id, or the folder of its files, or of one of its results."""
     file: FileLocation
-    """CoNLL-U, or one text on each line: a file or an upload's id."""
+    """CoNLL-U, a table, or one text on each line: a file or an upload's id."""
+    text_column: Name | None = None
+    """A table's column of texts. Default: the one with the probed column's heading, or the obvious one."""
     attributes: list[Name] = Field([], max_length=200)
     """Use only the results for these attributes. Default: all."""
     layers: list[Index] = Field([], max_length=200)
@@ -45,6 +47,7 @@ class Prediction:
     position: int
     """The word's place in its text. Both count from 1."""
     word: str
+    """Or the span, or the whole text."""
     attribute: str
     layer: int
     value: str | None

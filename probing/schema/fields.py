@@ -150,6 +150,20 @@ def documenting(documented: str, stored: str) -> ConfigDict:
     return ConfigDict(json_schema_extra=add)
 
 
+class AboutDataset(Settings):
+    model_config = documenting("dataset", "treebank")
+
+    treebank: DatasetLocation
+    """A folder, one file, a UD name (UD_Turkish-IMST, UD_Turkish-IMST@2.1), hf:OWNER/NAME, an upload's id,
+    or 'sample'."""
+
+    _take_dataset = also_called("dataset", "treebank")
+
+    @property
+    def dataset(self) -> str:
+        return self.treebank
+
+
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
 
@@ -192,6 +206,8 @@ def _explain(model: type[Settings], fault: Mapping[str, Any]) -> tuple[str | Non
         close = difflib.get_close_matches(field or "", known, n=1)
         hint = f" (did you mean {close[0]}?)" if close else ""
         return field, f"no such option{hint}. The options are {', '.join(known)}"
+    if fault["type"] == "missing" and field in ("treebank", "treebanks"):
+        return field, f"field required, under this name or as {field.replace('treebank', 'dataset')}"
     if fault["type"] == "string_pattern_mismatch":
         return field, "must not hold control characters"
     return field, fault["msg"][0].lower() + fault["msg"][1:]

@@ -9,8 +9,8 @@ from pydantic import AfterValidator, Field, model_validator
 
 from probing.errors import DimprobeError
 from probing.schema.fields import (
+    AboutDataset,
     Count,
-    DatasetLocation,
     Device,
     FileLocation,
     Flag,
@@ -22,8 +22,6 @@ from probing.schema.fields import (
     Settings,
     Strength,
     TaggerLocation,
-    also_called,
-    documenting,
 )
 from probing.schema.probe_options import (
     DEFAULT_ESTIMATOR,
@@ -60,14 +58,9 @@ def with_preset(request: Any) -> Any:
     return request
 
 
-class CorpusSettings(Settings):
+class CorpusSettings(AboutDataset):
     """Which examples are read, and how they are labelled and split."""
 
-    model_config = documenting("dataset", "treebank")
-
-    treebank: DatasetLocation
-    """A folder, one file, a UD name (UD_Turkish-IMST, UD_Turkish-IMST@2.1), hf:OWNER/NAME, an upload's id,
-    or 'sample'."""
     dev_file: FileLocation | None = None
     """The dev split, when the dataset is a single train file."""
     test_file: FileLocation | None = None
@@ -103,12 +96,6 @@ class CorpusSettings(Settings):
     """Keep the dataset's splits, or deal its words anew so that no lemma, or no form, is in two splits."""
     seed: Seed = 0
     """Seed of everything random: splits, controls and resamples."""
-
-    _take_dataset = also_called("dataset", "treebank")
-
-    @property
-    def dataset(self) -> str:
-        return self.treebank
 
 
 class EmbeddingSettings(Settings):

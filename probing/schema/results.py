@@ -206,8 +206,9 @@ class ProbeOutcome(Record):
     format_version: Literal[1] = 1
     settings: ProbeSettings
     results: list[Result]
+    unit: Unit = "word"
     skipped: dict[str, int] = {}
-    """Words left out, by reason."""
+    """Examples left out, by reason."""
     notes: list[str] = []
     """What the user should know about the data: splits made here, irregular lines, unknown words."""
     run_id: str | None = None

@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from probing.errors import DimprobeError
 from probing.schema.fields import (
+    AboutDataset,
     Count,
     DatasetLocation,
     Device,
@@ -97,11 +98,9 @@ class TaggerUse(Settings):
     """Where to compute. 'auto' takes a GPU where there is one."""
 
 
-class EvaluationSettings(TaggerUse):
+class EvaluationSettings(AboutDataset, TaggerUse):
     """Score a trained tagger against a treebank's labels."""
 
-    treebank: DatasetLocation
-    """A folder, one file, a UD name, an upload's id, or 'sample'."""
     split: Literal["train", "dev", "test"] | None = None
     """The split to score. Default: test, or else dev, or else train."""
 

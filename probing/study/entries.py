@@ -1,18 +1,19 @@
-"""One treebank or one model of a study, and finding a treebank in a UD folder."""
+"""One dataset or one model of a study, and finding a treebank in a UD folder."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from probing.data.languages import find_language, language_code
 from probing.data.releases import Release
 from probing.data.sources import SAMPLE, find_files, is_named_treebank, paths_of
 from probing.errors import DimprobeError
 from probing.schema.fields import (
-    DatasetLocation,
+    AboutDataset,
     FileLocation,
     Input,
     LongText,
@@ -23,18 +24,24 @@ from probing.schema.fields import (
 )
 from probing.schema.probe_request import Layers, Pooling
 
+FOLDER_NAME = re.compile(r"\{(?:dataset|treebank)\}")
+"""In a model's name, what stands for each dataset's folder."""
 
-class TreebankEntry(Settings):
-    treebank: DatasetLocation
-    """As in a probe's request."""
+
+class TreebankEntry(AboutDataset):
     name: Name | None = None
     """What tables and figures call it. Default: its folder's name, less 'UD_'."""
     language: Name | None = None
     """Language code. Default: from the file names."""
     dev_file: FileLocation | None = None
     test_file: FileLocation | None = None
+    text_column: Name | None = None
+    label_columns: Annotated[list[Name], Field(max_length=200)] | None = None
+    group_column: Name | None = None
+    split_column: Name | None = None
+    """Default: the study's, as for the other columns."""
     skip: LongText | None = None
-    """Leave this treebank out, and report this reason."""
+    """Leave this dataset out, and report this reason."""
 
     def with_inputs(self, replace: Callable[[Input], str], within: str | None = None) -> Self:
         return self if self.skip else super().with_inputs(replace, within)
@@ -55,7 +62,7 @@ class TreebankEntry(Settings):
 
 class ModelEntry(Settings):
     model: Annotated[LongText, Role.MODEL_PATTERN]
-    """As in a probe's request. {language} and {treebank} stand for each treebank's language code and
+    """As in a probe's request. {language} and {dataset} stand for each dataset's language code and
     folder name."""
     name: Name | None = None
     """What tables and figures call it. Default: the last part of the model's name."""
@@ -139,7 +146,7 @@ def _language(entry: TreebankEntry) -> str:
     if code is None:
         raise DimprobeError(
             f"A model is named by {{language}}, but nothing shows the language of {entry.treebank}. "
-            f'List it as {{ treebank = "{entry.treebank}", language = "xx" }}.',
+            f'List it as {{ dataset = "{entry.treebank}", language = "xx" }}.',
             field="treebanks",
         )
     return code

@@ -4,15 +4,14 @@ from probing.data.sources import pending_download
 from probing.encoders.hf import hub
 from probing.encoders.naming import fasttext_file, fasttext_url, parse_source
 from probing.io.downloads import without_password
-from probing.schema.fields import Record
+from probing.schema.fields import DatasetRecord, Record
 from probing.study.study_request import StudySettings
 from probing.study.summary import Omission, skipped_treebanks
 
 
-class PlannedProbe(Record):
+class PlannedProbe(DatasetRecord):
     treebank_name: str
     series: str
-    treebank: str
     model: str
     layers: list[int] | str
     attributes: list[str]

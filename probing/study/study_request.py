@@ -14,10 +14,10 @@ from pydantic import Field, create_model, model_validator
 from probing.data.languages import language_code
 from probing.encoders.naming import parse_source
 from probing.errors import DimprobeError
-from probing.schema.fields import FolderLocation, Name, Settings, parse_settings
+from probing.schema.fields import FolderLocation, Name, Settings, also_called, documenting, parse_settings
 from probing.schema.probe_options import Estimator
 from probing.schema.probe_request import MBERT, ProbeSettings, with_preset
-from probing.study.entries import Model, ModelEntry, Treebank, TreebankEntry, locate
+from probing.study.entries import FOLDER_NAME, Model, ModelEntry, Treebank, TreebankEntry, locate
 
 _MOST_MEMBERS = 2000
 _SET_PER_MEMBER = {"treebank", "dev_file", "test_file", "model", "missing_attributes"}
@@ -43,7 +43,9 @@ class Member:
 
 
 class StudySettings(_SharedSettings):
-    """Every treebank with every model. Any other field of a probe's request applies to them all."""
+    """Every dataset with every model. Any other field of a probe's request applies to them all."""
+
+    model_config = documenting("datasets", "treebanks")
 
     name: Name = "study"
     """The title of the report and of the MLflow run."""
@@ -55,6 +57,11 @@ class StudySettings(_SharedSettings):
     """Look for UD names in this folder instead of downloading them, and skip those that it lacks."""
 
     _apply_preset = model_validator(mode="before")(with_preset)
+    _take_datasets = also_called("datasets", "treebanks")
+
+    @property
+    def datasets(self) -> list[TreebankEntry]:
+        return self.treebanks
 
     @model_validator(mode="after")
     def _check_members(self) -> Self:
@@ -88,7 +95,7 @@ class StudySettings(_SharedSettings):
         ]
         if all(entry.skip for entry in treebanks):
             raise DimprobeError(
-                f"Every treebank of this study is skipped. The first, {treebanks[0].name}: {treebanks[0].skip}.",
+                f"Every dataset of this study is skipped. The first, {treebanks[0].name}: {treebanks[0].skip}.",
                 field="ud_folder" if self.ud_folder else "treebanks",
             )
         return self.model_copy(update={"treebanks": treebanks, "ud_folder": None})
@@ -118,7 +125,7 @@ class StudySettings(_SharedSettings):
         shared |= treebank.model_dump(exclude={"name", "skip"}, exclude_none=True)
         # Not str.format: a path may hold other braces.
         name = model.model.replace("{language}", language_code(shared["language"], []) or "")
-        name = name.replace("{treebank}", treebank.stem)
+        name = FOLDER_NAME.sub(lambda _: treebank.stem, name)
         # What a model cannot have is meant for the study's other models.
         if (kind := parse_source(name).kind) in ("fasttext", "word_list"):
             shared["layers"] = "last"
@@ -159,6 +166,8 @@ def load_study(source: str | Path, overrides: Mapping[str, Any] | None = None) -
     """A named study or a TOML file. Relative paths in it start at the working directory."""
     named = isinstance(source, str) and source in study_names()
     request = named_study(str(source)) if named else _read(Path(source).expanduser())
+    if {"datasets", "treebanks"} & {*(overrides or ())}:
+        request = {name: value for name, value in request.items() if name not in ("datasets", "treebanks")}
     return parse_settings(StudySettings, {**request, **(overrides or {})})
 
 
@@ -172,5 +181,5 @@ def _read(path: Path) -> dict[str, Any]:
         ) from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise DimprobeError(
-            f'{path} is not valid TOML in UTF-8: {error}. A study looks like: treebanks = ["sample"]'
+            f'{path} is not valid TOML in UTF-8: {error}. A study looks like: datasets = ["sample"]'
         ) from None

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from probing.schema.fields import Record
+from pydantic import computed_field
+
+from probing.schema.fields import DatasetRecord, Record
 from probing.schema.results import ProbeOutcome, Result
 from probing.stats.aggregates import PERCENTAGES, group_by, mean_at, mean_curve, milestones, steps_to_reach
 from probing.stats.overlap import Overlap, pairwise_overlaps
@@ -19,9 +21,15 @@ class StudyResult(Result):
     series: str
     """The model's name in the study, with the estimator where several are compared."""
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def dataset_name(self) -> str:
+        """What the study calls the dataset. `treebank_name` is the same."""
+        return self.treebank_name
+
 
 class SeriesMeans(Record):
-    """One series at one layer, averaged over treebanks and attributes."""
+    """One series at one layer, averaged over datasets and attributes."""
 
     series: str
     layer: int
@@ -39,7 +47,7 @@ class SeriesMeans(Record):
 
 
 class OverlapFamily(Record):
-    """Every pair of treebanks for one model, layer and attribute."""
+    """Every pair of datasets for one model, layer and attribute."""
 
     series: str
     layer: int
@@ -47,12 +55,11 @@ class OverlapFamily(Record):
     pairs: list[Overlap]
 
 
-class Omission(Record):
+class Omission(DatasetRecord):
     """Something asked for that has no result."""
 
-    treebank: str
     series: str | None = None
-    """None where the whole treebank is concerned."""
+    """None where the whole dataset is concerned."""
     reason: str
 
 
@@ -98,6 +105,8 @@ def combine_runs(settings: StudySettings, runs: Sequence[ProbeOutcome | str]) ->
 def _absent_attributes(member: Member, run: ProbeOutcome) -> list[Omission]:
     found = {result.attribute.casefold() for result in run.results}
     need = f"two values with {member.settings.min_types} distinct forms in each split"
+    if run.unit != "word":
+        need = f"two values with enough distinct {run.unit}s in each split"
     reasons = [
         f"{name} does not have {need}" for name in member.settings.attributes if name.casefold() not in found
     ]

@@ -8,12 +8,13 @@ from flask import Flask, Response, g, request
 from flask_openapi3 import APIBlueprint, Info, OpenAPI, Tag
 
 from service.api.access import control_access
+from service.api.datasets import uploads_blueprint
 from service.api.exchange import exchange_blueprint
+from service.api.inspections import inspections_blueprint
 from service.api.jobs import any_job_blueprint, job_blueprint
 from service.api.limits import Limits
 from service.api.problems import answer_errors_with_problems, invalid_parameter
 from service.api.routing import SECURITY_SCHEMES, backend, docs_blueprint, problems, reply
-from service.api.treebanks import treebanks_blueprint
 from service.documents import Health, PartHealth, Problem, Readiness
 from tasks.kinds.registry import KINDS
 from tasks.queue.backend import Backend
@@ -44,7 +45,9 @@ def create_app(backend: Backend, limits: Limits) -> Flask:
     answer_errors_with_problems(app)
     for blueprint in (
         *map(job_blueprint, KINDS.values()),
-        treebanks_blueprint(),
+        uploads_blueprint("/datasets", "Your own datasets, and files of vectors or text."),
+        uploads_blueprint("/treebanks", "Another name for /datasets."),
+        inspections_blueprint(),
         any_job_blueprint(),
         _health_blueprint(),
     ):

@@ -81,11 +81,11 @@ class Unpacker:
         """A UD archive wraps its files in one folder, and keeps drafts in folders below that."""
         visible = [path for path, _ in spooled if not any(map(_is_hidden, path.parts))]
         if not visible:
-            raise _bad(f"{archive} holds no files. Pack a treebank's CoNLL-U files.")
+            raise _bad(f"{archive} holds no files. Pack a dataset's files.")
         depth = min(len(path.parts) for path in visible)
         top, *others = sorted({path.parent for path in visible if len(path.parts) == depth})
         if others:
-            raise _bad(f"{archive} holds several folders, such as {top} and {others[0]}. Pack one treebank.")
+            raise _bad(f"{archive} holds several folders, such as {top} and {others[0]}. Pack one dataset.")
         left_out = []
         for path, spool in spooled:
             if path.parent == top and not _is_hidden(path.name):
@@ -184,7 +184,7 @@ class _SmallReads(io.RawIOBase):
 def _relative(name: str, archive: str) -> PurePosixPath:
     path = PurePosixPath(name.replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts or not path.parts:
-        raise _bad(f"{name!r} in {archive} points outside the archive. Pack it from the treebank's folder.")
+        raise _bad(f"{name!r} in {archive} points outside the archive. Pack it from the dataset's folder.")
     return path
 
 

@@ -37,8 +37,10 @@ class JobPath(Parameters):
 
 class JobFilter(Paging):
     state: State | None = None
-    treebank: LongText | None = None
+    dataset: LongText | None = None
     """Exactly as the request named it, as is `model`."""
+    treebank: LongText | None = None
+    """Another name for `dataset`."""
     model: LongText | None = None
     parent_id: Name | None = None
     """Only the members of this study."""
@@ -187,7 +189,9 @@ def _status_of(job: Job) -> JobStatus:
     return JobStatus(
         **shown_as_stored,
         progress=StageProgress(done=job.done, total=job.total),
-        treebank_name=_name_of(job.treebank),
+        dataset=job.treebank,
+        dataset_name=(name := _name_of(job.treebank)),
+        treebank_name=name,
         waiting=backend().waiting_reason(job),
         members={str(state): count for state, count in backend().jobs.member_counts(job.id).items()},
         mlflow_url=job.mlflow_link(backend().config.mlflow_url),
@@ -202,5 +206,6 @@ def _name_of(treebank: str | None) -> str | None:
 
 
 def _page_of(kind: str | None, query: JobFilter) -> JobPage:
-    page = backend().jobs.page(kind=kind, after=query.cursor, **query.model_dump(exclude={"cursor"}))
+    filters = query.model_dump(exclude={"cursor", "dataset"}) | {"treebank": query.dataset or query.treebank}
+    page = backend().jobs.page(kind=kind, after=query.cursor, **filters)
     return JobPage(items=[_status_of(job) for job in page.jobs], next_cursor=page.next_cursor)

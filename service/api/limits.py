@@ -23,6 +23,7 @@ MAX_UPLOAD_FILES = 500
 class Limits(Variables):
     max_upload_mb: PositiveInt = 1000
     max_unpacked_mb: PositiveInt = 2000
+    max_inspect_mb: PositiveInt = 32
     allowed_models: Annotated[tuple[str, ...], NoDecode] = ()
     """Names or shell patterns. Empty allows every model."""
 
@@ -47,7 +48,7 @@ class Limits(Variables):
 def read_json() -> Any:
     if not request.is_json:
         raise Refusal(415, "Send JSON, with 'Content-Type: application/json'.", field="Content-Type")
-    too_large = Refusal(413, f"A request holds at most {MAX_BODY_BYTES:,} bytes. Upload data to /treebanks.")
+    too_large = Refusal(413, f"A request holds at most {MAX_BODY_BYTES:,} bytes. Upload data to /datasets.")
     # One byte more, since a body of no stated length is cut at the limit and not refused.
     request.max_content_length = MAX_BODY_BYTES + 1
     try:

@@ -31,7 +31,7 @@ from tasks.kinds.probes import ProbeKind
 def compare(
     first: str, second: str, figure: Path | None, url: str | None, as_json: bool, **choices: Any
 ) -> None:
-    """Test whether one probe beats another on the same test words.
+    """Test whether one probe beats another on the same test examples.
 
     FIRST and SECOND are each a job's id or a folder of a probe's files.
     """

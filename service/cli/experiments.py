@@ -46,14 +46,15 @@ _NOT_FOR_INSPECTION = {
 
 
 @click.command()
-@click.argument("treebank")
+@click.argument("treebank", metavar="DATASET")
 @settings_options(ProbeSettings, skip=_NOT_FOR_INSPECTION)
 @json_option
 def inspect(as_json: bool, **options: Any) -> None:
-    """Show what a treebank offers to probe, and what it does not.
+    """Show what a dataset offers to probe, and what it does not.
 
-    TREEBANK is a folder, one file, a UD name (UD_Turkish-IMST, UD_Turkish-IMST@2.1), an upload's id, or
-    'sample'. The model matters only where long sentences are dropped.
+    DATASET is a folder, one file (CoNLL-U, CoNLL columns, CSV, TSV, JSON Lines, Parquet or xlsx), a UD name
+    (UD_Turkish-IMST, UD_Turkish-IMST@2.1), hf:OWNER/NAME, an upload's id, or 'sample'.
+    The model matters only where long sentences are dropped.
     """
     settings = with_models_anchored(parse_settings(ProbeSettings, given(options))).with_inputs(_find_upload)
     with working() as progress:
@@ -62,16 +63,16 @@ def inspect(as_json: bool, **options: Any) -> None:
 
 
 @click.command()
-@click.argument("treebank")
+@click.argument("treebank", metavar="DATASET")
 @settings_options(ProbeSettings, skip={"treebank"})
 @pickle_option
 @out_option
 @json_option
 def run(**options: Any) -> None:
-    """Probe a treebank in this process, and record it in MLflow.
+    """Probe a dataset in this process, and record it in MLflow.
 
-    TREEBANK is a folder, one file, a UD name (UD_Turkish-IMST, UD_Turkish-IMST@2.1), an upload's id, or
-    'sample'.
+    DATASET is a folder, one file (CoNLL-U, CoNLL columns, CSV, TSV, JSON Lines, Parquet or xlsx), a UD name
+    (UD_Turkish-IMST, UD_Turkish-IMST@2.1), hf:OWNER/NAME, an upload's id, or 'sample'.
     """
     place, request = split_place(options)
     place.run_here(ProbeKind.name, parse_settings(ProbeSettings, request))
@@ -86,9 +87,9 @@ def run(**options: Any) -> None:
 @pickle_option
 @json_option
 def apply(**options: Any) -> None:
-    """Print, as CSV, what a stored probe predicts for each word of FILE.
+    """Print, as CSV, what a stored probe predicts for each word, span or text of FILE.
 
-    RESULT is a probe's job id, or the folder of its files. FILE is CoNLL-U, or has one text on each line.
+    RESULT is a probe's job id, or the folder of its files. FILE is CoNLL-U or a table, or has one text on each line.
     """
     place, request = split_place(options)
     if place.submit:
@@ -109,7 +110,7 @@ def apply(**options: Any) -> None:
 @out_option
 @json_option
 def study(source: str, dry_run: bool, fresh: bool, **options: Any) -> None:
-    """Probe many treebanks with many models, and compare them.
+    """Probe many datasets with many models, and compare them.
 
     Give a TOML file, or 'paper' for the paper's whole experiment. Running a study again does only what it
     left undone.

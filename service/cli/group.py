@@ -15,10 +15,10 @@ _INTERRUPTED = 130
 # Each command's module and summary. Listing them imports none, which keeps `--help` quick.
 _SECTIONS = {
     "Without the service": {
-        "inspect": ("experiments", "Show what a treebank offers to probe."),
-        "run": ("experiments", "Probe a treebank, and record it in MLflow."),
+        "inspect": ("experiments", "Show what a dataset offers to probe."),
+        "run": ("experiments", "Probe a dataset, and record it in MLflow."),
         "apply": ("experiments", "Predict the values of new words with a stored probe."),
-        "study": ("experiments", "Probe many treebanks with many models."),
+        "study": ("experiments", "Probe many datasets with many models."),
         "compare": ("compare", "Test whether one probe beats another."),
         "tagger": ("tagger_commands", "Train, score and apply a morphological tagger."),
         "cache": ("cache", "List or prune the cached vectors."),

@@ -6,10 +6,11 @@ from functools import singledispatch
 import click
 from pydantic import BaseModel
 
-from probing.data.inspection import Inspection
+from probing.data.eligibility import counted
 from probing.report.pairing import PairedResult
 from probing.report.rows import prediction_rows, to_csv
 from probing.schema.applications import ApplyOutcome
+from probing.schema.inspections import Inspection
 from probing.schema.results import ProbeOutcome, Result
 from probing.schema.tagger_jobs import SCORE_NAMES, EvaluationOutcome, Scores, TaggerOutcome, TaggingOutcome
 from probing.stats.aggregates import steps_up_to
@@ -35,7 +36,8 @@ def print_for_people(document: BaseModel) -> None:
 def _print_probe(outcome: ProbeOutcome) -> None:
     settings = outcome.settings
     treebank = outcome.results[0].treebank if outcome.results else settings.treebank
-    say(f"{treebank} · {settings.model} · {settings.label_schema} labels · {settings.estimator} estimator\n")
+    labels = f"{settings.label_schema} labels" if outcome.unit == "word" else f"labelled {outcome.unit}s"
+    say(f"{treebank} · {settings.model} · {labels} · {settings.estimator} estimator\n")
     if outcome.results:
         _print_scores(outcome.results)
         _print_checks(outcome.results)
@@ -58,7 +60,7 @@ def _print_study(outcome: StudyOutcome) -> None:
     summary = outcome.summary
     say(f"{outcome.settings.name}: {len(outcome.results)} results\n")
     print_table(
-        ["Treebank", "Series", "Layer", "Attribute", "LBNMI", "NMI", "Accuracy", "Majority"],
+        ["Dataset", "Series", "Layer", "Attribute", "LBNMI", "NMI", "Accuracy", "Majority"],
         [
             [result.treebank_name, result.series, result.layer, result.attribute, *_last_scores(result)]
             for result in outcome.results
@@ -111,7 +113,7 @@ def _print_tagging(outcome: TaggingOutcome) -> None:
 @print_for_people.register
 def _print_plan(plan: StudyPlan) -> None:
     print_table(
-        ["Treebank", "Series", "Model", "Layers", "Attributes"],
+        ["Dataset", "Series", "Model", "Layers", "Attributes"],
         [
             [
                 *(probe.treebank_name, probe.series, probe.model),
@@ -121,7 +123,7 @@ def _print_plan(plan: StudyPlan) -> None:
             for probe in plan.probes
         ],
     )
-    say(f"\nProbes: {len(plan.probes)}. Passes of a model over a treebank: at most {plan.embeddings}.")
+    say(f"\nProbes: {len(plan.probes)}. Passes of a model over a dataset: at most {plan.embeddings}.")
     say(f"Downloads: {len(plan.downloads) or 'none'}.")
     for address in plan.downloads:
         say(f"  {address}")
@@ -132,8 +134,9 @@ def _print_plan(plan: StudyPlan) -> None:
 def _print_inspection(inspection: Inspection) -> None:
     say(f"{inspection.treebank}, language {inspection.language or 'unknown'}")
     for split, size in inspection.splits.items():
-        say(f"  {split}: {size.sentences:,} sentences, {size.words:,} words")
-    rows, rule = [], f"needs {inspection.min_types} distinct forms in each split"
+        within = {"word": f"{size.sentences:,} sentences, ", "span": f"{size.sentences:,} texts, "}
+        say(f"  {split}: {within.get(inspection.unit, '')}{size.words:,} {inspection.unit}s")
+    rows, rule = [], f"needs {inspection.min_types} {counted(inspection.unit)} in each split"
     for attribute, values in inspection.counts.items():
         for value, counts in values.items():
             sizes = [
@@ -143,7 +146,9 @@ def _print_inspection(inspection: Inspection) -> None:
             verdict = inspection.left_out.get(attribute, {}).get(value, "kept")
             rows.append([attribute, value, *sizes, verdict.removeprefix(f"{rule}; ")])
     if rows:
-        say(f"\nTokens/distinct forms. A value {rule}.")
+        say(
+            f"\n{'Tokens' if inspection.unit == 'word' else 'Examples'}/{counted(inspection.unit)}. A value {rule}."
+        )
         print_table(["Attribute", "Value", *inspection.splits, "Kept, or why not"], rows)
     say()
     for attribute, kept in inspection.eligible.items():
@@ -162,7 +167,7 @@ def _print_status(job: JobStatus) -> None:
         "Stage": job.stage and not job.state.is_final and job.stage + share,
         "Waiting": job.waiting,
         "Probes": ", ".join(f"{count} {state}" for state, count in job.members.items()),
-        "Treebank": job.treebank_name,
+        "Dataset": job.treebank_name,
         "Model": job.model,
         "Attempts": job.attempts,
         "Error": job.error,
@@ -174,7 +179,7 @@ def _print_status(job: JobStatus) -> None:
 
 
 def print_paired(pairs: Sequence[PairedResult]) -> None:
-    say("First minus second, on the same test words:\n")
+    say("First minus second, on the same test examples:\n")
     print_table(
         ["Attribute", "Layers", "Dimensions", "Score", "Difference", "95% interval", "p"],
         [

@@ -18,7 +18,7 @@ _id_argument = click.argument("job_id", metavar="ID")
 
 
 @click.command()
-@click.argument("treebank")
+@click.argument("treebank", metavar="DATASET")
 @settings_options(ProbeSettings, skip={"treebank"})
 @click.option(
     "--upload/--no-upload", default=True, help="Send local files, or take every path as the server's."
@@ -32,7 +32,7 @@ _id_argument = click.argument("job_id", metavar="ID")
 def submit(**options: Any) -> None:
     """Queue a probe through the API, and print its id.
 
-    TREEBANK is as for `run`, or an archive. One on this machine is uploaded first.
+    DATASET is as for `run`, or an archive. One on this machine is uploaded first.
     """
     place, request = split_place(options | {"submit": True})
     place.queue(lambda client: client.submit(**request))
@@ -44,7 +44,7 @@ def submit(**options: Any) -> None:
 @click.option(
     "--state", type=click.Choice([state.value for state in State]), help="List only jobs in this state."
 )
-@click.option("--treebank", help="List only jobs on this treebank.")
+@click.option("--dataset", "--treebank", "treebank", help="List only jobs on this dataset.")
 @click.option("--model", help="List only jobs on this model.")
 @click.option("--study", "parent_id", metavar="ID", help="List only this study's probes.")
 @click.option("--limit", type=click.IntRange(1), default=20, show_default=True, help="The most jobs to list.")
@@ -62,7 +62,7 @@ def status(job_id: str | None, limit: int, url: str | None, as_json: bool, **fil
         print_json({"items": [job.model_dump(mode="json") for job in jobs]})
     else:
         print_table(
-            ["Id", "Kind", "State", "Created", "Treebank", "Model"],
+            ["Id", "Kind", "State", "Created", "Dataset", "Model"],
             [
                 [
                     job.id,

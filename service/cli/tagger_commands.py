@@ -58,7 +58,7 @@ def train(fresh: bool, **options: Any) -> None:
 
 @tagger.command()
 @click.argument("tagger", metavar="FOLDER")
-@click.argument("treebank")
+@click.argument("treebank", metavar="DATASET")
 @settings_options(EvaluationSettings, skip={"tagger", "treebank"})
 @submit_option
 @wait_option

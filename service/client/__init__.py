@@ -1,6 +1,6 @@
 """The Python client of the API.
 
-job = Client("http://127.0.0.1:8000").submit(treebank="sample", attributes=["Tense"])
+job = Client("http://127.0.0.1:8000").submit(dataset="sample", attributes=["Tense"])
 job.wait().to_dataframe()
 """
 
@@ -13,12 +13,14 @@ from urllib.parse import quote
 
 from probing.errors import DimprobeError
 from probing.schema.applications import ApplyOutcome
-from probing.schema.fields import as_json
+from probing.schema.fields import Settings, as_json, parse_settings
+from probing.schema.inspections import Inspection
+from probing.schema.probe_request import CorpusSettings
 from probing.schema.results import ProbeOutcome
 from probing.schema.tagger_jobs import EvaluationOutcome, TaggerOutcome, TaggingOutcome
 from probing.study.study_request import load_study
 from probing.study.summary import StudyOutcome
-from service.client.connection import Connection, ServiceError
+from service.client.connection import Connection, Document, ServiceError
 from service.client.handle import JobFailedError, RemoteJob
 from service.client.outcomes import (
     Comparison,
@@ -61,13 +63,26 @@ class Client:
         """
         self._connection = Connection(url, token, retry_for, quiet=quiet)
 
-    def submit(self, treebank: str | os.PathLike[str], **fields: Any) -> RemoteJob[ProbeResults]:
+    def submit(self, dataset: Any = None, **fields: Any) -> RemoteJob[ProbeResults]:
         """Queue a probe. Takes any field of a request, and `idempotency_key`, `time_limit` and `upload`.
 
-        Files on this machine are uploaded first; with `upload=False`, paths are the server's. However often
+        Files on this machine and data in memory are uploaded first; with `upload=False`, paths are the server's. However often
         the request is sent, one job comes of it; give an `idempotency_key` to extend that to a later call.
         """
-        return self._start(ProbeKind.name, treebank=treebank, **fields)
+        return self._start(ProbeKind.name, **self._naming(dataset), **fields)
+
+    def inspect(self, dataset: Any = None, *, upload: bool = True, **fields: Any) -> Inspection:
+        """What a dataset offers to probe. Takes a request's fields about data, and queues nothing."""
+        request = as_json(self._naming(dataset) | fields)
+        return self._post(
+            Inspection, "/inspections", parse_settings(CorpusSettings, request), request, upload
+        )
+
+    def _naming(self, dataset: Any) -> dict[str, Any]:
+        """The request's field. With no `dataset`, the caller may have given `treebank`."""
+        if dataset is None:
+            return {}
+        return {"dataset": dataset if isinstance(dataset, str | os.PathLike) else self.upload(dataset).id}
 
     def apply(
         self, result: RemoteJob[Any] | str, file: str | os.PathLike[str], **fields: Any
@@ -92,10 +107,10 @@ class Client:
         return self._start(TrainingKind.name, target=target, **fields)
 
     def evaluate_tagger(
-        self, tagger: str, treebank: str | os.PathLike[str], **fields: Any
+        self, tagger: str, dataset: str | os.PathLike[str] | None = None, **fields: Any
     ) -> RemoteJob[EvaluationOutcome]:
         """Queue the scoring of a trained tagger against a treebank."""
-        return self._start(EvaluationKind.name, tagger=tagger, treebank=treebank, **fields)
+        return self._start(EvaluationKind.name, tagger=tagger, **self._naming(dataset), **fields)
 
     def tag(self, tagger: str, file: str | os.PathLike[str], **fields: Any) -> RemoteJob[TaggingOutcome]:
         """Queue the tagging of a file. The answer is the job's artifact tagged.conllu."""
@@ -112,35 +127,49 @@ class Client:
         **fields: Any,
     ) -> RemoteJob[Any]:
         request = as_json(fields)
-        settings = settings_of(kind, request)
+        status = self._post(
+            JobStatus,
+            KINDS[kind].route,
+            settings_of(kind, request),
+            request,
+            upload,
+            params={"time_limit": time_limit},
+            headers={"Idempotency-Key": quote(idempotency_key or uuid.uuid4().hex)},
+        )
+        return self._handle(status)
+
+    def _post(
+        self,
+        answer: type[Document],
+        route: str,
+        settings: Settings,
+        request: dict[str, Any],
+        upload: bool,
+        **options: Any,
+    ) -> Document:
         if upload:
             with self._connection.progress() as progress:
                 settings = Uploader(self._connection, progress).with_uploads(settings)
             request = settings.model_dump(mode="json", exclude_unset=True)
         try:
-            status = self._connection.document(
-                JobStatus,
-                "POST",
-                KINDS[kind].route,
-                json=request,
-                params={"time_limit": time_limit},
-                headers={"Idempotency-Key": quote(idempotency_key or uuid.uuid4().hex)},
-            )
+            return self._connection.document(answer, "POST", route, json=request, **options)
         except ServiceError as refusal:
             raise explain_missing_path(refusal, request) if upload else refusal from None
-        return self._handle(status)
 
-    def upload(self, path: str | os.PathLike[str]) -> StoredUpload:
-        """Send a treebank's folder, an archive or one file, unless the server has it."""
+    def upload(self, path: Any) -> StoredUpload:
+        """Send a dataset's folder, an archive, one file or data in memory, unless the server has it."""
         with self._connection.progress() as progress:
-            return Uploader(self._connection, progress).upload(os.fspath(path))
+            uploader = Uploader(self._connection, progress)
+            if isinstance(path, str | os.PathLike):
+                return uploader.upload(os.fspath(path))
+            return uploader.upload_from_memory(path)
 
     def job(self, job_id: str) -> RemoteJob[Any]:
         """A job of any kind, by its id."""
         return self._handle(self._connection.document(JobStatus, "GET", f"/jobs/{quote(job_id, safe='')}"))
 
     def jobs(self, kind: str | None = None, **filters: str | None) -> Iterator[RemoteJob[Any]]:
-        """Newest first, a page at a time. The filters are `state`, `treebank`, `model` and `parent_id`."""
+        """Newest first, a page at a time. The filters are `state`, `dataset`, `model` and `parent_id`."""
         if kind is not None and kind not in KINDS:
             raise DimprobeError(f"No kind of job is called {kind!r}. The kinds are: {', '.join(KINDS)}.")
         route, cursor = KINDS[kind].route if kind else "/jobs", None

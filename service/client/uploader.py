@@ -1,6 +1,8 @@
 """Sending the local files that a request names, and naming their uploads instead."""
 
+import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,12 +10,13 @@ from typing import Any
 
 from urllib3.fields import format_multipart_header_param
 
-from probing.data.sources import find_files, paths_of, treebank_name, unread_files
+from probing.data.sources import find_files, flat_name, paths_of, treebank_name, unread_files
+from probing.data.tables.formats import tables_in_memory
 from probing.encoders.naming import anchored, as_typed, parse_source
 from probing.errors import DimprobeError
 from probing.progress import Progress
 from probing.schema.fields import Input, Role, Settings
-from probing.study.entries import ModelEntry
+from probing.study.entries import FOLDER_NAME, ModelEntry
 from probing.study.study_request import StudySettings
 from service.client.connection import Connection, ServiceError
 from service.documents import StoredUpload
@@ -30,12 +33,15 @@ class Uploader:
         self._progress = progress
 
     def upload(self, location: str) -> StoredUpload:
-        """A treebank's folder, an archive, or any one file."""
+        """A dataset's folder, an archive, or any one file."""
         path = Path(os.path.expanduser(location))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
         by_split = find_files(str(path.absolute()))
         # The unread ones go too, so that the result says that they were not read.
         paths = [*paths_of(by_split), *unread_files(location, by_split)]
-        files = {path.name: path for path in paths}
+        files = {
+            flat_name(path.absolute(), each.absolute()) if path.is_dir() else each.name: each
+            for each in paths
+        }
         try:
             return self._connection.document(StoredUpload, "GET", f"/treebanks/{upload_id_of(files)}")
         except ServiceError as error:
@@ -53,6 +59,19 @@ class Uploader:
             data=form,
         )
 
+    def upload_from_memory(self, data: Any) -> StoredUpload:
+        """A DataFrame or a Hugging Face dataset, as a JSON file for each split."""
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch, type(data).__name__)
+            folder.mkdir()
+            for split, (table,) in tables_in_memory(data).items():
+                rows = [
+                    dict(zip(table.columns, row, strict=True))
+                    for row in zip(*table.columns.values(), strict=True)
+                ]
+                (folder / f"{split}.json").write_text(json.dumps(rows, default=str), encoding="utf-8")
+            return self.upload(str(folder))
+
     def with_uploads(self, settings: Settings) -> Settings:
         return (
             self._study(settings) if isinstance(settings, StudySettings) else settings.with_inputs(self._send)
@@ -65,7 +84,7 @@ class Uploader:
 
     def _study(self, study: StudySettings) -> StudySettings:
         # A model named after each treebank's folder is on the server, and needs those folders' names.
-        keep_places = any("{treebank}" in entry.model for entry in study.models)
+        keep_places = any(FOLDER_NAME.search(entry.model) for entry in study.models)
         places = [study.ud_folder] if study.ud_folder else [entry.treebank for entry in study.treebanks]
         if not keep_places and any(map(_is_here, places)):
             study = study.located().with_inputs(self._send)

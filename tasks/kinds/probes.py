@@ -1,4 +1,4 @@
-"""A probe: one treebank and one model, with all its layers and attributes."""
+"""A probe: one dataset and one model, with all its layers and attributes."""
 
 from dataclasses import asdict
 from pathlib import PurePath
@@ -19,8 +19,8 @@ _SUMMARISED = ("lbnmi", "lba", "nmi", "accuracy")
 class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
     name = "probe"
     route = "/probes"
-    description = "Which dimensions of one model encode the attributes of one treebank."
-    example = {"treebank": "sample", "attributes": ["Tense"], "k": 10}
+    description = "Which dimensions of one model encode the attributes of one dataset."
+    example = {"dataset": "sample", "attributes": ["Tense"], "k": 10}
     settings_model = ProbeSettings
     outcome_model = ProbeOutcome
 
@@ -50,7 +50,9 @@ class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
     def log(self, finished: Finished[ProbeOutcome], run: Run) -> None:
         outcome = finished.outcome
         for result in outcome.results:
-            run.tags(result.model_dump(include={"treebank", "language", "model_revision", "data_hash"}))
+            run.tags(
+                result.model_dump(include={"dataset", "treebank", "language", "model_revision", "data_hash"})
+            )
             # The request may know its treebank only by an upload's id.
             run.tags({"mlflow.runName": _title(result.treebank, result.model)})
             run.tags({"model_labelled": str(result.model_labelled).lower()})
@@ -96,7 +98,7 @@ def _log_result(run: Run, result: Result, settings: ProbeSettings) -> None:
     run.params(settings.model_dump(mode="json") | identity)
     run.params({"values": result.values, "dimensions": result.dimensions, "width": result.width})
     run.params({key("fitted", name): value for name, value in result.fitted.items()})
-    run.tags(identity | result.model_dump(include={"treebank", "model", "estimator"}))
+    run.tags(identity | result.model_dump(include={"dataset", "treebank", "model", "estimator"}))
     run.tags(
         {"model_labelled": str(result.model_labelled).lower(), "warnings": " ".join(result.warnings) or None}
     )

@@ -13,8 +13,8 @@ from tasks.tracking.runs import Run, key
 class StudyKind(Kind[StudySettings, StudyOutcome]):
     name = "study"
     route = "/studies"
-    description = "A probe of every treebank with every model, and their comparison."
-    example = {"treebanks": ["sample"], "estimators": ["pooled", "map"], "k": 10}
+    description = "A probe of every dataset with every model, and their comparison."
+    example = {"datasets": ["sample"], "estimators": ["pooled", "map"], "k": 10}
     settings_model = StudySettings
     outcome_model = StudyOutcome
     resumes = True

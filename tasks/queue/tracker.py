@@ -134,7 +134,14 @@ def _title(job: Job) -> str:
 
 
 def _describe_ending(run: Run, job: Job, entry: Entry) -> None:
-    run.tags({"treebank": job.treebank, "model": job.model, "dimprobe.attempt": entry.attempt})
+    run.tags(
+        {
+            "dataset": job.treebank,
+            "treebank": job.treebank,
+            "model": job.model,
+            "dimprobe.attempt": entry.attempt,
+        }
+    )
     run.tags({"dimprobe.ending": entry.ending, "dimprobe.error": entry.error or ""})
 
 

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from probing.data.releases import Release
-from probing.data.sources import SAMPLE
+from probing.data.sources import SAMPLE, remote_dataset
 from probing.encoders.naming import parse_source
 from probing.errors import DimprobeError
 from probing.schema.fields import Input, Role
@@ -34,7 +33,7 @@ def named_path(named: Input) -> Path | None:
     """The path that this input names. Only spelling decides, so that every machine agrees."""
     if named.role is Role.MODEL_PATTERN or reference(named):
         return None
-    if named.role is Role.DATASET and (named.text == SAMPLE or Release.parse(named.text)):
+    if named.role is Role.DATASET and (named.text == SAMPLE or remote_dataset(named.text)):
         return None
     if named.role is Role.MODEL and _model_path(named) is None:
         return None
@@ -147,7 +146,7 @@ def _model_path(named: Input) -> Path | None:
 
 def _instead(named: Input) -> str:
     return {
-        Role.DATASET: f"Use an upload's id, a UD name such as UD_Turkish-IMST, or {SAMPLE}",
+        Role.DATASET: f"Use an upload's id, a UD name such as UD_Turkish-IMST, hf:OWNER/NAME, or {SAMPLE}",
         Role.FILE: "Use an upload's id",
         Role.FOLDER: "Leave it out",
         Role.MODEL: "Use an upload's id, a Hugging Face name, fasttext:LANG or tagger:JOB_ID",

@@ -1,4 +1,4 @@
-"""Treebanks and texts that users sent, each named by its content."""
+"""Datasets and texts that users sent, each named by its content."""
 
 import hashlib
 import re
@@ -74,7 +74,7 @@ class UploadStore:
         """Move a staged folder's files into the store, unless it has them already."""
         files = files_under(folder)
         if not files:
-            raise DimprobeError("The upload holds no files. Send a treebank's CoNLL-U files.")
+            raise DimprobeError("The upload holds no files. Send a dataset's files.")
         upload = Upload(
             id=upload_id_of(files),
             name=name,
@@ -90,7 +90,7 @@ class UploadStore:
     def folder(self, upload_id: str) -> Path:
         if not (is_upload_id(upload_id) and (self._root / upload_id).is_dir()):
             raise NotFoundError(
-                f"There is no upload {upload_id!r}. Upload the treebank, and use the id you get."
+                f"There is no upload {upload_id!r}. Upload the dataset, and use the id you get."
             )
         return self._root / upload_id
 

@@ -113,10 +113,10 @@ def _apply(settings: ApplySettings, workspace: Workspace) -> ApplyOutcome:
         results = choose_results(
             load_results(Path(located.result).expanduser()), settings.attributes, settings.layers
         )
-    spans = spans_in_file(located.file)
+    spans = spans_in_file(located.file, results[0].unit, settings.text_column, results[0].text_column)
     if len(spans) * len(results) > MAX_PREDICTIONS:
         raise DimprobeError(
-            f"{len(spans):,} words and {len(results)} results make more than the {MAX_PREDICTIONS:,} predictions "
+            f"{len(spans):,} {results[0].unit}s and {len(results)} results make more than the {MAX_PREDICTIONS:,} predictions "
             "that a job holds. Choose attributes or layers, split the file, or use probing.load in Python.",
             field="file",
         )

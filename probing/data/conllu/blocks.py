@@ -7,12 +7,14 @@ check is gone through line by line, to find the place.
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from pathlib import Path
 
+from probing.data.conllu.plus import Declaration
 from probing.data.conllu.syntax import (
     COLUMNS,
+    DECLARATION,
     DEPREL,
     FEATS,
     FORM,
@@ -42,6 +44,8 @@ class Block:
     ranges: dict[int, list[int]]
     """The row of each multiword range → the rows of its parts."""
     empty_nodes: list[int]
+    own_columns: Sequence[str] = ()
+    """Those of CoNLL-U Plus, which are now keys of MISC."""
 
     def sentence_ids(self) -> list[str | None]:
         return [found[1] if found else None for found in map(_SENTENCE_ID.search, self.preambles)]
@@ -63,8 +67,14 @@ def read_blocks(path: Path) -> Iterator[Block]:
     first_line, has_text = 0, False
     known_feats = {"_"}
     styles: dict[bool, tuple[int, str]] = {}
+    declared = Declaration.of(path)
     for preambles, bodies, lines, sizes in _split_sentences(path):
-        block = _parse(path, preambles, bodies, lines, sizes)
+        if declared:
+            preambles = [DECLARATION.sub("", preamble) for preamble in preambles]
+            block = _parse(path, preambles, list(map(declared.rewrite, bodies, lines)), lines, sizes)
+            block = replace(block, own_columns=declared.own)
+        else:
+            block = _parse(path, preambles, bodies, lines, sizes)
         new_feats = set(block.columns[FEATS]) - known_feats
         _check_feats(block, new_feats, styles)
         known_feats |= new_feats
@@ -113,6 +123,8 @@ def _split_sentences(path: Path) -> Iterator[tuple[list[str], list[str], list[in
 
 
 def _trim_lines(text: str) -> str:
+    # Files that were joined keep their byte order marks.
+    text = text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
     if not _TRAILING_SPACE.search(text):
         return text
     return "\n".join("" if line.isspace() else line.rstrip(" \t") for line in text.split("\n"))

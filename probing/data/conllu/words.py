@@ -47,6 +47,7 @@ class Words:
         self.forms: list[str] = []
         self.lemmas, self.misc = PackedColumn(), PackedColumn()
         self.distinct_misc: set[str] = set()
+        self.own_columns: set[str] = set()
         self.codes = array("i")  # (words,) an index into `annotations()`
         self.sentence_starts = [0]
         self.sentence_ids: list[str] = []
@@ -60,6 +61,7 @@ class Words:
 
     def add_block(self, block: Block) -> None:
         columns = block.columns
+        self.own_columns.update(block.own_columns)
         forms, lemmas, misc = columns[FORM], columns[LEMMA], columns[MISC]
         deprels = columns[DEPREL] if self._with_deprels else repeat(NO_VALUE)
         endings = [form[-_ENDING_LETTERS:] for form in forms] if self._with_endings else repeat("")

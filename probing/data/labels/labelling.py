@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
 from typing import Literal
+from urllib.parse import unquote
 
 import numpy as np
 from numpy.typing import NDArray
@@ -116,14 +117,20 @@ def _pos_names(part: Part) -> set[str]:
 
 
 def _with_misc(labelling: Labelling, words: Words, labeller: Labeller) -> Labelling:
-    """Only the named keys are labelled: one such as Translit has as many values as there are forms."""
-    pairs = {text: _misc_pairs(text) for text in words.distinct_misc}
+    """Only named keys and a file's own columns are labelled: a key such as Translit has a value for each form."""
+    own = words.own_columns
+    pairs = {
+        text: [(key, unquote(value) if key in own else value) for key, value in _misc_pairs(text)]
+        for text in words.distinct_misc
+    }
     taken = {name.casefold() for name in (*labelling.attributes(), *labelling.on_request)}
     keys = sorted({key for found in pairs.values() for key, _ in found})
     name_of = {key: f"MISC.{key}" if key.casefold() in taken else key for key in keys}
-    labelling = replace(labelling, on_request=(*labelling.on_request, *name_of.values()))
+    labelling = replace(
+        labelling, on_request=(*labelling.on_request, *(name_of[key] for key in keys if key not in own))
+    )
     asked = {name.casefold() for name in labeller.named}
-    named = {key: name for key, name in name_of.items() if name.casefold() in asked}
+    named = {key: name for key, name in name_of.items() if name.casefold() in asked or key in own}
     if not named:
         return labelling
     extra = {

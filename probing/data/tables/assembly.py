@@ -17,7 +17,7 @@ from probing.data.tables.examples_in_rows import Found, examples_in
 from probing.data.tables.formats import Tables, as_text
 from probing.data.tables.roles import Choices, Roles, Rows, find_roles
 from probing.data.tables.spellings import unify
-from probing.data.tables.tags import OUTSIDE, are_tags, entities_in, entity_type
+from probing.data.tags import OUTSIDE, are_tags, entities_in, entity_type
 from probing.data.tally import numbered
 from probing.errors import DimprobeError
 from probing.schema.fields import Unit

@@ -4,15 +4,15 @@ import ast
 import json
 import zipfile
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from probing.data.lines import MAX_FILE_BYTES, MAX_FILE_LINES, fault, read_lines, read_text, text_exceeds
+from probing.data.lines import MAX_FILE_BYTES, MAX_FILE_LINES, fault, read_lines, read_text, text_size
 from probing.data.sources import split_named, suffix_of
 from probing.data.tables.delimited import read_delimited
-from probing.data.tables.grid import table_of_grid
+from probing.data.tables.grid import NumberedRow, table_of_grid
 from probing.data.tables.table import Table, check_width, refusal
 from probing.errors import DimprobeError
 
@@ -20,6 +20,7 @@ Tables = dict[str, list[Table]]
 """By split, in the order train, dev, test."""
 
 _BINARY = {"parquet", "arrow", "xlsx"}
+_BATCH_ROWS = 512
 _JSON_LINES = {"jsonl", "ndjson"}
 TABLE_SUFFIXES = {"csv", "json", *_JSON_LINES, *_BINARY}
 """Those that are never CoNLL-U or plain text."""
@@ -32,7 +33,7 @@ def read_table(path: Path, named: Collection[str] = ()) -> Table:
         return _read_json(path)
     if suffix not in _BINARY:
         return _with_lists(read_delimited(path, named))
-    if exceeds(path, MAX_FILE_BYTES):
+    if unpacked_size(path, MAX_FILE_BYTES) > MAX_FILE_BYTES:
         raise refusal(f"{path} is over the limit of 1 GiB or {MAX_FILE_LINES:,} rows. Use less of it.")
     try:
         return _with_lists(_read_workbook(path, named)) if suffix == "xlsx" else _read_arrow(path)
@@ -42,23 +43,20 @@ def read_table(path: Path, named: Collection[str] = ()) -> Table:
         raise refusal(f"Cannot read {path} as {suffix}: {error}. Save or copy it again.") from None
 
 
-def exceeds(path: Path, limit: int) -> bool:
-    """Whether a file unpacks to more bytes than this, found without parsing it. A damaged one does not."""
-    suffix = suffix_of(path)
+def unpacked_size(path: Path, limit: int) -> int:
+    """In bytes, counted only until it passes `limit`, and far sooner than the file is read. 0 if it is damaged."""
+    suffix, size = suffix_of(path), 0
     if suffix not in _BINARY:
-        return text_exceeds(path, limit)
-    with suppress(OSError, ValueError, zipfile.BadZipFile):
+        return text_size(path, limit)
+    with suppress(OSError, ValueError, NotImplementedError, zipfile.BadZipFile), path.open("rb") as file:
         if suffix == "xlsx":
-            with zipfile.ZipFile(path) as workbook:
-                return sum(entry.file_size for entry in workbook.infolist()) > limit
-        if suffix == "parquet":
-            from pyarrow import parquet  # noqa: PLC0415
-
-            about = parquet.read_metadata(path)
-            size = sum(about.row_group(group).total_byte_size for group in range(about.num_row_groups))
-            return size > limit or about.num_rows > MAX_FILE_LINES * limit // MAX_FILE_BYTES
-        return path.stat().st_size > limit
-    return False
+            return sum(entry.file_size for entry in zipfile.ZipFile(file).infolist())
+        for batch in _batches(file, suffix)[1]:
+            # However small a row is here, it counts for enough to keep to the limit on lines.
+            size += max(batch.nbytes, len(batch) * MAX_FILE_BYTES // MAX_FILE_LINES)
+            if size > limit:
+                break
+    return size
 
 
 def tables_in_memory(data: Any) -> Tables:
@@ -80,7 +78,7 @@ def tables_in_memory(data: Any) -> Tables:
 
 def _table_in_memory(source: str, data: Any) -> Table:
     if hasattr(data, "features") and hasattr(data, "num_rows"):
-        return _of_arrow(source, data.with_format("arrow")[:], data.features.to_dict())
+        return _of_arrow(source, data.column_names, [data.with_format("arrow")[:]], data.features.to_dict())
     if not hasattr(data, "iloc") or not hasattr(data, "columns"):
         raise refusal(
             f"Cannot read a {type(data).__name__}. Give a path, a name, a DataFrame or a Hugging Face dataset."
@@ -136,18 +134,26 @@ def _parse_json(path: Path, line: int, text: str) -> Any:
 
 
 def _read_workbook(path: Path, named: Collection[str]) -> Table:
-    from python_calamine import CalamineWorkbook  # noqa: PLC0415
+    from openpyxl import load_workbook  # noqa: PLC0415
 
-    with CalamineWorkbook.from_path(path) as workbook:
-        sheets = [sheet for sheet in map(workbook.get_sheet_by_name, workbook.sheet_names) if sheet.height]
-        if len(sheets) > 1:
-            raise refusal(
-                f"{path} has several sheets with cells: {', '.join(sheet.name for sheet in sheets)}. Save the "
-                "one to read as a file of its own."
-            )
-        rows = [tuple(map(as_text, row)) for sheet in sheets for row in sheet.to_python()]
-        first = sheets[0].start[0] + 1 if sheets and sheets[0].start else 1
-    return table_of_grid(str(path), "row", list(enumerate(rows, first)), named)
+    sheets: dict[str, list[NumberedRow]] = {}
+    with path.open("rb") as file, closing(load_workbook(file, read_only=True, data_only=True)) as workbook:
+        for sheet in workbook.worksheets:
+            sheet.reset_dimensions()  # Some programs record them wrongly.
+            rows = []
+            for cells in sheet.iter_rows(values_only=True):
+                check_width(str(path), len(cells))
+                rows.append(tuple(map(as_text, cells)))
+            if any(map(any, rows)):
+                width = max(map(len, rows))
+                sheets[sheet.title] = [
+                    (at, row and row + ("",) * (width - len(row))) for at, row in enumerate(rows, 1)
+                ]
+    if len(sheets) > 1:
+        raise refusal(
+            f"{path} has several sheets with cells: {', '.join(sheets)}. Save one as a file of its own."
+        )
+    return table_of_grid(str(path), "row", next(iter(sheets.values()), []), named)
 
 
 def as_text(cell: Any) -> str:
@@ -157,22 +163,30 @@ def as_text(cell: Any) -> str:
     return "" if cell is None else str(cell)
 
 
-def _read_arrow(path: Path) -> Table:
+def _batches(file: BinaryIO, suffix: str) -> tuple[Any, Iterable[Any]]:
+    """The schema of a Parquet or Arrow file, and its rows."""
     from pyarrow import ipc, parquet  # noqa: PLC0415
 
+    if suffix == "parquet":
+        reader = parquet.ParquetFile(file)
+        return reader.schema_arrow, reader.iter_batches(_BATCH_ROWS)
+    stream = ipc.open_stream(file)
+    return stream.schema, stream
+
+
+def _read_arrow(path: Path) -> Table:
     with path.open("rb") as file:
-        table = (
-            parquet.ParquetFile(file).read()
-            if suffix_of(path) == "parquet"
-            else ipc.open_stream(file).read_all()
-        )
-    about = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
-    return _of_arrow(str(path), table, about.get("info", {}).get("features", {}))
+        schema, batches = _batches(file, suffix_of(path))
+        about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+        return _of_arrow(str(path), schema.names, list(batches), about.get("info", {}).get("features", {}))
 
 
-def _of_arrow(source: str, table: Any, features: Mapping[str, Any]) -> Table:
-    columns = {name: _by_name(table[name].to_pylist(), features.get(name)) for name in table.column_names}
-    return _of_columns(source, columns, range(1, table.num_rows + 1))
+def _of_arrow(source: str, names: list[str], batches: list[Any], features: Mapping[str, Any]) -> Table:
+    columns = {
+        name: _by_name((cell for batch in batches for cell in batch[name].to_pylist()), features.get(name))
+        for name in names
+    }
+    return _of_columns(source, columns, range(1, sum(map(len, batches)) + 1))
 
 
 def _by_name(cells: Iterable[Any], feature: Any) -> list[Any]:

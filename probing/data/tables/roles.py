@@ -20,7 +20,7 @@ from probing.data.tables.table import (
     refusal,
     sample_of,
 )
-from probing.data.tables.tags import are_tags
+from probing.data.tags import are_tags
 from probing.errors import DimprobeError
 
 Shape = Literal["word", "tokens", "text", "span", "spans"]

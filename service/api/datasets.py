@@ -1,4 +1,4 @@
-"""`/treebanks`: uploads, each named by its content."""
+"""`/datasets`: uploads, each named by its content."""
 
 from flask import Response, request, url_for
 from flask_openapi3 import APIBlueprint, FileStorage
@@ -26,15 +26,15 @@ class UploadForm(BaseModel):
 
 class UploadOptions(Parameters):
     name: Name | None = None
-    """What results call the treebank. Default: the first file's name."""
+    """What results call the dataset. Default: the first file's name."""
 
 
 class UploadPath(Parameters):
     id: str
 
 
-def treebanks_blueprint() -> APIBlueprint:
-    blueprint = api_blueprint("/treebanks", "Your own treebanks, and files of vectors or text.")
+def uploads_blueprint(route: str, description: str) -> APIBlueprint:
+    blueprint = api_blueprint(route, description)
 
     @blueprint.before_request
     def limit_size() -> None:
@@ -50,7 +50,7 @@ def treebanks_blueprint() -> APIBlueprint:
 
     @blueprint.post("", responses={201: StoredUpload, **problems(400, 413)})
     def upload(form: UploadForm, query: UploadOptions) -> Response:
-        """Upload a treebank
+        """Upload a dataset
         The same files always get the same id.
         """
         uploads = backend().uploads
