@@ -122,5 +122,6 @@ def predict(
             predictions.append(
                 Prediction(text, position, form, result.attribute, result.layer, value, chances)
             )
-    missing = f"{results[0].unit.title()}s with no prediction ({vectors.coverage.missing_reason}): {np.count_nonzero(~has_vector):,}."
+    reason, count = vectors.coverage.missing_reason, np.count_nonzero(~has_vector)
+    missing = f"{results[0].unit.title()}s with no prediction ({reason}): {count:,}."
     return predictions, [*vectors.notes, *([] if has_vector.all() else [missing])]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.data.dataset import SPLITS, Dataset, Task
+from probing.data.dataset import SPLITS, Dataset, Task, excerpt
 from probing.encoders.encoder import Site, Vectors
 from probing.probe.estimator import DimensionProbe
 from probing.probe.examples import Examples, Splits
@@ -16,6 +16,7 @@ from probing.stats.metrics import Floats
 
 LEADING_DIMENSIONS = 5
 WORDS_PER_END = 10
+_SHOWN_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,12 @@ def extreme_words(probed: Probed) -> list[ExtremeWords]:
         means = np.bincount(word_of_token, activations) / counts
         ascending = np.argsort(means, kind="stable")
         highest, lowest = (
-            [ScoredWord(form=words[i][0], value=words[i][1], activation=means[i]) for i in order[:shown]]
+            [
+                ScoredWord(
+                    form=excerpt(words[i][0], _SHOWN_CHARACTERS), value=words[i][1], activation=means[i]
+                )
+                for i in order[:shown]
+            ]
             for order in (ascending[::-1], ascending)
         )
         extremes.append(ExtremeWords(dimension=dimension, highest=highest, lowest=lowest))

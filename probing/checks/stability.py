@@ -38,5 +38,6 @@ def _resample(examples: Examples, sentences: NDArray[np.int64], generator: np.ra
         if (np.bincount(drawn.labels, minlength=len(needed)) >= needed).all():
             return drawn
     raise DimprobeError(
-        f"Resamples of the {examples.name} sentences keep losing a value. Raise min_types.", field="stability"
+        f"Resamples of the {examples.name} split keep losing a value. Raise min_types or min_examples.",
+        field="stability",
     )

@@ -58,7 +58,7 @@ def checked(
     intervals = probed.intervals(
         probed.selection.test_log_probabilities, probed.selection.test_predictions, probed.splits
     )
-    warnings += _doubts(result, intervals) if checks.bootstrap else []
+    warnings += _doubts(result, intervals, bool(probed.dataset.group_column)) if checks.bootstrap else []
     if "random_labels" in checks.controls:
         controls["random_labels"] = run_control(
             "random_labels", with_random_labels(probed), probed, next(parts)
@@ -96,9 +96,10 @@ def checked(
     )
 
 
-def _doubts(result: Result, intervals: Intervals | None) -> list[str]:
+def _doubts(result: Result, intervals: Intervals | None, grouped: bool) -> list[str]:
     if not intervals:
-        return [f"There are no intervals: the test words are in under {MIN_SENTENCES} sentences."]
+        within = "groups" if grouped else "sentences" if result.unit == "word" else "distinct texts"
+        return [f"There are no intervals: the test {result.unit}s are in under {MIN_SENTENCES} {within}."]
     if intervals.low.nmi[-1] <= 0 < result.curves.lbnmi[-1]:
         return [
             f"At {len(result.dimensions)} dimensions NMI is not clearly above zero. LBNMI is a running maximum of "

@@ -16,6 +16,11 @@ SPLITS = ("train", "dev", "test")
 UNUSED = -1
 
 
+def excerpt(text: str, limit: int) -> str:
+    """Its beginning, for showing."""
+    return text if len(text) <= limit else f"{text[: limit - 1]}…"
+
+
 @dataclass(frozen=True)
 class Spans:
     """Texts, and the stretches of them that get a vector each. This is all that an encoder sees."""

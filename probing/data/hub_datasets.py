@@ -69,7 +69,7 @@ class HubDataset:
         files = self._data_files(list(sizes), choose)
         if (size := sum(map(sizes.__getitem__, files.values()))) > MAX_FILE_BYTES:
             raise DimprobeError(
-                f"{self} has {size / 2**30:.1f} GiB of data, over the limit of 1 GiB. Save a part of it, and give that.",
+                f"{self} has {size / 2**30:.1f} GiB of data, over the limit of 1 GiB. Save a part and give that.",
                 field="treebank",
             )
         self.folder.parent.mkdir(parents=True, exist_ok=True)

@@ -67,8 +67,8 @@ def _pictures(outcome: StudyOutcome, headline: list[StudyResult]) -> Iterator[_P
     caption = "Mean running maxima of accuracy and NMI, as dimensions are added."
     yield _Picture("mean_curves", "means", caption, partial(draw_mean_curves, headline))
     for name, title, by in (
-        ("by_attribute", "LBNMI by attribute: mean over treebanks", lambda result: result.attribute),
-        ("by_treebank", "LBNMI by treebank: mean over attributes", lambda result: result.treebank_name),
+        ("by_attribute", "LBNMI by attribute: mean over datasets", lambda result: result.attribute),
+        ("by_treebank", "LBNMI by dataset: mean over attributes", lambda result: result.treebank_name),
     ):
         yield _Picture(name, "means", f"{title}.", partial(draw_bars, headline, by, title))
 
@@ -78,7 +78,7 @@ def _pictures(outcome: StudyOutcome, headline: list[StudyResult]) -> Iterator[_P
 
     for series, results in group_by(outcome.results, lambda result: result.series).items():
         if len({result.layer for result in results}) > 1:
-            title = titled(f"{shorten(series)}: mean over treebanks", results)
+            title = titled(f"{shorten(series)}: mean over datasets", results)
             draw = partial(draw_layers, results, title, pdf=True)
             yield _Picture(f"layers_{series}", "layers", f"{series}, by layer and attribute.", draw)
 

@@ -43,7 +43,7 @@ def _print_probe(outcome: ProbeOutcome) -> None:
         _print_checks(outcome.results)
     else:
         say("None of the attributes asked for is eligible, so there are no results.")
-    _print_notes(outcome.skipped, outcome.notes)
+    _print_notes(outcome.skipped, outcome.notes, outcome.unit)
     _print_warnings(outcome.results)
 
 
@@ -155,7 +155,7 @@ def _print_inspection(inspection: Inspection) -> None:
         say(f"Eligible: {attribute} ({_joined(kept)})")
     if inspection.on_request:
         say(f"Counted only when named with --attribute: {_joined(inspection.on_request)}")
-    _print_notes(inspection.skipped, inspection.notes)
+    _print_notes(inspection.skipped, inspection.notes, inspection.unit)
 
 
 @print_for_people.register
@@ -241,9 +241,9 @@ def _print_checks(results: Sequence[Result]) -> None:
         say("\nStability and interventions are in the report, and in --json.")
 
 
-def _print_notes(skipped: dict[str, int], notes: Sequence[str]) -> None:
+def _print_notes(skipped: dict[str, int], notes: Sequence[str], unit: str = "word") -> None:
     for reason, count in skipped.items():
-        remark(f"Words left out ({reason}): {count:,}")
+        remark(f"{unit.title()}s left out ({reason}): {count:,}")
     for note in notes:
         remark(note)
 

@@ -66,8 +66,9 @@ class Client:
     def submit(self, dataset: Any = None, **fields: Any) -> RemoteJob[ProbeResults]:
         """Queue a probe. Takes any field of a request, and `idempotency_key`, `time_limit` and `upload`.
 
-        Files on this machine and data in memory are uploaded first; with `upload=False`, paths are the server's. However often
-        the request is sent, one job comes of it; give an `idempotency_key` to extend that to a later call.
+        Files on this machine and data in memory are uploaded first; with `upload=False`, paths are the
+        server's. However often the request is sent, one job comes of it; give an `idempotency_key` to
+        extend that to a later call.
         """
         return self._start(ProbeKind.name, **self._naming(dataset), **fields)
 

@@ -116,8 +116,9 @@ def _apply(settings: ApplySettings, workspace: Workspace) -> ApplyOutcome:
     spans = spans_in_file(located.file, results[0].unit, settings.text_column, results[0].text_column)
     if len(spans) * len(results) > MAX_PREDICTIONS:
         raise DimprobeError(
-            f"{len(spans):,} {results[0].unit}s and {len(results)} results make more than the {MAX_PREDICTIONS:,} predictions "
-            "that a job holds. Choose attributes or layers, split the file, or use probing.load in Python.",
+            f"{len(spans):,} {results[0].unit}s and {len(results)} results make more than the "
+            f"{MAX_PREDICTIONS:,} predictions that a job holds. Choose attributes or layers, "
+            "split the file, or use probing.load in Python.",
             field="file",
         )
     # The model that a stored result names is guarded like one that the request does.

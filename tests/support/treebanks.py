@@ -61,6 +61,9 @@ def file_server(replies):
             else:
                 answer(self)
 
+        def do_HEAD(self):
+            self.do_GET()
+
         def reply(self, body, headers, status=200):
             self.send_response(status)
             for name, value in headers.items():

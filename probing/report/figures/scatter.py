@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from scipy import special
 
 from probing.checks.finding import Finding, Plane
+from probing.data.dataset import excerpt
 from probing.probe.classifier import Probe
 from probing.report.figures.style import (
     GREY,
@@ -55,6 +56,7 @@ def scatter_names(plot_pairs: Sequence[Sequence[int]]) -> list[str]:
 MASSES = (0.5, 0.9)
 """The share of each value's fitted distribution that its contours enclose."""
 _VALUES_PER_LEGEND_COLUMN = 20
+_HOVER_CHARACTERS = 50
 
 
 @house_style()
@@ -79,12 +81,12 @@ def draw_scatter(finding: Finding, plane: Plane, folder: Path, name: str) -> Non
     total = len(finding.scores.tokens)
     count = f"All {total:,}" if len(labels) == total else f"A sample of {len(labels):,} of the {total:,}"
     masses = " and ".join(f"{mass:.0%}" for mass in MASSES)
-    note = f"{count} test words. Lines hold {masses} of each value's fit."
+    note = f"{count} test {result.unit}s. Lines hold {masses} of each value's fit."
     figure.text(0.02, 0.02, note, color=GREY, fontsize=7.5)
     save(figure, folder, name)
 
     width, height = int(figure.bbox.width), int(figure.bbox.height)
-    forms = (finding.scores.tokens[example][2] for example in plane.examples)
+    forms = (excerpt(finding.scores.tokens[example][2], _HOVER_CHARACTERS) for example in plane.examples)
     words = [
         HoverWord(x=round(x, 1), y=round(height - y, 1), form=form, value=result.values[label])
         for (x, y), form, label in zip(axes.transData.transform(points).tolist(), forms, labels, strict=True)

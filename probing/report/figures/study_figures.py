@@ -39,7 +39,7 @@ def draw_mean_curves(results: Sequence[StudyResult], folder: Path, name: str) ->
     """Mean LBA and LBNMI against the number of dimensions, for each series."""
     series = _by_series(results)
     figure, both = panels(
-        titled("Mean over treebanks and attributes", results),
+        titled("Mean over datasets and attributes", results),
         1,
         2,
         size=(2.9, 2.4),
