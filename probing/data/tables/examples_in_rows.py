@@ -1,5 +1,6 @@
 """The spans that a table's rows hold, each with its labels as written."""
 
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
@@ -63,7 +64,9 @@ def _labels(cells: list[Any]) -> list[str]:
 def _words(rows: Rows, roles: Roles) -> Found:
     forms = [as_text(cell).strip(" ") for cell in rows[roles.text]]
     if "" in forms:
-        raise rows.fault(forms.index(""), "a label with no word. Fill in the word, or remove the row.")
+        raise rows.fault(
+            forms.index(""), f"a label with no word: {roles.text} is empty. Fill it in, or remove the row."
+        )
     starts, notes = [], []
     for table, first in zip(rows.tables, rows.starts, strict=False):
         breaks = _changes(table.columns[roles.places[0]]) if roles.places else table.breaks
@@ -129,8 +132,13 @@ def _texts(rows: Rows, roles: Roles) -> Found:
         for heading, cells in columns.items()
         if (several := sum(isinstance(cell, list) and len(cell) > 1 for cell in cells))
     ]
+    texts = _written(rows, roles.text)
+    if apart := sum(not unicodedata.is_normalized("NFC", text) for text in texts):
+        notes.append(
+            f"Texts that are not in Unicode's composed form (NFC), and are read as written: {apart:,}."
+        )
     labels = {heading: _labels(cells) for heading, cells in columns.items()}
-    return Found(Spans.of_whole_texts(_written(rows, roles.text)), labels, np.arange(len(rows)), notes)
+    return Found(Spans.of_whole_texts(texts), labels, np.arange(len(rows)), notes)
 
 
 def _offsets(rows: Rows, row: int, text: str, start: Any, end: Any) -> tuple[int, int]:

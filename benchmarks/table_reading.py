@@ -1,0 +1,48 @@
+"""Reading, labelling and splitting a generated table, against pandas' parsing alone, at two sizes."""
+
+import tempfile
+import tracemalloc
+from functools import partial
+from pathlib import Path
+
+import pandas
+
+from benchmarks.harness import Row, best_time, print_rows
+from probing.preparation import Loader, inspect_request
+from probing.schema.probe_request import ProbeSettings
+
+SIZES = (100_000, 1_000_000)
+MOST_GROWTH = 15
+
+
+def measure() -> list[Row]:
+    seconds, peaks = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "texts.csv")
+        for size in SIZES:
+            rows = (
+                f'{n},"Text number {n}, which is about as long as a short sentence.",v{n % 7}\n'
+                for n in range(size)
+            )
+            path.write_text("id,text,label\n" + "".join(rows))
+            inspect = partial(inspect_request, ProbeSettings(treebank=str(path)), Loader())
+            seconds.append(best_time(inspect, 2))
+            tracemalloc.start()
+            inspect()
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+        baseline, size = best_time(partial(pandas.read_csv, path), 2), path.stat().st_size
+    time_growth, memory_growth = seconds[1] / seconds[0], peaks[1] / peaks[0]
+    return [
+        Row(
+            "Inspecting a CSV file of a million texts",
+            f"At most {MOST_GROWTH} times the time and memory of a tenth of it",
+            f"{time_growth:.1f} and {memory_growth:.1f} times ({seconds[1]:.1f} s, {seconds[1] / baseline:.0f} times "
+            f"pandas.read_csv; {peaks[1] / 1e6:.0f} MB for a file of {size / 1e6:.0f} MB)",
+            max(time_growth, memory_growth) <= MOST_GROWTH,
+        )
+    ]
+
+
+if __name__ == "__main__":
+    print_rows(measure())
