@@ -22,25 +22,14 @@ Files = dict[str, list[Path]]
 """By split, in the order train, dev, test. A split with no file is absent."""
 
 # The first kind that a folder holds is its data, since a treebank may keep tables and notes beside it.
+_SUFFIXES = "conllu? tsv txt conllup|cupt csv jsonl|ndjson parquet arrow xlsx iob2?|bio json"
 _KINDS = [
     re.compile(rf"(?!\.|readme|licen[cs]e).+\.(?:{suffix})(?:\.gz)?", re.IGNORECASE)
-    for suffix in (
-        "conllu?",
-        "conllup|cupt",
-        "tsv",
-        "csv",
-        "jsonl|ndjson",
-        "parquet",
-        "arrow",
-        "xlsx",
-        "iob2?|bio",
-        "txt",
-        "json",
-    )
+    for suffix in _SUFFIXES.split()
 ]
-# What Hugging Face and Excel keep beside the data, and lists of the values.
+# What Hugging Face and Excel keep beside the data, and what is data only if nothing else is.
 _NOT_DATA = re.compile(r"(?:state|dataset_(?:infos?|dict))\.json|cache-.*\.arrow|~\$.*")
-_VALUE_LISTS = {"labels.txt", "classes.txt", "categories.json"}
+_SIDE_FILES = {"labels.txt", "classes.txt", "notes.txt", "requirements.txt"}
 _SHARD = re.compile(r"data-\d+-of-\d+\.arrow")
 _SPLIT_NAMES = {"train": "train(?:ing)?", "dev": "dev(?:el)?|val(?:id(?:ation)?)?", "test": "test"}
 _SPLIT_IN_NAME = re.compile(
@@ -179,17 +168,24 @@ def _data_in(folder: Path, paths: list[Path]) -> dict[str, Path]:
     lower = [
         path for path in paths if path.parent != folder == path.parent.parent and _holds_splits(path.parent)
     ]
-    return {flat_name(folder, path): path for path in _data_among(own) or _data_among(lower)}
+    plainly_data = [path for path in own if suffix_of(path) != "json"]
+    chosen = _data_among(own if _data_among(plainly_data) or not _data_among(lower) else lower)
+    return {flat_name(folder, path): path for path in chosen}
 
 
 def _data_among(paths: list[Path]) -> list[Path]:
-    """CoNLL-U; or else the first kind whose names show splits; or else the first kind."""
+    """CoNLL-U; or else the first kind that has a train file; or else the first kind."""
     packed = {f"{path}.gz" for path in paths}  # a file wins over its own gzip
     paths = [path for path in paths if str(path) not in packed and not _NOT_DATA.fullmatch(path.name)]
-    paths = [path for path in paths if path.name not in _VALUE_LISTS] or paths
+    paths = [path for path in paths if any(kind.fullmatch(path.name) for kind in _KINDS)]
+    paths = [path for path in paths if path.name not in _SIDE_FILES] or paths
     kinds = [[path for path in paths if kind.fullmatch(path.name)] for kind in _KINDS]
-    with_splits = [kind for kind in kinds if any(_SPLIT_IN_NAME.match(path.name) for path in kind)]
+    with_splits = [kind for kind in kinds if any(_is_train(path.name) for path in kind)]
     return next(filter(None, [kinds[0], *with_splits, *kinds]), [])
+
+
+def _is_train(name: str) -> bool:
+    return bool((found := _SPLIT_IN_NAME.match(name)) and found["train"])
 
 
 def flat_name(folder: Path, path: Path) -> str:

@@ -1,5 +1,6 @@
 """Making the splits that a dataset lacks, and splits that share no lemma or form."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from probing.data.conllu.words import NO_VALUE
 from probing.data.dataset import SPLITS, UNUSED, Dataset
-from probing.data.tally import numbered
+from probing.data.tally import numbered, text_numbers
 from probing.errors import DimprobeError
 from probing.schema.probe_request import MIN_EXAMPLES
 
@@ -58,7 +59,7 @@ def _in_several(items: NDArray[np.int64], split: NDArray[np.int8]) -> int:
 def leaks(dataset: Dataset) -> list[str]:
     """A remark on the texts that are in two splits, if any are."""
     used = np.flatnonzero(dataset.split != UNUSED)
-    texts = numbered(" ".join(text.split()) for text in dataset.spans.texts())
+    texts = text_numbers(dataset.spans)
     count = _in_several(texts[dataset.spans.text_of(used)], dataset.split[used])
     remark = f"Texts that are in more than one split: {count:,}. Such a leak can raise the scores: remove the copies."
     return [remark] if count else []
@@ -74,7 +75,12 @@ def fill_missing_splits(dataset: Dataset, seed: int) -> Dataset:
     if dataset.groups is None:
         dealt, how = _deal(group_of.max() + 1, dict.fromkeys(missing, _SENTENCE_SHARE), seed), ""
     else:
-        dealt = _deal_strata(_strata(dataset, train, group_of), missing, seed)
+        enough = (
+            math.ceil(MIN_EXAMPLES / np.median(np.bincount(group_of)))
+            if dataset.group_column
+            else MIN_EXAMPLES
+        )
+        dealt = _deal_strata(_strata(dataset, train, group_of), missing, enough, seed)
         how = (
             f" in whole groups of {dataset.group_column}"
             if dataset.group_column
@@ -102,12 +108,12 @@ def _strata(dataset: Dataset, spans: NDArray[np.int64], group_of: NDArray[np.int
     return np.where(np.bincount(strata)[strata] < len(SPLITS), len(rarity), strata)
 
 
-def _deal_strata(strata: NDArray[np.int64], missing: Sequence[str], seed: int) -> NDArray[np.int8]:
-    """A share of each stratum, but of a small one enough for its value to be probed."""
+def _deal_strata(
+    strata: NDArray[np.int64], missing: Sequence[str], enough: int, seed: int
+) -> NDArray[np.int8]:
+    """A share of each stratum, but of a small one `enough` groups for its value to be probed."""
     sizes = np.bincount(strata)
-    quota = np.maximum(
-        np.round(sizes * _SENTENCE_SHARE), np.minimum(MIN_EXAMPLES, sizes // (len(missing) + 1))
-    )
+    quota = np.maximum(np.round(sizes * _SENTENCE_SHARE), np.minimum(enough, sizes // (len(missing) + 1)))
     order = np.lexsort((np.random.default_rng(seed).permutation(len(strata)), strata))
     place = order.argsort() - (sizes.cumsum() - sizes)[strata]
     dealt = np.full(len(strata), TRAIN, dtype=np.int8)

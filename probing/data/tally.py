@@ -10,7 +10,7 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.data.dataset import SPLITS, UNUSED, Dataset
+from probing.data.dataset import SPLITS, UNUSED, Dataset, Spans
 
 UNLABELLED = -1
 
@@ -85,3 +85,8 @@ def numbered(items: Iterable[object]) -> NDArray[np.int64]:
 def value_key(label: str) -> str:
     """The same for spellings that differ in letter case or Unicode form, and for 1 and 1.0."""
     return re.sub(r"^(-?\d+)\.0$", r"\1", unicodedata.normalize("NFKC", label).casefold().strip())
+
+
+def text_numbers(spans: Spans) -> NDArray[np.int64]:
+    """Texts that differ only in their spacing get one number."""
+    return numbered(" ".join(text.split()) for text in spans.texts())

@@ -18,7 +18,7 @@ from probing.data.tables.formats import Tables, as_text
 from probing.data.tables.roles import Choices, Roles, Rows, find_roles
 from probing.data.tables.spellings import unify
 from probing.data.tags import OUTSIDE, are_tags, entities_in, entity_type
-from probing.data.tally import numbered
+from probing.data.tally import numbered, text_numbers
 from probing.errors import DimprobeError
 from probing.schema.fields import Unit
 
@@ -140,9 +140,7 @@ def _splits(rows: Rows, roles: Roles, tables: Tables) -> NDArray[np.int8]:
 def _groups(rows: Rows, roles: Roles, found: Found) -> NDArray[np.int64] | None:
     """Rows may be sorted, so even without a column each distinct text is a group. Running words have none."""
     if roles.group is None:
-        return (
-            None if roles.shape == "word" and found.spans.written is None else numbered(found.spans.texts())
-        )
+        return None if roles.shape == "word" and found.spans.written is None else text_numbers(found.spans)
     cells = rows[roles.group]
     names = [as_text(cells[row]).strip() for row in found.rows.tolist()]
     if "" in names:

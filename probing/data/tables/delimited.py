@@ -79,7 +79,8 @@ def _separator(path: Path, sample: list[str]) -> str:
 def _is_padded(sample: list[str], separator: str) -> bool:
     """Whether a space follows the separator as a habit, and so is no part of the cell."""
     rests = [line.partition(separator)[2] for line in sample if separator in line.strip()]
-    return sum(rest.startswith(" ") for rest in rests) > 0.9 * len(rests)
+    unquoted = [rest for rest in rests if not rest.startswith('"')]
+    return sum(rest.startswith(" ") for rest in unquoted) > 0.9 * len(unquoted)
 
 
 def _quoted_rows(path: Path, pieces: list[str], separator: str, padded: bool) -> list[NumberedRow]:

@@ -125,7 +125,10 @@ def _read_json(path: Path) -> Table:
 
 def _parse_json(path: Path, line: int, text: str) -> Any:
     try:
-        return json.loads(text)
+        value = json.loads(text)
+        if "\\ud" in text.lower():
+            json.dumps(value, ensure_ascii=False).encode()  # Half of an escaped pair is no character.
+        return value
     except (ValueError, RecursionError) as error:
         cause = (
             f"this is not valid JSON ({getattr(error, 'msg', error)}). Write one whole object on each line."
@@ -210,7 +213,7 @@ def _with_lists(table: Table) -> Table:
     """pandas writes a column of lists into a CSV file or a sheet as Python would print them."""
     columns = dict(table.columns)
     for name, cells in columns.items():
-        if all(isinstance(cell, str) and cell[:1] + cell[-1:] == "[]" for cell in cells):
+        if all(isinstance(cell, str) and cell[:1] + cell[-1:] in ("[]", "") for cell in cells) and any(cells):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                columns[name] = list(map(ast.literal_eval, cells))
+                columns[name] = [ast.literal_eval(cell or "[]") for cell in cells]
     return replace(table, columns=columns)

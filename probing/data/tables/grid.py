@@ -24,12 +24,15 @@ _ROWS_COMPARED = 20_000
 
 
 def table_of_grid(source: str, counted_in: str, grid: list[NumberedRow], named: Collection[str]) -> Table:
-    numbers, rows, after_empty = _filled_rows(grid)
+    widths = Counter(
+        len(cells) for _, cells in grid[:_ROWS_COMPARED] if len(cells) > 1 and "".join(cells).strip()
+    )
+    width = widths.most_common(1)[0][0] if widths else 1
+    numbers, rows, after_empty = _filled_rows(grid, width)
     if not rows:
         raise refusal(f"{source} is empty. Check that it was saved whole.")
     check_width(source, max(map(len, rows)))
     top = rows[:_ROWS_COMPARED]
-    width = next(iter(Counter(len(row) for row in top if len(row) > 1).most_common(1)), (1,))[0]
     at = _header_row(top, width, set(map(heading_key, named)))
     header = () if at is None else rows[at]
     titles = _title_rows(top, after_empty, width) if at is None else at
@@ -70,12 +73,12 @@ def table_of_grid(source: str, counted_in: str, grid: list[NumberedRow], named: 
     return table
 
 
-def _filled_rows(grid: list[NumberedRow]) -> tuple[list[int], list[Cells], list[bool]]:
+def _filled_rows(grid: list[NumberedRow], width: int) -> tuple[list[int], list[Cells], list[bool]]:
     numbers, rows, after_empty, gap = [], [], [], False
     for number, cells in grid:
         if not "".join(cells).strip() or cells[0] == _DOCUMENT_START:
             gap = True
-        elif not _is_comment(cells):
+        elif not _is_comment(cells, width, between_sentences=gap or not rows):
             numbers.append(number)
             rows.append(cells)
             after_empty.append(gap)
@@ -83,8 +86,11 @@ def _filled_rows(grid: list[NumberedRow]) -> tuple[list[int], list[Cells], list[
     return numbers, rows, after_empty
 
 
-def _is_comment(cells: Cells) -> bool:
-    return cells[0].startswith("# ") and bool(cells[0][1:].strip()) and _filled_width(cells) == 1
+def _is_comment(cells: Cells, width: int, *, between_sentences: bool) -> bool:
+    if not cells[0].startswith("#"):
+        return False
+    is_remark = cells[0].startswith("# ") and bool(cells[0][1:].strip()) and _filled_width(cells) == 1
+    return is_remark or (between_sentences and len(cells) < width and width > 2)
 
 
 def _filled_width(cells: Cells) -> int:
@@ -111,13 +117,17 @@ def _header_row(rows: list[Cells], width: int, named: set[str]) -> int | None:
     known = TEXT_HEADINGS | LABEL_HEADINGS | {name for name in named if not name.isdigit()}
     columns = [_column(rows, place) for place in range(width)]
     prose = [place for place in range(width) if is_prose(columns[place])]
+    # Where the words are, `text` may be one of them.
+    wordy = {0, max(range(width), key=lambda place: len(set(columns[place])))}
     scores = {}
     for at, cells in enumerate(rows[:_MOST_TITLE_ROWS]):
         keys = [heading_key(cell) for cell in cells[:width]]
         if sum(map(bool, keys)) < min(2, width):
             continue
         familiar = {place for place, key in enumerate(keys) if key in known}
-        unsure = [place for place, key in enumerate(keys) if key and key not in TEXT_HEADINGS]
+        unsure = [
+            place for place, key in enumerate(keys) if key and not (key in TEXT_HEADINGS and place in wordy)
+        ]
         recurs = any(columns[place].count(cells[place]) > rows.count(cells) for place in unsure)
         heads_prose = any(keys[place] in TEXT_HEADINGS for place in familiar.intersection(prose))
         # A heading may be one of its own values, as in `word, animate`. No sentence begins like that.

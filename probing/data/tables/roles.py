@@ -28,7 +28,6 @@ Shape = Literal["word", "tokens", "text", "span", "spans"]
 
 STARTS = ("start", "start_offset", "start_char", "char_start", "span_start", "begin")
 ENDS = ("end", "end_offset", "end_char", "char_end", "span_end")
-_SPLIT_HEADINGS = ("split", "set", "subset", "partition", "splitset_label")
 _SENTENCE_HEADINGS = ("sentence_id", "sent_id", "sentence_#", "sentence_idx", "sentence_number")
 _IDENTIFIER = re.compile(r"(?:.*[_ ])?(?:id|idx|index|uid|guid)|unnamed:.*|__index_level.*")
 
@@ -142,7 +141,7 @@ def find_roles(rows: Rows, choices: Choices, *, labelled: bool = True) -> Roles:
     group = rows.find(choices.group_column, "group_column") if choices.group_column else None
     split = rows.find(choices.split_column, "split_column") if choices.split_column else None
     named = list(dict.fromkeys(rows.find(name, "label_columns") for name in choices.label_columns))
-    split = split or next((each for each in rows.headed(_SPLIT_HEADINGS) if _holds_splits(rows, each)), None)
+    split = split or next((each for each in rows.headings if _holds_splits(rows, each)), None)
     split = None if split in named else split
     free = [heading for heading in rows.headings if heading not in (group, split, *named)]
     text = rows.find(choices.text_column, "text_column") if choices.text_column else _text_column(rows, free)
@@ -157,8 +156,13 @@ def find_roles(rows: Rows, choices: Choices, *, labelled: bool = True) -> Roles:
 
 
 def _holds_splits(rows: Rows, heading: str) -> bool:
-    return heading_key(heading) == "split" or all(
-        split_named(str(cell)) for cell in sample_of(rows.wherever(heading))
+    if len(rows.headings) < 3:
+        return False
+    if heading_key(heading) == "split":
+        return True
+    first = _first(rows, heading)
+    return bool(isinstance(first, str) and split_named(first)) and all(
+        split_named(str(cell)) for cell in _hashable(rows.wherever(heading))
     )
 
 

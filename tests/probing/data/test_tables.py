@@ -71,6 +71,8 @@ LAYOUTS = {
     "empty-rows": saved([HEADER, *ROWS[:5], [], *ROWS[5:], ["", "", ""]]),
     "empty-column": saved([[*row, ""] for row in (HEADER, *ROWS)]),
     "extra-column": saved([[*HEADER, "source"], *([*row, "ab"[row[0] % 2]] for row in ROWS)]),
+    "padded": "id, text, label\n"
+    + "".join(f'{n}, "{text.replace(chr(34), chr(34) * 2)}", {mood}\n' for n, text, mood in ROWS),
     "index": FRAME.to_csv(),
     "joined": saved([HEADER, *ROWS[:5], HEADER, *ROWS[5:]]),
     "label-case": saved().replace("glad", " GLAD ", 1),
@@ -188,6 +190,7 @@ def test_a_span_in_each_row_and_lists_in_a_csv_file(tmp_path):
         ("a.csv", "", "is empty"),
         ("a.csv", "text" + ",x" * 1000, "limit of 1,000 columns"),
         ("a.jsonl", '{"text": "a b", "label": 1}\n{"text": "c', "line 2: this is not valid JSON"),
+        ("a.jsonl", '{"text": "a \\ud83d", "label": 1}', "line 1: this is not valid JSON"),
         ("a.jsonl", "[1]", "line 1: expected an object"),
         (
             "a.jsonl",
@@ -203,7 +206,7 @@ def test_a_span_in_each_row_and_lists_in_a_csv_file(tmp_path):
         ("a.parquet", "text,label", "Cannot read .* as parquet"),
         ("a.xlsx", "text,label", "Cannot read .* as xlsx"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_what_is_ambiguous_or_broken_is_refused(tmp_path, name, content, message):
     with pytest.raises(DimprobeError, match=message):

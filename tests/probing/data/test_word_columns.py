@@ -208,3 +208,14 @@ def test_joined_conllu_files_with_byte_order_marks(tmp_path):
     ]
     joined = load(write(tmp_path, "".join(f"\ufeff{part}" for part in parts), "joined.conllu"))
     assert reading_of(joined) == reading_of(load(write(tmp_path, "".join(parts))))
+
+
+def test_a_value_called_word_makes_no_header(tmp_path):
+    dataset = load(write(tmp_path, "Dogs\tword\nbark\tword\n.\tmark\n\nYes\tword\n", "a.tsv"))
+    assert dataset.spans.forms == ["Dogs", "bark", ".", "Yes"]
+
+
+def test_comments_with_tabs_above_numbered_words(tmp_path):
+    sentence = "#\tsource\n1\tAsk\tO\n2\t{}\tB-PER\n3\tnow\tO\n\n"
+    dataset = load(write(tmp_path, "".join(map(sentence.format, ["Ada", "Tom"])), "a.tsv"))
+    assert dataset.spans.forms == ["Ask", "Ada", "now", "Ask", "Tom", "now"]
