@@ -84,7 +84,9 @@ def numbered(items: Iterable[object]) -> NDArray[np.int64]:
 
 def value_key(label: str) -> str:
     """The same for spellings that differ in letter case or Unicode form, and for 1 and 1.0."""
-    return re.sub(r"^(-?\d+)\.0$", r"\1", unicodedata.normalize("NFKC", label).casefold().strip())
+    return re.sub(
+        r"^(-?\d+)\.0$", r"\1", unicodedata.normalize("NFKC", label).casefold().strip().replace("−", "-")
+    )
 
 
 def text_numbers(spans: Spans) -> NDArray[np.int64]:

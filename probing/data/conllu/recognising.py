@@ -17,7 +17,7 @@ def is_conllu(path: Path) -> bool:
         return True
     rows = _first_rows(path)
     fitting = sum(
-        len(COLUMNS) == (len(row.split()) if row.count("\t") < 2 else row.rstrip().count("\t") + 1)
+        len(COLUMNS) == (len(row.split()) if "\t" not in row else row.rstrip().count("\t") + 1)
         for row in rows
     )
     return not rows or (bool(_FIRST_ID.match(rows[0])) and 2 * fitting > len(rows))

@@ -23,6 +23,7 @@ from probing.errors import DimprobeError
 from probing.schema.fields import Unit
 
 DEFAULT_ATTRIBUTE = "Label"
+_FEW_WORDS = 20
 _UNITS: dict[str, Unit] = {"word": "word", "tokens": "word", "text": "text", "span": "span", "spans": "span"}
 
 
@@ -86,10 +87,12 @@ def dataset_of_tables(name: str, tables: Tables, choices: Choices, *, labelled: 
 
 def _reading_notes(rows: Rows, roles: Roles) -> list[str]:
     name, labels = PurePath(rows.source).name, ", ".join(roles.labels or roles.places)
-    if not labels or (
-        roles.shape == "word" and rows.headings == [roles.text, labels] and not rows.has_header
-    ):
+    if not labels:
         return []
+    if roles.shape == "word" and rows.headings == [roles.text, labels] and not rows.has_header:
+        word, column = rows[roles.text][0], rows[labels]
+        doubt = f"{name}: only the first word, {word!r}, has its label. If that row is a header, begin it with word."
+        return [doubt] if len(column) > _FEW_WORDS and column.count(column[0]) == 1 else []
     header = "the first row was read as a header" if rows.has_header else "there is no header"
     what = "words" if _UNITS[roles.shape] == "word" else "texts"
     columns = f"The {what} are in {roles.text}, and their labels in {labels}."

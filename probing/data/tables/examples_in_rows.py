@@ -1,11 +1,11 @@
 """The spans that a table's rows hold, each with its labels as written."""
 
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from pathlib import PurePath
 from typing import Any
+from unicodedata import is_normalized
 
 import numpy as np
 from numpy.typing import NDArray
@@ -133,10 +133,13 @@ def _texts(rows: Rows, roles: Roles) -> Found:
         if (several := sum(isinstance(cell, list) and len(cell) > 1 for cell in cells))
     ]
     texts = _written(rows, roles.text)
-    if apart := sum(not unicodedata.is_normalized("NFC", text) for text in texts):
-        notes.append(
-            f"Texts that are not in Unicode's composed form (NFC), and are read as written: {apart:,}."
-        )
+    oddities = {
+        "begin or end with white space": sum(text != text.strip() for text in texts),
+        "are not in Unicode's composed form (NFC)": sum(not is_normalized("NFC", text) for text in texts),
+    }
+    notes += [
+        f"Texts that {odd}, and are read as written: {count:,}." for odd, count in oddities.items() if count
+    ]
     labels = {heading: _labels(cells) for heading, cells in columns.items()}
     return Found(Spans.of_whole_texts(texts), labels, np.arange(len(rows)), notes)
 

@@ -291,7 +291,7 @@ def _runs_along(rows: Rows, heading: str, text: str) -> bool:
 
 def _labels_words(rows: Rows, heading: str, text: str) -> bool:
     cells = rows.wherever(heading)
-    if is_numeric(cells) and _counts_up(cells):
+    if is_numeric(cells) and (_counts_up(cells) or rows.headings[:2] == [heading, text]):
         return False
     return are_tags(list(map(str, sample_of(cells)))) or 1 < _distinct(cells) <= 0.7 * _distinct(rows[text])
 
