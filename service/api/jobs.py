@@ -206,6 +206,7 @@ def _name_of(treebank: str | None) -> str | None:
 
 
 def _page_of(kind: str | None, query: JobFilter) -> JobPage:
-    filters = query.model_dump(exclude={"cursor", "dataset"}) | {"treebank": query.dataset or query.treebank}
+    filters = query.model_dump(exclude={"cursor", "dataset"})
+    filters["treebank"] = query.dataset or query.treebank
     page = backend().jobs.page(kind=kind, after=query.cursor, **filters)
     return JobPage(items=[_status_of(job) for job in page.jobs], next_cursor=page.next_cursor)

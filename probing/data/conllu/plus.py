@@ -36,7 +36,7 @@ class Declaration:
 
     def rewrite(self, body: str, line: int) -> str:
         """One sentence. The file's own columns become keys of MISC, with their values percent-encoded."""
-        rows = []
+        rows: list[dict[str, str]] = []
         for number, text in enumerate(body.split("\n"), line):
             cells = text.split("\t")
             if len(cells) != len(self.columns):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from probing.data.lines import MAX_LINE_CHARACTERS, fault, read_pieces
 from probing.data.tables.grid import NumberedRow, table_of_grid
@@ -39,7 +40,7 @@ def _lines(pieces: list[str]) -> Iterator[str]:
 
 
 def _split(sample: list[str], separator: str) -> list[list[str]]:
-    quoting = csv.QUOTE_NONE if separator in "\t " else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if separator in "\t " else csv.QUOTE_MINIMAL
     with suppress(csv.Error):
         return list(
             csv.reader(map(str.strip, sample), delimiter=separator, quoting=quoting, skipinitialspace=True)

@@ -74,7 +74,8 @@ def table_of_grid(source: str, counted_in: str, grid: list[NumberedRow], named: 
 
 
 def _filled_rows(grid: list[NumberedRow], width: int) -> tuple[list[int], list[Cells], list[bool]]:
-    numbers, rows, after_empty, gap = [], [], [], False
+    rows: list[Cells] = []
+    numbers, after_empty, gap = [], [], False
     for number, cells in grid:
         if not "".join(cells).strip() or cells[0] == _DOCUMENT_START:
             gap = True

@@ -148,10 +148,10 @@ def find_roles(rows: Rows, choices: Choices, *, labelled: bool = True) -> Roles:
     if text in named:
         raise rows.asking(f"cannot have {text} as both its text and its label", "label_columns")
     shape, places = _shape(rows, text, named)
-    labels, spare = [], []
-    if labelled and shape != "spans":
-        others = [heading for heading in free if heading not in (text, *places)]
-        labels, spare = _label_columns(rows, shape, text, others, named, choices.attributes)
+    if not labelled or shape == "spans":
+        return Roles(shape, text, places, [], [], group, split)
+    others = [heading for heading in free if heading not in (text, *places)]
+    labels, spare = _label_columns(rows, shape, text, others, named, choices.attributes)
     return Roles(shape, text, places, labels, spare, group, split)
 
 
