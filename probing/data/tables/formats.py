@@ -215,5 +215,6 @@ def _with_lists(table: Table) -> Table:
     for name, cells in columns.items():
         if all(isinstance(cell, str) and cell[:1] + cell[-1:] in ("[]", "") for cell in cells) and any(cells):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                columns[name] = [ast.literal_eval(cell or "[]") for cell in cells]
+                lists = [ast.literal_eval(cell or "[]") for cell in cells]
+                columns[name] = lists if max(map(len, lists)) > 1 else cells  # [1] may be just a label.
     return replace(table, columns=columns)

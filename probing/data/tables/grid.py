@@ -126,6 +126,8 @@ def _header_row(rows: list[Cells], width: int, named: set[str]) -> int | None:
         if sum(map(bool, keys)) < min(2, width):
             continue
         familiar = {place for place, key in enumerate(keys) if key in known}
+        if sum(map(bool, keys)) == 2 and not prose and familiar == {0} and keys[0] in LABEL_HEADINGS - named:
+            continue  # Just a word.
         unsure = [
             place for place, key in enumerate(keys) if key and not (key in TEXT_HEADINGS and place in wordy)
         ]
