@@ -11,8 +11,9 @@ from probing.encoders.hf.transformer import Transformer
 from probing.encoders.sae.sae_formats import read_sae
 from probing.errors import DimprobeError
 from probing.pipeline import Experiment
-from probing.preparation import Loader, eligibility_of, prepare_dataset
+from probing.preparation import Loader, prepare_dataset
 from probing.probe.estimator import DimensionProbe
+from probing.requested_data import eligibility_of
 from probing.schema.probe_request import ProbeSettings
 
 if TYPE_CHECKING:

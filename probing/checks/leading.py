@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.checks.probed import Probed
-from probing.data.dataset import Spans
+from probing.data.dataset import Spans, excerpt
 from probing.schema.results import ExtremeWords, Passage, ScoredWord, Spread
 from probing.stats.metrics import Floats
 
@@ -31,7 +31,8 @@ def describe_leading(probed: Probed) -> list[ExtremeWords]:
 
     def scored(order: NDArray[np.int64], means: Floats) -> list[ScoredWord]:
         return [
-            ScoredWord(form=_cut(words[i][0]), value=words[i][1], activation=means[i]) for i in order[:shown]
+            ScoredWord(form=excerpt(words[i][0], _LONGEST_SPAN), value=words[i][1], activation=means[i])
+            for i in order[:shown]
         ]
 
     def passages(order: NDArray[np.int64], activations: Floats) -> list[Passage]:
@@ -78,12 +79,8 @@ def _passage(spans: Spans, span: int, value: str, activation: float) -> Passage:
     before = before if len(before) <= _CONTEXT else f"…{before[-_CONTEXT:]}"
     return Passage(
         before=before,
-        span=_cut(spans.forms[span]),
-        after=_cut(after, _CONTEXT),
+        span=excerpt(spans.forms[span], _LONGEST_SPAN),
+        after=excerpt(after, _CONTEXT),
         value=value,
         activation=activation,
     )
-
-
-def _cut(text: str, limit: int = _LONGEST_SPAN) -> str:
-    return text if len(text) <= limit else f"{text[:limit]}…"

@@ -34,6 +34,7 @@ def tidy_rows(results: Iterable[Result]) -> list[Row]:
             **_scores(result, index),
             "site": result.site,
             "dimension_name": result.names[index],
+            "dataset": result.dataset,
         }
         for result in results
         for index, dimension in enumerate(result.dimensions)
@@ -52,6 +53,7 @@ def summary_rows(results: Iterable[Result]) -> list[Row]:
             **{f"dimensions_to_{share}": result.dimensions_to_reach.get(str(share)) for share in PERCENTAGES},
             "dimensions": " ".join(map(str, result.dimensions)),
             "site": result.site,
+            "dataset": result.dataset,
         }
         for result in results
     ]

@@ -17,12 +17,13 @@ from probing.data.tables.examples_in_rows import Found, examples_in
 from probing.data.tables.formats import Tables, as_text
 from probing.data.tables.roles import Choices, Roles, Rows, find_roles
 from probing.data.tables.spellings import unify
-from probing.data.tables.tags import OUTSIDE, are_tags, entities_in, entity_type
-from probing.data.tally import numbered
+from probing.data.tags import OUTSIDE, are_tags, entities_in, entity_type
+from probing.data.tally import numbered, text_numbers
 from probing.errors import DimprobeError
 from probing.schema.fields import Unit
 
 DEFAULT_ATTRIBUTE = "Label"
+_FEW_WORDS = 20
 _UNITS: dict[str, Unit] = {"word": "word", "tokens": "word", "text": "text", "span": "span", "spans": "span"}
 
 
@@ -86,10 +87,12 @@ def dataset_of_tables(name: str, tables: Tables, choices: Choices, *, labelled: 
 
 def _reading_notes(rows: Rows, roles: Roles) -> list[str]:
     name, labels = PurePath(rows.source).name, ", ".join(roles.labels or roles.places)
-    if not labels or (
-        roles.shape == "word" and rows.headings == [roles.text, labels] and not rows.has_header
-    ):
+    if not labels:
         return []
+    if roles.shape == "word" and rows.headings == [roles.text, labels] and not rows.has_header:
+        word, column = rows[roles.text][0], rows[labels]
+        doubt = f"{name}: only the first word, {word!r}, has its label. If that row is a header, begin it with word."
+        return [doubt] if len(column) > _FEW_WORDS and column.count(column[0]) == 1 else []
     header = "the first row was read as a header" if rows.has_header else "there is no header"
     what = "words" if _UNITS[roles.shape] == "word" else "texts"
     columns = f"The {what} are in {roles.text}, and their labels in {labels}."
@@ -140,9 +143,7 @@ def _splits(rows: Rows, roles: Roles, tables: Tables) -> NDArray[np.int8]:
 def _groups(rows: Rows, roles: Roles, found: Found) -> NDArray[np.int64] | None:
     """Rows may be sorted, so even without a column each distinct text is a group. Running words have none."""
     if roles.group is None:
-        return (
-            None if roles.shape == "word" and found.spans.written is None else numbered(found.spans.texts())
-        )
+        return None if roles.shape == "word" and found.spans.written is None else text_numbers(found.spans)
     cells = rows[roles.group]
     names = [as_text(cells[row]).strip() for row in found.rows.tolist()]
     if "" in names:

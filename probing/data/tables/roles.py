@@ -20,7 +20,7 @@ from probing.data.tables.table import (
     refusal,
     sample_of,
 )
-from probing.data.tables.tags import are_tags
+from probing.data.tags import are_tags
 from probing.errors import DimprobeError
 
 Shape = Literal["word", "tokens", "text", "span", "spans"]
@@ -28,7 +28,6 @@ Shape = Literal["word", "tokens", "text", "span", "spans"]
 
 STARTS = ("start", "start_offset", "start_char", "char_start", "span_start", "begin")
 ENDS = ("end", "end_offset", "end_char", "char_end", "span_end")
-_SPLIT_HEADINGS = ("split", "set", "subset", "partition", "splitset_label")
 _SENTENCE_HEADINGS = ("sentence_id", "sent_id", "sentence_#", "sentence_idx", "sentence_number")
 _IDENTIFIER = re.compile(r"(?:.*[_ ])?(?:id|idx|index|uid|guid)|unnamed:.*|__index_level.*")
 
@@ -142,23 +141,28 @@ def find_roles(rows: Rows, choices: Choices, *, labelled: bool = True) -> Roles:
     group = rows.find(choices.group_column, "group_column") if choices.group_column else None
     split = rows.find(choices.split_column, "split_column") if choices.split_column else None
     named = list(dict.fromkeys(rows.find(name, "label_columns") for name in choices.label_columns))
-    split = split or next((each for each in rows.headed(_SPLIT_HEADINGS) if _holds_splits(rows, each)), None)
+    split = split or next((each for each in rows.headings if _holds_splits(rows, each)), None)
     split = None if split in named else split
     free = [heading for heading in rows.headings if heading not in (group, split, *named)]
     text = rows.find(choices.text_column, "text_column") if choices.text_column else _text_column(rows, free)
     if text in named:
         raise rows.asking(f"cannot have {text} as both its text and its label", "label_columns")
     shape, places = _shape(rows, text, named)
-    labels, spare = [], []
-    if labelled and shape != "spans":
-        others = [heading for heading in free if heading not in (text, *places)]
-        labels, spare = _label_columns(rows, shape, text, others, named, choices.attributes)
+    if not labelled or shape == "spans":
+        return Roles(shape, text, places, [], [], group, split)
+    others = [heading for heading in free if heading not in (text, *places)]
+    labels, spare = _label_columns(rows, shape, text, others, named, choices.attributes)
     return Roles(shape, text, places, labels, spare, group, split)
 
 
 def _holds_splits(rows: Rows, heading: str) -> bool:
-    return heading_key(heading) == "split" or all(
-        split_named(str(cell)) for cell in sample_of(rows.wherever(heading))
+    if len(rows.headings) < 3:
+        return False
+    if heading_key(heading) == "split":
+        return True
+    first = _first(rows, heading)
+    return bool(isinstance(first, str) and split_named(first)) and all(
+        split_named(str(cell)) for cell in _hashable(rows.wherever(heading))
     )
 
 
@@ -287,7 +291,7 @@ def _runs_along(rows: Rows, heading: str, text: str) -> bool:
 
 def _labels_words(rows: Rows, heading: str, text: str) -> bool:
     cells = rows.wherever(heading)
-    if is_numeric(cells) and _counts_up(cells):
+    if is_numeric(cells) and (_counts_up(cells) or rows.headings[:2] == [heading, text]):
         return False
     return are_tags(list(map(str, sample_of(cells)))) or 1 < _distinct(cells) <= 0.7 * _distinct(rows[text])
 

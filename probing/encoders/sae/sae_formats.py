@@ -95,8 +95,8 @@ def _saelens(written: dict[str, Any], files: SaeFiles) -> dict[str, Any]:
     normalisation = cfg.get("normalize_activations") or "none"
     if normalisation not in ("none", "layer_norm", "constant_norm_rescale"):
         raise DimprobeError(
-            f"has normalize_activations = {normalisation}, which needs a scaling factor that is not in its folder. Load "
-            "it in SAELens, fold the factor into the weights, and save it again."
+            f"has normalize_activations = {normalisation}, which needs a scaling factor that is not in its "
+            "folder. Load it in SAELens, fold the factor into the weights, and save it again."
         )
     hook = cfg.get("hook_name") or cfg.get("hook_point")
     component, layer = place_of_hook(hook) if hook else (None, None)
