@@ -12,8 +12,10 @@ from probing.encoders.encoder import Encoder, Vectors
 from probing.errors import DimprobeError
 from probing.interventions.editing import intervene
 from probing.progress import Progress, in_parts
-from probing.schema.results import Intervals, PrecisionEffect, Result
+from probing.schema.results import Intervals, PrecisionEffect, Result, SaeUse
 from probing.stats.bootstrap import MIN_SENTENCES
+
+_FAIR_RECONSTRUCTION = 0.6
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ def checked(
     intervals = probed.intervals(
         probed.selection.test_log_probabilities, probed.selection.test_predictions, probed.splits
     )
-    warnings += _doubts(result, intervals) if checks.bootstrap else []
+    warnings += _sae_doubts(result.sae)
+    warnings += _doubts(result, intervals, bool(probed.dataset.group_column)) if checks.bootstrap else []
     if "random_labels" in checks.controls:
         controls["random_labels"] = run_control(
             "random_labels", with_random_labels(probed), probed, next(parts)
@@ -96,9 +99,20 @@ def checked(
     )
 
 
-def _doubts(result: Result, intervals: Intervals | None) -> list[str]:
+def _sae_doubts(sae: SaeUse | None) -> list[str]:
+    if not sae or sae.explained_variance is None or sae.explained_variance >= _FAIR_RECONSTRUCTION:
+        return []
+    return [
+        f"The SAE reconstructs only {max(sae.explained_variance, 0):.0%} of the variance here, so its features miss "
+        "much of what the model holds. That usually means that it was trained on another site, layer or model, or on "
+        "very different text."
+    ]
+
+
+def _doubts(result: Result, intervals: Intervals | None, grouped: bool) -> list[str]:
     if not intervals:
-        return [f"There are no intervals: the test words are in under {MIN_SENTENCES} sentences."]
+        within = "groups" if grouped else "sentences" if result.unit == "word" else "distinct texts"
+        return [f"There are no intervals: the test {result.unit}s are in under {MIN_SENTENCES} {within}."]
     if intervals.low.nmi[-1] <= 0 < result.curves.lbnmi[-1]:
         return [
             f"At {len(result.dimensions)} dimensions NMI is not clearly above zero. LBNMI is a running maximum of "

@@ -32,6 +32,9 @@ def tidy_rows(results: Iterable[Result]) -> list[Row]:
             "step": index + 1,
             "dimension": dimension,
             **_scores(result, index),
+            "site": result.site,
+            "dimension_name": result.names[index],
+            "dataset": result.dataset,
         }
         for result in results
         for index, dimension in enumerate(result.dimensions)
@@ -49,6 +52,8 @@ def summary_rows(results: Iterable[Result]) -> list[Row]:
             "full_accuracy": result.full_accuracy,
             **{f"dimensions_to_{share}": result.dimensions_to_reach.get(str(share)) for share in PERCENTAGES},
             "dimensions": " ".join(map(str, result.dimensions)),
+            "site": result.site,
+            "dataset": result.dataset,
         }
         for result in results
     ]
@@ -80,7 +85,7 @@ def to_csv(rows: Sequence[Row]) -> str:
 
 
 def to_dataframe(rows: Sequence[Row]) -> "pandas.DataFrame":
-    import pandas  # noqa: PLC0415
+    import pandas  # noqa: PLC0415 (slow to import)
 
     return pandas.DataFrame(rows)
 

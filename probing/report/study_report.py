@@ -1,21 +1,19 @@
 """A study's files: tables, figures, and the page that shows them."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from probing.progress import Progress, no_progress
+from probing.progress import Progress
 from probing.report.figures.heat import draw_layers, draw_overlap
 from probing.report.figures.study_figures import draw_bars, draw_mean_curves, draw_raw_against_bound, titled
 from probing.report.figures.style import shorten
 from probing.report.html import read_scatter, write_page
 from probing.report.rows import write_study_tables
-from probing.schema.results import ProbeOutcome
 from probing.stats.aggregates import group_by
-from probing.study.study_request import StudySettings
-from probing.study.summary import StudyOutcome, StudyResult, combine_runs
+from probing.study.summary import StudyOutcome, StudyResult
 
 _MOST_SCATTERS = 6
 
@@ -32,6 +30,7 @@ class _Picture:
 def write_study_files(
     outcome: StudyOutcome, folder: Path, read_artifact: Callable[[int, str], bytes], progress: Progress
 ) -> None:
+    """`read_artifact(member, name)` gives one of that member's files, for the scatters in the report."""
     figures = folder / "figures"
     figures.mkdir(parents=True, exist_ok=True)
     write_study_tables(outcome, folder)
@@ -67,8 +66,8 @@ def _pictures(outcome: StudyOutcome, headline: list[StudyResult]) -> Iterator[_P
     caption = "Mean running maxima of accuracy and NMI, as dimensions are added."
     yield _Picture("mean_curves", "means", caption, partial(draw_mean_curves, headline))
     for name, title, by in (
-        ("by_attribute", "LBNMI by attribute: mean over treebanks", lambda result: result.attribute),
-        ("by_treebank", "LBNMI by treebank: mean over attributes", lambda result: result.treebank_name),
+        ("by_attribute", "LBNMI by attribute: mean over datasets", lambda result: result.attribute),
+        ("by_treebank", "LBNMI by dataset: mean over attributes", lambda result: result.treebank_name),
     ):
         yield _Picture(name, "means", f"{title}.", partial(draw_bars, headline, by, title))
 
@@ -78,7 +77,7 @@ def _pictures(outcome: StudyOutcome, headline: list[StudyResult]) -> Iterator[_P
 
     for series, results in group_by(outcome.results, lambda result: result.series).items():
         if len({result.layer for result in results}) > 1:
-            title = titled(f"{shorten(series)}: mean over treebanks", results)
+            title = titled(f"{shorten(series)}: mean over datasets", results)
             draw = partial(draw_layers, results, title, pdf=True)
             yield _Picture(f"layers_{series}", "layers", f"{series}, by layer and attribute.", draw)
 
@@ -117,20 +116,3 @@ def _file_name(name: str, taken: set[str]) -> str:
         safe += "_"
     taken.add(safe)
     return safe
-
-
-def summarise_study(
-    settings: StudySettings,
-    runs: Sequence[ProbeOutcome | str],
-    folder: Path,
-    read_artifact: Callable[[int, str], bytes],
-    progress: Progress = no_progress,
-) -> StudyOutcome:
-    """Write the study's files into `folder`.
-
-    `runs` has an entry for each of `settings.members()`: its outcome, or why it has none.
-    `read_artifact(member, name)` gives one of that member's files, for the scatters in the report.
-    """
-    outcome = combine_runs(settings, runs)
-    write_study_files(outcome, folder, read_artifact, progress)
-    return outcome

@@ -4,15 +4,14 @@ from probing.data.sources import pending_download
 from probing.encoders.hf import hub
 from probing.encoders.naming import fasttext_file, fasttext_url, parse_source
 from probing.io.downloads import without_password
-from probing.schema.fields import Record
+from probing.schema.fields import DatasetRecord, Record
 from probing.study.study_request import StudySettings
 from probing.study.summary import Omission, skipped_treebanks
 
 
-class PlannedProbe(Record):
+class PlannedProbe(DatasetRecord):
     treebank_name: str
     series: str
-    treebank: str
     model: str
     layers: list[int] | str
     attributes: list[str]
@@ -43,7 +42,7 @@ def plan_study(settings: StudySettings) -> StudyPlan:
             )
             for member in members
         ],
-        embeddings=len({(r.treebank, r.model, r.revision, r.pooling) for r in requests}),
+        embeddings=len({(r.treebank, r.model, r.revision, r.pooling, r.site, r.sae) for r in requests}),
         downloads=list(dict.fromkeys(filter(None, wanted))),
         skipped=skipped_treebanks(settings),
     )

@@ -8,12 +8,13 @@ from flask import Flask, Response, g, request
 from flask_openapi3 import APIBlueprint, Info, OpenAPI, Tag
 
 from service.api.access import control_access
+from service.api.datasets import uploads_blueprint
 from service.api.exchange import exchange_blueprint
+from service.api.inspections import inspections_blueprint
 from service.api.jobs import any_job_blueprint, job_blueprint
 from service.api.limits import Limits
 from service.api.problems import answer_errors_with_problems, invalid_parameter
 from service.api.routing import SECURITY_SCHEMES, backend, docs_blueprint, problems, reply
-from service.api.treebanks import treebanks_blueprint
 from service.documents import Health, PartHealth, Problem, Readiness
 from tasks.kinds.registry import KINDS
 from tasks.queue.backend import Backend
@@ -44,7 +45,9 @@ def create_app(backend: Backend, limits: Limits) -> Flask:
     answer_errors_with_problems(app)
     for blueprint in (
         *map(job_blueprint, KINDS.values()),
-        treebanks_blueprint(),
+        uploads_blueprint("/datasets", "Your own datasets, and files of vectors or text."),
+        uploads_blueprint("/treebanks", "Another name for /datasets."),
+        inspections_blueprint(),
         any_job_blueprint(),
         _health_blueprint(),
     ):
@@ -64,13 +67,8 @@ def _log_requests(app: Flask) -> None:
         # Clients poll, and health checks repeat: successful reads would bury everything else.
         if request.method != "GET" or (response.status_code >= 400 and request.path != "/readyz"):
             fields = {"status": response.status_code, "seconds": round(time.monotonic() - g.started, 3)}
-            about = {"job_id": g.job_id} if "job_id" in g else {}
-            log.info(
-                "%s %s",
-                request.method,
-                request.path,
-                extra={**fields, **about, "client": request.remote_addr},
-            )
+            fields |= {"job_id": g.job_id} if "job_id" in g else {}
+            log.info("%s %s", request.method, request.path, extra={**fields, "client": request.remote_addr})
         return response
 
 
@@ -86,7 +84,9 @@ def _health_blueprint() -> APIBlueprint:
     @blueprint.get("/readyz", operation_id="readyz", responses={200: Readiness, 503: Readiness})
     def readyz() -> Response:
         """See whether a job would run now, and what is down"""
-        checks = {check.name: PartHealth(ok=check.ok, detail=check.detail) for check in check_all(backend())}
+        checks = {
+            name: PartHealth(ok=ok, detail=detail) for name, (ok, detail) in check_all(backend()).items()
+        }
         down = [name for name, check in checks.items() if not check.ok]
         return reply(Readiness(ready=not down, down=down, checks=checks), 503 if down else 200)
 

@@ -11,16 +11,7 @@ from probing.schema.fields import Input, Role, parse_settings
 from probing.schema.probe_request import CorpusSettings, ProbeSettings
 from probing.study.plan import plan_study
 from probing.study.study_request import load_study
-from service.cli.options import (
-    given,
-    json_option,
-    out_option,
-    pickle_option,
-    settings_options,
-    submit_option,
-    url_option,
-    wait_option,
-)
+from service.cli.options import given, json_option, place_options, settings_options
 from service.cli.place import split_place, with_models_anchored
 from service.cli.printers import show
 from service.client import Client
@@ -46,14 +37,15 @@ _NOT_FOR_INSPECTION = {
 
 
 @click.command()
-@click.argument("treebank")
+@click.argument("treebank", metavar="DATASET")
 @settings_options(ProbeSettings, skip=_NOT_FOR_INSPECTION)
 @json_option
 def inspect(as_json: bool, **options: Any) -> None:
-    """Show what a treebank offers to probe, and what it does not.
+    """Show what a dataset offers to probe, and what it does not.
 
-    TREEBANK is a folder, one file, a UD name (UD_Turkish-IMST, UD_Turkish-IMST@2.1), an upload's id, or
-    'sample'. The model matters only where long sentences are dropped.
+    DATASET is a folder, one file (CoNLL-U, CoNLL columns, CSV, TSV, JSON Lines, Parquet or xlsx), a UD name
+    (UD_Turkish-IMST, UD_Turkish-IMST@2.1), hf:OWNER/NAME, an upload's id, or 'sample'.
+    The model matters only where long sentences are dropped.
     """
     settings = with_models_anchored(parse_settings(ProbeSettings, given(options))).with_inputs(_find_upload)
     with working() as progress:
@@ -62,16 +54,14 @@ def inspect(as_json: bool, **options: Any) -> None:
 
 
 @click.command()
-@click.argument("treebank")
+@click.argument("treebank", metavar="DATASET")
 @settings_options(ProbeSettings, skip={"treebank"})
-@pickle_option
-@out_option
-@json_option
+@place_options(without={"--submit", "--wait", "--url"})
 def run(**options: Any) -> None:
-    """Probe a treebank in this process, and record it in MLflow.
+    """Probe a dataset in this process, and record it in MLflow.
 
-    TREEBANK is a folder, one file, a UD name (UD_Turkish-IMST, UD_Turkish-IMST@2.1), an upload's id, or
-    'sample'.
+    DATASET is a folder, one file (CoNLL-U, CoNLL columns, CSV, TSV, JSON Lines, Parquet or xlsx), a UD name
+    (UD_Turkish-IMST, UD_Turkish-IMST@2.1), hf:OWNER/NAME, an upload's id, or 'sample'.
     """
     place, request = split_place(options)
     place.run_here(ProbeKind.name, parse_settings(ProbeSettings, request))
@@ -81,14 +71,11 @@ def run(**options: Any) -> None:
 @click.argument("result")
 @click.argument("file")
 @settings_options(ApplySettings, skip={"result", "file"})
-@submit_option
-@url_option
-@pickle_option
-@json_option
+@place_options(without={"--wait", "--out"})
 def apply(**options: Any) -> None:
-    """Print, as CSV, what a stored probe predicts for each word of FILE.
+    """Print, as CSV, what a stored probe predicts for each word, span or text of FILE.
 
-    RESULT is a probe's job id, or the folder of its files. FILE is CoNLL-U, or has one text on each line.
+    RESULT is a probe's job id, or the folder of its files. FILE is CoNLL-U or a table, or has one text on each line.
     """
     place, request = split_place(options)
     if place.submit:
@@ -102,14 +89,9 @@ def apply(**options: Any) -> None:
 @click.option("--ud-folder", help="Read UD names from this folder, and skip those that it lacks.")
 @click.option("--dry-run", is_flag=True, help="List the work and the downloads, and do neither.")
 @click.option("--fresh", is_flag=True, help="Run every probe again instead of resuming.")
-@submit_option
-@wait_option
-@url_option
-@pickle_option
-@out_option
-@json_option
+@place_options()
 def study(source: str, dry_run: bool, fresh: bool, **options: Any) -> None:
-    """Probe many treebanks with many models, and compare them.
+    """Probe many datasets with many models, and compare them.
 
     Give a TOML file, or 'paper' for the paper's whole experiment. Running a study again does only what it
     left undone.

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from probing.encoders.naming import as_typed
+from probing.encoders.sae.sae_files import sae_as_typed
 from probing.progress import Progress
 from probing.schema.fields import AnySettings, Role, Settings
 from service.cli.options import given
@@ -61,14 +62,8 @@ class Place:
         with working() as progress:
             from tasks.worker.local import run_locally  # noqa: PLC0415 (torch)
 
-            done = run_locally(
-                config,
-                kind,
-                settings,
-                _numbering_members(progress),
-                allow_pickle=self.allow_pickle,
-                fresh=fresh,
-            )
+            report = _numbering_members(progress)
+            done = run_locally(config, kind, settings, report, allow_pickle=self.allow_pickle, fresh=fresh)
         show(done.outcome, self.as_json)
         folder = shutil.copytree(done.folder, self.out, dirs_exist_ok=True) if self.out else done.folder
         remark(f"\nFiles: {folder}")
@@ -95,9 +90,8 @@ def say_where(job: RemoteJob[Any], out: Path | None) -> None:
 
 
 def with_models_anchored(settings: AnySettings) -> AnySettings:
-    return settings.with_inputs(
-        lambda named: as_typed(named.text) if named.role in (Role.MODEL, Role.MODEL_PATTERN) else named.text
-    )
+    anchors = {Role.MODEL: as_typed, Role.MODEL_PATTERN: as_typed, Role.SAE: sae_as_typed}
+    return settings.with_inputs(lambda named: anchors.get(named.role, str)(named.text))
 
 
 def _numbering_members(progress: Progress) -> Progress:

@@ -118,6 +118,7 @@ class Tracker:
         if "run_id" in kind.outcome_model.model_fields:
             outcome = outcome.model_copy(update={"run_id": run.id})
         if job.parent_id is None:
+            run.tags({"notes": " ".join(getattr(outcome, "notes", ())) or None})
             kind.log(replace(finished, outcome=outcome), run)
         else:
             run.artifacts(finished.folder, subfolders=False, under=f"members/{job.id}")
@@ -134,7 +135,14 @@ def _title(job: Job) -> str:
 
 
 def _describe_ending(run: Run, job: Job, entry: Entry) -> None:
-    run.tags({"treebank": job.treebank, "model": job.model, "dimprobe.attempt": entry.attempt})
+    run.tags(
+        {
+            "dataset": job.treebank,
+            "treebank": job.treebank,
+            "model": job.model,
+            "dimprobe.attempt": entry.attempt,
+        }
+    )
     run.tags({"dimprobe.ending": entry.ending, "dimprobe.error": entry.error or ""})
 
 

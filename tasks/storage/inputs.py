@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from probing.data.releases import Release
-from probing.data.sources import SAMPLE
+from probing.data.sources import SAMPLE, remote_dataset
 from probing.encoders.naming import parse_source
-from probing.errors import DimprobeError
+from probing.encoders.sae.sae_files import is_repository
+from probing.errors import DimprobeError, blaming
 from probing.schema.fields import Input, Role
 from probing.tagger.card import CARD_FILE, read_card
 from tasks.job import is_job_id
@@ -21,23 +21,24 @@ _MOST_FILES = 20_000
 
 def reference(named: Input) -> str | None:
     """The id of the upload or the job that this input names, if it names one."""
-    if named.role in (Role.DATASET, Role.FILE, Role.MODEL) and is_upload_id(named.text):
+    if named.role in (Role.DATASET, Role.FILE, Role.MODEL, Role.SAE) and is_upload_id(named.text):
         return named.text
-    return (
-        _location(named)
-        if (named.role is Role.RESULT or _is_tagger(named)) and is_job_id(_location(named))
-        else None
-    )
+    if (named.role is Role.RESULT or _is_tagger(named)) and is_job_id(_location(named)):
+        return _location(named)
+    return None
 
 
 def named_path(named: Input) -> Path | None:
     """The path that this input names. Only spelling decides, so that every machine agrees."""
     if named.role is Role.MODEL_PATTERN or reference(named):
         return None
-    if named.role is Role.DATASET and (named.text == SAMPLE or Release.parse(named.text)):
+    if named.role is Role.DATASET and (named.text == SAMPLE or remote_dataset(named.text)):
         return None
-    if named.role is Role.MODEL and _model_path(named) is None:
+    if named.role is Role.SAE and is_repository(named.text):
         return None
+    with blaming(named.field, ("model", None)):
+        if named.role is Role.MODEL and parse_source(named.text).path is None:
+            return None
     return Path(os.path.expanduser(_location(named)))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
 
 
@@ -138,19 +139,13 @@ def _location(named: Input) -> str:
     return named.text.removeprefix(_TAGGER) if named.role is Role.MODEL else named.text
 
 
-def _model_path(named: Input) -> Path | None:
-    try:
-        return parse_source(named.text).path
-    except DimprobeError as error:
-        raise DimprobeError(str(error), field=named.field) from None
-
-
 def _instead(named: Input) -> str:
     return {
-        Role.DATASET: f"Use an upload's id, a UD name such as UD_Turkish-IMST, or {SAMPLE}",
+        Role.DATASET: f"Use an upload's id, a UD name such as UD_Turkish-IMST, hf:OWNER/NAME, or {SAMPLE}",
         Role.FILE: "Use an upload's id",
         Role.FOLDER: "Leave it out",
         Role.MODEL: "Use an upload's id, a Hugging Face name, fasttext:LANG or tagger:JOB_ID",
+        Role.SAE: "Use an upload's id or a Hugging Face repository",
         Role.RESULT: "Use the id of the probe's job",
         Role.TAGGER: "Use the id of the job that trained the tagger",
     }[named.role]

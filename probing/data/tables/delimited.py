@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from probing.data.lines import MAX_LINE_CHARACTERS, fault, read_pieces
 from probing.data.tables.grid import NumberedRow, table_of_grid
@@ -39,7 +40,7 @@ def _lines(pieces: list[str]) -> Iterator[str]:
 
 
 def _split(sample: list[str], separator: str) -> list[list[str]]:
-    quoting = csv.QUOTE_NONE if separator in "\t " else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if separator in "\t " else csv.QUOTE_MINIMAL
     with suppress(csv.Error):
         return list(
             csv.reader(map(str.strip, sample), delimiter=separator, quoting=quoting, skipinitialspace=True)
@@ -79,7 +80,8 @@ def _separator(path: Path, sample: list[str]) -> str:
 def _is_padded(sample: list[str], separator: str) -> bool:
     """Whether a space follows the separator as a habit, and so is no part of the cell."""
     rests = [line.partition(separator)[2] for line in sample if separator in line.strip()]
-    return sum(rest.startswith(" ") for rest in rests) > 0.9 * len(rests)
+    unquoted = [rest for rest in rests if not rest.startswith('"')]
+    return sum(rest.startswith(" ") for rest in unquoted) > 0.9 * len(unquoted)
 
 
 def _quoted_rows(path: Path, pieces: list[str], separator: str, padded: bool) -> list[NumberedRow]:

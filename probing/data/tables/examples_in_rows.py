@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from pathlib import PurePath
 from typing import Any
+from unicodedata import is_normalized
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,7 +64,9 @@ def _labels(cells: list[Any]) -> list[str]:
 def _words(rows: Rows, roles: Roles) -> Found:
     forms = [as_text(cell).strip(" ") for cell in rows[roles.text]]
     if "" in forms:
-        raise rows.fault(forms.index(""), "a label with no word. Fill in the word, or remove the row.")
+        raise rows.fault(
+            forms.index(""), f"a label with no word: {roles.text} is empty. Fill it in, or remove the row."
+        )
     starts, notes = [], []
     for table, first in zip(rows.tables, rows.starts, strict=False):
         breaks = _changes(table.columns[roles.places[0]]) if roles.places else table.breaks
@@ -129,8 +132,16 @@ def _texts(rows: Rows, roles: Roles) -> Found:
         for heading, cells in columns.items()
         if (several := sum(isinstance(cell, list) and len(cell) > 1 for cell in cells))
     ]
+    texts = _written(rows, roles.text)
+    oddities = {
+        "begin or end with white space": sum(text != text.strip() for text in texts),
+        "are not in Unicode's composed form (NFC)": sum(not is_normalized("NFC", text) for text in texts),
+    }
+    notes += [
+        f"Texts that {odd}, and are read as written: {count:,}." for odd, count in oddities.items() if count
+    ]
     labels = {heading: _labels(cells) for heading, cells in columns.items()}
-    return Found(Spans.of_whole_texts(_written(rows, roles.text)), labels, np.arange(len(rows)), notes)
+    return Found(Spans.of_whole_texts(texts), labels, np.arange(len(rows)), notes)
 
 
 def _offsets(rows: Rows, row: int, text: str, start: Any, end: Any) -> tuple[int, int]:

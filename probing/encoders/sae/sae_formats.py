@@ -89,13 +89,14 @@ def _saelens(written: dict[str, Any], files: SaeFiles) -> dict[str, Any]:
         or cfg.get("finetuning_scaling_factor")
     ):
         raise DimprobeError(
-            f"is a {architecture} SAE with {function}, or a fine-tuned one. Use one of: {', '.join(_ARCHITECTURES)}."
+            f"is a {architecture} SAE with {function}, or a fine-tuned one. Use one of: "
+            f"{', '.join(_ARCHITECTURES)}."
         )
     normalisation = cfg.get("normalize_activations") or "none"
     if normalisation not in ("none", "layer_norm", "constant_norm_rescale"):
         raise DimprobeError(
-            f"has normalize_activations = {normalisation}, which needs a scaling factor that is not in its folder. Load "
-            "it in SAELens, fold the factor into the weights, and save it again."
+            f"has normalize_activations = {normalisation}, which needs a scaling factor that is not in its "
+            "folder. Load it in SAELens, fold the factor into the weights, and save it again."
         )
     hook = cfg.get("hook_name") or cfg.get("hook_point")
     component, layer = place_of_hook(hook) if hook else (None, None)

@@ -13,11 +13,13 @@ from numpy.typing import NDArray
 from scipy import special
 
 from probing.checks.finding import Finding, Plane
+from probing.data.dataset import excerpt
 from probing.probe.blend.blended import Blend
 from probing.probe.classifier import Probe
 from probing.report.figures.style import (
     GREY,
     colour,
+    dimension_label,
     house_style,
     label_axes,
     marker,
@@ -56,6 +58,7 @@ def scatter_names(plot_pairs: Sequence[Sequence[int]]) -> list[str]:
 MASSES = (0.5, 0.9)
 """The share of each value's fitted distribution that its contours enclose."""
 _VALUES_PER_LEGEND_COLUMN = 20
+_HOVER_CHARACTERS = 50
 
 
 @house_style()
@@ -76,16 +79,16 @@ def draw_scatter(finding: Finding, plane: Plane, folder: Path, name: str) -> Non
     ]
     axes.legend(dots, names, loc="upper left", bbox_to_anchor=(1, 1), ncols=columns, markerscale=1.8)
     _draw_contours(axes, plane.fit)
-    _label(axes, dimensions)
+    _label(axes, plane.names)
     total = len(finding.scores.tokens)
     count = f"All {total:,}" if len(labels) == total else f"A sample of {len(labels):,} of the {total:,}"
     masses = " and ".join(f"{mass:.0%}" for mass in MASSES)
-    note = f"{count} test words. Lines hold {masses} of each value's fit."
+    note = f"{count} test {result.unit}s. Lines hold {masses} of each value's fit."
     figure.text(0.02, 0.02, note, color=GREY, fontsize=7.5)
     save(figure, folder, name)
 
     width, height = int(figure.bbox.width), int(figure.bbox.height)
-    forms = (finding.scores.tokens[example][2] for example in plane.examples)
+    forms = (excerpt(finding.scores.tokens[example][2], _HOVER_CHARACTERS) for example in plane.examples)
     words = [
         HoverWord(x=round(x, 1), y=round(height - y, 1), form=form, value=result.values[label])
         for (x, y), form, label in zip(axes.transData.transform(points).tolist(), forms, labels, strict=True)
@@ -128,8 +131,8 @@ def _draw_contours(axes: Axes, probe: Probe | Blend) -> None:
     axes.autoscale_view()
 
 
-def _label(axes: Axes, dimensions: list[int]) -> None:
-    names = [f"Dimension {dimension}" for dimension in dimensions]
+def _label(axes: Axes, dimensions: list[str]) -> None:
+    names = list(map(dimension_label, dimensions))
     label_axes(axes, names[0], "".join(names[1:]))
     axes.xaxis.set_major_locator(MaxNLocator(5))
     if len(dimensions) == 2:
