@@ -1,62 +1,76 @@
-"""Mean test NMI of each probe over the 28 attributes of seven small treebanks, on mBERT's last layer."""
+"""Mean test NMI and time of each probe on 28 attributes of seven small treebanks, at mBERT's last layer.
+
+python -m benchmarks.estimators [ESTIMATOR | regressions]...
+"""
 
 import sys
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import get_args
 
 import numpy as np
 
-from benchmarks.harness import print_table
-from benchmarks.problems import real_problems
-from probing.checks.rankings import by_mean_difference, fit_linear
+from benchmarks.harness import hardware, print_table
+from benchmarks.problems import random_problem, real_problems, unmeasured
+from probing.checks.rankings import by_mean_difference, fit_linear, one_against_the_rest
 from probing.probe.examples import Splits
 from probing.probe.selection import select
-from probing.schema.probe_options import ProbeOptions
+from probing.schema.probe_options import Estimator, ProbeOptions
 
 TUNED_ON = ("Lithuanian", "Belarusian", "Afrikaans", "Turkish")
 UNTOUCHED = ("Hungarian", "Irish", "Latin")
+EVERYTHING = ("blend", "crossfit", "student", "pooled", "map", "regressions")
 
 
-def scores(splits: Splits) -> Iterator[tuple[str, list[float]]]:
-    """Each probe's NMI at 10 and 50 dimensions, and its LBNMI at 50."""
-    models = {}
-    for estimator in ("map", "pooled", "crossfit", "student"):
-        selection = select(splits, ProbeOptions(estimator=estimator))
-        models[estimator], curves = selection.model, selection.curves
-        yield f"`{estimator}`", [curves.nmi[9], curves.nmi[49], curves.lbnmi[49]]
-    for data, model in (("train", models["pooled"]), ("train and dev", models["crossfit"])):
-        full = fit_linear(splits, list(range(splits.train.width)), refit_with_dev=model.cross_fitted)
-        for name, order in (
-            ("its largest weights", full.ranking()),
-            ("Probeless", by_mean_difference(model)),
-        ):
-            probes = (fit_linear(splits, order[:k], refit_with_dev=model.cross_fitted) for k in (10, 50))
-            yield (
-                f"Logistic regression on {name}; {data}",
-                [*(p.score(splits.test).nmi[0] for p in probes), np.nan],
-            )
-        yield f"Logistic regression on all 768; {data}", [np.nan, full.score(splits.test).nmi[0], np.nan]
+def scores(splits: Splits, probes: Sequence[str]) -> Iterator[tuple[str, list[float]]]:
+    """Each probe's NMI at 10 and 50 dimensions, its LBNMI at 50, and its seconds."""
+    for estimator in filter(get_args(Estimator).__contains__, probes):
+        start = time.perf_counter()
+        curves = select(unmeasured(splits), ProbeOptions(estimator=estimator, device="cpu")).curves
+        yield f"`{estimator}`", [curves.nmi[9], curves.nmi[49], curves.lbnmi[49], time.perf_counter() - start]
+    if "regressions" not in probes:
+        return
+    full = fit_linear(splits, list(range(splits.train.width)), refit_with_dev=True)
+    for name, order in (
+        ("its largest weights", full.ranking()),
+        ("`probeless`", by_mean_difference([splits.train, splits.dev])),
+        ("`one_vs_rest`", one_against_the_rest([splits.train, splits.dev])),
+    ):
+        fits = (fit_linear(splits, order[:k], refit_with_dev=True) for k in (10, 50))
+        yield (
+            f"Logistic regression on {name}",
+            [*(fit.score(splits.test).nmi[0] for fit in fits), np.nan, np.nan],
+        )
+    yield "Logistic regression on all 768", [np.nan, full.score(splits.test).nmi[0], np.nan, np.nan]
 
 
-def main() -> None:
-    table: dict[str, dict[str, list[list[float]]]] = defaultdict(lambda: defaultdict(list))
+def main(probes: Sequence[str]) -> None:
+    # No timing should include compiling a kernel.
+    list(scores(random_problem(2, (300, 100, 100), 64), probes))
+    found: dict[str, list[list[float]]] = defaultdict(list)
+    tuned_on = []
     for language in (*TUNED_ON, *UNTOUCHED):
         print(language, file=sys.stderr)
         for splits in real_problems(f"UD_{language}").values():
-            for probe, row in scores(splits):
-                table["All seven"][probe].append(row)
-                table[", ".join(TUNED_ON if language in TUNED_ON else UNTOUCHED)][probe].append(row)
-    for group, probes in table.items():
-        rows = []
-        for probe, attributes in probes.items():
-            lbnmi = np.array(attributes)[:, 2]
-            means = ["" if np.isnan(mean) else f"{mean:.3f}" for mean in np.mean(attributes, axis=0)]
-            rows.append(
-                [probe, *means, "" if np.isnan(lbnmi[0]) else f"{(lbnmi == 0).sum()} of {len(lbnmi)}"]
-            )
-        print(f"\n{group}\n")
-        print_table(["Probe", "NMI, 10", "NMI, 50", "LBNMI, 50", "LBNMI of 0"], rows)
+            tuned_on.append(language in TUNED_ON)
+            for probe, row in scores(splits, probes):
+                found[probe].append(row)
+    rows, tuned = [], np.array(tuned_on)
+    for probe, attributes in found.items():
+        table = np.array(attributes)
+        means = [
+            *table[:, :2].mean(0),
+            *table[tuned, :2].mean(0),
+            *table[~tuned, :2].mean(0),
+            *table[:, 2:].mean(0),
+        ]
+        cells = ["" if np.isnan(mean) else f"{mean:.3f}" for mean in means]
+        rows.append([probe, *cells, cells[-1] and (table[:, 2] == 0).sum()])
+    print(hardware(), end="\n\n")
+    groups = [f"{group}: {k}" for group in ("All 28", "Tuning", "Untouched") for k in (10, 50)]
+    print_table(["Probe", *groups, "LBNMI at 50", "Seconds", "Attributes with LBNMI 0"], rows)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:] or EVERYTHING)

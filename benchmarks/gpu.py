@@ -9,7 +9,7 @@ import torch
 from benchmarks.embedding import measure_cuda
 from benchmarks.harness import Row, best_time, print_rows
 from benchmarks.plain_sweep import plain_fit, plain_sweep
-from benchmarks.problems import CZECH_CASE, as_arrays, random_problem
+from benchmarks.problems import CZECH_CASE, as_arrays, random_problem, unmeasured
 from probing.probe.examples import Splits
 from probing.probe.kernels import triton_kernel
 from probing.probe.kernels.screen import Residuals, Step
@@ -69,8 +69,9 @@ def _czech_rows(splits: Splits) -> list[Row]:
         ProbeOptions(estimator="map", engine="triton"),
         ProbeOptions(estimator="map", engine="torch"),
         ProbeOptions(estimator="crossfit", engine="triton"),
+        ProbeOptions(estimator="blend", engine="torch"),
     ):
-        seconds = _seconds(lambda options=options: select(splits, options))
+        seconds = _seconds(lambda options=options: select(unmeasured(splits), options))
         measured, same = f"{seconds:.2f} s", True
         if options.estimator == "map":
             same = select(splits, options).dimensions == expected

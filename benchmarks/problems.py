@@ -1,5 +1,6 @@
 """Probing problems for the benchmarks: real ones on mBERT's last layer, and random ones of any size."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,6 @@ from scipy import sparse
 from benchmarks.harness import treebank
 from probing.checks.probed import splits_of
 from probing.data.eligibility import build_tasks
-from probing.encoders.encoder import Site
 from probing.pipeline import embed
 from probing.preparation import Loader
 from probing.probe.examples import Examples, Splits
@@ -22,10 +22,20 @@ CZECH_CASE = (670_000, 90_000, 90_000)
 
 def real_problems(name: str) -> dict[str, Splits]:
     """A treebank's attributes with the paper's labels. The first call embeds it into the cache."""
-    request = ProbeSettings.model_validate({"treebank": str(treebank(name)), "preset": "paper"})
+    return problems(treebank(name), preset="paper")
+
+
+def problems(dataset: Path, **fields: object) -> dict[str, Splits]:
+    """What a request with one site would probe, by attribute."""
+    request = ProbeSettings.model_validate({"treebank": str(dataset), **fields})
     experiment, vectors = embed(resolve(request, Loader()))
     tasks = build_tasks(experiment.dataset, experiment.wanted)
-    return {task.attribute: splits_of(task, vectors.probed, Site(12)) for task in tasks}
+    return {task.attribute: splits_of(task, vectors.probed, *experiment.sites) for task in tasks}
+
+
+def unmeasured(splits: Splits) -> Splits:
+    """A copy that remembers nothing from an earlier fit, so that each timing does all the work."""
+    return Splits(splits.values, *map(replace, (splits.train, splits.dev, splits.test)))
 
 
 def random_problem(values: int, sizes: tuple[int, ...], width: int, file: Path | None = None) -> Splits:

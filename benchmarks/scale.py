@@ -28,7 +28,9 @@ class Case:
 
     def __str__(self) -> str:
         kind = "" if self.density == 1 else f", {self.density:.0%} non-zero"
-        return f"`{self.estimator}`: {self.values} values, {sum(self.sizes):,} tokens, {self.width:,} wide{kind}"
+        return (
+            f"`{self.estimator}`: {self.values} values, {sum(self.sizes):,} tokens, {self.width:,} wide{kind}"
+        )
 
 
 CZECH = Case(CZECH_CASE, 768)
@@ -60,7 +62,10 @@ def _growth(what: str, factor: int, case: Case, **smaller: object) -> Row:
 
 
 def _wide_row() -> Row:
-    (ours, memory), (theirs, _) = _in_fresh_process(WIDE), _in_fresh_process(replace(WIDE, estimator="crossfit"))
+    (ours, memory), (theirs, _) = (
+        _in_fresh_process(WIDE),
+        _in_fresh_process(replace(WIDE, estimator="crossfit")),
+    )
     measured = f"{ours / theirs:.3f} ({ours:.1f} s against {theirs:.0f} s); {memory / 1e9:.2f} GB"
     return Row(str(WIDE), "0.1 of `crossfit`'s time", measured, ours <= theirs / 10)
 

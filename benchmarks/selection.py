@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.harness import Row, best_of_rounds, best_time, print_rows
 from benchmarks.plain_sweep import plain_fit, plain_sweep
-from benchmarks.problems import as_arrays, random_problem, real_problems
+from benchmarks.problems import as_arrays, random_problem, real_problems, unmeasured
 from probing import select_dimensions
 from probing.probe.examples import Splits
 from probing.probe.greedy import choose
@@ -78,7 +78,7 @@ def _static_row() -> Row:
         tokens = Splits(
             splits.values, *(part.take(np.arange(len(part) * repeats) % len(part)) for part in parts)
         )
-        return best_time(partial(select, tokens, PAPER))
+        return best_time(lambda: select(unmeasured(tokens), PAPER))
 
     base = seconds(40_000, 1)
     more_tokens, more_forms = seconds(40_000, 10) / base, seconds(400_000, 1) / base

@@ -21,7 +21,7 @@ Integers = NDArray[np.int64]
 _PER_CLUSTER, _MAX_CLUSTERS, _CLUSTER_ROUNDS = 64, 24, 4
 # Clusters overlap more than a fit to their own members suggests.
 _SOFTNESS = 1.5
-_TOLERANCE = 1e-4
+_TOLERANCE = 1e-3
 _PENALTY, _UNCORRELATED, _MAX_ITERATIONS, _LOGISTIC_EXAMPLES = 10.0, 1000, 25, 4000
 
 

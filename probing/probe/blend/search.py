@@ -14,7 +14,7 @@ _UNCORRELATED = 500
 # A value's variances shrink towards the shared ones as if this many examples had shown those.
 _SHARED_VARIANCE = 100
 # Below 1, a pair that is already told apart counts for less.
-_SOFTNESS = 0.7
+_SOFTNESS = 0.5
 # A difference in spread counts beyond this many standard errors, and at this rate.
 _SPREAD_ERRORS, _SPREAD_WEIGHT = 3.0, 0.5
 _SHORTLIST, _ROWS_AT_ONCE = 48, 16
@@ -22,7 +22,7 @@ _SHORTLIST, _ROWS_AT_ONCE = 48, 16
 _COPY = 1e-4
 
 # With fewer examples, in all or for each value, a jury follows their noise. Later steps gain little from one.
-_JURY_EXAMPLES, _JURY_PER_VALUE, _JURY_STEPS, _FINALISTS = 3000, 500, 15, 12
+_JURY_EXAMPLES, _JURY_PER_VALUE, _JURY_STEPS, _FINALISTS = 3000, 500, 12, 8
 _JURY_STRENGTH, _JURY_SOFTNESS = 200, 1.4
 
 

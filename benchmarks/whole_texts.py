@@ -1,0 +1,133 @@
+"""The default estimator against other ways to select features, on whole texts at three sites of Pythia-70m.
+
+    python -m benchmarks.whole_texts SAE_FOLDER
+
+The folder is filled by `benchmarks.small_sae` if it does not exist. `abess` must be installed.
+"""
+
+import sys
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from abess.linear import MultinomialRegression
+from sklearn.feature_selection import SequentialFeatureSelector
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import PredefinedSplit
+from sklearn.preprocessing import scale
+
+import probing
+from benchmarks.harness import best_time, data_folder, hardware, print_table
+from benchmarks.problems import problems, unmeasured
+from benchmarks.small_sae import LAYER, MODEL, write_small_sae
+from probing.checks.rankings import fit_linear, one_against_the_rest
+from probing.probe.examples import Splits
+from probing.probe.selection import select
+from probing.schema.probe_options import ProbeOptions
+
+DATASETS = {"NusaX": "nusax-english", "SIB-200": "sib200-english"}
+STEPS, SEEDS = (2, 5, 10, 20), (0, 1, 2)
+# Forward selection refits for every candidate at every step, so it would take hours on them all.
+_FORWARD_CANDIDATES = 40
+Subsets = list[list[int]]
+
+
+def _pooled(splits: Splits) -> tuple[np.ndarray, np.ndarray]:
+    """Train and dev, standardised."""
+    parts = splits.train, splits.dev
+    vectors = np.vstack([part.block(slice(None)) for part in parts], dtype=np.float64)
+    return scale(vectors), np.concatenate([part.labels for part in parts])
+
+
+def one_vs_rest(splits: Splits) -> Subsets:
+    order = one_against_the_rest([splits.train, splits.dev])
+    return [order[:k] for k in STEPS]
+
+
+def lasso(splits: Splits) -> Subsets:
+    """For each size, the largest weights at the first penalty that leaves enough of them."""
+    (vectors, labels), subsets = _pooled(splits), []
+    for inverse_penalty in np.geomspace(0.003, 1, 40):
+        regression = LogisticRegression(C=inverse_penalty, l1_ratio=1, solver="liblinear", random_state=0)
+        weights = sum(abs(regression.fit(vectors, labels == value).coef_[0]) for value in np.unique(labels))
+        due = [k for k in STEPS[len(subsets) :] if k <= np.count_nonzero(weights)]
+        subsets += [np.argsort(-weights)[:k].tolist() for k in due]
+        if len(subsets) == len(STEPS):
+            break
+    return subsets
+
+
+def best_subset(splits: Splits) -> Subsets:
+    vectors, labels = _pooled(splits)
+    varying = np.flatnonzero(vectors.any(0))
+    fits = (MultinomialRegression(support_size=[k]).fit(vectors[:, varying], labels) for k in STEPS)
+    return [varying[fit.coef_.any(1)].tolist() for fit in fits]
+
+
+def forward(splits: Splits) -> Subsets:
+    vectors, labels = _pooled(splits)
+    candidates = np.array(one_against_the_rest([splits.train, splits.dev])[:_FORWARD_CANDIDATES])
+    dev = PredefinedSplit(np.repeat([-1, 0], [len(splits.train), len(splits.dev)]))
+    selectors = (
+        SequentialFeatureSelector(
+            LogisticRegression(), n_features_to_select=k, scoring="neg_log_loss", cv=dev
+        )
+        for k in STEPS
+    )
+    return [candidates[each.fit(vectors[:, candidates], labels).support_].tolist() for each in selectors]
+
+
+RIVALS: dict[str, Callable[[Splits], Subsets]] = {
+    "`one_vs_rest`": one_vs_rest,
+    "L1 logistic regression": lasso,
+    "`abess`": best_subset,
+    "Forward selection": forward,
+}
+
+
+def compare(dataset: Path, **site: object) -> dict[str, tuple[float, float]]:
+    """Each method's NMI, averaged over the steps, and its seconds. A seed only deals the probe's folds."""
+    request = {"model": MODEL, "layers": [LAYER], "k": STEPS[-1], "bootstrap": 0, **site}
+    (splits,), found = problems(dataset, **request).values(), {}
+    for estimator in ("blend", "crossfit"):
+        runs = (probing.run(dataset, estimator=estimator, seed=seed, quiet=True, **request) for seed in SEEDS)
+        nmi = np.mean([[run.results[0].curves.nmi[k - 1] for k in STEPS] for run in runs])
+        options = ProbeOptions(STEPS[-1], estimator)
+        found[f"`{estimator}`"] = (
+            nmi,
+            best_time(lambda options=options: select(unmeasured(splits), options), 1),
+        )
+    for name, rival in RIVALS.items():
+        start = time.perf_counter()
+        fits = [fit_linear(splits, subset, refit_with_dev=True) for subset in rival(splits)]
+        found[name] = np.mean([fit.score(splits.test).nmi[0] for fit in fits]), time.perf_counter() - start
+    return found
+
+
+def main(sae: Path) -> None:
+    if not sae.exists():
+        write_small_sae(sae)
+    sites = {"residual": {"site": "residual"}, "MLP": {"site": "mlp"}, "SAE": {"sae": str(sae)}}
+    columns, found = [], defaultdict(list)
+    for name, folder in DATASETS.items():
+        for where, site in sites.items():
+            columns.append(f"{name}, {where}")
+            print(columns[-1], file=sys.stderr)
+            for method, pair in compare(data_folder("labelled", folder), **site).items():
+                found[method].append(pair)
+    print(hardware(), end="\n\n")
+    print_table(
+        ["Method", *columns, "Seconds"],
+        (
+            [name, *(f"{nmi:.3f}" for nmi, _ in pairs), f"{np.mean(pairs, 0)[1]:.2f}"]
+            for name, pairs in found.items()
+        ),
+    )
+
+
+if __name__ == "__main__":
+    with warnings.catch_warnings(action="ignore"):
+        main(Path(sys.argv[1]).resolve())
