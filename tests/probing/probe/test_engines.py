@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -179,7 +180,7 @@ def test_the_cpu_kernel_scores_capped_odds_in_full():
 def test_the_cpu_kernel_keeps_to_the_users_thread_limit():
     script = (
         "import torch; from probing import select_dimensions; from tests.support.reference_probe import *;"
-        "select_dimensions(*random_problem(0), k=2, device='cpu'); print(torch.get_num_threads())"
+        "select_dimensions(*random_problem(0), k=2, estimator='map', device='cpu'); print(torch.get_num_threads())"
     )
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "2"}
     project = Path(__file__).parents[3]
@@ -202,3 +203,46 @@ def test_the_gpu_kernel_under_tritons_interpreter():
     ]
     run = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
+
+
+@pytest.mark.slow
+def test_a_cut_cache_of_the_cpu_kernel_is_compiled_again(tmp_path):
+    script = (
+        "from probing import select_dimensions; from tests.support.reference_probe import *;"
+        "print(select_dimensions(*random_problem(0), k=3, estimator='map', device='cpu').dimensions)"
+    )
+    run = {"env": {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}, "cwd": Path(__file__).parents[3]}
+    expected = subprocess.check_output([sys.executable, "-c", script], **run)
+    files = list(tmp_path.rglob("*.nb[ci]"))
+    assert files
+    for file in files:
+        file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    assert subprocess.check_output([sys.executable, "-c", script], **run) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux" or INTERPRETED, reason="Triton compiles on Linux only")
+@pytest.mark.parametrize(("heavy_tailed", "count_mistakes"), [(False, False), (True, True)])
+def test_the_gpu_kernel_compiles_for_an_h100(heavy_tailed, count_mistakes, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    triton, module = import_module("triton"), import_module("probing.probe.kernels.triton_kernel")
+    constants = {
+        "heavy_tailed": heavy_tailed,
+        "count_mistakes": count_mistakes,
+        "width": 768,
+        "values": 6,
+        "clear_odds": module.CLEAR_ODDS,
+        "token_tile": module._TOKEN_TILE,
+        "width_tile": module._WIDTH_TILE,
+    }
+    kinds = {"labels": "*i64", "weights": "*fp64", "tokens": "i32", "tail": "fp32"} | dict.fromkeys(
+        constants, "constexpr"
+    )
+    signature = {name: kinds.get(name, "*fp32") for name in module._sweep.arg_names}
+    compiled = triton.compile(
+        triton.compiler.ASTSource(module._sweep, signature, constants),
+        target=triton.backends.compiler.GPUTarget("cuda", 90, 32),
+        options={"num_warps": module._WARPS},
+    )
+    assert ".target sm_90" in compiled.asm["ptx"]
+    assert compiled.asm["cubin"]
