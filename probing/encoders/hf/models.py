@@ -219,7 +219,7 @@ def text_stack(model: Any) -> Any:
     is_split = model.config.is_encoder_decoder or "t5" in model.config.model_type
     stack = model.get_encoder() if is_split else getattr(model, "language_model", model)
     if stack.get_output_embeddings() is not None:
-        stack = stack.get_decoder()  # Llama 4's still has its head.
+        stack = stack.model  # Llama 4's still has its head.
     if stack.main_input_name != "input_ids":
         raise ValueError(f"a {model.config.model_type} model does not read text")
     return stack

@@ -61,11 +61,10 @@ def _draw_spreads(result: Result, folder: Path) -> None:
     """A panel for each leading dimension. Of many values, each shows those with the highest and lowest means."""
     leading, crowded = result.extreme_words, len(result.values) > _MOST_SPREADS
     margin = text_width([shorten(value, 24) for value in result.values]) + 0.25
-    rows, columns = (len(leading), 1) if crowded else (1, len(leading))
     figure, grid = panels(
         result_title(result),
-        rows,
-        columns,
+        len(leading),
+        per_row=1 if crowded else len(leading),
         size=(4.5 if crowded else 1.25, 0.2 * min(len(result.values), _MOST_SPREADS) + 0.25),
         left=margin,
         right=0.6,

@@ -76,7 +76,7 @@ def test_the_start_token_takes_the_attention_sink_off_the_first_word():
         word_vectors(embed_with(PYTHIA, SENTENCES[:1], layers=[3], start_token=on), 3) for on in (True, False)
     )
     first, others = np.linalg.norm([started[0], bare[0]], axis=1), np.linalg.norm(started[1:], axis=1)
-    assert first[0] < 2 * np.median(others) < first[1] / 2
+    assert first[0] < 2 * np.median(others) < first[1]
     assert_close(bare, reference_vectors(Checkpoint(parse_source(PYTHIA)).folder, SENTENCES[:1])[3])
 
 

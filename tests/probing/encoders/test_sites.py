@@ -276,7 +276,10 @@ def test_weights_and_vectors_each_have_a_type(tiny_bert):
 
 
 def test_what_float16_cannot_hold_is_refused(tmp_path):
-    folder = save_tiny_model(tmp_path / "model", "llama", initializer_range=1e5)
+    folder = save_tiny_model(tmp_path / "model", "llama")
+    model = transformers.AutoModel.from_pretrained(folder)
+    model.get_input_embeddings().weight.data.fill_(1e5)
+    model.save_pretrained(folder)
     with pytest.raises(DimprobeError, match="which float16 cannot hold"):
         embed_with(folder, TEXTS, layers=[0], vectors_type="float16")
 
