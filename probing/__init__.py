@@ -6,17 +6,26 @@ from typing import TYPE_CHECKING, Any
 from probing.errors import DimprobeError
 
 if TYPE_CHECKING:
-    from probing.api import load, run
+    from probing.api import load, patch, run
     from probing.preparation import treebank_sentences
     from probing.probe.estimator import DimensionProbe
     from probing.probe.selection import select_dimensions
 
-__all__ = ["DimensionProbe", "DimprobeError", "load", "run", "select_dimensions", "treebank_sentences"]
+__all__ = [
+    "DimensionProbe",
+    "DimprobeError",
+    "load",
+    "patch",
+    "run",
+    "select_dimensions",
+    "treebank_sentences",
+]
 
 # Imported on first use, so that the API, the client and `--help` never load torch.
 _MODULES = {
     "DimensionProbe": "probing.probe.estimator",
     "load": "probing.api",
+    "patch": "probing.api",
     "run": "probing.api",
     "select_dimensions": "probing.probe.selection",
     "treebank_sentences": "probing.preparation",

@@ -1,4 +1,4 @@
-"""`run` and `load`: probing from a script or a notebook."""
+"""`run`, `patch` and `load`: dimprobe from a script or a notebook."""
 
 import base64
 import html
@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,22 +17,26 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from probing.data.reading import spans_in_tables, spans_of_texts
-from probing.data.tables.formats import tables_in_memory
+from probing.data.tables.formats import Tables, tables_in_memory
 from probing.encoders.encoder import Encoder
 from probing.encoders.naming import IN_MEMORY, anchored, as_typed
 from probing.encoders.sae.sae_files import sae_as_typed
 from probing.errors import DimprobeError
+from probing.patching import patch_sites
 from probing.pipeline import embed, findings
 from probing.prediction import FittedResult, choose_results, load_results, predict, probed_encoder
 from probing.preparation import Loader
 from probing.progress import Progress
 from probing.report.figures.comparisons import comparison_figure
+from probing.report.figures.patch_figures import curves_figure, map_figure
 from probing.report.figures.style import as_png
+from probing.report.patch_report import write_patch_files
 from probing.report.result_folder import write_finding, write_outcome
-from probing.report.rows import prediction_rows, summary_rows, tidy_rows
+from probing.report.rows import patch_rows, prediction_rows, summary_rows, tidy_rows
 from probing.report.stored import read_summary
-from probing.resolving import resolve
-from probing.schema.fields import as_json, parse_settings
+from probing.resolving import resolve, resolve_patching
+from probing.schema.fields import AnySettings, Role, as_json, parse_settings
+from probing.schema.patches import PatchOutcome, PatchSettings
 from probing.schema.probe_request import MBERT, ProbeSettings
 
 if TYPE_CHECKING:
@@ -104,14 +109,7 @@ class Outcome:
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write what `dimprobe run --out` does: results, probes, figures and report.html."""
-        path = Path(folder).expanduser()
-        try:
-            self._write(path)
-        except OSError as error:
-            raise DimprobeError(
-                f"Cannot write to {path}: {error.strerror or error}. Choose another folder."
-            ) from None
-        return path
+        return _saved(self._write, folder)
 
     def __repr__(self) -> str:
         table = [self._table().to_string(index=False, float_format="%.3f")] if self.results else []
@@ -120,11 +118,9 @@ class Outcome:
     def _repr_html_(self) -> str:
         parts = [f"<p>{html.escape(remark)}</p>" for remark in self._remarks()]
         if self.results:
-            picture = base64.b64encode(as_png(self.plot())).decode()
-            table = self._table().to_html(index=False, float_format="%.3f", border=0)
             parts[:0] = [
-                table,
-                f'<img alt="NMI against the number of dimensions" src="data:image/png;base64,{picture}">',
+                self._table().to_html(index=False, float_format="%.3f", border=0),
+                _image(self.plot()),
             ]
         return "\n".join(parts)
 
@@ -149,6 +145,45 @@ class Outcome:
         ]
 
 
+class Patched(PatchOutcome):
+    """What `patch` found."""
+
+    def to_dataframe(self) -> pandas.DataFrame:
+        """One row per layer, ranking and step."""
+        return pandas.DataFrame(patch_rows(self))
+
+    def plot(self) -> Figure:
+        """The curves of one layer, or the map of several."""
+        return map_figure(self) if self.example else curves_figure(self, self.results[0])
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write what `dimprobe patch --out` does: the curves, figures and report.html."""
+        return _saved(partial(write_patch_files, self), folder)
+
+    def __repr__(self) -> str:
+        return "\n".join([self._table().to_string(index=False, float_format="%.3f"), *self._remarks()])
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        table = self._table().to_html(index=False, float_format="%.3f", border=0)
+        return "\n".join(
+            [table, _image(self.plot()), *(f"<p>{html.escape(remark)}</p>" for remark in self._remarks())]
+        )
+
+    def _table(self) -> pandas.DataFrame:
+        last = self.to_dataframe().groupby(["layer", "ranking"], sort=False).tail(1)
+        return last[["layer", "ranking", "step", "nmi", "recovery", "flipped"]].rename(columns={"step": "k"})
+
+    def _remarks(self) -> list[str]:
+        return [
+            f"The unchanged model gets {self.results[0].wrong:,} of {self.results[0].pairs:,} test pairs wrong.",
+            *(f"Left out ({reason}): {count:,}" for reason, count in self.skipped.items()),
+            *self.notes,
+            *(f"Warning (layer {each.layer}): {text}" for each in self.results for text in each.warnings),
+        ]
+
+
 def run(
     data: Any,
     *,
@@ -164,14 +199,9 @@ def run(
     `model` is a name, a path, or a Hugging Face model in memory, which then needs its `tokenizer`.
     """
     with _progress_bar(quiet) as progress:
-        probed = _named_or_borrowed(model, tokenizer)
-        name, in_memory = (probed, None) if isinstance(probed, str) else (probed.name, probed)
-        tables = None if isinstance(data, str | os.PathLike) else tables_in_memory(data)
-        if tables and (extra := fields.keys() & {"dev_file", "test_file"}):
-            raise DimprobeError('For splits in memory, give {"train": …, "test": …}.', field=min(extra))
-        data = f"{type(data).__name__}{IN_MEMORY}" if tables else data
-        request = parse_settings(ProbeSettings, as_json({**fields, "treebank": data, "model": name}))
-        request = request.model_copy(update={"sae": request.sae and sae_as_typed(request.sae)})
+        request, in_memory, tables = _request(
+            ProbeSettings, "treebank", data, _named_or_borrowed(model, tokenizer), fields
+        )
         loader = Loader(request.device, allow_pickle, progress)
         experiment, vectors = embed(resolve(request, loader, in_memory, tables), progress)
         found = list(findings(experiment, vectors, progress))
@@ -184,15 +214,38 @@ def run(
         write_outcome(record, folder)
 
     def open_encoder(progress: Progress) -> tuple[Encoder, list[str]]:
-        now = _named_or_borrowed(model, tokenizer) if in_memory else name
+        now = _named_or_borrowed(model, tokenizer) if in_memory else request.model
         if not isinstance(now, str) and now.fingerprint() != fitted_on:
             raise DimprobeError(
-                f"{name} has changed since the probe was fitted. Probe it again.", field="model"
+                f"{request.model} has changed since the probe was fitted. Probe it again.", field="model"
             )
         return probed_encoder(record.results[0], replace(loader, progress=progress), now, substitute=False)
 
     fitted = [FittedResult(**dict(finding.result), probe=finding.probe) for finding in found]
     return Outcome(fitted, request, record.skipped, record.notes, write, open_encoder)
+
+
+def patch(
+    pairs: Any,
+    *,
+    model: Any,
+    tokenizer: Any = None,
+    allow_pickle: bool = False,
+    quiet: bool = False,
+    **fields: Any,
+) -> Patched:
+    """Patch a language model on minimal pairs in this process. Takes any field of a patching request.
+
+    `pairs` and `model` are given as `data` and `model` are to `run`.
+    """
+    with _progress_bar(quiet) as progress:
+        request, in_memory, tables = _request(
+            PatchSettings, "pairs", pairs, _named_or_borrowed(model, tokenizer), fields
+        )
+        patching = resolve_patching(
+            request, Loader(request.device, allow_pickle, progress), in_memory, tables
+        )
+        return Patched(**dict(patch_sites(patching, request, progress)))
 
 
 def load(
@@ -225,6 +278,39 @@ def load(
         (summary.settings, summary.skipped, summary.notes) if summary else (None, {}, [])
     )
     return Outcome(results, settings, skipped, notes, write, open_encoder)
+
+
+def _request(
+    kind: type[AnySettings], data_field: str, data: Any, model: "str | BorrowedModel", fields: dict[str, Any]
+) -> "tuple[AnySettings, BorrowedModel | None, Tables | None]":
+    """The request, and the model and the tables in memory, which it only names."""
+    name, in_memory = (model, None) if isinstance(model, str) else (model.name, model)
+    tables = None if isinstance(data, str | os.PathLike) else tables_in_memory(data)
+    if tables and (extra := fields.keys() & {"dev_file", "test_file"}):
+        raise DimprobeError('For splits in memory, give {"train": …, "test": …}.', field=min(extra))
+    data = f"{type(data).__name__}{IN_MEMORY}" if tables else data
+    request = parse_settings(kind, as_json({**fields, data_field: data, "model": name}))
+    return (
+        request.with_inputs(lambda named: sae_as_typed(named.text) if named.role is Role.SAE else named.text),
+        in_memory,
+        tables,
+    )
+
+
+def _saved(write: Callable[[Path], object], folder: str | os.PathLike[str]) -> Path:
+    path = Path(folder).expanduser()
+    try:
+        write(path)
+    except OSError as error:
+        raise DimprobeError(
+            f"Cannot write to {path}: {error.strerror or error}. Choose another folder."
+        ) from None
+    return path
+
+
+def _image(figure: Figure) -> str:
+    picture = base64.b64encode(as_png(figure)).decode()
+    return f'<img alt="A figure of the results" src="data:image/png;base64,{picture}">'
 
 
 def _named_or_borrowed(model: Any, tokenizer: Any) -> "str | BorrowedModel":

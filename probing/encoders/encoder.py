@@ -141,6 +141,10 @@ class Encoder(Protocol):
             field="controls",
         )
 
+    def objective(self) -> str | None:
+        """How it predicts words, masked or causal, if it does."""
+        return None
+
     def language_model(self) -> "Callable[[Progress], LanguageModel]":
         """What loads it with its word-predicting head. A refusal needs no weights, and so comes at once."""
         raise DimprobeError(

@@ -3,32 +3,38 @@
     erase:  h[D] ← μ[D]                      μ: the mean over train
     shift:  h[D] ← h[D] + μ_w[D] − μ_v[D]    v: the word's value; w: another
 
-D is the selected dimensions, or as many random ones, drawn anew for each word.
+D is the selected dimensions; as many random ones, drawn anew for each word; or, as the positive control, all.
 """
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from probing.data.dataset import Dataset, Task
 from probing.encoders.encoder import Encoder, Site
-from probing.encoders.hf.network import LanguageModel
+from probing.interventions.reruns import Editable, Rerun, in_batches
 from probing.interventions.targets import Target, Targets
 from probing.probe.examples import Examples, Splits
 from probing.progress import Progress, no_progress
 from probing.schema.results import Effect, Intervention
 
-_CONDITIONS: list[tuple[Literal["erase", "shift"], Literal["selected", "random"]]] = [
+_CONDITIONS: list[tuple[Literal["erase", "shift"], Literal["selected", "random", "whole"]]] = [
     ("erase", "selected"),
     ("erase", "random"),
     ("shift", "selected"),
     ("shift", "random"),
+    ("erase", "whole"),
+    ("shift", "whole"),
 ]
 _BLOCK_EXAMPLES = 4096
 
@@ -59,26 +65,26 @@ def intervene(
         else:
             usable.append(target)
 
+    editable, pooling = Editable(model, site), encoder.recorded()["pooling"]
     outcomes: list[NDArray[np.float64]] = []
-    for target in usable:
+    for batch in in_batches(usable if masked else usable[:words], lambda target: (1, len(target.tokens))):
         progress("intervening", len(outcomes), min(words, len(usable)))
         if len(outcomes) == words:
             break
-        others = set(target.rivals.values()) or set(range(len(splits.values))) - {target.value}
-        chance = random.choice(splits.train.width, len(dimensions), replace=False).tolist()
-        edit = _Edit(
-            target,
-            means,
-            int(random.choice(sorted(others))),
-            dimensions,
-            chance,
-            encoder.recorded()["pooling"],
-        )
-        outcome = (_new_predictions if masked else _loss_changes)(model, site, target, edit)
-        if outcome is None:
-            skipped["the unchanged model predicts another word"] += 1
-        else:
-            outcomes.append(outcome)
+        edits = []
+        for target in batch:
+            others = set(target.rivals.values()) or set(range(len(splits.values))) - {target.value}
+            chance = random.choice(splits.train.width, len(dimensions), replace=False).tolist()
+            edits.append(
+                _Edit(target, means, int(random.choice(sorted(others))), dimensions, chance, pooling)
+            )
+        for outcome in (_new_predictions if masked else _loss_changes)(editable, edits):
+            if len(outcomes) == words:
+                break
+            if outcome is None:
+                skipped["the unchanged model predicts another word"] += 1
+            else:
+                outcomes.append(outcome)
     effects = _effects(np.array(outcomes), masked) if outcomes else []
     return Intervention(model_kind=model.kind, words=len(outcomes), skipped=dict(skipped), effects=effects)
 
@@ -100,7 +106,7 @@ class _Means:
 
 @dataclass(frozen=True)
 class _Edit:
-    """Turns a layer's state into the unchanged state followed by one copy for each condition."""
+    """What each condition does to one word."""
 
     target: Target
     means: _Means
@@ -109,39 +115,59 @@ class _Edit:
     random: list[int]
     pooling: str
 
-    def __call__(self, state: Tensor) -> Tensor:
-        copies = state.expand(1 + len(_CONDITIONS), -1, -1).clone()
+    def apply(self, state: Tensor, change: str, which: str) -> None:
         # The sub-tokens that the probe saw.
         start = self.target.stop - 1 if self.pooling == "last" else self.target.start
         stop = self.target.start + 1 if self.pooling == "first" else self.target.stop
-        shift = self.means.by_value[self.other_value] - self.means.by_value[self.target.value]
-        for word, (change, which) in zip(copies[1:, start:stop], _CONDITIONS, strict=True):
-            chosen = self.selected if which == "selected" else self.random
-            if change == "erase":
-                word[:, chosen] = self.means.overall[chosen].to(word)
-            else:
-                word[:, chosen] += shift[chosen].to(word)
-        return copies
+        word, means = state[start:stop], self.means
+        chosen = {"selected": self.selected, "random": self.random}.get(which, slice(None))
+        if change == "erase":
+            word[:, chosen] = means.overall[chosen].to(word)
+        else:
+            word[:, chosen] += (means.by_value[self.other_value] - means.by_value[self.target.value])[
+                chosen
+            ].to(word)
 
 
-def _new_predictions(
-    model: LanguageModel, site: Site, target: Target, edit: _Edit
-) -> NDArray[np.float64] | None:
-    """(conditions, 2): whether the word became another value of its lemma, and whether another word."""
-    logits = model.logits(target.tokens, slice(target.start, target.stop), site, edit, 1 + len(_CONDITIONS))
-    before, *after = logits[:, 0].argmax(dim=1).tolist()
-    if before != target.tokens[target.start]:
-        return None
-    rival = np.isin(after, list(target.rivals))
-    return np.stack([rival, ~rival & np.not_equal(after, before)], axis=1).astype(np.float64)
+def _logits(editable: Editable, edits: list[_Edit], places: list[tuple[int, int]]) -> Iterator[Tensor]:
+    """Of the unchanged model, and then under each condition."""
+
+    def edited(change: str, which: str, state: Tensor) -> Tensor:
+        state = state.clone()
+        for own, edit in zip(state, edits, strict=True):
+            edit.apply(own, change, which)
+        return state
+
+    run = Rerun(editable, [edit.target.tokens for edit in edits], places)
+    yield run.unchanged
+    for condition in _CONDITIONS:
+        yield run.logits(partial(edited, *condition))
 
 
-def _loss_changes(model: LanguageModel, site: Site, target: Target, edit: _Edit) -> NDArray[np.float64]:
-    """(conditions, 1): the change in bits, averaged over the tokens after the word."""
-    logits = model.logits(target.tokens, slice(target.stop - 1, -1), site, edit, 1 + len(_CONDITIONS))
-    following = torch.tensor(target.tokens[target.stop :], device=logits.device)
-    loss = torch.stack([torch.nn.functional.cross_entropy(copy, following) for copy in logits]).double()
-    return ((loss[1:] - loss[0]) / math.log(2)).cpu().numpy()[:, None]
+def _new_predictions(editable: Editable, edits: list[_Edit]) -> Iterator[NDArray[np.float64] | None]:
+    """For each word, (conditions, 2): whether it became another value of its lemma, and whether another word."""
+    places = [(row, edit.target.start) for row, edit in enumerate(edits)]
+    predictions = torch.stack([logits.argmax(1) for logits in _logits(editable, edits, places)], 1)
+    for edit, (before, *after) in zip(edits, predictions.tolist(), strict=True):
+        rival = np.isin(after, list(edit.target.rivals))
+        outcome = np.stack([rival, ~rival & np.not_equal(after, before)], axis=1).astype(np.float64)
+        yield outcome if before == edit.target.tokens[edit.target.start] else None
+
+
+def _loss_changes(editable: Editable, edits: list[_Edit]) -> Iterator[NDArray[np.float64]]:
+    """For each word, (conditions, 1): the change in bits, averaged over the tokens after it."""
+    following = [edit.target.tokens[edit.target.stop :] for edit in edits]
+    places = [
+        (row, at - 1)
+        for row, edit in enumerate(edits)
+        for at in range(edit.target.stop, len(edit.target.tokens))
+    ]
+    wanted = torch.tensor(list(chain.from_iterable(following)), device=editable.model.network.device)
+    losses = torch.stack(
+        [cross_entropy(logits, wanted, reduction="none") for logits in _logits(editable, edits, places)]
+    ).double()
+    for own in losses.split(list(map(len, following)), dim=1):
+        yield ((own[1:] - own[0]).mean(1) / math.log(2)).cpu().numpy()[:, None]
 
 
 def _effects(outcomes: NDArray[np.float64], masked: bool) -> list[Effect]:

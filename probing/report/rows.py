@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from probing.io.disk import replacing
 from probing.schema.applications import Prediction
+from probing.schema.patches import Interval, PatchOutcome
 from probing.schema.results import Control, Curves, Ranking, Result
 from probing.stats.aggregates import PERCENTAGES
 from probing.study.summary import StudyOutcome
@@ -57,6 +58,54 @@ def summary_rows(results: Iterable[Result]) -> list[Row]:
         }
         for result in results
     ]
+
+
+def patch_rows(outcome: PatchOutcome) -> list[Row]:
+    """For each layer: the whole site, and then each step of each ranking."""
+
+    def scores(name: str, value: float, interval: Interval | None) -> Row:
+        return dict(
+            zip((name, f"{name}_low", f"{name}_high"), (value, *(interval or (None, None))), strict=True)
+        )
+
+    rows = []
+    for result in outcome.results:
+        place, whole = {"layer": result.layer, "site": result.site}, result.whole
+        rows.append(
+            {
+                **place,
+                "ranking": "whole",
+                "step": result.width,
+                "dimension": None,
+                "dimension_name": None,
+                "nmi": None,
+            }
+            | scores("recovery", whole.recovery, whole.recovery_interval)
+            | scores("flipped", whole.flipped, whole.flipped_interval)
+        )
+        for name, each in result.rankings.items():
+            rows += [
+                {
+                    **place,
+                    "ranking": name,
+                    "step": at + 1,
+                    "dimension": dimension,
+                    "dimension_name": each.dimension_names[at],
+                    "nmi": each.nmi[at] if each.nmi else None,
+                }
+                | scores(
+                    "recovery",
+                    each.recovery[at],
+                    each.recovery_intervals[at] if each.recovery_intervals else None,
+                )
+                | scores(
+                    "flipped",
+                    each.flipped[at],
+                    each.flipped_intervals[at] if each.flipped_intervals else None,
+                )
+                for at, dimension in enumerate(each.dimensions)
+            ]
+    return rows
 
 
 def prediction_rows(predictions: Iterable[Prediction]) -> list[Row]:

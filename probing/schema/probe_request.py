@@ -98,8 +98,8 @@ class CorpusSettings(AboutDataset):
     """Seed of everything random: splits, controls and resamples."""
 
 
-class EmbeddingSettings(Settings):
-    """Which vectors stand for the words."""
+class SiteSettings(Settings):
+    """Which model, and where in it."""
 
     model: ModelLocation = MBERT
     """A Hugging Face model or folder, a fastText or GloVe file, fasttext:LANG, a file of precomputed
@@ -115,18 +115,23 @@ class EmbeddingSettings(Settings):
     """Probe the features of this sparse autoencoder: a folder, an upload's id, ORG/REPO or ORG/REPO:FOLDER."""
     start_token: Flag = True
     """Give a decoder its start token where its tokenizer adds none, as GPT-2's and Pythia's do not."""
+    weights_type: WeightsType = "float32"
+    """bfloat16 halves a model's memory, and makes that its arithmetic too."""
+    device: Device = "auto"
+    """Where to compute. 'auto' takes a GPU where there is one."""
+
+
+class EmbeddingSettings(SiteSettings):
+    """Which vectors stand for the words."""
+
     pooling: Pooling = "mean"
     """How a word's sub-tokens become one vector."""
     long_sentences: Literal["window", "drop"] = "window"
     """Embed a sentence that is too long for the model in overlapping windows, or leave it out."""
     precision: Precision = "float32"
     """Arithmetic of the forward pass. The faster two can change which dimensions are selected."""
-    weights_type: WeightsType = "float32"
-    """bfloat16 halves a model's memory, and makes that its arithmetic too."""
     vectors_type: VectorsType = "float32"
     """float16 halves the space that vectors take."""
-    device: Device = "auto"
-    """Where to compute. 'auto' takes a GPU where there is one."""
 
 
 class ProbeSettings(EmbeddingSettings, CorpusSettings):
@@ -181,7 +186,7 @@ class ProbeSettings(EmbeddingSettings, CorpusSettings):
     def _check_combinations(self) -> Self:
         self.probe_options()
         if self.sae and self.intervene:
-            raise DimprobeError("an SAE's features cannot be changed; leave it out", field="intervene")
+            raise DimprobeError("use `dimprobe patch` to change an SAE's features", field="intervene")
         if len(set(self.given_dimensions)) < len(self.given_dimensions):
             raise DimprobeError("list each dimension once", field="given_dimensions")
         if any(first == second for first, second in self.plot_pairs):

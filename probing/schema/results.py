@@ -93,7 +93,8 @@ class Effect(Record):
 
     change: Literal["erase", "shift"]
     """Set to the overall mean, or moved toward another value's mean."""
-    dimensions: Literal["selected", "random"]
+    dimensions: Literal["selected", "random", "whole"]
+    """The whole site is the positive control."""
     other_value: float | None = None
     """Masked models: share of words now predicted as the same lemma with another value."""
     other_word: float | None = None

@@ -1,4 +1,4 @@
-"""`inspect`, `run`, `apply` and `study`."""
+"""`inspect`, `run`, `apply`, `patch` and `study`."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from probing.io.environment import home_folder
 from probing.preparation import Loader, inspect_request
 from probing.schema.applications import ApplySettings
 from probing.schema.fields import Input, Role, parse_settings
+from probing.schema.patches import PatchSettings
 from probing.schema.probe_request import CorpusSettings, ProbeSettings
 from probing.study.plan import plan_study
 from probing.study.study_request import load_study
@@ -16,6 +17,7 @@ from service.cli.place import split_place, with_models_anchored
 from service.cli.printers import show
 from service.client import Client
 from service.terminal import remark, working
+from tasks.kinds.patch_kind import PatchKind
 from tasks.kinds.probes import ApplyKind, ProbeKind
 from tasks.kinds.studies import StudyKind
 from tasks.storage.uploads import UploadStore, is_upload_id
@@ -82,6 +84,23 @@ def apply(**options: Any) -> None:
         show(Client(place.url).apply(**request).wait(), place.as_json)
     else:
         place.run_here(ApplyKind.name, parse_settings(ApplySettings, request))
+
+
+@click.command()
+@click.argument("pairs")
+@settings_options(PatchSettings, skip={"pairs"})
+@place_options()
+def patch(**options: Any) -> None:
+    """Patch a model's dimensions on minimal pairs, and see whether its answers follow.
+
+    PAIRS is JSON Lines or a table, or a folder with a train and a test file. Its columns are prefix, other_prefix,
+    answer and other_answer, for interchange; or, for mean ablation, the same without other_prefix, or good and bad.
+    """
+    place, request = split_place(options)
+    if place.submit:
+        place.queue(lambda client: client.patch(**request))
+    else:
+        place.run_here(PatchKind.name, parse_settings(PatchSettings, request))
 
 
 @click.command()

@@ -11,6 +11,7 @@ from probing.report.pairing import PairedResult
 from probing.report.rows import prediction_rows, to_csv
 from probing.schema.applications import ApplyOutcome
 from probing.schema.inspections import Inspection
+from probing.schema.patches import PatchOutcome
 from probing.schema.results import ProbeOutcome, Result
 from probing.schema.tagger_jobs import SCORE_NAMES, EvaluationOutcome, Scores, TaggerOutcome, TaggingOutcome
 from probing.stats.aggregates import steps_up_to
@@ -52,6 +53,32 @@ def _print_predictions(outcome: ApplyOutcome) -> None:
     # UTF-8, whatever the terminal is.
     click.echo(to_csv(prediction_rows(outcome.predictions)).encode(), nl=False)
     _print_notes({}, outcome.notes)
+
+
+@print_for_people.register
+def _print_patching(outcome: PatchOutcome) -> None:
+    first = outcome.results[0]
+    say(f"{outcome.name}, {outcome.settings.model}: {outcome.method} at position {outcome.position}")
+    say(
+        f"{outcome.train_pairs:,} training pairs; {first.pairs:,} test pairs, of which the model gets "
+        f"{first.wrong:,} wrong"
+    )
+    for result in outcome.results:
+        rows = [
+            ["whole", result.width, "", f"{result.whole.recovery:.3f}", f"{result.whole.flipped:.3f}", ""]
+        ]
+        for name, each in result.rankings.items():
+            for step in steps_up_to(len(each.dimensions), (10,)):
+                scores = (
+                    f"{curve[step - 1]:.3f}" if curve else ""
+                    for curve in (each.nmi, each.recovery, each.flipped)
+                )
+                rows.append([name, step, *scores, " ".join(each.dimension_names[:3])])
+        say(f"\n{result.place}")
+        print_table(["Ranking", "Dimensions", "NMI", "Recovery", "Flipped", "First"], rows)
+        for warning in result.warnings:
+            remark(f"Warning: {warning}")
+    _print_notes(outcome.skipped, outcome.notes)
 
 
 @print_for_people.register

@@ -15,6 +15,7 @@ from probing.errors import DimprobeError
 from probing.schema.applications import ApplyOutcome
 from probing.schema.fields import Settings, as_json, parse_settings
 from probing.schema.inspections import Inspection
+from probing.schema.patches import PatchOutcome
 from probing.schema.probe_request import CorpusSettings
 from probing.schema.results import ProbeOutcome
 from probing.schema.tagger_jobs import EvaluationOutcome, TaggerOutcome, TaggingOutcome
@@ -24,6 +25,7 @@ from service.client.connection import Connection, Document, ServiceError
 from service.client.handle import JobFailedError, RemoteJob
 from service.client.outcomes import (
     Comparison,
+    PatchResults,
     Predictions,
     ProbeResults,
     StudyResults,
@@ -33,6 +35,7 @@ from service.client.outcomes import (
 from service.client.uploader import Uploader, explain_missing_path
 from service.documents import JobPage, JobStatus, StoredUpload
 from tasks.job import is_job_id
+from tasks.kinds.patch_kind import PatchKind
 from tasks.kinds.probes import ApplyKind, ProbeKind
 from tasks.kinds.registry import KINDS, settings_of
 from tasks.kinds.studies import StudyKind
@@ -49,6 +52,7 @@ _WITH_TABLES: dict[type, type] = {
     ProbeOutcome: ProbeResults,
     StudyOutcome: StudyResults,
     ApplyOutcome: Predictions,
+    PatchOutcome: PatchResults,
 }
 
 
@@ -92,6 +96,12 @@ class Client:
         return self._start(
             ApplyKind.name, result=result.id if isinstance(result, RemoteJob) else result, file=file, **fields
         )
+
+    def patch(self, pairs: Any, **fields: Any) -> RemoteJob[PatchResults]:
+        """Queue patching on pairs in a file, a folder or a DataFrame. `from_result` is a probe's job or its id."""
+        if isinstance(probe := fields.get("from_result"), RemoteJob):
+            fields["from_result"] = probe.id
+        return self._start(PatchKind.name, pairs=self._naming(pairs)["dataset"], **fields)
 
     def study(self, source: str | os.PathLike[str] | None = None, **fields: Any) -> RemoteJob[StudyResults]:
         """Queue a study from a TOML file, a name such as "paper", or fields alone. Fields beat the file."""

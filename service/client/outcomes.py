@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from probing.report.rows import prediction_rows, summary_rows, tidy_rows, to_dataframe
+from probing.report.rows import patch_rows, prediction_rows, summary_rows, tidy_rows, to_dataframe
 from probing.schema.applications import ApplyOutcome
+from probing.schema.patches import PatchOutcome
 from probing.schema.results import ProbeOutcome, Result
 from probing.study.summary import StudyOutcome
 from service.client.handle import RemoteJob
@@ -36,6 +37,12 @@ class Predictions(ApplyOutcome):
     def to_dataframe(self) -> "pandas.DataFrame":
         """One row per result and word."""
         return to_dataframe(prediction_rows(self.predictions))
+
+
+class PatchResults(PatchOutcome):
+    def to_dataframe(self) -> "pandas.DataFrame":
+        """One row per layer, ranking and step."""
+        return to_dataframe(patch_rows(self))
 
 
 @dataclass(frozen=True)

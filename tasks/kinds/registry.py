@@ -5,13 +5,22 @@ from typing import Any
 from probing.errors import DimprobeError
 from probing.schema.fields import Settings, parse_settings
 from tasks.kinds.kind import Kind
+from tasks.kinds.patch_kind import PatchKind
 from tasks.kinds.probes import ApplyKind, ProbeKind
 from tasks.kinds.studies import StudyKind
 from tasks.kinds.taggers import EvaluationKind, TaggingKind, TrainingKind
 
 KINDS: dict[str, Kind[Any, Any]] = {
     kind.name: kind
-    for kind in (ProbeKind(), ApplyKind(), StudyKind(), TrainingKind(), EvaluationKind(), TaggingKind())
+    for kind in (
+        ProbeKind(),
+        ApplyKind(),
+        PatchKind(),
+        StudyKind(),
+        TrainingKind(),
+        EvaluationKind(),
+        TaggingKind(),
+    )
 }
 
 

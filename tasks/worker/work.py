@@ -12,15 +12,18 @@ from probing.data.eligibility import build_tasks
 from probing.data.reading import spans_in_file
 from probing.errors import DimprobeError, blaming
 from probing.io.disk import write_record
+from probing.patching import patch_sites
 from probing.pipeline import Experiment, embed, findings
 from probing.prediction import choose_results, load_results, predict, probed_encoder, with_sae_at
 from probing.report.figures.tagger_figures import draw_tagger
+from probing.report.patch_report import write_patch_files
 from probing.report.result_folder import write_finding, write_outcome
 from probing.report.rows import prediction_rows, to_csv
 from probing.report.study_report import write_study_files
-from probing.resolving import resolve
+from probing.resolving import resolve, resolve_patching
 from probing.schema.applications import MAX_PREDICTIONS, ApplyOutcome, ApplySettings
 from probing.schema.fields import Input, Role, Settings
+from probing.schema.patches import PatchOutcome, PatchSettings
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import ProbeOutcome, Result
 from probing.schema.tagger_jobs import (
@@ -134,6 +137,15 @@ def _apply(settings: ApplySettings, workspace: Workspace) -> ApplyOutcome:
         to_csv(prediction_rows(predictions)), encoding="utf-8", newline=""
     )
     return ApplyOutcome(settings=settings, predictions=predictions, notes=doubts + notes)
+
+
+@work.register
+def _patch(settings: PatchSettings, workspace: Workspace) -> PatchOutcome:
+    patching = resolve_patching(settings.with_inputs(workspace.locate), workspace.loader)
+    named = replace(patching, name=workspace.upload_name(settings.pairs) or patching.name)
+    outcome = patch_sites(named, settings, workspace.progress)
+    write_patch_files(outcome, workspace.folder)
+    return outcome
 
 
 @work.register

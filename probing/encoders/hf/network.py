@@ -34,7 +34,7 @@ class Network:
         self.device: torch.device = stack.get_input_embeddings().weight.device
         self.has_layer_norm = any(isinstance(module, nn.LayerNorm) for module in stack.modules())
         self._stack = stack
-        self._one_pass_at_a_time = threading.RLock()  # Hooks belong to the model, not to a call.
+        self.one_pass_at_a_time = threading.RLock()  # Hooks belong to the model, not to a call.
         self._sample = torch.arange(5, 11, device=self.device).view(2, 3)
         stack.config.use_cache = False
         self._blocks = self._find_blocks()
@@ -116,7 +116,7 @@ class Network:
             return by_token(output) if isinstance(output, Tensor) else (by_token(output[0]), *output[1:])
 
         with (
-            self._one_pass_at_a_time,
+            self.one_pass_at_a_time,
             module.register_forward_pre_hook(on_input, with_kwargs=True)
             if at_input
             else module.register_forward_hook(on_output),
@@ -146,12 +146,11 @@ class Network:
 
     @torch.inference_mode()
     def _reported_states(self, tokens: Tensor, mask: Tensor) -> list[Tensor]:
-        with self._one_pass_at_a_time:
+        with self.one_pass_at_a_time:
             output = self._stack(input_ids=tokens, attention_mask=mask, output_hidden_states=True)
         # Longformer and its like pad further by themselves.
-        states = [
-            (state[0] if state.ndim == 4 else state)[:, : tokens.shape[1]] for state in output.hidden_states
-        ]
+        reported = [*output.hidden_states[:-1], output.last_hidden_state]
+        states = [(state[0] if state.ndim == 4 else state)[:, : tokens.shape[1]] for state in reported]
         if len(states) != self.depth + 1 or any(state.shape[:2] != tokens.shape for state in states):
             raise ValueError("it does not give one vector for each sub-token at each layer")
         return states
@@ -205,19 +204,3 @@ class LanguageModel:
     network: Network
     """The part of `model` below its head."""
     tokenizer: SpanTokenizer
-
-    @torch.inference_mode()
-    def logits(self, tokens: list[int], positions: slice, site: Site, edit: Edit, copies: int) -> Tensor:
-        """(copies, positions, vocabulary). `edit` alters the state of that many copies of the input."""
-        inputs = torch.tensor([tokens] * copies, device=self.network.device)
-        # The head is the costliest layer, so it gets only the positions that are read.
-        with (
-            self.network.editing(site, edit, inputs.shape),
-            self.network.editing(Site(self.network.depth), lambda state: state[:, positions], inputs.shape),
-        ):
-            logits = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs)).logits
-        if logits.shape[:2] != (copies, len(tokens[positions])):
-            raise DimprobeError(
-                f"Layer {site.layer} of {self.name} cannot be changed. Use another model.", field="intervene"
-            )
-        return logits

@@ -47,6 +47,7 @@ class SpanTokenizer:
         self.opening, self.closing = self._find_special_tokens()
         self._positions = positions
         self.padding: int = tokenizer.pad_token_id or 0  # GPT-2 has none; padding is masked anyway.
+        self.mask: int = tokenizer.mask_token_id
         self.unknown: int | None = tokenizer.unk_token_id
         # split_special_tokens does not stop SentencePiece from reading the word "</s>" as the end of a text.
         self._spellings: dict[int, list[int]] = {
@@ -71,6 +72,9 @@ class SpanTokenizer:
         started.opening = self.opening or [token for token in choices if isinstance(token, int)][:1]
         return started
 
+    def spelling(self, token: int) -> str:
+        return self._tokenizer.decode([token]).strip()
+
     def description(self) -> object:
         """All that decides which sub-tokens a model is given."""
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
@@ -80,7 +84,7 @@ class SpanTokenizer:
     def learn(self, words: Iterable[str], pieces: Pieces) -> Pieces:
         """Add these words to `pieces`, and return it."""
         forms = list({form for form in words if form not in pieces})
-        for form, ids in zip(forms, self._encode(self._word_start + form for form in forms), strict=True):
+        for form, ids in zip(forms, self.encode(self._word_start + form for form in forms), strict=True):
             if not self._spellings.keys().isdisjoint(ids):
                 ids = [piece for token in ids for piece in self._spellings.get(token, [token])]
             pieces[form] = ids if form.strip() else []
@@ -108,7 +112,7 @@ class SpanTokenizer:
             pieces = self.learn(spans.forms, {})
             lengths = [sum(len(pieces[form]) for form in words) for words in spans.by_text()]
         else:
-            lengths = [len(self._encode([text])[0]) for text in spans.written]
+            lengths = [len(self.encode([text])[0]) for text in spans.written]
         return [text for text, length in enumerate(lengths) if self.capacity and length > self.capacity]
 
     def _as_written(self, spans: Spans, texts: Sequence[int]) -> list[Tokenised]:
@@ -145,17 +149,17 @@ class SpanTokenizer:
             tokenised.append(Tokenised(tokens, first, ranges, range(len(tokens) + 1)))
         return tokenised
 
-    def _encode(self, texts: Iterable[str], *, special_tokens: bool = False) -> list[list[int]]:
+    def encode(self, texts: Iterable[str], *, special_tokens: bool = False) -> list[list[int]]:
         if not (batch := list(texts)):
             return []
         return self._tokenizer(batch, add_special_tokens=special_tokens, **_PLAIN)["input_ids"]
 
     def _find_word_start(self) -> str:
         """A space where the tokenizer needs one to see a word as it would in running text."""
-        running, first, second = self._encode(["the word", "the", "word"])
+        running, first, second = self.encode(["the word", "the", "word"])
         return "" if running == first + second else " "
 
     def _find_special_tokens(self) -> tuple[list[int], list[int]]:
-        (bare,), (wrapped,) = self._encode(["word"]), self._encode(["word"], special_tokens=True)
+        (bare,), (wrapped,) = self.encode(["word"]), self.encode(["word"], special_tokens=True)
         start = next(at for at in range(len(wrapped) + 1) if wrapped[at : at + len(bare)] == bare)
         return wrapped[:start], wrapped[start + len(bare) :]

@@ -96,6 +96,9 @@ class Transformer(Encoder):
     def untrained(self, seed: int) -> Encoder:
         return replace(self, untrained_seed=seed)
 
+    def objective(self) -> str | None:
+        return self._model().predicts
+
     def language_model(self) -> "Callable[[Progress], LanguageModel]":
         model = self._model()
         if not model.predicts:

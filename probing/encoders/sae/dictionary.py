@@ -76,6 +76,11 @@ class Dictionary:
         shift, scale = self._normalisation(inputs)
         return (sums + self._weights["b_dec"]) * scale + shift
 
+    def decode_change(self, changes: Tensor, features: Tensor, inputs: Tensor) -> Tensor:
+        """How the reconstruction moves when these features change by so much."""
+        changes = changes if self._scales is None else changes / self._scales[features]
+        return changes @ self._weights["w_dec"][features] * self._normalisation(inputs)[1]
+
     def _normalisation(self, inputs: Tensor) -> tuple[Tensor | float, Tensor | float]:
         if self.sae.normalisation == "layer_norm":
             return inputs.mean(1, keepdim=True), inputs.std(1, keepdim=True) + 1e-5

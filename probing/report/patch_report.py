@@ -1,0 +1,32 @@
+"""Writing the files that are kept of patching."""
+
+from pathlib import Path
+
+from probing.io.disk import write_record
+from probing.report.figures.patch_figures import RANKING_NAMES, curves_figure, map_figure
+from probing.report.figures.style import house_style, save
+from probing.report.html import write_page
+from probing.report.rows import patch_rows, to_csv
+from probing.schema.patches import PatchOutcome
+from probing.stats.aggregates import steps_up_to
+
+
+@house_style()
+def write_patch_files(outcome: PatchOutcome, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    write_record(folder / "patching.json", outcome)
+    (folder / "curves.csv").write_text(to_csv(patch_rows(outcome)), encoding="utf-8", newline="")
+    for result in outcome.results:
+        save(curves_figure(outcome, result), folder, f"layer{result.layer}", pdf=True)
+    if outcome.example:
+        save(map_figure(outcome), folder, "map", pdf=True)
+    write_page(
+        "patch.html",
+        folder,
+        title=f"Patching on {outcome.name}",
+        settings=outcome.settings.model_dump(mode="json"),
+        outcome=outcome,
+        names=RANKING_NAMES,
+        picture=lambda name: (folder / f"{name}.png").read_bytes(),
+        steps_shown=lambda ranking: steps_up_to(len(ranking.dimensions), (10,)),
+    )

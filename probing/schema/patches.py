@@ -1,0 +1,116 @@
+"""The request to patch a model on minimal pairs, and its outcome."""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from probing.schema.fields import (
+    Count,
+    DatasetLocation,
+    FileLocation,
+    Flag,
+    Index,
+    ModelLocation,
+    Name,
+    Record,
+    ResultLocation,
+    Seed,
+)
+from probing.schema.probe_options import DEFAULT_K
+from probing.schema.probe_request import SiteSettings
+
+Position = Literal["last", "differing", "all"]
+Method = Literal["interchange", "ablation"]
+Interval = tuple[float, float]
+
+
+class PatchSettings(SiteSettings):
+    """Change some dimensions while the model reads minimal pairs, and see whether its answers follow."""
+
+    model_config = ConfigDict(validate_by_name=True)
+
+    pairs: DatasetLocation
+    """JSON Lines or a table, which is split; a folder with a train and a test file; or an upload's id."""
+    test_file: FileLocation | None = None
+    """The test pairs, when `pairs` is the file of training pairs."""
+    label_column: Name | None = None
+    """The class of each pair's first prefix, for the probe. Default: 'label' or 'case', or else from the answers."""
+    add_space: Flag = True
+    """An answer is a new word. Turn this off to join it to its prefix as both are written."""
+    model: ModelLocation
+    """A causal or masked Hugging Face model, or its folder."""
+    position: Position | None = None
+    """The sub-tokens to patch: the last before the answer (a masked model's mask), those that differ, or all.
+    Default: last, and all for two sentences."""
+    k: Annotated[Count, Field(le=4096)] = DEFAULT_K
+    """How many dimensions of each ranking to patch."""
+    from_result: ResultLocation | None = Field(None, alias="from")
+    """Take the probe's ranking from this result, a job's id or a folder. Default: fit a probe on the pairs."""
+    attribute: Name | None = None
+    """Which attribute of that result, if it has several."""
+    bootstrap: Annotated[Index, Field(le=100_000)] = 1000
+    """Resamples of the test pairs behind each 95% interval. 0 for no intervals."""
+    seed: Seed = 0
+    """Seed of the split, the random ranking and the resamples."""
+
+
+class WholeSite(Record):
+    """The positive control: every dimension patched."""
+
+    recovery: float
+    flipped: float
+    recovery_interval: Interval | None
+    flipped_interval: Interval | None
+
+
+class PatchedRanking(Record):
+    """Entry `i` of a curve is for the first `i + 1` dimensions, on the test pairs."""
+
+    dimensions: list[int]
+    dimension_names: list[str]
+    recovery: list[float]
+    flipped: list[float]
+    recovery_intervals: list[Interval] | None
+    flipped_intervals: list[Interval] | None
+    nmi: list[float] | None
+    """What these dimensions tell a probe of the pairs' classes. None if they have none."""
+
+
+class PatchResult(Record):
+    layer: int
+    site: str
+    sae_revision: str | None
+    width: int
+    pairs: int
+    """Test pairs."""
+    wrong: int
+    """Those of them that the unchanged model gets wrong. They are scored with the rest."""
+    whole: WholeSite
+    rankings: dict[str, PatchedRanking]
+    by_position: dict[int, float] = {}
+    """Recovery on training pairs with the whole site patched at one sub-token. 0 is `last`, and -1 precedes it."""
+    warnings: list[str]
+
+    @property
+    def place(self) -> str:
+        return f"layer {self.layer}, {'SAE features' if self.sae_revision else self.site}"
+
+
+class PatchOutcome(Record):
+    format_version: Literal[1] = 1
+    settings: PatchSettings
+    name: str
+    """Of the pairs."""
+    data_hash: str
+    model_revision: str
+    method: Method
+    position: Position
+    train_pairs: int
+    classes: list[str]
+    example: dict[int, str] = {}
+    """One pair's sub-tokens, at the positions of `by_position`."""
+    results: list[PatchResult]
+    skipped: dict[str, int]
+    notes: list[str]
+    run_id: str | None = None
+    """The MLflow run."""
