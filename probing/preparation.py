@@ -22,8 +22,8 @@ from probing.encoders.word_list import WordList
 from probing.errors import DimprobeError
 from probing.progress import Progress, no_progress
 from probing.requested_data import dataset_of, eligibility_of, labeller_of
+from probing.schema.contents import Inspection
 from probing.schema.fields import parse_settings
-from probing.schema.inspections import Inspection
 from probing.schema.probe_request import MBERT, Pooling, Precision, ProbeSettings
 
 if TYPE_CHECKING:

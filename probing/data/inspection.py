@@ -14,8 +14,8 @@ from probing.data.eligibility import (
     why_refused,
 )
 from probing.data.tally import Tallies, Tally
+from probing.schema.contents import Inspection, Occurrences, Size
 from probing.schema.fields import Unit
-from probing.schema.inspections import Inspection, Occurrences, Size
 
 _MAX_LEFT_OUT_SHOWN = 60  # values per attribute; a MISC key can have thousands
 

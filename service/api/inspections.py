@@ -11,8 +11,8 @@ from probing.data.sources import Files, find_files, paths_of, pending_download
 from probing.data.tables.formats import unpacked_size
 from probing.errors import DimprobeError
 from probing.requested_data import dataset_of, eligibility_of
+from probing.schema.contents import Inspection
 from probing.schema.fields import Input, parse_settings
-from probing.schema.inspections import Inspection
 from probing.schema.probe_request import CorpusSettings
 from service.api.limits import read_json
 from service.api.problems import Refusal, problem

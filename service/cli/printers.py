@@ -10,7 +10,7 @@ from probing.data.eligibility import counted
 from probing.report.pairing import PairedResult
 from probing.report.rows import prediction_rows, to_csv
 from probing.schema.applications import ApplyOutcome
-from probing.schema.inspections import Inspection
+from probing.schema.contents import Inspection
 from probing.schema.results import ProbeOutcome, Result
 from probing.schema.tagger_jobs import SCORE_NAMES, EvaluationOutcome, Scores, TaggerOutcome, TaggingOutcome
 from probing.stats.aggregates import steps_up_to

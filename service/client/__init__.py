@@ -13,8 +13,8 @@ from urllib.parse import quote
 
 from probing.errors import DimprobeError
 from probing.schema.applications import ApplyOutcome
+from probing.schema.contents import Inspection
 from probing.schema.fields import Settings, as_json, parse_settings
-from probing.schema.inspections import Inspection
 from probing.schema.probe_request import CorpusSettings
 from probing.schema.results import ProbeOutcome
 from probing.schema.tagger_jobs import EvaluationOutcome, TaggerOutcome, TaggingOutcome

@@ -92,8 +92,10 @@ def test_a_study_of_tables_with_columns_of_their_own(app, client, tmp_path):
         {"dataset": tmp_path / "moods.csv", "text_column": name, "name": name} for name in ("review", "title")
     ]
     study = client.study(datasets=entries, models=[tmp_path / "v.npy"], k=2, bootstrap=0)
-    for job in (*client.jobs(parent_id=study.id), study):
+    for job in list(client.jobs(parent_id=study.id)):
         app.run(job.id)
+    app.backend.leases.follow_members()
+    app.run(study.id)
     found = [
         (each.dataset_name, each.text_column, each.curves.accuracy[-1]) for each in study.results().results
     ]

@@ -51,7 +51,7 @@ def dataset_of_tables(name: str, tables: Tables, choices: Choices, *, labelled: 
             types = {tag: entity_type(tag) or (tag and outside) for tag in set(labels)}
             labels = list(map(types.__getitem__, labels))
             notes.append(
-                f"{attribute} holds BIO tags, so its values are the entity types. O is one only by --value."
+                f"{attribute} holds BIO tags, so its values are the entity types. Words tagged O are context."
             )
         values[attribute], merged, doubts = unify(attribute, labels, choices.values)
         notes += merged

@@ -76,12 +76,14 @@ def draw_scatter(finding: Finding, plane: Plane, folder: Path, name: str) -> Non
         for v in range(len(names))
     ]
     axes.legend(dots, names, loc="upper left", bbox_to_anchor=(1, 1), ncols=columns, markerscale=1.8)
-    _draw_contours(axes, plane.fit)
     _label(axes, dimensions)
     total = len(finding.scores.tokens)
     count = f"All {total:,}" if len(labels) == total else f"A sample of {len(labels):,} of the {total:,}"
     masses = " and ".join(f"{mass:.0%}" for mass in MASSES)
-    note = f"{count} test {result.unit}s. Lines hold {masses} of each value's fit."
+    note = f"{count} test {result.unit}s."
+    if len(names) <= _VALUES_PER_LEGEND_COLUMN:  # More would hide the dots.
+        _draw_contours(axes, plane.fit)
+        note += f" Lines hold {masses} of each value's fit."
     figure.text(0.02, 0.02, note, color=GREY, fontsize=7.5)
     save(figure, folder, name)
 

@@ -86,7 +86,7 @@ def test_entries_override_the_study_and_get_distinct_names(lithuanian):
         ({"treebanks": list(map(str, range(500))), "models": list("abcde")}, "treebanks", "2500 probes"),
         ({"treebanks": ["UD_Tamil-TTB"], "models": ["fasttext:{language}"]}, "treebanks", 'language = "xx"'),
         ({"treebanks": ["UD_Latin"], "ud_folder": "/no/such/folder"}, "ud_folder", "not a folder"),
-        ({"treebanks": [{"treebank": "x", "skip": "too big"}]}, "treebanks", "Every treebank .* too big"),
+        ({"treebanks": [{"treebank": "x", "skip": "too big"}]}, "treebanks", "Every dataset .* too big"),
     ],
 )
 def test_a_bad_request_names_its_field(request_, field, message):

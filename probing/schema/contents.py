@@ -1,4 +1,4 @@
-"""What `inspect` reports."""
+"""What `inspect` reports of a dataset's contents."""
 
 from probing.schema.fields import DatasetRecord, Record, Unit
 
