@@ -71,7 +71,7 @@ def _mbert_on_cpu() -> list[Row]:
         lambda: 1 / _matmul_limit("cpu", "float32"),
     )
 
-    with patch.object(Network, "hidden_states", autospec=True, side_effect=Network.hidden_states) as passes:
+    with patch.object(Network, "read", autospec=True, side_effect=Network.read) as passes:
         every = _embedding_time(sentences, device="cpu", layers="all")
     masks = [call.args[2] for call in passes.call_args_list]
     tokens = sum(int(mask.sum()) for mask in masks)

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
+from importlib import import_module
 from importlib.util import find_spec
 
 import torch
@@ -30,7 +31,10 @@ def choose(model: Model, steps: int, options: ProbeOptions) -> Iterator[int]:
         Conditional(fold.gaussians, fold.held_out, steps, model.selection_temperature) for fold in model.folds
     ]
     screens = _screens(folds, options.engine, model.size_in_bytes)
-    remaining, count_mistakes = model.candidates.clone(), options.criterion == "accuracy"
+    remaining, count_mistakes = (
+        torch.tensor(model.candidates, device=folds[0].device),
+        options.criterion == "accuracy",
+    )
     tokens = sum(fold.tokens.weights.sum().item() for fold in folds)
     slack = 0.0
     for _ in range(steps):
@@ -62,6 +66,12 @@ def _best(folds: Sequence[Conditional], bounds: Tensor, count_mistakes: bool) ->
         losses[batch] = torch.stack([fold.losses(batch, count_mistakes) for fold in folds]).sum(0)
         bounds[batch] = math.inf
         unscored = bounds <= losses.min()
+    if not losses.min().isfinite():
+        raise DimprobeError(
+            "This estimator's arithmetic broke down: some vectors are many orders of magnitude larger than "
+            "the rest. Use estimator 'blend', which withstands outliers.",
+            field="estimator",
+        )
     return int((losses <= losses.min() * (1 + _TIE)).nonzero()[0])
 
 
@@ -76,21 +86,18 @@ def _screens(folds: Sequence[Conditional], engine: Engine, model_bytes: int) -> 
     return [Screen(fold, kernel, budget // len(folds)) for fold in folds]
 
 
+def check_engine(engine: Engine, device: torch.device) -> None:
+    on_cpu = device.type == "cpu"
+    if engine == "triton" and (
+        not find_spec("triton") or (on_cpu and not os.environ.get("TRITON_INTERPRET"))
+    ):
+        raise DimprobeError("The triton engine needs Triton and a GPU. Use engine 'auto'.", field="engine")
+    if engine == "numba" and not on_cpu:
+        raise DimprobeError("The numba engine needs device 'cpu'. Or use engine 'auto'.", field="engine")
+
+
 def _kernel(engine: Engine, device: torch.device) -> Kernel | None:
     """The fused kernel to screen with, or None to score every candidate exactly in PyTorch."""
-    on_cpu = device.type == "cpu"
-    if engine == "torch" or (engine == "auto" and not on_cpu):
+    if engine == "torch" or (engine == "auto" and device.type != "cpu"):
         return None
-    if engine == "triton":
-        if not find_spec("triton") or (on_cpu and not os.environ.get("TRITON_INTERPRET")):
-            raise DimprobeError(
-                "The triton engine needs Triton and a GPU. Use engine 'auto'.", field="engine"
-            )
-        from probing.probe.kernels import triton_kernel  # noqa: PLC0415
-
-        return triton_kernel.sweep
-    if not on_cpu:
-        raise DimprobeError("The numba engine needs device 'cpu'. Or use engine 'auto'.", field="engine")
-    from probing.probe.kernels import numba_kernel  # noqa: PLC0415
-
-    return numba_kernel.sweep
+    return import_module(f"probing.probe.kernels.{'triton' if engine == 'triton' else 'numba'}_kernel").sweep

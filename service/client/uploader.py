@@ -13,9 +13,11 @@ from urllib3.fields import format_multipart_header_param
 from probing.data.sources import find_files, flat_name, paths_of, treebank_name, unread_files
 from probing.data.tables.formats import tables_in_memory
 from probing.encoders.naming import anchored, as_typed, parse_source
+from probing.encoders.sae.sae_files import ORIGIN_FILE, find_sae, sae_as_typed
 from probing.errors import DimprobeError
 from probing.progress import Progress
 from probing.schema.fields import Input, Role, Settings
+from probing.schema.probe_request import Layers
 from probing.study.entries import FOLDER_NAME, ModelEntry
 from probing.study.study_request import StudySettings
 from service.client.connection import Connection, ServiceError
@@ -38,10 +40,22 @@ class Uploader:
         by_split = find_files(str(path.absolute()))
         # The unread ones go too, so that the result says that they were not read.
         paths = [*paths_of(by_split), *unread_files(location, by_split)]
-        files = {
-            flat_name(path.absolute(), each.absolute()) if path.is_dir() else each.name: each
-            for each in paths
-        }
+        if not path.is_dir():
+            return self._store({each.name: each for each in paths}, None)
+        files = {flat_name(path.absolute(), each.absolute()): each for each in paths}
+        return self._store(files, treebank_name(location))
+
+    def _sae(self, location: str, layers: Layers) -> str:
+        if not _is_here(location):
+            return location
+        found = find_sae(sae_as_typed(location), layers)
+        with tempfile.TemporaryDirectory() as folder:
+            origin = Path(folder, ORIGIN_FILE)
+            origin.write_text(found.origin, encoding="utf-8")
+            paths = filter(None, (found.weights, found.configuration, origin))
+            return self._store({path.name: path for path in paths}, found.weights.parent.name).id
+
+    def _store(self, files: dict[str, Path], name: str | None) -> StoredUpload:
         try:
             return self._connection.document(StoredUpload, "GET", f"/treebanks/{upload_id_of(files)}")
         except ServiceError as error:
@@ -54,7 +68,7 @@ class Uploader:
             StoredUpload,
             "POST",
             "/treebanks",
-            params={"name": treebank_name(location)[:200]} if path.is_dir() else {},
+            params={"name": name[:200]} if name else {},
             headers={"Content-Type": f"multipart/form-data; boundary={form.boundary}"},
             data=form,
         )
@@ -73,6 +87,10 @@ class Uploader:
             return self.upload(str(folder))
 
     def with_uploads(self, settings: Settings) -> Settings:
+        layers: Layers = getattr(settings, "layers", "last")
+        settings = settings.with_inputs(
+            lambda named: self._sae(named.text, layers) if named.role is Role.SAE else named.text
+        )
         return (
             self._study(settings) if isinstance(settings, StudySettings) else settings.with_inputs(self._send)
         )

@@ -4,12 +4,13 @@ from dataclasses import asdict
 from pathlib import PurePath
 
 from probing.encoders.naming import parse_source
+from probing.io.disk import write_record
 from probing.report.rows import Row, prediction_rows, tidy_rows
 from probing.schema.applications import ApplyOutcome, ApplySettings
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Curves, Intervals, ProbeOutcome, Result
 from probing.stats.aggregates import steps_up_to
-from tasks.kinds.kind import SOME_ID, Finished, Kind, write_record
+from tasks.kinds.kind import SOME_ID, Finished, Kind
 from tasks.tracking.runs import Run, key
 
 _MILESTONES = (1, 2, 5, 10, 20, 50)
@@ -39,7 +40,7 @@ class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
     def log_children(self, finished: Finished[ProbeOutcome], parent: Run) -> ProbeOutcome:
         outcome, results = finished.outcome, []
         for result in outcome.results:
-            name = f"{result.attribute} · layer {result.layer} · {_title(result.treebank, result.model)}"
+            name = f"{result.attribute} · {result.place} · {_title(result.treebank, result.model)}"
             with parent.child(result.folder, name).ending() as run:
                 results.append(result.model_copy(update={"run_id": run.id}))
                 write_record(finished.folder / result.folder / "result.json", results[-1])
@@ -60,7 +61,6 @@ class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
                 run.curve(
                     key(metric, result.attribute, f"layer {result.layer}"), getattr(result.curves, metric)
                 )
-        run.tags({"notes": " ".join(outcome.notes) or None})
         run.metrics({key("skipped", reason): count for reason, count in outcome.skipped.items()})
         run.artifacts(finished.folder, subfolders=False)
 
@@ -73,9 +73,6 @@ class ApplyKind(Kind[ApplySettings, ApplyOutcome]):
     settings_model = ApplySettings
     outcome_model = ApplyOutcome
 
-    def device(self, settings: ApplySettings) -> str:
-        return settings.device
-
     def title(self, settings: ApplySettings) -> str:
         return f"predictions · {PurePath(settings.file).name[:100]}"
 
@@ -83,7 +80,7 @@ class ApplyKind(Kind[ApplySettings, ApplyOutcome]):
         return prediction_rows(outcome.predictions)
 
     def log(self, finished: Finished[ApplyOutcome], run: Run) -> None:
-        run.tags({"model_labelled": "true", "notes": " ".join(finished.outcome.notes) or None})
+        run.tags({"model_labelled": "true"})
         run.metrics({"predictions": len(finished.outcome.predictions)})
         run.artifacts(finished.folder)
 
@@ -94,9 +91,13 @@ def _title(treebank: str, model: str) -> str:
 
 def _log_result(run: Run, result: Result, settings: ProbeSettings) -> None:
     """One attribute at one layer. A curve's step is the number of dimensions."""
-    identity = result.model_dump(include={"attribute", "layer", "language", "model_revision", "data_hash"})
+    identity = result.model_dump(
+        include={"attribute", "layer", "site", "language", "model_revision", "data_hash"}
+    )
     run.params(settings.model_dump(mode="json") | identity)
     run.params({"values": result.values, "dimensions": result.dimensions, "width": result.width})
+    run.tags({"dimension_names": result.dimension_names or None})
+    run.metrics({"sae_explained_variance": result.sae.explained_variance if result.sae else None})
     run.params({key("fitted", name): value for name, value in result.fitted.items()})
     run.tags(identity | result.model_dump(include={"dataset", "treebank", "model", "estimator"}))
     run.tags(

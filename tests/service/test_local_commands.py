@@ -91,6 +91,8 @@ def test_run_prints_json_alone_or_a_table_and_copies_its_files(dimprobe):
 
     other = Path(shutil.copytree(f"first/{result['folder']}", "first/left-over"), "result.json")
     other.write_text(json.dumps(result | {"attribute": "Case", "data_hash": "another treebank's"}))
+    assert dimprobe("compare", "first", "second").exit_code == 0, "outcome.json says which results belong"
+    Path("first/outcome.json").unlink()
     assert "more than one probe" in dimprobe("compare", "first", "second").stderr
 
 
@@ -107,7 +109,7 @@ def test_a_repeat_comes_from_the_cache_which_can_be_listed_and_pruned(dimprobe, 
     assert json.loads(dimprobe("cache", "prune", "--unused-days", 1, "--json").stdout) == {"removed": []}
     assert entry["key"][:8] in dimprobe("cache").stdout
     assert entry["key"][:8] in dimprobe("cache", "prune").stdout
-    assert dimprobe("cache").stdout.startswith("0 B of")
+    assert dimprobe("cache").stdout.startswith("0 bytes of")
 
 
 @pytest.mark.usefixtures("tiny")

@@ -78,7 +78,7 @@ def read_blocks(path: Path) -> Iterator[Block]:
         new_feats = set(block.columns[FEATS]) - known_feats
         _check_feats(block, new_feats, styles)
         known_feats |= new_feats
-        first_line = first_line or lines[0]
+        first_line = first_line or block.lines[0]
         has_text = has_text or set(block.columns[FORM]) != {"_"}
         yield block
     if not first_line:
@@ -130,13 +130,7 @@ def _trim_lines(text: str) -> str:
     return "\n".join("" if line.isspace() else line.rstrip(" \t") for line in text.split("\n"))
 
 
-def _parse(
-    path: Path,
-    preambles: list[str],
-    bodies: list[str],
-    lines: list[int],
-    sizes: list[int],
-) -> Block:
+def _parse(path: Path, preambles: list[str], bodies: list[str], lines: list[int], sizes: list[int]) -> Block:
     starts = [0, *accumulate(sizes)]
     # Each line's first cell keeps the line feed, so a line of nine cells cannot borrow from one of eleven.
     cells = "\n".join(["", *bodies]).replace("\n", "\t\n").split("\t")

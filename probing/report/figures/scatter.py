@@ -14,10 +14,12 @@ from scipy import special
 
 from probing.checks.finding import Finding, Plane
 from probing.data.dataset import excerpt
+from probing.probe.blend.blended import Blend
 from probing.probe.classifier import Probe
 from probing.report.figures.style import (
     GREY,
     colour,
+    dimension_label,
     house_style,
     label_axes,
     marker,
@@ -76,7 +78,7 @@ def draw_scatter(finding: Finding, plane: Plane, folder: Path, name: str) -> Non
         for v in range(len(names))
     ]
     axes.legend(dots, names, loc="upper left", bbox_to_anchor=(1, 1), ncols=columns, markerscale=1.8)
-    _label(axes, dimensions)
+    _label(axes, plane.names)
     total = len(finding.scores.tokens)
     count = f"All {total:,}" if len(labels) == total else f"A sample of {len(labels):,} of the {total:,}"
     masses = " and ".join(f"{mass:.0%}" for mass in MASSES)
@@ -115,19 +117,24 @@ def contour(
     return mean + (sphere * np.sqrt(squared_radius * variances.clip(0))) @ directions.T
 
 
-def _draw_contours(axes: Axes, probe: Probe) -> None:
-    values = range(len(probe.means))
+def _draw_contours(axes: Axes, probe: Probe | Blend) -> None:
+    """A blend's are those of its Gaussians, whose ellipses bend on the way back from the mapped dimensions."""
+    values = range(len(probe.log_priors))
     for mass, thickness in zip(MASSES, (1.8, 0.8), strict=True):
-        lines = [contour(probe.means[v], probe.covariances[v], probe.dof, mass) for v in values]
-        if probe.means.shape[1] == 1:
+        if isinstance(probe, Blend):
+            means, covariances = probe.panel.gaussians.means, probe.panel.gaussians.covariances
+            lines = [probe.squash.inverse(contour(means[v], covariances[v], None, mass)) for v in values]
+        else:
+            lines = [contour(probe.means[v], probe.covariances[v], probe.dof, mass) for v in values]
+        if len(probe.dimensions) == 1:
             lines = [np.column_stack([ends, [v + 0.4] * 2]) for v, ends in enumerate(lines)]
         colours = [colour(v) for v in values]
         axes.add_collection(LineCollection(lines, colors=colours, linewidths=thickness, zorder=3))
     axes.autoscale_view()
 
 
-def _label(axes: Axes, dimensions: list[int]) -> None:
-    names = [f"Dimension {dimension}" for dimension in dimensions]
+def _label(axes: Axes, dimensions: list[str]) -> None:
+    names = list(map(dimension_label, dimensions))
     label_axes(axes, names[0], "".join(names[1:]))
     axes.xaxis.set_major_locator(MaxNLocator(5))
     if len(dimensions) == 2:
