@@ -1,11 +1,14 @@
 """Reading, labelling and splitting a generated table, against pandas' parsing alone, at two sizes."""
 
+import resource
 import tempfile
-import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import pandas
+import psutil
 
 from benchmarks.harness import Row, best_time, print_rows
 from probing.preparation import Loader, inspect_request
@@ -24,13 +27,13 @@ def measure() -> list[Row]:
                 f'{n},"Text number {n}, which is about as long as a short sentence.",v{n % 7}\n'
                 for n in range(size)
             )
-            path.write_text("id,text,label\n" + "".join(rows))
-            inspect = partial(inspect_request, ProbeSettings(treebank=str(path)), Loader())
-            seconds.append(best_time(inspect, 2))
-            tracemalloc.start()
-            inspect()
-            peaks.append(tracemalloc.get_traced_memory()[1])
-            tracemalloc.stop()
+            with path.open("w") as file:
+                file.write("id,text,label\n")
+                file.writelines(rows)
+            with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+                taken, peak = fresh.submit(_inspect, path).result()
+            seconds.append(taken)
+            peaks.append(peak)
         baseline, size = best_time(partial(pandas.read_csv, path), 2), path.stat().st_size
     time_growth, memory_growth = seconds[1] / seconds[0], peaks[1] / peaks[0]
     return [
@@ -42,6 +45,13 @@ def measure() -> list[Row]:
             max(time_growth, memory_growth) <= MOST_GROWTH,
         )
     ]
+
+
+def _inspect(path: Path) -> tuple[float, int]:
+    """Seconds, and the most bytes that it added to the process."""
+    before = psutil.Process().memory_info().rss
+    seconds = best_time(partial(inspect_request, ProbeSettings(treebank=str(path)), Loader()), 1)
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
 
 
 if __name__ == "__main__":
