@@ -107,7 +107,7 @@ def test_a_probe_of_texts_treats_new_text_as_whole_texts(model, dimprobe, tmp_pa
     outcome = probing.run(FRAME, model=model, quiet=True, **REQUEST)
     assert (outcome.results[0].unit, outcome.results[0].dataset) == ("text", "DataFrame (in memory)")
     page = (outcome.save(tmp_path / "out") / "report.html").read_text()
-    assert "Texts at the ends" in page
+    assert "Test texts on dimensions" in page
     assert "<wild>" not in page
 
     predicted = outcome.predict(FRAME.review.tolist())
