@@ -82,7 +82,7 @@ class Settings(BaseModel):
         for name, info in type(self).model_fields.items():
             value, role = getattr(self, name), _role_of(info.rebuild_annotation())
             if role and value is not None:
-                changes[name] = replace(Input(within or name, value, role))
+                changes[name] = replace(Input(within or info.alias or name, value, role))
             elif isinstance(value, list) and value and isinstance(value[0], Settings):
                 changes[name] = [entry.with_inputs(replace, name) for entry in value]
         return self.model_copy(
