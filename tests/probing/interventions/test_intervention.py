@@ -78,6 +78,7 @@ def test_a_dimension_that_the_model_ignores_changes_nothing(planted):
     result = effects(run(planted, [20], 3)[0])
     for change in ("erase", "shift"):
         assert (result[change, "selected"].other_value, result[change, "selected"].other_word) == (0, 0)
+    assert result["shift", "whole"].other_value == 1, "the positive control"
 
 
 def test_another_lemma_counts_as_another_word(planted):
