@@ -1,6 +1,6 @@
 """The default estimator against other ways to select features, on whole texts at three sites of Pythia-70m.
 
-    python -m benchmarks.whole_texts SAE_FOLDER
+    python -m benchmarks.whole_texts SAE_FOLDER [NusaX | SIB-200]
 
 The folder is filled by `benchmarks.small_sae` if it does not exist. `abess` must be installed.
 """
@@ -8,8 +8,9 @@ The folder is filled by `benchmarks.small_sae` if it does not exist. `abess` mus
 import sys
 import time
 import warnings
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from sklearn.feature_selection import SequentialFeatureSelector
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import PredefinedSplit
 from sklearn.preprocessing import scale
+from threadpoolctl import threadpool_limits
 
 import probing
 from benchmarks.harness import best_time, data_folder, hardware, print_table
@@ -88,46 +90,35 @@ RIVALS: dict[str, Callable[[Splits], Subsets]] = {
 }
 
 
-def compare(dataset: Path, **site: object) -> dict[str, tuple[float, float]]:
+def compare(dataset: Path, **site: object) -> Iterator[tuple[float, float]]:
     """Each method's NMI, averaged over the steps, and its seconds. A seed only deals the probe's folds."""
     request = {"model": MODEL, "layers": [LAYER], "k": STEPS[-1], "bootstrap": 0, **site}
-    (splits,), found = problems(dataset, **request).values(), {}
+    (splits,) = problems(dataset, **request).values()
     for estimator in ("blend", "crossfit"):
         runs = (probing.run(dataset, estimator=estimator, seed=seed, quiet=True, **request) for seed in SEEDS)
         nmi = np.mean([[run.results[0].curves.nmi[k - 1] for k in STEPS] for run in runs])
-        options = ProbeOptions(STEPS[-1], estimator)
-        found[f"`{estimator}`"] = (
-            nmi,
-            best_time(lambda options=options: select(unmeasured(splits), options), 1),
-        )
-    for name, rival in RIVALS.items():
+        yield nmi, best_time(partial(select, unmeasured(splits), ProbeOptions(STEPS[-1], estimator)), 1)
+    for rival in RIVALS.values():
         start = time.perf_counter()
-        fits = [fit_linear(splits, subset, refit_with_dev=True) for subset in rival(splits)]
-        found[name] = np.mean([fit.score(splits.test).nmi[0] for fit in fits]), time.perf_counter() - start
-    return found
+        # On matrices this small, they are faster without threads.
+        with threadpool_limits(1):
+            fits = [fit_linear(splits, subset, refit_with_dev=True) for subset in rival(splits)]
+        yield np.mean([fit.score(splits.test).nmi[0] for fit in fits]), time.perf_counter() - start
 
 
-def main(sae: Path) -> None:
-    if not sae.exists():
-        write_small_sae(sae)
+def rows(sae: Path, datasets: Sequence[str]) -> Iterator[list[str]]:
     sites = {"residual": {"site": "residual"}, "MLP": {"site": "mlp"}, "SAE": {"sae": str(sae)}}
-    columns, found = [], defaultdict(list)
-    for name, folder in DATASETS.items():
-        for where, site in sites.items():
-            columns.append(f"{name}, {where}")
-            print(columns[-1], file=sys.stderr)
-            for method, pair in compare(data_folder("labelled", folder), **site).items():
-                found[method].append(pair)
-    print(hardware(), end="\n\n")
-    print_table(
-        ["Method", *columns, "Seconds"],
-        (
-            [name, *(f"{nmi:.3f}" for nmi, _ in pairs), f"{np.mean(pairs, 0)[1]:.2f}"]
-            for name, pairs in found.items()
-        ),
-    )
+    for name, (where, site) in product(datasets, sites.items()):
+        found = compare(data_folder("labelled", DATASETS[name]), **site)
+        yield [f"{name}, {where}", *(f"{nmi:.3f} ({seconds:.1f} s)" for nmi, seconds in found)]
 
 
 if __name__ == "__main__":
+    folder = Path(sys.argv[1]).resolve()
+    if not folder.exists():
+        write_small_sae(folder)
+    print(hardware(), end="\n\n")
     with warnings.catch_warnings(action="ignore"):
-        main(Path(sys.argv[1]).resolve())
+        print_table(
+            ["Data, site", "`blend`", "`crossfit`", *RIVALS], rows(folder, sys.argv[2:] or list(DATASETS))
+        )

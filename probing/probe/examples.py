@@ -92,14 +92,11 @@ class Examples:
             top, bottom, lowest, highest = (each.toarray() if self.is_sparse else each for each in found)
             return np.maximum(top, -bottom), lowest, highest
 
-        sizes, lowest, highest = zip(
-            *in_threads(measure, spans(len(firsts), self.cells_per_row, 2**20)), strict=True
-        )
-        extent = Extent(
-            np.concatenate(sizes, dtype=np.float64)[copies],
-            np.min(lowest, 0).astype(np.float64),
-            np.max(highest, 0).astype(np.float64),
-        )
+        sizes, lowest, highest = [], np.full(self.width, np.inf), np.full(self.width, -np.inf)
+        for size, low, high in in_threads(measure, spans(len(firsts), self.cells_per_row, 2**20)):
+            sizes.append(size)
+            lowest, highest = np.minimum(lowest, low), np.maximum(highest, high)
+        extent = Extent(np.concatenate(sizes, dtype=np.float64)[copies], lowest, highest)
         for example in np.flatnonzero(~(extent.sizes < _LARGEST))[:1]:
             vector = self.block(np.array([example]))[0].astype(np.float64)
             dimension = (abs(vector) < _LARGEST).argmin()
@@ -126,11 +123,13 @@ def joined(parts: Sequence[Examples], chosen: NDArray[np.int64]) -> Examples:
         part.take(chosen[(a <= chosen) & (chosen < b)] - a)
         for part, a, b in zip(parts, starts, starts[1:], strict=False)
     ]
+    vectors, rows = parts[0].vectors, np.concatenate([part.rows for part in parts])
+    if any(part.vectors is not vectors for part in parts):
+        stack = sparse.vstack if parts[0].is_sparse else np.concatenate
+        vectors, rows = stack([part.matrix() for part in parts]), np.arange(len(rows))
+    groups = [part.groups for part in parts if part.groups is not None]
     labels = np.concatenate([part.labels for part in parts])
-    if all(part.vectors is parts[0].vectors for part in parts):
-        return Examples(parts[0].vectors, np.concatenate([part.rows for part in parts]), labels)
-    stack = sparse.vstack if parts[0].is_sparse else np.concatenate
-    return Examples(stack([part.matrix() for part in parts]), np.arange(len(labels)), labels)
+    return Examples(vectors, rows, labels, groups=np.concatenate(groups) if groups else None)
 
 
 def fold_numbers(parts: Sequence[Examples], folds: int) -> NDArray[np.int64]:

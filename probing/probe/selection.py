@@ -108,6 +108,7 @@ def select(splits: Splits, options: ProbeOptions, progress: Progress = no_progre
     log_probabilities, predictions = probe.score(splits.test, resolve_device(options.device))
     curves = metrics.curves(log_probabilities, predictions, splits.test.labels)
     confusion = metrics.confusion_matrix(predictions[-1], splits.test.labels, len(splits.values))
+    messages = cautions([splits.train, splits.dev, splits.test], probe.dimensions, options)
     return FittedSelection(
         values=splits.values,
         dimensions=probe.dimensions,
@@ -118,8 +119,7 @@ def select(splits: Splits, options: ProbeOptions, progress: Progress = no_progre
         per_value=metrics.value_scores(confusion, splits.values),
         confusion=confusion.tolist(),
         constant_dimensions=int((~model.candidates).sum()),
-        warnings=cautions([splits.train, splits.dev, splits.test], probe.dimensions, options)
-        + _overconfidence(curves, options),
+        warnings=messages + _overconfidence(curves, options),
         probe=probe,
         model=model,
         test_log_probabilities=log_probabilities,
@@ -135,16 +135,26 @@ def learn(
     progress("selecting", 0, options.k)
     device = resolve_device(options.device)
     greedy.check_engine(options.engine, device)
-    if options.estimator != "blend":
-        _check_room(train.width, len(values), options, device)
-    varies, *_ = (part.extent.varies for part in (train, dev) if len(part))
-    if not varies.any():
+    extents = [part.extent for part in (train, dev) if len(part)]
+    if not extents[0].varies.any():
         raise DimprobeError(
             "Every dimension is constant over train. Check the vectors, or try another layer."
         )
     if options.estimator == "blend":
         blend = BlendModel(train, dev, len(values), options, device)
         return blend, blend.select(progress)
+    return _learn_gaussians(train, dev, values, options, device, progress)
+
+
+def _learn_gaussians(
+    train: Examples,
+    dev: Examples,
+    values: list[Any],
+    options: ProbeOptions,
+    device: torch.device,
+    progress: Progress,
+) -> tuple[Model, Probe]:
+    _check_room(train.width, len(values), options, device)
     if train.extent.sizes.max() < _SMALLEST:
         raise DimprobeError(
             f"No number in the train vectors reaches {_SMALLEST}, so their squares vanish. Scale them up, or "
@@ -152,7 +162,8 @@ def learn(
             field="estimator",
         )
 
-    model, steps = fit(train, dev, len(values), options, device), min(options.k, int(varies.sum()))
+    model = fit(train, dev, len(values), options, device)
+    steps = min(options.k, int(model.candidates.sum()))
     searches = [model, model.rehearsal.model] if model.rehearsal else [model]
     orders: list[list[int]] = [[] for _ in searches]
     for search, order in zip(searches, orders, strict=True):
@@ -269,11 +280,8 @@ def cautions(parts: Sequence[Examples], dimensions: list[int], options: ProbeOpt
         columns = train.take(slice(None, None, -(-len(train) // 2000))).columns(dimensions)
         if count := ((columns == 0).mean(0) > 0.9).sum():
             messages.append(f"{count} of the selected dimensions are sparse: over 90% zeros. {remedy}")
-        if (
-            count := len(dimensions)
-            - len({column.tobytes() for column in columns.T if column.any()})
-            - (~columns.any(0)).sum()
-        ):
+        filled = columns.T[columns.any(0)]
+        if count := len(filled) - len(np.unique(filled, axis=0)):
             messages.append(
                 f"{count} of the selected dimensions are duplicates of others. Estimator 'blend' skips those."
             )

@@ -18,7 +18,9 @@ from probing.schema.probe_options import ProbeOptions
 
 # Folds are rehearsed until they hold this many examples.
 _AUDIENCE = 1500
-_MOST_TRUST, _REACH = 4.0, 3
+_MOST_TRUST = 4.0
+# The probe answers for numbers up to this many times the largest that it has seen, but for no new outlier.
+_REACH = 3
 # In nats over all the held-out examples: about what fitting the trust gains by chance.
 _LEAST_GAIN = 3.0
 _FULL_WIDTH_STEPS, _FULL_WIDTH_UNCORRELATED = 8, 1500
@@ -38,20 +40,20 @@ class BlendModel:
         largest = max(part.extent.sizes.max() for part in parts)
         self._reach = float(np.clip(outlier_size(train), largest, _REACH * largest))
         self.candidates = train.extent.varies
-        self.settings = {"prior_strength": options.prior_strength or PRIOR_STRENGTH}
+        self.settings = {
+            "prior_strength": options.prior_strength or PRIOR_STRENGTH,
+            "examples": len(self._pool.labels),
+        }
 
     def select(self, progress: Progress) -> Blend:
-        return self._blend(
-            partial(search, self._pool, candidates=self.candidates, options=self._options),
-            self._options.k,
-            progress,
-        )
+        choose = partial(search, self._pool, candidates=self.candidates, options=self._options)
+        return self._blend(choose, self._options.k, progress)
 
     def marginal(self, dimensions: list[int]) -> Blend:
         return self._blend(lambda _: list(dimensions), len(dimensions), no_progress)
 
     def _blend(self, choose: Callable[[Summary], list[int]], k: int, progress: Progress) -> Blend:
-        pool, sizes = self._pool, rungs(min(k, self._pool.examples.width))
+        pool, sizes = self._pool, rungs(min(k, self._pool.width))
         folds = np.setdiff1d(pool.folds, [FOLDS])[::-1][: -(-_AUDIENCE * FOLDS // len(pool.labels))].tolist()
 
         def fit(without: int | None) -> tuple[list[int], Panel, list[Points]]:
@@ -76,48 +78,35 @@ class BlendModel:
             )
         dimensions, panel, _ = fits[0]
         steps, doubt = rungs(len(dimensions)), 1 / (1 + len(pool.labels))
-        return Blend(
-            dimensions,
-            pool.squash.take(dimensions),
-            panel,
-            steps,
-            trust[: len(steps)],
-            log_priors,
-            doubt,
-            self._reach,
-        )
+        squash = pool.squash.take(dimensions)
+        return Blend(dimensions, squash, panel, steps, trust[: len(steps)], log_priors, doubt, self._reach)
 
     def full_accuracy(self, test: Examples) -> float:
-        """Of a linear discriminant on all dimensions, by conjugate gradients: no covariance is formed."""
-        pool, summary = self._pool, self._pool.summary()
-        kept = (
-            0 if self._options.diagonal else len(pool.labels) / (len(pool.labels) + _FULL_WIDTH_UNCORRELATED)
-        )
-        within, centre = summary.shares @ summary.variances, summary.shares @ summary.means
-        diagonal, extra = within + pool.ridge, (1 - kept) * within + pool.ridge
-        gaps = (summary.means - centre) * pool.varies
-        slopes, direction, residual, size = (
-            np.zeros_like(gaps),
-            np.zeros_like(gaps),
-            gaps.copy(),
-            np.ones((len(gaps), 1)),
-        )
-        dot = partial(np.vecdot, keepdims=True)
+        """Of a linear discriminant on all dimensions."""
         with blas().limit(limits=1):
-            for _ in range(_FULL_WIDTH_STEPS):
-                size, previous = dot(residual, residual / diagonal) + 1e-300, size
-                direction = residual / diagonal + size / previous * direction
-                image = kept * pool.covariance_times(direction, summary) + extra * direction
-                length = size / np.maximum(dot(direction, image), 1e-6 * size)
-                slopes += length * direction
-                residual -= length * image
-            intercepts = np.log(pool.counts) - np.vecdot(slopes, centre + gaps / 2)
-            right = np.ascontiguousarray(slopes.T, np.float32)
+            slopes, intercepts = _discriminant(self._pool, self._options.diagonal)
             blocks = (test.take(span) for span in spans(len(test), test.cells_per_row, 2**23))
-            hits = sum(
-                ((pool.squash.matrix(b) @ right + intercepts).argmax(1) == b.labels).sum() for b in blocks
-            )
-        return float(hits / len(test))
+            best = [(self._pool.squash.matrix(block) @ slopes + intercepts).argmax(1) for block in blocks]
+        return float((np.concatenate(best) == test.labels).mean())
+
+
+def _discriminant(pool: Pool, diagonal: bool) -> tuple[Points, Floats]:
+    """Slopes (width, values) and intercepts, by conjugate gradients, so that no covariance is formed."""
+    summary, count = pool.summary(), 0 if diagonal else len(pool.labels)
+    kept = count / (count + _FULL_WIDTH_UNCORRELATED)
+    within, centre = summary.shares @ summary.variances, summary.shares @ summary.means
+    variances, gaps = within + pool.ridge, (summary.means - centre) * pool.varies
+    slopes, direction = np.zeros((2, *gaps.shape))
+    residual, size, dot = gaps.copy(), np.ones((len(gaps), 1)), partial(np.vecdot, keepdims=True)
+    for _ in range(_FULL_WIDTH_STEPS):
+        size, previous = dot(residual, residual / variances) + 1e-300, size
+        direction = residual / variances + size / previous * direction
+        image = kept * pool.covariance_times(direction, summary) + (variances - kept * within) * direction
+        length = size / np.maximum(dot(direction, image), 1e-6 * size)
+        slopes += length * direction
+        residual -= length * image
+    intercepts = np.log(pool.counts) - np.vecdot(slopes, centre + gaps / 2)
+    return np.ascontiguousarray(slopes.T, np.float32), intercepts
 
 
 def _trust(evidence: Points, log_priors: Floats, labels: Integers, weights: Floats, diagonal: bool) -> Floats:

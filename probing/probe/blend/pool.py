@@ -40,16 +40,16 @@ class Pool:
     """`device` is where PyTorch multiplies by the dense matrix, or None for NumPy."""
 
     def __init__(self, parts: Sequence[Examples], values: int, device: torch.device | None) -> None:
-        labels, folds = np.concatenate([part.labels for part in parts]), fold_numbers(parts, FOLDS)
-        room = MAX_EXAMPLES if parts[0].is_sparse else _MAX_CELLS // parts[0].width
-        kept = _sample(labels, int(np.clip(room, _LEAST_EXAMPLES, MAX_EXAMPLES)))
-        cells = folds[kept] * values + labels[kept]
+        labels, self.width = np.concatenate([part.labels for part in parts]), parts[0].width
+        room = MAX_EXAMPLES if parts[0].is_sparse else max(_MAX_CELLS // self.width, _LEAST_EXAMPLES)
+        examples = joined(parts, _sample(labels, min(room, MAX_EXAMPLES)))
+        cells = fold_numbers([examples], FOLDS) * values + examples.labels
         order = np.argsort(cells, kind="stable")
-        self.examples, self.folds = joined(parts, kept).take(order), folds[kept][order]
-        self.labels, self.counts = self.examples.labels, np.bincount(labels)
-        self.weights = (self.counts / np.bincount(self.labels))[self.labels]
-        self.squash = Squash.fit(parts, self.examples)
-        self._matrix = self.squash.matrix(self.examples)
+        examples, self.folds = examples.take(order), cells[order] // values
+        self.labels, self.counts = examples.labels, np.bincount(labels)
+        self.weights = (self.counts / np.bincount(self.labels))[self.labels]  # undo the thinning
+        self.squash = Squash.fit(parts, examples)
+        self._matrix, self._cells_per_row = self.squash.matrix(examples), examples.cells_per_row
         self.is_sparse = parts[0].is_sparse
         self._by_column = self._matrix.tocsc() if self.is_sparse else self._matrix
         self._tensor = None if self.is_sparse or device is None else torch.from_numpy(self._matrix).to(device)
@@ -57,14 +57,13 @@ class Pool:
 
     def _measure(self, starts: NDArray[np.int64], values: int) -> None:
         """Sums of powers, for each fold and value."""
-        width = self.examples.width
-        self._powers = np.zeros((2, FOLDS + 1, values, width), np.float32)
+        self._powers = np.zeros((2, FOLDS + 1, values, self.width), np.float32)
 
         def add_fold(fold: int) -> Floats:
-            fourth_powers = np.zeros(width)
+            fourth_powers = np.zeros(self.width)
             for value in range(values):
                 cell = self._matrix[starts[fold * values + value] : starts[fold * values + value + 1]]
-                for span in spans(cell.shape[0], self.examples.cells_per_row):
+                for span in spans(cell.shape[0], self._cells_per_row):
                     block = cell[span]
                     squares = block * block
                     self._powers[0, fold, value] += block.sum(0)
@@ -129,7 +128,7 @@ class Pool:
         return sum(in_threads(lambda rows: weights[rows].T @ self._matrix[rows], self._spans()))
 
     def _spans(self) -> list[slice]:
-        return spans(len(self.labels), self.examples.cells_per_row, _PRODUCT_CELLS)
+        return spans(len(self.labels), self._cells_per_row, _PRODUCT_CELLS)
 
 
 def _sample(labels: NDArray[np.int64], room: int) -> NDArray[np.int64]:

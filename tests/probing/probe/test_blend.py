@@ -42,7 +42,7 @@ def pool_of(problem):
 def test_covariance_rows_leave_out_the_fold(form):
     held = pool_of([(form(vectors.clip(0)), labels) for vectors, labels in random_problem(0)])
     summary, seen = held.summary(without=2), held.folds != 2
-    points, labels = held.squash(held.examples.block(slice(None)))[seen], held.labels[seen]
+    points, labels = held.points(list(range(12)))[seen], held.labels[seen]
     within = sum(np.cov(points[labels == v].T, ddof=0) * (labels == v).mean() for v in range(3))
     np.testing.assert_allclose(held.covariance_rows([4, 1], summary), within[[4, 1]], atol=1e-6)
     np.testing.assert_allclose(summary.shares @ summary.variances, within.diagonal(), atol=1e-6)
