@@ -68,7 +68,7 @@ def test_a_result_and_its_progress(planted):
 
 
 def test_rivals_controls_and_stability(planted):
-    rivals = ["random", "probeless", "linear", "rotation"]
+    rivals = ["random", "probeless", "one_vs_rest", "linear", "rotation"]
     options = {"rankings": rivals, "given_dimensions": [17, 0], "controls": ["random_labels"], "stability": 3}
     reports = []
     (result,) = run(lambda *report: reports.append(report), **planted, **options)
@@ -79,7 +79,7 @@ def test_rivals_controls_and_stability(planted):
 
     assert list(rankings) == ["greedy", *rivals, "given"]
     assert rankings["greedy"].curves == result.curves
-    for name in ("greedy", "probeless", "linear"):
+    for name in ("greedy", "probeless", "one_vs_rest", "linear"):
         assert sorted(rankings[name].dimensions) == PLANTED
         assert rankings[name].linear_steps == [1, 2, 3]
         assert rankings[name].linear_nmi[-1] == pytest.approx(best, abs=0.03)
