@@ -94,10 +94,9 @@ def compare(dataset: Path, **site: object) -> Iterator[tuple[float, float]]:
     """Each method's NMI, averaged over the steps, and its seconds. A seed only deals the probe's folds."""
     request = {"model": MODEL, "layers": [LAYER], "k": STEPS[-1], "bootstrap": 0, **site}
     (splits,) = problems(dataset, **request).values()
-    for estimator in ("blend", "crossfit"):
-        runs = (probing.run(dataset, estimator=estimator, seed=seed, quiet=True, **request) for seed in SEEDS)
-        nmi = np.mean([[run.results[0].curves.nmi[k - 1] for k in STEPS] for run in runs])
-        yield nmi, best_time(partial(select, unmeasured(splits), ProbeOptions(STEPS[-1], estimator)), 1)
+    runs = (probing.run(dataset, seed=seed, quiet=True, **request) for seed in SEEDS)
+    nmi = np.mean([[run.results[0].curves.nmi[k - 1] for k in STEPS] for run in runs])
+    yield nmi, best_time(partial(select, unmeasured(splits), ProbeOptions(STEPS[-1])), 1)
     for rival in RIVALS.values():
         start = time.perf_counter()
         # On matrices this small, they are faster without threads.
@@ -119,6 +118,4 @@ if __name__ == "__main__":
         write_small_sae(folder)
     print(hardware(), end="\n\n")
     with warnings.catch_warnings(action="ignore"):
-        print_table(
-            ["Data, site", "`blend`", "`crossfit`", *RIVALS], rows(folder, sys.argv[2:] or list(DATASETS))
-        )
+        print_table(["Data, site", "`blend`", *RIVALS], rows(folder, sys.argv[2:] or list(DATASETS)))

@@ -15,7 +15,6 @@ from scipy import special
 from probing.checks.finding import Finding, Plane
 from probing.data.dataset import excerpt
 from probing.probe.blend.blended import Blend
-from probing.probe.classifier import Probe
 from probing.report.figures.style import (
     GREY,
     colour,
@@ -84,7 +83,7 @@ def draw_scatter(finding: Finding, plane: Plane, folder: Path, name: str) -> Non
     masses = " and ".join(f"{mass:.0%}" for mass in MASSES)
     note = f"{count} test {result.unit}s."
     if len(names) <= _VALUES_PER_LEGEND_COLUMN:  # More would hide the dots.
-        _draw_contours(axes, plane.fit)
+        _draw_contours(axes, plane)
         note += f" Lines hold {masses} of each value's fit."
     figure.text(0.02, 0.02, note, color=GREY, fontsize=7.5)
     save(figure, folder, name)
@@ -117,13 +116,15 @@ def contour(
     return mean + (sphere * np.sqrt(squared_radius * variances.clip(0))) @ directions.T
 
 
-def _draw_contours(axes: Axes, probe: Probe | Blend) -> None:
+def _draw_contours(axes: Axes, plane: Plane) -> None:
     """A blend's are those of its Gaussians, whose ellipses bend on the way back from the mapped dimensions."""
-    values = range(len(probe.log_priors))
+    probe, values = plane.fit, range(len(plane.fit.log_priors))
     for mass, thickness in zip(MASSES, (1.8, 0.8), strict=True):
         if isinstance(probe, Blend):
             means, covariances = probe.panel.gaussians.means, probe.panel.gaussians.covariances
             lines = [probe.squash.inverse(contour(means[v], covariances[v], None, mass)) for v in values]
+            # A feature that is never negative has no room for a line below zero.
+            lines = [line.clip(np.where(plane.points.min(0) >= 0, 0, -np.inf)) for line in lines]
         else:
             lines = [contour(probe.means[v], probe.covariances[v], probe.dof, mass) for v in values]
         if len(probe.dimensions) == 1:
