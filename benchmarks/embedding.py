@@ -3,6 +3,7 @@
 Every timed call is `embed` with an empty cache, so it includes tokenising, pooling and writing to disk.
 """
 
+import json
 import os
 import resource
 import sys
@@ -10,20 +11,26 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import chain
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+import pandas
 import torch
+from safetensors.numpy import save_file
 
+import probing
 from benchmarks.harness import Row, best_of_rounds, best_time, print_rows, treebank
 from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.network import Network
 from probing.encoders.naming import parse_source
 from probing.schema.probe_request import MBERT
 from tests.support.embedding import embed_with, encoder_for
+from tests.support.models import PYTHIA
 from tests.support.treebanks import load
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -36,7 +43,7 @@ Sentences = list[list[str]]
 
 
 def measure() -> list[Row]:
-    return [*_mbert_on_cpu(), _peak_memory(), _static_vectors()]
+    return [*_mbert_on_cpu(), _mlp_site(), _peak_memory(), _wide_sae(), _static_vectors()]
 
 
 def measure_cuda() -> list[Row]:
@@ -89,6 +96,59 @@ def _mbert_on_cpu() -> list[Row]:
     ]
 
 
+def _mlp_site() -> Row:
+    sentences = _sentences("UD_Lithuanian")
+    _embedding_time(sentences[:2], PYTHIA, layers=[4])
+    residual, mlp = best_of_rounds(
+        *(partial(_embedding_time, sentences, PYTHIA, layers=[4], site=site) for site in ("residual", "mlp"))
+    )
+    return Row(
+        "Pythia-70m's MLP neurons at layer 4",
+        "under 1.2× its residual there",
+        f"{mlp / residual:.2f}×",
+        mlp < 1.2 * residual,
+    )
+
+
+def _wide_sae() -> Row:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(1, get_context("spawn")) as fresh_process,
+    ):
+        encoder = np.random.default_rng(0).standard_normal((512, 65_536), np.float32) / 512**0.5
+        weights = {
+            "W_enc": encoder,
+            "W_dec": encoder.T.copy(),
+            "b_enc": np.zeros(65_536, "f4"),
+            "b_dec": np.zeros(512, "f4"),
+        }
+        save_file(weights, Path(folder, "sae_weights.safetensors"))
+        configuration = {
+            "architecture": "topk",
+            "k": 32,
+            "d_in": 512,
+            "metadata": {"hook_name": "blocks.0.hook_resid_post"},
+        }
+        Path(folder, "cfg.json").write_text(json.dumps(configuration))
+        peak, stored = fresh_process.submit(_probe_features, folder).result()
+    return Row(
+        "Embedding and probing 20,000 texts of 10 words on a random SAE's 65,536 features (k = 32), Pythia-70m",
+        "peak memory under 2 GB",
+        f"{peak / 1000:.2f} GB, and {stored:.0f} MB in the cache",
+        peak < 2000,
+    )
+
+
+def _probe_features(sae: str) -> tuple[float, float]:
+    words = list(chain.from_iterable(_sentences("UD_English")))
+    texts = [" ".join(words[start : start + 10]) for start in range(0, 200_000, 10)]
+    table = pandas.DataFrame({"text": texts, "label": [" the " in text for text in texts]})
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["DIMPROBE_CACHE"] = cache
+        probing.run(table, model=PYTHIA, sae=sae, k=10, quiet=True)
+        return _peak_megabytes(), sum(file.stat().st_size for file in Path(cache).rglob("*")) / 1e6
+
+
 def _peak_memory() -> Row:
     sentences = _sentences("UD_Turkish")
     sample = sentences[: len(sentences) // 10]
@@ -109,12 +169,14 @@ def _peak_and_output_megabytes(sentences: Sentences) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["DIMPROBE_CACHE"] = cache
         embedding = embed_with(MINILM, sentences, layers="all")
-    output = sum(vectors.nbytes for vectors in embedding.at.values()) / 1e6
+    return _peak_megabytes(), sum(vectors.nbytes for vectors in embedding.at.values()) / 1e6
+
+
+def _peak_megabytes() -> float:
     if sys.platform != "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, output
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     # On Linux ru_maxrss starts from the parent's peak, which would hide any growth.
-    peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-    return int(peak) * 1024 / 1e6, output
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
 def _static_vectors() -> Row:

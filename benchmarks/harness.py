@@ -20,12 +20,16 @@ class Row:
     met: bool
 
 
+def data_folder(name: str) -> Path:
+    folder = Path(os.environ.get("DIMPROBE_TEST_DATA", ""), name)
+    if not folder.is_dir():
+        sys.exit(f"There is no {folder}. Set DIMPROBE_TEST_DATA to the folder that holds {name}.")
+    return folder.resolve()
+
+
 def treebank(name: str) -> Path:
     """A UD 2.1 treebank in the test data."""
-    folder = Path(os.environ.get("DIMPROBE_TEST_DATA", ""), "ud", "r2.1", name)
-    if not folder.is_dir():
-        sys.exit(f"No treebank at {folder}. Set DIMPROBE_TEST_DATA to the folder that holds ud/r2.1.")
-    return folder.resolve()
+    return data_folder(f"ud/r2.1/{name}")
 
 
 def best_time(work: Callable[[], object], repeats: int = 3) -> float:

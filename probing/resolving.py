@@ -70,6 +70,10 @@ def resolve_patching(
     tables: Tables | None = None,
 ) -> Patching:
     sae = read_sae(request.sae, request.layers) if request.sae else None
+    if sae and not sae.reconstructs:
+        raise DimprobeError(
+            f"{sae.name} is a transcoder, whose features decode to another site. Use an SAE.", field="sae"
+        )
     encoder = loader.open(
         in_memory or request.model,
         request.revision,

@@ -79,6 +79,7 @@ def test_whole_texts_at_a_site_or_an_uploaded_sae_run_through_to_mlflow(
     save_file(weights, tmp_path / "sae_weights.safetensors")
     configuration = {
         "architecture": "standard",
+        "d_in": 512,
         "metadata": {"sae_lens_version": "6.0.0", "hook_name": "blocks.1.hook_resid_post"},
     }
     (tmp_path / "cfg.json").write_text(json.dumps(configuration))

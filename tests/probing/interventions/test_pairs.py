@@ -54,8 +54,8 @@ def test_a_split_keeps_a_pair_with_its_mirror_image():
 def test_classes_follow_the_answers_whichever_prefix_comes_first():
     table = agreement_pairs()
     pairs = read(pandas.concat([table, table.replace({"sees": "is", "see": "are"})]))
-    assert pairs.classes == ["sees, is", "see, are"]
-    assert all((pair.label == "see, are") == pair.prefix.endswith("s") for pair in pairs.train + pairs.test)
+    assert pairs.classes == ["is, sees", "are, see"]
+    assert all((pair.label == "are, see") == pair.prefix.endswith("s") for pair in pairs.train + pairs.test)
 
 
 def test_answers_that_take_no_two_sides_give_no_classes():
@@ -66,22 +66,22 @@ def test_answers_that_take_no_two_sides_give_no_classes():
 
 
 @pytest.mark.parametrize(
-    ("table", "label_column", "message"),
+    ("change", "label_column", "message"),
     [
         (
-            agreement_pairs().rename(columns={"answer": "verb"}),
+            lambda table: table.rename(columns={"answer": "verb"}),
             None,
             "has the columns prefix, other_prefix, verb",
         ),
-        (agreement_pairs()[:5], None, "at least 10"),
-        (agreement_pairs().assign(answer=[["a"]] * 60), None, "row 1: a cell holds a list"),
-        (agreement_pairs(), "tense", "None is tense"),
-        (agreement_pairs(), "prefix", "one of two values"),
+        (lambda table: table[:5], None, "at least 10"),
+        (lambda table: table.assign(answer=[["a"]] * 60), None, "row 1: a cell holds a list"),
+        (lambda table: table, "tense", "None is tense"),
+        (lambda table: table, "prefix", "one of two values"),
     ],
 )
-def test_a_bad_table_is_refused(table, label_column, message):
+def test_a_bad_table_is_refused(change, label_column, message):
     with pytest.raises(DimprobeError, match=message):
-        read(table, label_column)
+        read(change(agreement_pairs()), label_column)
 
 
 def test_too_many_pairs_are_refused(monkeypatch):

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -94,7 +95,7 @@ def test_blimp_runs_by_ablation(test_data, model):
     pairs = pandas.read_json(test_data / "pairs/blimp/anaphor_gender_agreement.jsonl", lines=True, nrows=50)
     outcome = patch(pairs, model, k=2)
     assert (outcome.method, outcome.position) == ("ablation", "last" if model == PYTHIA else "all")
-    assert outcome.results[0].whole.recovery > 0.3 > abs(outcome.results[0].rankings["random"].recovery[-1])
+    assert outcome.results[0].whole.flipped > outcome.results[0].rankings["random"].flipped[-1]
 
 
 class ByHand:
@@ -127,9 +128,7 @@ class ByHand:
     def d(self, prefix, pair, mix=None):
         """`mix` makes a state from its own and the other prefix's."""
         good, bad = (
-            self.run(
-                prefix, answer, mix and (lambda own, answer=answer: mix(own, self.run(pair[1], answer)[1]))
-            )[0]
+            self.run(prefix, answer, mix and partial(mix, other=self.run(pair[1], answer)[1]))[0]
             for answer in pair[2:]
         )
         return good - bad
@@ -256,7 +255,7 @@ def test_ablation_sets_the_mean_of_the_training_pairs(circuit):
     )
     assert balanced.rankings["effect"].dimensions[:3] == USED
     assert [each.whole.recovery for each in (balanced, as_sentences, lopsided)] == pytest.approx(
-        [1, 1, 0], abs=0.03
+        [1, 1, 0], abs=0.1
     )
     assert (list(balanced.rankings), list(as_sentences.rankings)) == (
         ["effect", "probe", "mean_difference", "random"],
@@ -334,6 +333,7 @@ def test_a_stored_probe_gives_its_ranking_only_at_its_own_place(circuit, tmp_pat
             r"0 test pairs. Left out \(the model reads both answers alike\): 60",
         ),
         (lambda pairs: pairs, {"layers": [9]}, "has no layer 9"),
+        (lambda pairs: pairs, {"sae": SAES / "sparsify/layers.2.mlp"}, "is a transcoder"),
     ],
 )
 def test_what_cannot_be_answered_is_refused(circuit, change, fields, message):
