@@ -13,7 +13,7 @@ from probing.data.languages import find_language
 from probing.data.lines import MAX_FILE_BYTES
 from probing.errors import DimprobeError
 from probing.io.disk import caching, replacing
-from probing.io.downloads import NotFoundError, download, without_password
+from probing.io.downloads import NoSuchDownloadError, download, without_password
 from probing.io.environment import Environment, cache_folder
 from probing.progress import Progress
 
@@ -63,7 +63,7 @@ class Release:
         archive = self.folder.with_name(f"{self.folder.name}.tar.gz")
         try:
             download(self.url, archive, progress)
-        except NotFoundError:
+        except NoSuchDownloadError:
             raise DimprobeError(
                 f"There is no {self.repository} in UD {self.number} ({without_password(self.url)} was not "
                 "found), and no folder of that name here. Names are case-sensitive and look like "

@@ -18,7 +18,7 @@ _PIECE_BYTES = 1 << 18
 _PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 
 
-class NotFoundError(DimprobeError):
+class NoSuchDownloadError(DimprobeError):
     """The server has no such file. The caller knows which name to suspect."""
 
 
@@ -87,7 +87,7 @@ def _check_status(url: str, status: int) -> None:
     if status in _PASSING_STATUSES:
         raise _PassingError(f"the server answered {status}")
     if status in (403, 404, 410):  # A bucket that may not be listed answers 403 for a file that it lacks.
-        raise NotFoundError(f"There is no file at {without_password(url)} ({status}). Check the name.")
+        raise NoSuchDownloadError(f"There is no file at {without_password(url)} ({status}). Check the name.")
     if status != 200:
         raise DimprobeError(
             f"Cannot download {without_password(url)}: the server answered {status}. Fetch the file by "

@@ -8,9 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from probing.probe.examples import Examples, Floats
+from probing.probe.examples import Examples
 from probing.probe.gaussians import Gaussians, log_density
 from probing.probe.tokens import Tokens
+from probing.stats.metrics import Floats
 
 _CPU = torch.device("cpu")
 

@@ -12,8 +12,8 @@ from scipy import sparse
 
 from probing.errors import DimprobeError
 from probing.probe.threads import in_threads, spans
+from probing.stats.metrics import Floats
 
-Floats = NDArray[np.float64]
 # Anything larger could overflow once squared.
 _LARGEST = 1e100
 OUTLIER = 10

@@ -10,19 +10,21 @@ import click
 from pydantic import BaseModel
 
 import probing
-from probing.api import Outcome
+from probing.api import Outcome, Patched
 from probing.probe.selection import Selection
 from probing.report.pairing import PairedResult
 from probing.stats.paired import Difference, PairedTest
 from service import client
 from service.cli import main
-from service.client.outcomes import Comparison, Predictions, ProbeResults, StudyResults
+from service.client.outcomes import Comparison, PatchResults, Predictions, ProbeResults, StudyResults
 from tests.support.api import App
 
 RECORD = Path(__file__).with_name("surface.json")
 # What the public functions return. The fields of results and statuses are in the OpenAPI document.
 RETURNED = [
     Outcome,
+    Patched,
+    PatchResults,
     Predictions,
     Selection,
     ProbeResults,
@@ -32,8 +34,8 @@ RETURNED = [
     PairedTest,
     Difference,
 ]
-# Only the client makes these.
-INTERNAL = {"RemoteJob.__init__"}
+# Only dimprobe calls these.
+INTERNAL = {"RemoteJob.__init__", "DimensionProbe.fit_splits"}
 PROSE = {"description", "summary", "title", "example", "examples"}
 
 

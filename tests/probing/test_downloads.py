@@ -8,7 +8,7 @@ import pytest
 
 from probing.errors import DimprobeError
 from probing.io import downloads
-from probing.io.downloads import NotFoundError, download
+from probing.io.downloads import NoSuchDownloadError, download
 from tests.support.treebanks import file_server
 
 BODY = Random(0).randbytes(700_000)
@@ -62,7 +62,7 @@ def test_a_lasting_failure_is_explained_and_leaves_nothing(tmp_path, failure, at
 
 
 def test_a_missing_file_is_not_retried_and_the_message_hides_the_password(tmp_path):
-    with file_server({}) as (url, asked), pytest.raises(NotFoundError) as caught:
+    with file_server({}) as (url, asked), pytest.raises(NoSuchDownloadError) as caught:
         download(url.replace("//", "//me:secret@") + "/file", tmp_path / "file")
     assert asked == ["/file"]
     assert f"{url}/file" in str(caught.value)

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from probing.probe.blend.experts import Integers, Logistic, Mixture, Points, clustered
 from probing.probe.blend.squash import Squash
-from probing.probe.examples import Examples, Floats
+from probing.probe.examples import Examples
 from probing.probe.threads import blas, in_threads, spans
+from probing.stats.metrics import Floats
 
 # In examples: how far a covariance shrinks towards the shared one, and correlations towards none.
 PRIOR_STRENGTH, _UNCORRELATED = 1000.0, 1500

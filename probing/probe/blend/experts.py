@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from scipy.linalg.lapack import dtrtri
 from scipy.optimize import minimize
 
-from probing.probe.examples import Floats
+from probing.stats.metrics import Floats
 
 Points = NDArray[np.floating]  # (examples, dimensions)
 Integers = NDArray[np.int64]

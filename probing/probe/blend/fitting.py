@@ -11,10 +11,11 @@ from probing.probe.blend.blended import PRIOR_STRENGTH, Blend, Panel
 from probing.probe.blend.experts import Integers, Points, rungs, softmax_loss
 from probing.probe.blend.pool import FOLDS, Pool, Summary
 from probing.probe.blend.search import search
-from probing.probe.examples import Examples, Floats, outlier_size
+from probing.probe.examples import Examples, outlier_size
 from probing.probe.threads import blas, in_threads, spans
 from probing.progress import Progress, no_progress
 from probing.schema.probe_options import ProbeOptions
+from probing.stats.metrics import Floats
 
 # Folds are rehearsed until they hold this many examples.
 _AUDIENCE = 1500

@@ -9,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from probing.probe.blend.squash import Squash
-from probing.probe.examples import Examples, Floats, fold_numbers, joined
+from probing.probe.examples import Examples, fold_numbers, joined
 from probing.probe.threads import in_threads, spans
+from probing.stats.metrics import Floats
 
 FOLDS = 5
 MAX_EXAMPLES = 30_000

@@ -6,8 +6,8 @@ from scipy.special import ndtr
 
 from probing.probe.blend.experts import Integers
 from probing.probe.blend.pool import Pool, Summary
-from probing.probe.examples import Floats
 from probing.schema.probe_options import ProbeOptions
+from probing.stats.metrics import Floats
 
 # Correlations shrink as if this many examples had shown none.
 _UNCORRELATED = 500

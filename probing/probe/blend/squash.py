@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from probing.probe.examples import Examples, Floats, outlier_size
+from probing.probe.examples import Examples, outlier_size
 from probing.probe.threads import in_threads, spans
+from probing.stats.metrics import Floats
 
 _SAMPLE = 512
 # A symmetric dimension's knee, in interquartile ranges.
