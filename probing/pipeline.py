@@ -1,9 +1,10 @@
 """Dataset → encoder at each site → probe → checks. It neither writes files, nor resumes, nor draws."""
 
 import re
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import product
+from typing import Any
 
 import numpy as np
 from sklearn.base import clone
@@ -14,7 +15,8 @@ from probing.checks.precision import exact_sample
 from probing.checks.probed import Probed, splits_of
 from probing.checks.suite import Checks, Embedded, checked
 from probing.data.dataset import Dataset, Task
-from probing.data.eligibility import Eligibility, build_tasks
+from probing.data.eligibility import Eligibility, build_tasks, skipped_attributes
+from probing.data.splitting import thinned
 from probing.encoders.cache.filling import cached_vectors
 from probing.encoders.encoder import NO_VECTOR, Coverage, Encoder, Site, Vectors
 from probing.errors import DimprobeError
@@ -38,14 +40,23 @@ class Experiment:
     probe: DimensionProbe
     checks: Checks = Checks()  # noqa: RUF009 (frozen)
     plot_pairs: Sequence[tuple[int, int]] = ()
+    train_share: float = 1.0
+    origin: Mapping[str, Any] = field(default_factory=dict)
+    """Fields that every result records as they are."""
+
+    def tasks(self) -> list[Task]:
+        whole = build_tasks(self.dataset, self.wanted)
+        return [thinned(task, self.dataset, self.train_share, self.checks.seed) for task in whole]
 
     def outcome(self, shown: ProbeSettings, results: list[Result]) -> ProbeOutcome:
+        left_out = skipped_attributes(self.dataset, self.wanted)
         return ProbeOutcome(
             settings=shown,
             results=results,
             unit=self.dataset.unit,
             skipped=dict(self.dataset.skipped),
-            notes=list(self.dataset.notes),
+            skipped_attributes=left_out,
+            notes=[*self.dataset.notes, *(f"Skipped: {reason}" for reason in left_out.values())],
         )
 
 
@@ -81,7 +92,7 @@ def findings(
 ) -> Iterator[Finding]:
     """One for each attribute and site, but for the attributes and layers in `skip`."""
     dataset, checks = experiment.dataset, experiment.checks
-    tasks = build_tasks(dataset, experiment.wanted)
+    tasks = experiment.tasks()
     pairs = list(product(zip(tasks, _folder_names(tasks), strict=True), experiment.sites))
     for ((task, name), site), part in zip(pairs, in_parts(progress, "probing", len(pairs)), strict=True):
         if (task.attribute, site.layer) in skip:
@@ -106,14 +117,14 @@ def findings(
 
 def _check_named_dimensions(experiment: Experiment, width: int) -> None:
     plotted = [dimension for pair in experiment.plot_pairs for dimension in pair]
-    for field, dimensions in (
+    for option, dimensions in (
         ("given_dimensions", experiment.checks.given_dimensions),
         ("plot_pairs", plotted),
     ):
         if max(dimensions, default=0) >= width:
             raise DimprobeError(
-                f"{field} names dimension {max(dimensions)}, but {experiment.model} has dimensions 0 to {width - 1}.",
-                field=field,
+                f"{option} names dimension {max(dimensions)}, but {experiment.model} has dimensions 0 to {width - 1}.",
+                field=option,
             )
 
 
@@ -149,6 +160,8 @@ def _describe(probed: Probed, experiment: Experiment, coverage: Coverage, folder
         site=site.component,
         sae=sae,
         **experiment.encoder.recorded(),
+        **experiment.origin,
+        train_share=experiment.train_share,
         values=splits.values,
         tokens={part.name: len(part) for part in (splits.train, splits.dev, splits.test)},
         width=splits.train.width,

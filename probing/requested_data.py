@@ -21,7 +21,7 @@ def labeller_of(request: CorpusSettings, files: Files) -> Labeller:
 
 
 def eligibility_of(request: CorpusSettings) -> Eligibility:
-    return Eligibility(**{each.name: getattr(request, each.name) for each in fields(Eligibility)})
+    return Eligibility(**request.model_dump(include={each.name for each in fields(Eligibility)}))
 
 
 def dataset_of(

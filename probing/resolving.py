@@ -58,4 +58,6 @@ def resolve(
         probe=DimensionProbe(**asdict(request.probe_options())),
         checks=Checks(**{each.name: getattr(request, each.name) for each in fields(Checks)}),
         plot_pairs=request.plot_pairs,
+        train_share=request.train_share,
+        origin=request.model_dump(include={"seed", "split_by"}),
     )

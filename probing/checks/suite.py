@@ -11,9 +11,11 @@ from probing.checks.stability import measure_stability
 from probing.encoders.encoder import Encoder, Vectors
 from probing.errors import DimprobeError
 from probing.interventions.editing import intervene
+from probing.probe.selection import learn
 from probing.progress import Progress, in_parts
 from probing.schema.results import Intervals, PrecisionEffect, Result, SaeUse
 from probing.stats.bootstrap import MIN_SENTENCES
+from probing.stats.metrics import curves
 
 _FAIR_RECONSTRUCTION = 0.6
 
@@ -25,6 +27,7 @@ class Checks:
     seed: int = 0
     bootstrap: int = 0
     stability: int = 0
+    dev_score: bool = False
     controls: Sequence[str] = ()
     rankings: Sequence[str] = ()
     given_dimensions: Sequence[int] = ()
@@ -93,10 +96,27 @@ def checked(
         next(parts)("comparing with float32", 0, 1)
         effect, remark = _against_float32(probed, vectors.probed, vectors.exact)
         warnings.append(remark)
-    found = {"intervals": intervals, "controls": controls, "rankings": rankings, "stability": stability}
+    found: dict[str, object] = {
+        "intervals": intervals,
+        "controls": controls,
+        "rankings": rankings,
+        "stability": stability,
+    }
+    found["dev_nmi"] = _dev_nmi(probed) if checks.dev_score else None
     return result.model_copy(
         update=found | {"intervention": intervention, "precision_effect": effect, "warnings": warnings}
     )
+
+
+def _dev_nmi(probed: Probed) -> float | None:
+    """A cross-fitted probe has learnt from dev, so another is selected and fitted without it."""
+    splits, options, probe = probed.splits, probed.probe.options, probed.selection.probe
+    if options.cross_fitted:
+        try:
+            _, probe = learn(splits.train, splits.dev.take(slice(0)), splits.values, options)
+        except DimprobeError:  # Train is too small by itself.
+            return None
+    return curves(*probe.score(splits.dev), splits.dev.labels).nmi[-1]
 
 
 def _sae_doubts(sae: SaeUse | None) -> list[str]:

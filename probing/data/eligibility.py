@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -27,6 +27,8 @@ class Eligibility:
     values: Sequence[str] = ()
     """With none, every value."""
     min_examples: int = MIN_EXAMPLES
+    shared: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By attribute, the values that a study's other probes can have too."""
 
     def minimum(self, dataset: Dataset) -> int:
         """How many distinct examples a value needs in each split."""
@@ -48,7 +50,8 @@ def build_tasks(dataset: Dataset, wanted: Eligibility) -> list[Task]:
     for attribute in chosen_attributes(dataset, tallies, wanted):
         tally = tallies.of(attribute)
         if values := tally.kept(wanted.minimum(dataset)):
-            tasks.append(_task(dataset, tallies, attribute, values))
+            shared = [value for value in values if value in wanted.shared.get(attribute, values)]
+            tasks.append(_task(dataset, tallies, attribute, shared if len(shared) > 1 else values))
         else:
             refused[attribute] = tally
     if wanted.missing_attributes == "skip" or (tasks and not (wanted.attributes and refused)):
@@ -60,6 +63,22 @@ def build_tasks(dataset: Dataset, wanted: Eligibility) -> list[Task]:
         message = why_refused(dataset, attribute, tally, wanted) + eligible_now(dataset, tallies, wanted)
         raise DimprobeError(message, field="attributes")
     raise DimprobeError(why_nothing(dataset, tallies, refused, wanted), field="treebank")
+
+
+def skipped_attributes(dataset: Dataset, wanted: Eligibility) -> dict[str, str]:
+    """For each named attribute that gets no task, the refusal that it would have met by itself."""
+    if wanted.missing_attributes == "fail":
+        return {}
+    tallies, reasons = Tallies(dataset, wanted.values), {}
+    for asked in wanted.attributes:
+        try:
+            (name,) = chosen_attributes(dataset, tallies, Eligibility([asked]))
+        except DimprobeError as error:
+            reasons[asked] = str(error)
+            continue
+        if not (tally := tallies.of(name)).kept(wanted.minimum(dataset)):
+            reasons[asked] = why_refused(dataset, name, tally, wanted)
+    return reasons
 
 
 def _features(dataset: Dataset, tallies: Tallies) -> list[str]:

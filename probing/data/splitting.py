@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.data.conllu.words import NO_VALUE
-from probing.data.dataset import SPLITS, UNUSED, Dataset
+from probing.data.dataset import SPLITS, UNUSED, Dataset, LabelledSpans, Task
 from probing.data.tally import numbered, text_numbers
 from probing.errors import DimprobeError
 from probing.schema.probe_request import MIN_EXAMPLES
@@ -136,6 +136,20 @@ def split_by_type(dataset: Dataset, unit: str, seed: int) -> Dataset:
     )
     dataset = replace(dataset, split=np.where(dataset.split == UNUSED, dataset.split, split)).noting(note)
     return dataset.without_spans(_lacks_lemma(dataset), "no lemma") if unit == "lemma" else dataset
+
+
+def thinned(task: Task, dataset: Dataset, share: float, seed: int) -> Task:
+    """With a share of the groups of train, and of dev. A value keeps at least two groups in each."""
+    lots = np.random.default_rng(seed).random(dataset.spans.text_count)
+
+    def thin(part: LabelledSpans) -> LabelledSpans:
+        lot = lots[dataset.group_of(part.spans)]
+        least = [np.unique(lot[part.labels == label])[:2] for label in range(len(task.values))]
+        kept = (lot <= np.quantile(np.unique(lot), share)) | np.isin(lot, np.concatenate(least))
+        groups = None if part.groups is None else part.groups[kept]
+        return LabelledSpans(part.spans[kept], part.labels[kept], groups)
+
+    return task if share == 1 else replace(task, train=thin(task.train), dev=thin(task.dev))
 
 
 def _lacks_lemma(dataset: Dataset) -> NDArray[np.bool_]:

@@ -139,6 +139,8 @@ class ProbeSettings(EmbeddingSettings, CorpusSettings):
     """Take the labels from this trained tagger instead of the dataset."""
     min_confidence: Annotated[float, Field(ge=0, le=1, strict=True)] = 0.9
     """With labels from a tagger, use only labels at least this probable."""
+    train_share: Annotated[float, Field(gt=0, le=1, strict=True)] = 1.0
+    """Learn from this share of the train and dev sentences, drawn with the seed. Test stays whole."""
 
     k: Annotated[Count, Field(le=4096)] = DEFAULT_K
     """How many dimensions to select."""
@@ -159,6 +161,8 @@ class ProbeSettings(EmbeddingSettings, CorpusSettings):
     """Resamples of the test sentences behind each curve's 95% interval. 0 for no intervals."""
     stability: Annotated[Index, Field(le=1000)] = 0
     """Select again on this many resamples, and count how often each dimension comes back."""
+    dev_score: Flag = False
+    """Also score on dev a probe fitted on train alone, by which to choose a layer without looking at test."""
     controls: list[Literal["random_labels", "untrained"]] = Field([], max_length=2)
     """Also probe a fixed random label per word type, or an untrained model of the same shape."""
     rankings: list[Literal["random", "probeless", "linear", "rotation", "one_vs_rest"]] = Field(

@@ -180,6 +180,8 @@ class Result(DatasetRecord):
     model: str
     model_revision: str
     """The model's commit, or a hash of its files."""
+    model_file: str | None = None
+    """The name of the file of vectors, where `model` is an upload's id."""
     data_hash: str
     model_labelled: bool = False
     """True where the labels came from a tagger, not from the treebank's annotators."""
@@ -197,6 +199,10 @@ class Result(DatasetRecord):
     """Whether a decoder whose tokenizer adds no start token was given one."""
     weights_type: WeightsType = "float32"
     values: list[str]
+    seed: int | None = None
+    split_by: str | None = None
+    """None, like `seed`, in results from before it was recorded here."""
+    train_share: float = 1.0
     tokens: dict[str, int]
     """Examples in train, dev and test."""
     width: int
@@ -212,6 +218,8 @@ class Result(DatasetRecord):
     """The same, as people call them: L5.mlp.1234, L5.head3.17, L4.sae.2048. Older results have none."""
     curves: Curves
     intervals: Intervals | None = None
+    dev_nmi: float | None = None
+    """On dev, with all the dimensions of a probe fitted on train alone. Only if `dev_score` was set."""
     entropy: float
     """Of the test labels, in bits."""
     majority_accuracy: float
@@ -234,8 +242,14 @@ class Result(DatasetRecord):
     warnings: list[str] = []
     folder: str
     """The folder of this result's files among the request's artifacts."""
+    job_id: str | None = None
+    """The job that found it."""
     run_id: str | None = None
     """The MLflow child run."""
+
+    @property
+    def model_name(self) -> str:
+        return self.model_file or self.model
 
     @property
     def names(self) -> list[str]:
@@ -257,6 +271,8 @@ class ProbeOutcome(Record):
     unit: Unit = "word"
     skipped: dict[str, int] = {}
     """Examples left out, by reason."""
+    skipped_attributes: dict[str, str] = {}
+    """Why each named attribute that has no result was left out. `notes` says the same."""
     notes: list[str] = []
     """What the user should know about the data: splits made here, irregular lines, unknown words."""
     run_id: str | None = None

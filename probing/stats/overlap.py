@@ -1,10 +1,10 @@
-"""Do treebanks share dimensions? An exact test for each pair, corrected for the number of pairs."""
+"""Do datasets share dimensions? Exact tests for each pair, and the correction for their number."""
 
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Sequence
 from functools import lru_cache
-from itertools import combinations
 from math import comb
-from typing import Any
+from statistics import fmean
 
 from probing.schema.fields import Record
 from probing.schema.results import Result
@@ -13,7 +13,10 @@ SIGNIFICANCE = 0.05
 
 
 class Overlap(Record):
-    """The dimensions that two results for one model, layer and attribute both selected."""
+    """The dimensions that two datasets both selected, for one model, layer and attribute.
+
+    With several seeds, `shared` and `dimensions` are those of the median seed.
+    """
 
     first: str
     second: str
@@ -24,34 +27,94 @@ class Overlap(Record):
     p_value: float
     """The chance that they would share at least as many."""
     p_holm: float
-    """Adjusted over all pairs for this model, layer and attribute."""
+    """Adjusted over every test of the study. The first release adjusted within one layer and attribute."""
+    shared_by_seed: list[int] = []
+    chance_range: tuple[int, int] | None = None
+    """Two random choices share this many, or something between, at least 95% of the time."""
+    same_values: bool | None = None
+    """False where the datasets were probed on different values."""
+    expected_favoured: float | None = None
+    """How many dimensions one dataset shares with the other's choice for a different attribute."""
+    p_favoured: float | None = None
+    """Against that, in place of a random choice. None unless another attribute was probed."""
+    p_favoured_holm: float | None = None
 
     @property
     def significant(self) -> bool:
         return self.p_holm < SIGNIFICANCE
 
+    @property
+    def specific(self) -> bool:
+        return self.p_favoured_holm is not None and self.p_favoured_holm < SIGNIFICANCE
 
-def pairwise_overlaps(results: Mapping[str, Result]) -> list[Overlap]:
-    """Every pair of these named results, which must come from the same vector space."""
-    pairs: list[dict[str, Any]] = []
-    for (first, one), (second, other) in combinations(results.items(), 2):
-        shared = sorted(set(one.dimensions) & set(other.dimensions))
-        sizes = len(one.dimensions), len(other.dimensions)
-        # A constant dimension can never be chosen. Counting it would make chance look rarer than it is.
-        candidates = one.width - max(one.constant_dimensions, other.constant_dimensions)
-        candidates = max(candidates, sum(sizes) - len(shared))
-        pairs.append(
-            {
-                "first": first,
-                "second": second,
-                "shared": len(shared),
-                "dimensions": shared,
-                "expected": sizes[0] * sizes[1] / candidates,
-                "p_value": hypergeometric_tail(len(shared), *sizes, candidates),
-            }
+
+def overlap(first: str, second: str, one: Result, other: Result, across: Sequence[int] = ()) -> Overlap:
+    """Of two results in one vector space. `across` counts what each shares with the other's other attributes."""
+    shared = sorted(set(one.dimensions) & set(other.dimensions))
+    sizes = len(one.dimensions), len(other.dimensions)
+    # A constant dimension can never be chosen. Counting it would make chance look rarer than it is.
+    candidates = one.width - max(one.constant_dimensions, other.constant_dimensions)
+    candidates = max(candidates, sum(sizes) - len(shared))
+    p_value = hypergeometric_tail(len(shared), *sizes, candidates)
+    # Fisher's exact test of the two rates, since what is favoured is itself only estimated.
+    k = max(sizes)
+    p_favoured = hypergeometric_tail(len(shared), k, len(shared) + sum(across), k * (1 + len(across)))
+    return Overlap(
+        first=first,
+        second=second,
+        shared=len(shared),
+        dimensions=shared,
+        expected=sizes[0] * sizes[1] / candidates,
+        p_value=p_value,
+        p_holm=p_value,
+        shared_by_seed=[len(shared)],
+        chance_range=chance_range(*sizes, candidates),
+        same_values=one.values == other.values,
+        expected_favoured=fmean(across) if across else None,
+        p_favoured=max(p_value, p_favoured) if across else None,
+    )
+
+
+def over_seeds(replicates: Sequence[Overlap]) -> Overlap:
+    median = sorted(replicates, key=lambda each: each.p_value)[len(replicates) // 2]
+    expected = [each.expected_favoured for each in replicates if each.expected_favoured is not None]
+    favoured = [each.p_favoured for each in replicates if each.p_favoured is not None]
+    return median.model_copy(
+        update={
+            "p_value": combined([each.p_value for each in replicates]),
+            "shared_by_seed": [each.shared for each in replicates],
+            "same_values": all(each.same_values for each in replicates),
+            "expected_favoured": fmean(expected) if expected else None,
+            "p_favoured": combined(favoured) if favoured else None,
+        }
+    )
+
+
+def combined(p_values: Sequence[float]) -> float:
+    """Rüger's rule at the median. It holds however the tests depend on each other, as replicates do."""
+    rank = len(p_values) // 2 + 1
+    return min(1.0, sorted(p_values)[rank - 1] * len(p_values) / rank)
+
+
+def corrected(overlaps: Sequence[Overlap]) -> list[Overlap]:
+    """With each kind of p-value adjusted over all of these."""
+    plain = holm([each.p_value for each in overlaps])
+    favoured = iter(holm([each.p_favoured for each in overlaps if each.p_favoured is not None]))
+    return [
+        each.model_copy(
+            update={"p_holm": p_holm, "p_favoured_holm": None if each.p_favoured is None else next(favoured)}
         )
-    adjusted = holm([pair["p_value"] for pair in pairs])
-    return [Overlap(**pair, p_holm=p_holm) for pair, p_holm in zip(pairs, adjusted, strict=True)]
+        for each, p_holm in zip(overlaps, plain, strict=True)
+    ]
+
+
+def chance_range(first: int, second: int, candidates: int) -> tuple[int, int]:
+    counts = range(min(first, second) + 1)
+    low, high = (
+        bisect_left(counts, True, key=lambda n: hypergeometric_tail(n, first, second, candidates) < tail) - 1  # noqa: B023
+        for tail in (1 - SIGNIFICANCE / 2, SIGNIFICANCE / 2)
+    )
+    return low, high
 
 
 @lru_cache(maxsize=1024)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from probing.data.languages import find_language, language_code
 from probing.data.releases import Release
@@ -27,6 +27,7 @@ from probing.schema.probe_request import Component, Layers, Pooling
 
 FOLDER_NAME = re.compile(r"\{(?:dataset|treebank)\}")
 """In a model's name, what stands for each dataset's folder."""
+Step = Annotated[int, Field(ge=0, le=10**15, strict=True)]
 
 
 class TreebankEntry(AboutDataset):
@@ -74,13 +75,46 @@ class ModelEntry(Settings):
     """Default: the study's, as for `site` and `sae`."""
     site: Component | None = None
     sae: SaeLocation | None = None
+    step: Step | None = None
+    """Where in training this is. Entries with one name and different steps are one model over time."""
+    steps: Annotated[list[Step], Field(min_length=1, max_length=100)] | None = None
+    """Stands for an entry at each of these steps, with {step} filled in in `model` and `revision`."""
+
+    @model_validator(mode="after")
+    def _check_steps(self) -> Self:
+        if ("{step}" in self.model + (self.revision or "")) != bool(self.steps):
+            raise DimprobeError(
+                'give steps together with {step} in the model or its revision, as in revision = "step{step}"',
+                field="steps",
+            )
+        return self
+
+    def at_each_step(self) -> list[Self]:
+        name = self.name or self.lineage.replace("{step}", "").strip("-_ ") or "model"
+        return [
+            self.model_copy(
+                update={
+                    "name": name,
+                    "model": self.model.replace("{step}", str(step)),
+                    "revision": self.revision and self.revision.replace("{step}", str(step)),
+                    "step": step,
+                    "steps": None,
+                }
+            )
+            for step in self.steps or ()
+        ] or [self]
 
     @property
     def location(self) -> str:
-        return self.model
+        return f"{self.model}@{self.revision}" if self.revision else self.model
 
     @property
     def short_name(self) -> str:
+        return self.lineage if self.step is None else f"{self.lineage}, step {self.step}"
+
+    @property
+    def lineage(self) -> str:
+        """The name that it has at every step of training."""
         model = PurePath(self.model).name or self.model
         return self.name or " ".join(filter(None, (model, self.site, self.sae and "SAE")))[-200:]
 

@@ -16,12 +16,13 @@ class PlannedProbe(DatasetRecord):
     layers: list[int] | str
     attributes: list[str]
     """Empty for every eligible one."""
+    seed: int = 0
 
 
 class StudyPlan(Record):
     probes: list[PlannedProbe]
     embeddings: int
-    """Passes of a model over a treebank, if none is cached. Probes that differ in estimator share one."""
+    """Passes of a model over a treebank, if none is cached. Probes that differ in estimator or seed share one."""
     downloads: list[str]
     """What this machine does not have yet."""
     skipped: list[Omission]
@@ -38,7 +39,7 @@ def plan_study(settings: StudySettings) -> StudyPlan:
             PlannedProbe(
                 treebank_name=member.treebank_name,
                 series=member.series,
-                **member.settings.model_dump(include={"treebank", "model", "layers", "attributes"}),
+                **member.settings.model_dump(include={"treebank", "model", "layers", "attributes", "seed"}),
             )
             for member in members
         ],

@@ -9,17 +9,29 @@ from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import Field, create_model, model_validator
+from pydantic import Field, create_model, field_validator, model_validator
 
 from probing.data.languages import language_code
 from probing.encoders.naming import parse_source
 from probing.errors import DimprobeError
-from probing.schema.fields import FolderLocation, Name, Settings, also_called, documenting, parse_settings
+from probing.schema.fields import (
+    Flag,
+    FolderLocation,
+    Name,
+    Seed,
+    Settings,
+    also_called,
+    documenting,
+    parse_settings,
+)
 from probing.schema.probe_options import Estimator
 from probing.schema.probe_request import MBERT, ProbeSettings, with_preset
 from probing.study.entries import FOLDER_NAME, Model, ModelEntry, Treebank, TreebankEntry, locate
 
 _MOST_MEMBERS = 2000
+_MOST_MODELS = 100
+REPLICATE_SHARE = 0.8
+"""What each seed draws of a dataset's own train and dev splits, which no seed would change otherwise."""
 _SET_PER_MEMBER = {"treebank", "dev_file", "test_file", "model", "missing_attributes"}
 _SHARED_FIELDS: dict[str, Any] = {
     name: (field.annotation, field)
@@ -40,6 +52,7 @@ class Member:
     treebank_name: str
     series: str
     settings: ProbeSettings
+    model: ModelEntry
 
 
 class StudySettings(_SharedSettings):
@@ -50,9 +63,17 @@ class StudySettings(_SharedSettings):
     name: Name = "study"
     """The title of the report and of the MLflow run."""
     treebanks: list[Treebank] = Field(min_length=1, max_length=500)
-    models: list[Model] = Field([ModelEntry(model=MBERT)], min_length=1, max_length=100)
+    models: list[Model] = Field([ModelEntry(model=MBERT)], min_length=1, max_length=_MOST_MODELS)
     estimators: list[Estimator] = Field([], max_length=20)
     """Probe with each of these in turn, in place of `estimator`."""
+    seeds: list[Seed] = Field([], max_length=50)
+    """Repeat every probe with each of these, in place of `seed`. On a dataset's own splits, each learns from
+    its own 80% of train and dev."""
+    share_values: Flag | None = None
+    """Probe only the values that are eligible in every dataset and with every seed. Default: yes, but not
+    under the paper preset."""
+    transfer: Flag = False
+    """Score each dataset's dimensions on every other dataset."""
     ud_folder: FolderLocation | None = None
     """Look for UD names in this folder instead of downloading them, and skip those that it lacks."""
 
@@ -63,17 +84,34 @@ class StudySettings(_SharedSettings):
     def datasets(self) -> list[TreebankEntry]:
         return self.treebanks
 
+    @property
+    def shares_values(self) -> bool:
+        return self.preset != "paper" if self.share_values is None else self.share_values
+
+    @field_validator("models")
+    @classmethod
+    def _expand_steps(cls, models: list[ModelEntry]) -> list[ModelEntry]:
+        models = [each for entry in models for each in entry.at_each_step()]
+        if len(models) > _MOST_MODELS:
+            raise DimprobeError(f"with their steps these are {len(models)}; give at most {_MOST_MODELS}")
+        return models
+
     @model_validator(mode="after")
     def _check_members(self) -> Self:
         for field, names in (
             ("treebanks", _names(self.treebanks)),
             ("models", _names(self.models)),
             ("estimators", self.estimators),
+            ("seeds", list(map(str, self.seeds))),
         ):
             if repeated := [name for name, count in Counter(names).items() if count > 1]:
-                remedy = "" if field == "estimators" else ", or give each entry its own name"
+                remedy = ", or give each entry its own name" if field in ("treebanks", "models") else ""
                 raise DimprobeError(f"{repeated[0]} is listed twice; list it once{remedy}", field=field)
-        count = len(self.treebanks) * len(self.models) * len(self._estimators())
+        if self.seeds and self.seed:
+            raise DimprobeError("give seed or seeds, not both", field="seeds")
+        if self.transfer and len(self.treebanks) < 2:
+            raise DimprobeError("it needs two datasets or more", field="transfer")
+        count = len(self.treebanks) * len(self.models) * len(self._estimators()) * len(self._seeds())
         if count > _MOST_MEMBERS:
             raise DimprobeError(
                 f"this makes {count} probes, and a study holds at most {_MOST_MEMBERS}; split it",
@@ -81,7 +119,7 @@ class StudySettings(_SharedSettings):
             )
         for estimator in self._estimators():
             try:
-                self._probe(self.treebanks[0], ModelEntry(model=MBERT), estimator)
+                self._probe(self.treebanks[0], ModelEntry(model=MBERT), estimator, self.seed)
             except DimprobeError as error:
                 raise DimprobeError(str(error).removeprefix(f"{error.field}: "), field=error.field) from None
         return self
@@ -105,22 +143,30 @@ class StudySettings(_SharedSettings):
         return [member.settings for member in self.named_members()]
 
     def named_members(self) -> list[Member]:
-        """Estimators vary slowest, so that a second one finds the vectors of the first in the cache."""
+        """Seeds and estimators vary slowest, so that a second one finds the first's vectors in the cache."""
         treebanks = [entry for entry in self.located().treebanks if not entry.skip]
         models = zip(self.models, _names(self.models), strict=True)
         return [
             Member(
                 treebank_name=treebank.short_name,
                 series=f"{name}, {estimator}" if len(self.estimators) > 1 else name,
-                settings=self._probe(treebank, model, estimator),
+                settings=self._probe(treebank, model, estimator, seed),
+                model=model,
             )
-            for estimator, (model, name), treebank in itertools.product(self._estimators(), models, treebanks)
+            for seed, estimator, (model, name), treebank in itertools.product(
+                self._seeds(), self._estimators(), models, treebanks
+            )
         ]
+
+    def _seeds(self) -> list[int]:
+        return self.seeds or [self.seed]
 
     def _estimators(self) -> list[Estimator]:
         return self.estimators or [self.estimator]
 
-    def _probe(self, treebank: TreebankEntry, model: ModelEntry, estimator: Estimator) -> ProbeSettings:
+    def _probe(
+        self, treebank: TreebankEntry, model: ModelEntry, estimator: Estimator, seed: int
+    ) -> ProbeSettings:
         shared = self.model_dump(include=set(_SHARED_FIELDS))
         shared |= treebank.model_dump(exclude={"name", "skip"}, exclude_none=True)
         # Not str.format: a path may hold other braces.
@@ -132,10 +178,21 @@ class StudySettings(_SharedSettings):
         if kind != "transformer":
             controls = [control for control in self.controls if control != "untrained"]
             shared |= {"revision": None, "intervene": 0, "site": None, "sae": None, "controls": controls}
-        own = model.model_dump(exclude={"name"}, exclude_none=True)
+        if len(self.seeds) > 1 and self.split_by == "treebank" and self.train_share == 1:
+            shared["train_share"] = REPLICATE_SHARE
+        own = model.model_dump(exclude={"name", "step"}, exclude_none=True)
+        layers = own.get("layers", shared["layers"])
+        shared["dev_score"] |= layers == "all" or (layers != "last" and len(layers) > 1)
         return parse_settings(
             ProbeSettings,
-            {**shared, **own, "model": name, "estimator": estimator, "missing_attributes": "skip"},
+            {
+                **shared,
+                **own,
+                "model": name,
+                "estimator": estimator,
+                "seed": seed,
+                "missing_attributes": "skip",
+            },
         )
 
 

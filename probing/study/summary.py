@@ -1,6 +1,10 @@
 """What a study reports: its probes' results, with their means and overlaps."""
 
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import combinations, product
 from typing import Literal
 
 from pydantic import computed_field
@@ -8,8 +12,11 @@ from pydantic import computed_field
 from probing.schema.fields import DatasetRecord, Record
 from probing.schema.results import ProbeOutcome, Result
 from probing.stats.aggregates import PERCENTAGES, group_by, mean_at, mean_curve, milestones, steps_to_reach
-from probing.stats.overlap import Overlap, pairwise_overlaps
+from probing.stats.overlap import Overlap, corrected, over_seeds, overlap
+from probing.stats.replicates import Estimate
 from probing.study.study_request import Member, StudySettings
+
+_UPLOAD = re.compile(r"upload-[0-9a-f]+")
 
 
 class StudyResult(Result):
@@ -20,6 +27,14 @@ class StudyResult(Result):
     treebank_name: str
     series: str
     """The model's name in the study, with the estimator where several are compared."""
+    training_step: int | None = None
+    lineage: str | None = None
+    """With `training_step`: the series' name without it."""
+
+    @property
+    def space(self) -> tuple[str, int, str]:
+        """Results can be compared by dimension only within this: Turkish fastText's 7 is not Latin's."""
+        return self.series, self.layer, self.model_revision
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -44,6 +59,8 @@ class SeriesMeans(Record):
     dimensions_to_reach: dict[str, int | None]
     """How many dimensions take the mean LBNMI to "50", "90" and "95" per cent of its final value."""
     model_labelled: bool
+    same_values: bool | None = None
+    """False where it averages results for one attribute that have different values."""
 
 
 class OverlapFamily(Record):
@@ -53,6 +70,28 @@ class OverlapFamily(Record):
     layer: int
     attribute: str
     pairs: list[Overlap]
+
+
+class Transfer(Record):
+    """Test NMI on the target, with as many dimensions as were selected."""
+
+    series: str
+    layer: int
+    attribute: str
+    seed: int
+    source: str
+    target: str
+    values: list[str]
+    """The target's."""
+    same_values: bool
+    unchanged: Estimate | None
+    """The source's probe as it is. None unless the two have the same values."""
+    refitted: Estimate
+    """A probe fitted to the target on the source's dimensions."""
+    own: Estimate
+    """On the target's own dimensions."""
+    random: Estimate
+    """On as many random dimensions: the mean of three draws."""
 
 
 class Omission(DatasetRecord):
@@ -68,6 +107,7 @@ class StudySummary(Record):
     overlaps: list[OverlapFamily]
     skipped: list[Omission]
     failed: list[Omission]
+    transfers: list[Transfer] = []
 
 
 class StudyOutcome(Record):
@@ -91,28 +131,62 @@ def combine_runs(settings: StudySettings, runs: Sequence[ProbeOutcome | str]) ->
     settings = settings.located()
     results, failed = [], []
     skipped = skipped_treebanks(settings)
-    for index, (member, run) in enumerate(zip(settings.named_members(), runs, strict=True)):
+    for index, (member, run) in enumerate(zip(_named_as_uploaded(settings, runs), runs, strict=True)):
+        seed = f"With seed {member.settings.seed}: " if len(settings.seeds) > 1 else ""
         if isinstance(run, str):
-            failed.append(Omission(treebank=member.treebank_name, series=member.series, reason=run))
+            failed.append(Omission(treebank=member.treebank_name, series=member.series, reason=seed + run))
             continue
         place = {"member": index, "treebank_name": member.treebank_name, "series": member.series}
-        results += [StudyResult(**dict(result), **place) for result in run.results]
-        skipped += [each for each in _absent_attributes(member, run) if each not in skipped]
+        place |= member.settings.model_dump(include={"seed", "split_by"})
+        if (step := member.model.step) is not None:
+            place |= {"training_step": step, "lineage": member.series.replace(f", step {step}", "")}
+        results += [StudyResult(**dict(result) | place) for result in run.results]
+        # Seeds that keep a dataset's own splits all skip the same.
+        seed *= settings.split_by != "treebank"
+        omitted = (
+            Omission(treebank=member.treebank_name, reason=seed + why) for why in _absences(member, run)
+        )
+        skipped += [each for each in omitted if each not in skipped]
     summary = StudySummary(means=_means(results), overlaps=_overlaps(results), skipped=skipped, failed=failed)
     return StudyOutcome(settings=settings, results=results, summary=summary)
 
 
-def _absent_attributes(member: Member, run: ProbeOutcome) -> list[Omission]:
+def same_values(results: Iterable[Result]) -> bool:
+    """Whether each attribute has one set of values throughout."""
+    tasks = {(result.attribute, *result.values) for result in results}
+    return len(tasks) == len({attribute for attribute, *_ in tasks})
+
+
+def _named_as_uploaded(settings: StudySettings, runs: Sequence[ProbeOutcome | str]) -> list[Member]:
+    """An upload's id gives way to the name of its file, unless another dataset or model has that name."""
+    members, known = settings.named_members(), {}
+    for member, run in zip(members, runs, strict=True):
+        for result in [] if isinstance(run, str) else run.results[:1]:
+            known |= {member.settings.dataset: result.dataset, member.settings.model: result.model_name}
+
+    def renamed(names: list[str]) -> list[str]:
+        new = [_UPLOAD.sub(lambda match: known.get(match[0], match[0]), name) for name in names]
+        return new if len(set(new)) == len(set(names)) else names
+
+    datasets, series = renamed([m.treebank_name for m in members]), renamed([m.series for m in members])
+    return [
+        replace(member, treebank_name=dataset, series=name)
+        for member, dataset, name in zip(members, datasets, series, strict=True)
+    ]
+
+
+def _absences(member: Member, run: ProbeOutcome) -> list[str]:
+    """A probe of the first release did not record why it skipped an attribute."""
     found = {result.attribute.casefold() for result in run.results}
     need = f"two values with {member.settings.min_types} distinct forms in each split"
     if run.unit != "word":
         need = f"two values with enough distinct {run.unit}s in each split"
     reasons = [
-        f"{name} does not have {need}" for name in member.settings.attributes if name.casefold() not in found
+        run.skipped_attributes.get(name, f"{name} does not have {need}.")
+        for name in member.settings.attributes
+        if name.casefold() not in found
     ]
-    if not found and not reasons:
-        reasons = [f"no attribute has {need}"]
-    return [Omission(treebank=member.treebank_name, reason=reason) for reason in reasons]
+    return reasons if found or reasons else [f"No attribute has {need}."]
 
 
 def _means(results: list[StudyResult]) -> list[SeriesMeans]:
@@ -136,21 +210,36 @@ def _means(results: list[StudyResult]) -> list[SeriesMeans]:
                     majority_accuracy=sum(result.majority_accuracy for result in group) / len(group),
                     dimensions_to_reach={str(share): steps_to_reach(curve, share) for share in PERCENTAGES},
                     model_labelled=any(result.model_labelled for result in group),
+                    same_values=same_values(group),
                 )
             )
     return means
 
 
 def _overlaps(results: list[StudyResult]) -> list[OverlapFamily]:
-    """Only within one actual model: dimension 7 of Turkish fastText has nothing to do with Latin's."""
-    families = group_by(results, lambda each: (each.series, each.layer, each.attribute, each.model_revision))
+    """A seed is compared with the same seed, and the correction is over all that is tested."""
+    tests: dict[tuple[tuple[str, int, str], str, str, str], list[Overlap]] = defaultdict(list)
+    order = list(dict.fromkeys(result.treebank_name for result in results))
+    for (space, _), group in group_by(results, lambda each: (each.space, each.seed)).items():
+        datasets = group_by(group, lambda each: each.treebank_name)
+        for first, second in combinations(sorted(datasets, key=order.index), 2):
+            for one, other in product(datasets[first], datasets[second]):
+                if one.attribute == other.attribute:
+                    across = _across(one, datasets[second]) + _across(other, datasets[first])
+                    tests[space, one.attribute, first, second].append(
+                        overlap(first, second, one, other, across)
+                    )
+    families = defaultdict(list)
+    for key, pair in zip(tests, corrected(list(map(over_seeds, tests.values()))), strict=True):
+        families[key[:2]].append(pair)
     return [
-        OverlapFamily(
-            series=series,
-            layer=layer,
-            attribute=attribute,
-            pairs=pairwise_overlaps({result.treebank_name: result for result in family}),
-        )
-        for (series, layer, attribute, _), family in families.items()
-        if len(family) > 1
+        OverlapFamily(series=series, layer=layer, attribute=attribute, pairs=pairs)
+        for ((series, layer, _), attribute), pairs in families.items()
+    ]
+
+
+def _across(result: Result, others: list[StudyResult]) -> list[int]:
+    chosen = set(result.dimensions)
+    return [
+        len(chosen.intersection(each.dimensions)) for each in others if each.attribute != result.attribute
     ]

@@ -26,7 +26,9 @@ class StudyKind(Kind[StudySettings, StudyOutcome]):
         return [(ProbeKind.name, member) for member in settings.members()]
 
     def device(self, settings: StudySettings) -> str:
-        return "cpu"
+        """Transfer needs the vectors, which a worker without them in its cache must compute."""
+        wanted = {ProbeKind().device(member) for member in settings.members()} if settings.transfer else set()
+        return min(wanted - {"cpu"}, default="cpu")
 
     def title(self, settings: StudySettings) -> str:
         return settings.name

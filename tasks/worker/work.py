@@ -17,7 +17,6 @@ from probing.prediction import choose_results, load_results, predict, probed_enc
 from probing.report.figures.tagger_figures import draw_tagger
 from probing.report.result_folder import write_finding, write_outcome
 from probing.report.rows import prediction_rows, to_csv
-from probing.report.study_report import write_study_files
 from probing.resolving import resolve
 from probing.schema.applications import MAX_PREDICTIONS, ApplyOutcome, ApplySettings
 from probing.schema.fields import Input, Role, Settings
@@ -34,13 +33,14 @@ from probing.schema.tagger_jobs import (
     TaggingSettings,
 )
 from probing.study.study_request import StudySettings
-from probing.study.summary import StudyOutcome, combine_runs
+from probing.study.summary import StudyOutcome
 from probing.tagger.card import enclose_encoder
 from probing.tagger.evaluation import evaluate_tagger
 from probing.tagger.tagging import tag_file
 from probing.tagger.training import train_tagger
 from tasks.kinds.registry import settings_of
 from tasks.storage.inputs import reference
+from tasks.worker.study_work import summarise, within_study
 from tasks.worker.workspace import Workspace
 
 # A checkpoint copies every file so far, so a quick probe makes none.
@@ -73,9 +73,13 @@ def _probe(settings: ProbeSettings, workspace: Workspace) -> ProbeOutcome:
         replace(site, sae=replace(site.sae, name=settings.sae)) if site.sae and settings.sae else site
         for site in experiment.sites
     ]
-    experiment, vectors = embed(
-        replace(experiment, dataset=dataset, model=settings.model, sites=sites), workspace.progress
-    )
+    origin = {
+        **experiment.origin,
+        "job_id": workspace.job.id,
+        "model_file": workspace.upload_name(settings.model),
+    }
+    experiment = replace(experiment, dataset=dataset, model=settings.model, sites=sites, origin=origin)
+    experiment, vectors = embed(within_study(experiment, settings, workspace), workspace.progress)
 
     workspace.restore_checkpoint()
     results, saved_at = _finished(workspace.folder, experiment), time.monotonic()
@@ -138,23 +142,7 @@ def _apply(settings: ApplySettings, workspace: Workspace) -> ApplyOutcome:
 
 @work.register
 def _summarise(settings: StudySettings, workspace: Workspace) -> StudyOutcome:
-    members = workspace.members()
-    runs = [
-        ProbeOutcome.model_validate_json(outcome) if outcome else job.error or "It was cancelled."
-        for job, outcome in members
-    ]
-    if not any(outcome for _, outcome in members):
-        raise DimprobeError(
-            f"None of the study's {len(runs)} probes succeeded. The first: {runs[0]}",
-            field=members[0][0].error_field,
-        )
-
-    def read_artifact(member: int, name: str) -> bytes:
-        return (workspace.fetch(members[member][0].id) / name).read_bytes()
-
-    study = combine_runs(settings, runs)
-    write_study_files(study, workspace.folder, read_artifact, workspace.progress)
-    return study
+    return summarise(settings, workspace)
 
 
 @work.register

@@ -68,6 +68,11 @@ class Workspace:
         if self.job.snapshot:
             shutil.copytree(self.fetch(self.job.id), self.folder, dirs_exist_ok=True)
 
+    def parent(self) -> Job | None:
+        """The study that the job belongs to."""
+        parent_id = self.job.parent_id
+        return patiently(lambda: self._stores.jobs.get(parent_id)) if parent_id else None
+
     def members(self) -> list[tuple[Job, str | None]]:
         """Each member, with its outcome's JSON if it succeeded."""
         return patiently(lambda: self._stores.jobs.members_with_outcomes(self.job.id))

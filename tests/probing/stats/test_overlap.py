@@ -3,7 +3,7 @@ from itertools import combinations
 import pytest
 from scipy.stats import hypergeom
 
-from probing.stats.overlap import holm, hypergeometric_tail, pairwise_overlaps
+from probing.stats.overlap import holm, hypergeometric_tail
 from tests.support.planted import result_of
 
 

@@ -1,0 +1,54 @@
+"""Dimensions chosen on one dataset, scored on another."""
+
+from collections.abc import Iterable, Iterator
+from statistics import fmean
+
+import numpy as np
+from numpy.typing import NDArray
+
+from probing.probe.blend.blended import Blend
+from probing.probe.classifier import Probe
+from probing.probe.estimator import DimensionProbe
+from probing.probe.examples import Splits
+from probing.stats.bootstrap import curve_intervals
+from probing.stats.metrics import curves
+from probing.stats.replicates import Estimate, estimate
+from probing.study.summary import StudyResult, Transfer
+
+_RANDOM_DRAWS = 3
+
+
+def transfers(
+    sources: Iterable[tuple[StudyResult, DimensionProbe]],
+    target: StudyResult,
+    splits: Splits,
+    test_groups: NDArray[np.int64],
+    probe: DimensionProbe,
+    resamples: int,
+) -> Iterator[Transfer]:
+    """`splits` and `probe` are those that gave the target's own result."""
+    model, seed, labels = probe.fit_splits(splits).model, target.seed or 0, splits.test.labels
+
+    def scored(fit: Probe | Blend) -> Estimate:
+        scores, predictions = (each[-1:] for each in fit.score(splits.test))
+        intervals = curve_intervals(scores, predictions, labels, test_groups, resamples, seed)
+        return estimate(curves(scores, predictions, labels), intervals)
+
+    generator, varying = np.random.default_rng(seed), np.flatnonzero(model.candidates)
+    draws = [generator.permutation(varying)[: len(target.dimensions)].tolist() for _ in range(_RANDOM_DRAWS)]
+    chance = [scored(model.marginal(draw)).model_dump(exclude_none=True) for draw in draws]
+    random = Estimate(**{end: fmean(each[end] for each in chance) for end in chance[0]})
+    for source, fitted in sources:
+        same_values = source.values == target.values
+        usable = [dimension for dimension in source.dimensions if model.candidates[dimension]]
+        yield Transfer(
+            **target.model_dump(include={"series", "layer", "attribute", "values"}),
+            seed=seed,
+            source=source.treebank_name,
+            target=target.treebank_name,
+            same_values=same_values,
+            unchanged=scored(fitted.probe_) if same_values else None,
+            refitted=scored(model.marginal(usable)) if usable else Estimate(mean=0),
+            own=estimate(target.curves, target.intervals),
+            random=random,
+        )
