@@ -15,6 +15,8 @@ RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev &
 FROM ${VARIANT}
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
 WORKDIR /src
+# Chinese, Japanese and Korean for the figures. matplotlib's own font has Latin, Greek and Cyrillic.
+RUN apt-get update && apt-get install -y --no-install-recommends fonts-wqy-microhei && rm -rf /var/lib/apt/lists/*
 
 # torch first and alone: it is most of the image, and its layer outlasts changes to the code.
 COPY requirements.lock ./

@@ -20,6 +20,7 @@ from probing.data.splitting import thinned
 from probing.encoders.cache.filling import cached_vectors
 from probing.encoders.encoder import NO_VECTOR, Coverage, Encoder, Site, Vectors
 from probing.errors import DimprobeError
+from probing.io.disk import digest_of
 from probing.probe.estimator import DimensionProbe
 from probing.progress import Progress, in_parts, no_progress
 from probing.schema.probe_request import ProbeSettings
@@ -152,6 +153,7 @@ def _describe(probed: Probed, experiment: Experiment, coverage: Coverage, folder
         model=experiment.model,
         model_revision=experiment.encoder.revision,
         data_hash=dataset.digest,
+        test_hash=digest_of(probed.task.test.spans.tolist()),
         model_labelled=dataset.model_labelled,
         unit=dataset.unit,
         text_column=dataset.text_column,

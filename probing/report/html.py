@@ -50,7 +50,7 @@ def write_probe_report(outcome: ProbeOutcome, folder: Path) -> None:
     layers = {}
     if len({result.layer for result in results}) > 1:
         labels = " (model-labelled)" if results[0].model_labelled else ""
-        title = f"{shorten(treebank)}{labels}\n{shorten(results[0].model)}, {results[0].estimator}"
+        title = f"{shorten(treebank)}{labels}\n{shorten(results[0].model_name)}, {results[0].estimator}"
         draw_layers(results, title, folder, "layers")
         draw_by_layer(results, title, folder, "nmi_by_layer")
         layers = {name: (folder / f"{name}.png").read_bytes() for name in ("layers", "nmi_by_layer")}

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,12 +11,16 @@ from probing.io.disk import replacing
 from probing.schema.applications import Prediction
 from probing.schema.results import Control, Curves, Ranking, Result
 from probing.stats.aggregates import PERCENTAGES
-from probing.study.summary import StudyOutcome
+from probing.stats.overlap import overlap
+from probing.stats.replicates import Estimate, estimate
+from probing.study.layer_choice import paired_with_last_step
+from probing.study.summary import StudyOutcome, StudyResult, Transfer
 
 if TYPE_CHECKING:
     import pandas
 
 Row = dict[str, Any]
+STUDY_FILE = "study.json"
 
 _IDENTITY = ("treebank", "language", "model", "layer", "attribute", "estimator", "model_labelled", "run_id")
 _STUDY_IDENTITY = ("series", "treebank_name")
@@ -34,7 +38,7 @@ def tidy_rows(results: Iterable[Result]) -> list[Row]:
             **_scores(result, index),
             "site": result.site,
             "dimension_name": result.names[index],
-            "dataset": result.dataset,
+            **_origin(result),
         }
         for result in results
         for index, dimension in enumerate(result.dimensions)
@@ -53,7 +57,7 @@ def summary_rows(results: Iterable[Result]) -> list[Row]:
             **{f"dimensions_to_{share}": result.dimensions_to_reach.get(str(share)) for share in PERCENTAGES},
             "dimensions": " ".join(map(str, result.dimensions)),
             "site": result.site,
-            "dataset": result.dataset,
+            **_origin(result),
         }
         for result in results
     ]
@@ -101,6 +105,17 @@ def _identity(result: Result) -> Row:
     return {name: getattr(result, name) for name in (*in_study, *_IDENTITY)}
 
 
+def _origin(result: Result) -> Row:
+    in_study = [name for name in ("training_step",) if getattr(result, name, None) is not None]
+    names = ("dataset", "seed", "split_by", "train_share", "model_revision", "job_id", "dev_nmi", *in_study)
+    return {name: getattr(result, name) for name in names} | {"values": " ".join(result.values)}
+
+
+def estimate_columns(name: str, score: Estimate | None) -> Row:
+    ends = (score.mean, score.low, score.high) if score else (None,) * 3
+    return dict(zip((name, f"{name}_low", f"{name}_high"), ends, strict=True))
+
+
 def _scores(result: Result, index: int) -> Row:
     row: Row = {metric: getattr(result.curves, metric)[index] for metric in _METRICS}
     for metric in _METRICS:
@@ -122,21 +137,53 @@ def _checks(result: Result, index: int) -> Row:
 
 def write_study_tables(outcome: StudyOutcome, folder: Path) -> None:
     """Each is replaced in one step, since somebody may be reading the one before."""
-    overlaps = [
-        {
-            **family.model_dump(exclude={"pairs"}),
-            **dict(pair),
-            "dimensions": " ".join(map(str, pair.dimensions)),
-        }
-        for family in outcome.summary.overlaps
-        for pair in family.pairs
-    ]
     tables = {
         "curves": tidy_rows(outcome.results),
         "results": summary_rows(outcome.results),
-        "overlap": overlaps,
+        "overlap": list(_overlap_rows(outcome)),
+        "transfer": list(map(_transfer_row, outcome.summary.transfers)),
+        "training": [_training_row(*pair) for pair in paired_with_last_step(outcome.results)],
     }
     texts = {f"{name}.csv": to_csv(rows) for name, rows in tables.items() if rows}
-    for name, text in (texts | {"summary.json": outcome.summary.model_dump_json(indent=1)}).items():
+    texts |= {
+        "summary.json": outcome.summary.model_dump_json(indent=1),
+        STUDY_FILE: outcome.model_dump_json(),
+    }
+    for name, text in texts.items():
         with replacing(folder / name, alone=True) as draft:
             draft.write_text(text, encoding="utf-8", newline="")
+
+
+def _overlap_rows(outcome: StudyOutcome) -> Iterator[Row]:
+    values = {(r.series, r.attribute, r.treebank_name): " ".join(r.values) for r in reversed(outcome.results)}
+    for family in outcome.summary.overlaps:
+        for pair in family.pairs:
+            cells = {
+                name: " ".join(map(str, cell)) if isinstance(cell, list | tuple) else cell
+                for name, cell in pair
+            }
+            yield {
+                **family.model_dump(exclude={"pairs"}),
+                **cells,
+                "first_values": values[family.series, family.attribute, pair.first],
+                "second_values": values[family.series, family.attribute, pair.second],
+            }
+
+
+def _transfer_row(transfer: Transfer) -> Row:
+    ways = ("unchanged", "refitted", "own", "random")
+    row = transfer.model_dump(exclude=set(ways)) | {"values": " ".join(transfer.values)}
+    for way in ways:
+        row |= estimate_columns(way, getattr(transfer, way))
+    return row
+
+
+def _training_row(result: StudyResult, last: StudyResult) -> Row:
+    kept = overlap("", "", result, last)
+    return {
+        **_identity(result),
+        **_origin(result),
+        **estimate_columns("nmi", estimate(result.curves, result.intervals)),
+        "shared_with_last_step": kept.shared,
+        "chance": kept.expected,
+    }

@@ -7,13 +7,16 @@ from functools import partial
 from pathlib import Path
 
 from probing.progress import Progress
-from probing.report.figures.heat import draw_layers, draw_overlap
+from probing.report.figures.heat import draw_layers
+from probing.report.figures.overview import Overview, draw_overlap_map, most_shared
 from probing.report.figures.study_figures import draw_bars, draw_mean_curves, draw_raw_against_bound, titled
 from probing.report.figures.style import shorten
 from probing.report.html import read_scatter, write_page
-from probing.report.rows import write_study_tables
-from probing.stats.aggregates import group_by
-from probing.study.summary import StudyOutcome, StudyResult
+from probing.report.main_table import MainTable, listing
+from probing.report.rows import to_csv, write_study_tables
+from probing.stats.aggregates import group_by, most_steps
+from probing.study.layer_choice import at_last_step, common_layer
+from probing.study.summary import StudyOutcome, StudyResult, same_values
 
 _MOST_SCATTERS = 6
 
@@ -30,23 +33,25 @@ class _Picture:
 def write_study_files(
     outcome: StudyOutcome, folder: Path, read_artifact: Callable[[int, str], bytes], progress: Progress
 ) -> None:
-    """`read_artifact(member, name)` gives one of that member's files, for the scatters in the report."""
+    """`read_artifact(member, name)` gives one of that member's files."""
     figures = folder / "figures"
     figures.mkdir(parents=True, exist_ok=True)
     write_study_tables(outcome, folder)
 
-    headline = _deepest_layers(outcome.results)
-    pictures = list(_pictures(outcome, headline)) if headline else []
-    shown: dict[str, list[tuple[bytes, str]]] = {}
+    table, pictures = MainTable(outcome), []
+    if outcome.results:
+        (folder / "table.csv").write_text(to_csv(list(table.rows())), encoding="utf-8", newline="")
+        (folder / "table.tex").write_text(table.latex(), encoding="utf-8")
+        pictures = [*_overviews(table), *_means(table), *_overlap_maps(table)]
+    shown: dict[str, list[tuple[bytes, str, str]]] = {}
     taken: set[str] = set()
     for done, picture in enumerate(pictures):
         progress("drawing figures", done, len(pictures))
         name = _file_name(picture.name, taken)
         picture.draw(figures, name)
         if picture.section:
-            shown.setdefault(picture.section, []).append(
-                ((figures / f"{name}.png").read_bytes(), picture.caption)
-            )
+            image = (figures / f"{name}.png").read_bytes()
+            shown.setdefault(picture.section, []).append((image, picture.caption, name))
 
     write_page(
         "study.html",
@@ -54,15 +59,71 @@ def write_study_files(
         title=f"Study: {outcome.settings.name}",
         settings=outcome.settings.model_dump(mode="json"),
         outcome=outcome,
+        table=table,
         pictures=shown,
+        reports=_copy_reports(outcome, folder, read_artifact),
         scatters=[
             (result, read_scatter(partial(read_artifact, result.member), f"{result.folder}/scatter"))
-            for result in _clearest(headline)
+            for result in _clearest(at_last_step(table.chosen))
         ],
     )
 
 
-def _pictures(outcome: StudyOutcome, headline: list[StudyResult]) -> Iterator[_Picture]:
+def _copy_reports(outcome: StudyOutcome, folder: Path, read: Callable[[int, str], bytes]) -> dict[int, str]:
+    """Each probe's own report, and by member the link to it."""
+    (folder / "probes").mkdir(exist_ok=True)
+    links: dict[int, str] = {}
+    for member, (first, *_) in group_by(outcome.results, lambda each: each.member).items():
+        seed = f" seed {first.seed}" if outcome.settings.seeds else ""
+        links[member] = (
+            f"probes/{_file_name(f'{member} {first.treebank_name} {first.series}{seed}', set())}.html"
+        )
+        (folder / links[member]).write_bytes(read(member, "report.html"))
+    return links
+
+
+def _overviews(table: MainTable) -> Iterator[_Picture]:
+    summary = table.outcome.summary
+    for attribute in table.attributes:
+        results, chosen = (
+            [each for each in group if each.attribute == attribute]
+            for group in (table.outcome.results, table.chosen)
+        )
+        overview, section = (
+            Overview(results, chosen, summary),
+            "main" if attribute == table.attributes[0] else "more",
+        )
+        task = f"{attribute} ({listing(results[0].values) if same_values(results) else 'values differ'})"
+        pairs = [
+            pair for family in summary.overlaps if family.attribute == attribute for pair in family.pairs
+        ]
+        across = "against their number"
+        if overview.has_axis:
+            across = "by layer" if overview.by_layer else "over training, at the layer chosen at its end"
+        caption = (
+            f"{task}: test NMI of the {most_steps(results)} selected dimensions, {across}. {table.intervals}"
+        )
+        if pairs:
+            caption += " Overlap counts the dimensions selected for both of two datasets."
+            caption += " Bars span the seeds." * (
+                len({(p.first, p.second) for p in pairs}) == 1 < len(pairs[0].shared_by_seed)
+            )
+        if any(pair.p_favoured for pair in pairs):
+            caption += f" “Different attributes” is the overlap of {attribute} in one with another attribute in the other."
+        yield _Picture(f"overview_{attribute}", section, caption, overview.draw)
+        if overview.has_axis:
+            caption = f"{task}: test NMI at the chosen layer, as dimensions are added."
+            yield _Picture(f"curves_{attribute}", "more", caption, overview.draw_curves)
+        if len({(pair.first, pair.second) for pair in pairs}) > 1 and (
+            overview.has_axis or summary.transfers
+        ):
+            caption = f"{task}: every pair, at the median of the datasets' chosen layers."
+            caption += " On the diagonal, a dataset's own result." * bool(summary.transfers)
+            yield _Picture(f"pairs_{attribute}", "more", caption, overview.draw_pairs)
+
+
+def _means(table: MainTable) -> Iterator[_Picture]:
+    headline = at_last_step(table.chosen)
     caption = "Mean running maxima of accuracy and NMI, as dimensions are added."
     yield _Picture("mean_curves", "means", caption, partial(draw_mean_curves, headline))
     for name, title, by in (
@@ -73,34 +134,27 @@ def _pictures(outcome: StudyOutcome, headline: list[StudyResult]) -> Iterator[_P
 
     for series, results in group_by(headline, lambda result: result.series).items():
         caption = f"{series}. Where the lines part, the running maximum hides a fall in the raw score."
-        yield _Picture(f"raw_nmi_{series}", "raw", caption, partial(draw_raw_against_bound, results))
+        yield _Picture(f"raw_nmi_{series}", "means", caption, partial(draw_raw_against_bound, results))
 
-    for series, results in group_by(outcome.results, lambda result: result.series).items():
+    for series, results in group_by(at_last_step(table.outcome.results), lambda each: each.series).items():
         if len({result.layer for result in results}) > 1:
-            title = titled(f"{shorten(series)}: mean over datasets", results)
-            draw = partial(draw_layers, results, title, pdf=True)
-            yield _Picture(f"layers_{series}", "layers", f"{series}, by layer and attribute.", draw)
-
-    deepest = {result.series: result.layer for result in headline}
-    for family in outcome.summary.overlaps:
-        title = titled(
-            f"{shorten(family.attribute)}\n{shorten(family.series)}, layer {family.layer}", headline
-        )
-        yield _Picture(
-            f"overlap_{family.series}_{family.attribute}_layer_{family.layer}",
-            "overlap" if family.layer == deepest[family.series] else None,
-            f"{family.attribute}: {family.series}, layer {family.layer}",
-            partial(draw_overlap, family.pairs, title),
-        )
+            rows = [r.model_copy(update={"attribute": f"{r.attribute}, {r.treebank_name}"}) for r in results]
+            draw = partial(draw_layers, rows, titled(shorten(series), results), pdf=True)
+            yield _Picture(f"layers_{series}", None, "", draw)
 
 
-def _deepest_layers(results: list[StudyResult]) -> list[StudyResult]:
-    """Series are compared at a layer fixed in advance: the best one on test would flatter them."""
-    deepest = {
-        series: max(result.layer for result in group)
-        for series, group in group_by(results, lambda result: result.series).items()
-    }
-    return [result for result in results if result.layer == deepest[result.series]]
+def _overlap_maps(table: MainTable) -> Iterator[_Picture]:
+    """The maps of the other figures, each by itself."""
+    families = table.outcome.summary.overlaps
+    groups = group_by(at_last_step(table.chosen), lambda each: (each.series, each.attribute))
+    most = most_shared(families)
+    for family in families:
+        if (group := groups.get((family.series, family.attribute))) and family.layer == common_layer(group):
+            title = titled(
+                f"{shorten(family.attribute)}\n{shorten(family.series)}, layer {family.layer}", group
+            )
+            name = f"overlap_{family.series}_{family.attribute}_layer_{family.layer}"
+            yield _Picture(name, None, "", partial(draw_overlap_map, family.pairs, title, most))
 
 
 def _clearest(results: list[StudyResult]) -> list[StudyResult]:

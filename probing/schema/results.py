@@ -183,6 +183,8 @@ class Result(DatasetRecord):
     model_file: str | None = None
     """The name of the file of vectors, where `model` is an upload's id."""
     data_hash: str
+    test_hash: str | None = None
+    """Of which examples were in the test split."""
     model_labelled: bool = False
     """True where the labels came from a tagger, not from the treebank's annotators."""
     unit: Unit = "word"

@@ -111,7 +111,7 @@ def corrected(overlaps: Sequence[Overlap]) -> list[Overlap]:
 def chance_range(first: int, second: int, candidates: int) -> tuple[int, int]:
     counts = range(min(first, second) + 1)
     low, high = (
-        bisect_left(counts, True, key=lambda n: hypergeometric_tail(n, first, second, candidates) < tail) - 1  # noqa: B023
+        bisect_left(counts, True, key=lambda n: hypergeometric_tail(n, first, second, candidates) < tail) - 1
         for tail in (1 - SIGNIFICANCE / 2, SIGNIFICANCE / 2)
     )
     return low, high

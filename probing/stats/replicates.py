@@ -25,6 +25,14 @@ def estimate(
     return Estimate(**dict(zip(("mean", "low", "high"), scores, strict=False)))
 
 
+def averaged(estimates: Iterable[Estimate]) -> Estimate:
+    """Of scores on the same test examples, whose errors therefore do not cancel."""
+    each = [one.model_dump(exclude_none=True) for one in estimates]
+    return Estimate(
+        **{end: fmean(one[end] for one in each) for end in each[0] if all(end in one for one in each)}
+    )
+
+
 def mean_of(replicates: Iterable[Estimate]) -> Estimate:
     """The interval adds Student's, for the mean over seeds, to the test set's own, in quadrature.
 

@@ -13,7 +13,7 @@ from probing.schema.fields import DatasetRecord, Record
 from probing.schema.results import ProbeOutcome, Result
 from probing.stats.aggregates import PERCENTAGES, group_by, mean_at, mean_curve, milestones, steps_to_reach
 from probing.stats.overlap import Overlap, corrected, over_seeds, overlap
-from probing.stats.replicates import Estimate
+from probing.stats.replicates import Estimate, averaged, mean_of
 from probing.study.study_request import Member, StudySettings
 
 _UPLOAD = re.compile(r"upload-[0-9a-f]+")
@@ -30,6 +30,11 @@ class StudyResult(Result):
     training_step: int | None = None
     lineage: str | None = None
     """With `training_step`: the series' name without it."""
+
+    @property
+    def line(self) -> str:
+        """The series, taking all steps of training as one."""
+        return self.lineage or self.series
 
     @property
     def space(self) -> tuple[str, int, str]:
@@ -92,6 +97,12 @@ class Transfer(Record):
     """On the target's own dimensions."""
     random: Estimate
     """On as many random dimensions: the mean of three draws."""
+
+
+def mean_transfer(transfers: Iterable[Transfer], way: str) -> Estimate | None:
+    """Over pairs, then over seeds. `way` names the score, and a pair without it is left out."""
+    seeds = group_by((each for each in transfers if getattr(each, way)), lambda each: each.seed).values()
+    return mean_of(averaged(getattr(each, way) for each in group) for group in seeds) if seeds else None
 
 
 class Omission(DatasetRecord):

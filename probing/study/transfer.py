@@ -1,7 +1,6 @@
 """Dimensions chosen on one dataset, scored on another."""
 
 from collections.abc import Iterable, Iterator
-from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +11,7 @@ from probing.probe.estimator import DimensionProbe
 from probing.probe.examples import Splits
 from probing.stats.bootstrap import curve_intervals
 from probing.stats.metrics import curves
-from probing.stats.replicates import Estimate, estimate
+from probing.stats.replicates import Estimate, averaged, estimate
 from probing.study.summary import StudyResult, Transfer
 
 _RANDOM_DRAWS = 3
@@ -36,8 +35,7 @@ def transfers(
 
     generator, varying = np.random.default_rng(seed), np.flatnonzero(model.candidates)
     draws = [generator.permutation(varying)[: len(target.dimensions)].tolist() for _ in range(_RANDOM_DRAWS)]
-    chance = [scored(model.marginal(draw)).model_dump(exclude_none=True) for draw in draws]
-    random = Estimate(**{end: fmean(each[end] for each in chance) for end in chance[0]})
+    random = averaged(scored(model.marginal(draw)) for draw in draws)
     for source, fitted in sources:
         same_values = source.values == target.values
         usable = [dimension for dimension in source.dimensions if model.candidates[dimension]]

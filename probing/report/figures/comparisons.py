@@ -1,7 +1,7 @@
 """Several results on one pair of axes, with their intervals: across dimensions, or across layers."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePath
 
 from matplotlib.axes import Axes
@@ -28,6 +28,13 @@ from probing.stats.aggregates import group_by, most_steps
 
 _PRINT_DPI = 300
 _PANELS_PER_ROW = 3
+_DIFFERENCES: tuple[Callable[[Result], str], ...] = (
+    lambda result: f"revision {result.model_revision[:7]}",
+    lambda result: f"{result.pooling} pooling",
+    lambda result: f"split by {result.split_by}",
+    lambda result: f"{result.train_share:.0%} of train",
+    lambda result: f"seed {result.seed}",
+)
 
 
 @house_style()
@@ -95,15 +102,23 @@ def _share_scale(grid: list[Axes], label: str) -> None:
 
 
 def _line_names(group: Sequence[Result], everything: Sequence[Result]) -> list[str]:
-    """Results that differ only in what a name leaves out, such as pooling, are numbered as they were given."""
+    """The model and the place, and whatever else sets a result apart from another with those."""
+
+    def base(result: Result) -> str:
+        return f"{shorten(PurePath(result.model_name).name)}, {shorten(result.place)}"
+
     estimators_differ = len({result.estimator for result in everything}) > 1
     seen: Counter[str] = Counter()
     names = []
     for result in group:
-        name = f"{shorten(PurePath(result.model).name)}, {shorten(result.place)}"
-        name += f", {result.estimator}" if estimators_differ else ""
+        parts = [base(result), *[result.estimator] * estimators_differ]
+        twins = [each for each in group if (base(each), each.estimator) == (base(result), result.estimator)]
+        parts += [say(result) for say in _DIFFERENCES if len(set(map(say, twins))) > 1]
+        if len({tuple(each.values) for each in group}) > 1:
+            parts.append(f"values {shorten(' '.join(result.values))}")
+        name = ", ".join(parts)
         seen[name] += 1
-        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+        names.append(name if seen[name] == 1 else f"{name}, run {seen[name]}")
     return names
 
 

@@ -1,4 +1,4 @@
-"""Heat maps: scores by layer and attribute, and the dimensions that treebanks share."""
+"""Heat maps, such as that of scores by layer and attribute."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,10 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from probing.report.figures.style import GREY, HEAT, house_style, panels, save, shorten, text_width
+from probing.report.figures.style import HEAT, house_style, panels, save, shorten, text_width
 from probing.schema.results import Result
 from probing.stats.aggregates import group_by, mean_at, most_steps
-from probing.stats.overlap import SIGNIFICANCE, Overlap
 
 _MOST_VECTOR_CELLS = 2000
 
@@ -37,29 +36,6 @@ def draw_layers(results: Sequence[Result], title: str, folder: Path, name: str, 
         if not np.isnan(score):
             _write(axes, row, column, f"{score:.2f}", shade=score / top)
     save(figure, folder, name, pdf=pdf)
-
-
-@house_style()
-def draw_overlap(overlaps: Sequence[Overlap], title: str, folder: Path, name: str) -> None:
-    """The lower triangle of one family of pairs."""
-    names = list(dict.fromkeys(name for pair in overlaps for name in (pair.first, pair.second)))
-    rows, columns = names[1:], [shorten(name, 24) for name in names[:-1]]
-    shared = np.full((len(rows), len(columns)), np.nan)
-    cells = [(names.index(pair.second) - 1, names.index(pair.first)) for pair in overlaps]
-    shared[tuple(zip(*cells, strict=True))] = [pair.shared for pair in overlaps]
-    top = max(1.0, float(np.nanmax(shared)))
-
-    side = max(1.5, len(rows) * (0.4 if len(rows) < 12 else 0.25))
-    figure, axes = heat_grid(title, rows, (side, side), bottom=text_width(columns) + 0.45)
-    axes.set_xticks(range(len(columns)), columns, rotation=90)
-    fill_cells(axes, shared, top=top, scale="Shared dimensions")
-    for (row, column), pair in zip(cells, overlaps, strict=True):
-        text = f"{pair.shared}{'*' if pair.significant else ''}"
-        _write(axes, row, column, text, shade=pair.shared / top, bold=pair.significant)
-    chance = np.mean([pair.expected for pair in overlaps])
-    note = f"Chance gives {chance:.1f}. * Holm-adjusted p < {SIGNIFICANCE}."
-    figure.text(0.02, 0.1 / figure.get_figheight(), note, color=GREY, fontsize=8)
-    save(figure, folder, name, pdf=True)
 
 
 def heat_grid(
@@ -87,6 +63,7 @@ def fill_cells(
     axes.figure.colorbar(mesh, cax=bar, label=scale, ticks=MaxNLocator(5, integer=True))
 
 
-def _write(axes: Axes, row: int, column: int, text: str, *, shade: float, bold: bool = False) -> None:
-    colour, weight = "black" if shade > 0.5 else "white", "bold" if bold else "normal"
-    axes.text(column, row, text, ha="center", va="center", fontsize=7, color=colour, weight=weight)
+def _write(axes: Axes, row: int, column: int, text: str, *, shade: float) -> None:
+    axes.text(
+        column, row, text, ha="center", va="center", fontsize=7, color="black" if shade > 0.5 else "white"
+    )

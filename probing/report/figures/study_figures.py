@@ -23,14 +23,16 @@ from probing.report.figures.style import (
     text_width,
 )
 from probing.stats.aggregates import group_by, mean_at, mean_curve, milestones, most_steps
-from probing.study.summary import StudyResult
+from probing.study.summary import StudyResult, same_values
 
 _PANELS_PER_ROW = 4
 _THINNEST_BAR = 0.005
 
 
 def titled(title: str, results: Sequence[StudyResult]) -> str:
-    return f"{title} (model-labelled)" if any(result.model_labelled for result in results) else title
+    marks = ["model-labelled"] * any(result.model_labelled for result in results)
+    marks += ["values differ"] * (not same_values(results))
+    return f"{title} ({', '.join(marks)})" if marks else title
 
 
 @house_style()
@@ -132,7 +134,11 @@ def draw_raw_against_bound(results: Sequence[StudyResult], folder: Path, name: s
 
 def _by_series(results: Sequence[StudyResult]) -> dict[str, list[StudyResult]]:
     """A static model's only layer goes unnamed."""
-    return group_by(results, lambda each: each.series + (f", layer {each.layer}" if each.layer else ""))
+    named = {}
+    for series, group in group_by(results, lambda each: each.series).items():
+        layer, *others = {each.layer for each in group}
+        named[series + (", chosen layers" if others else f", layer {layer}" if layer else "")] = group
+    return named
 
 
 def _shades(full: str, count: int) -> list[str]:

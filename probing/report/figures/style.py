@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unicodedata import east_asian_width
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -18,6 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from probing.errors import DimprobeError
+from probing.report.figures.fonts import supply_fonts
 from probing.schema.results import Result
 
 # Okabe and Ito's palette for colour-blind readers, less its yellow, which is too faint for a line.
@@ -62,7 +64,7 @@ _SAVING: dict[str, dict[str, Any]] = {
 def house_style() -> Iterator[None]:
     """Decorates every function that draws and saves a figure."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        # The SVG and the report keep such text for the viewer's own fonts.
+        # `supply_fonts` warns once, where these would for every letter.
         warnings.filterwarnings("ignore", "Glyph .* missing from font|Matplotlib currently does not support")
         yield
 
@@ -76,6 +78,7 @@ class _Figure(Figure):
 @house_style()
 def as_png(figure: Figure) -> bytes:
     picture = io.BytesIO()
+    supply_fonts(figure)
     figure.savefig(picture, format="png")
     return picture.getvalue()
 
@@ -144,7 +147,10 @@ def draw_curve(axes: Axes, curve: Sequence[float], **style: Any) -> None:
 
 def text_width(labels: Sequence[str]) -> float:
     """Inches enough for the longest line, without the cost of measuring."""
-    return 0.072 * max((len(line) for label in labels for line in label.splitlines()), default=0)
+    lines = (line for label in labels for line in label.splitlines())
+    return 0.072 * max(
+        (sum(1 + (east_asian_width(each) == "W") for each in line) for line in lines), default=0
+    )
 
 
 def shorten(name: str, limit: int = 40) -> str:
@@ -160,18 +166,19 @@ def result_title(result: Result) -> str:
     labels = " (model-labelled)" if result.model_labelled else ""
     return (
         f"{shorten(result.attribute)} in {shorten(result.treebank)}{labels}\n"
-        f"{shorten(result.model)}, {shorten(result.place)}, {result.estimator}"
+        f"{shorten(result.model_name)}, {shorten(result.place)}, {result.estimator}"
     )
 
 
-def save(figure: Figure, folder: Path, name: str, *, pdf: bool = False) -> None:
+def save(figure: Figure, folder: Path, name: str, *, pdf: bool = False, dpi: int = DPI) -> None:
     """PNG and SVG. A PDF takes as long as both, to embed its font, so only summaries get one."""
     for suffix in ("png", "svg", "pdf") if pdf else ("png", "svg"):
-        save_as(figure, folder / f"{name}.{suffix}")
+        save_as(figure, folder / f"{name}.{suffix}", dpi=dpi)
 
 
 def save_as(figure: Figure, path: Path, *, dpi: int = DPI) -> None:
     """In the format that the path's suffix names."""
     if path.suffix.lower() not in _SAVING:
         raise DimprobeError(f"Cannot tell a format from {path.name}. End it in {', '.join(_SAVING)}.")
+    supply_fonts(figure)
     figure.savefig(path, dpi=dpi, **_SAVING[path.suffix.lower()])

@@ -1,0 +1,276 @@
+"""A study's main table, as numbers, as cells and as LaTeX, and what it shows in words."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+from probing.report.rows import Row, estimate_columns
+from probing.stats.aggregates import group_by, most_steps
+from probing.stats.overlap import SIGNIFICANCE, Overlap
+from probing.stats.replicates import Estimate, estimate, mean_of
+from probing.study.layer_choice import at_chosen_layers, at_last_step, common_layer
+from probing.study.summary import StudyOutcome, StudyResult, Transfer, mean_transfer, same_values
+
+_MOST_NAMED = 8
+_TRANSFERS = ("unchanged", "refitted", "random")
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
+    **{"±": r"$\pm$", "−": "$-$", "–": "--", "†": r"\dag{}", "…": r"\dots{}"},
+}
+
+
+@dataclass(frozen=True)
+class Line:
+    """One model, attribute and dataset at its chosen layer, over the seeds."""
+
+    results: list[StudyResult]
+    overlaps: list[Overlap]
+    """With each other dataset."""
+    transfers: list[Transfer]
+    """From the other datasets."""
+
+    def score(self, metric: str) -> Estimate:
+        return mean_of(estimate(each.curves, each.intervals, metric) for each in self.results)
+
+    @property
+    def layers(self) -> list[int]:
+        return sorted({each.layer for each in self.results})
+
+    @property
+    def shared(self) -> float | None:
+        return _mean(fmean(pair.shared_by_seed) for pair in self.overlaps)
+
+    @property
+    def chance(self) -> float | None:
+        return _mean(pair.expected for pair in self.overlaps)
+
+
+class MainTable:
+    def __init__(self, outcome: StudyOutcome) -> None:
+        self.outcome, self.chosen = outcome, at_chosen_layers(outcome.results)
+        summary, named = outcome.summary, [name.casefold() for name in outcome.settings.attributes]
+        by_attribute = group_by(self.chosen, lambda each: each.attribute)
+        self.attributes = sorted(
+            by_attribute,
+            key=lambda name: named.index(name.casefold()) if named else -len(by_attribute[name]),
+        )
+        """In the request's order, or else from the most widely probed."""
+        overlaps = {(each.series, each.attribute, each.layer): each.pairs for each in summary.overlaps}
+        transfers = group_by(summary.transfers, lambda t: (t.series, t.attribute, t.layer, t.target, t.seed))
+
+        def line(results: list[StudyResult]) -> Line:
+            series, attribute, name = results[0].series, results[0].attribute, results[0].treebank_name
+            pairs = overlaps.get((series, attribute, common_layer(results)), [])
+            keys = ((series, attribute, each.layer, name, each.seed or 0) for each in results)
+            return Line(
+                results,
+                [pair for pair in pairs if name in (pair.first, pair.second)],
+                [each for key in keys for each in transfers.get(key, [])],
+            )
+
+        self.blocks = [
+            list(map(line, group_by(block, lambda each: (each.treebank_name, each.series)).values()))
+            for attribute in self.attributes
+            for block in group_by(by_attribute[attribute], lambda each: each.line).values()
+        ]
+        """The lines of one attribute and model."""
+        self._lines = [line for block in self.blocks for line in block]
+        self._pairs = [pair for family in summary.overlaps for pair in family.pairs]
+        self._has_favoured = any(pair.p_favoured is not None for pair in self._pairs)
+        self._one_partner = all(len(line.overlaps) <= 1 for line in self._lines)
+
+    @cached_property
+    def _alike(self) -> dict[str, bool]:
+        by_attribute = group_by(self.outcome.results, lambda each: each.attribute)
+        return {attribute: same_values(results) for attribute, results in by_attribute.items()}
+
+    def rows(self) -> Iterator[Row]:
+        for line in self._lines:
+            first, pairs = line.results[0], line.overlaps
+            row: Row = {
+                "attribute": first.attribute,
+                "series": first.series,
+                "dataset": first.treebank_name,
+                "values": " / ".join(dict.fromkeys(" ".join(each.values) for each in line.results)),
+                "same_values": self._alike[first.attribute],
+                "model_labelled": first.model_labelled,
+                "seeds": len(line.results),
+                "layer": " ".join(map(str, line.layers)),
+                "k": most_steps(line.results),
+                **estimate_columns("nmi", line.score("nmi")),
+                **estimate_columns("accuracy", line.score("accuracy")),
+                "majority_accuracy": fmean(each.majority_accuracy for each in line.results),
+            }
+            if pairs:
+                row |= {"shared": line.shared, "chance": line.chance, "pairs": len(pairs)}
+                row |= {"pairs_above_chance": sum(pair.significant for pair in pairs)}
+                if self._has_favoured:
+                    row |= {"pairs_above_favoured": sum(pair.specific for pair in pairs)}
+                if self._one_partner:
+                    row |= pairs[0].model_dump(include={"p_holm", "p_favoured_holm"})
+            for way in _TRANSFERS if line.transfers else ():
+                row |= estimate_columns(way, mean_transfer(line.transfers, way))
+            yield row
+
+    @property
+    def column_groups(self) -> list[tuple[str, list[str]]]:
+        tests = ["p", "p fav."] if self._one_partner else ["Sig.", "Sig. fav."]
+        groups = [("", ["Dataset", "Layer", "NMI"])]
+        if self._pairs:
+            groups.append(("Dimensions shared", ["Count", "Chance", *tests[: 1 + self._has_favoured]]))
+        if self.outcome.summary.transfers:
+            groups.append(("Transfer to this dataset (NMI)", [way.title() for way in _TRANSFERS]))
+        return groups
+
+    def heading(self, block: list[Line]) -> str:
+        first = block[0].results[0]
+        values = listing(first.values) if self._alike[first.attribute] else "values differ†"
+        return f"{first.attribute} ({values}), {first.line}" + ", model-labelled" * first.model_labelled
+
+    def cells(self, line: Line) -> list[str]:
+        first, layers, pairs = line.results[0], line.layers, line.overlaps
+        name = first.treebank_name + (f", step {first.training_step}" if first.lineage else "")
+        if not self._alike[first.attribute]:
+            name += f" ({' / '.join(dict.fromkeys(listing(each.values) for each in line.results))})"
+        shown = ", ".join(map(str, layers)) if len(layers) < 4 else f"{layers[0]}–{layers[-1]}"
+        cells = [name, shown, _with_margin(line.score("nmi"))]
+        if self._pairs:
+            tests = [[pair.p_holm for pair in pairs], [pair.p_favoured_holm for pair in pairs]]
+            cells += ["–" if count is None else f"{count:.1f}" for count in (line.shared, line.chance)]
+            cells += map(self._verdict, tests[: 1 + self._has_favoured])
+        if self.outcome.summary.transfers:
+            cells += (_with_margin(mean_transfer(line.transfers, way)) for way in _TRANSFERS)
+        return cells
+
+    def _verdict(self, p_values: Sequence[float | None]) -> str:
+        if not (known := [p for p in p_values if p is not None]):
+            return "–"
+        if not self._one_partner:
+            return f"{sum(p < SIGNIFICANCE for p in known)}/{len(known)}"
+        return "<0.001" if known[0] < 0.001 else f"{known[0]:.{3 if known[0] < 0.1 else 2}f}"
+
+    @property
+    def intervals(self) -> str:
+        """What is behind a score and its interval."""
+        settings, first = self.outcome.settings, self.chosen[0]
+        tested = bool(settings.bootstrap)
+        if len(settings.seeds) < 2:
+            return "Intervals are 95%, from resampling the test set." * tested
+        drawn = [f"the splits by {settings.split_by}"] if settings.split_by != "treebank" else []
+        if not drawn and any(len({each.test_hash for each in line.results}) > 1 for line in self._lines):
+            drawn.append("the splits that a dataset lacks")
+        if first.train_share < 1:
+            drawn.append(f"{first.train_share:.0%} of the training data")
+        return (
+            f"Means over {len(settings.seeds)} seeds, each of which redraws {' and '.join(drawn)}; 95% intervals "
+            f"cover the seeds{' and the sampling of the test set' * tested}."
+        )
+
+    @property
+    def caption(self) -> str:
+        several = len({each.layer for each in self.outcome.results}) > 1
+        on_dev = all(each.dev_nmi is not None for each in self.chosen if each.layer)
+        how = "that is best on dev" + ("" if on_dev else " (the deepest, where there is no dev score)")
+        other = "the other dataset" if self._one_partner else "another dataset, on average"
+        parts = [
+            f"Test NMI with {most_steps(self.chosen)} selected dimensions{f', at the layer {how}' * several}.",
+            self.intervals,
+        ]
+        if self._pairs:
+            test = "p:" if self._one_partner else f"Sig.: pairs with p < {SIGNIFICANCE} in an"
+            parts.append(
+                f"Count: dimensions also selected for {other}. {test} exact test against a random choice, "
+                f"Holm-adjusted over all {len(self._pairs):,} tests of the study"
+                + "; fav.: against the overlap between different attributes" * self._has_favoured
+                + "."
+            )
+        if self.outcome.summary.transfers:
+            parts.append(
+                f"Transfer: the probe of {other}{',' * (not self._one_partner)} unchanged; a probe refitted on its "
+                "dimensions; and one on random dimensions."
+            )
+        if not all(self._alike.values()):
+            parts.append("† These rows have different values, so they do not measure the same task.")
+        return " ".join(filter(None, parts))
+
+    def findings(self, attribute: str) -> Iterator[str]:
+        """For each model, whether the datasets share dimensions, and where."""
+        last = {each.series for each in at_last_step(self.chosen)}
+        families = [f for f in self.outcome.summary.overlaps if f.attribute == attribute and f.series in last]
+        for series, group in group_by(families, lambda family: family.series).items():
+            tests = [(family.layer, pair) for family in group for pair in family.pairs]
+            pairs = {(pair.first, pair.second) for _, pair in tests}
+
+            def where(passed: list[tuple[int, Overlap]], pairs: set[tuple[str, str]] = pairs) -> str:
+                layers = sorted({layer for layer, _ in passed})
+                if not layers:
+                    return "at no probed layer"
+                count = len({(pair.first, pair.second) for _, pair in passed})
+                among = f"in {count} of {len(pairs)} pairs, " * (len(pairs) > 1)
+                return f"{among}at layer{'s' * (len(layers) > 1)} {', '.join(map(str, layers))}"
+
+            who = " and ".join(*pairs) if len(pairs) == 1 else "datasets"
+            text = f"In {series}, the {attribute} dimensions of {who} overlap significantly more than chance "
+            text += where([test for test in tests if test[1].significant])
+            if any(pair.significant and pair.p_favoured is not None for _, pair in tests):
+                text += (
+                    f"; and more than different attributes' do {where([t for t in tests if t[1].specific])}"
+                )
+            yield text + "." + " The datasets were probed on different values." * (not self._alike[attribute])
+
+    def latex(self) -> str:
+        groups = self.column_groups
+        columns = [column for _, names in groups for column in names]
+        spans, rules, start = [], [], 1
+        for title, names in groups:
+            spans.append(rf"\multicolumn{{{len(names)}}}{{c}}{{{_escaped(title)}}}")
+            rules += [rf"\cmidrule(l){{{start}-{start + len(names) - 1}}}"] if title else []
+            start += len(names)
+        lines = [" & ".join(spans) + r" \\", " ".join(rules)] if rules else []
+        lines.append(" & ".join(re.sub(r"^p\b", "$p$", column) for column in columns) + r" \\")
+        for block in self.blocks:
+            lines.append(r"\midrule")
+            lines.append(
+                rf"\multicolumn{{{len(columns)}}}{{l}}{{\emph{{{_escaped(self.heading(block))}}}}} \\"
+            )
+            lines += (" & ".join(map(_escaped, self.cells(line))) + r" \\" for line in block)
+        return "\n".join(
+            [
+                r"% Needs \usepackage{booktabs}.",
+                r"\begin{table*}",
+                r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
+                rf"\begin{{tabular}}{{l{'r' * (len(columns) - 1)}}}",
+                r"\toprule",
+                *lines,
+                r"\bottomrule",
+                r"\end{tabular}",
+                rf"\caption{{{_escaped(self.caption)}}}",
+                "\\end{table*}\n",
+            ]
+        )
+
+
+def listing(values: Sequence[str]) -> str:
+    more = f" and {len(values) - _MOST_NAMED} more" if len(values) > _MOST_NAMED else ""
+    return ", ".join(values[:_MOST_NAMED]) + more
+
+
+def _mean(numbers: Iterable[float]) -> float | None:
+    numbers = list(numbers)
+    return fmean(numbers) if numbers else None
+
+
+def _with_margin(score: Estimate | None) -> str:
+    """The wider side of the interval."""
+    if score is None:
+        return "–"
+    margin = [abs(end - score.mean) for end in (score.low, score.high) if end is not None]
+    return f"{score.mean:z.2f}".replace("-", "−") + (f" ±{max(0.01, *margin):.2f}" if margin else "")
+
+
+def _escaped(text: str) -> str:
+    return " ".join(text.split()).translate(str.maketrans(_LATEX))
