@@ -217,9 +217,7 @@ class MainTable:
             text = f"In {series}, the {attribute} dimensions of {who} overlap significantly more than chance "
             text += where([test for test in tests if test[1].significant])
             if any(pair.significant and pair.p_favoured is not None for _, pair in tests):
-                text += (
-                    f"; and more than different attributes' do {where([t for t in tests if t[1].specific])}"
-                )
+                text += f". They overlap more than those of different attributes {where([t for t in tests if t[1].specific])}"
             yield text + "." + " The datasets were probed on different values." * (not self._alike[attribute])
 
     def latex(self) -> str:

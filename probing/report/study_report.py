@@ -8,14 +8,15 @@ from pathlib import Path
 
 from probing.progress import Progress
 from probing.report.figures.heat import draw_layers
-from probing.report.figures.overview import Overview, draw_overlap_map, most_shared
+from probing.report.figures.overview import Overview
+from probing.report.figures.pair_maps import draw_overlap_map, fullest, most_shared
 from probing.report.figures.study_figures import draw_bars, draw_mean_curves, draw_raw_against_bound, titled
 from probing.report.figures.style import shorten
 from probing.report.html import read_scatter, write_page
 from probing.report.main_table import MainTable, listing
 from probing.report.rows import to_csv, write_study_tables
 from probing.stats.aggregates import group_by, most_steps
-from probing.study.layer_choice import at_last_step, common_layer
+from probing.study.layer_choice import at_last_step
 from probing.study.summary import StudyOutcome, StudyResult, same_values
 
 _MOST_SCATTERS = 6
@@ -109,7 +110,9 @@ def _overviews(table: MainTable) -> Iterator[_Picture]:
                 len({(p.first, p.second) for p in pairs}) == 1 < len(pairs[0].shared_by_seed)
             )
         if any(pair.p_favoured for pair in pairs):
-            caption += f" “Different attributes” is the overlap of {attribute} in one with another attribute in the other."
+            caption += (
+                f" “Different attributes” sets {attribute} in one against another attribute in the other."
+            )
         yield _Picture(f"overview_{attribute}", section, caption, overview.draw)
         if overview.has_axis:
             caption = f"{task}: test NMI at the chosen layer, as dimensions are added."
@@ -117,8 +120,11 @@ def _overviews(table: MainTable) -> Iterator[_Picture]:
         if len({(pair.first, pair.second) for pair in pairs}) > 1 and (
             overview.has_axis or summary.transfers
         ):
-            caption = f"{task}: every pair, at the median of the datasets' chosen layers."
-            caption += " On the diagonal, a dataset's own result." * bool(summary.transfers)
+            caption = f"{task}: every pair's overlap, at the layer where it is greatest."
+            caption += (
+                " Transfer is at the median chosen layer, with a dataset's own NMI on the diagonal."
+                * bool(summary.transfers)
+            )
             yield _Picture(f"pairs_{attribute}", "more", caption, overview.draw_pairs)
 
 
@@ -148,8 +154,8 @@ def _overlap_maps(table: MainTable) -> Iterator[_Picture]:
     families = table.outcome.summary.overlaps
     groups = group_by(at_last_step(table.chosen), lambda each: (each.series, each.attribute))
     most = most_shared(families)
-    for family in families:
-        if (group := groups.get((family.series, family.attribute))) and family.layer == common_layer(group):
+    for (series, attribute), group in groups.items():
+        if family := fullest(families, series, attribute):
             title = titled(
                 f"{shorten(family.attribute)}\n{shorten(family.series)}, layer {family.layer}", group
             )

@@ -7,10 +7,12 @@ import click
 from pydantic import BaseModel
 
 from probing.data.eligibility import counted
+from probing.report.main_table import MainTable
 from probing.report.pairing import PairedResult
 from probing.report.rows import prediction_rows, to_csv
 from probing.schema.applications import ApplyOutcome
 from probing.schema.inspections import Inspection
+from probing.schema.patches import PatchOutcome
 from probing.schema.results import ProbeOutcome, Result
 from probing.schema.tagger_jobs import SCORE_NAMES, EvaluationOutcome, Scores, TaggerOutcome, TaggingOutcome
 from probing.stats.aggregates import steps_up_to
@@ -55,22 +57,53 @@ def _print_predictions(outcome: ApplyOutcome) -> None:
 
 
 @print_for_people.register
+def _print_patching(outcome: PatchOutcome) -> None:
+    first = outcome.results[0]
+    say(f"{outcome.name}, {outcome.settings.model}: {outcome.method} at position {outcome.position}")
+    say(
+        f"{outcome.train_pairs:,} training pairs; {first.pairs:,} test pairs, of which the model gets "
+        f"{first.wrong:,} wrong"
+    )
+    for result in outcome.results:
+        rows = [
+            ["whole", result.width, "", f"{result.whole.recovery:.3f}", f"{result.whole.flipped:.3f}", ""]
+        ]
+        for name, each in result.rankings.items():
+            for step in steps_up_to(len(each.dimensions), (10,)):
+                scores = (
+                    f"{curve[step - 1]:.3f}" if curve else ""
+                    for curve in (each.nmi, each.recovery, each.flipped)
+                )
+                rows.append([name, step, *scores, " ".join(each.dimension_names[:3])])
+        say(f"\n{result.place}")
+        print_table(["Ranking", "Dimensions", "NMI", "Recovery", "Flipped", "First"], rows)
+        for warning in result.warnings:
+            remark(f"Warning: {warning}")
+    _print_notes(outcome.skipped, outcome.notes)
+
+
+@print_for_people.register
 def _print_study(outcome: StudyOutcome) -> None:
     summary = outcome.summary
     say(f"{outcome.settings.name}: {len(outcome.results)} results\n")
-    print_table(
-        ["Dataset", "Series", "Layer", "Attribute", "LBNMI", "NMI", "Accuracy", "Majority"],
-        [
-            [result.treebank_name, result.series, result.layer, result.attribute, *_last_scores(result)]
-            for result in outcome.results
-        ],
-    )
+    table = MainTable(outcome)
+    for block in table.blocks:
+        say(table.heading(block))
+        print_table(
+            [name for _, names in table.column_groups for name in names], list(map(table.cells, block))
+        )
+        say()
+    if outcome.results:
+        say("\n".join([table.caption, *(text for name in table.attributes for text in table.findings(name))]))
     steps = steps_up_to(max((max(means.lbnmi) for means in summary.means), default=1), _EARLY_STEPS)
     say()
     print_table(
         ["Mean of", "Layer", "Results", *(f"LBNMI@{step}" for step in steps), "With LBNMI 0"],
         [
-            [means.series, means.layer, means.results, *map(means.lbnmi.get, steps), means.zero_lbnmi]
+            [
+                means.series + " (values differ)" * (means.same_values is False),
+                *(means.layer, means.results, *map(means.lbnmi.get, steps), means.zero_lbnmi),
+            ]
             for means in summary.means
         ],
     )
@@ -112,12 +145,13 @@ def _print_tagging(outcome: TaggingOutcome) -> None:
 @print_for_people.register
 def _print_plan(plan: StudyPlan) -> None:
     print_table(
-        ["Dataset", "Series", "Model", "Layers", "Attributes"],
+        ["Dataset", "Series", "Model", "Layers", "Attributes", "Seed"],
         [
             [
                 *(probe.treebank_name, probe.series, probe.model),
                 probe.layers if isinstance(probe.layers, str) else _joined(probe.layers),
                 _joined(probe.attributes) or "all eligible",
+                probe.seed,
             ]
             for probe in plan.probes
         ],

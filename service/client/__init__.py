@@ -15,6 +15,7 @@ from probing.errors import DimprobeError
 from probing.schema.applications import ApplyOutcome
 from probing.schema.fields import Settings, as_json, parse_settings
 from probing.schema.inspections import Inspection
+from probing.schema.patches import PatchOutcome
 from probing.schema.probe_request import CorpusSettings
 from probing.schema.results import ProbeOutcome
 from probing.schema.tagger_jobs import EvaluationOutcome, TaggerOutcome, TaggingOutcome
@@ -24,15 +25,18 @@ from service.client.connection import Connection, Document, ServiceError
 from service.client.handle import JobFailedError, RemoteJob
 from service.client.outcomes import (
     Comparison,
+    PatchResults,
     Predictions,
     ProbeResults,
     StudyResults,
     comparison_of,
+    results_of,
     side_of,
 )
 from service.client.uploader import Uploader, explain_missing_path
 from service.documents import JobPage, JobStatus, StoredUpload
 from tasks.job import is_job_id
+from tasks.kinds.patch_kind import PatchKind
 from tasks.kinds.probes import ApplyKind, ProbeKind
 from tasks.kinds.registry import KINDS, settings_of
 from tasks.kinds.studies import StudyKind
@@ -49,6 +53,7 @@ _WITH_TABLES: dict[type, type] = {
     ProbeOutcome: ProbeResults,
     StudyOutcome: StudyResults,
     ApplyOutcome: Predictions,
+    PatchOutcome: PatchResults,
 }
 
 
@@ -92,6 +97,12 @@ class Client:
         return self._start(
             ApplyKind.name, result=result.id if isinstance(result, RemoteJob) else result, file=file, **fields
         )
+
+    def patch(self, pairs: Any, **fields: Any) -> RemoteJob[PatchResults]:
+        """Queue patching on pairs in a file, a folder or a DataFrame. `from_result` is a probe's job or its id."""
+        if isinstance(probe := fields.get("from_result"), RemoteJob):
+            fields["from_result"] = probe.id
+        return self._start(PatchKind.name, pairs=self._naming(pairs)["dataset"], **fields)
 
     def study(self, source: str | os.PathLike[str] | None = None, **fields: Any) -> RemoteJob[StudyResults]:
         """Queue a study from a TOML file, a name such as "paper", or fields alone. Fields beat the file."""
@@ -181,9 +192,9 @@ class Client:
                 return
 
     def compare(self, jobs: Iterable[PastProbe]) -> Comparison:
-        """Pull the results of finished probes and studies. Each is a job, its id, or a probe's folder."""
+        """Pull the results of finished probes and studies. Each is a job, its id, or a folder of its files."""
         found = [find(self, job, ProbeKind.name, StudyKind.name) for job in jobs]
-        return comparison_of(found, [result for each in found for result in side_of(each).results])
+        return comparison_of(found, results_of(found))
 
     def paired_test(
         self,
@@ -214,7 +225,10 @@ def find(client: Client, past: PastProbe, *kinds: str) -> Path | RemoteJob[Any]:
     """Its folder, or its job as it stands now, which must be of one of these kinds."""
     if isinstance(past, os.PathLike) or (isinstance(past, str) and not is_job_id(past)):
         return Path(past).expanduser()
-    job = client.job(past.id if isinstance(past, RemoteJob) else str(past))
+    # A job that has succeeded and is logged has nothing new to say.
+    job = past if isinstance(past, RemoteJob) else client.job(str(past))
+    if job is past and (job.last_status.state, job.last_status.tracking) != ("succeeded", "logged"):
+        job.status()
     if job.last_status.kind not in kinds:
         raise DimprobeError(
             f"Job {job.id} is of the kind {job.last_status.kind}. Give a {' or a '.join(kinds)}."

@@ -1,29 +1,28 @@
 """One attribute across a study, as wide as a page: scores, overlap and transfer, by layer or over training."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
-from matplotlib import rc_context
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from probing.report.figures.fonts import supply_fonts
+from probing.report.figures.composing import Block, Panel, compose
+from probing.report.figures.pair_maps import (
+    block_of_maps,
+    draw_shared,
+    draw_transferred,
+    fullest,
+    most_shared,
+)
 from probing.report.figures.style import (
     GREY,
-    HEAT,
-    LOWEST_NMI,
     colour,
     dashes,
-    house_style,
-    save,
     shorten,
 )
 from probing.stats.aggregates import group_by, most_steps
@@ -31,7 +30,6 @@ from probing.stats.overlap import SIGNIFICANCE, Overlap, overlap
 from probing.stats.replicates import Estimate, estimate, mean_of
 from probing.study.layer_choice import at_last_step, common_layer, paired_with_last_step
 from probing.study.summary import (
-    OverlapFamily,
     StudyResult,
     StudySummary,
     Transfer,
@@ -39,37 +37,14 @@ from probing.study.summary import (
     same_values,
 )
 
-_PAGE_INCHES, _DPI = 6.3, 200
 _MOST_LINES = 3
-_MOST_WRITTEN_CELLS = 12
-_SMALL: dict[Any, Any] = {
-    **{"font.size": 8, "axes.titlesize": 8, "axes.titlelocation": "left", "legend.fontsize": 7.5},
-    **{"xtick.labelsize": 7, "ytick.labelsize": 7, "lines.linewidth": 1.1, "lines.markersize": 3},
-}
+_RING: dict[str, Any] = {"ls": "", "marker": "o", "ms": 7, "mfc": "none"}
 _WAYS: dict[str, dict[str, Any]] = {
     "own": {"label": "Own dimensions", "color": "black", "marker": "o"},
-    "refitted": {"label": "Source's dimensions, refitted", "color": colour(2), "marker": "s"},
-    "unchanged": {"label": "Source's probe, unchanged", "color": colour(3), "marker": "D", "ls": "--"},
-    "random": {"label": "Random dimensions", "color": GREY, "marker": "x", "ls": ":"},
+    "refitted": {"label": "Transferred, refitted", "color": colour(2), "marker": "s"},
+    "unchanged": {"label": "Transferred, unchanged", "color": colour(3), "marker": "D", "ls": "--"},
+    "random": {"label": "Random", "color": GREY, "marker": "x", "ls": ":"},
 }
-
-Panel = Callable[[Axes], None]
-
-
-@dataclass(frozen=True)
-class _Block:
-    """A grid of panels with one legend under it."""
-
-    panels: list[Panel]
-    columns: int = 2
-    height: float = 1.75
-    """Of a row, in inches."""
-    shared: bool = False
-    """Whether the panels have one scale, and so one label for each axis."""
-
-    @property
-    def rows(self) -> int:
-        return math.ceil(len(self.panels) / self.columns)
 
 
 class Overview:
@@ -90,22 +65,25 @@ class Overview:
         scores = self._scores(self._along_axis if self.has_axis else self._along_dimensions)
         overlaps, transfers = [*self._retained(), *self._overlaps()], list(self._transfers())
         if len(scores.panels) == 1:
-            blocks = [_Block(scores.panels + overlaps), _Block(transfers, shared=len(transfers) > 1)]
+            blocks = [
+                Block(scores.panels + overlaps, 3 if len(overlaps) == 2 else 2),
+                Block(transfers, shared=len(transfers) > 1),
+            ]
         elif len(overlaps) == len(transfers) == 1:
-            blocks = [scores, _Block(overlaps + transfers, height=2)]
+            blocks = [scores, Block(overlaps + transfers, height=2)]
         else:
-            blocks = [scores, _Block(overlaps), _Block(transfers, shared=len(transfers) > 1)]
+            blocks = [scores, Block(overlaps), Block(transfers, shared=len(transfers) > 1)]
         if not self.has_axis and len(self._datasets) > 2:
             blocks = [scores, self._matrices(transfer=False)]
-        _compose(blocks, folder, name)
+        compose(blocks, folder, name)
 
     def draw_curves(self, folder: Path, name: str) -> None:
-        _compose([self._scores(self._along_dimensions)], folder, name)
+        compose([self._scores(self._along_dimensions)], folder, name)
 
     def draw_pairs(self, folder: Path, name: str) -> None:
-        _compose([self._matrices(transfer=True)], folder, name)
+        compose([self._matrices(transfer=True)], folder, name)
 
-    def _scores(self, draw: Callable[[Axes, list[StudyResult], dict[str, Any]], None]) -> _Block:
+    def _scores(self, draw: Callable[[Axes, list[StudyResult], dict[str, Any]], None]) -> Block:
         """A line for each dataset and model: on one panel if they are few, or else on one for each dataset."""
         models = list(dict.fromkeys(each.line for each in self._results))
         lines = group_by(self._results, lambda each: (each.treebank_name, each.line))
@@ -117,6 +95,8 @@ class Overview:
                 index = position if together else models.index(model)
                 names = [self._named(dataset)] * (len(datasets) > 1) + [shorten(model)] * (len(models) > 1)
                 draw(axes, results, {"color": colour(index), "ls": dashes(index), "label": ", ".join(names)})
+            if any(line.get_markerfacecolor() == "none" for line in axes.lines):
+                axes.plot([], [], mec="black", label="Best layer on dev", **_RING)
             labelled = ", model-labelled" * any(each.model_labelled for each in self._results)
             axes.set_ylabel(f"{shorten(self._attribute, 20)} NMI{labelled}")
             if together:
@@ -128,11 +108,11 @@ class Overview:
                 )
 
         if together:
-            return _Block([partial(panel, self._datasets)], columns=1, height=2)
+            return Block([partial(panel, self._datasets)], columns=1, height=2)
         count = len(self._datasets)
         columns = count if count <= 4 else 3 if count <= 6 else 4 if count <= 16 else 6
         height = (1.6 if count <= 4 else 1.15 if count <= 16 else 0.85) + 0.1 * (not self._alike)
-        return _Block([partial(panel, [name]) for name in self._datasets], columns, height, shared=True)
+        return Block([partial(panel, [name]) for name in self._datasets], columns, height, shared=True)
 
     def _named(self, dataset: str, gap: str = " ", limit: int = 24) -> str:
         """With its values, where the datasets' differ."""
@@ -158,6 +138,7 @@ class Overview:
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
 
     def _along_axis(self, axes: Axes, results: list[StudyResult], style: dict[str, Any]) -> None:
+        self._label_axis(axes)
         picked = self._picked(results)
         places = group_by(picked if self.over_training else results, self._place)
         curve = {x: mean_of(estimate(r.curves, r.intervals) for r in seeds) for x, seeds in places.items()}
@@ -170,10 +151,7 @@ class Overview:
             _draw_estimates(axes, curve, **style, marker="o", ms=2.5 if len(self._datasets) <= 16 else 0)
             if self.by_layer and picked[0].dev_nmi is not None:
                 layers = sorted({each.layer for each in picked})
-                ring: dict[str, Any] = {"ls": "", "marker": "o", "ms": 7, "mfc": "none"}
-                axes.plot(layers, [curve[layer].mean for layer in layers], mec=style["color"], **ring)
-                axes.plot([], [], mec="black", label="Best layer on dev", **ring)
-        self._label_axis(axes)
+                axes.plot(layers, [curve[layer].mean for layer in layers], mec=style["color"], **_RING)
 
     def _place(self, result: StudyResult) -> int:
         return (result.training_step or 0) if self.over_training else result.layer
@@ -197,7 +175,7 @@ class Overview:
             names = [shorten(line, 24)] * (len(lines) > 1)
             if self.over_training:
                 layer = common_layer(self._picked(results))
-                results = [each for each in results if each.layer == layer and each.lineage]  # noqa: PLW2901
+                results = [each for each in results if each.layer == layer and each.lineage]
                 names.append(f"layer {layer}")
             stops = {(each.series, each.layer): self._place(each) for each in results}
             yield "".join(f", {name}" for name in names), stops
@@ -206,7 +184,7 @@ class Overview:
         families = [each for each in self._summary.overlaps if each.attribute == self._attribute]
         for name, stops in self._stops():
             if pairs := {stops[f.series, f.layer]: f.pairs for f in families if (f.series, f.layer) in stops}:
-                yield partial(self._draw_overlap, dict(sorted(pairs.items())), f"Between datasets{name}")
+                yield partial(self._draw_overlap, dict(sorted(pairs.items())), f"Overlap of datasets{name}")
 
     def _draw_overlap(self, pairs: dict[int, list[Overlap]], title: str, axes: Axes) -> None:
         """One pair with the range of its seeds, or a dot for each of many pairs and their mean."""
@@ -238,7 +216,7 @@ class Overview:
         self._label_shared(axes, title + ", values differ" * (not self._alike))
 
     def _label_shared(self, axes: Axes, title: str) -> None:
-        axes.set(title=title, ylabel=f"Dimensions shared, of {self._k}")
+        axes.set(title=title, ylabel=f"Shared, of {self._k}")
         axes.set_ylim(bottom=-0.03 * axes.get_ylim()[1])
         axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
 
@@ -262,7 +240,9 @@ class Overview:
 
         lines = group_by(earlier, lambda pair: pair[0].line)
         for line, pairs in lines.items():
-            yield partial(panel, "With the last step" + f", {shorten(line, 24)}" * (len(lines) > 1), pairs)
+            yield partial(
+                panel, "Overlap with last step" + f", {shorten(line, 24)}" * (len(lines) > 1), pairs
+            )
 
     def _transfers(self) -> Iterator[Panel]:
         """Each direction between two datasets, or the mean over the pairs of more."""
@@ -275,96 +255,31 @@ class Overview:
                 yield partial(self._draw_transfer, places, title + name)
 
     def _draw_transfer(self, places: Mapping[int, list[Transfer]], title: str, axes: Axes) -> None:
+        self._label_axis(axes)
         for position, (way, style) in enumerate(_WAYS.items()):
             if curve := {x: score for x, each in places.items() if (score := mean_transfer(each, way))}:
                 apart = 0.2 * (position - 1.5) if len(places) == 1 else 0
                 _draw_estimates(axes, {x + apart: score for x, score in curve.items()}, **style, ms=2.5)
-        self._label_axis(axes)
         axes.set(title=title + ", values differ" * (not self._alike), ylabel="NMI on the target")
 
-    def _matrices(self, *, transfer: bool) -> _Block:
+    def _matrices(self, *, transfer: bool) -> Block:
         """Every pair at one layer. All of a study's maps of overlap have one scale."""
         panels: list[Panel] = []
         most = most_shared(self._summary.overlaps)
         for series, results in group_by(at_last_step(self._chosen), lambda each: each.series).items():
             key = series, self._attribute, common_layer(results)
-            where = f"{shorten(series, 22)}, layer {key[2]}" + "\nValues differ" * (not self._alike)
-            for family in self._summary.overlaps:
-                if (family.series, family.attribute, family.layer) == key:
-                    panels.append(partial(_draw_shared, family.pairs, where, most))
+            if family := fullest(self._summary.overlaps, series, self._attribute):
+                where = f"{shorten(series, 22)}, layer {family.layer}" + "\nValues differ" * (not self._alike)
+                panels.append(partial(draw_shared, family.pairs, where, most))
             moved = [
                 t for t in self._summary.transfers if transfer and (t.series, t.attribute, t.layer) == key
             ]
-            panels += [partial(self._draw_moved, moved, way) for way in _WAYS if moved and way != "own"][:2]
-        if len(self._datasets) > _MOST_WRITTEN_CELLS:
-            return _Block(panels, columns=1, height=min(5.2, 1.2 + 0.13 * len(self._datasets)))
-        return _Block(panels, height=1.3 + 0.14 * len(self._datasets))
-
-    def _draw_moved(self, transfers: list[Transfer], way: str, axes: Axes) -> None:
-        cells = np.full((len(self._datasets),) * 2, np.nan)
-        for (source, target), seeds in group_by(transfers, lambda each: (each.source, each.target)).items():
-            row, column = self._datasets.index(source), self._datasets.index(target)
-            for place, name in (((row, column), way), ((column, column), "own")):
-                if score := mean_transfer(seeds, name):
-                    cells[place] = score.mean
-        texts = {
-            place: f"{score:z.2f}".replace("0.", ".", abs(score) < 1).replace("-", "−")
-            for place, score in np.ndenumerate(cells)
-        }
-        _draw_matrix(axes, cells, texts, self._datasets, self._datasets, (0, 1), "NMI")
-        axes.set(title=_WAYS[way]["label"], xlabel="Target", ylabel="Source")
-
-
-def most_shared(families: Iterable[OverlapFamily]) -> float:
-    return max((fmean(pair.shared_by_seed) for family in families for pair in family.pairs), default=0)
-
-
-def _draw_shared(pairs: Sequence[Overlap], title: str, most: float, axes: Axes) -> None:
-    """The lower triangle. The scale reaches well past chance, so that chance never looks bright."""
-    names = list(dict.fromkeys(name for pair in pairs for name in (pair.first, pair.second)))
-    cells, texts = np.full((len(names) - 1,) * 2, np.nan), {}
-    for pair in pairs:
-        column, row = sorted(map(names.index, (pair.first, pair.second)))
-        cells[row - 1, column] = count = fmean(pair.shared_by_seed)
-        texts[row - 1, column] = f"{count:.0f}" * (len(names) <= _MOST_WRITTEN_CELLS) + "*" * pair.significant
-    chance = fmean(pair.expected for pair in pairs)
-    top = max(most, *(2 * pair.chance_range[1] for pair in pairs if pair.chance_range), chance + 1)
-    _draw_matrix(axes, cells, texts, names[1:], names[:-1], (chance, top), "Dimensions shared")
-    axes.set(title=title, xlabel=f"Chance: {chance:.1f}.  * Holm p < {SIGNIFICANCE}")
-
-
-def draw_overlap_map(pairs: Sequence[Overlap], title: str, most: float, folder: Path, name: str) -> None:
-    datasets = len({name for pair in pairs for name in (pair.first, pair.second)})
-    columns, height = (2, 1.3 + 0.14 * datasets) if datasets <= _MOST_WRITTEN_CELLS else (1, 5.2)
-    _compose(
-        [_Block([partial(_draw_shared, pairs, title, most)], columns, height)],
-        folder,
-        name,
-        narrow=columns > 1,
-    )
-
-
-def _draw_matrix(
-    axes: Axes,
-    cells: Any,
-    texts: Mapping[Any, str],
-    rows: list[str],
-    columns: list[str],
-    scale: tuple[float, float],
-    label: str,
-) -> None:
-    edges = np.arange(len(rows) + 1) - 0.5
-    mesh = axes.pcolormesh(edges, edges, cells, cmap=HEAT, vmin=scale[0], vmax=scale[1])
-    axes.set_xticks(range(len(columns)), [shorten(name, 14) for name in columns], rotation=45, ha="right")
-    axes.set_yticks(range(len(rows)), [shorten(name, 14) for name in rows])
-    axes.invert_yaxis()
-    axes.tick_params(length=0)
-    axes.spines[:].set_visible(False)
-    axes.figure.colorbar(mesh, ax=axes, label=label, extend="min", aspect=25, pad=0.02)
-    for (row, column), text in texts.items():
-        if not np.isnan(cells[row, column]) and (len(rows) <= _MOST_WRITTEN_CELLS or text == "*"):
-            ink = "black" if mesh.norm(cells[row, column]) > 0.5 else "white"
-            axes.text(column, row, text, ha="center", va="center", fontsize=6, color=ink)
+            panels += [
+                partial(draw_transferred, self._datasets, moved, way)
+                for way in _WAYS
+                if moved and way != "own"
+            ][:2]
+        return block_of_maps(panels, len(self._datasets))
 
 
 def _draw_chance(axes: Axes, pairs: Mapping[int, list[Overlap]]) -> None:
@@ -387,55 +302,3 @@ def _draw_estimates(axes: Axes, curve: Mapping[Any, Estimate], **style: Any) -> 
     axes.axhline(0, color=GREY, lw=0.5, zorder=0)
     axes.yaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], min_n_ticks=3))
     axes.grid(axis="y", visible=True)
-
-
-@house_style()
-def _compose(blocks: Iterable[_Block], folder: Path, name: str, *, narrow: bool = False) -> None:
-    """One block under another. A lone panel is as wide as a column."""
-    blocks = [block for block in blocks if block.panels]
-    count = sum(len(block.panels) for block in blocks)
-    narrow |= count == 1 and blocks[0].height <= 2
-    heights = [block.rows * block.height + 0.45 for block in blocks]
-    letters = iter(ascii_lowercase if count > 1 else "")
-    with rc_context(_SMALL):
-        figure = Figure((_PAGE_INCHES / (1 + narrow), sum(heights)), _DPI, layout="constrained")
-        parts = figure.subfigures(len(blocks), squeeze=False, height_ratios=heights)[:, 0]
-        for part, block in zip(parts, blocks, strict=True):
-            columns, many = min(block.columns, len(block.panels)), block.shared and len(block.panels) > 2
-            grid = list(part.subplots(block.rows, columns, squeeze=False, sharey=block.shared).flat)
-            for index, (axes, panel) in enumerate(zip(grid, block.panels, strict=False)):
-                panel(axes)
-                if not many and (letter := next(letters, None)):
-                    axes.set_title(f"({letter}) {axes.get_title('left')}")
-                if block.shared:
-                    axes.yaxis.label.set_visible(index % columns == 0 and not many)
-                    last = index + columns >= len(block.panels)
-                    axes.xaxis.label.set_visible(last)
-                    axes.tick_params(labelbottom=last)
-            for axes in grid[len(block.panels) :]:
-                axes.remove()
-            del grid[len(block.panels) :]
-            for axes in grid:
-                _cut(axes)
-            if many:
-                part.supylabel(grid[0].get_ylabel(), size=8)
-            keys = {
-                label: key
-                for axes in grid
-                for key, label in zip(*axes.get_legend_handles_labels(), strict=True)
-            }
-            if keys:
-                across = 1 + (not narrow) if max(map(len, keys)) > 30 else 2 if narrow else 4
-                part.legend(keys.values(), keys, loc="outside lower center", ncols=across, columnspacing=1.2)
-        # Laid out once, not for each format.
-        supply_fonts(figure)
-        figure.draw_without_rendering()
-        figure.set_layout_engine("none")
-        save(figure, folder, name, pdf=True, dpi=_DPI)
-
-
-def _cut(axes: Axes) -> None:
-    """One overconfident probe far below zero would flatten the rest."""
-    if "NMI" in axes.get_ylabel() and axes.dataLim.ymin < LOWEST_NMI:
-        axes.set_ylim(LOWEST_NMI, min(max(axes.get_ylim()[1], 0.1), 1.05))
-        axes.text(0.02, 0.02, f"Cut at −{-LOWEST_NMI:g}", transform=axes.transAxes, size=6.5, color=GREY)

@@ -1,0 +1,101 @@
+"""Every pair of datasets as a cell: the dimensions that they share, and how well those transfer."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from probing.report.figures.composing import Block, Panel, compose
+from probing.report.figures.style import (
+    HEAT,
+    shorten,
+)
+from probing.stats.aggregates import group_by
+from probing.stats.overlap import SIGNIFICANCE, Overlap
+from probing.study.summary import (
+    OverlapFamily,
+    Transfer,
+    mean_transfer,
+)
+
+_MOST_WRITTEN_CELLS = 12
+
+
+def fullest(families: Iterable[OverlapFamily], series: str, attribute: str) -> OverlapFamily | None:
+    """At the layer with most overlap. Test has no part in an overlap, and its p-values allow for the choice."""
+    own = (each for each in families if (each.series, each.attribute) == (series, attribute))
+    return max(own, key=lambda family: sum(pair.shared for pair in family.pairs), default=None)
+
+
+def most_shared(families: Iterable[OverlapFamily]) -> float:
+    return max((fmean(pair.shared_by_seed) for family in families for pair in family.pairs), default=0)
+
+
+def draw_shared(pairs: Sequence[Overlap], title: str, most: float, axes: Axes) -> None:
+    """The lower triangle. The scale reaches well past chance, so that chance never looks bright."""
+    names = list(dict.fromkeys(name for pair in pairs for name in (pair.first, pair.second)))
+    cells, texts = np.full((len(names) - 1,) * 2, np.nan), {}
+    for pair in pairs:
+        column, row = sorted(map(names.index, (pair.first, pair.second)))
+        cells[row - 1, column] = count = fmean(pair.shared_by_seed)
+        texts[row - 1, column] = f"{count:.0f}" * (len(names) <= _MOST_WRITTEN_CELLS) + "*" * pair.significant
+    chance = fmean(pair.expected for pair in pairs)
+    top = max(most, *(2 * pair.chance_range[1] for pair in pairs if pair.chance_range), chance + 1)
+    _draw_matrix(axes, cells, texts, names[1:], names[:-1], (chance, top), "Dimensions shared")
+    axes.set(title=title, xlabel=f"Chance: {chance:.1f}.  * Holm p < {SIGNIFICANCE}")
+
+
+def draw_overlap_map(pairs: Sequence[Overlap], title: str, most: float, folder: Path, name: str) -> None:
+    datasets = len({name for pair in pairs for name in (pair.first, pair.second)})
+    block = block_of_maps([partial(draw_shared, pairs, title, most)], datasets)
+    compose([block], folder, name, narrow=block.columns > 1)
+
+
+def block_of_maps(maps: list[Panel], datasets: int) -> Block:
+    if datasets > _MOST_WRITTEN_CELLS:
+        return Block(maps, columns=1, height=min(5.2, 1.2 + 0.13 * datasets))
+    return Block(maps, height=1.3 + 0.13 * datasets)
+
+
+def draw_transferred(datasets: list[str], transfers: list[Transfer], way: str, axes: Axes) -> None:
+    cells = np.full((len(datasets),) * 2, np.nan)
+    for (source, target), seeds in group_by(transfers, lambda each: (each.source, each.target)).items():
+        row, column = datasets.index(source), datasets.index(target)
+        for place, name in (((row, column), way), ((column, column), "own")):
+            if score := mean_transfer(seeds, name):
+                cells[place] = score.mean
+    texts = {
+        place: re.sub(r"\b0\.", ".", f"{score:z.2f}").replace("-", "−")
+        for place, score in np.ndenumerate(cells)
+    }
+    _draw_matrix(axes, cells, texts, datasets, datasets, (0, 1), "NMI")
+    axes.set(title=f"{way.title()}, layer {transfers[0].layer}", xlabel="Target", ylabel="Source")
+
+
+def _draw_matrix(
+    axes: Axes,
+    cells: Any,
+    texts: Mapping[Any, str],
+    rows: list[str],
+    columns: list[str],
+    scale: tuple[float, float],
+    label: str,
+) -> None:
+    edges = np.arange(len(rows) + 1) - 0.5
+    mesh = axes.pcolormesh(edges, edges, cells, cmap=HEAT, vmin=scale[0], vmax=scale[1])
+    axes.set_xticks(range(len(columns)), [shorten(name, 14) for name in columns], rotation=45, ha="right")
+    axes.set_yticks(range(len(rows)), [shorten(name, 14) for name in rows])
+    axes.invert_yaxis()
+    axes.set_box_aspect(1)
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    axes.figure.colorbar(mesh, cax=axes.inset_axes((1.03, 0, 0.04, 1)), label=label, extend="min")
+    for (row, column), text in texts.items():
+        if not np.isnan(cells[row, column]) and (len(rows) <= _MOST_WRITTEN_CELLS or text == "*"):
+            ink = "black" if mesh.norm(cells[row, column]) > 0.5 else "white"
+            axes.text(column, row, text, ha="center", va="center", fontsize=6, color=ink)
