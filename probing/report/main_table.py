@@ -1,7 +1,7 @@
 """A study's main table, as numbers, as cells and as LaTeX, and what it shows in words."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
@@ -197,32 +197,49 @@ class MainTable:
             parts.append("† These rows have different values, so they do not measure the same task.")
         return " ".join(filter(None, parts))
 
+    def _tests(self, block: list[Line]) -> list[tuple[int, Overlap]]:
+        """Every pair of datasets at every layer, with that layer. Over training, at the last step."""
+        last = at_last_step([line.results[0] for line in block])[0]
+        families = (
+            f
+            for f in self.outcome.summary.overlaps
+            if (f.series, f.attribute) == (last.series, last.attribute)
+        )
+        return [(family.layer, pair) for family in families for pair in family.pairs]
+
+    def footing(self, block: list[Line]) -> str:
+        """The layers at which overlap is significant, which need not be those at which NMI is best."""
+        tests = self._tests(block)
+        if len({layer for layer, _ in tests}) < 2:
+            return ""
+        text = f"Overlap is significant {_where(tests, lambda pair: pair.significant)}"
+        if any(pair.significant and pair.p_favoured for _, pair in tests):
+            text += f" (fav.: {_where(tests, lambda pair: pair.specific)})"
+        return text + ", at the last step" * bool(block[0].results[0].lineage)
+
     def findings(self, attribute: str) -> Iterator[str]:
         """For each model, whether the datasets share dimensions, and where."""
-        last = {each.series for each in at_last_step(self.chosen)}
-        families = [f for f in self.outcome.summary.overlaps if f.attribute == attribute and f.series in last]
-        for series, group in group_by(families, lambda family: family.series).items():
-            tests = [(family.layer, pair) for family in group for pair in family.pairs]
-            pairs = {(pair.first, pair.second) for _, pair in tests}
-
-            def where(passed: list[tuple[int, Overlap]], pairs: set[tuple[str, str]] = pairs) -> str:
-                layers = sorted({layer for layer, _ in passed})
-                if not layers:
-                    return "at no probed layer"
-                count = len({(pair.first, pair.second) for _, pair in passed})
-                among = f"in {count} of {len(pairs)} pairs, " * (len(pairs) > 1)
-                return f"{among}at layer{'s' * (len(layers) > 1)} {', '.join(map(str, layers))}"
-
-            who = " and ".join(*pairs) if len(pairs) == 1 else "datasets"
-            text = f"In {series}, the {attribute} dimensions of {who} overlap significantly more than chance "
-            text += where([test for test in tests if test[1].significant])
-            if any(pair.significant and pair.p_favoured is not None for _, pair in tests):
-                text += f". They overlap more than those of different attributes {where([t for t in tests if t[1].specific])}"
-            yield text + "." + " The datasets were probed on different values." * (not self._alike[attribute])
+        for block in self.blocks:
+            first = block[0].results[0]
+            if first.attribute != attribute or not (tests := self._tests(block)):
+                continue
+            names = list(dict.fromkeys(name for _, pair in tests for name in (pair.first, pair.second)))
+            text = (
+                f"In {first.line}{', at its last step' * bool(first.lineage)}, "
+                f"{' and '.join(names) if len(names) == 2 else 'datasets'} share significantly more {attribute} "
+                f"dimensions than chance {_where(tests, lambda pair: pair.significant)}."
+            )
+            if any(pair.significant and pair.p_favoured for _, pair in tests):
+                text += f" Allowing for dimensions that any attribute favours: {_where(tests, lambda p: p.specific)}."
+            yield text + " The datasets were probed on different values." * (not self._alike[attribute])
 
     def latex(self) -> str:
         groups = self.column_groups
         columns = [column for _, names in groups for column in names]
+
+        def across(text: str) -> str:
+            return rf"\multicolumn{{{len(columns)}}}{{l}}{{{text}}} \\"
+
         spans, rules, start = [], [], 1
         for title, names in groups:
             spans.append(rf"\multicolumn{{{len(names)}}}{{c}}{{{_escaped(title)}}}")
@@ -232,10 +249,9 @@ class MainTable:
         lines.append(" & ".join(re.sub(r"^p\b", "$p$", column) for column in columns) + r" \\")
         for block in self.blocks:
             lines.append(r"\midrule")
-            lines.append(
-                rf"\multicolumn{{{len(columns)}}}{{l}}{{\emph{{{_escaped(self.heading(block))}}}}} \\"
-            )
+            lines.append(across(rf"\emph{{{_escaped(self.heading(block))}}}"))
             lines += (" & ".join(map(_escaped, self.cells(line))) + r" \\" for line in block)
+            lines += [across(_escaped(footing))] if (footing := self.footing(block)) else []
         return "\n".join(
             [
                 r"% Needs \usepackage{booktabs}.",
@@ -255,6 +271,17 @@ class MainTable:
 def listing(values: Sequence[str]) -> str:
     more = f" and {len(values) - _MOST_NAMED} more" if len(values) > _MOST_NAMED else ""
     return ", ".join(values[:_MOST_NAMED]) + more
+
+
+def _where(tests: list[tuple[int, Overlap]], passes: Callable[[Overlap], bool]) -> str:
+    passed = [(layer, pair) for layer, pair in tests if passes(pair)]
+    if not passed:
+        return "at no probed layer"
+    some, every = (len({(pair.first, pair.second) for _, pair in each}) for each in (passed, tests))
+    layers = sorted({layer for layer, _ in passed})
+    runs = group_by(layers, lambda layer: layer - layers.index(layer)).values()
+    named = ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+    return f"in {some} of {every} pairs, " * (every > 1) + f"at layer{'s' * (len(layers) > 1)} {named}"
 
 
 def _mean(numbers: Iterable[float]) -> float | None:

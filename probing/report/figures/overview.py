@@ -184,7 +184,7 @@ class Overview:
         families = [each for each in self._summary.overlaps if each.attribute == self._attribute]
         for name, stops in self._stops():
             if pairs := {stops[f.series, f.layer]: f.pairs for f in families if (f.series, f.layer) in stops}:
-                yield partial(self._draw_overlap, dict(sorted(pairs.items())), f"Overlap of datasets{name}")
+                yield partial(self._draw_overlap, dict(sorted(pairs.items())), f"Overlap{name}")
 
     def _draw_overlap(self, pairs: dict[int, list[Overlap]], title: str, axes: Axes) -> None:
         """One pair with the range of its seeds, or a dot for each of many pairs and their mean."""

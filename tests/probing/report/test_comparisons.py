@@ -59,3 +59,10 @@ def test_the_suffix_chooses_the_format(tmp_path):
         draw_comparison(results, tmp_path / "x.eps")
     with pytest.raises(DimprobeError, match="no results"):
         draw_comparison([], tmp_path / "x.pdf")
+
+
+def test_replicates_are_named_by_what_differs(drawn, tmp_path):
+    results = [result_of(seed=seed, model="upload-8e30", model_file="mine.npy") for seed in (0, 1)]
+    draw_comparison(results, tmp_path / "x.pdf")
+    names = [text.get_text() for text in drawn[0].legends[0].texts]
+    assert names == ["mine.npy, layer 1, seed 0", "mine.npy, layer 1, seed 1"]

@@ -140,3 +140,27 @@ def test_a_ud_folder_replaces_downloads_and_what_it_lacks_is_skipped(test_data):
 def test_another_treebank_of_the_language_never_stands_in(test_data):
     settings = study(treebanks=["UD_English-GUM", "UD_English-EWT"], ud_folder=str(test_data / "ud/r2.1"))
     assert [member.treebank_name for member in settings.named_members()] == ["English-EWT"]
+
+
+def test_steps_become_entries_that_survive_storage():
+    settings = study(models=[{"model": "org/pythia", "revision": "step{step}", "steps": [0, 512]}])
+    members = StudySettings.model_validate_json(settings.model_dump_json()).named_members()
+    assert [(each.series, each.settings.revision) for each in members] == [
+        ("pythia, step 0", "step0"),
+        ("pythia, step 512", "step512"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"models": [{"model": "org/pythia", "steps": [1]}]}, "together with {step}"),
+        ({"models": ["run/checkpoint-{step}"]}, "together with {step}"),
+        ({"seeds": [1, 1]}, "1 is listed twice"),
+        ({"seeds": [1, 2], "seed": 3}, "not both"),
+        ({"transfer": True}, "two datasets"),
+    ],
+)
+def test_seeds_steps_and_transfer_are_checked(fields, message):
+    with pytest.raises(DimprobeError, match=message):
+        study(**fields)

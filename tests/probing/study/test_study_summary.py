@@ -3,10 +3,13 @@ from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
+from matplotlib.image import imread
 
 from probing.errors import DimprobeError
 from probing.progress import no_progress
+from probing.report.figures.overview import Overview
 from probing.report.figures.study_figures import draw_bars
+from probing.report.main_table import MainTable
 from probing.report.study_report import write_study_files
 from probing.schema.results import ProbeOutcome
 from probing.study.study_request import StudySettings
@@ -63,9 +66,9 @@ def combined(request, results_of):
 
 def test_what_is_missing_is_reported_and_the_rest_is_averaged(finished):
     summary, results = finished.outcome.summary, finished.outcome.results
-    assert [(each.treebank, each.reason[:18]) for each in summary.skipped] == [
+    assert [(each.treebank, each.reason[:25]) for each in summary.skipped] == [
         ("other", "not annotated yet"),
-        ("=<script>", "Case does not have"),
+        ("=<script>", "Case does not have two va"),
     ]
     assert [(each.treebank, "does not exist" in each.reason) for each in summary.failed] == [("absent", True)]
     (means,) = summary.means
@@ -85,6 +88,8 @@ def test_both_treebanks_find_the_planted_dimension(finished):
 
 def test_every_figure_comes_in_three_formats(finished):
     names = [
+        "overview_number",
+        "overview_case",
         "mean_curves",
         "by_attribute",
         "by_treebank",
@@ -111,8 +116,12 @@ def test_the_report_in_a_browser(finished):
         assert "=<script>: Case does not have" in page.inner_text("#skipped")
         assert "does not exist" in page.inner_text("#failed")
         assert f"{finished.outcome.summary.means[0].lbnmi[3]:.3f}" in page.inner_text("#means")
+        assert "Number (Plur, Sing), words.vec" in page.inner_text("#main")
+        links = page.evaluate("[...document.links].map(link => link.getAttribute('href'))")
+        assert all((finished.files / link).is_file() for link in links if link != "#reports")
+        assert len({link for link in links if link.startswith("probes/")}) == 2
         assert page.locator("script, b").count() == 0
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
         word = page.locator(".word", has_text="слово").last
         word.locator("circle").hover()
         assert word.locator("text").is_visible()
@@ -138,23 +147,70 @@ def test_overlap_is_tested_only_within_one_model_layer_and_estimator():
     assert len(outcome.summary.means) == 8
 
 
-def test_layers_get_a_heat_map_of_means_and_the_deepest_is_compared(finished, tmp_path):
-    settings = StudySettings(treebanks=["a", "b"], models=["bert"])
-    runs = [
-        ProbeOutcome(
-            settings=member,
-            results=[result_of([0.9], layer=1, warnings=["Odd."]), result_of([last], layer=2)],
-        )
-        for member, last in zip(settings.members(), [0.2, 0.6], strict=True)
+def test_the_correction_is_over_every_layer_and_attribute():
+    places = [{"layer": layer, "attribute": name} for layer in range(13) for name in ("Case", "Number")]
+    outcome = combined({"treebanks": ["a", "b"]}, lambda _: [result_of(**place) for place in places])
+    pairs = [pair for family in outcome.summary.overlaps for pair in family.pairs]
+    assert [pair.p_holm / pair.p_value for pair in pairs] == pytest.approx([26] * 26)
+    # Both attributes chose the same dimensions, so the overlap says nothing of either.
+    assert {(pair.significant, pair.specific) for pair in pairs} == {(True, False)}
+
+
+def test_each_dataset_gets_the_layer_that_is_best_on_dev_not_on_test():
+    def results(member):
+        dev = {"a": [0.5, 0.1, 0.2], "b": [0.1, 0.5, 0.2], "old": [None] * 3}[member.treebank]
+        return [result_of([0.1 + n / 4], layer=n, dev_nmi=score) for n, score in enumerate(dev)]
+
+    table = MainTable(combined({"treebanks": ["a", "b", "old"]}, results))
+    assert [(row["layer"], row["nmi"]) for row in table.rows()] == [("0", 0.1), ("1", 0.35), ("2", 0.6)]
+
+
+@pytest.mark.parametrize(("tests", "layers"), [("xx", "1"), ("xy", "0 1")])
+def test_seeds_choose_a_layer_together_only_on_one_test_split(tests, layers):
+    def results(member):
+        dev = [[0.5, 0.4], [0.1, 0.6]][member.seed]
+        return [result_of(layer=n, dev_nmi=dev[n], test_hash=tests[member.seed]) for n in (0, 1)]
+
+    (row,) = MainTable(combined({"treebanks": ["a"], "seeds": [0, 1]}, results)).rows()
+    assert (row["layer"], row["seeds"]) == (layers, 2)
+
+
+def test_unlike_values_are_marked_wherever_they_are_compared(tmp_path):
+    outcome = combined({"treebanks": ["a", "b"]}, lambda m: [result_of(values=["Gen", m.treebank])])
+    table = MainTable(outcome)
+    assert outcome.summary.means[0].same_values is outcome.summary.overlaps[0].pairs[0].same_values is False
+    assert [(row["values"], row["same_values"]) for row in table.rows()] == [
+        ("Gen a", False),
+        ("Gen b", False),
     ]
-    scatter = finished.files.parent / "0" / "Number-layer0"
-    summarise_study(
-        settings, runs, tmp_path, lambda _, name: (scatter / name.rpartition("/")[2]).read_bytes()
+    assert "values differ" in table.latex()
+    assert "b (Gen, b) &" in table.latex()
+    Overview(outcome.results, table.chosen, outcome.summary).draw(tmp_path, "x")
+    assert "Overlap, values differ" in (tmp_path / "x.svg").read_text(encoding="utf-8")
+
+
+def test_a_name_stays_text_in_latex(finished):
+    assert r"\$one\_\$ & 0 &" in (finished.files / "table.tex").read_text(encoding="utf-8")
+
+
+def test_an_upload_goes_by_its_files_name():
+    ids = [f"upload-{digit * 32}" for digit in "ab"]
+    outcome = combined(
+        {"treebanks": ids[:1], "models": ids[1:]},
+        lambda member: [result_of(treebank="reviews", model=member.model, model_file="mine.npy")],
     )
-    heat_map = (tmp_path / "figures/layers_bert.svg").read_text(encoding="utf-8")
-    assert (heat_map.count(">0.90<"), heat_map.count(">0.40<")) == (1, 1)
-    assert "a, bert, Number, layer 1: Odd." in (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert ">bert, layer 2<" in (tmp_path / "figures/mean_curves.svg").read_text(encoding="utf-8")
+    assert (outcome.results[0].dataset_name, outcome.results[0].series) == ("reviews", "mine.npy")
+
+
+def test_thirty_datasets_fit_a_page(tmp_path):
+    names = [f"language{number:02}" for number in range(30)]
+    outcome = combined({"treebanks": names}, lambda _: [result_of(layer=n, dev_nmi=n) for n in range(3)])
+    Overview(outcome.results, MainTable(outcome).chosen, outcome.summary).draw(tmp_path, "x")
+    height, width = (side / 200 for side in imread(tmp_path / "x.png").shape[:2])
+    assert width == 6.3
+    assert height < 9
+    figure = (tmp_path / "x.svg").read_text(encoding="utf-8")
+    assert [name for name in names if f">{name}<" not in figure] == []
 
 
 def test_bars_name_all_36_languages_best_first(tmp_path):

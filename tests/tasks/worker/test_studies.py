@@ -1,0 +1,155 @@
+"""Whole studies, on generated treebanks whose vectors carry each attribute on a known dimension."""
+
+import csv
+
+import numpy as np
+import pytest
+
+import probing
+from probing.errors import DimprobeError
+from probing.study.study_request import StudySettings
+from service.client import Client
+from tasks.worker.local import run_locally
+from tests.support.planted import PLANTED, write_treebank, write_vectors
+
+SMALL = {"k": 2, "min_types": 5, "bootstrap": 50}
+
+
+@pytest.fixture
+def study(tracked, tmp_path):
+    """Run a study of treebanks with these attributes and values. `change` may alter a treebank's vectors."""
+
+    def run(treebanks, change=lambda name, vector: vector, **fields):
+        vectors = {}
+        for seed, (name, attributes) in enumerate(treebanks.items()):
+            own = write_treebank(tmp_path / name, attributes, seed=seed)
+            vectors |= {word: change(name, vector) for word, vector in own.items()}
+        request = {"models": [write_vectors(tmp_path / "words.vec", vectors)], **SMALL, **fields}
+        settings = StudySettings(treebanks=[str(tmp_path / name) for name in treebanks], **request)
+        return run_locally(tracked.config, "study", settings)
+
+    return run
+
+
+def rows(done, name):
+    with (done.folder / name).open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def values(done):
+    return {(each.dataset_name, each.attribute): each.values for each in done.outcome.results}
+
+
+def test_probes_share_their_values_or_keep_their_own_and_are_marked(study):
+    done = study(
+        {
+            "a": {"Case": ["Acc", "Nom", "Sing"], "Number": ["Plur", "Sing"]},
+            "b": {"Case": ["Acc", "Nom"], "Number": ["Dual", "Sing"]},
+        }
+    )
+    assert values(done) == {
+        ("a", "Case"): ["Acc", "Nom"],
+        ("b", "Case"): ["Acc", "Nom"],
+        ("a", "Number"): ["Plur", "Sing"],
+        ("b", "Number"): ["Dual", "Sing"],
+    }
+    marks = {row["attribute"]: row["same_values"] for row in rows(done, "overlap.csv")}
+    assert marks == {"Case": "True", "Number": "False"}
+    assert "Left out: Sing." in next(done.folder.glob("probes/0_*")).read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("fields", [{"share_values": False}, {"preset": "paper", "long_sentences": "window"}])
+def test_sharing_can_be_declined(study, fields):
+    done = study({"a": {"Case": ["Acc", "Gen", "Nom"]}, "b": {"Case": ["Acc", "Nom"]}}, **fields)
+    assert [len(each) for each in values(done).values()] == [3, 2]
+
+
+def test_seeds_that_redraw_the_splits_keep_one_task(study, tmp_path):
+    fields = {"split_by": "lemma", "min_types": 16}
+    done = study({"a": {"Case": ["Acc", "Gen", "Ins", "Nom"]}}, seeds=[0, 1], **fields)
+    alone = [
+        probing.run(tmp_path / "a", model=tmp_path / "words.vec", seed=seed, **SMALL | fields)
+        .results[0]
+        .values
+        for seed in (0, 1)
+    ]
+    assert alone[0] != alone[1]
+    assert [each.values for each in done.outcome.results] == [sorted({*alone[0]} & {*alone[1]})] * 2
+
+
+def test_seeds_are_real_replicates_on_a_treebanks_own_splits(study):
+    done = study({"a": {"Case": ["Acc", "Nom"]}}, seeds=[0, 1, 2], bootstrap=0)
+    results = done.outcome.results
+    scores = [each.curves.nmi[-1] for each in results]
+    assert len(set(scores)) == 3
+    assert {(each.tokens["train"], each.tokens["test"]) for each in results} == {(48, 60)}
+    assert len({each.test_hash for each in results}) == 1
+    (row,) = rows(done, "table.csv")
+    assert float(row["nmi_low"]) < float(row["nmi"]) == pytest.approx(np.mean(scores))
+
+    frame = Client().compare([done.folder]).summary()
+    assert frame[["seed", "split_by", "values"]].to_numpy().tolist() == [
+        [seed, "treebank", "Acc Nom"] for seed in range(3)
+    ]
+    assert (frame.job_id.nunique(), frame.model_revision.nunique()) == (3, 1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"attributes": ["Case", "Numbre"]}, "Did you mean Number"),
+        ({"values": ["Acc", "Nmo"]}, "no value Nmo. The nearest are: Nom"),
+        ({"attributes": ["Case"], "min_types": 99}, "no results.*--min-types 30 would do"),
+    ],
+)
+def test_a_slip_fails_the_study(study, fields, message):
+    with pytest.raises(DimprobeError, match=message):
+        study({"a": {"Case": ["Acc", "Nom"], "Number": ["Plur", "Sing"]}}, **fields)
+
+
+def test_an_attribute_that_one_dataset_lacks_is_reported_there(study):
+    done = study({"a": {"Case": ["Acc", "Nom"]}, "b": {"Number": ["Plur", "Sing"]}}, attributes=["Case"])
+    (skipped,) = done.outcome.summary.skipped
+    assert skipped.reason.startswith("b has no attribute Case.")
+
+
+def test_transfer_tells_the_same_code_from_a_mirrored_one_and_from_another_place(study):
+    changes = {
+        "source": lambda v: v,
+        "same": lambda v: v,
+        "mirrored": lambda v: 3 - v,
+        "moved": lambda v: v[::-1],
+    }
+    done = study(
+        {name: {"Case": ["Acc", "Nom"]} for name in changes},
+        lambda name, vector: changes[name](vector),
+        transfer=True,
+        k=1,
+    )
+    assert len(rows(done, "transfer.csv")) == 12
+    found = {each.target: each for each in done.outcome.summary.transfers if each.source == "source"}
+    assert done.outcome.results[0].dimensions == [PLANTED["Case"]]
+    assert found["same"].unchanged.low > 0.3
+    assert found["same"].refitted.mean == pytest.approx(found["same"].own.mean, abs=0.05)
+    assert found["mirrored"].unchanged.high < 0 < found["mirrored"].refitted.low
+    assert max(found["moved"].refitted.mean, found["moved"].random.mean) < 0.1 < found["moved"].own.low
+
+
+def test_checkpoints_are_an_axis(tracked, tmp_path):
+    vectors = write_treebank(tmp_path / "a", {"Case": ["Acc", "Nom"]})
+    generator = np.random.default_rng(1)
+    write_vectors(
+        tmp_path / "run-0.vec", {word: generator.normal(size=len(v)) for word, v in vectors.items()}
+    )
+    for step in (10, 1000):
+        write_vectors(tmp_path / f"run-{step}.vec", vectors)
+    model = {"model": f"{tmp_path}/run-{{step}}.vec", "steps": [0, 10, 1000]}
+    done = run_locally(
+        tracked.config, "study", StudySettings(treebanks=[str(tmp_path / "a")], models=[model], **SMALL)
+    )
+    found = [
+        (r["training_step"], r["shared_with_last_step"], float(r["nmi"]) > 0.3)
+        for r in rows(done, "training.csv")
+    ]
+    assert found == [("0", "0", False), ("10", "2", True), ("1000", "2", True)]
+    assert "Training step" in (done.folder / "figures/overview_case.svg").read_text(encoding="utf-8")
