@@ -66,12 +66,12 @@ def test_sharing_can_be_declined(study, fields):
 
 def test_seeds_that_redraw_the_splits_keep_one_task(study, tmp_path):
     fields = {"split_by": "lemma", "min_types": 16}
-    done = study({"a": {"Case": ["Acc", "Gen", "Ins", "Nom"]}}, seeds=[0, 1], **fields)
+    done = study({"a": {"Case": ["Acc", "Gen", "Ins", "Nom"]}}, seeds=[0, 2], **fields)
     alone = [
         probing.run(tmp_path / "a", model=tmp_path / "words.vec", seed=seed, **SMALL | fields)
         .results[0]
         .values
-        for seed in (0, 1)
+        for seed in (0, 2)
     ]
     assert alone[0] != alone[1]
     assert [each.values for each in done.outcome.results] == [sorted({*alone[0]} & {*alone[1]})] * 2
