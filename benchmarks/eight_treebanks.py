@@ -26,7 +26,6 @@ DOCUMENTED_FIGURES = (
     "by_attribute",
     "by_treebank",
     "raw_nmi_mbert_map",
-    "overlap_mbert_pooled_number_layer_12",
 )
 
 

@@ -139,9 +139,10 @@ class MainTable:
         shown = ", ".join(map(str, layers)) if len(layers) < 4 else f"{layers[0]}–{layers[-1]}"
         cells = [name, shown, _with_margin(line.score("nmi"))]
         if self._pairs:
-            tests = [[pair.p_holm for pair in pairs], [pair.p_favoured_holm for pair in pairs]]
             cells += ["–" if count is None else f"{count:.1f}" for count in (line.shared, line.chance)]
-            cells += map(self._verdict, tests[: 1 + self._has_favoured])
+            cells.append(self._verdict([pair.p_holm for pair in pairs]))
+            if self._has_favoured:
+                cells.append(self._verdict([pair.p_favoured_holm for pair in pairs]))
         if self.outcome.summary.transfers:
             cells += (_with_margin(mean_transfer(line.transfers, way)) for way in _TRANSFERS)
         return cells

@@ -170,7 +170,8 @@ def same_values(results: Iterable[Result]) -> bool:
 
 def _named_as_uploaded(settings: StudySettings, runs: Sequence[ProbeOutcome | str]) -> list[Member]:
     """An upload's id gives way to the name of its file, unless another dataset or model has that name."""
-    members, known = settings.named_members(), {}
+    members = settings.named_members()
+    known: dict[str, str] = {}
     for member, run in zip(members, runs, strict=True):
         for result in [] if isinstance(run, str) else run.results[:1]:
             known |= {member.settings.dataset: result.dataset, member.settings.model: result.model_name}

@@ -29,7 +29,8 @@ def transfers(
     model, seed, labels = probe.fit_splits(splits).model, target.seed or 0, splits.test.labels
 
     def scored(fit: Probe | Blend) -> Estimate:
-        scores, predictions = (each[-1:] for each in fit.score(splits.test))
+        scores, predictions = fit.score(splits.test)
+        scores, predictions = scores[-1:], predictions[-1:]
         intervals = curve_intervals(scores, predictions, labels, test_groups, resamples, seed)
         return estimate(curves(scores, predictions, labels), intervals)
 

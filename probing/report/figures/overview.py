@@ -234,8 +234,8 @@ class Overview:
                 ink = colour(self._datasets.index(dataset) if len(self._datasets) <= _MOST_LINES else 0)
                 label = self._named(dataset) if 1 < len(self._datasets) <= _MOST_LINES else ""
                 axes.plot(list(counts), list(map(fmean, counts.values())), "o-", color=ink, label=label)
-                ends = ([end(each) for each in counts.values()] for end in (min, max))
-                axes.vlines(list(counts), *ends, color=ink, lw=0.6)
+                low, high = ([end(each) for each in counts.values()] for end in (min, max))
+                axes.vlines(list(counts), low, high, color=ink, lw=0.6)
             self._label_shared(axes, title)
 
         lines = group_by(earlier, lambda pair: pair[0].line)

@@ -97,5 +97,5 @@ def _draw_matrix(
     axes.figure.colorbar(mesh, cax=axes.inset_axes((1.03, 0, 0.04, 1)), label=label, extend="min")
     for (row, column), text in texts.items():
         if not np.isnan(cells[row, column]) and (len(rows) <= _MOST_WRITTEN_CELLS or text == "*"):
-            ink = "black" if mesh.norm(cells[row, column]) > 0.5 else "white"
+            ink = "black" if cells[row, column] > fmean(scale) else "white"
             axes.text(column, row, text, ha="center", va="center", fontsize=6, color=ink)
