@@ -284,7 +284,8 @@ class Overview:
 
 def _draw_chance(axes: Axes, pairs: Mapping[int, list[Overlap]]) -> None:
     ranges = [[pair.chance_range for pair in group if pair.chance_range] for group in pairs.values()]
-    low, high = [np.min(each) for each in ranges], [np.max(each) for each in ranges]
+    # A little wider than the counts, so that a range of 0 to 0 still shows.
+    low, high = [np.min(each) - 0.1 for each in ranges], [np.max(each) + 0.1 for each in ranges]
     if len(set(low)) == len(set(high)) == 1:
         axes.axhspan(low[0], high[0], color="#e2e2e2", lw=0, label="Chance (95%)")
     else:
