@@ -225,11 +225,13 @@ class MainTable:
             if first.attribute != attribute or not (tests := self._tests(block)):
                 continue
             names = list(dict.fromkeys(name for _, pair in tests for name in (pair.first, pair.second)))
-            text = (
-                f"In {first.line}{', at its last step' * bool(first.lineage)}, "
-                f"{' and '.join(names) if len(names) == 2 else 'datasets'} share significantly more {attribute} "
-                f"dimensions than chance {_where(tests, lambda pair: pair.significant)}."
-            )
+            who = " and ".join(names) if len(names) == 2 else "datasets"
+            claim = f"share significantly more {attribute} dimensions than chance"
+            if any(pair.significant for _, pair in tests):
+                claim += f" {_where(tests, lambda pair: pair.significant)}"
+            else:
+                claim = f"do not {claim} at any probed layer"
+            text = f"In {first.line}{', at its last step' * bool(first.lineage)}, {who} {claim}."
             if any(pair.significant and pair.p_favoured for _, pair in tests):
                 text += f" Allowing for dimensions that any attribute favours: {_where(tests, lambda p: p.specific)}."
             yield text + " The datasets were probed on different values." * (not self._alike[attribute])

@@ -117,7 +117,7 @@ def _overviews(table: MainTable) -> Iterator[_Picture]:
         if overview.has_axis:
             caption = f"{task}: test NMI at the chosen layer, as dimensions are added."
             yield _Picture(f"curves_{attribute}", "more", caption, overview.draw_curves)
-        if len({(pair.first, pair.second) for pair in pairs}) > 1 and (
+        if overview.has_maps:
             overview.has_axis or summary.transfers
         ):
             caption = f"{task}: every pair's overlap, at the layer where it is greatest."

@@ -158,3 +158,26 @@ def test_a_precision_that_has_no_effect_says_so(planted, tmp_path, precomputed, 
 def test_a_dimension_that_the_model_lacks(planted, option):
     with pytest.raises(DimprobeError, match=r"names dimension 40.*0 to 39"):
         run(**planted, **option)
+
+
+def test_the_dev_score_owes_nothing_to_test_and_is_no_training_score(planted, tmp_path):
+    dataset, vectors = load("sample"), np.load(planted["model"])
+    noise = np.random.default_rng(1).standard_normal(vectors.shape).astype(np.float32)
+
+    def scores(blanked):
+        np.save(tmp_path / f"{blanked}.npy", np.where((dataset.split == blanked)[:, None], noise, vectors))
+        (result,) = run(**planted | {"model": str(tmp_path / f"{blanked}.npy")}, dev_score=True, bootstrap=0)
+        return result.dev_nmi, result.curves.nmi[-1]
+
+    (dev, test), (blank_dev, whole_test) = scores(blanked=2), scores(blanked=1)
+    assert min(dev, whole_test) > 0.3
+    assert max(test, blank_dev) < 0
+
+
+def test_a_skipped_attribute_is_reported(planted):
+    request = parse_settings(
+        ProbeSettings, planted | {"attributes": ["Number", "Tennse", "Case"], "missing_attributes": "skip"}
+    )
+    outcome = resolve(request, Loader()).outcome(request, [])
+    assert list(outcome.skipped_attributes) == ["Tennse", "Case"]
+    assert any("Did you mean Tense?" in note for note in outcome.notes)

@@ -147,3 +147,25 @@ def test_past_runs_are_pulled_and_tested_against_each_other(finished, tmp_path):
     assert pair.test.nmi.low > 0.3
     with pytest.raises(DimprobeError, match="The first has Number at layer 0"):
         client.paired_test(finished.good, finished.poor, attribute="Case")
+
+
+def test_comparing_a_study_and_its_members_fetches_each_result_once(app, tmp_path):
+    asked = []
+
+    def counting(environ, respond):
+        asked.append(environ["PATH_INFO"])
+        return app.flask(environ, respond)
+
+    request = tiny_request(tmp_path)
+    datasets, models = [request.pop("treebank")], [request.pop("model")]
+    with serving(counting) as url:
+        client = Client(url, quiet=True)
+        study = client.study(datasets=datasets, models=models, seeds=[0, 1], **request)
+        members = [job.id for job in client.jobs("probe")]
+        for member in members:
+            app.run(member)
+        app.backend.leases.follow_members()
+        app.run(study.id)
+        summary = client.compare(client.jobs()).summary()
+    assert sorted(summary.job_id) == sorted(members)
+    assert [path for path in asked if path.endswith("/results")] == [f"/api/v1/studies/{study.id}/results"]

@@ -80,6 +80,12 @@ class Overview:
     def draw_curves(self, folder: Path, name: str) -> None:
         compose([self._scores(self._along_dimensions)], folder, name)
 
+    @property
+    def has_maps(self) -> bool:
+        """Whether `draw_pairs` would show anything that `draw` does not."""
+        more = self.has_axis or self._summary.transfers
+        return bool(len(self._datasets) > 2 and more and self._matrices(transfer=True).panels)
+
     def draw_pairs(self, folder: Path, name: str) -> None:
         compose([self._matrices(transfer=True)], folder, name)
 
