@@ -1,6 +1,7 @@
 """A study's main table, as numbers, as cells and as LaTeX, and what it shows in words."""
 
 import re
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -253,7 +254,8 @@ class MainTable:
         for block in self.blocks:
             lines.append(r"\midrule")
             lines.append(across(rf"\emph{{{_escaped(self.heading(block))}}}"))
-            lines += (" & ".join(map(_escaped, self.cells(line))) + r" \\" for line in block)
+            for name, *cells in map(self.cells, block):
+                lines.append(" & ".join([_stacked(name), *map(_escaped, cells)]) + r" \\")
             lines += [across(_escaped(footing))] if (footing := self.footing(block)) else []
         return "\n".join(
             [
@@ -298,6 +300,12 @@ def _with_margin(score: Estimate | None) -> str:
         return "–"
     margin = [abs(end - score.mean) for end in (score.low, score.high) if end is not None]
     return f"{score.mean:z.2f}".replace("-", "−") + (f" ±{max(0.01, *margin):.2f}" if margin else "")
+
+
+def _stacked(text: str) -> str:
+    """A long name on several lines, so that the table still fits the page."""
+    parts = [_escaped(part) for part in textwrap.wrap(text, 16)]
+    return parts[0] if len(parts) == 1 else r"\shortstack[l]{" + r"\\".join(parts) + "}"
 
 
 def _escaped(text: str) -> str:

@@ -118,8 +118,6 @@ def _overviews(table: MainTable) -> Iterator[_Picture]:
             caption = f"{task}: test NMI at the chosen layer, as dimensions are added."
             yield _Picture(f"curves_{attribute}", "more", caption, overview.draw_curves)
         if overview.has_maps:
-            overview.has_axis or summary.transfers
-        ):
             caption = f"{task}: every pair's overlap, at the layer where it is greatest."
             caption += (
                 " Transfer is at the median chosen layer, with a dataset's own NMI on the diagonal."
