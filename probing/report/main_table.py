@@ -1,8 +1,9 @@
 """A study's main table, as numbers, as cells and as LaTeX, and what it shows in words."""
 
+import math
 import re
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
@@ -42,12 +43,12 @@ class Line:
         return sorted({each.layer for each in self.results})
 
     @property
-    def shared(self) -> float | None:
-        return _mean(fmean(pair.shared_by_seed) for pair in self.overlaps)
+    def shared(self) -> float:
+        return fmean([pair.shared for pair in self.overlaps] or [math.nan])
 
     @property
-    def chance(self) -> float | None:
-        return _mean(pair.expected for pair in self.overlaps)
+    def chance(self) -> float:
+        return fmean([pair.expected for pair in self.overlaps] or [math.nan])
 
 
 class MainTable:
@@ -140,7 +141,8 @@ class MainTable:
         shown = ", ".join(map(str, layers)) if len(layers) < 4 else f"{layers[0]}–{layers[-1]}"
         cells = [name, shown, _with_margin(line.score("nmi"))]
         if self._pairs:
-            cells += ["–" if count is None else f"{count:.1f}" for count in (line.shared, line.chance)]
+            counts = f"{line.shared:.{0 if self._one_partner else 1}f}", f"{line.chance:.1f}"
+            cells += counts if pairs else ("–", "–")
             cells.append(self._verdict([pair.p_holm for pair in pairs]))
             if self._has_favoured:
                 cells.append(self._verdict([pair.p_favoured_holm for pair in pairs]))
@@ -183,9 +185,10 @@ class MainTable:
             self.intervals,
         ]
         if self._pairs:
+            median = " (median seed)" * (len(self.outcome.settings.seeds) > 1)
             test = "p:" if self._one_partner else f"Sig.: pairs with p < {SIGNIFICANCE} in an"
             parts.append(
-                f"Count: dimensions also selected for {other}. {test} exact test against a random choice, "
+                f"Count: dimensions also selected for {other}{median}. {test} exact test against a random choice, "
                 f"Holm-adjusted over all {len(self._pairs):,} tests of the study"
                 + "; fav.: against the overlap between different attributes" * self._has_favoured
                 + "."
@@ -287,11 +290,6 @@ def _where(tests: list[tuple[int, Overlap]], passes: Callable[[Overlap], bool]) 
     runs = group_by(layers, lambda layer: layer - layers.index(layer)).values()
     named = ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
     return f"in {some} of {every} pairs, " * (every > 1) + f"at layer{'s' * (len(layers) > 1)} {named}"
-
-
-def _mean(numbers: Iterable[float]) -> float | None:
-    numbers = list(numbers)
-    return fmean(numbers) if numbers else None
 
 
 def _with_margin(score: Estimate | None) -> str:

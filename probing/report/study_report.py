@@ -105,9 +105,11 @@ def _overviews(table: MainTable) -> Iterator[_Picture]:
             f"{task}: test NMI of the {most_steps(results)} selected dimensions, {across}. {table.intervals}"
         )
         if pairs:
-            caption += " Overlap counts the dimensions selected for both of two datasets."
-            caption += " Bars span the seeds." * (
-                len({(p.first, p.second) for p in pairs}) == 1 < len(pairs[0].shared_by_seed)
+            caption += " Overlap counts the dimensions selected for both of two datasets"
+            caption += (
+                ", at the median seed; bars, for one pair, span the seeds."
+                if pairs[0].shared_by_seed[1:]
+                else "."
             )
         if any(pair.p_favoured for pair in pairs):
             caption += (

@@ -202,10 +202,10 @@ class Overview:
             style: dict[str, Any] = {"color": colour(4), "ls": "--", "marker": "_"}
             axes.plot(list(known), list(known.values()), label="Different attributes", **style)
         many = len(everything) > len(places)
-        means = [fmean(fmean(pair.shared_by_seed) for pair in group) for group in pairs.values()]
+        means = [fmean(pair.shared for pair in group) for group in pairs.values()]
         axes.plot(places, means, color="black", label="Mean over pairs" if many else "", zorder=3 + many)
         xs = np.array([x for x, _ in everything], float)
-        counts = np.array([fmean(pair.shared_by_seed) for _, pair in everything])
+        counts = np.array([pair.shared for _, pair in everything])
         passed = np.array([pair.significant for _, pair in everything])
         if not many:
             low, high = ([end(pair.shared_by_seed) for _, pair in everything] for end in (min, max))

@@ -33,7 +33,7 @@ def fullest(families: Iterable[OverlapFamily], series: str, attribute: str) -> O
 
 
 def most_shared(families: Iterable[OverlapFamily]) -> float:
-    return max((fmean(pair.shared_by_seed) for family in families for pair in family.pairs), default=0)
+    return max((pair.shared for family in families for pair in family.pairs), default=0)
 
 
 def draw_shared(pairs: Sequence[Overlap], title: str, most: float, axes: Axes) -> None:
@@ -42,8 +42,8 @@ def draw_shared(pairs: Sequence[Overlap], title: str, most: float, axes: Axes) -
     cells, texts = np.full((len(names) - 1,) * 2, np.nan), {}
     for pair in pairs:
         column, row = sorted(map(names.index, (pair.first, pair.second)))
-        cells[row - 1, column] = count = fmean(pair.shared_by_seed)
-        texts[row - 1, column] = f"{count:.0f}" * (len(names) <= _MOST_WRITTEN_CELLS) + "*" * pair.significant
+        cells[row - 1, column] = count = pair.shared
+        texts[row - 1, column] = str(count) * (len(names) <= _MOST_WRITTEN_CELLS) + "*" * pair.significant
     chance = fmean(pair.expected for pair in pairs)
     top = max(most, *(2 * pair.chance_range[1] for pair in pairs if pair.chance_range), chance + 1)
     _draw_matrix(axes, cells, texts, names[1:], names[:-1], (chance, top), "Dimensions shared")
@@ -63,17 +63,17 @@ def block_of_maps(maps: list[Panel], datasets: int) -> Block:
 
 
 def draw_transferred(datasets: list[str], transfers: list[Transfer], way: str, axes: Axes) -> None:
-    cells = np.full((len(datasets),) * 2, np.nan)
+    cells = np.full((len(datasets) + 1, len(datasets)), np.nan)
     for (source, target), seeds in group_by(transfers, lambda each: (each.source, each.target)).items():
         row, column = datasets.index(source), datasets.index(target)
-        for place, name in (((row, column), way), ((column, column), "own")):
+        for place, name in (((row, column), way), ((column, column), "own"), ((-1, column), "random")):
             if score := mean_transfer(seeds, name):
                 cells[place] = score.mean
     texts = {
         place: re.sub(r"\b0\.", ".", f"{score:z.2f}").replace("-", "−")
         for place, score in np.ndenumerate(cells)
     }
-    _draw_matrix(axes, cells, texts, datasets, datasets, (0, 1), "NMI")
+    _draw_matrix(axes, cells, texts, [*datasets, "Random"], datasets, (0, 1), "NMI")
     axes.set(title=f"{way.title()}, layer {transfers[0].layer}", xlabel="Target", ylabel="Source")
 
 
@@ -86,8 +86,8 @@ def _draw_matrix(
     scale: tuple[float, float],
     label: str,
 ) -> None:
-    edges = np.arange(len(rows) + 1) - 0.5
-    mesh = axes.pcolormesh(edges, edges, cells, cmap=HEAT, vmin=scale[0], vmax=scale[1])
+    down, across = (np.arange(count + 1) - 0.5 for count in cells.shape)
+    mesh = axes.pcolormesh(across, down, cells, cmap=HEAT, vmin=scale[0], vmax=scale[1])
     axes.set_xticks(range(len(columns)), [shorten(name, 14) for name in columns], rotation=45, ha="right")
     axes.set_yticks(range(len(rows)), [shorten(name, 14) for name in rows])
     axes.invert_yaxis()
@@ -96,6 +96,6 @@ def _draw_matrix(
     axes.spines[:].set_visible(False)
     axes.figure.colorbar(mesh, cax=axes.inset_axes((1.03, 0, 0.04, 1)), label=label, extend="min")
     for (row, column), text in texts.items():
-        if not np.isnan(cells[row, column]) and (len(rows) <= _MOST_WRITTEN_CELLS or text == "*"):
+        if not np.isnan(cells[row, column]) and (len(columns) <= _MOST_WRITTEN_CELLS or text == "*"):
             ink = "black" if cells[row, column] > fmean(scale) else "white"
             axes.text(column, row, text, ha="center", va="center", fontsize=6, color=ink)
