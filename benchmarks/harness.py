@@ -20,16 +20,16 @@ class Row:
     met: bool
 
 
-def data_folder(name: str) -> Path:
-    folder = Path(os.environ.get("DIMPROBE_TEST_DATA", ""), name)
+def data_folder(*path: str) -> Path:
+    folder = Path(os.environ.get("DIMPROBE_TEST_DATA", ""), *path)
     if not folder.is_dir():
-        sys.exit(f"There is no {folder}. Set DIMPROBE_TEST_DATA to the folder that holds {name}.")
+        sys.exit(f"Nothing at {folder}. Set DIMPROBE_TEST_DATA to the folder that holds {Path(*path)}.")
     return folder.resolve()
 
 
 def treebank(name: str) -> Path:
     """A UD 2.1 treebank in the test data."""
-    return data_folder(f"ud/r2.1/{name}")
+    return data_folder("ud", "r2.1", name)
 
 
 def best_time(work: Callable[[], object], repeats: int = 3) -> float:
