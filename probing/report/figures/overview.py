@@ -165,6 +165,7 @@ class Overview:
     def _label_axis(self, axes: Axes) -> None:
         places = sorted({self._place(each) for each in self._results})
         axes.set_xlabel("Training step" if self.over_training else "Layer")
+        axes.update_datalim([(places[0], 0), (places[-1], 0)])
         positive = [place for place in places if place]
         if self.over_training and positive and positive[-1] >= 30 * positive[0]:
             axes.set_xscale("symlog", linthresh=10 ** math.floor(math.log10(positive[0])), linscale=0.5)
@@ -292,6 +293,7 @@ def _draw_chance(axes: Axes, pairs: Mapping[int, list[Overlap]]) -> None:
     ranges = [[pair.chance_range for pair in group if pair.chance_range] for group in pairs.values()]
     # A little wider than the counts, so that a range of 0 to 0 still shows.
     low, high = [np.min(each) - 0.1 for each in ranges], [np.max(each) + 0.1 for each in ranges]
+    axes.update_datalim([(0, 1.5 * max(high))], updatex=False)  # Or the band could fill the panel.
     if len(set(low)) == len(set(high)) == 1:
         axes.axhspan(low[0], high[0], color="#e2e2e2", lw=0, label="Chance (95%)")
     else:
