@@ -11,10 +11,11 @@ import numpy as np
 from pydantic import ValidationError
 
 from probing.errors import DimprobeError
-from probing.report.rows import as_text
+from probing.report.rows import STUDY_FILE, as_text
 from probing.schema.fields import Record
 from probing.schema.probe_request import Pooling, ProbeSettings
 from probing.schema.results import Result, TokenScores
+from probing.study.summary import StudyOutcome
 
 SUMMARY_FILE = "outcome.json"
 AnyRecord = TypeVar("AnyRecord", bound=Record)
@@ -59,6 +60,18 @@ def read_results(folder: Path) -> dict[Path, Result]:
 
 def read_summary(folder: Path) -> Summary | None:
     return _read(Summary, folder / SUMMARY_FILE) if os.path.isfile(folder / SUMMARY_FILE) else None  # noqa: PTH113
+
+
+def read_study(folder: Path) -> StudyOutcome | None:
+    """None unless the folder is a study's."""
+    if os.path.isfile(folder / STUDY_FILE):  # noqa: PTH113
+        return _read(StudyOutcome, folder / STUDY_FILE)
+    if os.path.isfile(folder / "summary.json"):  # noqa: PTH113
+        raise DimprobeError(
+            f"{folder} is a study's, from a release that wrote no {STUDY_FILE}. Give the study's id, or read "
+            "curves.csv there."
+        )
+    return None
 
 
 def reported_pooling(place: Path) -> Pooling | None:

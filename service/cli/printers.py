@@ -7,6 +7,7 @@ import click
 from pydantic import BaseModel
 
 from probing.data.eligibility import counted
+from probing.report.main_table import MainTable
 from probing.report.pairing import PairedResult
 from probing.report.rows import prediction_rows, to_csv
 from probing.schema.applications import ApplyOutcome
@@ -85,19 +86,24 @@ def _print_patching(outcome: PatchOutcome) -> None:
 def _print_study(outcome: StudyOutcome) -> None:
     summary = outcome.summary
     say(f"{outcome.settings.name}: {len(outcome.results)} results\n")
-    print_table(
-        ["Dataset", "Series", "Layer", "Attribute", "LBNMI", "NMI", "Accuracy", "Majority"],
-        [
-            [result.treebank_name, result.series, result.layer, result.attribute, *_last_scores(result)]
-            for result in outcome.results
-        ],
-    )
+    table = MainTable(outcome)
+    for block in table.blocks:
+        say(table.heading(block))
+        print_table(
+            [name for _, names in table.column_groups for name in names], list(map(table.cells, block))
+        )
+        say()
+    if outcome.results:
+        say("\n".join([table.caption, *(text for name in table.attributes for text in table.findings(name))]))
     steps = steps_up_to(max((max(means.lbnmi) for means in summary.means), default=1), _EARLY_STEPS)
     say()
     print_table(
         ["Mean of", "Layer", "Results", *(f"LBNMI@{step}" for step in steps), "With LBNMI 0"],
         [
-            [means.series, means.layer, means.results, *map(means.lbnmi.get, steps), means.zero_lbnmi]
+            [
+                means.series + " (values differ)" * (means.same_values is False),
+                *(means.layer, means.results, *map(means.lbnmi.get, steps), means.zero_lbnmi),
+            ]
             for means in summary.means
         ],
     )
@@ -139,12 +145,13 @@ def _print_tagging(outcome: TaggingOutcome) -> None:
 @print_for_people.register
 def _print_plan(plan: StudyPlan) -> None:
     print_table(
-        ["Dataset", "Series", "Model", "Layers", "Attributes"],
+        ["Dataset", "Series", "Model", "Layers", "Attributes", "Seed"],
         [
             [
                 *(probe.treebank_name, probe.series, probe.model),
                 probe.layers if isinstance(probe.layers, str) else _joined(probe.layers),
                 _joined(probe.attributes) or "all eligible",
+                probe.seed,
             ]
             for probe in plan.probes
         ],

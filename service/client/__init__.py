@@ -30,6 +30,7 @@ from service.client.outcomes import (
     ProbeResults,
     StudyResults,
     comparison_of,
+    results_of,
     side_of,
 )
 from service.client.uploader import Uploader, explain_missing_path
@@ -191,9 +192,9 @@ class Client:
                 return
 
     def compare(self, jobs: Iterable[PastProbe]) -> Comparison:
-        """Pull the results of finished probes and studies. Each is a job, its id, or a probe's folder."""
+        """Pull the results of finished probes and studies. Each is a job, its id, or a folder of its files."""
         found = [find(self, job, ProbeKind.name, StudyKind.name) for job in jobs]
-        return comparison_of(found, [result for each in found for result in side_of(each).results])
+        return comparison_of(found, results_of(found))
 
     def paired_test(
         self,
@@ -224,7 +225,10 @@ def find(client: Client, past: PastProbe, *kinds: str) -> Path | RemoteJob[Any]:
     """Its folder, or its job as it stands now, which must be of one of these kinds."""
     if isinstance(past, os.PathLike) or (isinstance(past, str) and not is_job_id(past)):
         return Path(past).expanduser()
-    job = client.job(past.id if isinstance(past, RemoteJob) else str(past))
+    # A job that has succeeded and is logged has nothing new to say.
+    job = past if isinstance(past, RemoteJob) else client.job(str(past))
+    if job is past and (job.last_status.state, job.last_status.tracking) != ("succeeded", "logged"):
+        job.status()
     if job.last_status.kind not in kinds:
         raise DimprobeError(
             f"Job {job.id} is of the kind {job.last_status.kind}. Give a {' or a '.join(kinds)}."

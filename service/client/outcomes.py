@@ -4,11 +4,13 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from probing.report.rows import patch_rows, prediction_rows, summary_rows, tidy_rows, to_dataframe
+from probing.report.stored import read_results, read_study
 from probing.schema.applications import ApplyOutcome
 from probing.schema.patches import PatchOutcome
 from probing.schema.results import ProbeOutcome, Result
@@ -24,13 +26,13 @@ if TYPE_CHECKING:
 class ProbeResults(ProbeOutcome):
     def to_dataframe(self) -> "pandas.DataFrame":
         """One row per attribute, layer and step."""
-        return to_dataframe(tidy_rows(self.results))
+        return to_dataframe(tidy_rows(_with_origin(self)))
 
 
 class StudyResults(StudyOutcome):
     def to_dataframe(self) -> "pandas.DataFrame":
         """One row per result and step."""
-        return to_dataframe(tidy_rows(self.results))
+        return to_dataframe(tidy_rows(_with_origin(self)))
 
 
 class Predictions(ApplyOutcome):
@@ -74,7 +76,29 @@ def side_of(found: Path | RemoteJob[Any]) -> "Side":
 
     if isinstance(found, Path):
         return side_in_folder(found)
-    return Side(found.results().results, lambda result: found.artifact(f"{result.folder}/test_scores.csv"))
+    fetch = cache(found.artifact)
+    return Side(
+        _with_origin(found.results(), found.id), lambda result: fetch(f"{result.folder}/test_scores.csv")
+    )
+
+
+def results_of(found: Sequence[Path | RemoteJob[Any]]) -> list[Result]:
+    """A study holds its members' results, so those are not fetched again where both are listed."""
+    ids = {each.id for each in found if isinstance(each, RemoteJob)}
+    results: list[Result] = []
+    for each in found:
+        if isinstance(each, Path):
+            study = read_study(each)
+            results += study.results if study else read_results(each).values()
+        elif each.last_status.parent_id not in ids:
+            results += _with_origin(each.results(), each.id)
+    return results
+
+
+def _with_origin(outcome: ProbeOutcome | StudyOutcome, job_id: str | None = None) -> list[Result]:
+    """The first release recorded these with the request alone."""
+    origin = outcome.settings.model_dump(include={"seed", "split_by"}) | {"job_id": job_id}
+    return [each.model_copy(update=origin) if each.seed is None else each for each in outcome.results]
 
 
 def comparison_of(found: Sequence[Path | RemoteJob[Any]], results: list[Result]) -> Comparison:

@@ -1,0 +1,313 @@
+"""One attribute across a study, as wide as a page: scores, overlap and transfer, by layer or over training."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from probing.report.figures.composing import Block, Panel, compose
+from probing.report.figures.pair_maps import (
+    block_of_maps,
+    draw_shared,
+    draw_transferred,
+    fullest,
+    most_shared,
+)
+from probing.report.figures.style import (
+    GREY,
+    colour,
+    dashes,
+    shorten,
+)
+from probing.stats.aggregates import group_by, most_steps
+from probing.stats.overlap import SIGNIFICANCE, Overlap, overlap
+from probing.stats.replicates import Estimate, estimate, mean_of
+from probing.study.layer_choice import at_last_step, common_layer, paired_with_last_step
+from probing.study.summary import (
+    StudyResult,
+    StudySummary,
+    Transfer,
+    mean_transfer,
+    same_values,
+)
+
+_MOST_LINES = 3
+_RING: dict[str, Any] = {"ls": "", "marker": "o", "ms": 7, "mfc": "none"}
+_WAYS: dict[str, dict[str, Any]] = {
+    "own": {"label": "Own dimensions", "color": "black", "marker": "o"},
+    "refitted": {"label": "Transferred, refitted", "color": colour(2), "marker": "s"},
+    "unchanged": {"label": "Transferred, unchanged", "color": colour(3), "marker": "D", "ls": "--"},
+    "random": {"label": "Random", "color": GREY, "marker": "x", "ls": ":"},
+}
+
+
+class Overview:
+    """`results` are one attribute's, and `chosen` those of them at the chosen layers."""
+
+    def __init__(self, results: list[StudyResult], chosen: list[StudyResult], summary: StudySummary) -> None:
+        self._results, self._chosen, self._summary = results, chosen, summary
+        self._attribute, self._k = results[0].attribute, most_steps(results)
+        self._datasets = list(dict.fromkeys(each.treebank_name for each in results))
+        self._alike = same_values(results)
+        self.over_training = any(each.lineage for each in results)
+        lines = group_by(results, lambda each: each.line).values()
+        self.by_layer = not self.over_training and any(len({r.layer for r in line}) > 1 for line in lines)
+        self.has_axis = self.over_training or self.by_layer
+
+    def draw(self, folder: Path, name: str) -> None:
+        """Without layers or steps to go by, the scores are against the number of dimensions."""
+        scores = self._scores(self._along_axis if self.has_axis else self._along_dimensions)
+        overlaps, transfers = [*self._retained(), *self._overlaps()], list(self._transfers())
+        if len(scores.panels) == 1:
+            blocks = [
+                Block(scores.panels + overlaps, 3 if len(overlaps) == 2 else 2),
+                Block(transfers, shared=len(transfers) > 1),
+            ]
+        elif len(overlaps) == len(transfers) == 1:
+            blocks = [scores, Block(overlaps + transfers, height=2)]
+        else:
+            blocks = [scores, Block(overlaps), Block(transfers, shared=len(transfers) > 1)]
+        if not self.has_axis and len(self._datasets) > 2:
+            blocks = [scores, self._matrices(transfer=False)]
+        compose(blocks, folder, name)
+
+    def draw_curves(self, folder: Path, name: str) -> None:
+        compose([self._scores(self._along_dimensions)], folder, name)
+
+    @property
+    def has_maps(self) -> bool:
+        """Whether `draw_pairs` would show anything that `draw` does not."""
+        more = self.has_axis or self._summary.transfers
+        return bool(len(self._datasets) > 2 and more and self._matrices(transfer=True).panels)
+
+    def draw_pairs(self, folder: Path, name: str) -> None:
+        compose([self._matrices(transfer=True)], folder, name)
+
+    def _scores(self, draw: Callable[[Axes, list[StudyResult], dict[str, Any]], None]) -> Block:
+        """A line for each dataset and model: on one panel if they are few, or else on one for each dataset."""
+        models = list(dict.fromkeys(each.line for each in self._results))
+        lines = group_by(self._results, lambda each: (each.treebank_name, each.line))
+        together = len(lines) <= _MOST_LINES or len(self._datasets) == 1
+
+        def panel(datasets: list[str], axes: Axes) -> None:
+            own = [(key, results) for key, results in lines.items() if key[0] in datasets]
+            for position, ((dataset, model), results) in enumerate(own):
+                index = position if together else models.index(model)
+                names = [self._named(dataset)] * (len(datasets) > 1) + [shorten(model)] * (len(models) > 1)
+                draw(axes, results, {"color": colour(index), "ls": dashes(index), "label": ", ".join(names)})
+            if any(line.get_markerfacecolor() == "none" for line in axes.lines):
+                axes.plot([], [], mec="black", label="Best layer on dev", **_RING)
+            labelled = ", model-labelled" * any(each.model_labelled for each in self._results)
+            axes.set_ylabel(f"{shorten(self._attribute, 20)} NMI{labelled}")
+            if together:
+                alone = [self._named(datasets[0])] * (len(datasets) == 1) + [models[0]] * (len(models) == 1)
+                axes.set_title(shorten(", ".join(alone)) or "Selected dimensions")
+            else:
+                axes.set_title(
+                    self._named(datasets[0], "\n", 17 if len(self._datasets) > 16 else 22), size=7.5
+                )
+
+        if together:
+            return Block([partial(panel, self._datasets)], columns=1, height=2)
+        count = len(self._datasets)
+        columns = count if count <= 4 else 3 if count <= 6 else 4 if count <= 16 else 6
+        height = (1.6 if count <= 4 else 1.15 if count <= 16 else 0.85) + 0.1 * (not self._alike)
+        return Block([partial(panel, [name]) for name in self._datasets], columns, height, shared=True)
+
+    def _named(self, dataset: str, gap: str = " ", limit: int = 24) -> str:
+        """With its values, where the datasets' differ."""
+        values = dict.fromkeys(
+            v for each in self._results if each.treebank_name == dataset for v in each.values
+        )
+        return shorten(dataset, limit) + (
+            "" if self._alike else f"{gap}({shorten(', '.join(values), limit)})"
+        )
+
+    def _picked(self, results: list[StudyResult]) -> list[StudyResult]:
+        chosen = set(map(id, self._chosen))
+        return [each for each in results if id(each) in chosen]
+
+    def _along_dimensions(self, axes: Axes, results: list[StudyResult], style: dict[str, Any]) -> None:
+        seeds = at_last_step(self._picked(results))
+        curve = {
+            step: mean_of(estimate(each.curves, each.intervals, step=step) for each in seeds)
+            for step in range(1, most_steps(seeds) + 1)
+        }
+        _draw_estimates(axes, curve, **style, marker="o" if len(curve) <= 5 else "")
+        axes.set(xlabel="Dimensions", xlim=(0, self._k + 0.5))
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+
+    def _along_axis(self, axes: Axes, results: list[StudyResult], style: dict[str, Any]) -> None:
+        self._label_axis(axes)
+        picked = self._picked(results)
+        places = group_by(picked if self.over_training else results, self._place)
+        curve = {x: mean_of(estimate(r.curves, r.intervals) for r in seeds) for x, seeds in places.items()}
+        if (not results[0].lineage) if self.over_training else len(curve) == 1:
+            # A model with one place, such as static vectors, is a level for the others to pass.
+            (level,) = curve.values()
+            everywhere = [self._place(r) for r in self._results if r.lineage or self.by_layer]
+            _draw_estimates(axes, dict.fromkeys((min(everywhere), max(everywhere)), level), **style)
+        else:
+            _draw_estimates(axes, curve, **style, marker="o", ms=2.5 if len(self._datasets) <= 16 else 0)
+            if self.by_layer and picked[0].dev_nmi is not None:
+                layers = sorted({each.layer for each in picked})
+                axes.plot(layers, [curve[layer].mean for layer in layers], mec=style["color"], **_RING)
+
+    def _place(self, result: StudyResult) -> int:
+        return (result.training_step or 0) if self.over_training else result.layer
+
+    def _label_axis(self, axes: Axes) -> None:
+        places = sorted({self._place(each) for each in self._results})
+        axes.set_xlabel("Training step" if self.over_training else "Layer")
+        axes.update_datalim([(places[0], 0), (places[-1], 0)])
+        positive = [place for place in places if place]
+        if self.over_training and positive and positive[-1] >= 30 * positive[0]:
+            axes.set_xscale("symlog", linthresh=10 ** math.floor(math.log10(positive[0])), linscale=0.5)
+        elif len(places) == 1:
+            axes.set(xticks=places, xlim=(places[0] - 1, places[0] + 1))
+        else:
+            axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 4, 5, 10]))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+    def _stops(self) -> Iterator[tuple[str, dict[tuple[str, int], int]]]:
+        """For each model, a name, and the place on the axis of each series and layer that is drawn."""
+        lines = group_by(self._results, lambda each: each.line)
+        for line, results in lines.items():
+            names = [shorten(line, 24)] * (len(lines) > 1)
+            if self.over_training:
+                layer = common_layer(self._picked(results))
+                results = [each for each in results if each.layer == layer and each.lineage]
+                names.append(f"layer {layer}")
+            stops = {(each.series, each.layer): self._place(each) for each in results}
+            yield "".join(f", {name}" for name in names), stops
+
+    def _overlaps(self) -> Iterator[Panel]:
+        families = [each for each in self._summary.overlaps if each.attribute == self._attribute]
+        for name, stops in self._stops():
+            if pairs := {stops[f.series, f.layer]: f.pairs for f in families if (f.series, f.layer) in stops}:
+                yield partial(self._draw_overlap, dict(sorted(pairs.items())), f"Overlap{name}")
+
+    def _draw_overlap(self, pairs: dict[int, list[Overlap]], title: str, axes: Axes) -> None:
+        """One pair with the range of its seeds, or a dot for each of many pairs and their mean."""
+        places, everything = list(pairs), [(x, pair) for x, group in pairs.items() for pair in group]
+        self._label_axis(axes)
+        _draw_chance(axes, pairs)
+        favoured = {x: [p.expected_favoured for p in group if p.p_favoured] for x, group in pairs.items()}
+        if known := {x: np.mean(np.array(counts)) for x, counts in favoured.items() if counts}:
+            style: dict[str, Any] = {"color": colour(4), "ls": "--", "marker": "_"}
+            axes.plot(list(known), list(known.values()), label="Different attributes", **style)
+        many = len(everything) > len(places)
+        means = [fmean(pair.shared for pair in group) for group in pairs.values()]
+        axes.plot(places, means, color="black", label="Mean over pairs" if many else "", zorder=3 + many)
+        xs = np.array([x for x, _ in everything], float)
+        counts = np.array([pair.shared for _, pair in everything])
+        passed = np.array([pair.significant for _, pair in everything])
+        if not many:
+            low, high = ([end(pair.shared_by_seed) for _, pair in everything] for end in (min, max))
+            axes.vlines(xs, low, high, color="black", lw=0.6)
+        elif not self.over_training:
+            xs += np.random.default_rng(0).uniform(-0.25, 0.25, len(xs)) * min(np.diff(places), default=1)
+        size = 4 if not many else 2.4 if len(xs) < 1000 else 1.2
+        dots: dict[str, Any] = {"ls": "", "marker": "o", "ms": size, "mew": size / 6, "zorder": 3}
+        dots["rasterized"] = len(xs) > 2000
+        ink = colour(1) if many else "black"
+        edge = "#999999" if many else "black"
+        axes.plot(xs[passed], counts[passed], color=ink, label=f"Holm p < {SIGNIFICANCE}", **dots)
+        axes.plot(xs[~passed], counts[~passed], mfc="white", mec=edge, label="Not significant", **dots)
+        self._label_shared(axes, title + ", values differ" * (not self._alike))
+
+    def _label_shared(self, axes: Axes, title: str) -> None:
+        axes.set(title=title, ylabel=f"Shared, of {self._k}")
+        axes.set_ylim(bottom=-0.03 * axes.get_ylim()[1])
+        axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+
+    def _retained(self) -> Iterator[Panel]:
+        """How much of its final selection a model over training already has."""
+        earlier = [(one, last) for one, last in paired_with_last_step(self._chosen) if one is not last]
+
+        def panel(title: str, pairs: list[tuple[StudyResult, StudyResult]], axes: Axes) -> None:
+            found = [(self._place(one), overlap(one.treebank_name, "", one, last)) for one, last in pairs]
+            self._label_axis(axes)
+            _draw_chance(axes, {x: [pair] for x, pair in sorted(found, key=lambda each: each[0])})
+            for dataset, own in group_by(found, lambda each: each[1].first).items():
+                seeds = sorted(group_by(own, lambda each: each[0]).items())
+                counts = {x: [pair.shared for _, pair in group] for x, group in seeds}
+                ink = colour(self._datasets.index(dataset) if len(self._datasets) <= _MOST_LINES else 0)
+                label = self._named(dataset) if 1 < len(self._datasets) <= _MOST_LINES else ""
+                axes.plot(list(counts), list(map(fmean, counts.values())), "o-", color=ink, label=label)
+                low, high = ([end(each) for each in counts.values()] for end in (min, max))
+                axes.vlines(list(counts), low, high, color=ink, lw=0.6)
+            self._label_shared(axes, title)
+
+        lines = group_by(earlier, lambda pair: pair[0].line)
+        for line, pairs in lines.items():
+            yield partial(
+                panel, "Overlap with last step" + f", {shorten(line, 24)}" * (len(lines) > 1), pairs
+            )
+
+    def _transfers(self) -> Iterator[Panel]:
+        """Each direction between two datasets, or the mean over the pairs of more."""
+        own = [each for each in self._summary.transfers if each.attribute == self._attribute]
+        for name, stops in self._stops():
+            found = [each for each in own if (each.series, each.layer) in stops]
+            ways = group_by(found, lambda each: f"{shorten(each.source, 18)} → {shorten(each.target, 18)}")
+            for title, group in ways.items() if len(ways) <= 2 else [("Transfer, mean over pairs", found)]:
+                places = group_by(group, lambda each: stops[each.series, each.layer])  # noqa: B023
+                yield partial(self._draw_transfer, places, title + name)
+
+    def _draw_transfer(self, places: Mapping[int, list[Transfer]], title: str, axes: Axes) -> None:
+        self._label_axis(axes)
+        for position, (way, style) in enumerate(_WAYS.items()):
+            if curve := {x: score for x, each in places.items() if (score := mean_transfer(each, way))}:
+                apart = 0.2 * (position - 1.5) if len(places) == 1 else 0
+                _draw_estimates(axes, {x + apart: score for x, score in curve.items()}, **style, ms=2.5)
+        axes.set(title=title + ", values differ" * (not self._alike), ylabel="NMI on the target")
+
+    def _matrices(self, *, transfer: bool) -> Block:
+        """Every pair at one layer. All of a study's maps of overlap have one scale."""
+        panels: list[Panel] = []
+        most = most_shared(self._summary.overlaps)
+        for series, results in group_by(at_last_step(self._chosen), lambda each: each.series).items():
+            key = series, self._attribute, common_layer(results)
+            if family := fullest(self._summary.overlaps, series, self._attribute):
+                where = f"{shorten(series, 22)}, layer {family.layer}" + "\nValues differ" * (not self._alike)
+                panels.append(partial(draw_shared, family.pairs, where, most))
+            moved = [
+                t for t in self._summary.transfers if transfer and (t.series, t.attribute, t.layer) == key
+            ]
+            panels += [
+                partial(draw_transferred, self._datasets, moved, way)
+                for way in _WAYS
+                if moved and way != "own"
+            ][:2]
+        return block_of_maps(panels, len(self._datasets))
+
+
+def _draw_chance(axes: Axes, pairs: Mapping[int, list[Overlap]]) -> None:
+    ranges = [[pair.chance_range for pair in group if pair.chance_range] for group in pairs.values()]
+    # A little wider than the counts, so that a range of 0 to 0 still shows.
+    low, high = [np.min(each) - 0.1 for each in ranges], [np.max(each) + 0.1 for each in ranges]
+    axes.update_datalim([(0, 1.5 * max(high))], updatex=False)  # Or the band could fill the panel.
+    if len(set(low)) == len(set(high)) == 1:
+        axes.axhspan(low[0], high[0], color="#e2e2e2", lw=0, label="Chance (95%)")
+    else:
+        axes.fill_between(list(pairs), low, high, step="mid", color="#e2e2e2", lw=0, label="Chance (95%)")
+
+
+def _draw_estimates(axes: Axes, curve: Mapping[Any, Estimate], **style: Any) -> None:
+    places = sorted(curve)
+    mean, low, high = np.array([[curve[x].mean, curve[x].low, curve[x].high] for x in places], float).T
+    axes.plot(places, mean, **style)
+    if len(places) > 1:
+        axes.fill_between(places, low, high, color=style["color"], alpha=0.14, lw=0)
+    else:
+        axes.vlines(places, low, high, color=style["color"], lw=0.8)
+    axes.axhline(0, color=GREY, lw=0.5, zorder=0)
+    axes.yaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], min_n_ticks=3))
+    axes.grid(axis="y", visible=True)

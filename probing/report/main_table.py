@@ -1,0 +1,310 @@
+"""A study's main table, as numbers, as cells and as LaTeX, and what it shows in words."""
+
+import math
+import re
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+from probing.report.rows import Row, estimate_columns
+from probing.stats.aggregates import group_by, most_steps
+from probing.stats.overlap import SIGNIFICANCE, Overlap
+from probing.stats.replicates import Estimate, estimate, mean_of
+from probing.study.layer_choice import at_chosen_layers, at_last_step, common_layer
+from probing.study.summary import StudyOutcome, StudyResult, Transfer, mean_transfer, same_values
+
+_MOST_NAMED = 8
+_TRANSFERS = ("unchanged", "refitted", "random")
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
+    **{"±": r"$\pm$", "−": "$-$", "–": "--", "†": r"\dag{}", "…": r"\dots{}"},
+}
+
+
+@dataclass(frozen=True)
+class Line:
+    """One model, attribute and dataset at its chosen layer, over the seeds."""
+
+    results: list[StudyResult]
+    overlaps: list[Overlap]
+    """With each other dataset."""
+    transfers: list[Transfer]
+    """From the other datasets."""
+
+    def score(self, metric: str) -> Estimate:
+        return mean_of(estimate(each.curves, each.intervals, metric) for each in self.results)
+
+    @property
+    def layers(self) -> list[int]:
+        return sorted({each.layer for each in self.results})
+
+    @property
+    def shared(self) -> float:
+        return fmean([pair.shared for pair in self.overlaps] or [math.nan])
+
+    @property
+    def chance(self) -> float:
+        return fmean([pair.expected for pair in self.overlaps] or [math.nan])
+
+
+class MainTable:
+    def __init__(self, outcome: StudyOutcome) -> None:
+        self.outcome, self.chosen = outcome, at_chosen_layers(outcome.results)
+        summary, named = outcome.summary, [name.casefold() for name in outcome.settings.attributes]
+        by_attribute = group_by(self.chosen, lambda each: each.attribute)
+        self.attributes = sorted(
+            by_attribute,
+            key=lambda name: named.index(name.casefold()) if named else -len(by_attribute[name]),
+        )
+        """In the request's order, or else from the most widely probed."""
+        overlaps = {(each.series, each.attribute, each.layer): each.pairs for each in summary.overlaps}
+        transfers = group_by(summary.transfers, lambda t: (t.series, t.attribute, t.layer, t.target, t.seed))
+
+        def line(results: list[StudyResult]) -> Line:
+            series, attribute, name = results[0].series, results[0].attribute, results[0].treebank_name
+            pairs = overlaps.get((series, attribute, common_layer(results)), [])
+            keys = ((series, attribute, each.layer, name, each.seed or 0) for each in results)
+            return Line(
+                results,
+                [pair for pair in pairs if name in (pair.first, pair.second)],
+                [each for key in keys for each in transfers.get(key, [])],
+            )
+
+        self.blocks = [
+            list(map(line, group_by(block, lambda each: (each.treebank_name, each.series)).values()))
+            for attribute in self.attributes
+            for block in group_by(by_attribute[attribute], lambda each: each.line).values()
+        ]
+        """The lines of one attribute and model."""
+        self._lines = [line for block in self.blocks for line in block]
+        self._pairs = [pair for family in summary.overlaps for pair in family.pairs]
+        self._has_favoured = any(pair.p_favoured is not None for pair in self._pairs)
+        self._one_partner = all(len(line.overlaps) <= 1 for line in self._lines)
+
+    @cached_property
+    def _alike(self) -> dict[str, bool]:
+        by_attribute = group_by(self.outcome.results, lambda each: each.attribute)
+        return {attribute: same_values(results) for attribute, results in by_attribute.items()}
+
+    def rows(self) -> Iterator[Row]:
+        for line in self._lines:
+            first, pairs = line.results[0], line.overlaps
+            row: Row = {
+                "attribute": first.attribute,
+                "series": first.series,
+                "dataset": first.treebank_name,
+                "values": " / ".join(dict.fromkeys(" ".join(each.values) for each in line.results)),
+                "same_values": self._alike[first.attribute],
+                "model_labelled": first.model_labelled,
+                "seeds": len(line.results),
+                "layer": " ".join(map(str, line.layers)),
+                "k": most_steps(line.results),
+                **estimate_columns("nmi", line.score("nmi")),
+                **estimate_columns("accuracy", line.score("accuracy")),
+                "majority_accuracy": fmean(each.majority_accuracy for each in line.results),
+            }
+            if pairs:
+                row |= {"shared": line.shared, "chance": line.chance, "pairs": len(pairs)}
+                row |= {"pairs_above_chance": sum(pair.significant for pair in pairs)}
+                if self._has_favoured:
+                    row |= {"pairs_above_favoured": sum(pair.specific for pair in pairs)}
+                if self._one_partner:
+                    row |= pairs[0].model_dump(include={"p_holm", "p_favoured_holm"})
+            for way in _TRANSFERS if line.transfers else ():
+                row |= estimate_columns(way, mean_transfer(line.transfers, way))
+            yield row
+
+    @property
+    def column_groups(self) -> list[tuple[str, list[str]]]:
+        tests = ["p", "p fav."] if self._one_partner else ["Sig.", "Sig. fav."]
+        groups = [("", ["Dataset", "Layer", "NMI"])]
+        if self._pairs:
+            groups.append(("Dimensions shared", ["Count", "Chance", *tests[: 1 + self._has_favoured]]))
+        if self.outcome.summary.transfers:
+            groups.append(("Transfer to this dataset (NMI)", [way.title() for way in _TRANSFERS]))
+        return groups
+
+    def heading(self, block: list[Line]) -> str:
+        first = block[0].results[0]
+        values = listing(first.values) if self._alike[first.attribute] else "values differ†"
+        return f"{first.attribute} ({values}), {first.line}" + ", model-labelled" * first.model_labelled
+
+    def cells(self, line: Line) -> list[str]:
+        first, layers, pairs = line.results[0], line.layers, line.overlaps
+        name = first.treebank_name + (f", step {first.training_step}" if first.lineage else "")
+        if not self._alike[first.attribute]:
+            name += f" ({' / '.join(dict.fromkeys(listing(each.values) for each in line.results))})"
+        shown = ", ".join(map(str, layers)) if len(layers) < 4 else f"{layers[0]}–{layers[-1]}"
+        cells = [name, shown, _with_margin(line.score("nmi"))]
+        if self._pairs:
+            counts = f"{line.shared:.{0 if self._one_partner else 1}f}", f"{line.chance:.1f}"
+            cells += counts if pairs else ("–", "–")
+            cells.append(self._verdict([pair.p_holm for pair in pairs]))
+            if self._has_favoured:
+                cells.append(self._verdict([pair.p_favoured_holm for pair in pairs]))
+        if self.outcome.summary.transfers:
+            cells += (_with_margin(mean_transfer(line.transfers, way)) for way in _TRANSFERS)
+        return cells
+
+    def _verdict(self, p_values: Sequence[float | None]) -> str:
+        if not (known := [p for p in p_values if p is not None]):
+            return "–"
+        if not self._one_partner:
+            return f"{sum(p < SIGNIFICANCE for p in known)}/{len(known)}"
+        return "<0.001" if known[0] < 0.001 else f"{known[0]:.{3 if known[0] < 0.1 else 2}f}"
+
+    @property
+    def intervals(self) -> str:
+        """What is behind a score and its interval."""
+        settings, first = self.outcome.settings, self.chosen[0]
+        tested = bool(settings.bootstrap)
+        if len(settings.seeds) < 2:
+            return "Intervals are 95%, from resampling the test set." * tested
+        drawn = [f"the splits by {settings.split_by}"] if settings.split_by != "treebank" else []
+        if not drawn and any(len({each.test_hash for each in line.results}) > 1 for line in self._lines):
+            drawn.append("the splits that a dataset lacks")
+        if first.train_share < 1:
+            drawn.append(f"{first.train_share:.0%} of the training data")
+        return (
+            f"Means over {len(settings.seeds)} seeds, each of which redraws {' and '.join(drawn)}; 95% intervals "
+            f"cover the seeds{' and the sampling of the test set' * tested}."
+        )
+
+    @property
+    def caption(self) -> str:
+        several = len({each.layer for each in self.outcome.results}) > 1
+        on_dev = all(each.dev_nmi is not None for each in self.chosen if each.layer)
+        how = "that is best on dev" + ("" if on_dev else " (the deepest, where there is no dev score)")
+        other = "the other dataset" if self._one_partner else "another dataset, on average"
+        parts = [
+            f"Test NMI with {most_steps(self.chosen)} selected dimensions{f', at the layer {how}' * several}.",
+            self.intervals,
+        ]
+        if self._pairs:
+            median = " (median seed)" * (len(self.outcome.settings.seeds) > 1)
+            test = "p:" if self._one_partner else f"Sig.: pairs with p < {SIGNIFICANCE} in an"
+            parts.append(
+                f"Count: dimensions also selected for {other}{median}. {test} exact test against a random choice, "
+                f"Holm-adjusted over all {len(self._pairs):,} tests of the study"
+                + "; fav.: against the overlap between different attributes" * self._has_favoured
+                + "."
+            )
+        if self.outcome.summary.transfers:
+            parts.append(
+                f"Transfer: the probe of {other}{',' * (not self._one_partner)} unchanged; a probe refitted on its "
+                "dimensions; and one on random dimensions."
+            )
+        if not all(self._alike.values()):
+            parts.append("† These rows have different values, so they do not measure the same task.")
+        return " ".join(filter(None, parts))
+
+    def _tests(self, block: list[Line]) -> list[tuple[int, Overlap]]:
+        """Every pair of datasets at every layer, with that layer. Over training, at the last step."""
+        last = at_last_step([line.results[0] for line in block])[0]
+        families = (
+            f
+            for f in self.outcome.summary.overlaps
+            if (f.series, f.attribute) == (last.series, last.attribute)
+        )
+        return [(family.layer, pair) for family in families for pair in family.pairs]
+
+    def footing(self, block: list[Line]) -> str:
+        """The layers at which overlap is significant, which need not be those at which NMI is best."""
+        tests = self._tests(block)
+        if len({layer for layer, _ in tests}) < 2:
+            return ""
+        text = f"Overlap is significant {_where(tests, lambda pair: pair.significant)}"
+        if any(pair.significant and pair.p_favoured for _, pair in tests):
+            text += f" (fav.: {_where(tests, lambda pair: pair.specific)})"
+        return text + ", at the last step" * bool(block[0].results[0].lineage)
+
+    def findings(self, attribute: str) -> Iterator[str]:
+        """For each model, whether the datasets share dimensions, and where."""
+        for block in self.blocks:
+            first = block[0].results[0]
+            if first.attribute != attribute or not (tests := self._tests(block)):
+                continue
+            names = list(dict.fromkeys(name for _, pair in tests for name in (pair.first, pair.second)))
+            who = " and ".join(names) if len(names) == 2 else "datasets"
+            claim = f"share significantly more {attribute} dimensions than chance"
+            if any(pair.significant for _, pair in tests):
+                claim += f" {_where(tests, lambda pair: pair.significant)}"
+            else:
+                claim = f"do not {claim} at any probed layer"
+            text = f"In {first.line}{', at its last step' * bool(first.lineage)}, {who} {claim}."
+            if any(pair.significant and pair.p_favoured for _, pair in tests):
+                text += f" Allowing for dimensions that any attribute favours: {_where(tests, lambda p: p.specific)}."
+            yield text + " The datasets were probed on different values." * (not self._alike[attribute])
+
+    def latex(self) -> str:
+        groups = self.column_groups
+        columns = [column for _, names in groups for column in names]
+
+        def across(text: str) -> str:
+            return rf"\multicolumn{{{len(columns)}}}{{l}}{{{text}}} \\"
+
+        spans, rules, start = [], [], 1
+        for title, names in groups:
+            spans.append(rf"\multicolumn{{{len(names)}}}{{c}}{{{_escaped(title)}}}")
+            rules += [rf"\cmidrule(l){{{start}-{start + len(names) - 1}}}"] if title else []
+            start += len(names)
+        lines = [" & ".join(spans) + r" \\", " ".join(rules)] if rules else []
+        lines.append(" & ".join(re.sub(r"^p\b", "$p$", column) for column in columns) + r" \\")
+        for block in self.blocks:
+            lines.append(r"\midrule")
+            lines.append(across(rf"\emph{{{_escaped(self.heading(block))}}}"))
+            for name, *cells in map(self.cells, block):
+                lines.append(" & ".join([_stacked(name), *map(_escaped, cells)]) + r" \\")
+            lines += [across(_escaped(footing))] if (footing := self.footing(block)) else []
+        return "\n".join(
+            [
+                r"% Needs \usepackage{booktabs}.",
+                r"\begin{table*}",
+                r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
+                rf"\begin{{tabular}}{{l{'r' * (len(columns) - 1)}}}",
+                r"\toprule",
+                *lines,
+                r"\bottomrule",
+                r"\end{tabular}",
+                rf"\caption{{{_escaped(self.caption)}}}",
+                "\\end{table*}\n",
+            ]
+        )
+
+
+def listing(values: Sequence[str]) -> str:
+    more = f" and {len(values) - _MOST_NAMED} more" if len(values) > _MOST_NAMED else ""
+    return ", ".join(values[:_MOST_NAMED]) + more
+
+
+def _where(tests: list[tuple[int, Overlap]], passes: Callable[[Overlap], bool]) -> str:
+    passed = [(layer, pair) for layer, pair in tests if passes(pair)]
+    if not passed:
+        return "at no probed layer"
+    some, every = (len({(pair.first, pair.second) for _, pair in each}) for each in (passed, tests))
+    layers = sorted({layer for layer, _ in passed})
+    runs = group_by(layers, lambda layer: layer - layers.index(layer)).values()
+    named = ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+    return f"in {some} of {every} pairs, " * (every > 1) + f"at layer{'s' * (len(layers) > 1)} {named}"
+
+
+def _with_margin(score: Estimate | None) -> str:
+    """The wider side of the interval."""
+    if score is None:
+        return "–"
+    margin = [abs(end - score.mean) for end in (score.low, score.high) if end is not None]
+    return f"{score.mean:z.2f}".replace("-", "−") + (f" ±{max(0.01, *margin):.2f}" if margin else "")
+
+
+def _stacked(text: str) -> str:
+    """A long name on several lines, so that the table still fits the page."""
+    parts = [_escaped(part) for part in textwrap.wrap(text, 16)]
+    return parts[0] if len(parts) == 1 else r"\shortstack[l]{" + r"\\".join(parts) + "}"
+
+
+def _escaped(text: str) -> str:
+    return " ".join(text.split()).translate(str.maketrans(_LATEX))
