@@ -4,11 +4,11 @@
 ARG VARIANT=cpu
 
 FROM python:3.11-slim AS cpu
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+ENV USUAL_TORCH_INDEX=https://download.pytorch.org/whl/cpu
 
 FROM python:3.11-slim AS cuda
 # PyPI's torch brings the CUDA libraries with it, so the host needs only its driver.
-ARG TORCH_INDEX=https://pypi.org/simple
+ENV USUAL_TORCH_INDEX=https://pypi.org/simple
 # Triton compiles a small C launcher for each kernel.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 
@@ -16,9 +16,12 @@ FROM ${VARIANT}
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
 WORKDIR /src
 
-# torch first and alone: it is most of the image, and its layer outlasts changes to the code.
+# torch first: it is most of the image, and its layer outlasts changes to the code. The second command adds what
+# that build needs, such as NVIDIA's libraries, from PyPI.
+ARG TORCH_INDEX
 COPY requirements.lock ./
-RUN pip install --no-deps --constraint requirements.lock --index-url "${TORCH_INDEX}" torch
+RUN pip install --no-deps --constraint requirements.lock --index-url "${TORCH_INDEX:-$USUAL_TORCH_INDEX}" torch \
+    && pip install --constraint requirements.lock torch
 COPY pyproject.toml README.md LICENSE ./
 COPY probing probing
 COPY tasks tasks

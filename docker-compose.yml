@@ -68,7 +68,7 @@ services:
   migrate:
     <<: *app
     # Only this service builds the CPU image, since two builds of one tag at once collide.
-    build: .
+    build: { context: ., args: { TORCH_INDEX: "${TORCH_INDEX_CPU:-}" } }
     restart: "no"
     command: [dimprobe, migrate]
     environment:
@@ -81,7 +81,8 @@ services:
     command: [mlflow, server, --host, 0.0.0.0, --port, "5000", --workers, "1", --artifacts-destination, /data/artifacts]
     environment:
       MLFLOW_BACKEND_STORE_URI: postgresql+psycopg://dimprobe:${POSTGRES_PASSWORD:?put a random POSTGRES_PASSWORD in .env}@postgres:5432/mlflow
-      MLFLOW_SERVER_ALLOWED_HOSTS: mlflow:5000,localhost:*,127.0.0.1:*
+      MLFLOW_SERVER_ALLOWED_HOSTS: mlflow:5000,localhost:*,127.0.0.1:*${MLFLOW_HOST:+,${MLFLOW_HOST}}
+      MLFLOW_SERVER_CORS_ALLOWED_ORIGINS: ${DIMPROBE_MLFLOW_URL:-}
       MLFLOW_SERVER_ENABLE_JOB_EXECUTION: "false"
       MLFLOW_ENABLE_AI_GATEWAY: "false"
       MLFLOW_DISABLE_TELEMETRY: "true"
@@ -122,7 +123,7 @@ services:
     <<: *worker
     profiles: [gpu]
     image: dimprobe:cuda
-    build: { context: ., args: { VARIANT: cuda } }
+    build: { context: ., args: { VARIANT: cuda, TORCH_INDEX: "${TORCH_INDEX_CUDA:-}" } }
     command: [dimprobe, worker, --queue, gpu]
     deploy:
       resources:

@@ -1,6 +1,7 @@
 """Reaching the service's other parts over HTTP, on this machine or another."""
 
 import ipaddress
+from typing import Any
 from urllib.parse import urlsplit
 
 import requests
@@ -29,9 +30,9 @@ def session_for(url: str) -> requests.Session:
     return session
 
 
-def answers(url: str, seconds: float = 5) -> bool:
+def answers(url: str, seconds: float = 5, **options: Any) -> bool:
     with session_for(url) as session:
         try:
-            return session.get(url, timeout=seconds).ok
+            return session.get(url, timeout=seconds, **options).ok
         except requests.RequestException:
             return False

@@ -1,5 +1,6 @@
 """A job as the table holds it, and what can go wrong in asking for one."""
 
+import errno
 import re
 from dataclasses import dataclass
 from datetime import datetime
@@ -111,3 +112,12 @@ class LeaseLostError(DimprobeError):
         super().__init__(
             f"This lease on job {job_id} has ended: the job was cancelled or given to another worker."
         )
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    """Whether that is behind this error, whatever was made of it on the way."""
+    if error is None:
+        return False
+    from_system = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    from_sqlite = getattr(error, "sqlite_errorname", None) == "SQLITE_FULL"
+    return from_system or from_sqlite or is_disk_full(error.__cause__ or error.__context__)

@@ -19,6 +19,7 @@ from probing.progress import Progress
 
 DEFAULT_RELEASE = "2.17"
 PAPER_RELEASE = "2.1"
+_RENAMED = {"UD_Czech-PDT": "UD_Czech-PDTC"}
 _NAME = re.compile(r"UD_(?P<language>[A-Za-z_]+)(?P<part>-[A-Za-z0-9_]+)?(?:@r?(?P<release>[0-9]+\.[0-9]+))?")
 _WANTED_MEMBER = re.compile(r"\w[\w.-]*\.conllu|(?:README|LICENSE)(?:\.\w+)?", re.ASCII)
 _MAX_UNPACKED_BYTES = 4 * MAX_FILE_BYTES
@@ -50,7 +51,8 @@ class Release:
 
     @property
     def url(self) -> str:
-        return f"{Environment().ud_url.rstrip('/')}/{self.repository}/archive/refs/tags/r{self.number}.tar.gz"
+        repository = _RENAMED.get(self.repository, self.repository)
+        return f"{Environment().ud_url.rstrip('/')}/{repository}/archive/refs/tags/r{self.number}.tar.gz"
 
     @property
     def folder(self) -> Path:

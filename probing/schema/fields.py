@@ -19,6 +19,7 @@ from pydantic_core import to_jsonable_python
 
 from probing.errors import DimprobeError
 
+_MOST_FAULTS = 10
 _PRINTABLE = r"^[^\x00-\x1f\x7f]+$"
 Name = Annotated[str, StringConstraints(min_length=1, max_length=200, pattern=_PRINTABLE)]
 LongText = Annotated[str, StringConstraints(min_length=1, max_length=4096, pattern=_PRINTABLE)]
@@ -186,19 +187,21 @@ def parse_settings(model: type[AnySettings], request: Any) -> AnySettings:
         return model.model_validate(request)
     except ValidationError as error:
         faults: dict[str | None, list[str]] = {}
-        for fault in error.errors():
+        for fault in error.errors(include_url=False, include_input=False)[:_MOST_FAULTS]:
             field, reason = _explain(model, fault)
             faults.setdefault(field, []).append(reason)
         message = " ".join(
             f"{field or 'The request'}: {'; or '.join(dict.fromkeys(reasons))}."
             for field, reasons in faults.items()
         )
+        if error.error_count() > _MOST_FAULTS:
+            message += f" There are {error.error_count() - _MOST_FAULTS:,} more faults."
         raise DimprobeError(message, field=next(iter(faults))) from None
 
 
 def _explain(model: type[Settings], fault: Mapping[str, Any]) -> tuple[str | None, str]:
     cause = fault.get("ctx", {}).get("error")
-    field = str(fault["loc"][0]) if fault["loc"] else None
+    field = str(fault["loc"][0])[:100] if fault["loc"] else None
     if isinstance(cause, DimprobeError):
         return cause.field or field, str(cause).rstrip(".")
     if fault["type"] == "extra_forbidden":

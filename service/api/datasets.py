@@ -48,7 +48,7 @@ def uploads_blueprint(route: str, description: str) -> APIBlueprint:
         )
         return problem(413, detail, "files")
 
-    @blueprint.post("", responses={201: StoredUpload, **problems(400, 413)})
+    @blueprint.post("", responses={201: StoredUpload, **problems(400, 413, 507)})
     def upload(form: UploadForm, query: UploadOptions) -> Response:
         """Upload a dataset
         The same files always get the same id.

@@ -11,6 +11,7 @@ from probing.errors import DimprobeError
 from probing.report.rows import to_csv
 from probing.schema.fields import LongText, Name, parse_settings
 from service.api.limits import read_json
+from service.api.problems import in_field_names
 from service.api.routing import (
     BINARY,
     Paging,
@@ -187,7 +188,7 @@ def _accepted(job: Job) -> Response:
 def _status_of(job: Job) -> JobStatus:
     shown_as_stored = {name: getattr(job, name) for name in JobStatus.model_fields if hasattr(job, name)}
     return JobStatus(
-        **shown_as_stored,
+        **shown_as_stored | {"error": job.error and in_field_names(job.error)},
         progress=StageProgress(done=job.done, total=job.total),
         dataset=job.treebank,
         dataset_name=(name := _name_of(job.treebank)),

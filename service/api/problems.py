@@ -1,6 +1,7 @@
 """Every error leaves the API as an RFC 9457 problem document."""
 
 import logging
+import re
 from http import HTTPStatus
 
 from flask import Flask, Response, request
@@ -10,11 +11,15 @@ from werkzeug.exceptions import HTTPException
 
 from probing.errors import DimprobeError
 from service.documents import Problem
-from tasks.job import LeaseLostError, NotFoundError, QueueFullError, WrongStateError
+from tasks.job import LeaseLostError, NotFoundError, QueueFullError, WrongStateError, is_disk_full
+from tasks.kinds.registry import KINDS
 
 MEDIA_TYPE = "application/problem+json"
 _RETRY_SECONDS = "5"
 _STATUSES = {NotFoundError: 404, WrongStateError: 409, LeaseLostError: 409, QueueFullError: 429}
+_FIELDS = {
+    info.alias or name for kind in KINDS.values() for name, info in kind.settings_model.model_fields.items()
+}
 
 log = logging.getLogger(__name__)
 
@@ -50,24 +55,36 @@ def invalid_parameter(error: ValidationError) -> Response:
     return problem(422, f"{field}: {fault['msg']}.", field)
 
 
-def answer_errors_with_problems(app: Flask) -> None:
-    @app.errorhandler(DimprobeError)
-    def explained(error: DimprobeError) -> Response:
-        status = error.status if isinstance(error, Refusal) else _STATUSES.get(type(error), 422)
-        return problem(status, str(error), error.field)
+def in_field_names(message: str) -> str:
+    """Advice is worded for the command line: `--min-types` becomes `min_types`, outside a quoted command."""
 
+    def rename(found: re.Match[str]) -> str:
+        word = (found[1] or "").replace("-", "_")
+        return next((name for name in (word, f"{word}s") if name in _FIELDS), found[0])
+
+    return re.sub(r"`[^`]*`|(?<!\S)--([a-z][a-z-]*)", rename, message)
+
+
+def answer_errors_with_problems(app: Flask) -> None:
     @app.errorhandler(HTTPException)
     def from_flask(error: HTTPException) -> Response:
         response = problem(error.code or 500, error.description or error.name)
         response.headers.extend((name, value) for name, value in error.get_headers() if name == "Allow")
         return response
 
-    @app.errorhandler(OperationalError)
-    def database_down(error: OperationalError) -> Response:
-        log.error("The job table does not answer: %s", error.orig)
-        return problem(503, "The job table's database does not answer. Try again shortly.")
-
     @app.errorhandler(Exception)
-    def unexpected(error: Exception) -> Response:
+    def from_us(error: Exception) -> Response:
+        if is_disk_full(error):
+            log.error("The disk is full")
+            return problem(
+                507,
+                "The server's disk is full, and nothing was stored. Free some space, as with `dimprobe delete`.",
+            )
+        if isinstance(error, DimprobeError):
+            status = error.status if isinstance(error, Refusal) else _STATUSES.get(type(error), 422)
+            return problem(status, in_field_names(str(error)), error.field)
+        if isinstance(error, OperationalError):
+            log.error("The job table does not answer: %s", error.orig)
+            return problem(503, "The job table's database does not answer. Try again shortly.")
         log.exception("%s %s failed", request.method, request.path)
         return problem(500, "The server met an error of its own. Its log has the details.")

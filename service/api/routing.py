@@ -30,6 +30,7 @@ _PROBLEMS = {
     422: "A field or a parameter is wrong. `field` names it.",
     429: "The queue is full. Try again after `Retry-After` seconds.",
     503: "The job table's database does not answer.",
+    507: "The server's disk is full.",
 }
 # Swagger UI styles its elements inline and draws its icons from data: URLs.
 _DOCS_POLICY = (

@@ -7,6 +7,7 @@ import click
 
 from probing.errors import DimprobeError
 from service.terminal import remark
+from tasks.job import is_disk_full
 
 _USERS_ERROR = 2
 _SYSTEM_ERROR = 1
@@ -29,6 +30,8 @@ _SECTIONS = {
         "api": ("servers", "Run the API alone."),
         "worker": ("servers", "Run one worker alone."),
         "migrate": ("servers", "Bring the job table up to this version."),
+        "backup": ("servers", "Write the jobs, uploads and MLflow runs into one file."),
+        "restore": ("servers", "Unpack a backup into a new home folder."),
     },
     "Through the API": {
         "submit": ("remote", "Queue a probe."),
@@ -72,7 +75,7 @@ class _Commands(click.Group):
             ctx.exit(_USERS_ERROR)
         except DimprobeError as error:
             remark(f"Error: {error}")
-            ctx.exit(_USERS_ERROR)
+            ctx.exit(_SYSTEM_ERROR if is_disk_full(error) else _USERS_ERROR)
         except BrokenPipeError:
             raise  # click ends quietly, as after `| head`.
         except OSError as error:
@@ -81,6 +84,11 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             remark("Interrupted.")
             ctx.exit(_INTERRUPTED)
+        except Exception as error:
+            if not is_disk_full(error):
+                raise
+            remark("Error: The disk is full. Free some space, as with `dimprobe cache prune`.")
+            ctx.exit(_SYSTEM_ERROR)
 
 
 @click.group(

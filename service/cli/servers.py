@@ -1,4 +1,4 @@
-"""`serve`, `api`, `worker`, `migrate` and `demo`."""
+"""`serve`, `api`, `worker`, `migrate`, `backup`, `restore` and `demo`."""
 
 import shlex
 import shutil
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from probing.errors import DimprobeError
 from probing.io.environment import Environment
 from service.cli.printers import show
 from service.client import Client
@@ -19,6 +20,7 @@ from service.launch.stack import running_stack
 from service.terminal import remark, say, show_progress
 from tasks.config import Config
 from tasks.job import QUEUES
+from tasks.storage.backups import holds_mlflow, restore_backup, write_backup
 from tasks.stores import Stores
 from tasks.worker.consumer import run_worker
 
@@ -84,6 +86,27 @@ def migrate() -> None:
     """Create the job table, or bring it up to this version."""
     Stores(Config()).close()
     remark("The job table is up to date.")
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+def backup(file: Path) -> None:
+    """Write the jobs, uploads and MLflow runs of DIMPROBE_HOME into FILE, a .tar.gz. The service may run on."""
+    config = Config()
+    if not (config.home / "jobs").is_dir():
+        raise DimprobeError(f"{config.home} holds no jobs. Set DIMPROBE_HOME to the folder to back up.")
+    Stores(config).close()
+    remark(f"Wrote {file}. Jobs in it: {write_backup(config, file)}.")
+    if not holds_mlflow(config):
+        remark("Warning: MLFLOW_TRACKING_URI keeps the runs elsewhere, so they are not in it.")
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+def restore(file: Path) -> None:
+    """Unpack a backup into DIMPROBE_HOME, which may be at any path and must hold no jobs yet."""
+    config = Config()
+    remark(f"Restored {config.home}. Jobs in it: {restore_backup(config, file)}.")
 
 
 @click.command()

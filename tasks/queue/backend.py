@@ -14,6 +14,8 @@ from tasks.stores import Stores, plan
 
 log = logging.getLogger(__name__)
 
+NO_WORKER = "No worker is running, or none can hear the broker. Start one with `dimprobe worker`."
+
 
 class Backend(Stores):
     """The stores, with a way to tell the workers."""
@@ -78,7 +80,7 @@ class Backend(Stores):
         devices = {job.device} if job.ready else self.jobs.waiting_devices(job.id)
         served = self.roster.served_queues()
         if devices and not served:
-            return "No worker is running. Start one with `dimprobe worker`."
+            return NO_WORKER
         if "cuda" in devices and "gpu" not in served:
             return (
                 "No worker takes the gpu queue. Start one on a machine with a GPU, or ask for device 'auto'."

@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import ssl
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 from celery import Celery
 from filelock import FileLock
+from kombu import Queue
 from kombu.exceptions import KombuError
 from kombu.transport import sqlalchemy as sqlite_transport
 from redis import RedisError
@@ -53,6 +55,8 @@ def make_celery(config: Config) -> Celery:
     app.conf.update(
         task_ignore_result=True,
         task_default_queue="cpu",
+        # The sweeper replaces a lost message. An acknowledgement that failed would stop the worker for good.
+        task_queues=[Queue(name, routing_key=name, no_ack=True) for name in QUEUES],
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
         broker_channel_error_retry=True,
@@ -64,6 +68,9 @@ def make_celery(config: Config) -> Celery:
         # Without these, a publish can hang on a dead connection.
         timeouts = {"socket_timeout": 3, "socket_connect_timeout": 2}
         app.conf.update(broker_url=config.broker_url, broker_transport_options=timeouts)
+        if config.broker_url.startswith("rediss://"):
+            # Left alone, Kombu would take any certificate.
+            app.conf.broker_use_ssl = {"ssl_cert_reqs": ssl.CERT_REQUIRED, "ssl_check_hostname": True}
     else:
         _use_sqlite(app, config.home / "broker.db")
     return app

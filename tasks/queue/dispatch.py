@@ -1,6 +1,7 @@
 """Keeping one message in the broker for each job that waits for a worker."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from celery import Celery
@@ -70,10 +71,10 @@ class Dispatcher(Store):
                     count += 1
         return count
 
-    def ping(self) -> None:
-        """Raise `BrokerDownError` unless the broker answers."""
+    def depth(self, queues: Sequence[str] = QUEUES) -> int:
+        """How many messages wait. Raises `BrokerDownError` unless the broker answers."""
         with connect(self._celery) as outlet:
-            outlet.depth("cpu")
+            return sum(map(outlet.depth, queues))
 
     def _send(self, outlet: Outlet, job: Row[Any], queue: str) -> None:
         # Noted first, so that of two senders only one goes on. If the message then fails to leave, it is one

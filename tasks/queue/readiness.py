@@ -4,10 +4,10 @@ import logging
 
 from sqlalchemy.exc import DBAPIError
 
-from tasks.addresses import answers
-from tasks.queue.backend import Backend
+from tasks.queue.backend import NO_WORKER, Backend
 from tasks.queue.broker import BrokerDownError
 from tasks.table.database import reason
+from tasks.tracking.mlflow_store import server_answers
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +32,17 @@ def _database(backend: Backend) -> tuple[bool, str]:
 def _broker(backend: Backend) -> tuple[bool, str]:
     name = "Redis" if backend.config.broker_url else "The SQLite queue"
     try:
-        backend.dispatcher.ping()
-    except BrokerDownError:
+        backend.dispatcher.depth()
+    except BrokerDownError as error:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return False, "Redis's certificate is not trusted. Add ?ssl_ca_certs=FILE to DIMPROBE_BROKER_URL."
         return False, f"{name} does not answer. Jobs are accepted, and start when it is back."
     return True, f"{name} answers."
 
 
 def _mlflow(backend: Backend) -> tuple[bool, str]:
     config = backend.config
-    if config.tracks_on_server and not answers(f"{config.tracking_uri.rstrip('/')}/health", seconds=2):
+    if config.tracks_on_server and not server_answers(config):
         return False, "MLflow does not answer. Results are kept, and logged when it is back."
     waiting, error = backend.outbox.backlog()
     if error:
@@ -51,5 +53,5 @@ def _mlflow(backend: Backend) -> tuple[bool, str]:
 def _workers(backend: Backend) -> tuple[bool, str]:
     alive = backend.roster.alive()
     if not alive:
-        return False, "No worker is running. Start one with `dimprobe worker`."
+        return False, NO_WORKER
     return True, f"{len(alive)} running, on {' and '.join(sorted(backend.roster.served_queues()))}."

@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock
 
 from probing.io.disk import replacing
+from tasks.addresses import answers
 from tasks.config import Config
 
 _SQLITE = "sqlite:///"
@@ -37,6 +38,21 @@ def prepare_store(config: Config) -> Any:
             with replacing(file, alone=True) as draft:
                 MlflowClient(f"{_SQLITE}{draft}")
         return MlflowClient(config.tracking_uri)
+
+
+def server_answers(config: Config) -> bool:
+    """Asks with the login that MLflow's client would use, without the seconds that importing it takes."""
+    user, password, token, certificates, insecure = (
+        os.environ.get(f"MLFLOW_TRACKING_{name}", "")
+        for name in ("USERNAME", "PASSWORD", "TOKEN", "SERVER_CERT_PATH", "INSECURE_TLS")
+    )
+    return answers(
+        f"{config.tracking_uri.rstrip('/')}/health",
+        seconds=2,
+        auth=(user.encode(), password.encode()) if user and password else None,
+        headers={"Authorization": f"Bearer {token}"} if token else {},
+        verify=certificates or insecure.lower() not in ("true", "1"),
+    )
 
 
 def experiment_id(client: Any, config: Config) -> str:

@@ -3,20 +3,15 @@
 import logging
 import os
 import secrets
-import shutil
 import socket
-import subprocess
-import sys
-import tempfile
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import closing, suppress
 
 from celery import signals
 from celery.exceptions import SecurityWarning
-from filelock import FileLock, Timeout
+from celery.worker import state as celery_state
 from sqlalchemy.exc import OperationalError
 
 from probing.errors import DimprobeError
@@ -24,10 +19,13 @@ from tasks.config import Config
 from tasks.job import QUEUES
 from tasks.logs import configure_logs
 from tasks.queue.backend import Backend
-from tasks.queue.broker import TASK, make_celery
+from tasks.queue.broker import TASK, BrokerDownError, make_celery
+from tasks.worker.gpus import take_gpus, visible_gpus
 from tasks.worker.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
+
+_LOOKS_PER_LEASE = 3
 
 
 def run_worker(
@@ -57,9 +55,7 @@ def run_worker(
             closing(Supervisor(backend, name, {"CUDA_VISIBLE_DEVICES": ",".join(taken)})) as supervisor,
         ):
             backend.clear_scratch()
-            presence = threading.Thread(
-                target=_stay_listed, args=(backend, name, queues, supervisor.stopping)
-            )
+            presence = _Presence(backend, name, queues, supervisor)
             presence.start()
             log.info("Worker %s takes the queues %s", name, ", ".join(queues))
             try:
@@ -82,68 +78,57 @@ def _consume(config: Config, queues: Sequence[str], supervisor: Supervisor) -> N
     signals.setup_logging.connect(lambda **_: None, weak=False)
     # Its warning about root recommends an option that `dimprobe worker` lacks.
     warnings.simplefilter("ignore", SecurityWarning)
-    # The solo pool runs the task in this thread, and so takes no message that another worker could use.
-    app.Worker(
-        pool_cls="solo",
-        concurrency=1,
-        queues=list(queues),
-        quiet=True,
-        redirect_stdouts=False,
-        without_gossip=True,
-        without_mingle=True,
-        without_heartbeat=True,
-    ).start()
+    while not supervisor.stopping.is_set():
+        # The solo pool runs the task in this thread, and so takes no message that another worker could use.
+        app.Worker(
+            pool_cls="solo",
+            concurrency=1,
+            queues=list(queues),
+            quiet=True,
+            redirect_stdouts=False,
+            without_gossip=True,
+            without_mingle=True,
+            without_heartbeat=True,
+        ).start()
+        celery_state.should_stop = None
 
 
-def _stay_listed(backend: Backend, name: str, queues: Sequence[str], stopping: threading.Event) -> None:
-    while not stopping.is_set():
+class _Presence(threading.Thread):
+    """Keeps a worker on the roster while it takes messages, and starts Celery anew once it does not."""
+
+    def __init__(self, backend: Backend, name: str, queues: Sequence[str], supervisor: Supervisor) -> None:
+        super().__init__(name="presence")
+        self._backend = backend
+        self._worker = name
+        self._queues = queues
+        self._supervisor = supervisor
+        self._messages_seen = 0
+        self._stalls = 0
+
+    def run(self) -> None:
+        roster, stopping = self._backend.roster, self._supervisor.stopping
+        while not stopping.is_set():
+            with suppress(OperationalError):
+                if self._is_consuming():
+                    roster.sign_in(self._worker, self._queues)
+                else:
+                    roster.sign_out(self._worker)
+            stopping.wait(self._backend.config.lease_seconds / _LOOKS_PER_LEASE)
         with suppress(OperationalError):
-            backend.roster.sign_in(name, queues)
-        stopping.wait(backend.config.lease_seconds / 3)
-    with suppress(OperationalError):
-        backend.roster.sign_out(name)
+            roster.sign_out(self._worker)
 
-
-def visible_gpus() -> list[str]:
-    """The GPUs that PyTorch can use, as CUDA_VISIBLE_DEVICES would name them."""
-    if not (shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()):
-        return []
-    # In another process: the worker itself never loads torch, and a build without CUDA must count as none.
-    ask = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
-    count = int(subprocess.run(ask, capture_output=True, text=True, check=True).stdout.split()[-1])
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [name.strip() for name in listed.split(",")][:count] if listed else [str(n) for n in range(count)]
-
-
-@contextmanager
-def take_gpus(gpus: Sequence[str], first: int | None, count: int = 1) -> Iterator[list[str]]:
-    """Hold `count` GPUs from `first` on, or else any that no other worker on this machine holds, if there are some."""
-    if first is not None and first + count > len(gpus):
-        have = f"GPUs 0 to {len(gpus) - 1}" if gpus else "no CUDA GPU"
-        raise DimprobeError(
-            f"There is no GPU {first + count - 1}: PyTorch finds {have} on this machine.", field="gpu"
-        )
-    taken: list[str] = []
-    with ExitStack() as locks:
-        for gpu in gpus if first is None else gpus[first : first + count]:
-            lock = FileLock(
-                Path(tempfile.gettempdir(), f"dimprobe-{os.getuid()}-gpu-{gpu.replace('/', '-')}.lock")
+    def _is_consuming(self) -> bool:
+        """A connection that died without a word shows only as messages that wait beside an idle worker."""
+        before, self._messages_seen = self._messages_seen, self._supervisor.messages_seen
+        is_active = self._supervisor.is_busy or self._messages_seen > before
+        try:
+            self._stalls = (
+                0 if is_active or not self._backend.dispatcher.depth(self._queues) else self._stalls + 1
             )
-            try:
-                locks.enter_context(lock.acquire(blocking=False))
-            except Timeout:
-                if first is not None:
-                    raise DimprobeError(
-                        f"Another worker has GPU {gpus.index(gpu)}. Stop it, or choose another GPU.",
-                        field="gpu",
-                    ) from None
-                continue
-            taken.append(gpu)
-            if len(taken) == count:
-                break
-        if count > max(len(taken), 1):
-            raise DimprobeError(
-                f"Only {len(taken)} of this machine's GPUs are free. Ask for fewer, or stop a worker.",
-                field="gpus",
-            )
-        yield taken
+        except BrokerDownError as error:
+            log.warning("The broker is down: %s", error)
+            return False
+        if self._stalls and self._stalls % _LOOKS_PER_LEASE == 0:
+            log.warning("Messages wait, and none arrives here. Connecting to the broker again.")
+            celery_state.should_stop = 0
+        return self._stalls < _LOOKS_PER_LEASE

@@ -1,6 +1,5 @@
 """What a supervisor and its runner say to each other, and how a job's death is put into words."""
 
-import errno
 import logging
 import re
 import signal
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from probing.errors import DimprobeError
-from tasks.job import Job
+from tasks.job import Job, is_disk_full
 from tasks.table.leases import Lease
 
 log = logging.getLogger(__name__)
@@ -65,7 +64,7 @@ def explain(error: Exception, job_id: str) -> Failure:
 def _shortage(error: Exception) -> str | None:
     if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
         return f"The job ran out of {'GPU memory' if 'CUDA' in str(error) else 'memory'}. {_REMEDY}"
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if is_disk_full(error):
         return (
             "The disk is full where the job ran. Free some space, or prune the cache with `dimprobe cache`."
         )

@@ -45,6 +45,8 @@ _GRACE = 1.0
 class Supervisor:
     def __init__(self, backend: Backend, name: str, runner_environment: dict[str, str]) -> None:
         self.stopping = threading.Event()
+        self.is_busy = False
+        self.messages_seen = 0
         self._backend = backend
         self._name = name
         self._environment = runner_environment
@@ -57,8 +59,15 @@ class Supervisor:
 
     def look_at(self, job_id: str) -> None:
         """Run the job, if it is still there to be claimed."""
-        if self.stopping.is_set():
-            return
+        self.messages_seen += 1
+        self.is_busy = True
+        try:
+            if not self.stopping.is_set():
+                self._claim_and_run(job_id)
+        finally:
+            self.is_busy = False
+
+    def _claim_and_run(self, job_id: str) -> None:
         claimed = self._write(lambda: self._backend.leases.claim(job_id, self._name))
         if claimed is None:
             self._warn_if_unknown(job_id)

@@ -6,7 +6,7 @@ import re
 import secrets
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psycopg
@@ -20,6 +20,7 @@ from service.cli import main
 from service.client import Client, ServiceError
 from tasks.addresses import answers
 from tasks.config import Config
+from tests.support.jobs import logged_result
 from tests.support.requirements import program
 from tests.support.served import curve_in_mlflow
 from tests.support.servers import Postgres, Process, free_port, wait_for
@@ -55,7 +56,7 @@ class Container(Process):
 
     def __init__(self, name, service, folder, ports):
         self.ports, self.data = ports, folder / name
-        self.data.mkdir()
+        self.data.mkdir(parents=True)
         environment = {variable: self.localise(value) for variable, value in service["environment"].items()}
         environment |= {
             "DIMPROBE_HOME": self.data,
@@ -80,11 +81,43 @@ class Container(Process):
         return subprocess.run(self.health_check, env=environment, capture_output=True).returncode == 0
 
 
+# Runs what `exec` and `run` are given on this machine, with /data as the service's folder. The rest is the test's part.
+DOCKER = """
+docker() {
+    case $2 in
+        exec) shift 4; "$@" ;;
+        run) folder=$VOLUMES/$6; shift 6; "${@/#\\/data/$folder}" ;;
+    esac
+}
+"""
+
+
+def follow_the_manual(task, postgres, volumes, folder):
+    manual = (PROJECT / "docs/operations.md").read_text()
+    script = re.search(rf"^set -e  # {task}\n.*?(?=^```)", manual, re.MULTILINE | re.DOTALL)[0]
+    server = {"PGHOST": "127.0.0.1", "PGPORT": str(postgres.port), "VOLUMES": str(volumes)}
+    path = f"{Path(postgres.command[0]).parent}:{os.environ['PATH']}"
+    subprocess.run(["bash", "-c", DOCKER + script], env=server | {"PATH": path}, cwd=folder, check=True)
+
+
 @pytest.mark.parametrize("secret", SECRETS)
 def test_no_secret_has_a_default(secret):
     done = compose_config({**SECRETS, secret: ""})
     assert done.returncode != 0
     assert f"put a random {secret} in .env" in done.stderr
+
+
+def test_a_proxy_and_another_build_of_torch_can_be_named(compose):
+    chosen = {"MLFLOW_HOST": "runs.lab.example", "TORCH_INDEX_CUDA": "https://wheels.example/cu126"}
+    services = json.loads(compose_config(SECRETS | chosen).stdout)["services"]
+    usual, widened = (
+        each["mlflow"]["environment"]["MLFLOW_SERVER_ALLOWED_HOSTS"]
+        for each in (compose["services"], services)
+    )
+    assert widened == f"{usual},runs.lab.example"
+    assert services["worker-gpu"]["build"]["args"]["TORCH_INDEX"] == chosen["TORCH_INDEX_CUDA"]
+    # Without BuildKit, an argument reaches only the stage that declares it.
+    assert "ARG TORCH_INDEX" in (PROJECT / "Dockerfile").read_text().rpartition("\nFROM ")[2]
 
 
 def test_no_port_is_open_to_other_machines(compose):
@@ -123,12 +156,18 @@ def test_the_image_can_see_what_it_copies():
     assert [name for name in copied if not (PROJECT / name).exists()] == []
 
 
-def test_the_files_commands_make_a_working_service(compose, tmp_path):
-    with ExitStack() as running:
-        postgres = running.enter_context(Postgres(tmp_path))
+@contextmanager
+def first_start_of_postgres(compose, folder):
+    with Postgres(folder) as postgres:
         postgres.new_database(compose["services"]["postgres"]["environment"]["POSTGRES_USER"])
         with psycopg.connect(postgres.url(), autocommit=True) as connection:
             connection.execute(compose["configs"]["mlflow-database"]["content"])
+        yield postgres
+
+
+def test_the_files_commands_make_a_service_that_works_and_can_be_restored(compose, tmp_path):
+    with ExitStack() as running:
+        postgres = running.enter_context(first_start_of_postgres(compose, tmp_path))
         ports = {"5432": postgres.port, **{port: free_port() for port in ("6379", "5000", "8000")}}
         api_url, mlflow_url = (f"http://127.0.0.1:{ports[port]}" for port in ("8000", "5000"))
         redis, migrate, mlflow, api, worker = (
@@ -165,3 +204,20 @@ def test_the_files_commands_make_a_working_service(compose, tmp_path):
             lines = [json.loads(line) for line in each.output().splitlines() if line.startswith("{")]
             assert any(line.get("job_id") == job.id for line in lines)
             assert not any(secret in each.output() for secret in SECRETS.values())
+
+        mlflow.stop()
+        follow_the_manual("back up", postgres, tmp_path, tmp_path)
+
+    with first_start_of_postgres(compose, tmp_path / "new") as postgres:
+        migrate, mlflow, api = (
+            Container(name, compose["services"][name], tmp_path / "new", ports | {"5432": postgres.port})
+            for name in ("migrate", "mlflow", "api")
+        )
+        assert migrate.launch().popen.wait(120) == 0, "the backup must meet tables that exist"
+        follow_the_manual("restore", postgres, tmp_path / "new", tmp_path)
+        with mlflow, api:
+            wait_for(lambda: answers(f"{mlflow_url}/health") and answers(f"{api_url}/healthz"), api.output)
+            assert job.results().results == [result]
+            stored = json.loads(job.artifact(f"{result.folder}/result.json"))
+            assert logged_result(MlflowClient(mlflow_url), result.run_id, tmp_path / "got") == stored
+            assert curve_in_mlflow(mlflow_url, result.run_id, "nmi") == result.curves.nmi

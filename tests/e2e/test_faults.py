@@ -19,7 +19,7 @@ from tasks.queue.backend import Backend
 from tasks.queue.broker import connect, make_celery
 from tasks.tracking.mlflow_store import prepare_store
 from tests.support.jobs import history, logged_result, runs_of, statuses
-from tests.support.servers import MlflowServer, Postgres, Redis, wait_for
+from tests.support.servers import MlflowServer, Postgres, Redis, Relay, wait_for
 from tests.support.stack import TELLING_DIMENSION, Api, Stack, Worker, helper_of, tiny_request
 
 
@@ -27,6 +27,8 @@ from tests.support.stack import TELLING_DIMENSION, Api, Stack, Worker, helper_of
 class Lab:
     postgres: Postgres
     redis: Redis
+    relay: Relay
+    """Between Redis and those who use it."""
     mlflow: MlflowServer
     stack: Stack
     worker: Worker
@@ -73,10 +75,10 @@ class Lab:
 def processes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
     mlflow = MlflowServer(folder)
-    with Postgres(folder) as postgres, Redis(folder) as redis:
+    with Postgres(folder) as postgres, Redis(folder) as redis, Relay(redis.port) as relay:
         environment = {
             "DIMPROBE_DATABASE_URL": postgres.new_database(),
-            "DIMPROBE_BROKER_URL": redis.url,
+            "DIMPROBE_BROKER_URL": f"redis://127.0.0.1:{relay.port}/0",
             "MLFLOW_TRACKING_URI": mlflow.url,
             "DIMPROBE_TOKEN": "a-token-for-this-test-only",
         }
@@ -86,7 +88,7 @@ def processes(tmp_path_factory):
             stack.api.start()
             request = tiny_request(stack.data)
             uploaded = {field: stack.upload(request[field]) for field in ("treebank", "model")}
-            yield Lab(postgres, redis, mlflow, stack, worker, request | uploaded)
+            yield Lab(postgres, redis, relay, mlflow, stack, worker, request | uploaded)
 
 
 @pytest.fixture
@@ -159,6 +161,29 @@ def test_jobs_outlast_redis(lab, fault):
     runner.resume()
     for job_id in jobs:
         lab.assert_one_result(job_id)
+
+
+def test_a_worker_whose_job_ends_while_redis_is_down_takes_the_next(lab):
+    first, runner = lab.held_job()
+    lab.redis.kill()
+    runner.resume()
+    lab.assert_one_result(first)
+    wait_for(lambda: lab.down() == ["broker", "workers"], "the worker not to count")
+    second = lab.stack.submit(lab.request)
+    assert "broker" in lab.stack.status(second)["waiting"]
+    lab.redis.start()
+    lab.assert_one_result(second)
+
+
+def test_a_worker_that_hears_nothing_does_not_count_and_connects_again(lab):
+    lab.stack.wait(lab.stack.submit(lab.request), state="succeeded")
+    wait_for(lambda: lab.redis.client().info("clients")["blocked_clients"], "the worker to listen")
+    before = len(lab.worker.output())
+    lab.relay.lose_connections()
+    job_id = lab.stack.submit(lab.request)
+    wait_for(lambda: lab.stack.status(job_id)["waiting"], "the status to say why it waits")
+    lab.assert_one_result(job_id)
+    assert "Connecting to the broker again" in lab.worker.output()[before:]
 
 
 def test_a_finished_job_waits_for_an_api_that_was_killed(lab):

@@ -2,12 +2,15 @@
 
 import os
 import pwd
+import select
 import shutil
 import signal
 import socket
+import socketserver
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import uuid
 from contextlib import suppress
@@ -119,10 +122,23 @@ class Process:
 class Redis(Process):
     """Keeps nothing on disk, so a restart loses every message."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, certificate=None):
+        """`certificate` is a file that holds its key too."""
         self.port = free_port()
-        self.url = f"redis://127.0.0.1:{self.port}/0"
-        options = ["--bind", "127.0.0.1", "--port", self.port, "--save", "", "--dir", folder]
+        self.url = f"redis{'s' if certificate else ''}://127.0.0.1:{self.port}/0"
+        options = [
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            0 if certificate else self.port,
+            "--save",
+            "",
+            "--dir",
+            folder,
+        ]
+        if certificate:
+            options += ["--tls-port", self.port, "--tls-auth-clients", "no"]
+            options += ["--tls-cert-file", certificate, "--tls-key-file", certificate]
         super().__init__([program("redis-server"), *options], Path(folder, "redis.log"))
 
     def client(self):
@@ -133,6 +149,31 @@ class Redis(Process):
     def is_ready(self):
         with socket.socket() as connection:
             return connection.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+class Relay(socketserver.ThreadingTCPServer):
+    """Passes connections on to a port, and can lose them without a word, as a firewall that restarts does."""
+
+    daemon_threads = True
+
+    def __init__(self, target):
+        super().__init__(("127.0.0.1", 0), None)
+        self.target, self.port, self.losses = target, self.server_address[1], 0
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+
+    def lose_connections(self):
+        self.losses += 1
+
+    def finish_request(self, near, _):
+        losses = self.losses
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.target)) as far:
+            while data := (source := select.select([near, far], [], [])[0][0]).recv(65536):
+                if losses == self.losses:
+                    (far if source is near else near).sendall(data)
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
 
 
 class Postgres(Process):

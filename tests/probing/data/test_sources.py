@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from probing.data.releases import Release
 from probing.data.sources import find_files, is_named_treebank, pending_download
 from probing.errors import DimprobeError
 from tests.support.treebanks import conllu, file_server, load, row, write
@@ -176,3 +177,8 @@ def test_finding_files_imports_nothing_heavy():
     code = "import sys, probing.data.sources; print(*{'numpy', 'torch', 'conllu'} & set(sys.modules))"
     root = sys.modules["probing"].__path__[0] + "/.."
     assert subprocess.check_output([sys.executable, "-c", code], cwd=root).strip() == b""
+
+
+def test_czech_is_fetched_from_its_renamed_repository():
+    for name in ("UD_Czech", "UD_Czech-PDT@2.1", "UD_Czech-PDTC@2.1"):
+        assert Release.parse(name).url.endswith("/UD_Czech-PDTC/archive/refs/tags/r2.1.tar.gz")

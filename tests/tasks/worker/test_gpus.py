@@ -1,9 +1,12 @@
+import os
 import tempfile
 
 import pytest
 
 from probing.errors import DimprobeError
-from tasks.worker.consumer import take_gpus, visible_gpus
+from tasks.config import Config
+from tasks.worker.consumer import run_worker
+from tasks.worker.gpus import take_gpus, visible_gpus
 
 
 def test_each_gpu_goes_to_one_worker(tmp_path, monkeypatch):
@@ -28,6 +31,28 @@ def test_a_worker_may_hold_several(tmp_path, monkeypatch):
             pass
         with take_gpus(gpus, None) as last:
             assert last == ["3"]
+
+
+def test_a_worker_refuses_a_gpu_whose_driver_is_too_old(tmp_path, monkeypatch):
+    """A stand-in for torch answers as the real one does there: it counts the GPU, and cannot use it."""
+
+    def install_torch(usable):
+        (tmp_path / "torch.py").write_text(
+            "from types import SimpleNamespace as Names\n"
+            f"cuda = Names(device_count=lambda: 1, is_available=lambda: {usable})\n"
+            "version = Names(cuda='13.0')\n"
+        )
+
+    (tmp_path / "nvidia-smi").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("tasks.worker.consumer.configure_logs", lambda: None)
+    install_torch(usable=True)
+    assert visible_gpus() == ["0"]
+    install_torch(usable=False)
+    with pytest.raises(DimprobeError, match=r"CUDA 13\.0 .* driver 580 or later"):
+        run_worker(Config())
 
 
 @pytest.mark.cuda
