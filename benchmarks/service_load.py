@@ -1,6 +1,6 @@
-"""The service under load: what a job costs on top of its work, status latency, and workers killed at random.
+"""The service under load: what a job costs on top of its work, status latency, and its parts killed.
 
-    python -m benchmarks.service_load [--jobs 500]
+    python -m benchmarks.service_load [--jobs 2000] [--only overhead|stages|survival|latency]
 
 Needs redis-server and PostgreSQL, which it starts on loopback.
 """
@@ -9,48 +9,69 @@ import argparse
 import random
 import statistics
 import tempfile
+import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+import psutil
 import requests
-from sqlalchemy import func, insert, select
+from sqlalchemy import insert
 
 from benchmarks.harness import Row, print_rows
 from probing.schema.probe_request import ProbeSettings
-from service.client import Client
+from probing.schema.results import Result
+from service.client import Client, RemoteJob
 from tasks.job import State
 from tasks.queue.backend import Backend
 from tasks.table.schema import jobs as job_table
 from tasks.tracking.mlflow_store import experiment_id, prepare_store
+from tasks.tracking.runs import search
 from tests.support.planted import run_into
-from tests.support.servers import Postgres, Redis, wait_for
-from tests.support.stack import TELLING_DIMENSION, Stack, tiny_request
+from tests.support.servers import MlflowServer, Postgres, Process, Redis, wait_for
+from tests.support.stack import TELLING_DIMENSION, Stack, helper_of, tiny_request
 
-JOBS = 500
+JOBS = 2000
+SECTIONS = ("overhead", "stages", "survival", "latency")
+STAGES = ("queued", "running", "ending", "logging")
+JOBS_PER_PROBE = 10
+OUTAGE_SECONDS = 2
 CLIENTS = 20
 JOBS_PER_KILL = 25
 TIMED_JOBS = 15
 TIMED_REQUESTS = 300
 
 
-def measure(jobs: int) -> Iterator[Row]:
+def measure(jobs: int, sections: Collection[str]) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name, Postgres(name) as postgres, Redis(name) as redis:
         folder = Path(name)
-        servers = {"DIMPROBE_BROKER_URL": redis.url, "DIMPROBE_DATABASE_URL": postgres.new_database()}
-        with Stack(folder / "load", **servers) as stack:
-            stack.add_worker()
-            stack.api.start()
-            request = tiny_request(stack.data)
-            yield _overhead(stack, request)
-            yield _survival(stack, request, jobs)
-        yield from _latency(folder / "sqlite", "SQLite", lambda: "")
-        yield from _latency(folder / "postgres", "PostgreSQL", postgres.new_database)
+        if {"overhead", "stages", "survival"} & {*sections}:
+            mlflow = MlflowServer(folder)
+            servers = {
+                "DIMPROBE_BROKER_URL": redis.url,
+                "DIMPROBE_DATABASE_URL": postgres.new_database(),
+                "MLFLOW_TRACKING_URI": mlflow.url,
+            }
+            with Stack(folder / "load", **servers) as stack:
+                stack.callback(mlflow.launch().kill)
+                parts = {"worker": stack.add_worker(), "API": stack.api.start(), "MLflow": mlflow.start()}
+                parts |= {"Redis": redis, "PostgreSQL": postgres}
+                request = tiny_request(stack.data)
+                if "overhead" in sections:
+                    yield _overhead(stack, request)
+                if "stages" in sections:
+                    yield _stages(stack, request, parts)
+                if "survival" in sections:
+                    yield _survival(stack, request, parts, jobs)
+        if "latency" in sections:
+            yield from _latency(folder / "sqlite", "SQLite", lambda: "")
+            yield from _latency(folder / "postgres", "PostgreSQL", postgres.new_database)
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -74,62 +95,109 @@ def _overhead(stack: Stack, request: dict[str, Any]) -> Row:
     return Row("Overhead per job, warm worker", "under 1 s", measured, whole - work < 1)
 
 
-def _survival(stack: Stack, request: dict[str, Any], count: int) -> Row:
-    stack.add_worker(own_home=True)
-    rng = random.Random(0)
+def _kill(part: Process) -> None:
+    """`kill -9`, of PostgreSQL's children too, which leave its process group."""
+    children = psutil.Process(part.pid).children(recursive=True)
+    part.kill()
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
 
-    def submit(seeds: range) -> list[tuple[str, int]]:
-        client = Client(stack.url, quiet=True)
-        return [(client.submit(**request, seed=seed, upload=False).id, seed) for seed in seeds]
 
-    with closing(Backend(stack.config)) as backend, ThreadPoolExecutor(CLIENTS) as clients:
+def _stages(stack: Stack, request: dict[str, Any], parts: dict[str, Process]) -> Row:
+    """Each part is killed at each stage of a job. It alone is started again, as a service manager would."""
+    worker, client, jobs = stack.workers[0], Client(stack.url, retry_for=600, quiet=True), []
+    for stage, part in product(STAGES, parts.values()):
+        # Suspending the process whose turn it is holds the job at that stage.
+        owner, module = {
+            "queued": (None, ""),
+            "logging": (stack.api, "tasks.queue.tracker"),
+        }.get(stage, (worker, "tasks.worker.runner"))
+        held = helper_of(owner.pid, module) if owner else psutil.Process(worker.pid)
+        held.suspend()
+        jobs.append(client.submit(**request, upload=False, tags={"section": "stages"}))
+        stack.wait(jobs[-1].id, state={"ending": "running", "logging": "succeeded"}.get(stage, stage))
+        if stage == "logging":
+            held.resume()
+            time.sleep(0.3)
+        _kill(part)
+        with suppress(psutil.NoSuchProcess):
+            if stage == "ending":
+                held.resume()
+        time.sleep(OUTAGE_SECONDS)
+        part.start()
+        with suppress(psutil.NoSuchProcess):
+            held.resume()
+        wait_for(lambda: jobs[-1].status().tracking == "logged", f"a job that lost a part while {stage}")
+    return _audit(stack, f"{len(parts)} parts, each killed at {len(STAGES)} stages of a job", "stages", jobs)
 
-        def stored(*conditions: Any) -> int:
-            with backend.engine.connect() as connection:
-                return connection.scalar(select(func.count()).select_from(job_table).where(*conditions))
 
-        earlier, start = stored(), time.perf_counter()
-        batches = clients.map(submit, (range(first, count, CLIENTS) for first in range(CLIENTS)))
-        kills = sorted(rng.sample(range(count), count // JOBS_PER_KILL))
-        for moment in [*kills, count]:
-            wait_for(
-                lambda moment=moment: stored(job_table.c.finished_at.is_not(None)) >= earlier + moment,
-                f"{moment} jobs to end",
-                timeout=1800,
-            )
-            if moment < count:
-                time.sleep(rng.random())
-                (worker := rng.choice(stack.workers)).kill()
-                worker.launch()
-        seconds = time.perf_counter() - start
-        seeds = dict(pair for batch in batches for pair in batch)
+def _survival(stack: Stack, request: dict[str, Any], parts: dict[str, Process], count: int) -> Row:
+    """Each client keeps one job in the queue. Every tenth is a probe, and the rest apply one, which is quicker."""
+    parts = parts | {"far worker": stack.add_worker(own_home=True)}
+    first = Client(stack.url, quiet=True).submit(**request, upload=False)
+    first.wait()
+    rng, jobs, ended, options = random.Random(0), [], [], {"upload": False, "tags": {"section": "survival"}}
+
+    def submit(numbers: range) -> None:
+        client = Client(stack.url, retry_for=600, quiet=True)
+        client.job(first.id)
+        ready.wait()
+        for number in numbers:
+            if number % JOBS_PER_PROBE == number // CLIENTS % JOBS_PER_PROBE:
+                job = client.submit(**request, **options)
+            else:
+                job = client.apply(first, request["treebank"], **options)
+            jobs.append(job)
+            give_up = time.monotonic() + 600
+            while not job.status().state.is_final and time.monotonic() < give_up:
+                time.sleep(2)
+            ended.append(job)
+
+    moments, ready = sorted(rng.sample(range(count), count // JOBS_PER_KILL)), threading.Barrier(CLIENTS + 1)
+    victims = [name for _ in moments for name in rng.sample(list(parts), len(parts))][: len(moments)]
+    start = time.perf_counter()
+    with ThreadPoolExecutor(CLIENTS) as clients:
+        batches = clients.map(submit, (range(each, count, CLIENTS) for each in range(CLIENTS)))
+        ready.wait()
+        for moment, victim in zip(moments, victims, strict=True):
+            wait_for(lambda moment=moment: len(ended) >= moment, f"{moment} jobs to end", timeout=900)
+            time.sleep(rng.random())
+            _kill(parts[victim])
+            time.sleep(2 * OUTAGE_SECONDS * rng.random())
+            parts[victim].start()
+        list(batches)
+    killed = ", ".join(f"{name} {times}" for name, times in sorted(Counter(victims).items()))
+    work = f"{count:,} jobs from {CLIENTS} clients to 2 workers in {time.perf_counter() - start:.0f} s; kills: {killed}"
+    return _audit(stack, work, "survival", jobs)
+
+
+def _audit(stack: Stack, work: str, section: str, jobs: list[RemoteJob[Any]]) -> Row:
+    """Each job must be in the table once, whole, and have one finished run, and one more for each result."""
+    with closing(Backend(stack.config)) as backend:
         wait_for(lambda: backend.outbox.backlog()[0] == 0, "MLflow to catch up", timeout=1800)
-        lost = count - sum(_is_whole(stack, job_id, seed) for job_id, seed in seeds.items())
-        doubled = stored() - earlier - count
-        again = stored(job_table.c.attempts > 1)
-
+        rows = backend.jobs.page(tags={"section": section}, limit=2 * len(jobs)).jobs
     mlflow = prepare_store(stack.config)
-    runs = mlflow.search_runs([experiment_id(mlflow, stack.config)], max_results=10 * count + 1000)
-    # Each job has one parent run and one child.
+    runs = search(mlflow, [experiment_id(mlflow, stack.config)], "section", section)
     finished = Counter(run.data.tags["dimprobe.job"] for run in runs if run.info.status == "FINISHED")
-    lost += sum(finished[job_id] < 2 for job_id in seeds)
-    doubled += sum(finished[job_id] > 2 for job_id in seeds)
-    running = sum(run.info.status == "RUNNING" for run in runs)
-    return Row(
-        f"{count} jobs from {CLIENTS} clients to 2 workers, {len(kills)} kills",
-        "none lost or doubled",
-        f"{lost} lost, {doubled} doubled, {running} runs left RUNNING; {again} ran again; {seconds:.0f} s",
-        lost == doubled == running == 0,
-    )
+    surplus = {job.id: finished[job.id] - (2 if job.kind == "probe" else 1) for job in rows}
+    stuck = sum(not job.state.is_final for job in rows) + sum(run.info.status == "RUNNING" for run in runs)
+    lost = sum(surplus.get(job.id, -1) < 0 or not _is_whole(job) for job in jobs)
+    doubled = len(rows) - len(jobs) + sum(extra > 0 for extra in surplus.values())
+    again = sum(job.attempts > 1 for job in rows)
+    measured = f"{lost} lost, {doubled} doubled, {stuck} stuck; {again} ran again"
+    return Row(work, "none lost, doubled or stuck", measured, lost == doubled == stuck == 0)
 
 
-def _is_whole(stack: Stack, job_id: str, seed: int) -> bool:
-    if stack.status(job_id)["state"] != "succeeded":
+def _is_whole(job: RemoteJob[Any]) -> bool:
+    if job.status().state != State.SUCCEEDED:
         return False
-    outcome = stack.call("GET", f"/probes/{job_id}/results").json()
-    (result,) = outcome["results"]
-    saved = stack.call("GET", f"/probes/{job_id}/artifacts/{result['folder']}/result.json").json()
-    return (outcome["settings"]["seed"], result["dimensions"][0], saved) == (seed, TELLING_DIMENSION, result)
+    outcome = job.results()
+    if job.last_status.kind == "application":
+        return len(outcome.predictions) == job.artifact("predictions.csv").count(b"\n") - 1 == 360
+    (result,) = outcome.results
+    saved = Result.model_validate_json(job.artifact(f"{result.folder}/result.json"))
+    return (result.dimensions[0], saved) == (TELLING_DIMENSION, result)
 
 
 def _latency(folder: Path, database: str, new_database: Callable[[], str]) -> list[Row]:
@@ -188,4 +256,6 @@ def _fill(stack: Stack, count: int) -> list[str]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=JOBS)
-    print_rows(measure(parser.parse_args().jobs))
+    parser.add_argument("--only", choices=SECTIONS, action="append")
+    arguments = parser.parse_args()
+    print_rows(measure(arguments.jobs, arguments.only or SECTIONS))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from itertools import product
 
 import numpy as np
@@ -15,13 +16,14 @@ from probing.checks.probed import Probed, splits_of
 from probing.checks.suite import Checks, Embedded, checked
 from probing.data.dataset import Dataset, Task
 from probing.data.eligibility import Eligibility, build_tasks
+from probing.devices import resolve_device
 from probing.encoders.cache.filling import cached_vectors
 from probing.encoders.encoder import NO_VECTOR, Coverage, Encoder, Site, Vectors
 from probing.errors import DimprobeError
 from probing.probe.estimator import DimensionProbe
 from probing.progress import Progress, in_parts, no_progress
 from probing.schema.probe_request import ProbeSettings
-from probing.schema.results import ProbeOutcome, Result, SaeUse
+from probing.schema.results import ProbeOutcome, Result, SaeUse, Software
 from probing.stats.aggregates import dimensions_to_reach
 
 
@@ -141,6 +143,10 @@ def _describe(probed: Probed, experiment: Experiment, coverage: Coverage, folder
         model=experiment.model,
         model_revision=experiment.encoder.revision,
         data_hash=dataset.digest,
+        software=Software(
+            **{package: version(package) for package in ("dimprobe", "torch", "transformers")},
+            device=resolve_device(probed.probe.device).type,
+        ),
         model_labelled=dataset.model_labelled,
         unit=dataset.unit,
         text_column=dataset.text_column,

@@ -1,11 +1,13 @@
 """The documents that the API sends and the client reads."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from tasks.job import State
+from probing.errors import DimprobeError
+from probing.schema.fields import Flag, Name, Settings
+from tasks.job import Removed, State
 from tasks.storage.uploads import Upload
 
 API_PREFIX = "/api/v1"
@@ -40,6 +42,12 @@ class JobStatus(Document):
 
     id: str
     kind: str
+    name: str | None = None
+    tags: dict[str, str] = {}
+    local: bool = False
+    """True if a command ran it in its own process."""
+    rerun_of: str | None = None
+    """The job that this one repeats."""
     state: State
     stage: str | None
     progress: StageProgress
@@ -71,6 +79,8 @@ class JobStatus(Document):
     run_id: str | None
     mlflow_url: str | None
     """The run's page in MLflow."""
+    curves_url: str | None = None
+    """MLflow's plot of its results' curves, the first 40 of them."""
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
@@ -85,6 +95,16 @@ class JobPage(Document):
 
 class ArtifactList(Document):
     items: list[str]
+    links: dict[str, str] = {}
+    """For each file, an address on this server that opens without the token for ten minutes."""
+
+
+class Changes(Document):
+    """How a rerun differs from the job that it repeats."""
+
+    rerun_of: str
+    items: list[str]
+    """Empty if the data, weights, software, dimensions and scores are the same."""
 
 
 class StoredUpload(Upload):
@@ -98,6 +118,29 @@ class UploadPage(Document):
     items: list[Upload]
     """Newest first."""
     next_cursor: str | None
+
+
+class DeletionRequest(Settings):
+    ids: list[Name] = Field([], max_length=1000)
+    """Of jobs and uploads. If one cannot go, none does."""
+    older_than_days: Annotated[float, Field(ge=0, le=100_000, strict=True)] | None = None
+    """In place of `ids`: the jobs that ended, and the uploads that came, longer ago, but for those in use."""
+    dry_run: Flag = False
+    """Only say what would be deleted."""
+
+    @model_validator(mode="after")
+    def _require_one_choice(self) -> Self:
+        if bool(self.ids) == (self.older_than_days is not None):
+            raise DimprobeError("give ids or an age, and not both", field="ids")
+        return self
+
+
+class Deletion(Document):
+    dry_run: bool
+    deleted: list[Removed]
+    """Or, in a dry run, what would be."""
+    kept: dict[str, str]
+    """What is old enough, and why it must stay."""
 
 
 class Health(Document):

@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import Any, Literal
 
 from probing.errors import DimprobeError
+from tasks.pages import curves_page, run_page
 
 MAX_ATTEMPTS = 3
 QUEUES = ("gpu", "cpu")
@@ -36,6 +37,14 @@ class Job:
     kind: str
     parent_id: str | None
     """The study of which this job is a member."""
+    name: str | None
+    tags: dict[str, str]
+    rerun_of: str | None
+    """The job that this one repeats."""
+    local: bool
+    """Run by a command, not by a worker. It may read any path and load pickles, so no worker may take it."""
+    workdir: str | None
+    """Where a local job's relative paths start."""
     settings: dict[str, Any]
     """The request as JSON, with every default filled in."""
     treebank: str | None
@@ -67,6 +76,8 @@ class Job:
     """Why MLflow is behind, if the last try to reach it failed."""
     experiment_id: str | None
     run_id: str | None
+    result_runs: list[str]
+    """The runs of its first results, as many as one link shows."""
 
     created_at: datetime
     started_at: datetime | None
@@ -80,9 +91,24 @@ class Job:
         return "logged" if self.logged else "pending"
 
     def mlflow_link(self, mlflow_url: str | None) -> str | None:
-        if not (mlflow_url and self.run_id):
+        if not (mlflow_url and self.experiment_id and self.run_id):
             return None
-        return f"{mlflow_url.rstrip('/')}/#/experiments/{self.experiment_id}/runs/{self.run_id}"
+        return f"{mlflow_url.rstrip('/')}/{run_page(self.experiment_id, self.run_id)}"
+
+    def curves_link(self, mlflow_url: str | None) -> str | None:
+        if not (mlflow_url and self.experiment_id and self.result_runs):
+            return None
+        return f"{mlflow_url.rstrip('/')}/{curves_page([self.experiment_id], self.result_runs)}"
+
+
+@dataclass(frozen=True)
+class Removed:
+    id: str
+    kind: str
+    """A job's kind, or `upload`."""
+    name: str | None
+    size: int
+    """Of its files, in bytes. MLflow's copies are not counted."""
 
 
 def is_job_id(text: str) -> bool:

@@ -5,16 +5,20 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
-from typing import TypeVar
+from dataclasses import replace
+from itertools import zip_longest
+from pathlib import Path, PurePath
+from typing import Any, TypeVar
 
 import tenacity
+from filelock import FileLock, Timeout
 from sqlalchemy.exc import OperationalError
 
 from probing.errors import DimprobeError
 from probing.schema.fields import Input, Role, Settings
 from tasks.config import Config
-from tasks.job import NotFoundError, State, is_job_id
+from tasks.job import Job, NotFoundError, State, is_job_id
+from tasks.kinds.filing import UNFILED, Filing
 from tasks.kinds.probes import ProbeKind
 from tasks.kinds.registry import kind_named
 from tasks.kinds.taggers import TrainingKind
@@ -24,6 +28,7 @@ from tasks.storage.uploads import UploadStore, is_upload_id
 from tasks.table.database import DatabaseDownError, open_database
 from tasks.table.job_store import JobStore, NewJob
 from tasks.table.leases import LeaseStore, Roster
+from tasks.table.older_tables import adopt_local_jobs
 from tasks.table.outbox import Outbox
 
 log = logging.getLogger(__name__)
@@ -50,6 +55,7 @@ class Stores:
                 f"Cannot write in {config.home}: {error.strerror}. Set DIMPROBE_HOME to a folder of yours."
             ) from None
         self.engine = open_database(config.database_url)
+        adopt_local_jobs(self.engine, config.home / "local-jobs.db")
         self.jobs = JobStore(self.engine)
         self.leases = LeaseStore(self.engine, config.lease_seconds)
         self.outbox = Outbox(self.engine, config.lease_seconds)
@@ -82,6 +88,31 @@ class Stores:
         """Where an upload, or a job's files, lie in this home folder."""
         return self.artifacts.folder(self.jobs.get(name)) if is_job_id(name) else self.uploads.folder(name)
 
+    def spellings(self, column: str, name: str | None) -> list[str] | None:
+        """The datasets or models of past jobs that go by this name: as uploads, as paths, or as it stands."""
+        if name is None:
+            return None
+        stored = self.jobs.values_of(column)
+        return [text for text in stored if name in (text, PurePath(text).name, self.uploads.name_of(text))]
+
+    def command_lock(self, job_id: str) -> FileLock:
+        """A local job's command holds this for as long as it lives."""
+        return FileLock(self.artifacts.place(job_id) / "command.lock")
+
+    def is_left_here(self, job: Job) -> bool:
+        """Whether a local job was run in this home folder, by a command that has ended."""
+        if not self.artifacts.is_reserved(job):
+            return False
+        with suppress(Timeout), self.command_lock(job.id).acquire(blocking=False):
+            return True
+        return False
+
+    def end_abandoned(self) -> None:
+        """Fail the local jobs whose commands were killed."""
+        for job in filter(self.artifacts.is_reserved, self.jobs.unfinished_local()):
+            with suppress(Timeout), self.command_lock(job.id).acquire(blocking=False):
+                self.jobs.end(job.id, State.FAILED, "The command that ran it was killed. Run it again.")
+
     def clear_scratch(self) -> None:
         """Delete what killed processes left, once it is too old to belong to a running job."""
         cutoff = time.time() - self.config.time_limit - 24 * 3600
@@ -92,16 +123,27 @@ class Stores:
 
 
 def plan(
-    kind_name: str, settings: Settings, time_limit: float, admit: Callable[[Input], str]
+    kind_name: str,
+    settings: Settings,
+    time_limit: float,
+    admit: Callable[[Input], str],
+    filing: Filing = UNFILED,
+    **columns: Any,
 ) -> tuple[NewJob, list[NewJob]]:
-    """A request as rows of the job table: its own, and its members'."""
+    """A request as rows of the job table: its own, and its members'. All get the tags and `columns`."""
     kind = kind_named(kind_name)
+    # A study's name is a setting too, since it heads the report.
+    if filing.name and "name" in type(settings).model_fields:
+        settings = settings.model_copy(update={"name": filing.name})
     # A pattern is admitted as what it becomes in each member.
     admitted = settings.with_inputs(
         lambda named: named.text if named.role is Role.MODEL_PATTERN else admit(named)
     )
     settings = kind.settle(admitted)
-    members = [plan(name, member, time_limit, admit)[0] for name, member in kind.members(settings)]
+    members = [
+        replace(plan(member_kind, member, time_limit, admit, filing, **columns)[0], name=name, rerun_of=None)
+        for (member_kind, member), name in zip_longest(kind.members(settings), kind.member_names(settings))
+    ]
     # For the filters of the list. A study is found through its members.
     first = {} if members else {named.role: named.text for named in reversed(settings.inputs())}
     request = NewJob(
@@ -111,6 +153,9 @@ def plan(
         model=_indexable(first.get(Role.MODEL)),
         device=kind.device(settings),
         time_limit=time_limit,
+        name=getattr(settings, "name", filing.name),
+        tags=filing.tags,
+        **columns,
     )
     return request, members
 

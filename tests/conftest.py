@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.requirements import missing
+from tests.support.servers import free_port
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -44,6 +45,8 @@ def private_folders(tmp_path_factory):
             if name.startswith(("DIMPROBE_", "MLFLOW_")) and not name.startswith("DIMPROBE_TEST_"):
                 patch.delenv(name)
         patch.setenv("DIMPROBE_HOME", str(tmp_path_factory.mktemp("home")))
+        # Never a service that happens to be running here.
+        patch.setattr("service.client.connection.DEFAULT_URL", f"http://127.0.0.1:{free_port()}")
         base = tmp_path_factory.getbasetemp()
         common = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
         patch.setenv("DIMPROBE_CACHE", os.environ.get("DIMPROBE_TEST_CACHE") or str(common / "vector-cache"))
@@ -94,3 +97,9 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def tracking_uri(tmp_path_factory):
+    """One store for every test, since making it takes seconds."""
+    return f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/mlflow.db"

@@ -1,5 +1,8 @@
 """Fetching a large file once, so that no reader ever sees half of it."""
 
+import tempfile
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -10,6 +13,7 @@ from filelock import FileLock
 
 from probing.errors import DimprobeError
 from probing.io.disk import caching, replacing, waiting_for
+from probing.io.environment import cache_folder
 from probing.progress import Progress, no_progress
 
 ATTEMPTS, FIRST_PAUSE_SECONDS = 4, 1
@@ -99,3 +103,31 @@ def without_password(url: str) -> str:
     """An address may hold credentials, and messages are stored and shown."""
     parts = urlsplit(url)
     return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+
+
+@dataclass(frozen=True)
+class Download:
+    path: Path
+    size: int
+    last_used: datetime
+    """As far as the file system notes reads, which is usually once a day."""
+
+    def remove(self) -> None:
+        """Moved first, so that nobody finds half of it."""
+        with tempfile.TemporaryDirectory(prefix=".", dir=self.path.parent) as aside:
+            self.path.rename(Path(aside, self.path.name))
+
+
+def list_downloads() -> list[Download]:
+    """Treebanks, tables and fastText's vectors, the most recently used first. What is still arriving is left out."""
+    found = []
+    for folder in ("treebanks-v1", "datasets-v1", "fasttext"):
+        for path in (cache_folder() / folder).glob("[!.]*"):
+            if path.suffix == ".lock" or path.name.startswith("tmp"):
+                continue
+            files = [each.stat() for each in (path, *path.rglob("*")) if each.is_file()]
+            used = max((max(file.st_atime, file.st_mtime) for file in files), default=0)
+            found.append(
+                Download(path, sum(file.st_size for file in files), datetime.fromtimestamp(used, UTC))
+            )
+    return sorted(found, key=lambda each: each.last_used, reverse=True)

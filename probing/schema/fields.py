@@ -211,6 +211,6 @@ def _explain(model: type[Settings], fault: Mapping[str, Any]) -> tuple[str | Non
         return field, f"no such option{hint}. The options are {', '.join(known)}"
     if fault["type"] == "missing" and field in ("treebank", "treebanks"):
         return field, f"field required, under this name or as {field.replace('treebank', 'dataset')}"
-    if fault["type"] == "string_pattern_mismatch":
+    if fault["type"] == "string_pattern_mismatch" and fault["ctx"]["pattern"] == _PRINTABLE:
         return field, "must not hold control characters"
     return field, fault["msg"][0].lower() + fault["msg"][1:]

@@ -161,6 +161,15 @@ class SaeUse(Record):
     """The share of the site's variance that it reconstructs on this data. None for a transcoder."""
 
 
+class Software(Record):
+    """What computed a result: three versions, and `cpu` or `cuda`."""
+
+    dimprobe: str
+    torch: str
+    transformers: str
+    device: str
+
+
 class ExtremeWords(Record):
     """The test words at the two ends of one dimension."""
 
@@ -181,6 +190,8 @@ class Result(DatasetRecord):
     model_revision: str
     """The model's commit, or a hash of its files."""
     data_hash: str
+    software: Software | None = None
+    """None in results from before it was recorded."""
     model_labelled: bool = False
     """True where the labels came from a tagger, not from the treebank's annotators."""
     unit: Unit = "word"

@@ -1,14 +1,18 @@
 """Who may talk to the API: whoever has the token or, where none is set, programs on this machine."""
 
+import hashlib
 import hmac
+from urllib.parse import unquote
 
 from flask import Flask, Response, request
+from itsdangerous import TimestampSigner
 
 from service.api.problems import Refusal
 from tasks.addresses import is_loopback, is_loopback_url
 
 _OPEN_BLUEPRINTS = ("health", "docs")
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP")
+LINK_SECONDS = 600
 
 
 def control_access(app: Flask, token: str | None) -> None:
@@ -17,7 +21,7 @@ def control_access(app: Flask, token: str | None) -> None:
         if token is None:
             _require_this_machine()
             _refuse_other_sites()
-        elif request.blueprint not in _OPEN_BLUEPRINTS:
+        elif request.blueprint not in _OPEN_BLUEPRINTS and not _is_signed(token):
             _require_token(token)
 
     @app.after_request
@@ -25,6 +29,30 @@ def control_access(app: Flask, token: str | None) -> None:
         response.headers["X-Content-Type-Options"] = "nosniff"
         response.headers.setdefault("Content-Security-Policy", "default-src 'none'; frame-ancestors 'none'")
         return response
+
+
+def signed(address: str, token: str | None) -> str:
+    """A link that a browser can open, though it cannot send the token. It is good for this path alone."""
+    if token is None:
+        return address
+    path = unquote(address).removeprefix(request.script_root)
+    return f"{address}?signature={_signer(token, path).sign('').decode()}"
+
+
+def _signer(token: str, path: str) -> TimestampSigner:
+    return TimestampSigner(token, salt=path, key_derivation="hmac", digest_method=hashlib.sha256)
+
+
+def _is_signed(token: str) -> bool:
+    if request.method not in ("GET", "HEAD") or "signature" not in request.args:
+        return False
+    if not _signer(token, request.path).validate(request.args["signature"], max_age=LINK_SECONDS):
+        raise Refusal(
+            401,
+            "This link is wrong or has expired. List the job's artifacts for a new one.",
+            field="signature",
+        )
+    return True
 
 
 def _require_token(token: str) -> None:

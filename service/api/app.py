@@ -9,6 +9,7 @@ from flask_openapi3 import APIBlueprint, Info, OpenAPI, Tag
 
 from service.api.access import control_access
 from service.api.datasets import uploads_blueprint
+from service.api.deletions import deletions_blueprint
 from service.api.exchange import exchange_blueprint
 from service.api.inspections import inspections_blueprint
 from service.api.jobs import any_job_blueprint, job_blueprint
@@ -49,6 +50,7 @@ def create_app(backend: Backend, limits: Limits) -> Flask:
         uploads_blueprint("/treebanks", "Another name for /datasets."),
         inspections_blueprint(),
         any_job_blueprint(),
+        deletions_blueprint(),
         _health_blueprint(),
     ):
         app.register_api(blueprint)

@@ -8,10 +8,11 @@ from werkzeug.exceptions import RequestEntityTooLarge
 from probing.errors import DimprobeError
 from probing.schema.fields import Name
 from service.api.archives import Unpacker, archive_suffix
+from service.api.deletions import deleting
 from service.api.limits import MAX_UPLOAD_FILES
 from service.api.problems import problem
-from service.api.routing import Paging, Parameters, api_blueprint, backend, limits, problems, reply
-from service.documents import StoredUpload, UploadPage
+from service.api.routing import DryRun, Paging, Parameters, api_blueprint, backend, limits, problems, reply
+from service.documents import Deletion, StoredUpload, UploadPage
 from tasks.storage.uploads import Upload
 
 
@@ -80,6 +81,11 @@ def uploads_blueprint(route: str, description: str) -> APIBlueprint:
     def describe(path: UploadPath) -> Response:
         """See an upload's name and files"""
         return reply(backend().uploads.get(path.id))
+
+    @blueprint.delete("/<id>", responses={200: Deletion, **problems(404, 409)})
+    def remove(path: UploadPath, query: DryRun) -> Response:
+        """Delete an upload that no job names"""
+        return deleting([backend().uploads.get(path.id).id], dry_run=query.dry_run)
 
     return blueprint
 

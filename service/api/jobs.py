@@ -1,6 +1,5 @@
 """The routes that every kind of job has, and `/jobs`, which finds a job of any kind."""
 
-from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from flask import Response, g, request, send_file, url_for
@@ -10,10 +9,13 @@ from pydantic import BaseModel, Field, StringConstraints
 from probing.errors import DimprobeError
 from probing.report.rows import to_csv
 from probing.schema.fields import LongText, Name, parse_settings
+from service.api.access import signed
+from service.api.deletions import deleting
 from service.api.limits import read_json
 from service.api.problems import in_field_names
 from service.api.routing import (
     BINARY,
+    DryRun,
     Paging,
     Parameters,
     api_blueprint,
@@ -23,13 +25,15 @@ from service.api.routing import (
     problems,
     reply,
 )
-from service.documents import ArtifactList, JobPage, JobStatus, StageProgress
-from tasks.job import Job, NotFoundError, State
+from service.documents import ArtifactList, Changes, Deletion, JobPage, JobStatus, StageProgress
+from tasks.job import Job, NotFoundError, State, WrongStateError
+from tasks.kinds.accounts import changes
+from tasks.kinds.filing import Filing, filing_of, split_filing
 from tasks.kinds.kind import Kind
-from tasks.storage.uploads import is_upload_id
 
 # Artifacts hold users' words. In a sandbox a page has an origin of its own, and runs no script.
 _ARTIFACT_POLICY = "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_SHOWN_IN_PLACE = (".html", ".json", ".png", ".svg")
 
 
 class JobPath(Parameters):
@@ -39,12 +43,17 @@ class JobPath(Parameters):
 class JobFilter(Paging):
     state: State | None = None
     dataset: LongText | None = None
-    """Exactly as the request named it, as is `model`."""
+    """As the request named it, or the name of an upload, a file or a folder. So is `model`."""
     treebank: LongText | None = None
     """Another name for `dataset`."""
     model: LongText | None = None
     parent_id: Name | None = None
     """Only the members of this study."""
+    name: Name | None = None
+    tag: list[Annotated[str, StringConstraints(max_length=400, pattern=r"^[A-Za-z0-9_.-]+=[^\x00]+$")]] = (
+        Field([], max_length=50)
+    )
+    """NAME=VALUE. Repeat it for jobs that have all of several."""
 
 
 class SubmitHeaders(BaseModel):
@@ -90,12 +99,19 @@ def any_job_blueprint() -> APIBlueprint:
         """See where a job of any kind stands"""
         return reply(_status_of(backend().jobs.get(path.id)))
 
+    @blueprint.delete("/<id>", responses={200: Deletion, **problems(404, 409)})
+    def remove(path: JobPath, query: DryRun) -> Response:
+        """Delete a finished job of any kind, with its files and its MLflow runs"""
+        return deleting([backend().jobs.get(path.id).id], dry_run=query.dry_run)
+
     return blueprint
 
 
 def _add_submission(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
     content = json_content(blueprint, kind.settings_model, "validation")
     content["application/json"]["example"] = kind.example
+    schema = blueprint.components_schemas[f"{kind.settings_model.__name__}Request"]
+    schema["properties"] = schema["properties"] | Filing.model_json_schema()["properties"]
 
     @blueprint.post(
         "",
@@ -106,13 +122,33 @@ def _add_submission(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
         """Queue a job
         The `Location` header is where to ask for its status.
         """
-        settings = parse_settings(kind.settings_model, read_json())
+        filing, settings = split_filing(read_json())
+        return queue(settings, filing, header, query)
+
+    @blueprint.post("/<id>/rerun", responses={202: JobStatus, **problems(404, 409, 429)})
+    def rerun(path: JobPath, header: SubmitHeaders, query: SubmitOptions) -> Response:
+        """Queue a new job with the settings of one that has succeeded
+        Once it has too, its `changes` say what differs.
+        """
+        job = _find(kind, path.id)
+        backend().jobs.outcome(job.id)
+        return queue(job.settings, filing_of(job), header, query, rerun_of=job.id)
+
+    def queue(
+        settings: Any,
+        filing: Filing,
+        header: SubmitHeaders,
+        query: SubmitOptions,
+        rerun_of: str | None = None,
+    ) -> Response:
         job = backend().submit(
             kind.name,
-            settings,
+            parse_settings(kind.settings_model, settings),
             idempotency_key=header.idempotency_key or None,
             time_limit=query.time_limit,
             vet=limits().check_model,
+            filing=filing,
+            rerun_of=rerun_of,
         )
         return _accepted(job)
 
@@ -138,6 +174,11 @@ def _add_control(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
         """Queue again what failed or was cancelled"""
         return _accepted(backend().retry(_find(kind, path.id).id))
 
+    @blueprint.delete("/<id>", responses={200: Deletion, **problems(404, 409)})
+    def remove(path: JobPath, query: DryRun) -> Response:
+        """Delete a finished job, with its files and its MLflow runs"""
+        return deleting([_find(kind, path.id).id], dry_run=query.dry_run)
+
 
 def _add_results(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
     formats = {
@@ -155,17 +196,32 @@ def _add_results(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
             return Response(table, mimetype="text/csv", headers={"Vary": "Accept"})
         return Response(document, mimetype="application/json", headers={"Vary": "Accept"})
 
+    @blueprint.get("/<id>/changes", responses={200: Changes, **problems(404, 409)})
+    def changes_of_rerun(path: JobPath) -> Response:
+        """See how a finished rerun differs from the job that it repeats"""
+        job = _find(kind, path.id)
+        if not job.rerun_of:
+            raise WrongStateError(f"Job {job.id} repeats no other. Rerun it, and ask this of the new job.")
+        before, after = (
+            kind.outcome_model.model_validate_json(backend().jobs.outcome(each))
+            for each in (job.rerun_of, job.id)
+        )
+        return reply(Changes(rerun_of=job.rerun_of, items=changes(before, after)))
+
     @blueprint.get("/<id>/artifacts", responses={200: ArtifactList, **problems(404, 409)})
     def artifacts(path: JobPath) -> Response:
-        """List a finished job's files"""
-        return reply(ArtifactList(items=backend().artifacts.names(_find(kind, path.id))))
+        """List a finished job's files, with links that a browser can open"""
+        names, token = backend().artifacts.names(_find(kind, path.id)), backend().config.token
+        links = {name: signed(url_for(".artifact", id=path.id, name=name), token) for name in names}
+        return reply(ArtifactList(items=names, links=links))
 
     @blueprint.get(
         "/<id>/artifacts/<path:name>", responses={200: {"content": {"*/*": BINARY}}, **problems(404, 409)}
     )
     def artifact(path: ArtifactPath) -> Response:
         """Get one file, such as report.html"""
-        response = send_file(backend().artifacts.path(_find(kind, path.id), path.name), conditional=False)
+        file = backend().artifacts.path(_find(kind, path.id), path.name)
+        response = send_file(file, as_attachment=file.suffix not in _SHOWN_IN_PLACE, conditional=False)
         response.headers["Content-Security-Policy"] = _ARTIFACT_POLICY
         return response
 
@@ -191,23 +247,25 @@ def _status_of(job: Job) -> JobStatus:
         **shown_as_stored | {"error": job.error and in_field_names(job.error)},
         progress=StageProgress(done=job.done, total=job.total),
         dataset=job.treebank,
-        dataset_name=(name := _name_of(job.treebank)),
+        dataset_name=(name := job.treebank and backend().uploads.name_of(job.treebank)),
         treebank_name=name,
         waiting=backend().waiting_reason(job),
         members={str(state): count for state, count in backend().jobs.member_counts(job.id).items()},
         mlflow_url=job.mlflow_link(backend().config.mlflow_url),
+        curves_url=job.curves_link(backend().config.mlflow_url),
     )
 
 
-def _name_of(treebank: str | None) -> str | None:
-    if treebank and is_upload_id(treebank):
-        with suppress(DimprobeError):  # Its folder may have been deleted.
-            return backend().uploads.get(treebank).name
-    return treebank
-
-
 def _page_of(kind: str | None, query: JobFilter) -> JobPage:
-    filters = query.model_dump(exclude={"cursor", "dataset"})
-    filters["treebank"] = query.dataset or query.treebank
-    page = backend().jobs.page(kind=kind, after=query.cursor, **filters)
+    tags = dict(tag.split("=", 1) for tag in query.tag)
+    if len(tags) < len(set(query.tag)):
+        raise DimprobeError("A job has one value of each tag. Give each tag once.", field="tag")
+    page = backend().jobs.page(
+        kind=kind,
+        after=query.cursor,
+        tags=tags,
+        treebank=backend().spellings("treebank", query.dataset or query.treebank),
+        model=backend().spellings("model", query.model),
+        **query.model_dump(include={"limit", "state", "parent_id", "name"}),
+    )
     return JobPage(items=[_status_of(job) for job in page.jobs], next_cursor=page.next_cursor)

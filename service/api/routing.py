@@ -32,9 +32,9 @@ _PROBLEMS = {
     503: "The job table's database does not answer.",
     507: "The server's disk is full.",
 }
-# Swagger UI styles its elements inline and draws its icons from data: URLs.
+# Swagger UI styles its elements inline, draws its icons from data: URLs, and shows a picture from a blob.
 _DOCS_POLICY = (
-    "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; frame-ancestors 'none'"
+    "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; frame-ancestors 'none'"
 )
 
 
@@ -48,6 +48,11 @@ class Paging(Parameters):
     limit: int = Field(50, ge=1, le=200)
     cursor: Name | None = None
     """`next_cursor` of the page before."""
+
+
+class DryRun(Parameters):
+    dry_run: bool = False
+    """Only say what would be deleted."""
 
 
 def backend() -> Backend:

@@ -1,5 +1,9 @@
 """`cache`."""
 
+from datetime import UTC, datetime, timedelta
+from typing import Any
+from urllib.parse import unquote
+
 import click
 from pydantic_core import to_jsonable_python
 from rich import filesize
@@ -7,6 +11,7 @@ from rich import filesize
 from probing.encoders.cache.entry import vectors_folder
 from probing.encoders.cache.space import CachedVectors, list_entries, size_limit
 from probing.encoders.cache.space import prune as prune_entries
+from probing.io.downloads import Download, list_downloads
 from service.cli.options import json_option
 from service.terminal import print_json, print_table, say
 
@@ -15,31 +20,67 @@ from service.terminal import print_json, print_table, say
 @json_option
 @click.pass_context
 def cache(context: click.Context, as_json: bool) -> None:
-    """List the cached vectors, the most recently used first, or prune them."""
+    """List the cached vectors and downloads, the most recently used first, or prune them."""
     if context.invoked_subcommand:
         if as_json:
             raise click.UsageError(f"Put --json after {context.invoked_subcommand}.")
         return
     entries, limit, folder = list_entries(), size_limit(), vectors_folder()
+    downloads = list_downloads()
     if as_json:
-        print_json({"folder": str(folder), "limit": limit, "entries": to_jsonable_python(entries)})
+        print_json(
+            to_jsonable_python({"folder": folder, "limit": limit, "entries": entries, "downloads": downloads})
+        )
     else:
         _print_entries(entries)
         say(f"{_total(entries)} of at most {filesize.decimal(limit)}, in {folder}")
+        if downloads:
+            say()
+            _print_downloads(downloads)
+            say(f"{_total(downloads)} of downloads, which `dimprobe cache prune --downloads` removes.")
 
 
 @cache.command()
 @click.option("--keep-gb", type=click.FloatRange(0, 1e9), help="Stop once this many gigabytes remain.")
 @click.option("--unused-days", type=click.FloatRange(0, 1e6), help="Spare what was used in this many days.")
+@click.option(
+    "--downloads", is_flag=True, help="Remove downloaded datasets and fastText models, not vectors."
+)
 @json_option
-def prune(keep_gb: float | None, unused_days: float | None, as_json: bool) -> None:
+def prune(keep_gb: float | None, unused_days: float | None, downloads: bool, as_json: bool) -> None:
     """Remove cached vectors, the least recently used first; by default, all that are not being written."""
-    removed = prune_entries(keep_bytes=int((keep_gb or 0) * 10**9), unused_for_days=unused_days or 0)
+    keep_bytes, days = int((keep_gb or 0) * 10**9), unused_days or 0
+    removed: list[Any] = (_prune_downloads if downloads else prune_entries)(
+        keep_bytes=keep_bytes, unused_for_days=days
+    )
     if as_json:
         print_json({"removed": to_jsonable_python(removed)})
     else:
-        _print_entries(removed)
+        (_print_downloads if downloads else _print_entries)(removed)
         say(f"Removed {_total(removed)}.")
+
+
+def _prune_downloads(*, keep_bytes: int, unused_for_days: float) -> list[Download]:
+    left, removed = list_downloads(), []
+    while left and sum(each.size for each in left) > keep_bytes:
+        if datetime.now(UTC) - left[-1].last_used < timedelta(days=unused_for_days):
+            break
+        removed.append(left.pop())
+        removed[-1].remove()
+    return removed
+
+
+def _print_downloads(downloads: list[Download]) -> None:
+    rows = [
+        [
+            unquote(each.path.name),
+            filesize.decimal(each.size),
+            f"{each.last_used.astimezone():%Y-%m-%d %H:%M}",
+        ]
+        for each in downloads
+    ]
+    if rows:
+        print_table(["Download", "Size", "Last used"], rows)
 
 
 def _print_entries(entries: list[CachedVectors]) -> None:
@@ -55,5 +96,5 @@ def _print_entries(entries: list[CachedVectors]) -> None:
         print_table(["Key", "Model", "Words", "Layers (unfinished)", "Size", "Last used"], rows)
 
 
-def _total(entries: list[CachedVectors]) -> str:
+def _total(entries: list[CachedVectors] | list[Download]) -> str:
     return filesize.decimal(sum(entry.size for entry in entries))

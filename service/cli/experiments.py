@@ -99,6 +99,7 @@ def study(source: str, dry_run: bool, fresh: bool, **options: Any) -> None:
     place, overrides = split_place(options)
     place.refuse_with_submit("--fresh", fresh)
     if dry_run:
+        overrides.pop("tags", None)
         show(plan_study(with_models_anchored(load_study(source, overrides))), place.as_json)
     elif place.submit:
         place.queue(lambda client: client.study(source, **overrides))

@@ -22,7 +22,7 @@ _SECTIONS = {
         "study": ("experiments", "Probe many datasets with many models."),
         "compare": ("compare", "Test whether one probe beats another."),
         "tagger": ("tagger_commands", "Train, score and apply a morphological tagger."),
-        "cache": ("cache", "List or prune the cached vectors."),
+        "cache": ("cache", "List or prune the cached vectors and downloads."),
     },
     "Running the service": {
         "demo": ("servers", "Start it, probe a generated corpus through it, and stop."),
@@ -33,12 +33,14 @@ _SECTIONS = {
         "backup": ("servers", "Write the jobs, uploads and MLflow runs into one file."),
         "restore": ("servers", "Unpack a backup into a new home folder."),
     },
-    "Through the API": {
-        "submit": ("remote", "Queue a probe."),
+    "Jobs": {
+        "submit": ("remote", "Queue a probe through the API."),
         "status": ("remote", "Show where a job stands, or list the jobs."),
         "results": ("remote", "Print a finished job's results."),
         "cancel": ("remote", "Stop a queued or running job."),
         "retry": ("remote", "Queue again what failed or was cancelled."),
+        "rerun": ("remote", "Repeat a job, and say what has changed since."),
+        "delete": ("remote", "Delete jobs and uploads, by id or by age."),
     },
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, (module, _) in section.items()}

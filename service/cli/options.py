@@ -36,6 +36,29 @@ url_option = click.option(
 )
 
 
+def _read_tags(
+    context: click.Context, option: click.Parameter, pairs: tuple[str, ...]
+) -> dict[str, str] | None:
+    tags = dict(pair.split("=", 1) for pair in pairs if "=" in pair)
+    if len(tags) < len(pairs):
+        raise click.BadParameter("Write each tag as NAME=VALUE, and give each name once.")
+    return tags or None
+
+
+def tag_option(purpose: str) -> Callable[[Command], Command]:
+    return click.option(
+        "--tag",
+        "tags",
+        metavar="NAME=VALUE",
+        multiple=True,
+        callback=_read_tags,
+        help=f"{purpose} Repeat for several.",
+    )
+
+
+name_option = click.option("--name", help="What lists and MLflow call the job.")
+tags_option = tag_option("A tag to find the job by, here and in MLflow.")
+
 _PLACE_OPTIONS = {
     "--submit": click.option(
         "--submit", is_flag=True, help="Queue it through the API instead of running it here."
@@ -47,6 +70,8 @@ _PLACE_OPTIONS = {
         is_flag=True,
         help="Load pickled weights, which can run any code, if a model has no others.",
     ),
+    "--name": name_option,
+    "--tag": tags_option,
     "--out": out_option,
     "--json": json_option,
 }

@@ -18,6 +18,7 @@ from service.client import Client
 from service.client.handle import RemoteJob
 from service.terminal import print_json, remark, say, working
 from tasks.config import Config
+from tasks.kinds.filing import UNFILED, Filing, split_filing
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Place:
     allow_pickle: bool = False
     out: Path | None = None
     as_json: bool = False
+    filing: Filing = UNFILED
+    """For work done here. For the API, the name and tags stay in the request."""
 
     def __post_init__(self) -> None:
         """Refuse options that would have no effect where the work runs."""
@@ -54,7 +57,9 @@ class Place:
         show(job.wait(), self.as_json)
         say_where(job, self.out)
 
-    def run_here(self, kind: str, settings: Settings, *, fresh: bool = False) -> Any:
+    def run_here(
+        self, kind: str, settings: Settings, *, fresh: bool = False, rerun_of: str | None = None
+    ) -> Any:
         """Run a job without the queue, show its outcome and return it."""
         config, settings = Config(), with_models_anchored(settings)
         if self.out:
@@ -62,11 +67,19 @@ class Place:
         with working() as progress:
             from tasks.worker.local import run_locally  # noqa: PLC0415 (torch)
 
-            report = _numbering_members(progress)
-            done = run_locally(config, kind, settings, report, allow_pickle=self.allow_pickle, fresh=fresh)
+            done = run_locally(
+                config,
+                kind,
+                settings,
+                _numbering_members(progress),
+                allow_pickle=self.allow_pickle,
+                fresh=fresh,
+                filing=self.filing,
+                rerun_of=rerun_of,
+            )
         show(done.outcome, self.as_json)
         folder = shutil.copytree(done.folder, self.out, dirs_exist_ok=True) if self.out else done.folder
-        remark(f"\nFiles: {folder}")
+        remark(f"\nJob: {done.job.id}\nFiles: {folder}")
         if done.job.tracking_error:
             remark(f"Warning: not in MLflow yet; the next run will add it. {done.job.tracking_error}")
         else:
@@ -79,6 +92,8 @@ def split_place(options: Mapping[str, Any]) -> tuple[Place, dict[str, Any]]:
     """A command's options as a place, and the rest as a request."""
     request = given(options)
     chosen = {field.name: request.pop(field.name) for field in fields(Place) if field.name in request}
+    if not chosen.get("submit"):
+        chosen["filing"], request = split_filing(request)
     return Place(**chosen), request
 
 
@@ -87,6 +102,8 @@ def say_where(job: RemoteJob[Any], out: Path | None) -> None:
         remark(f"Files: {job.download(out)}")
     if job.last_status.mlflow_url:
         remark(f"MLflow: {job.last_status.mlflow_url}")
+    if job.last_status.curves_url:
+        remark(f"Curves: {job.last_status.curves_url}")
 
 
 def with_models_anchored(settings: AnySettings) -> AnySettings:

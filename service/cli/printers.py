@@ -162,6 +162,9 @@ def _print_status(job: JobStatus) -> None:
     share = f" ({job.progress.done / job.progress.total:.0%})" if job.progress.total else ""
     lines = {
         "Job": f"{job.id} ({job.kind})",
+        "Name": job.name,
+        "Tags": ", ".join(f"{name}={value}" for name, value in job.tags.items()),
+        "Rerun of": job.rerun_of,
         "State": job.state,
         "Stage": job.stage and not job.state.is_final and job.stage + share,
         "Waiting": job.waiting,
@@ -171,6 +174,7 @@ def _print_status(job: JobStatus) -> None:
         "Attempts": job.attempts,
         "Error": job.error,
         "MLflow": f"behind: {job.tracking_error}" if job.tracking_error else job.mlflow_url or job.run_id,
+        "Curves": job.curves_url,
     }
     for label, text in lines.items():
         if text:

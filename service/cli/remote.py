@@ -1,19 +1,42 @@
-"""The commands that work through the API."""
+"""`submit`, and the commands about past jobs."""
 
+from contextlib import chdir, closing
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import click
+from rich import filesize
 
+from probing.errors import DimprobeError
+from probing.report.stored import SUMMARY_FILE, read_results, read_summary
 from probing.schema.probe_request import ProbeSettings
-from service.cli.options import given, json_option, out_option, settings_options, url_option
-from service.cli.place import say_where, split_place
+from probing.schema.results import ProbeOutcome
+from service.cli.history import erase_runs_now, history, is_at_home
+from service.cli.options import (
+    given,
+    json_option,
+    name_option,
+    out_option,
+    place_options,
+    settings_options,
+    tag_option,
+    tags_option,
+    url_option,
+)
+from service.cli.place import Place, say_where, split_place
 from service.cli.printers import show
 from service.client import Client
 from service.documents import JobStatus
-from service.terminal import print_json, print_table
-from tasks.job import State
+from service.terminal import print_json, print_table, remark, say
+from tasks.config import Config
+from tasks.job import State, is_job_id
+from tasks.kinds.accounts import changes
+from tasks.kinds.filing import filing_of
+from tasks.kinds.probes import ProbeKind
+from tasks.kinds.registry import kind_named, settings_of
+from tasks.stores import Stores
 
 _id_argument = click.argument("job_id", metavar="ID")
 
@@ -27,6 +50,8 @@ _id_argument = click.argument("job_id", metavar="ID")
 @click.option("--time-limit", type=click.IntRange(1), help="Seconds that the job may run.")
 @click.option("--idempotency-key", help="Repeating the command with the same key makes no second job.")
 @click.option("--wait", is_flag=True, help="Wait, and print the results instead of the id.")
+@name_option
+@tags_option
 @url_option
 @out_option
 @json_option
@@ -48,26 +73,30 @@ def submit(**options: Any) -> None:
 @click.option("--dataset", "--treebank", "treebank", help="List only jobs on this dataset.")
 @click.option("--model", help="List only jobs on this model.")
 @click.option("--study", "parent_id", metavar="ID", help="List only this study's probes.")
+@click.option("--name", help="List only jobs with this name.")
+@tag_option("List only jobs with this tag.")
 @click.option("--limit", type=click.IntRange(1), default=20, show_default=True, help="The most jobs to list.")
 @url_option
 @json_option
-def status(job_id: str | None, limit: int, url: str | None, as_json: bool, **filters: str | None) -> None:
+def status(job_id: str | None, limit: int, url: str | None, as_json: bool, **filters: Any) -> None:
     """Show where a job stands, or list the newest jobs."""
     if job_id is not None:
         if given(filters):
             raise click.UsageError("Filters are for the list of jobs. Give them or an id, not both.")
-        show(Client(url).job(job_id).last_status, as_json)
+        with history(url, job_id) as client:
+            show(client.job(job_id).last_status, as_json)
         return
-    jobs = [job.last_status for job in islice(Client(url).jobs(**filters), limit)]
+    with history(url) as client:
+        jobs = [job.last_status for job in islice(client.jobs(**filters), limit)]
     if as_json:
         print_json({"items": [job.model_dump(mode="json") for job in jobs]})
     else:
-        print_table(["Id", "Kind", "State", "Created", "Dataset", "Model"], map(_row, jobs))
+        print_table(["Id", "Kind", "State", "Created", "Dataset", "Model", "Name"], map(_row, jobs))
 
 
 def _row(job: JobStatus) -> list[str | None]:
     created = f"{job.created_at.astimezone():%Y-%m-%d %H:%M}"
-    return [job.id, job.kind, job.state, created, job.treebank_name, job.model]
+    return [job.id, job.kind, job.state, created, job.treebank_name, job.model, job.name]
 
 
 @click.command()
@@ -81,13 +110,16 @@ def results(job_id: str, wait: bool, as_csv: bool, url: str | None, out: Path | 
     """Print a finished job's results."""
     if as_csv and as_json:
         raise click.UsageError("Choose one of --csv and --json.")
-    job = Client(url).job(job_id)
-    outcome = job.wait() if wait else job.results()
-    if as_csv:
-        click.echo(job.csv(), nl=False)
-    else:
-        show(outcome, as_json)
-    say_where(job, out)
+    with history(url, job_id) as client:
+        job = client.job(job_id)
+        outcome = job.wait() if wait else job.results()
+        if as_csv:
+            click.echo(job.csv(), nl=False)
+        else:
+            show(outcome, as_json)
+        say_where(job, out)
+        if not is_at_home(url, job_id) and "report.html" in job.artifacts():
+            remark(f"Report: {job.link()}")
 
 
 @click.command()
@@ -96,7 +128,8 @@ def results(job_id: str, wait: bool, as_csv: bool, url: str | None, out: Path | 
 @json_option
 def cancel(job_id: str, url: str | None, as_json: bool) -> None:
     """Stop a queued or running job."""
-    show(Client(url).job(job_id).cancel(), as_json)
+    with history(url, job_id) as client:
+        show(client.job(job_id).cancel(), as_json)
 
 
 @click.command()
@@ -105,4 +138,86 @@ def cancel(job_id: str, url: str | None, as_json: bool) -> None:
 @json_option
 def retry(job_id: str, url: str | None, as_json: bool) -> None:
     """Queue again a job, or the probes of a study, that did not succeed."""
-    show(Client(url).job(job_id).retry(), as_json)
+    with history(url, job_id) as client:
+        show(client.job(job_id).retry(), as_json)
+
+
+@click.command()
+@click.argument("result")
+@place_options(without={"--submit", "--wait", "--url", "--name", "--tag"})
+@url_option
+def rerun(result: str, url: str | None, **options: Any) -> None:
+    """Repeat a job with the settings that it ran with, and say what has changed since.
+
+    RESULT is a job's id, or the folder of a probe's files. A job of the service is repeated there, if that is running.
+    """
+    place, _ = split_place(options)
+    if not is_job_id(result):
+        found = _rerun_folder(Path(result).expanduser(), place)
+    elif is_at_home(url, result):
+        found = _rerun_here(result, place)
+    else:
+        if place.allow_pickle:
+            raise click.UsageError("--allow-pickle is for work done here, and this job is the service's.")
+        job = Client(url).rerun(result)
+        remark(f"Job {job.id} is queued. It goes on if you interrupt this command.")
+        show(job.wait(), place.as_json)
+        say_where(job, place.out)
+        found = job.changes()
+    remark(
+        "\n  ".join(["Changed since the original:", *found])
+        if found
+        else "Nothing has changed since the original."
+    )
+
+
+def _rerun_folder(folder: Path, place: Place) -> list[str]:
+    if not (summary := read_summary(folder)):
+        raise DimprobeError(
+            f"{folder} holds no {SUMMARY_FILE}. Give a probe's folder as --out wrote it, or a job's id."
+        )
+    before = ProbeOutcome(settings=summary.settings, results=list(read_results(folder).values()))
+    return changes(before, place.run_here(ProbeKind.name, summary.settings))
+
+
+def _rerun_here(job_id: str, place: Place) -> list[str]:
+    with closing(Stores(Config())) as stores:
+        job = stores.jobs.get(job_id)
+        before = kind_named(job.kind).outcome_model.model_validate_json(stores.jobs.outcome(job_id))
+    place = replace(place, out=place.out and place.out.absolute(), filing=filing_of(job))
+    with chdir(job.workdir if job.workdir and Path(job.workdir).is_dir() else Path.cwd()):
+        after = place.run_here(job.kind, settings_of(job.kind, job.settings), fresh=True, rerun_of=job.id)
+    return changes(before, after)
+
+
+@click.command()
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+@click.option(
+    "--older-than",
+    "days",
+    metavar="DAYS",
+    type=click.FloatRange(0, 100_000),
+    help="In place of ids: all jobs and uploads that old, but for those in use.",
+)
+@click.option("--dry-run", is_flag=True, help="Only list what would be deleted.")
+@url_option
+@json_option
+def delete(ids: tuple[str, ...], days: float | None, dry_run: bool, url: str | None, as_json: bool) -> None:
+    """Delete finished jobs and uploads, with their files and their MLflow runs."""
+    if bool(ids) == (days is not None):
+        raise click.UsageError("Give ids or --older-than, and not both.")
+    first = ids[0] if ids else None
+    at_home = is_at_home(url, first)
+    with history(url, first) as client:
+        deletion = client.delete(*ids, older_than_days=days, dry_run=dry_run)
+    if at_home and not dry_run:
+        erase_runs_now()
+    if as_json:
+        print_json(deletion)
+        return
+    if rows := [[each.id, each.kind, each.name, filesize.decimal(each.size)] for each in deletion.deleted]:
+        print_table(["Id", "Kind", "Name", "Size"], rows)
+    for reason in deletion.kept.values():
+        say(f"Kept: {reason}")
+    total = filesize.decimal(sum(each.size for each in deletion.deleted))
+    say(f"{'Would delete' if dry_run else 'Deleted'} {len(rows)}, with {total} of files.")

@@ -64,7 +64,7 @@ def evaluate(**options: Any) -> None:
 @click.argument("tagger", metavar="FOLDER")
 @click.argument("file")
 @settings_options(TaggingSettings, skip={"tagger", "file"})
-@place_options(without={"--wait", "--out", "--json"})
+@place_options(without={"--wait", "--out", "--json", "--name", "--tag"})
 def tag(**options: Any) -> None:
     """Print FILE as CoNLL-U, with a tagger's labels and its confidence in each.
 

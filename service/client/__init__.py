@@ -31,8 +31,9 @@ from service.client.outcomes import (
     side_of,
 )
 from service.client.uploader import Uploader, explain_missing_path
-from service.documents import JobPage, JobStatus, StoredUpload
+from service.documents import Deletion, JobPage, JobStatus, StoredUpload
 from tasks.job import is_job_id
+from tasks.kinds.filing import split_filing
 from tasks.kinds.probes import ApplyKind, ProbeKind
 from tasks.kinds.registry import KINDS, settings_of
 from tasks.kinds.studies import StudyKind
@@ -64,7 +65,7 @@ class Client:
         self._connection = Connection(url, token, retry_for, quiet=quiet)
 
     def submit(self, dataset: Any = None, **fields: Any) -> RemoteJob[ProbeResults]:
-        """Queue a probe. Takes any field of a request, and `idempotency_key`, `time_limit` and `upload`.
+        """Queue a probe. Takes a request's fields, `name`, `tags`, `idempotency_key`, `time_limit` and `upload`.
 
         Files on this machine and data in memory are uploaded first; with `upload=False`, paths are the
         server's. However often the request is sent, one job comes of it; give an `idempotency_key` to
@@ -98,7 +99,9 @@ class Client:
         if source is None:
             return self._start(StudyKind.name, **fields)
         options = {
-            name: fields.pop(name) for name in ("idempotency_key", "time_limit", "upload") if name in fields
+            name: fields.pop(name)
+            for name in ("idempotency_key", "time_limit", "upload", "tags")
+            if name in fields
         }
         study = load_study(os.fspath(source), as_json(fields))
         return self._start(StudyKind.name, **options, **study.model_dump(mode="json", exclude_unset=True))
@@ -127,13 +130,14 @@ class Client:
         upload: bool = True,
         **fields: Any,
     ) -> RemoteJob[Any]:
-        request = as_json(fields)
+        filing, request = split_filing(as_json(fields))
         status = self._post(
             JobStatus,
             KINDS[kind].route,
             settings_of(kind, request),
             request,
             upload,
+            filing.model_dump(exclude_defaults=True),
             params={"time_limit": time_limit},
             headers={"Idempotency-Key": quote(idempotency_key or uuid.uuid4().hex)},
         )
@@ -146,6 +150,7 @@ class Client:
         settings: Settings,
         request: dict[str, Any],
         upload: bool,
+        filing: dict[str, Any] | None = None,
         **options: Any,
     ) -> Document:
         if upload:
@@ -153,7 +158,7 @@ class Client:
                 settings = Uploader(self._connection, progress).with_uploads(settings)
             request = settings.model_dump(mode="json", exclude_unset=True)
         try:
-            return self._connection.document(answer, "POST", route, json=request, **options)
+            return self._connection.document(answer, "POST", route, json=request | (filing or {}), **options)
         except ServiceError as refusal:
             raise explain_missing_path(refusal, request) if upload else refusal from None
 
@@ -169,8 +174,10 @@ class Client:
         """A job of any kind, by its id."""
         return self._handle(self._connection.document(JobStatus, "GET", f"/jobs/{quote(job_id, safe='')}"))
 
-    def jobs(self, kind: str | None = None, **filters: str | None) -> Iterator[RemoteJob[Any]]:
-        """Newest first, a page at a time. The filters are `state`, `dataset`, `model` and `parent_id`."""
+    def jobs(self, kind: str | None = None, **filters: Any) -> Iterator[RemoteJob[Any]]:
+        """Newest first. The filters are `state`, `dataset`, `model`, `parent_id`, `name` and `tags`."""
+        if tags := filters.pop("tags", None):
+            filters["tag"] = [f"{name}={value}" for name, value in tags.items()]
         if kind is not None and kind not in KINDS:
             raise DimprobeError(f"No kind of job is called {kind!r}. The kinds are: {', '.join(KINDS)}.")
         route, cursor = KINDS[kind].route if kind else "/jobs", None
@@ -179,6 +186,21 @@ class Client:
             yield from map(self._handle, page.items)
             if not (cursor := page.next_cursor):
                 return
+
+    def rerun(self, job: RemoteJob[Any] | str) -> RemoteJob[Any]:
+        """Queue a new job with the settings of one that has succeeded. Its `changes()` say what differs."""
+        past = self.job(job) if isinstance(job, str) else job
+        route = f"{KINDS[past.last_status.kind].route}/{past.id}/rerun"
+        key = {"Idempotency-Key": uuid.uuid4().hex}
+        return self._handle(self._connection.document(JobStatus, "POST", route, headers=key))
+
+    def delete(
+        self, *ids: RemoteJob[Any] | str, older_than_days: float | None = None, dry_run: bool = False
+    ) -> Deletion:
+        """Delete jobs and uploads, by id or by age, with their files and their MLflow runs."""
+        named = [each.id if isinstance(each, RemoteJob) else each for each in ids]
+        request = {"ids": named, "older_than_days": older_than_days, "dry_run": dry_run}
+        return self._connection.document(Deletion, "POST", "/deletions", json=as_json(request))
 
     def compare(self, jobs: Iterable[PastProbe]) -> Comparison:
         """Pull the results of finished probes and studies. Each is a job, its id, or a probe's folder."""

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from probing.errors import DimprobeError
 from probing.progress import Progress
 from service.client.connection import Connection, ServiceError
-from service.documents import ArtifactList, JobStatus
+from service.documents import API_PREFIX, ArtifactList, Changes, JobStatus
 from tasks.job import State
 from tasks.kinds.kind import Outcome
 
@@ -87,6 +87,17 @@ class RemoteJob(Generic[Outcome]):
 
     def artifact(self, name: str) -> bytes:
         return self._connection.request("GET", f"{self._route}/artifacts/{quote(name)}").content
+
+    def link(self, name: str = "report.html") -> str:
+        """An address at which a browser opens one file without the token, for ten minutes."""
+        links = self._connection.document(ArtifactList, "GET", f"{self._route}/artifacts").links
+        if name not in links:
+            raise DimprobeError(f"Job {self.id} has no artifact {name!r}. It has: {', '.join(links)}.")
+        return self._connection.url + links[name][links[name].index(API_PREFIX) :]
+
+    def changes(self) -> list[str]:
+        """How this finished rerun differs from the job that it repeats."""
+        return self._connection.document(Changes, "GET", f"{self._route}/changes").items
 
     def download(self, folder: str | os.PathLike[str]) -> Path:
         """Copy every artifact into `folder`."""

@@ -1,18 +1,17 @@
 """Results as the client hands them over: the stored records, with tables added."""
 
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
 
 from probing.report.rows import prediction_rows, summary_rows, tidy_rows, to_dataframe
 from probing.schema.applications import ApplyOutcome
 from probing.schema.results import ProbeOutcome, Result
 from probing.study.summary import StudyOutcome
 from service.client.handle import RemoteJob
+from tasks.pages import comparison_page, curves_page
 
 if TYPE_CHECKING:
     import pandas
@@ -45,6 +44,8 @@ class Comparison:
     results: list[Result]
     mlflow_url: str | None
     """MLflow's page that compares their runs. None until all are in MLflow, and for folders."""
+    curves_url: str | None = None
+    """MLflow's plot of their curves, the first 40 of them."""
 
     def to_dataframe(self) -> "pandas.DataFrame":
         """One row per result and step."""
@@ -77,6 +78,10 @@ def comparison_of(found: Sequence[Path | RemoteJob[Any]], results: list[Result])
     runs = list(dict.fromkeys(result.run_id for result in results))
     if not runs or None in runs or len(pages) < len(found):
         return Comparison(results, None)
-    lists = {"runs": runs, "experiments": list(dict.fromkeys(job.experiment_id for job in jobs))}
-    query = "&".join(f"{name}={quote(json.dumps(ids, separators=(',', ':')))}" for name, ids in lists.items())
-    return Comparison(results, f"{pages[0].partition('/#/')[0]}/#/compare-runs?{query}")
+    front, experiments = (
+        pages[0].partition("#")[0],
+        list(dict.fromkeys(str(job.experiment_id) for job in jobs)),
+    )
+    return Comparison(
+        results, *(front + page(experiments, list(map(str, runs))) for page in (comparison_page, curves_page))
+    )

@@ -16,6 +16,7 @@ from service.launch.ports import listen
 from service.terminal import remark
 from tasks.addresses import answers
 from tasks.config import Config
+from tasks.pages import runs_page
 from tasks.stores import Stores
 from tasks.tracking.mlflow_store import experiment_id, prepare_store
 
@@ -74,8 +75,7 @@ class Stack:
         self._spawn("The worker", "service.cli", "worker")
         if self._own_mlflow:
             experiment = experiment_id(prepare_store(self._config), self._config)
-            # MLflow's front page opens in a mode for chat applications, which hides runs.
-            self.runs_url = f"{self.mlflow_url}/#/experiments/{experiment}/runs?workflowType=machine_learning"
+            self.runs_url = f"{self.mlflow_url}/{runs_page(experiment)}"
             self._spawn("MLflow", *self._mlflow_arguments())
             self._await("MLflow", f"{self.mlflow_url}/health")
         self._await("The API", f"{self.api_url}/healthz")

@@ -32,6 +32,9 @@ class Finished(Generic[Outcome]):
     """Its artifacts."""
     member_outcomes: list[str | None]
     """For each member, its outcome's JSON if it has one."""
+    title: str = ""
+    files_at: str = ""
+    """Where its report is among its run's artifacts, or among its study's."""
 
 
 class Kind(ABC, Generic[S, Outcome]):
@@ -55,6 +58,10 @@ class Kind(ABC, Generic[S, Outcome]):
         """The kinds and settings of the jobs that must end before this one runs."""
         return []
 
+    def member_names(self, settings: S) -> list[str]:
+        """What the request calls its members, in their order."""
+        return []
+
     def device(self, settings: S) -> str:
         """`cuda` to need a GPU worker, `auto` to prefer one, `cpu` to have no use for one."""
         return getattr(settings, "device", "cpu")
@@ -63,9 +70,21 @@ class Kind(ABC, Generic[S, Outcome]):
     def title(self, settings: S) -> str:
         """The name of the MLflow run."""
 
+    def variant(self, settings: S) -> str:
+        """The options that tell this run from others with its title."""
+        return ""
+
+    def params(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """The stored request, as the run's params."""
+        return settings
+
     @abstractmethod
     def rows(self, outcome: Outcome) -> list[Row]:
         """The outcome as CSV."""
+
+    def outcome_so_far(self, settings: S, checkpoint: Path) -> Outcome | None:
+        """What a running job has ready for `log_children`."""
+        return None
 
     def log_children(self, finished: Finished[Outcome], parent: Run) -> Outcome:
         """Log any child runs, and return the outcome with their ids. A member's `parent` is its study's."""

@@ -1,10 +1,10 @@
 """A probe: one dataset and one model, with all its layers and attributes."""
 
 from dataclasses import asdict
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from probing.encoders.naming import parse_source
-from probing.io.disk import write_record
+from probing.io.disk import digest_of, write_record
 from probing.report.rows import Row, prediction_rows, tidy_rows
 from probing.schema.applications import ApplyOutcome, ApplySettings
 from probing.schema.probe_request import ProbeSettings
@@ -32,20 +32,39 @@ class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
         return "cpu" if settings.device == "auto" and not gains_from_gpu else settings.device
 
     def title(self, settings: ProbeSettings) -> str:
-        return _title(settings.treebank, settings.model)
+        return f"{PurePath(settings.treebank).name[:100]} · {PurePath(settings.model).name[:100]}"
+
+    def variant(self, settings: ProbeSettings) -> str:
+        usual = ProbeSettings(treebank=settings.treebank, preset=settings.preset).model_dump()
+        chosen = settings.model_dump(exclude={"model", "missing_attributes", "device", "engine"})
+        return ", ".join(
+            f"{name}={'+'.join(map(str, value)) if isinstance(value, list) else PurePath(str(value)).name}"
+            for name, value in chosen.items()
+            if value != usual[name] or (name == "preset" and value)
+        )
 
     def rows(self, outcome: ProbeOutcome) -> list[Row]:
         return tidy_rows(outcome.results)
 
+    def outcome_so_far(self, settings: ProbeSettings, checkpoint: Path) -> ProbeOutcome:
+        results = [Result.model_validate_json(file.read_bytes()) for file in checkpoint.glob("*/result.json")]
+        return ProbeOutcome(
+            settings=settings, results=sorted(results, key=lambda each: (each.attribute, each.layer))
+        )
+
     def log_children(self, finished: Finished[ProbeOutcome], parent: Run) -> ProbeOutcome:
         outcome, results = finished.outcome, []
-        for result in outcome.results:
-            name = f"{result.attribute} · {result.place} · {_title(result.treebank, result.model)}"
-            with parent.child(result.folder, name).ending() as run:
-                results.append(result.model_copy(update={"run_id": run.id}))
-                write_record(finished.folder / result.folder / "result.json", results[-1])
-                _log_result(run, result, outcome.settings)
-                run.artifacts(finished.folder / result.folder)
+        for position, result in enumerate(outcome.results):
+            # A later attempt may find other data or weights, and its result is then another.
+            identity = f"{result.folder}/{digest_of([result.data_hash, result.model_revision])[:8]}"
+            run = parent.child(identity, f"{result.attribute} · {result.place} · {finished.title}", position)
+            results.append(result.model_copy(update={"run_id": run.id}))
+            write_record(finished.folder / result.folder / "result.json", results[-1])
+            if not run.is_complete:
+                with run.ending():
+                    _log_result(run, result, outcome.settings)
+                    run.describe(f"[Report]({parent.page(f'{finished.files_at}report.html')})")
+                    run.artifacts(finished.folder / result.folder)
         return outcome.model_copy(update={"results": results})
 
     def log(self, finished: Finished[ProbeOutcome], run: Run) -> None:
@@ -54,8 +73,6 @@ class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
             run.tags(
                 result.model_dump(include={"dataset", "treebank", "language", "model_revision", "data_hash"})
             )
-            # The request may know its treebank only by an upload's id.
-            run.tags({"mlflow.runName": _title(result.treebank, result.model)})
             run.tags({"model_labelled": str(result.model_labelled).lower()})
             for metric in ("lbnmi", "lba"):
                 run.curve(
@@ -85,10 +102,6 @@ class ApplyKind(Kind[ApplySettings, ApplyOutcome]):
         run.artifacts(finished.folder)
 
 
-def _title(treebank: str, model: str) -> str:
-    return f"{PurePath(treebank).name[:100]} · {PurePath(model).name[:100]}"
-
-
 def _log_result(run: Run, result: Result, settings: ProbeSettings) -> None:
     """One attribute at one layer. A curve's step is the number of dimensions."""
     identity = result.model_dump(
@@ -96,6 +109,8 @@ def _log_result(run: Run, result: Result, settings: ProbeSettings) -> None:
     )
     run.params(settings.model_dump(mode="json") | identity)
     run.params({"values": result.values, "dimensions": result.dimensions, "width": result.width})
+    run.params({key("software", name): value for name, value in result.software or ()})
+    run.dataset(result.treebank, result.data_hash, settings.treebank)
     run.tags({"dimension_names": result.dimension_names or None})
     run.metrics({"sae_explained_variance": result.sae.explained_variance if result.sae else None})
     run.params({key("fitted", name): value for name, value in result.fitted.items()})

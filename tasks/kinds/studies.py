@@ -1,5 +1,7 @@
 """A study: its members are probes, and its own work is the summary once they have all ended."""
 
+from typing import Any
+
 from probing.report.rows import Row, tidy_rows, write_study_tables
 from probing.schema.fields import Settings
 from probing.schema.results import ProbeOutcome
@@ -8,6 +10,8 @@ from probing.study.summary import StudyOutcome
 from tasks.kinds.kind import Finished, Kind
 from tasks.kinds.probes import ProbeKind
 from tasks.tracking.runs import Run, key
+
+_LISTED = ("estimator", "seed")
 
 
 class StudyKind(Kind[StudySettings, StudyOutcome]):
@@ -24,6 +28,17 @@ class StudyKind(Kind[StudySettings, StudyOutcome]):
 
     def members(self, settings: StudySettings) -> list[tuple[str, Settings]]:
         return [(ProbeKind.name, member) for member in settings.members()]
+
+    def member_names(self, settings: StudySettings) -> list[str]:
+        return [f"{member.treebank_name} · {member.series}" for member in settings.named_members()]
+
+    def params(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """Without a single value that a list took the place of, since no member ran with it."""
+        return {
+            name: value
+            for name, value in settings.items()
+            if not (name in _LISTED and settings.get(f"{name}s"))
+        }
 
     def device(self, settings: StudySettings) -> str:
         return "cpu"

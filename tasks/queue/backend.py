@@ -6,7 +6,8 @@ from functools import cached_property
 
 from probing.errors import DimprobeError
 from probing.schema.fields import Input, Settings
-from tasks.job import Job
+from tasks.job import Job, WrongStateError
+from tasks.kinds.filing import UNFILED, Filing
 from tasks.queue.broker import make_celery
 from tasks.queue.dispatch import Dispatcher
 from tasks.storage.inputs import confined
@@ -32,6 +33,8 @@ class Backend(Stores):
         idempotency_key: str | None = None,
         time_limit: float | None = None,
         vet: Callable[[Input], None] | None = None,
+        filing: Filing = UNFILED,
+        rerun_of: str | None = None,
     ) -> Job:
         """Check what a request names, store it, and tell the workers if the broker is up.
 
@@ -50,7 +53,9 @@ class Backend(Stores):
                 vet(named)
             return text
 
-        request, members = plan(kind, settings, time_limit or self.config.time_limit, admit)
+        request, members = plan(
+            kind, settings, time_limit or self.config.time_limit, admit, filing, rerun_of=rerun_of
+        )
         job = self.jobs.add(
             request,
             members,
@@ -68,6 +73,10 @@ class Backend(Stores):
         return job
 
     def retry(self, job_id: str) -> Job:
+        if self.jobs.get(job_id).local:
+            raise WrongStateError(
+                f"Job {job_id} was run by a command, not by a worker. Run that command again."
+            )
         job = self.jobs.retry(job_id)
         log.info("Queued again at a user's request", extra={"job_id": job_id})
         self.dispatcher.send_new(job_id)
@@ -75,7 +84,7 @@ class Backend(Stores):
 
     def waiting_reason(self, job: Job) -> str | None:
         """Why no worker can take this job, or the members that it waits for."""
-        if job.state.is_final or job.worker:
+        if job.state.is_final or job.worker or job.local:
             return None
         devices = {job.device} if job.ready else self.jobs.waiting_devices(job.id)
         served = self.roster.served_queues()

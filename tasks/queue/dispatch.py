@@ -16,7 +16,9 @@ from tasks.table.schema import WAITING, jobs
 log = logging.getLogger(__name__)
 
 _WAITING_JOBS = (
-    select(jobs.c.id, jobs.c.device, jobs.c.queue, jobs.c.sent_at).where(WAITING).order_by(jobs.c.number)
+    select(jobs.c.id, jobs.c.device, jobs.c.queue, jobs.c.sent_at)
+    .where(WAITING, ~jobs.c.local)
+    .order_by(jobs.c.number)
 )
 
 

@@ -9,6 +9,7 @@ from sqlalchemy.exc import DBAPIError
 from tasks.queue.backend import Backend
 from tasks.queue.broker import BrokerDownError
 from tasks.queue.child import Child
+from tasks.queue.tracker import start_tracker
 from tasks.table.database import reason
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class Sweeper(threading.Thread):
         for job_id in before & self._overdue:
             if leases.expire(job_id):
                 log.warning("The lease ran out", extra={"job_id": job_id})
+        self._backend.end_abandoned()
         leases.follow_members()
         if count := self._backend.dispatcher.send_missing(grace=self._backend.config.sweep_seconds):
             log.info("Sent %d waiting jobs to the broker", count)
@@ -54,7 +56,7 @@ class Sweeper(threading.Thread):
                 if tracker and not tracker.is_alive:
                     log.error("The process that writes to MLflow ended with status %d", tracker.kill())
                     tracker = None
-                tracker = tracker or Child("tasks.queue.tracker", self._backend.config)
+                tracker = tracker or start_tracker(self._backend.config)
                 self._sweep_through_outages()
                 if time.monotonic() > cleared + _SCRATCH_PERIOD:
                     self._backend.clear_scratch()

@@ -19,8 +19,12 @@ class ArtifactStore:
         self._root = root
         self._leases = leases
 
+    def place(self, job_id: str) -> Path:
+        """Where all that a job has on disk lies."""
+        return self._root / job_id
+
     def reserve(self, job_id: str) -> None:
-        (self._root / job_id).mkdir(parents=True, exist_ok=True)
+        self.place(job_id).mkdir(parents=True, exist_ok=True)
 
     def is_reserved(self, job: Job) -> bool:
         """True only in the home folder through which the job was submitted."""

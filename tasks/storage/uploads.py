@@ -4,7 +4,7 @@ import hashlib
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
@@ -96,6 +96,12 @@ class UploadStore:
 
     def get(self, upload_id: str) -> Upload:
         return read_upload(self.folder(upload_id))[0]
+
+    def name_of(self, text: str) -> str:
+        """An upload's name in place of its id. Any other text stays, as does the id of one that is gone."""
+        with suppress(DimprobeError, FileNotFoundError):
+            return self.get(text).name
+        return text
 
     def path(self, upload_id: str) -> Path:
         """What a request that names this upload reads."""

@@ -11,7 +11,7 @@ from sqlalchemy.sql.functions import FunctionElement
 
 from probing.errors import DimprobeError
 
-REVISION = "0001"
+REVISION = "0002"
 _MIGRATION_LOCK = int.from_bytes(b"dimprobe")
 
 

@@ -1,26 +1,39 @@
 """The job table as its users see it: add, read, list, cancel and retry."""
 
 import uuid
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Connection, Select, delete, func, insert, select, update
+from sqlalchemy import Connection, Select, Text, cast, delete, func, insert, literal, select, update
 from sqlalchemy.exc import IntegrityError
 
 from probing.errors import DimprobeError
 from tasks.job import Job, KeyReusedError, NotFoundError, QueueFullError, State, WrongStateError, is_job_id
 from tasks.table.database import NOW, Store
-from tasks.table.schema import JOB_COLUMNS, NO_LEASE, end_jobs, jobs, outbox, outcomes, storable, to_job
+from tasks.table.schema import (
+    JOB_COLUMNS,
+    NO_LEASE,
+    UNFINISHED,
+    end_jobs,
+    erasures,
+    jobs,
+    outbox,
+    outcomes,
+    storable,
+    to_job,
+)
 
 _JOBS = select(*JOB_COLUMNS)
-_QUEUE_LENGTH = select(func.count()).where(jobs.c.state == State.QUEUED)
+_QUEUE_LENGTH = select(func.count()).where(jobs.c.state == State.QUEUED, ~jobs.c.local)
 _UNSUCCESSFUL = jobs.c.state.in_([State.FAILED, State.CANCELLED])
+_REQUEST = ("kind", "settings", "name", "tags", "rerun_of", "local")
 _AFRESH = {
     **NO_LEASE,
     **dict.fromkeys(["stage", "error", "error_field", "sent_at", "worker", "started_at", "finished_at"]),
     **dict.fromkeys(["experiment_id", "run_id"]),
-    **{"state": State.QUEUED, "done": 0, "total": 0, "attempts": 0, "logged": False},
+    **{"state": State.QUEUED, "done": 0, "total": 0, "attempts": 0, "logged": False, "result_runs": []},
 }
 
 
@@ -32,6 +45,11 @@ class NewJob:
     model: str | None
     device: str
     time_limit: float
+    name: str | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+    rerun_of: str | None = None
+    local: bool = False
+    workdir: str | None = None
 
 
 @dataclass(frozen=True)
@@ -84,7 +102,7 @@ class JobStore(Store):
     def replay(self, idempotency_key: str, job: NewJob) -> Job | None:
         """The job that this key made before, if it did."""
         first = next(iter(self._jobs(_JOBS.filter_by(idempotency_key=idempotency_key))), None)
-        if first and (first.kind, first.settings) != (job.kind, job.settings):
+        if first and any(getattr(first, part) != getattr(job, part) for part in _REQUEST):
             raise KeyReusedError(
                 f"This key already made job {first.id}, from a different request. Use a new key for each request.",
                 field="Idempotency-Key",
@@ -100,10 +118,23 @@ class JobStore(Store):
             return found[0]
         raise NotFoundError(f"There is no job {job_id!r}. List the jobs to see their ids.")
 
-    def page(self, *, after: str | None = None, limit: int = 50, **filters: str | None) -> Page:
-        """The jobs whose columns equal `filters`, newest first. Jobs that arrive meanwhile shift no page."""
-        given = {name: storable(value) for name, value in filters.items() if value is not None}
-        query = _JOBS.filter_by(**given).order_by(jobs.c.number.desc()).limit(limit + 1)
+    def page(
+        self,
+        *,
+        after: str | None = None,
+        limit: int = 50,
+        tags: Mapping[str, str] | None = None,
+        **filters: str | list[str] | None,
+    ) -> Page:
+        """The jobs whose columns equal `filters`, or are among them, newest first. New jobs shift no page."""
+        query = _JOBS.order_by(jobs.c.number.desc()).limit(limit + 1)
+        for name, wanted in filters.items():
+            if wanted is not None:
+                query = query.where(
+                    jobs.c[name].in_([storable(wanted)] if isinstance(wanted, str) else wanted)
+                )
+        for name, wanted in (tags or {}).items():
+            query = query.where(jobs.c.tags[name].as_string() == wanted)
         if after is not None:
             last = self._read(select(jobs.c.number).filter_by(id=storable(after))).scalar()
             if last is None:
@@ -113,6 +144,24 @@ class JobStore(Store):
             query = query.where(jobs.c.number < last)
         found = self._jobs(query)
         return Page(found[:limit], found[limit - 1].id if len(found) > limit else None)
+
+    def values_of(self, column: str) -> list[str]:
+        return list(
+            self._read(select(jobs.c[column]).distinct().where(jobs.c[column].is_not(None))).scalars()
+        )
+
+    def unfinished_local(self) -> list[Job]:
+        return self._jobs(_JOBS.where(UNFINISHED, jobs.c.local, jobs.c.parent_id.is_(None)))
+
+    def ended_before(self, moment: datetime) -> list[Job]:
+        """Without members, which go with their studies."""
+        return self._jobs(_JOBS.where(jobs.c.finished_at < moment.timestamp(), jobs.c.parent_id.is_(None)))
+
+    def requests(self) -> Iterator[tuple[str, State, str]]:
+        """For every job: its id or its study's, its state, and its request as text."""
+        root_id = func.coalesce(jobs.c.parent_id, jobs.c.id)
+        for job_id, state, request in self._read(select(root_id, jobs.c.state, cast(jobs.c.settings, Text))):
+            yield job_id, State(state), request
 
     def members(self, job_id: str) -> list[Job]:
         """In the order of the study's request."""
@@ -148,15 +197,38 @@ class JobStore(Store):
     def cancel(self, job_id: str) -> Job:
         """Cancel a job and its unfinished members. Their workers find out when they next renew a lease."""
         self.get(job_id)
-        with self._engine.begin() as connection:
-            # The study first, here and wherever both are locked: the same order cannot deadlock.
-            connection.execute(update(jobs).where(jobs.c.id == job_id).values(ready=False))
-            end_jobs(connection, jobs.c.parent_id == job_id, State.CANCELLED)
-            end_jobs(connection, jobs.c.id == job_id, State.CANCELLED)
+        self.end(job_id, State.CANCELLED)
         job = self.get(job_id)
         if job.state in (State.SUCCEEDED, State.FAILED):
             raise WrongStateError(f"Job {job_id} has already {job.state}, so there is nothing to cancel.")
         return job
+
+    def end(self, job_id: str, state: State, error: str | None = None) -> None:
+        """End whatever of a job and its members is unfinished, whoever holds it."""
+        with self._engine.begin() as connection:
+            # The study first, here and wherever both are locked: the same order cannot deadlock.
+            connection.execute(update(jobs).where(jobs.c.id == job_id).values(ready=False))
+            end_jobs(connection, jobs.c.parent_id == job_id, State.CANCELLED)
+            end_jobs(connection, jobs.c.id == job_id, state, error)
+
+    def remove(self, job_id: str) -> None:
+        """Delete a finished job's rows and its members', and note that their runs are to go too."""
+        family = (jobs.c.id == job_id) | (jobs.c.parent_id == job_id)
+        with self._engine.begin() as connection:
+            # Locks the row against a retry. Whoever is logging the job has stopped when its lease ends.
+            logging_ends = connection.scalar(
+                update(jobs)
+                .where(jobs.c.id == job_id, ~UNFINISHED)
+                .values(ready=False)
+                .returning(func.coalesce(jobs.c.tracking_lease_expires, 0))
+            )
+            if logging_ends is None:
+                raise WrongStateError(f"Job {job_id} was retried or deleted just now. Look at it again.")
+            doomed = select(jobs.c.id, literal(float(logging_ends))).where(family)
+            connection.execute(insert(erasures).from_select(["job_id", "due_at"], doomed))
+            connection.execute(delete(outbox).where(outbox.c.root_id == job_id))
+            connection.execute(delete(outcomes).where(outcomes.c.job_id.in_(select(jobs.c.id).where(family))))
+            connection.execute(delete(jobs).where(family))
 
     def retry(self, job_id: str) -> Job:
         """Queue a failed or cancelled job again; of a study, only the members that did not succeed."""

@@ -27,7 +27,8 @@ from tasks.table.schema import (
     workers,
 )
 
-_OVERDUE = (jobs.c.state == State.RUNNING) & (jobs.c.lease_expires < NOW)
+# A local job lives as long as its command does, whatever the clock says.
+_OVERDUE = (jobs.c.state == State.RUNNING) & (jobs.c.lease_expires < NOW) & ~jobs.c.local
 _BACK_IN_LINE = {
     **NO_LEASE,
     **dict.fromkeys(["sent_at", "worker", "stage"]),
@@ -36,7 +37,6 @@ _BACK_IN_LINE = {
     "done": 0,
     "total": 0,
 }
-_HANDED_BACK = {**_BACK_IN_LINE, "attempts": jobs.c.attempts - 1}
 
 
 @dataclass(frozen=True)
@@ -59,19 +59,21 @@ class LeaseStore(Store):
         super().__init__(engine)
         self._expiry = NOW + lease_seconds
 
-    def claim(self, job_id: str, worker: str) -> tuple[Job, Lease] | None:
+    def claim(self, job_id: str, worker: str, *, local: bool = False) -> tuple[Job, Lease] | None:
         """Take a job, unless it is taken, finished, or waiting for its members."""
         lease = Lease(job_id, secrets.token_hex(16))
         with self._engine.begin() as connection:
             row = connection.execute(
                 update(jobs)
-                .where(jobs.c.id == job_id, WAITING)
+                .where(jobs.c.id == job_id, WAITING, jobs.c.local == local)
                 .values(state=State.RUNNING, ready=False, worker=worker, attempts=jobs.c.attempts + 1)
                 .values(lease=lease.token, lease_expires=self._expiry, stage="starting", done=0, total=0)
                 # A study has been running since its first member started.
                 .values(started_at=case((jobs.c.state == State.RUNNING, jobs.c.started_at), else_=NOW))
                 .returning(*JOB_COLUMNS)
             ).first()
+            if row:
+                add_to_outbox(connection, [job_id], State.RUNNING)
         return (to_job(row), lease) if row else None
 
     def renew(self, lease: Lease, position: Position | None = None) -> None:
@@ -87,6 +89,7 @@ class LeaseStore(Store):
             _write(connection, lease, {"lease_expires": self._expiry})
             replaced = connection.scalar(select(jobs.c.snapshot).where(jobs.c.id == lease.job_id))
             _write(connection, lease, {"snapshot": snapshot})
+            add_to_outbox(connection, [lease.job_id], State.RUNNING)
         return replaced
 
     def succeed(self, lease: Lease, outcome: str) -> None:
@@ -104,12 +107,7 @@ class LeaseStore(Store):
     def hand_back(self, lease: Lease) -> None:
         """Return a job to the queue without using up an attempt."""
         with self._engine.begin() as connection:
-            _write(connection, lease, _HANDED_BACK)
-
-    def take_back(self, root_id: str) -> None:
-        """Hand back a job and its members on behalf of a holder that is known to be gone."""
-        family = (jobs.c.id == root_id) | (jobs.c.parent_id == root_id)
-        self._change(update(jobs).where(family, jobs.c.lease.is_not(None)).values(_HANDED_BACK))
+            _write(connection, lease, {**_BACK_IN_LINE, "attempts": jobs.c.attempts - 1})
 
     def lose(self, lease: Lease, cause: str) -> None:
         """End an attempt that died, without waiting for its lease to run out."""

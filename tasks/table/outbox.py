@@ -4,32 +4,45 @@ A job and its members are logged by one process at a time, in order, under a lea
 """
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import Connection, Engine, delete, exists, func, select, update
 
 from tasks.job import LeaseLostError, State
+from tasks.pages import MOST_CURVES
 from tasks.table.database import NOW, Store
 from tasks.table.leases import Lease
-from tasks.table.schema import UNFINISHED, jobs, outbox, outcomes, storable
+from tasks.table.schema import UNFINISHED, erasures, jobs, outbox, outcomes, storable
 
 _FREE = func.coalesce(jobs.c.tracking_lease_expires, 0) < NOW
 
 
 @dataclass(frozen=True)
 class Entry:
-    """The end of one attempt."""
+    """The end of one attempt, or news of one that is under way."""
 
     number: int
     root_id: str
     job_id: str
     ending: str
-    """A final state, or `lost` for an attempt that died and was queued again."""
+    """A final state, `running`, or `lost` for an attempt that died and was queued again."""
     attempt: int
     error: str | None
     started_at: float
     ended_at: float
+
+
+@dataclass(frozen=True)
+class Logged:
+    """Where a job is in MLflow."""
+
+    experiment_id: str
+    run_id: str
+    outcome: str | None = None
+    """Its result, which now holds the ids of its runs."""
+    result_runs: Sequence[str] = ()
 
 
 class Outbox(Store):
@@ -87,29 +100,57 @@ class Outbox(Store):
         query = select(outbox).where(outbox.c.root_id == root_id).order_by(outbox.c.number)
         return [Entry(**row._asdict()) for row in self._read(query)]
 
-    def complete(
-        self, lease: Lease, entry: Entry, experiment_id: str, run_id: str, outcome: str | None
-    ) -> None:
-        """Strike an entry off, and store the run's id and the result that now holds its children's."""
+    def complete(self, lease: Lease, entry: Entry, logged: Logged) -> None:
+        """Strike an entry off, and store what came of it."""
         this_entry = (outbox.c.number == entry.number) & (outbox.c.ended_at == entry.ended_at)
         job = update(jobs).where(jobs.c.id == entry.job_id)
+        ids = {"experiment_id": logged.experiment_id, "run_id": logged.run_id}
         with self._engine.begin() as connection:
             _write(connection, lease, tracking_lease_expires=self._expiry)
             # Locks the row, so that the job cannot end between the look at the outbox and the write.
             connection.execute(job.values(logged=False))
+            if entry.ending == State.RUNNING or entry.root_id != entry.job_id:
+                # A run can be watched from its start.
+                connection.execute(
+                    update(jobs).where(jobs.c.id.in_([entry.root_id, entry.job_id])).values(ids)
+                )
             if not connection.execute(delete(outbox).where(this_entry)).rowcount:
-                return  # The study was retried meanwhile, and this summary is of no use.
-            ids = {"experiment_id": experiment_id, "run_id": run_id}
-            if entry.root_id != entry.job_id:
-                # A study's run can be watched from its first member on.
-                connection.execute(update(jobs).where(jobs.c.id == entry.root_id).values(ids))
-            if entry.ending == State.SUCCEEDED:
-                connection.execute(update(outcomes).filter_by(job_id=entry.job_id).values(document=outcome))
+                return  # Newer news took its place, or its study was retried.
+            if logged.outcome:
+                _store(connection, entry.job_id, logged)
             more = exists().where(outbox.c.root_id == entry.root_id, outbox.c.job_id == entry.job_id)
             connection.execute(job.where(~UNFINISHED, ~more).values(logged=True, tracking_error=None, **ids))
+
+    def amend(self, lease: Lease, job_id: str, logged: Logged) -> None:
+        """Store where a member is, now that it has been logged again."""
+        with self._engine.begin() as connection:
+            _write(connection, lease, tracking_lease_expires=self._expiry)
+            _store(connection, job_id, logged)
+
+    def due_erasures(self, limit: int) -> list[str]:
+        """Deleted jobs whose runs can go now."""
+        return list(
+            self._read(select(erasures.c.job_id).where(erasures.c.due_at < NOW).limit(limit)).scalars()
+        )
+
+    def erased(self, job_id: str) -> None:
+        self._change(delete(erasures).where(erasures.c.job_id == job_id))
 
 
 def _write(connection: Connection, lease: Lease, **values: Any) -> None:
     held = update(jobs).where(jobs.c.id == lease.job_id, jobs.c.tracking_lease == lease.token)
     if not connection.execute(held.values(values)).rowcount:
         raise LeaseLostError(lease.job_id)
+
+
+def _store(connection: Connection, job_id: str, logged: Logged) -> None:
+    connection.execute(update(outcomes).filter_by(job_id=job_id).values(document=logged.outcome))
+    connection.execute(
+        update(jobs)
+        .filter_by(id=job_id)
+        .values(
+            experiment_id=logged.experiment_id,
+            run_id=logged.run_id,
+            result_runs=logged.result_runs[:MOST_CURVES],
+        )
+    )

@@ -5,7 +5,7 @@ epoch, on the database's clock.
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -57,6 +57,13 @@ jobs = sa.Table(
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("started_at", sa.Double),
     sa.Column("finished_at", sa.Double),
+    sa.Column("name", sa.Text),
+    sa.Column("tags", sa.JSON, nullable=False, server_default="{}"),
+    sa.Column("rerun_of", sa.Text),
+    sa.Column("local", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("workdir", sa.Text),
+    sa.Column("result_runs", sa.JSON, nullable=False, server_default="[]"),
+    sa.Index("jobs_by_name", "name", "number"),
     sa.Index("jobs_by_kind", "kind", "number"),
     sa.Index("jobs_by_state", "state", "kind", "number"),
     sa.Index("jobs_by_parent", "parent_id", "number"),
@@ -72,7 +79,7 @@ outcomes = sa.Table(
     sa.Column("document", sa.Text, nullable=False),
 )
 
-# What MLflow has yet to hear: one row for each attempt that ended, deleted once it is logged.
+# What MLflow has yet to hear: a row for each attempt that ended or is under way, deleted once it is logged.
 outbox = sa.Table(
     "outbox",
     metadata,
@@ -81,11 +88,19 @@ outbox = sa.Table(
         "root_id", sa.Text, sa.ForeignKey("jobs.id"), nullable=False, index=True
     ),  # the job, or its study
     sa.Column("job_id", sa.Text, sa.ForeignKey("jobs.id"), nullable=False),
-    sa.Column("ending", sa.Text, nullable=False),  # a final state, or "lost"
+    sa.Column("ending", sa.Text, nullable=False),  # a final state, "lost" or "running"
     sa.Column("attempt", sa.Integer, nullable=False),
     sa.Column("error", sa.Text),
     sa.Column("started_at", sa.Double, nullable=False),
     sa.Column("ended_at", sa.Double, nullable=False),
+)
+
+# Deleted jobs whose runs MLflow still has.
+erasures = sa.Table(
+    "erasures",
+    metadata,
+    sa.Column("job_id", sa.Text, primary_key=True),
+    sa.Column("due_at", sa.Double, nullable=False),
 )
 
 workers = sa.Table(
@@ -100,7 +115,7 @@ workers = sa.Table(
 JOB_COLUMNS = [jobs.c[field.name] for field in dataclasses.fields(Job)]
 UNFINISHED = jobs.c.state.in_([State.QUEUED, State.RUNNING])
 WAITING = UNFINISHED & jobs.c.ready
-"""Jobs that a worker could claim now. The states are named so that their index is used."""
+"""Jobs that could be claimed now. The states are named so that their index is used."""
 
 NO_LEASE = {"lease": None, "lease_expires": None}
 _LONGEST_ERROR = 4000
@@ -138,7 +153,13 @@ def end_jobs(
     return ended
 
 
-def add_to_outbox(connection: sa.Connection, job_ids: Iterable[str], ending: str, error: str | None) -> None:
+def add_to_outbox(
+    connection: sa.Connection, job_ids: Sequence[str], ending: str, error: str | None = None
+) -> None:
+    # Whatever is said now makes an earlier "running" old news.
+    connection.execute(
+        sa.delete(outbox).where(outbox.c.job_id.in_(job_ids), outbox.c.ending == State.RUNNING)
+    )
     entry: dict[str, sa.ColumnElement[Any]] = {
         "root_id": sa.func.coalesce(jobs.c.parent_id, jobs.c.id),
         "job_id": jobs.c.id,

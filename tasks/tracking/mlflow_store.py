@@ -11,6 +11,7 @@ from filelock import FileLock
 from probing.io.disk import replacing
 from tasks.addresses import answers
 from tasks.config import Config
+from tasks.tracking.runs import JOB_TAG, search
 
 _SQLITE = "sqlite:///"
 _ENVIRONMENT = {
@@ -74,3 +75,20 @@ def experiment_id(client: Any, config: Config) -> str:
         if experiment.lifecycle_stage == "active":
             break
     return experiment.experiment_id
+
+
+def erase_runs(client: Any, config: Config, job_id: str) -> None:
+    """Delete a job's runs and their files, whatever experiment they are in, and whether or not it is deleted."""
+    from mlflow.entities import ViewType  # noqa: PLC0415
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository  # noqa: PLC0415
+
+    # Never the files of the home that this one was copied from.
+    own_files = (
+        "mlflow-artifacts:" if config.tracks_on_server else (config.home / "mlflow-artifacts").as_uri()
+    )
+    experiments = [each.experiment_id for each in client.search_experiments(ViewType.ALL, max_results=50_000)]
+    for run in search(client, experiments, JOB_TAG, job_id, run_view_type=ViewType.ALL):
+        if run.info.artifact_uri.startswith(own_files):
+            get_artifact_repository(run.info.artifact_uri, config.tracking_uri).delete_artifacts()
+        if run.info.lifecycle_stage == "active":
+            client.delete_run(run.info.run_id)

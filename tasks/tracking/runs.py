@@ -10,15 +10,19 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from tasks.pages import run_page
 from tasks.storage.packing import files_under
 
 FORMAT_VERSION = 1
 KEY_TAG = "dimprobe.key"
+JOB_TAG = "dimprobe.job"
+_DESCRIPTION = "mlflow.note.content"
 _LONGEST_KEY = 250
+_LONGEST_TAG = 8000
 _LONGEST_VALUE = 5000
 
 
@@ -33,40 +37,65 @@ class Session:
     ended_ms: int
     keep_lease: Callable[[], None]
     """Raises if another process has taken over."""
+    tags: Mapping[str, str]
+    """The user's, for every run."""
+    upload_names: Mapping[str, str]
+    """By id. A tag shows the name, and a param the id."""
 
 
 class Run:
     """Params, tags and metrics are sent in one batch when the run ends. Keys come from `key`."""
 
-    def __init__(self, session: Session, key: str, name: str, tags: Mapping[str, str]) -> None:
+    def __init__(
+        self, session: Session, key: str, name: str, tags: Mapping[str, str], formerly: str | None = None
+    ) -> None:
+        """If no run has this key, the one with the key `formerly` gets it."""
         self._session = session
         self._params: dict[str, str] = {}
-        self._tags: dict[str, str] = {}
+        self._tags = {**session.tags, KEY_TAG: key}
         self._points: list[tuple[str, float, int]] = []
+        self._datasets: dict[tuple[str, str], str] = {}
         client = session.client
-        session.keep_lease()
-        found = client.search_runs(
-            [session.experiment_id], f"tags.`{KEY_TAG}` = '{key}'", order_by=["attributes.run_id"]
-        )
+        found = self._find(key) or (self._find(formerly) if formerly else [])
         # A request that timed out can still have made its run.
         for twin in found[1:]:
             client.set_terminated(twin.info.run_id, "KILLED")
             client.delete_run(twin.info.run_id)
-        tags = {**tags, KEY_TAG: key, "dimprobe.format": str(FORMAT_VERSION)}
+        tags = {**tags, **self._tags, "dimprobe.format": str(FORMAT_VERSION)}
         session.keep_lease()
-        run = (
+        self._as_found = (
             found[0]
             if found
             else client.create_run(session.experiment_id, session.started_ms, tags, _text(name)[:250])
         )
-        self.id: str = run.info.run_id
-        self._status = run.info.status
+        self.id: str = self._as_found.info.run_id
+
+    @property
+    def is_complete(self) -> bool:
+        return self._as_found.info.status == "FINISHED"
+
+    def page(self, artifact: str) -> str:
+        return run_page(self._session.experiment_id, self.id, artifact)
+
+    def describe(self, markdown: str) -> None:
+        """Unless somebody has written there."""
+        if self._as_found.data.tags.get(_DESCRIPTION, "[").startswith("["):
+            self._tags[_DESCRIPTION] = _text(markdown, _LONGEST_TAG)
+
+    def dataset(self, name: str, digest: str, location: str) -> None:
+        """An input of the run."""
+        self._datasets[_text(name)[:250], digest[:32]] = location
+
+    def untag(self, name: str) -> None:
+        if name in self._as_found.data.tags:
+            self._session.client.delete_tag(self.id, name)
 
     def params(self, values: Mapping[str, Any]) -> None:
         self._params |= {name: _text(value) for name, value in values.items()}
 
     def tags(self, values: Mapping[str, Any]) -> None:
-        self._tags |= {name: _text(value) for name, value in values.items() if value is not None}
+        texts = {name: _text(value) for name, value in values.items() if value is not None}
+        self._tags |= {name: self._session.upload_names.get(text, text) for name, text in texts.items()}
 
     def metrics(self, values: Mapping[str, float | None]) -> None:
         self._points += [(name, value, 0) for name, value in values.items() if value is not None]
@@ -83,16 +112,22 @@ class Run:
                 subfolder = str(PurePosixPath(under, name).parent)
                 self._session.client.log_artifact(self.id, str(path), None if subfolder == "." else subfolder)
 
-    def child(self, key: str, name: str) -> "Run":
-        """`key` tells it from the job's other children, and holds no quote."""
-        session = self._session
-        tags = {"mlflow.parentRunId": self.id, "dimprobe.job": session.job_id}
+    def child(self, key: str, name: str, position: int = 0) -> "Run":
+        """`key` tells it from the job's other children, and holds no quote. MLflow lists runs by their start."""
+        moment = self._session.ended_ms + position
+        session = replace(self._session, started_ms=moment, ended_ms=moment)
+        tags = {"mlflow.parentRunId": self.id, JOB_TAG: session.job_id}
         return Run(session, f"{self.id}/{session.job_id}/{key}", name, tags)
 
+    def children(self) -> set[str]:
+        """The ids of those that nobody has deleted."""
+        found = search(self._session.client, [self._session.experiment_id], "mlflow.parentRunId", self.id)
+        return {run.info.run_id for run in found}
+
     def keep_open(self) -> None:
-        """Send what there is, and leave the run RUNNING: its study is."""
+        """Send what there is, and leave the run RUNNING: its job is."""
         self._flush()
-        if self._status != "RUNNING":
+        if self._as_found.info.status != "RUNNING":
             self._session.client.update_run(self.id, "RUNNING")
 
     @contextmanager
@@ -108,8 +143,12 @@ class Run:
             raise
         self._end(status)
 
+    def _find(self, key: str) -> list[Any]:
+        self._session.keep_lease()
+        return search(self._session.client, [self._session.experiment_id], KEY_TAG, key)
+
     def _flush(self) -> None:
-        from mlflow.entities import Metric, Param, RunTag  # noqa: PLC0415
+        from mlflow.entities import Dataset, DatasetInput, Metric, Param, RunTag  # noqa: PLC0415
 
         self._session.keep_lease()
         self._session.client.log_batch(
@@ -119,17 +158,39 @@ class Run:
             [RunTag(*pair) for pair in self._tags.items()],
             synchronous=True,
         )
+        inputs = [
+            DatasetInput(Dataset(name, digest, "local", json.dumps({"uri": location})))
+            for (name, digest), location in self._datasets.items()
+        ]
+        if inputs:
+            self._session.client.log_inputs(self.id, inputs)
 
     def _end(self, status: str) -> None:
         self._session.keep_lease()
         self._session.client.set_terminated(self.id, status, self._session.ended_ms)
 
 
-def _text(value: Any) -> str:
+def search(client: Any, experiment_ids: list[str], tag: str, value: str, **options: Any) -> list[Any]:
+    """Every run with this tag."""
+    runs, token = [], None
+    while True:
+        page = client.search_runs(
+            experiment_ids,
+            f"tags.`{tag}` = '{value}'",
+            order_by=["attributes.run_id"],
+            page_token=token,
+            **options,
+        )
+        runs += page
+        if not (token := page.token):
+            return runs
+
+
+def _text(value: Any, longest: int = _LONGEST_VALUE) -> str:
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | tuple | dict) else str(value)
     # MLflow on PostgreSQL cannot store NUL.
     text = text.replace("\0", r"\0")
-    return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 1] + "…"
+    return text if len(text) <= longest else text[: longest - 1] + "…"
 
 
 def key(*parts: str) -> str:

@@ -1,33 +1,44 @@
 """Running a job in this process, without the queue.
 
-Such jobs have a table of their own in the home folder. They may read any path and load pickles, so no worker
-must ever pick one up, and the API must never serve one.
+It is in the job table like any other, marked `local`: it may read any path and load pickles, so no worker
+takes it. It counts as alive while this process holds its lock.
 """
 
 import os
 import tempfile
-from contextlib import closing, nullcontext, suppress
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from filelock import AcquireReturnProxy, FileLock, Timeout
+from sqlalchemy.exc import OperationalError
 
 from probing.errors import DimprobeError
 from probing.io.disk import digest_of
 from probing.progress import Progress, no_progress
-from probing.schema.fields import Input, Role, Settings
+from probing.schema.fields import Input, Settings
 from tasks.config import Config
-from tasks.job import Job, NotFoundError, State, WrongStateError, is_job_id
+from tasks.job import Job, LeaseLostError, State, WrongStateError
+from tasks.kinds.filing import UNFILED, Filing
 from tasks.kinds.registry import kind_named, settings_of
-from tasks.queue.tracker import Tracker
+from tasks.queue.tracker import Tracker, start_tracker
 from tasks.storage.inputs import contents, named_path
-from tasks.stores import Stores, plan
+from tasks.stores import Stores, patiently, plan
 from tasks.table.job_store import NewJob
+from tasks.table.leases import Position
+from tasks.table.schema import storable
 from tasks.worker.messages import explain
 from tasks.worker.work import run_job
 from tasks.worker.workspace import Workspace
+
+_REPORT_SECONDS = 0.5
+_QUICK_SECONDS = 10
+"""A job that ends sooner is not worth a process."""
 
 
 @dataclass(frozen=True)
@@ -46,41 +57,56 @@ def run_locally(
     *,
     allow_pickle: bool = False,
     fresh: bool = False,
+    filing: Filing = UNFILED,
+    rerun_of: str | None = None,
 ) -> LocalRun:
     """Run a job and log it. A study does only what its last run left undone, unless `fresh` is set."""
-    served, own_table = config, f"sqlite:///{config.home}/local-jobs.db"
-    config = served.model_copy(update={"database_url": own_table, "data_dirs": ()})
-    with closing(Stores(config)) as stores:
+    with closing(Stores(config.model_copy(update={"data_dirs": ()}))) as stores, ExitStack() as held:
 
         def admit(named: Input) -> str:
-            if named.role is Role.RESULT and (folder := _served_result(served, named)):
-                return str(folder)
             stores.check_reference(named)
             return named.text
 
-        request, members = plan(kind, settings, config.time_limit, admit)
-        key = _resume_key(request, members) if kind_named(kind).resumes else None
-        with _only_one(config, key) if key else nullcontext():
-            if key:
-                _take_up(stores, key, request, fresh)
-            job = stores.jobs.add(request, members, idempotency_key=key, reserve=stores.artifacts.reserve)
-            _run_members(stores, job, progress, allow_pickle)
-            _run(stores, job, progress, allow_pickle)
-            _log(stores, job, progress)
+        def hold(job_id: str) -> None:
+            stores.artifacts.reserve(job_id)
+            held.enter_context(stores.command_lock(job_id))
+
+        columns = {"local": True, "workdir": storable(str(Path.cwd())), "rerun_of": rerun_of}
+        request, members = plan(kind, settings, config.time_limit, admit, filing, **columns)
+        key = _resume_key(config, request, members) if kind_named(kind).resumes else None
+        if key:
+            held.enter_context(_only_one(config, key))
+        stores.end_abandoned()
+        job = (key and _take_up(stores, key, request, fresh, hold)) or stores.jobs.add(
+            request, members, idempotency_key=key, reserve=hold
+        )
+        try:
+            with _tracked_meanwhile(config, job.id):
+                _run_members(stores, job, progress, allow_pickle)
+                _run(stores, job, progress, allow_pickle)
+        except (KeyboardInterrupt, DimprobeError):
+            stores.jobs.end(job.id, State.CANCELLED)
+            # A run that is open must not stay so. Otherwise the message is not kept waiting for MLflow.
+            if stores.jobs.get(job.id).run_id:
+                _log(stores, job, progress)
+            raise
+        _log(stores, job, progress)
         job = stores.jobs.get(job.id)
         outcome = kind_named(kind).outcome_model.model_validate_json(stores.jobs.outcome(job.id))
         return LocalRun(outcome, stores.artifacts.folder(job), job)
 
 
-def _served_result(config: Config, named: Input) -> Path | None:
-    """The files of a probe that the service ran in this home folder, if that is what is named."""
-    if not is_job_id(named.text):
-        return None
-    with closing(Stores(config)) as stores, suppress(NotFoundError):
-        job = stores.jobs.get(named.text)
-        stores.check_reference(named)
-        return stores.artifacts.folder(job)
-    return None
+@contextmanager
+def _tracked_meanwhile(config: Config, job_id: str) -> Iterator[None]:
+    """Show a long job in MLflow as it goes, from another process, so that the work never waits for MLflow."""
+    with ExitStack() as running:
+        timer = threading.Timer(_QUICK_SECONDS, lambda: running.callback(start_tracker(config, job_id).kill))
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
 
 
 def _run_members(stores: Stores, job: Job, progress: Progress, allow_pickle: bool) -> None:
@@ -96,18 +122,31 @@ def _run_members(stores: Stores, job: Job, progress: Progress, allow_pickle: boo
 
 
 def _run(stores: Stores, job: Job, progress: Progress, allow_pickle: bool) -> None:
-    claimed = stores.leases.claim(job.id, "local")
+    claimed = stores.leases.claim(job.id, "local", local=True)
     if claimed is None:
-        return  # It succeeded in an earlier run.
+        return  # It succeeded in an earlier run, or was cancelled.
     job, lease = claimed
+    reported = 0.0
+
+    def report(stage: str, done: int, total: int) -> None:
+        """To the table too, which is how a cancellation is noticed."""
+        nonlocal reported
+        progress(stage, done, total)
+        if time.monotonic() > reported + _REPORT_SECONDS:
+            with suppress(OperationalError):
+                stores.leases.renew(lease, Position(stage, int(done), int(total)))
+            reported = time.monotonic()
+
     try:
         with tempfile.TemporaryDirectory(dir=stores.scratch) as scratch:
-            outcome = run_job(Workspace(stores, job, lease, Path(scratch), progress, allow_pickle))
+            outcome = run_job(Workspace(stores, job, lease, Path(scratch), report, allow_pickle))
+    except LeaseLostError:
+        raise DimprobeError(f"Job {job.id} was cancelled.") from None
     except Exception as error:
         failure = explain(error, job.id)
         stores.leases.fail(lease, failure.message, failure.field)
         raise DimprobeError(failure.message, field=failure.field) from error
-    stores.leases.succeed(lease, outcome)
+    patiently(lambda: stores.leases.succeed(lease, outcome))
 
 
 def _log(stores: Stores, job: Job, progress: Progress) -> None:
@@ -115,27 +154,26 @@ def _log(stores: Stores, job: Job, progress: Progress) -> None:
     progress("logging", 0, 1)
     tracker = Tracker(stores)
     if tracker.catch_up(job.id, force=True):
-        for root_id in stores.outbox.due():
-            # An unfinished study would be left RUNNING. It is logged when it is taken up again.
-            if stores.jobs.get(root_id).state.is_final:
-                tracker.catch_up(root_id)
+        for earlier in tracker.due():
+            if earlier.local:
+                tracker.catch_up(earlier.id)
     progress("logging", 1, 1)
 
 
-def _take_up(stores: Stores, key: str, request: NewJob, fresh: bool) -> None:
+def _take_up(
+    stores: Stores, key: str, request: NewJob, fresh: bool, hold: Callable[[str], None]
+) -> Job | None:
     """Queue again what the last run of this request left undone, or disown that run if it is out of date."""
     job = stores.jobs.replay(key, request)
     if job is None:
-        return
-    members = stores.jobs.members(job.id)
-    if fresh or any(_inputs_changed(each) for each in members or [job] if each.snapshot):
+        return None
+    if fresh or any(_inputs_changed(each) for each in stores.jobs.members(job.id) or [job] if each.snapshot):
         stores.jobs.forget_key(key)
-        return
-    stores.leases.take_back(job.id)
-    if not job.state.is_final and any(each.state == State.FAILED for each in members):
-        stores.jobs.cancel(job.id)
+        return None
+    hold(job.id)
     with suppress(WrongStateError):  # Nothing failed.
         stores.jobs.retry(job.id)
+    return job
 
 
 def _inputs_changed(job: Job) -> bool:
@@ -145,9 +183,10 @@ def _inputs_changed(job: Job) -> bool:
     return any(file.stat().st_ctime > started for file in files if os.path.isfile(file))  # noqa: PTH113
 
 
-def _resume_key(request: NewJob, members: list[NewJob]) -> str:
+def _resume_key(config: Config, request: NewJob, members: list[NewJob]) -> str:
     paths = [str(path.absolute()) for job in (request, *members) for path in _paths(job.kind, job.settings)]
-    return digest_of([version("dimprobe"), request.kind, request.settings, paths])
+    filed = [request.name, request.tags, request.rerun_of]
+    return digest_of([version("dimprobe"), str(config.home), request.kind, request.settings, filed, paths])
 
 
 def _paths(kind_name: str, settings: dict[str, Any]) -> list[Path]:
@@ -155,7 +194,6 @@ def _paths(kind_name: str, settings: dict[str, Any]) -> list[Path]:
 
 
 def _only_one(config: Config, key: str) -> AcquireReturnProxy:
-    """Holding this lock also proves that whoever ran the request before is gone."""
     try:
         return FileLock(config.home / "locks" / f"{key}.lock").acquire(blocking=False)
     except Timeout:

@@ -164,7 +164,7 @@ class Supervisor:
         except NotFoundError:
             log.warning(
                 "The broker named a job that this worker's database lacks. "
-                "Give the worker the same DIMPROBE_DATABASE_URL as the API.",
+                "Unless it was deleted, give the worker the same DIMPROBE_DATABASE_URL as the API.",
                 extra={"job_id": job_id},
             )
 

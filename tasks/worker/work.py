@@ -43,8 +43,9 @@ from tasks.kinds.registry import settings_of
 from tasks.storage.inputs import reference
 from tasks.worker.workspace import Workspace
 
-# A checkpoint copies every file so far, so a quick probe makes none.
-_CHECKPOINT_SECONDS = 30
+# A checkpoint is how results reach MLflow early. It copies every file so far, so it gets a share of the time.
+_CHECKPOINT_SECONDS = 3
+_WORK_PER_CHECKPOINT = 20
 
 
 def run_job(workspace: Workspace) -> str:
@@ -78,15 +79,15 @@ def _probe(settings: ProbeSettings, workspace: Workspace) -> ProbeOutcome:
     )
 
     workspace.restore_checkpoint()
-    results, saved_at = _finished(workspace.folder, experiment), time.monotonic()
+    results, save_at = _finished(workspace.folder, experiment), time.monotonic() + _CHECKPOINT_SECONDS
     for finding in findings(
         experiment, vectors, workspace.progress, skip={(each.attribute, each.layer) for each in results}
     ):
         write_finding(finding, workspace.folder)
         results.append(finding.result)
-        if time.monotonic() - saved_at >= _CHECKPOINT_SECONDS:
+        if (now := time.monotonic()) >= save_at:
             workspace.save_checkpoint()
-            saved_at = time.monotonic()
+            save_at = now + max(_CHECKPOINT_SECONDS, _WORK_PER_CHECKPOINT * (time.monotonic() - now))
 
     order = [task.attribute for task in build_tasks(experiment.dataset, experiment.wanted)]
     results.sort(key=lambda result: (order.index(result.attribute), result.layer))

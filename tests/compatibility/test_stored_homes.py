@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from probing.schema.results import Result
 from service.client import Client
 from tests.compatibility.write_home import HOMES
 from tests.support.api import App, serving
+from tests.support.jobs import add_job, make_backend
 from tests.support.stack import TELLING_DIMENSION
 
 
@@ -94,3 +97,30 @@ def test_the_mlflow_runs_after_the_documented_upgrade(old):
     (result,) = old.stored["probe", "succeeded"].results().results
     history = MlflowClient(store).get_metric_history(result.run_id, "lbnmi")
     assert [point.value for point in sorted(history, key=lambda point: point.step)] == result.curves.lbnmi
+
+
+def test_stored_jobs_link_to_their_curves(old):
+    job = old.stored["probe", "succeeded"]
+    assert job.results().results[0].run_id in old.backend.jobs.get(job.id).curves_link("http://mlflow")
+
+
+def test_the_first_releases_local_jobs_join_the_history_in_their_order(tmp_path):
+    """Their table had the format of the service's, so the stored one serves for both."""
+    shutil.unpack_archive(HOMES / "format-1.zip", tmp_path / "home")
+    table = (tmp_path / "home/jobs.db").rename(tmp_path / "aside.db")
+    with closing(make_backend(tmp_path / "home")) as backend:
+        newer = add_job(backend)
+    with closing(sqlite3.connect(table)) as stored:
+        ids = [job_id for (job_id,) in stored.execute("SELECT id FROM jobs ORDER BY number DESC")]
+        outcomes = dict(stored.execute("SELECT job_id, document FROM outcomes"))
+        # Whatever the clock says today.
+        stored.execute("UPDATE jobs SET created_at = number").connection.commit()
+    for _ in ("once", "and again, as after a crash"):
+        shutil.copy(table, tmp_path / "home/local-jobs.db")
+        with closing(make_backend(tmp_path / "home")) as backend:
+            found = backend.jobs.page().jobs
+            assert [(job.id, job.local) for job in found] == [
+                (newer.id, False),
+                *((each, True) for each in ids),
+            ]
+            assert {job_id: backend.jobs.outcome(job_id) for job_id in outcomes} == outcomes

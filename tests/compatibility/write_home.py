@@ -5,8 +5,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+from probing.schema.probe_request import ProbeSettings
 from service.client import Client
 from tasks.queue.tracker import Tracker
+from tasks.worker.local import run_locally
 from tests.support.api import App, serving
 from tests.support.stack import tiny_request
 from tests.support.taggers import SMALL
@@ -15,13 +17,15 @@ HOMES = Path(__file__).with_name("homes")
 
 
 def write_home(folder):
-    """A probe of uploads with every check, a study, a tagger, a failed job and a queued one."""
+    """A probe of uploads with every check, its rerun, a local one, a study, a tagger, a failed job and a queued one."""
     app = App(folder)
     request = tiny_request(folder)
     with serving(app.flask) as url:
         client = Client(url, quiet=True)
         checks = {"bootstrap": 50, "controls": ["random_labels"], "rankings": ["probeless"], "stability": 2}
-        app.run(client.submit(**request | checks).id)
+        probe = app.run(client.submit(**request | checks, name="checked", tags={"paper": "one"}).id)
+        app.run(client.rerun(probe).id)
+        run_locally(app.backend.config, "probe", ProbeSettings(**request))
         treebank, model = request.pop("treebank"), request.pop("model")
         study = client.study(treebanks=[treebank], models=[model], **request)
         for member in client.jobs(parent_id=study.id):

@@ -73,3 +73,26 @@ def test_without_a_token_other_sites_cannot_post(idle_app, headers):
 def test_the_docs_page_can_post_to_its_own_origin(app):
     headers = {"Origin": "http://localhost", "Sec-Fetch-Site": "same-origin"}
     assert app.post("/probes", {"treebank": "sample"}, headers=headers).status_code == 202
+
+
+def test_a_signed_link_opens_one_file_for_a_while(make_app, monkeypatch):
+    app, token = (
+        make_app(DIMPROBE_TOKEN="the-token-of-this-test"),
+        {"Authorization": "Bearer the-token-of-this-test"},
+    )
+    job_id = app.post("/probes", {"dataset": "sample"}, headers=token).json["id"]
+    lease = app.backend.leases.claim(job_id, "test")[1]
+    (files := app.backend.scratch / "files").mkdir()
+    for name in ("é 1.html", "other.csv"):
+        (files / name).write_text(name, encoding="utf-8")
+    app.backend.artifacts.save(lease, files)
+    app.backend.leases.succeed(lease, "{}")
+
+    link = app.get(f"/probes/{job_id}/artifacts", headers=token).json["links"]["é 1.html"]
+    assert app.http.get(link).text == "é 1.html"
+    query = link.partition("?")[2]
+    for route in (f"/probes/{job_id}/artifacts/other.csv", f"/probes/{job_id}/artifacts", "/jobs"):
+        assert_problem(app.get(f"{route}?{query}"), 401, field="signature")
+    assert app.http.delete(link).status_code == 401
+    monkeypatch.setattr("service.api.access.LINK_SECONDS", -1)
+    assert_problem(app.http.get(link), 401, "expired", field="signature")

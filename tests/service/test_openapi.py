@@ -49,6 +49,8 @@ def test_generated_requests_get_documented_answers(stocked, tmp_path):
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{stocked.url}/openapi.json"]
     command += ["--checks", ",".join(check.__name__ for check in CHECKS), "--phases", "examples,fuzzing"]
     command += ["--max-examples", "5", "--generation-deterministic", "--suppress-health-check", "all"]
+    # The next test needs the jobs.
+    command += ["--exclude-path", "/api/v1/deletions", "--exclude-method", "DELETE"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert int(re.search(r"(\d+) generated", done.stdout)[1]) > 150
@@ -60,7 +62,7 @@ def test_answers_about_real_jobs_are_as_documented(stocked):
     answered = 0
     for path, methods in document.raw_schema["paths"].items():
         resource = path.partition("/{id}")[0].removeprefix("/api/v1/")
-        if "get" in methods and "{id}" in path and resource in stocked.ids:
+        if "get" in methods and "{id}" in path and not path.endswith("/changes") and resource in stocked.ids:
             names = {"name": "report.html"} if "{name}" in path else {}
             case = document[path]["GET"].Case(path_parameters={"id": stocked.ids[resource], **names})
             assert case.call_and_validate(checks=CHECKS).status_code == 200

@@ -36,12 +36,6 @@ def backend(tmp_path):
         yield backend
 
 
-@pytest.fixture(scope="session")
-def tracking_uri(tmp_path_factory):
-    """One store for every test, since making it takes seconds."""
-    return f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/mlflow.db"
-
-
 @pytest.fixture
 def tracked(tmp_path, tracking_uri):
     """A backend with an MLflow experiment of its own."""

@@ -6,6 +6,7 @@ import pytest
 
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Effect, Intervention, ProbeOutcome
+from probing.study.study_request import StudySettings
 from tasks.queue.tracker import Tracker
 from tests.support.jobs import add_job, add_study, claim, history, runs_of, statuses
 from tests.support.planted import run_into
@@ -182,3 +183,87 @@ def test_odd_labels_interventions_and_model_labels_are_logged(tracked, mlflow, s
     assert child.data.metrics["value/a:2b:b/tokens"] == plural.tokens
     assert child.data.metrics["value/a:40:b/tokens"] == singular.tokens
     assert child.data.metrics["intervention/erase/selected/other_value"] == 0.25
+
+
+@pytest.mark.parametrize("deleted", ["a member's run", "the study's run", "the experiment"])
+def test_a_study_ends_whole_whatever_was_deleted_midway(tracked, mlflow, succeed, deleted):
+    study, (first, second) = add_study(tracked, 2)
+    tracker = Tracker(tracked)
+    assert tracker.catch_up(succeed(first).parent_id)
+    (parent,), (child,) = runs_of(mlflow, study.id)
+    if deleted == "the experiment":
+        mlflow.delete_experiment(parent.info.experiment_id)
+    else:
+        mlflow.delete_run((child if deleted == "a member's run" else parent).info.run_id)
+    succeed(second)
+    tracked.jobs.cancel(study.id)
+    assert tracker.catch_up(study.id)
+
+    (parent,), children = runs_of(mlflow, study.id)
+    stored = [ProbeOutcome.model_validate_json(tracked.jobs.outcome(job.id)) for job in (first, second)]
+    assert {child.info.run_id for child in children} == {outcome.results[0].run_id for outcome in stored}
+    assert (statuses(children), {outcome.run_id for outcome in stored}) == (
+        {"FINISHED": 2},
+        {parent.info.run_id},
+    )
+    folders = [each.path for each in mlflow.list_artifacts(parent.info.run_id, "members")]
+    assert folders == ["members/1-sample-model-0", "members/2-sample-model-1"]
+
+
+def test_a_run_appears_at_the_start_and_a_result_at_its_checkpoint(tracked, mlflow, probed):
+    outcome, files = probed
+    job, tracker = add_job(tracked, settings=outcome.settings), Tracker(tracked)
+    lease = claim(tracked, job)
+    assert tracker.catch_up(job.id)
+    (parent,), children = runs_of(mlflow, job.id)
+    assert (parent.info.status, parent.info.run_id, children) == (
+        "RUNNING",
+        tracked.jobs.get(job.id).run_id,
+        [],
+    )
+
+    tracked.artifacts.save(lease, shutil.copytree(files, tracked.scratch / "checkpoint"))
+    assert tracker.catch_up(job.id)
+    (early,) = runs_of(mlflow, job.id)[1]
+    assert (early.info.status, tracked.jobs.get(job.id).tracking) == ("FINISHED", None)
+
+    tracked.leases.succeed(lease, outcome.model_dump_json())
+    assert tracker.catch_up(job.id)
+    (parent,), (child,) = runs_of(mlflow, job.id)
+    assert [child.info.run_id] == [early.info.run_id] == tracked.jobs.get(job.id).result_runs
+    assert history(mlflow, child.info.run_id, "nmi") == list(enumerate(outcome.results[0].curves.nmi, 1))
+    assert "dimprobe.error" not in parent.data.tags
+    for run in (parent, child):
+        (used,) = run.inputs.dataset_inputs
+        assert (used.dataset.name, used.dataset.digest) == ("tiny", outcome.results[0].data_hash[:32])
+
+
+def test_a_job_that_fails_ends_the_run_that_it_had(tracked, mlflow, succeed):
+    job, tracker = add_job(tracked), Tracker(tracked)
+    lease = claim(tracked, job)
+    tracker.catch_up(job.id)
+    tracked.leases.fail(lease, "It broke.")
+    tracker.catch_up(job.id)
+    assert statuses(runs_of(mlflow, job.id)[0]) == {"FAILED": 1}
+    tracker.catch_up(succeed(tracked.jobs.retry(job.id)).id)
+    assert statuses(runs_of(mlflow, job.id)[0]) == {"FAILED": 1, "FINISHED": 1}
+
+
+def test_members_are_told_apart_by_name_and_listed_in_order(tracked, mlflow, succeed):
+    models = [
+        {"model": "bert", "name": "first piece", "pooling": "first"},
+        {"model": "bert", "name": "last", "pooling": "last"},
+    ]
+    study = add_job(
+        tracked, "study", StudySettings(datasets=["sample"], models=models, estimators=["pooled", "map"])
+    )
+    for member in tracked.jobs.members(study.id):
+        succeed(member)
+    assert Tracker(tracked).catch_up(study.id)
+    (parent,), children = runs_of(mlflow, study.id)
+    assert ("estimator" in parent.data.params, parent.data.params["estimators"]) == (
+        False,
+        '["pooled", "map"]',
+    )
+    names = [child.info.run_name.split(" · ")[3] for child in reversed(children)]
+    assert names == ["first piece, pooled", "last, pooled", "first piece, map", "last, map"]

@@ -28,7 +28,7 @@ def test_a_probe_is_logged_in_full(tracked, mlflow, tmp_path):
     (parent,), (child,) = runs_of(mlflow, run.job.id)
     assert (run.outcome.run_id, result.run_id) == (parent.info.run_id, child.info.run_id)
     assert statuses([parent, child]) == {"FINISHED": 2}
-    assert tracked.jobs.page().jobs == [], "the service's table must not hold a local job"
+    assert tracked.jobs.page().jobs == [run.job]
 
     params, tags, metrics = child.data.params, child.data.tags, child.data.metrics
     assert set(settings.model_dump()) <= set(params) & set(parent.data.params)

@@ -25,16 +25,19 @@ def test_a_new_attempt_does_only_the_rest_unless_an_input_has_changed(tmp_path, 
         return select(*arguments)
 
     monkeypatch.setattr(work, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(work, "_WORK_PER_CHECKPOINT", 0)
     monkeypatch.setattr(DimensionProbe, "fit_splits", stopping_at_the_third)
     with pytest.raises(KeyboardInterrupt):
         app.run(job_id)
-    app.backend.leases.take_back(job_id)
+    app.backend.cancel(job_id)
+    app.backend.retry(job_id)
     if vectors_change:
         np.save(request["model"], layers[::-1])
     app.run(job_id)
     assert len(selections) - 3 == (3 if vectors_change else 1)
 
     unbroken = app.run(app.submit(**request))
-    for part in ("results", "artifacts"):
-        assert app.get(f"/probes/{job_id}/{part}").json == app.get(f"/probes/{unbroken}/{part}").json
+    assert app.get(f"/probes/{job_id}/results").json == app.get(f"/probes/{unbroken}/results").json
+    resumed, whole = (app.get(f"/probes/{each}/artifacts").json["items"] for each in (job_id, unbroken))
+    assert resumed == whole
     app.backend.close()
