@@ -21,7 +21,17 @@ _OWN_TAGS = {
         "language",
         "layer",
     ),
-    *("model", "model_labelled", "model_revision", "notes", "site", "treebank", "warnings"),
+    *(
+        "method",
+        "model",
+        "model_labelled",
+        "model_revision",
+        "notes",
+        "position",
+        "site",
+        "treebank",
+        "warnings",
+    ),
 }
 
 

@@ -6,10 +6,11 @@ import subprocess
 import numpy as np
 import pytest
 from mlflow import MlflowClient
+from safetensors.numpy import save_file
 
 import probing
 from service.client import JobFailedError
-from tests.support.models import train_fasttext
+from tests.support.models import PYTHIA, train_fasttext
 from tests.support.served import curve_in_mlflow
 from tests.support.stack import DIMPROBE, tiny_request
 
@@ -61,6 +62,36 @@ def test_fasttext_runs_through_to_mlflow(served, lithuanian, tmp_path):
     assert (result.attribute, result.width, result.layer) == ("Case", 20, 0)
     assert result.curves.lba[-1] > result.majority_accuracy + 0.05
     assert curve_in_mlflow(served.mlflow_url, result.run_id, "lba") == result.curves.lba
+
+
+@pytest.mark.parametrize(("site", "prefix", "width"), [("mlp", "L2.mlp.", 2048), (None, "L2.sae.", 1024)])
+def test_whole_texts_at_a_site_or_an_uploaded_sae_run_through_to_mlflow(
+    served, test_data, tmp_path, site, prefix, width
+):
+    # Each feature is one side of one dimension, so this SAE reconstructs exactly.
+    sides = np.hstack([np.eye(512), -np.eye(512)]).astype(np.float32)
+    weights = {
+        "W_enc": sides,
+        "W_dec": sides.T.copy(),
+        "b_enc": np.zeros(1024, "f4"),
+        "b_dec": np.zeros(512, "f4"),
+    }
+    save_file(weights, tmp_path / "sae_weights.safetensors")
+    configuration = {
+        "architecture": "standard",
+        "d_in": 512,
+        "metadata": {"sae_lens_version": "6.0.0", "hook_name": "blocks.1.hook_resid_post"},
+    }
+    (tmp_path / "cfg.json").write_text(json.dumps(configuration))
+    where = {"site": site, "layers": [2]} if site else {"sae": tmp_path}
+    job = served.client.submit(test_data / "labelled/nusax-english", model=PYTHIA, k=10, **where)
+    [result] = job.wait().results
+
+    assert (result.width, result.names[0]) == (width, f"{prefix}{result.dimensions[0]}")
+    assert result.curves.nmi[-1] > 0.2
+    assert curve_in_mlflow(served.mlflow_url, result.run_id, "nmi") == result.curves.nmi
+    logged = MlflowClient(served.mlflow_url).get_run(result.run_id).data.metrics
+    assert logged.get("sae_explained_variance") == (None if site else pytest.approx(1, abs=1e-4))
 
 
 def test_a_decoder_runs_through_to_mlflow(served):

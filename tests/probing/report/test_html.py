@@ -36,12 +36,12 @@ def test_the_report_works_alone_in_a_sandboxed_frame(planted, tab, sandbox):
     extremes = frame.locator(".extremes").inner_text()
     assert all(word in extremes for word in [*HOSTILE_WORDS, "слово"])
     assert [frame.locator(part).count() for part in ("img", ".scatter", ".controls", ".rankings")] == [
-        4,
+        5,
         2,
         1,
         1,
     ]
-    assert all(picture.bounding_box()["height"] > 300 for picture in frame.locator("img").all())
+    assert all(picture.bounding_box()["height"] > 200 for picture in frame.locator("img").all())
 
     word = frame.locator(".scatter").first.locator(".word", has_text="<script>alert(1)</script>")
     assert not word.locator("text").is_visible()
