@@ -13,6 +13,7 @@ import psycopg
 import pytest
 import requests
 from mlflow import MlflowClient
+from mlflow.entities import ViewType
 
 from probing.io.environment import Environment
 from service.api.limits import Limits
@@ -221,3 +222,12 @@ def test_the_files_commands_make_a_service_that_works_and_can_be_restored(compos
             stored = json.loads(job.artifact(f"{result.folder}/result.json"))
             assert logged_result(MlflowClient(mlflow_url), result.run_id, tmp_path / "got") == stored
             assert curve_in_mlflow(mlflow_url, result.run_id, "nmi") == result.curves.nmi
+
+            Client(api_url, SECRETS["DIMPROBE_TOKEN"]).delete(job)
+            runs = MlflowClient(mlflow_url)
+            wait_for(lambda: not runs.search_runs([job.last_status.experiment_id]), api.output)
+            assert [*api.data.rglob("curves.png"), *mlflow.data.rglob("curves.png")] == []
+            collect = re.search(r"sh -c '(mlflow gc .*)'", (PROJECT / "docs/operations.md").read_text())[1]
+            environment = {name: str(value) for name, value in mlflow.environment.items()}
+            subprocess.run(["sh", "-c", mlflow.localise(collect)], env=environment, check=True)
+            assert runs.search_runs([job.last_status.experiment_id], run_view_type=ViewType.ALL) == []
