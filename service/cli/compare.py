@@ -7,11 +7,13 @@ from typing import Any
 import click
 
 from probing.report.pairing import paired_tests
+from service.cli.history import history
 from service.cli.options import json_option, url_option
 from service.cli.printers import print_paired
 from service.client import Client, find
 from service.client.outcomes import comparison_of, side_of
 from service.terminal import print_json, remark
+from tasks.job import is_job_id
 from tasks.kinds.probes import ProbeKind
 
 
@@ -35,8 +37,11 @@ def compare(
 
     FIRST and SECOND are each a job's id or a folder of a probe's files.
     """
-    client = Client(url)
-    found = [find(client, probe, ProbeKind.name) for probe in (first, second)]
+    serving = click.get_current_context().with_resource
+    found = [
+        find(serving(history(url, probe)) if is_job_id(probe) else Client(url), probe, ProbeKind.name)
+        for probe in (first, second)
+    ]
     sides = [side_of(each) for each in found]
     pairs = paired_tests(sides[0], sides[1], **choices)
     both = comparison_of(found, [result for side in sides for result in side.results])
@@ -54,5 +59,5 @@ def compare(
         print_json({"pairs": [asdict(pair) for pair in pairs]})
     else:
         print_paired(pairs)
-    if both.mlflow_url:
-        remark(f"MLflow: {both.mlflow_url}")
+    if both.curves_url:
+        remark(f"MLflow: {both.curves_url}")

@@ -40,6 +40,7 @@ def history(url: str | None, job_id: str | None = None) -> Iterator[Client]:
         yield Client(url)
         return
     config = Config().model_copy(update={"token": secrets.token_hex(16)})
+    remark(f"Reading the jobs in {config.home}.")
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     with closing(Backend(config)) as backend:
         backend.end_abandoned()

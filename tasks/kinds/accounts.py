@@ -18,7 +18,7 @@ _ORIGINS = {
 }
 
 
-def results_of(outcome: BaseModel) -> list[Result]:
+def probe_results(outcome: BaseModel) -> list[Result]:
     """Its probes' results, if its kind has any."""
     return [each for each in getattr(outcome, "results", ()) if isinstance(each, Result)]
 
@@ -41,7 +41,7 @@ def overview(results: Sequence[Result], experiment_id: str) -> str:
 def changes(before: BaseModel, after: BaseModel) -> list[str]:
     """How a repeat differs from the original: in what it was made from, then in what it found."""
     old, new = (
-        {(getattr(each, "member", 0), each.folder): each for each in results_of(one)}
+        {(getattr(each, "member", 0), each.folder): each for each in probe_results(one)}
         for one in (before, after)
     )
     if not (old or new):

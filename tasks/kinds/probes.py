@@ -36,7 +36,7 @@ class ProbeKind(Kind[ProbeSettings, ProbeOutcome]):
 
     def variant(self, settings: ProbeSettings) -> str:
         usual = ProbeSettings(treebank=settings.treebank, preset=settings.preset).model_dump()
-        chosen = settings.model_dump(exclude={"model", "missing_attributes", "device", "engine"})
+        chosen = settings.model_dump(exclude={"model", "missing_attributes", "dev_score", "device", "engine"})
         return ", ".join(
             f"{name}={'+'.join(map(str, value)) if isinstance(value, list) else PurePath(str(value)).name}"
             for name, value in chosen.items()

@@ -20,7 +20,7 @@ from sqlalchemy.exc import DBAPIError
 
 from tasks.config import Config
 from tasks.job import Job, LeaseLostError, NotFoundError, State
-from tasks.kinds.accounts import overview, results_of
+from tasks.kinds.accounts import overview, probe_results
 from tasks.kinds.kind import Finished
 from tasks.kinds.registry import kind_named, settings_of
 from tasks.queue.child import Child
@@ -189,7 +189,7 @@ class Tracker:
         for member, stored in self._stores.jobs.members_with_outcomes(study.id):
             if not (stored and member.finished_at):
                 continue
-            results = results_of(kind_named(member.kind).outcome_model.model_validate_json(stored))
+            results = probe_results(kind_named(member.kind).outcome_model.model_validate_json(stored))
             if member.run_id != run.id or any(result.run_id not in present for result in results):
                 session = self._session(
                     member, member.created_at.timestamp(), member.finished_at.timestamp(), lease
@@ -209,7 +209,7 @@ class Tracker:
         outcome = kind.log_children(finished, run)
         if "run_id" in kind.outcome_model.model_fields:
             outcome = outcome.model_copy(update={"run_id": run.id})
-        results = results_of(outcome)
+        results = probe_results(outcome)
         if job.parent_id is None:
             run.tags({"notes": " ".join(getattr(outcome, "notes", ())) or None})
             for result in results:

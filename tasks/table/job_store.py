@@ -216,15 +216,17 @@ class JobStore(Store):
         family = (jobs.c.id == job_id) | (jobs.c.parent_id == job_id)
         with self._engine.begin() as connection:
             # Locks the row against a retry. Whoever is logging the job has stopped when its lease ends.
-            logging_ends = connection.scalar(
+            holder = connection.execute(
                 update(jobs)
                 .where(jobs.c.id == job_id, ~UNFINISHED)
                 .values(ready=False)
-                .returning(func.coalesce(jobs.c.tracking_lease_expires, 0))
-            )
-            if logging_ends is None:
+                .returning(jobs.c.tracking_lease, jobs.c.tracking_lease_expires)
+            ).first()
+            if holder is None:
                 raise WrongStateError(f"Job {job_id} was retried or deleted just now. Look at it again.")
-            doomed = select(jobs.c.id, literal(float(logging_ends))).where(family)
+            doomed = select(
+                jobs.c.id, literal(holder.tracking_lease_expires if holder.tracking_lease else 0.0)
+            ).where(family)
             connection.execute(insert(erasures).from_select(["job_id", "due_at"], doomed))
             connection.execute(delete(outbox).where(outbox.c.root_id == job_id))
             connection.execute(delete(outcomes).where(outcomes.c.job_id.in_(select(jobs.c.id).where(family))))

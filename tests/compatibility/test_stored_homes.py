@@ -73,6 +73,7 @@ def test_a_stored_probe_predicts_its_own_test_scores(old):
 
 def test_a_study_and_a_failure(old):
     assert len(old.stored["study", "succeeded"].results().to_dataframe()) == 3
+    assert old.stored["study", "succeeded"].last_status.name == "study"
     assert old.stored["probe", "failed"].last_status.error_field == "attributes"
 
 

@@ -73,6 +73,8 @@ def test_a_local_run_is_found_repeated_and_deleted_with_no_server(
     )
     assert [job.last_status.rerun_of for job in client.jobs(tags={"paper": "a=1"})] == [job_id, None]
 
+    assert dimprobe("compare", job_id, next(client.jobs()).id).exit_code == 0
+
     files = [app.home / "jobs" / job_id, Path(child.info.artifact_uri.removeprefix("file://"))]
     assert "Would delete 1" in dimprobe("delete", job_id, "--dry-run").stdout
     assert all(map(Path.exists, files))

@@ -1,13 +1,15 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import text
+from sqlalchemy import MetaData, Table, insert, text
 
 from probing.errors import DimprobeError
 from tasks.table.database import REVISION, open_database
-from tasks.table.schema import metadata
+from tasks.table.job_store import JobStore
+from tasks.table.schema import metadata, outcomes
 from tests.support.servers import free_port
 
 
@@ -20,6 +22,32 @@ def test_simultaneous_first_starts_migrate_once_to_the_declared_schema(database_
         assert compare_metadata(context, metadata) == []
     for engine in engines:
         engine.dispose()
+
+
+def test_rows_of_the_first_format_are_brought_up_to_date(database_url, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(command, "upgrade", lambda config, _, upgrade=command.upgrade: upgrade(config, "0001"))
+        engine = open_database(database_url)
+    numbers = dict.fromkeys(["time_limit", "done", "total", "attempts", "created_at"], 1)
+    row = {
+        "id": "a" * 32,
+        "kind": "study",
+        "device": "cpu",
+        "state": "succeeded",
+        "ready": False,
+        "logged": True,
+    }
+    with engine.begin() as connection:
+        old_jobs = Table("jobs", MetaData(), autoload_with=connection)
+        connection.execute(insert(old_jobs).values(settings={"name": "é"}, **row, **numbers))
+        connection.execute(
+            insert(outcomes).values(job_id=row["id"], document='{"results": [{"run_id": "r"}]}')
+        )
+    engine.dispose()
+    engine = open_database(database_url)
+    job = JobStore(engine).get(row["id"])
+    assert (job.name, job.tags, job.local, job.result_runs) == ("é", {}, False, ["r"])
+    engine.dispose()
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 
 from tasks.job import LeaseLostError, State
 from tasks.table.leases import Position
+from tasks.table.outbox import Logged
 from tests.support.jobs import add_job, claim, claim_and_vanish
 
 
@@ -70,12 +71,12 @@ def test_a_job_is_logged_only_once_its_last_entry_is(either_backend):
     assert (outbox.claim(job.id), outbox.due()) == (None, [])
 
     lost, succeeded = outbox.entries(job.id)
-    outbox.complete(lease, lost, "1", "killed-run", None)
+    outbox.complete(lease, lost, Logged("1", "killed-run"))
     assert either_backend.jobs.get(job.id).tracking == "pending"
-    outbox.complete(lease, succeeded, "1", "finished-run", '"after"')
+    outbox.complete(lease, succeeded, Logged("1", "finished-run", '"after"'))
     job = either_backend.jobs.get(job.id)
     assert (job.tracking, job.mlflow_link("http://ui/")) == (
         "logged",
-        "http://ui/#/experiments/1/runs/finished-run",
+        "http://ui/#/experiments/1/runs/finished-run?workflowType=machine_learning",
     )
     assert (either_backend.jobs.outcome(job.id), outbox.backlog()) == ('"after"', (0, None))

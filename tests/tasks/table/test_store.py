@@ -5,6 +5,8 @@ import pytest
 from probing.errors import DimprobeError
 from probing.schema.probe_request import ProbeSettings
 from tasks.job import KeyReusedError, LeaseLostError, NotFoundError, QueueFullError, State, WrongStateError
+from tasks.kinds.filing import Filing
+from tasks.stores import plan
 from tests.support.jobs import add_job, add_study, claim
 
 
@@ -120,3 +122,18 @@ def test_only_an_unsuccessful_job_can_be_retried(either_backend):
     with pytest.raises(WrongStateError, match="nothing to retry"):
         store.retry(job.id)
     assert (store.get(job.id).state, store.outcome(job.id)) == (State.SUCCEEDED, "{}")
+
+
+def test_jobs_are_found_by_their_tags_and_removed_with_their_members(either_backend):
+    jobs, (study, members) = either_backend.jobs, add_study(either_backend)
+    request, _ = plan(
+        "probe", ProbeSettings(treebank="sample"), 60, lambda named: named.text, Filing(tags={"a.b": "é'1"})
+    )
+    tagged = jobs.add(request, reserve=either_backend.artifacts.reserve)
+    assert (jobs.page(tags={"a.b": "é'1"}).jobs, jobs.page(tags={"a": "é'1"}).jobs) == ([tagged], [])
+    with pytest.raises(WrongStateError):
+        jobs.remove(study.id)
+    either_backend.leases.succeed(claim(either_backend, members[0]), "{}")
+    jobs.remove(jobs.cancel(study.id).id)
+    assert jobs.page().jobs == [tagged]
+    assert set(either_backend.outbox.due_erasures(10)) == {job.id for job in (study, *members)}

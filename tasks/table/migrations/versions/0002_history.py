@@ -27,7 +27,15 @@ def upgrade() -> None:
     )
 
     connection = op.get_bind()
-    jobs = sa.table("jobs", sa.column("id"), sa.column("result_runs", sa.JSON))
+    jobs = sa.table(
+        "jobs",
+        *map(sa.column, ["id", "kind", "name"]),
+        sa.column("settings", sa.JSON),
+        sa.column("result_runs", sa.JSON),
+    )
+    connection.execute(
+        sa.update(jobs).where(jobs.c.kind == "study").values(name=jobs.c.settings["name"].as_string())
+    )
     # One at a time, since together they may not fit in memory.
     for job_id in connection.scalars(sa.text("SELECT job_id FROM outcomes")).all():
         document = connection.scalar(
