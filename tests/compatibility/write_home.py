@@ -3,6 +3,7 @@
 import shutil
 import sys
 import tempfile
+from contextlib import chdir
 from pathlib import Path
 
 from probing.schema.probe_request import ProbeSettings
@@ -46,7 +47,7 @@ def write_home(folder):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
         home = write_home(Path(folder))
         # Pictures are most of the size, and no code reads them back.
         for picture in (path for path in home.rglob("*") if path.suffix in (".png", ".svg", ".pdf", ".html")):

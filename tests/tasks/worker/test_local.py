@@ -10,7 +10,7 @@ from probing.schema.probe_request import ProbeSettings
 from probing.study.study_request import StudySettings
 from tasks.worker.local import run_locally
 from tests.support.jobs import history, logged_result, runs_of, statuses
-from tests.support.servers import free_port
+from tests.support.servers import free_port, wait_for
 from tests.support.stack import TELLING_DIMENSION, tiny_request, tiny_study
 
 
@@ -74,6 +74,24 @@ def test_a_run_outlasts_mlflow_and_the_next_run_logs_it(tracked, mlflow, tmp_pat
 
     run_locally(tracked.config, "probe", settings)
     assert statuses(runs_of(mlflow, first.job.id)[0]) == {"FINISHED": 1}
+
+
+def test_a_long_run_shows_in_mlflow_while_it_works_and_ends_there_on_ctrl_c(
+    tracked, mlflow, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tasks.worker.local._QUICK_SECONDS", 0)
+
+    def progress(*_):
+        (job,) = tracked.jobs.page().jobs
+        if job.state == "running":
+            run_id = wait_for(lambda: tracked.jobs.get(job.id).run_id, "the run")
+            assert mlflow.get_run(run_id).info.status == "RUNNING"
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run_locally(tracked.config, "probe", ProbeSettings(**tiny_request(tmp_path)), progress)
+    (job,) = tracked.jobs.page().jobs
+    assert (job.state, statuses(runs_of(mlflow, job.id)[0])) == ("cancelled", {"KILLED": 1})
 
 
 def test_a_users_error_is_raised_with_its_field(tracked, tmp_path):
