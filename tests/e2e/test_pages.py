@@ -11,7 +11,7 @@ from service.client import Client
 from tests.support.api import App, serving
 from tests.support.browser import open_tab
 from tests.support.servers import wait_for
-from tests.support.stack import helper_of, tiny_request
+from tests.support.stack import helper_of, tiny_request, tiny_study
 
 PATIENCE = {"timeout": 90_000}
 
@@ -72,7 +72,8 @@ def test_the_comparison_link_opens_mlflows_comparison(served, paper_job, tab):
 
 
 def assert_curves(page, count):
-    expect(page.locator(".js-plotly-plot .scatterlayer .trace")).to_have_count(count, **PATIENCE)
+    expect(page.get_by_text(f"Comparing {count} Runs")).to_be_visible(**PATIENCE)
+    expect(page.locator(".js-plotly-plot .scatterlayer .trace").nth(count - 1)).to_be_attached(**PATIENCE)
     expect(page.get_by_role("radio", name="Step")).to_be_checked()
 
 
@@ -90,7 +91,8 @@ def test_the_status_the_description_and_a_comparison_each_link_to_the_curves(
     row = tab.page.locator(
         "tr", has=tab.page.get_by_role("cell", name=f"{result.attribute} · layer 12", exact=True)
     )
-    expect(row.first).to_contain_text(f"{result.curves.lbnmi[-1]:.3f}", **PATIENCE)
+    expect(row.first).to_contain_text(f"{result.curves.lba[-1]:.3f}", **PATIENCE)
+    row.first.scroll_into_view_if_needed()
     tab.page.screenshot(path=tmp_path / "description.png")
     tab.page.goto(tab.page.get_by_role("link", name="LBNMI curves").evaluate("link => link.href"))
     assert_curves(tab.page, 3)
@@ -121,14 +123,16 @@ def test_a_study_shows_in_mlflow_while_it_runs_and_its_runs_link_to_their_report
     expect(tab.page.get_by_text("2-tiny-planted-map").first).to_be_visible()
 
 
-def test_the_docs_page_shows_a_picture_and_downloads_a_pdf_whole(served, paper_job, tab):
+def test_the_docs_page_shows_a_picture_and_downloads_a_pdf_whole(served, tab):
+    study = served.client.study(**tiny_study(served.data / "pages", ["a"]), upload=False)
+    study.wait()
     tab.page.goto(f"{served.url}/docs")
-    operation = tab.page.locator("[id$='-probes_artifact']")
+    operation = tab.page.locator("[id$='-studies_artifact']")
     operation.locator(".opblock-summary-control").click()
     operation.get_by_role("button", name="Try it out").click()
-    operation.get_by_placeholder("id").fill(paper_job.id)
+    operation.get_by_placeholder("id").fill(study.id)
     picture, document = (
-        next(name for name in paper_job.artifacts() if name.endswith(end)) for end in (".png", ".pdf")
+        next(name for name in study.artifacts() if name.endswith(end)) for end in (".png", ".pdf")
     )
 
     operation.get_by_placeholder("name").fill(picture)
@@ -142,7 +146,7 @@ def test_the_docs_page_shows_a_picture_and_downloads_a_pdf_whole(served, paper_j
     with tab.page.expect_download() as download:
         operation.get_by_role("link", name="Download file").click()
     assert download.value.suggested_filename == Path(document).name
-    assert download.value.path().read_bytes() == paper_job.artifact(document)
+    assert download.value.path().read_bytes() == study.artifact(document)
 
 
 def test_a_signed_link_opens_a_report_behind_a_token(served, paper_job, tab, tmp_path):
