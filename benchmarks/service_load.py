@@ -147,7 +147,7 @@ def _survival(stack: Stack, request: dict[str, Any], parts: dict[str, Process], 
             if number % JOBS_PER_PROBE == number // CLIENTS % JOBS_PER_PROBE:
                 job = client.submit(**request, **options)
             else:
-                job = client.apply(first, request["treebank"], **options)
+                job = client.apply(first, request["treebank"], model=request["model"], **options)
             jobs.append(job)
             give_up = time.monotonic() + 600
             while not job.status().state.is_final and time.monotonic() < give_up:
