@@ -111,7 +111,8 @@ def _add_submission(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
     content = json_content(blueprint, kind.settings_model, "validation")
     content["application/json"]["example"] = kind.example
     schema = blueprint.components_schemas[f"{kind.settings_model.__name__}Request"]
-    schema["properties"] = schema["properties"] | Filing.model_json_schema()["properties"]
+    for name, field in Filing.model_json_schema()["properties"].items():
+        schema["properties"].setdefault(name, field)
 
     @blueprint.post(
         "",

@@ -28,11 +28,14 @@ def overview(results: Sequence[Result], experiment_id: str) -> str:
     link = curves_page([experiment_id], [result.run_id or "" for result in results])
     which = f"the first {MOST_CURVES} results" if len(results) > MOST_CURVES else "every result"
     lines = [f"[LBNMI curves of {which}]({link})", ""]
-    lines += ["| Result | Dimensions | LBNMI | LBA | Majority | First dimensions |", "| --- " * 6 + "|"]
+    lines += [
+        _row("Result", "Dimensions", "LBNMI", "LBA", "Majority", "First dimensions"),
+        "| --- " * 6 + "|",
+    ]
     for result in results[:_MOST_ROWS]:
         scores = (result.curves.lbnmi[-1], result.curves.lba[-1], result.majority_accuracy)
         cells = [_called(result), str(len(result.dimensions)), *(f"{score:.3f}" for score in scores)]
-        lines.append(f"| {' | '.join(map(_as_text, [*cells, ', '.join(result.names[:3])]))} |")
+        lines.append(_row(*cells, ", ".join(result.names[:3])))
     if len(results) > _MOST_ROWS:
         lines += ["", f"The report has the other {len(results) - _MOST_ROWS}."]
     return "\n".join(lines)
@@ -83,5 +86,7 @@ def _called(result: Result) -> str:
     return " · ".join([*in_study, result.attribute, result.place])
 
 
-def _as_text(text: str) -> str:
-    return re.sub(r"[][<>&|*_`~\\!:@#]", lambda mark: f"&#{ord(mark[0])};", text)
+def _row(*cells: str) -> str:
+    """Users' words stay text. MLflow leaves no room between columns."""
+    texts = (re.sub(r"[][<>&|*_`~\\!:@#]", lambda mark: f"&#{ord(mark[0])};", cell) for cell in cells)
+    return "| " + "".join(f"{text}&emsp; | " for text in texts).rstrip()

@@ -106,14 +106,22 @@ class _Presence(threading.Thread):
         self._stalls = 0
 
     def run(self) -> None:
-        roster, stopping = self._backend.roster, self._supervisor.stopping
+        config, roster, stopping = self._backend.config, self._backend.roster, self._supervisor.stopping
+        outage = None
         while not stopping.is_set():
-            with suppress(OperationalError):
-                if self._is_consuming():
-                    roster.sign_in(self._worker, self._queues)
-                else:
-                    roster.sign_out(self._worker)
-            stopping.wait(self._backend.config.lease_seconds / _LOOKS_PER_LEASE)
+            try:
+                with suppress(OperationalError):
+                    if self._is_consuming():
+                        roster.sign_in(self._worker, self._queues)
+                    else:
+                        roster.sign_out(self._worker)
+                outage = None
+            except BrokerDownError as error:
+                # Its entry is left to run out, so that a short outage sends no GPU's jobs to the CPUs.
+                if not outage:
+                    log.warning("The broker is down: %s", error)
+                outage = error
+            stopping.wait(config.sweep_seconds / 2 if outage else config.lease_seconds / _LOOKS_PER_LEASE)
         with suppress(OperationalError):
             roster.sign_out(self._worker)
 
@@ -121,13 +129,8 @@ class _Presence(threading.Thread):
         """A connection that died without a word shows only as messages that wait beside an idle worker."""
         before, self._messages_seen = self._messages_seen, self._supervisor.messages_seen
         is_active = self._supervisor.is_busy or self._messages_seen > before
-        try:
-            self._stalls = (
-                0 if is_active or not self._backend.dispatcher.depth(self._queues) else self._stalls + 1
-            )
-        except BrokerDownError as error:
-            log.warning("The broker is down: %s", error)
-            return False
+        is_stalled = not is_active and self._backend.dispatcher.depth(self._queues) > 0
+        self._stalls = self._stalls + 1 if is_stalled else 0
         if self._stalls and self._stalls % _LOOKS_PER_LEASE == 0:
             log.warning("Messages wait, and none arrives here. Connecting to the broker again.")
             celery_state.should_stop = 0
