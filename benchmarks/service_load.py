@@ -28,6 +28,7 @@ from benchmarks.harness import Row, print_rows
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Result
 from service.client import Client, RemoteJob
+from service.terminal import remark
 from tasks.job import State
 from tasks.queue.backend import Backend
 from tasks.table.schema import jobs as job_table
@@ -107,7 +108,7 @@ def _kill(part: Process) -> None:
 def _stages(stack: Stack, request: dict[str, Any], parts: dict[str, Process]) -> Row:
     """Each part is killed at each stage of a job. It alone is started again, as a service manager would."""
     worker, client, jobs = stack.workers[0], Client(stack.url, retry_for=600, quiet=True), []
-    for stage, part in product(STAGES, parts.values()):
+    for stage, (name, part) in product(STAGES, parts.items()):
         # Suspending the process whose turn it is holds the job at that stage.
         owner, module = {
             "queued": (None, ""),
@@ -128,7 +129,8 @@ def _stages(stack: Stack, request: dict[str, Any], parts: dict[str, Process]) ->
         part.start()
         with suppress(psutil.NoSuchProcess):
             held.resume()
-        wait_for(lambda: jobs[-1].status().tracking == "logged", f"a job that lost a part while {stage}")
+        wait_for(lambda: jobs[-1].status().tracking == "logged", f"a job that lost {name} while {stage}")
+        remark(f"{name} killed while {stage}: {jobs[-1].last_status.state}")
     return _audit(stack, f"{len(parts)} parts, each killed at {len(STAGES)} stages of a job", "stages", jobs)
 
 
@@ -166,6 +168,7 @@ def _survival(stack: Stack, request: dict[str, Any], parts: dict[str, Process], 
             _kill(parts[victim])
             time.sleep(2 * OUTAGE_SECONDS * rng.random())
             parts[victim].start()
+            remark(f"{victim} killed after {moment} jobs")
         list(batches)
     killed = ", ".join(f"{name} {times}" for name, times in sorted(Counter(victims).items()))
     work = f"{count:,} jobs from {CLIENTS} clients to 2 workers in {time.perf_counter() - start:.0f} s; kills: {killed}"
