@@ -3,6 +3,7 @@
 import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from importlib.metadata import version
 from itertools import product
 from typing import Any
 
@@ -17,6 +18,7 @@ from probing.checks.suite import Checks, Embedded, checked
 from probing.data.dataset import Dataset, Task
 from probing.data.eligibility import Eligibility, build_tasks, skipped_attributes
 from probing.data.splitting import thinned
+from probing.devices import resolve_device
 from probing.encoders.cache.filling import cached_vectors
 from probing.encoders.encoder import NO_VECTOR, Coverage, Encoder, Site, Vectors
 from probing.errors import DimprobeError
@@ -24,7 +26,7 @@ from probing.io.disk import digest_of
 from probing.probe.estimator import DimensionProbe
 from probing.progress import Progress, in_parts, no_progress
 from probing.schema.probe_request import ProbeSettings
-from probing.schema.results import ProbeOutcome, Result, SaeUse
+from probing.schema.results import ProbeOutcome, Result, SaeUse, Software
 from probing.stats.aggregates import dimensions_to_reach
 
 
@@ -154,6 +156,10 @@ def _describe(probed: Probed, experiment: Experiment, coverage: Coverage, folder
         model_revision=experiment.encoder.revision,
         data_hash=dataset.digest,
         test_hash=digest_of(probed.task.test.spans.tolist()),
+        software=Software(
+            **{package: version(package) for package in ("dimprobe", "torch", "transformers")},
+            device=resolve_device(probed.probe.device).type,
+        ),
         model_labelled=dataset.model_labelled,
         unit=dataset.unit,
         text_column=dataset.text_column,

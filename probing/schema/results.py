@@ -162,6 +162,15 @@ class SaeUse(Record):
     """The share of the site's variance that it reconstructs on this data. None for a transcoder."""
 
 
+class Software(Record):
+    """What computed a result: three versions, and `cpu` or `cuda`."""
+
+    dimprobe: str
+    torch: str
+    transformers: str
+    device: str
+
+
 class ExtremeWords(Record):
     """The test words at the two ends of one dimension."""
 
@@ -186,6 +195,8 @@ class Result(DatasetRecord):
     data_hash: str
     test_hash: str | None = None
     """Of which examples were in the test split."""
+    software: Software | None = None
+    """None in results from before it was recorded."""
     model_labelled: bool = False
     """True where the labels came from a tagger, not from the treebank's annotators."""
     unit: Unit = "word"

@@ -30,10 +30,11 @@ _PROBLEMS = {
     422: "A field or a parameter is wrong. `field` names it.",
     429: "The queue is full. Try again after `Retry-After` seconds.",
     503: "The job table's database does not answer.",
+    507: "The server's disk is full.",
 }
-# Swagger UI styles its elements inline and draws its icons from data: URLs.
+# Swagger UI styles its elements inline, draws its icons from data: URLs, and shows a picture from a blob.
 _DOCS_POLICY = (
-    "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; frame-ancestors 'none'"
+    "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; frame-ancestors 'none'"
 )
 
 
@@ -47,6 +48,11 @@ class Paging(Parameters):
     limit: int = Field(50, ge=1, le=200)
     cursor: Name | None = None
     """`next_cursor` of the page before."""
+
+
+class DryRun(Parameters):
+    dry_run: bool = False
+    """Only say what would be deleted."""
 
 
 def backend() -> Backend:

@@ -7,6 +7,7 @@ import click
 
 from probing.errors import DimprobeError
 from service.terminal import remark
+from tasks.job import is_disk_full
 
 _USERS_ERROR = 2
 _SYSTEM_ERROR = 1
@@ -22,7 +23,7 @@ _SECTIONS = {
         "compare": ("compare", "Test whether one probe beats another."),
         "patch": ("experiments", "Test on minimal pairs whether a model uses its dimensions."),
         "tagger": ("tagger_commands", "Train, score and apply a morphological tagger."),
-        "cache": ("cache", "List or prune the cached vectors."),
+        "cache": ("cache", "List or prune the cached vectors and downloads."),
     },
     "Running the service": {
         "demo": ("servers", "Start it, probe a generated corpus through it, and stop."),
@@ -30,13 +31,17 @@ _SECTIONS = {
         "api": ("servers", "Run the API alone."),
         "worker": ("servers", "Run one worker alone."),
         "migrate": ("servers", "Bring the job table up to this version."),
+        "backup": ("servers", "Write the jobs, uploads and MLflow runs into one file."),
+        "restore": ("servers", "Unpack a backup into a new home folder."),
     },
-    "Through the API": {
-        "submit": ("remote", "Queue a probe."),
+    "Jobs": {
+        "submit": ("remote", "Queue a probe through the API."),
         "status": ("remote", "Show where a job stands, or list the jobs."),
         "results": ("remote", "Print a finished job's results."),
         "cancel": ("remote", "Stop a queued or running job."),
         "retry": ("remote", "Queue again what failed or was cancelled."),
+        "rerun": ("remote", "Repeat a job, and say what has changed since."),
+        "delete": ("remote", "Delete jobs and uploads, by id or by age."),
     },
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, (module, _) in section.items()}
@@ -73,7 +78,7 @@ class _Commands(click.Group):
             ctx.exit(_USERS_ERROR)
         except DimprobeError as error:
             remark(f"Error: {error}")
-            ctx.exit(_USERS_ERROR)
+            ctx.exit(_SYSTEM_ERROR if is_disk_full(error) else _USERS_ERROR)
         except BrokenPipeError:
             raise  # click ends quietly, as after `| head`.
         except OSError as error:
@@ -82,6 +87,11 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             remark("Interrupted.")
             ctx.exit(_INTERRUPTED)
+        except Exception as error:
+            if not is_disk_full(error):
+                raise
+            remark("Error: The disk is full. Free some space, as with `dimprobe cache prune`.")
+            ctx.exit(_SYSTEM_ERROR)
 
 
 @click.group(

@@ -17,7 +17,7 @@ class PatchKind(Kind[PatchSettings, PatchOutcome]):
     outcome_model = PatchOutcome
 
     def title(self, settings: PatchSettings) -> str:
-        return _title(settings.pairs, settings.model)
+        return f"patching · {PurePath(settings.pairs).name[:100]} · {PurePath(settings.model).name[:100]}"
 
     def rows(self, outcome: PatchOutcome) -> list[Row]:
         return patch_rows(outcome)
@@ -25,7 +25,7 @@ class PatchKind(Kind[PatchSettings, PatchOutcome]):
     def log(self, finished: Finished[PatchOutcome], run: Run) -> None:
         outcome = finished.outcome
         run.tags(outcome.model_dump(include={"method", "position", "model_revision", "data_hash"}))
-        run.tags({"mlflow.runName": _title(outcome.name, outcome.settings.model)})
+        run.dataset(outcome.name, outcome.data_hash, outcome.settings.pairs)
         run.metrics({key("skipped", reason): count for reason, count in outcome.skipped.items()})
         run.metrics({"test_pairs": outcome.results[0].pairs, "wrong": outcome.results[0].wrong})
         for result in outcome.results:
@@ -42,7 +42,3 @@ class PatchKind(Kind[PatchSettings, PatchOutcome]):
                 for metric in ("recovery", "flipped", "nmi"):
                     run.curve(key(metric, name, layer), getattr(ranking, metric) or [])
         run.artifacts(finished.folder)
-
-
-def _title(pairs: str, model: str) -> str:
-    return f"patching · {PurePath(pairs).name[:100]} · {PurePath(model).name[:100]}"

@@ -1,6 +1,7 @@
 """Keeping one message in the broker for each job that waits for a worker."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from celery import Celery
@@ -15,7 +16,9 @@ from tasks.table.schema import WAITING, jobs
 log = logging.getLogger(__name__)
 
 _WAITING_JOBS = (
-    select(jobs.c.id, jobs.c.device, jobs.c.queue, jobs.c.sent_at).where(WAITING).order_by(jobs.c.number)
+    select(jobs.c.id, jobs.c.device, jobs.c.queue, jobs.c.sent_at)
+    .where(WAITING, ~jobs.c.local)
+    .order_by(jobs.c.number)
 )
 
 
@@ -70,10 +73,10 @@ class Dispatcher(Store):
                     count += 1
         return count
 
-    def ping(self) -> None:
-        """Raise `BrokerDownError` unless the broker answers."""
+    def depth(self, queues: Sequence[str] = QUEUES) -> int:
+        """How many messages wait. Raises `BrokerDownError` unless the broker answers."""
         with connect(self._celery) as outlet:
-            outlet.depth("cpu")
+            return sum(map(outlet.depth, queues))
 
     def _send(self, outlet: Outlet, job: Row[Any], queue: str) -> None:
         # Noted first, so that of two senders only one goes on. If the message then fails to leave, it is one
