@@ -35,6 +35,7 @@ from probing.schema.patches import (
     WholeSite,
 )
 from probing.schema.probe_options import ProbeOptions
+from probing.schema.results import Software
 from probing.stats import metrics
 from probing.stats.bootstrap import MIN_SENTENCES
 from probing.stats.metrics import Floats
@@ -86,6 +87,7 @@ def patch_sites(patching: Patching, shown: PatchSettings, progress: Progress = n
         name=patching.name,
         data_hash=digest_of([list(map(astuple, part)) for part in (pairs.train, pairs.test)]),
         model_revision=patching.encoder.revision,
+        software=Software.here(model.network.device.type),
         method=pairs.method,
         position=patching.position,
         train_pairs=len(train),

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from importlib.metadata import version
 from itertools import product
 from typing import Any
 
@@ -156,10 +155,7 @@ def _describe(probed: Probed, experiment: Experiment, coverage: Coverage, folder
         model_revision=experiment.encoder.revision,
         data_hash=dataset.digest,
         test_hash=digest_of(probed.task.test.spans.tolist()),
-        software=Software(
-            **{package: version(package) for package in ("dimprobe", "torch", "transformers")},
-            device=resolve_device(probed.probe.device).type,
-        ),
+        software=Software.here(resolve_device(probed.probe.device).type),
         model_labelled=dataset.model_labelled,
         unit=dataset.unit,
         text_column=dataset.text_column,

@@ -293,5 +293,5 @@ def _overconfidence(curves: Curves, options: ProbeOptions) -> list[str]:
         return []
     return [
         f"NMI is negative (down to {min(curves.nmi):.2f}): the paper's estimator is overconfident on small "
-        "training sets, so this does not show that the information is absent. Use estimator 'pooled'."
+        "training sets, so this does not show that the information is absent. Use the default estimator, 'blend'."
     ]

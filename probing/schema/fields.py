@@ -207,8 +207,8 @@ def _explain(model: type[Settings], fault: Mapping[str, Any]) -> tuple[str | Non
     if fault["type"] == "extra_forbidden":
         known = [info.alias or name for name, info in model.model_fields.items()]
         close = difflib.get_close_matches(field or "", known, n=1)
-        hint = f" (did you mean {close[0]}?)" if close else ""
-        return field, f"no such option{hint}. The options are {', '.join(known)}"
+        hint = f" (did you mean {close[0]}?)" if close else f". The options are {', '.join(known)}"
+        return field, f"no such option{hint}"
     if fault["type"] == "missing" and field in ("treebank", "treebanks"):
         return field, f"field required, under this name or as {field.replace('treebank', 'dataset')}"
     if fault["type"] == "string_pattern_mismatch" and fault["ctx"]["pattern"] == _PRINTABLE:

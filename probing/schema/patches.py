@@ -18,6 +18,7 @@ from probing.schema.fields import (
 )
 from probing.schema.probe_options import DEFAULT_K
 from probing.schema.probe_request import SiteSettings
+from probing.schema.results import Software
 
 Position = Literal["last", "differing", "all"]
 Method = Literal["interchange", "ablation"]
@@ -103,6 +104,7 @@ class PatchOutcome(Record):
     """Of the pairs."""
     data_hash: str
     model_revision: str
+    software: Software
     method: Method
     position: Position
     train_pairs: int

@@ -135,7 +135,7 @@ class EmbeddingSettings(SiteSettings):
 
 
 class ProbeSettings(EmbeddingSettings, CorpusSettings):
-    """A probe of one dataset with one model."""
+    """A probe of one dataset with one model: its estimator, and its checks."""
 
     preset: Literal["paper"] | None = None
     """'paper' means the unimorph schema, the map estimator and long sentences dropped. An explicit option

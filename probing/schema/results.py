@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Literal, Self
 
 from probing.schema.fields import DatasetRecord, Record, Unit
 from probing.schema.probe_request import Pooling, ProbeSettings, WeightsType
@@ -162,15 +163,6 @@ class SaeUse(Record):
     """The share of the site's variance that it reconstructs on this data. None for a transcoder."""
 
 
-class Software(Record):
-    """What computed a result: three versions, and `cpu` or `cuda`."""
-
-    dimprobe: str
-    torch: str
-    transformers: str
-    device: str
-
-
 class ExtremeWords(Record):
     """The test words at the two ends of one dimension."""
 
@@ -180,6 +172,21 @@ class ExtremeWords(Record):
     by_value: dict[str, Spread] = {}
     highest_passages: list[Passage] = []
     lowest_passages: list[Passage] = []
+
+
+class Software(Record):
+    """What computed a result: three versions, and `cpu` or `cuda`."""
+
+    dimprobe: str
+    torch: str
+    transformers: str
+    device: str
+
+    @classmethod
+    def here(cls, device: str) -> Self:
+        return cls(
+            **{package: version(package) for package in ("dimprobe", "torch", "transformers")}, device=device
+        )
 
 
 class Result(DatasetRecord):

@@ -12,7 +12,7 @@ from probing.schema.patches import PatchSettings
 from probing.schema.probe_request import CorpusSettings, ProbeSettings
 from probing.study.plan import plan_study
 from probing.study.study_request import load_study
-from service.cli.options import given, json_option, place_options, settings_options
+from service.cli.options import Sectioned, given, json_option, place_options, settings_options
 from service.cli.place import split_place, with_models_anchored
 from service.cli.printers import show
 from service.client import Client
@@ -55,7 +55,7 @@ def inspect(as_json: bool, **options: Any) -> None:
     show(inspection, as_json)
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("treebank", metavar="DATASET")
 @settings_options(ProbeSettings, skip={"treebank"})
 @place_options(without={"--submit", "--wait", "--url"})

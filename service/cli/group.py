@@ -71,11 +71,6 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except click.NoSuchOption as error:
-            parameters = error.ctx.command.get_params(error.ctx) if error.ctx else []
-            options = [option.opts[-1] for option in parameters if isinstance(option, click.Option)]
-            remark(f"Error: {error.format_message()} The options are: {', '.join(options)}.")
-            ctx.exit(_USERS_ERROR)
         except DimprobeError as error:
             remark(f"Error: {error}")
             ctx.exit(_SYSTEM_ERROR if is_disk_full(error) else _USERS_ERROR)

@@ -96,9 +96,26 @@ def settings_options(model: type[Settings], *, skip: Collection[str] = ()) -> Ca
         for name, info in reversed(model.model_fields.items()):
             if (field := info.alias or name) not in skip:
                 command = _option(field, info)(command)
+                owner = next(each for each in model.__mro__ if name in getattr(each, "__annotations__", ()))
+                command.__click_params__[-1].section = owner.__doc__  # type: ignore[attr-defined]
         return command
 
     return decorate
+
+
+class Sectioned(click.Command):
+    """Lists a request's options under the docstring of the class that declares each."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for option in self.get_params(ctx):
+            if isinstance(option, click.Option) and (record := option.get_help_record(ctx)):
+                sections.setdefault(getattr(option, "section", "Running it, and its output"), []).append(
+                    record
+                )
+        for title, records in sections.items():
+            with formatter.section(title.rstrip(".")):
+                formatter.write_dl(records)
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import ProbeOutcome
 from service.cli.history import erase_runs_now, history, is_at_home
 from service.cli.options import (
+    Sectioned,
     given,
     json_option,
     name_option,
@@ -41,7 +42,7 @@ from tasks.stores import Stores
 _id_argument = click.argument("job_id", metavar="ID")
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("treebank", metavar="DATASET")
 @settings_options(ProbeSettings, skip={"treebank"})
 @click.option(

@@ -69,27 +69,29 @@ class Client:
         """
         self._connection = Connection(url, token, retry_for, quiet=quiet)
 
-    def submit(self, dataset: Any = None, **fields: Any) -> RemoteJob[ProbeResults]:
+    def submit(self, treebank: Any = None, *, dataset: Any = None, **fields: Any) -> RemoteJob[ProbeResults]:
         """Queue a probe. Takes a request's fields, `name`, `tags`, `idempotency_key`, `time_limit` and `upload`.
 
-        Files on this machine and data in memory are uploaded first; with `upload=False`, paths are the
-        server's. However often the request is sent, one job comes of it; give an `idempotency_key` to
-        extend that to a later call.
+        The first argument is the dataset, under either name. Files on this machine and data in memory are
+        uploaded first; with `upload=False`, paths are the server's. However often the request is sent, one job
+        comes of it; give an `idempotency_key` to extend that to a later call.
         """
-        return self._start(ProbeKind.name, **self._naming(dataset), **fields)
+        return self._start(ProbeKind.name, **self._naming(dataset=dataset, treebank=treebank), **fields)
 
     def inspect(self, dataset: Any = None, *, upload: bool = True, **fields: Any) -> Inspection:
         """What a dataset offers to probe. Takes a request's fields about data, and queues nothing."""
-        request = as_json(self._naming(dataset) | fields)
+        request = as_json(self._naming(dataset=dataset) | fields)
         return self._post(
             Inspection, "/inspections", parse_settings(CorpusSettings, request), request, upload
         )
 
-    def _naming(self, dataset: Any) -> dict[str, Any]:
-        """The request's field. With no `dataset`, the caller may have given `treebank`."""
-        if dataset is None:
-            return {}
-        return {"dataset": dataset if isinstance(dataset, str | os.PathLike) else self.upload(dataset).id}
+    def _naming(self, **given: Any) -> dict[str, Any]:
+        """Fields that name data. What is in memory is uploaded, and None is left out."""
+        return {
+            field: data if isinstance(data, str | os.PathLike) else self.upload(data).id
+            for field, data in given.items()
+            if data is not None
+        }
 
     def apply(
         self, result: RemoteJob[Any] | str, file: str | os.PathLike[str], **fields: Any
@@ -103,7 +105,7 @@ class Client:
         """Queue patching on pairs in a file, a folder or a DataFrame. `from_result` is a probe's job or its id."""
         if isinstance(probe := fields.get("from_result"), RemoteJob):
             fields["from_result"] = probe.id
-        return self._start(PatchKind.name, pairs=self._naming(pairs)["dataset"], **fields)
+        return self._start(PatchKind.name, **self._naming(pairs=pairs), **fields)
 
     def study(self, source: str | os.PathLike[str] | None = None, **fields: Any) -> RemoteJob[StudyResults]:
         """Queue a study from a TOML file, a name such as "paper", or fields alone. Fields beat the file."""
@@ -122,10 +124,10 @@ class Client:
         return self._start(TrainingKind.name, target=target, **fields)
 
     def evaluate_tagger(
-        self, tagger: str, dataset: str | os.PathLike[str] | None = None, **fields: Any
+        self, tagger: str, treebank: str | os.PathLike[str] | None = None, **fields: Any
     ) -> RemoteJob[EvaluationOutcome]:
         """Queue the scoring of a trained tagger against a treebank."""
-        return self._start(EvaluationKind.name, tagger=tagger, **self._naming(dataset), **fields)
+        return self._start(EvaluationKind.name, tagger=tagger, **self._naming(treebank=treebank), **fields)
 
     def tag(self, tagger: str, file: str | os.PathLike[str], **fields: Any) -> RemoteJob[TaggingOutcome]:
         """Queue the tagging of a file. The answer is the job's artifact tagged.conllu."""

@@ -29,7 +29,7 @@ def test_lithuanian_gives_the_expected_curves_in_the_api_and_in_mlflow(served, p
         flipped = np.abs(np.subtract(result.curves.accuracy, curves["accuracy"])) * result.tokens["test"]
         assert flipped.sum() < 1.1
         assert result.curves.lbnmi == [0] * 50
-        assert "pooled" in " ".join(result.warnings)
+        assert "blend" in " ".join(result.warnings)
         for metric in ("nmi", "accuracy"):
             assert curve_in_mlflow(served.mlflow_url, result.run_id, metric) == getattr(result.curves, metric)
         run = MlflowClient(served.mlflow_url).get_run(result.run_id)

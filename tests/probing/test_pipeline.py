@@ -45,7 +45,7 @@ def test_the_paper_preset_gives_the_expected_curves(lithuanian, test_data):
         )
         == []
     )
-    assert all("'pooled'" in result.warnings[0] for result in results)
+    assert all("'blend'" in result.warnings[0] for result in results)
 
 
 def test_the_default_beats_pooled_on_a_small_treebank(lithuanian):

@@ -76,7 +76,7 @@ def test_run_prints_json_alone_or_a_table_and_copies_its_files(dimprobe):
     done = dimprobe(*command, "--json", "--out", "first")
     [result] = json.loads(done.stdout)["results"]
     assert (done.exit_code, result["dimensions"][0], len(result["run_id"])) == (0, TELLING_DIMENSION, 32)
-    assert "probing" in done.stderr
+    assert "selecting and scoring dimensions" in done.stderr
 
     table = dimprobe(*command, "--out", "second").stdout
     [row] = [line.split() for line in table.splitlines() if line.startswith("Number")]
@@ -148,7 +148,7 @@ def test_a_dry_run_of_the_papers_study(dimprobe, test_data):
         ("run tiny --min-types 5 --model tiny.npy --layer 3", "only layer is 0"),
         ("run sample --estimator best", "'pooled'"),
         ("run sample --layer top", "last, all"),
-        ("run sample --atribute Tense", "--min-types"),
+        ("run sample --atribute Tense", "--attribute"),
         ("run sample -k 0", "greater than or equal to 1"),
         ("study absent.toml", "paper"),
         ("study paper --wait", "--submit"),

@@ -131,7 +131,7 @@ def test_a_dimension_constant_within_each_value_is_found(estimator):
 
 def test_the_papers_estimator_warns_when_it_is_overconfident():
     problem = random_problem(6, width=200, sizes=(60, 60, 200), separation=0.1)
-    with pytest.warns(UserWarning, match="NMI is negative.*'pooled'"):
+    with pytest.warns(UserWarning, match="NMI is negative.*'blend'"):
         assert select_dimensions(*problem, k=5, estimator="map").curves.nmi[-1] < 0
 
 
