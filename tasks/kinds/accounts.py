@@ -73,6 +73,8 @@ def _origins(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
 
 
 def _findings(before: Result, after: Result) -> Iterator[str]:
+    if before.values != after.values:
+        yield f"{_called(after)}: the values were {', '.join(before.values)}, and are {', '.join(after.values)}."
     if before.dimensions != after.dimensions:
         shared = len(set(before.dimensions) & set(after.dimensions))
         yield f"{_called(after)}: the selection differs, and keeps {shared} of {len(before.dimensions)} dimensions."

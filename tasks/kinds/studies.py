@@ -30,7 +30,11 @@ class StudyKind(Kind[StudySettings, StudyOutcome]):
         return [(ProbeKind.name, member) for member in settings.members()]
 
     def member_names(self, settings: StudySettings) -> list[str]:
-        return [f"{member.treebank_name} · {member.series}" for member in settings.named_members()]
+        return [
+            f"{member.treebank_name} · {member.series}"
+            + f" · seed {member.settings.seed}" * bool(settings.seeds)
+            for member in settings.named_members()
+        ]
 
     def params(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Without a single value that a list took the place of, since no member ran with it."""

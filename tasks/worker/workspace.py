@@ -2,6 +2,8 @@
 
 import shutil
 import tempfile
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, cast
 
@@ -14,7 +16,7 @@ from probing.progress import Progress
 from probing.schema.fields import Input
 from tasks.addresses import LEASE_HEADER, session_for
 from tasks.config import ApiAccess
-from tasks.job import Job, LeaseLostError
+from tasks.job import Job, LeaseLostError, NotFoundError
 from tasks.storage.inputs import confined, pointing_at, reference
 from tasks.storage.packing import pack, unpack
 from tasks.storage.uploads import is_upload_id, read_upload
@@ -69,9 +71,15 @@ class Workspace:
             shutil.copytree(self.fetch(self.job.id), self.folder, dirs_exist_ok=True)
 
     def parent(self) -> Job | None:
-        """The study that the job belongs to."""
-        parent_id = self.job.parent_id
-        return patiently(lambda: self._stores.jobs.get(parent_id)) if parent_id else None
+        """The study that the job belongs to, or that the job which it repeats did."""
+        job = self.job
+        with suppress(NotFoundError):  # The original was deleted.
+            while earlier := job.parent_id or job.rerun_of:
+                found = patiently(partial(self._stores.jobs.get, earlier))
+                if job.parent_id:
+                    return found
+                job = found
+        return None
 
     def members(self) -> list[tuple[Job, str | None]]:
         """Each member, with its outcome's JSON if it succeeded."""

@@ -40,7 +40,7 @@ def values(done):
     return {(each.dataset_name, each.attribute): each.values for each in done.outcome.results}
 
 
-def test_probes_share_their_values_or_keep_their_own_and_are_marked(study):
+def test_probes_share_their_values_or_keep_their_own_and_are_marked(study, tracked):
     done = study(
         {
             "a": {"Case": ["Acc", "Nom", "Sing"], "Number": ["Plur", "Sing"]},
@@ -56,6 +56,10 @@ def test_probes_share_their_values_or_keep_their_own_and_are_marked(study):
     marks = {row["attribute"]: row["same_values"] for row in rows(done, "overlap.csv")}
     assert marks == {"Case": "True", "Number": "False"}
     assert "Left out: Sing." in next(done.folder.glob("probes/0_*")).read_text(encoding="utf-8")
+
+    member, first = done.outcome.settings.members()[0], done.outcome.results[0]
+    again = run_locally(tracked.config, "probe", member, rerun_of=first.job_id)
+    assert again.outcome.results[0].values == ["Acc", "Nom"]
 
 
 @pytest.mark.parametrize("fields", [{"share_values": False}, {"preset": "paper", "long_sentences": "window"}])
