@@ -99,7 +99,7 @@ class _Means:
         sums = np.zeros((values, train.width))
         for start in range(0, len(train), _BLOCK_EXAMPLES):
             block = train.take(slice(start, start + _BLOCK_EXAMPLES))
-            sums += np.eye(values)[block.labels].T @ block.vectors[block.rows]
+            sums += np.eye(values)[block.labels].T @ block.matrix()
         by_value = sums / np.bincount(train.labels, minlength=values)[:, None]
         return cls(torch.tensor(sums.sum(axis=0) / len(train)).float(), torch.tensor(by_value).float())
 
