@@ -1,5 +1,6 @@
 """The routes that every kind of job has, and `/jobs`, which finds a job of any kind."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from flask import Response, g, request, send_file, url_for
@@ -50,9 +51,7 @@ class JobFilter(Paging):
     parent_id: Name | None = None
     """Only the members of this study."""
     name: Name | None = None
-    tag: list[Annotated[str, StringConstraints(max_length=400, pattern=r"^[A-Za-z0-9_.-]+=[^\x00]+$")]] = (
-        Field([], max_length=50)
-    )
+    tag: list[LongText] = Field([], max_length=50)
     """NAME=VALUE. Repeat it for jobs that have all of several."""
 
 
@@ -258,9 +257,11 @@ def _status_of(job: Job) -> JobStatus:
 
 
 def _page_of(kind: str | None, query: JobFilter) -> JobPage:
-    tags = dict(tag.split("=", 1) for tag in query.tag)
+    tags = dict(tag.split("=", 1) for tag in query.tag if re.fullmatch(r"[A-Za-z0-9_.-]+=.+", tag))
     if len(tags) < len(set(query.tag)):
-        raise DimprobeError("A job has one value of each tag. Give each tag once.", field="tag")
+        raise DimprobeError(
+            "Give each tag once, as NAME=VALUE. A name has only letters, digits, _, - and dots.", field="tag"
+        )
     page = backend().jobs.page(
         kind=kind,
         after=query.cursor,

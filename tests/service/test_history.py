@@ -112,6 +112,8 @@ def test_the_service_finds_uploads_by_name_and_repeats_a_job(app, client, tmp_pa
     for wanted in ({"treebank": "tiny"}, {"model": "tiny.npy"}, {"name": "é"}, {"tags": {"set": "1"}}):
         assert [each.id for each in client.jobs(**wanted)] == [job.id], wanted
     assert list(client.jobs(dataset="tin")) == []
+    for query in ("tag=set", 'tag=a"b=1', "tag=set=1&tag=set=2"):
+        assert_problem(app.get(f"/jobs?{query}"), 422, "NAME=VALUE", field="tag")
     with pytest.raises(ServiceError, match="its state is queued"):
         client.rerun(job)
     again = client.rerun(app.run(job.id))
