@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Literal, Self
 
 from probing.schema.fields import DatasetRecord, Record, Unit
 from probing.schema.probe_request import Pooling, ProbeSettings, WeightsType
@@ -162,15 +163,6 @@ class SaeUse(Record):
     """The share of the site's variance that it reconstructs on this data. None for a transcoder."""
 
 
-class Software(Record):
-    """What computed a result: three versions, and `cpu` or `cuda`."""
-
-    dimprobe: str
-    torch: str
-    transformers: str
-    device: str
-
-
 class ExtremeWords(Record):
     """The test words at the two ends of one dimension."""
 
@@ -182,6 +174,21 @@ class ExtremeWords(Record):
     lowest_passages: list[Passage] = []
 
 
+class Software(Record):
+    """What computed a result: three versions, and `cpu` or `cuda`."""
+
+    dimprobe: str
+    torch: str
+    transformers: str
+    device: str
+
+    @classmethod
+    def here(cls, device: str) -> Self:
+        return cls(
+            **{package: version(package) for package in ("dimprobe", "torch", "transformers")}, device=device
+        )
+
+
 class Result(DatasetRecord):
     """One attribute at one layer."""
 
@@ -190,7 +197,11 @@ class Result(DatasetRecord):
     model: str
     model_revision: str
     """The model's commit, or a hash of its files."""
+    model_file: str | None = None
+    """The name of the file of vectors, where `model` is an upload's id."""
     data_hash: str
+    test_hash: str | None = None
+    """Of which examples were in the test split."""
     software: Software | None = None
     """None in results from before it was recorded."""
     model_labelled: bool = False
@@ -209,6 +220,10 @@ class Result(DatasetRecord):
     """Whether a decoder whose tokenizer adds no start token was given one."""
     weights_type: WeightsType = "float32"
     values: list[str]
+    seed: int | None = None
+    split_by: str | None = None
+    """None, like `seed`, in results from before it was recorded here."""
+    train_share: float = 1.0
     tokens: dict[str, int]
     """Examples in train, dev and test."""
     width: int
@@ -224,6 +239,8 @@ class Result(DatasetRecord):
     """The same, as people call them: L5.mlp.1234, L5.head3.17, L4.sae.2048. Older results have none."""
     curves: Curves
     intervals: Intervals | None = None
+    dev_nmi: float | None = None
+    """On dev, with all the dimensions of a probe fitted on train alone. Only if `dev_score` was set."""
     entropy: float
     """Of the test labels, in bits."""
     majority_accuracy: float
@@ -246,8 +263,14 @@ class Result(DatasetRecord):
     warnings: list[str] = []
     folder: str
     """The folder of this result's files among the request's artifacts."""
+    job_id: str | None = None
+    """The job that found it."""
     run_id: str | None = None
     """The MLflow child run."""
+
+    @property
+    def model_name(self) -> str:
+        return self.model_file or self.model
 
     @property
     def names(self) -> list[str]:
@@ -269,6 +292,8 @@ class ProbeOutcome(Record):
     unit: Unit = "word"
     skipped: dict[str, int] = {}
     """Examples left out, by reason."""
+    skipped_attributes: dict[str, str] = {}
+    """Why each named attribute that has no result was left out. `notes` says the same."""
     notes: list[str] = []
     """What the user should know about the data: splits made here, irregular lines, unknown words."""
     run_id: str | None = None

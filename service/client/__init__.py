@@ -30,6 +30,7 @@ from service.client.outcomes import (
     ProbeResults,
     StudyResults,
     comparison_of,
+    results_of,
     side_of,
 )
 from service.client.uploader import Uploader, explain_missing_path
@@ -68,27 +69,29 @@ class Client:
         """
         self._connection = Connection(url, token, retry_for, quiet=quiet)
 
-    def submit(self, dataset: Any = None, **fields: Any) -> RemoteJob[ProbeResults]:
+    def submit(self, treebank: Any = None, *, dataset: Any = None, **fields: Any) -> RemoteJob[ProbeResults]:
         """Queue a probe. Takes a request's fields, `name`, `tags`, `idempotency_key`, `time_limit` and `upload`.
 
-        Files on this machine and data in memory are uploaded first; with `upload=False`, paths are the
-        server's. However often the request is sent, one job comes of it; give an `idempotency_key` to
-        extend that to a later call.
+        The first argument is the dataset, under either name. Files on this machine and data in memory are
+        uploaded first; with `upload=False`, paths are the server's. However often the request is sent, one job
+        comes of it; give an `idempotency_key` to extend that to a later call.
         """
-        return self._start(ProbeKind.name, **self._naming(dataset), **fields)
+        return self._start(ProbeKind.name, **self._naming(dataset=dataset, treebank=treebank), **fields)
 
     def inspect(self, dataset: Any = None, *, upload: bool = True, **fields: Any) -> Inspection:
         """What a dataset offers to probe. Takes a request's fields about data, and queues nothing."""
-        request = as_json(self._naming(dataset) | fields)
+        request = as_json(self._naming(dataset=dataset) | fields)
         return self._post(
             Inspection, "/inspections", parse_settings(CorpusSettings, request), request, upload
         )
 
-    def _naming(self, dataset: Any) -> dict[str, Any]:
-        """The request's field. With no `dataset`, the caller may have given `treebank`."""
-        if dataset is None:
-            return {}
-        return {"dataset": dataset if isinstance(dataset, str | os.PathLike) else self.upload(dataset).id}
+    def _naming(self, **given: Any) -> dict[str, Any]:
+        """Fields that name data. What is in memory is uploaded, and None is left out."""
+        return {
+            field: data if isinstance(data, str | os.PathLike) else self.upload(data).id
+            for field, data in given.items()
+            if data is not None
+        }
 
     def apply(
         self, result: RemoteJob[Any] | str, file: str | os.PathLike[str], **fields: Any
@@ -102,7 +105,7 @@ class Client:
         """Queue patching on pairs in a file, a folder or a DataFrame. `from_result` is a probe's job or its id."""
         if isinstance(probe := fields.get("from_result"), RemoteJob):
             fields["from_result"] = probe.id
-        return self._start(PatchKind.name, pairs=self._naming(pairs)["dataset"], **fields)
+        return self._start(PatchKind.name, **self._naming(pairs=pairs), **fields)
 
     def study(self, source: str | os.PathLike[str] | None = None, **fields: Any) -> RemoteJob[StudyResults]:
         """Queue a study from a TOML file, a name such as "paper", or fields alone. Fields beat the file."""
@@ -121,10 +124,10 @@ class Client:
         return self._start(TrainingKind.name, target=target, **fields)
 
     def evaluate_tagger(
-        self, tagger: str, dataset: str | os.PathLike[str] | None = None, **fields: Any
+        self, tagger: str, treebank: str | os.PathLike[str] | None = None, **fields: Any
     ) -> RemoteJob[EvaluationOutcome]:
         """Queue the scoring of a trained tagger against a treebank."""
-        return self._start(EvaluationKind.name, tagger=tagger, **self._naming(dataset), **fields)
+        return self._start(EvaluationKind.name, tagger=tagger, **self._naming(treebank=treebank), **fields)
 
     def tag(self, tagger: str, file: str | os.PathLike[str], **fields: Any) -> RemoteJob[TaggingOutcome]:
         """Queue the tagging of a file. The answer is the job's artifact tagged.conllu."""
@@ -213,9 +216,9 @@ class Client:
         return self._connection.document(Deletion, "POST", "/deletions", json=as_json(request))
 
     def compare(self, jobs: Iterable[PastProbe]) -> Comparison:
-        """Pull the results of finished probes and studies. Each is a job, its id, or a probe's folder."""
+        """Pull the results of finished probes and studies. Each is a job, its id, or a folder of its files."""
         found = [find(self, job, ProbeKind.name, StudyKind.name) for job in jobs]
-        return comparison_of(found, [result for each in found for result in side_of(each).results])
+        return comparison_of(found, results_of(found))
 
     def paired_test(
         self,
@@ -246,7 +249,10 @@ def find(client: Client, past: PastProbe, *kinds: str) -> Path | RemoteJob[Any]:
     """Its folder, or its job as it stands now, which must be of one of these kinds."""
     if isinstance(past, os.PathLike) or (isinstance(past, str) and not is_job_id(past)):
         return Path(past).expanduser()
-    job = client.job(past.id if isinstance(past, RemoteJob) else str(past))
+    # A job that has succeeded and is logged has nothing new to say.
+    job = past if isinstance(past, RemoteJob) else client.job(str(past))
+    if job is past and (job.last_status.state, job.last_status.tracking) != ("succeeded", "logged"):
+        job.status()
     if job.last_status.kind not in kinds:
         raise DimprobeError(
             f"Job {job.id} is of the kind {job.last_status.kind}. Give a {' or a '.join(kinds)}."

@@ -41,7 +41,9 @@ class StudyKind(Kind[StudySettings, StudyOutcome]):
         }
 
     def device(self, settings: StudySettings) -> str:
-        return "cpu"
+        """Transfer needs the vectors, which a worker without them in its cache must compute."""
+        wanted = {ProbeKind().device(member) for member in settings.members()} if settings.transfer else set()
+        return min(wanted - {"cpu"}, default="cpu")
 
     def title(self, settings: StudySettings) -> str:
         return settings.name
