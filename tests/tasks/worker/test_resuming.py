@@ -37,7 +37,10 @@ def test_a_new_attempt_does_only_the_rest_unless_an_input_has_changed(tmp_path, 
     assert len(selections) - 3 == (3 if vectors_change else 1)
 
     unbroken = app.run(app.submit(**request))
-    assert app.get(f"/probes/{job_id}/results").json == app.get(f"/probes/{unbroken}/results").json
+    resumed, whole = (
+        app.get(f"/probes/{each}/results").text.replace(each, "") for each in (job_id, unbroken)
+    )
+    assert resumed == whole
     resumed, whole = (app.get(f"/probes/{each}/artifacts").json["items"] for each in (job_id, unbroken))
     assert resumed == whole
     app.backend.close()
