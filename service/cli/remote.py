@@ -1,6 +1,6 @@
 """`submit`, and the commands about past jobs."""
 
-from contextlib import chdir, closing
+from contextlib import chdir
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -13,7 +13,7 @@ from probing.errors import DimprobeError
 from probing.report.stored import SUMMARY_FILE, read_results, read_summary
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import ProbeOutcome
-from service.cli.history import erase_runs_now, history, is_at_home
+from service.cli.history import history, is_at_home
 from service.cli.options import (
     Sectioned,
     given,
@@ -31,13 +31,11 @@ from service.cli.printers import show
 from service.client import Client
 from service.documents import JobStatus
 from service.terminal import print_json, print_table, remark, say
-from tasks.config import Config
 from tasks.job import State, is_job_id
 from tasks.kinds.accounts import changes
 from tasks.kinds.filing import filing_of
 from tasks.kinds.probes import ProbeKind
 from tasks.kinds.registry import kind_named, settings_of
-from tasks.stores import Stores
 
 _id_argument = click.argument("job_id", metavar="ID")
 
@@ -182,9 +180,10 @@ def _rerun_folder(folder: Path, place: Place) -> list[str]:
 
 
 def _rerun_here(job_id: str, place: Place) -> list[str]:
-    with closing(Stores(Config())) as stores:
-        job = stores.jobs.get(job_id)
-        before = kind_named(job.kind).outcome_model.model_validate_json(stores.jobs.outcome(job_id))
+    from service.cli.home_jobs import finished  # noqa: PLC0415 (Flask, Celery and SQLAlchemy)
+
+    job, outcome = finished(job_id)
+    before = kind_named(job.kind).outcome_model.model_validate_json(outcome)
     place = replace(place, out=place.out and place.out.absolute(), filing=filing_of(job))
     with chdir(job.workdir if job.workdir and Path(job.workdir).is_dir() else Path.cwd()):
         after = place.run_here(job.kind, settings_of(job.kind, job.settings), fresh=True, rerun_of=job.id)
@@ -212,6 +211,8 @@ def delete(ids: tuple[str, ...], days: float | None, dry_run: bool, url: str | N
     with history(url, first) as client:
         deletion = client.delete(*ids, older_than_days=days, dry_run=dry_run)
     if at_home and not dry_run:
+        from service.cli.home_jobs import erase_runs_now  # noqa: PLC0415 (Flask, Celery and SQLAlchemy)
+
         erase_runs_now()
     if as_json:
         print_json(deletion)

@@ -87,7 +87,7 @@ def test_run_prints_json_alone_or_a_table_and_copies_its_files(dimprobe):
     [pair] = json.loads(dimprobe("compare", "first", f"second/{result['folder']}", "--json").stdout)["pairs"]
     assert (pair["test"]["nmi"]["estimate"], pair["test"]["nmi"]["p_value"]) == (0, 1)
     assert "1.0000" in dimprobe("compare", "first", "second", "--figure", "both.svg").stdout
-    assert "tiny.npy, layer 0 (2)" in Path("both.svg").read_text()
+    assert "tiny.npy, layer 0, run 2" in Path("both.svg").read_text()
 
     other = Path(shutil.copytree(f"first/{result['folder']}", "first/left-over"), "result.json")
     other.write_text(json.dumps(result | {"attribute": "Case", "data_hash": "another treebank's"}))
@@ -123,7 +123,7 @@ def test_a_study_goes_on_past_a_failure_and_resumes(dimprobe):
     Path("late.npy").write_bytes(Path("tiny.npy").read_bytes())
     second = dimprobe("study", "mine.toml", "--out", "files")
     assert "mine: 2 results" in second.stdout
-    assert "probe 2 of 2: probing" in second.stderr
+    assert "probe 2 of 2: selecting and scoring dimensions" in second.stderr
     assert "probe 1 of 2" not in second.stderr
     assert first["results"][0]["run_id"] in Path("files/results.csv").read_text()
 
