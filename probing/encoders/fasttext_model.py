@@ -19,7 +19,7 @@ from probing.encoders.naming import fasttext_file, fasttext_url
 from probing.encoders.static import FormVectors, StaticVectors
 from probing.errors import DimprobeError
 from probing.io.disk import file_digest, replacing, waiting_for
-from probing.io.downloads import NoSuchDownloadError, download
+from probing.io.downloads import DeniedDownloadError, NoSuchDownloadError, download
 from probing.progress import Progress
 
 _MAGIC = struct.pack("<i", 793712314)
@@ -67,7 +67,7 @@ def fetch_official(language: str, progress: Progress) -> Path:
         if not model.exists():
             try:
                 download(fasttext_url(language), archive, progress)
-            except NoSuchDownloadError:
+            except (NoSuchDownloadError, DeniedDownloadError):
                 raise DimprobeError(
                     f"There are no fastText vectors for {language!r}. The 157 languages and their codes are "
                     "listed at https://fasttext.cc/docs/en/crawl-vectors.html.",

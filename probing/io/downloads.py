@@ -22,6 +22,10 @@ _PIECE_BYTES = 1 << 18
 _PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 
 
+class DeniedDownloadError(DimprobeError):
+    """Also how a bucket that may not be listed says that it lacks a file."""
+
+
 class NoSuchDownloadError(DimprobeError):
     """The server has no such file. The caller knows which name to suspect."""
 
@@ -90,10 +94,10 @@ def _fetch(url: str, partial: Path, progress: Progress) -> None:
 def _check_status(url: str, status: int) -> None:
     if status in _PASSING_STATUSES:
         raise _PassingError(f"the server answered {status}")
-    if status in (403, 404, 410):  # A bucket that may not be listed answers 403 for a file that it lacks.
+    if status in (404, 410):
         raise NoSuchDownloadError(f"There is no file at {without_password(url)} ({status}). Check the name.")
     if status != 200:
-        raise DimprobeError(
+        raise (DeniedDownloadError if status == 403 else DimprobeError)(
             f"Cannot download {without_password(url)}: the server answered {status}. Fetch the file by "
             "other means and give its path."
         )

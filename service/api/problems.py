@@ -60,7 +60,7 @@ def in_field_names(message: str) -> str:
 
     def rename(found: re.Match[str]) -> str:
         word = (found[1] or "").replace("-", "_")
-        return next((name for name in (word, f"{word}s") if name in _FIELDS), found[0])
+        return next((name for name in (f"{word}s", word) if name in _FIELDS), found[0])
 
     return re.sub(r"`[^`]*`|(?<!\S)--([a-z][a-z-]*)", rename, message)
 

@@ -24,7 +24,8 @@ def test_settings_survive_json():
 @pytest.mark.parametrize(
     ("fields", "field", "message"),
     [
-        ({"estimater": "map"}, "estimater", r"did you mean estimator\?.*treebank, "),
+        ({"estimater": "map"}, "estimater", r"did you mean estimator\?\)\.$"),
+        ({"zzz": 1}, "zzz", "The options are .*treebank, "),
         ({"estimator": "best"}, "estimator", "'pooled', 'map', 'mle'"),
         ({"preset": "fast"}, "preset", "'paper'"),
         ({"k": True}, "k", "integer"),
