@@ -10,6 +10,7 @@ from sqlalchemy.exc import OperationalError
 from werkzeug.exceptions import HTTPException
 
 from probing.errors import DimprobeError
+from probing.schema.probe_request import ProbeSettings
 from service.documents import Problem
 from tasks.job import LeaseLostError, NotFoundError, QueueFullError, WrongStateError, is_disk_full
 from tasks.kinds.registry import KINDS
@@ -60,7 +61,13 @@ def in_field_names(message: str) -> str:
 
     def rename(found: re.Match[str]) -> str:
         word = (found[1] or "").replace("-", "_")
-        return next((name for name in (f"{word}s", word) if name in _FIELDS), found[0])
+        known = (
+            name
+            for fields in (ProbeSettings.model_fields, _FIELDS)
+            for name in (word, f"{word}s")
+            if name in fields
+        )
+        return next(known, found[0])
 
     return re.sub(r"`[^`]*`|(?<!\S)--([a-z][a-z-]*)", rename, message)
 
