@@ -135,12 +135,13 @@ def _patch_site(
         clean, other, np.stack(patched), _numbered(groups), patching.bootstrap, patching.seed
     )
 
+    name_of, examples = patching.encoder.namer(site), held_out.examples() if fit else None
     starts = accumulate(map(len, orders.values()), initial=1)
     rankings = {
         name: PatchedRanking(
             dimensions=order,
-            dimension_names=list(map(patching.encoder.namer(site), order)),
-            nmi=_nmi(fit.marginal(order), held_out.examples()) if fit else None,
+            dimension_names=list(map(name_of, order)),
+            nmi=_nmi(fit.marginal(order), examples) if fit and examples else None,
             **measured.part(start, start + len(order))._asdict(),
         )
         for (name, order), start in zip(orders.items(), starts, strict=False)
