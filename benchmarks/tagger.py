@@ -1,114 +1,107 @@
-"""Accuracy and F1 of the factor graph and the baseline, trained across two languages.
+"""The multilingual preset on test, beside the baseline on the same encoder and UDPipe 1.
 
-    python -m benchmarks.tagger                       # every row of the table in docs/tagger.md
-    python -m benchmarks.tagger --pair UD_Danish UD_Swedish --size 100 --variant baseline --variant full
+    python -m benchmarks.tagger                       # the table in docs/tagger.md
+    python -m benchmarks.tagger --pair UD_Danish UD_Swedish --size 100
 
 The figures are not comparable with the paper's: the source languages' training files are not in the test
 data, so their dev and test files stand in.
 """
 
 import argparse
-import json
-import multiprocessing
-import sys
 import tempfile
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-import torch
-
 from benchmarks.harness import hardware, print_table, treebank
-from probing.devices import resolve_device
+from benchmarks.udpipe import udpipe_labels
+from probing.io.disk import write_record
 from probing.preparation import Loader
-from probing.schema.fields import parse_settings
-from probing.schema.probe_request import MBERT
-from probing.schema.tagger_jobs import SCORE_NAMES, TaggerSettings
+from probing.progress import no_progress
+from probing.schema.tagger_jobs import RESULT_FILE, Scores, TaggerOutcome, TaggerSettings
+from probing.tagger.evaluation import score
 from probing.tagger.training import train_tagger
+from probing.tagger.training_data import load_training_data
 
-VARIANTS: dict[str, dict[str, Any]] = {
-    "baseline": {"architecture": "baseline"},
-    "full": {},
-    "no-pairwise": {"pairwise": False},
-    "no-transitions": {"transitions": False},
-    "unary-only": {"pairwise": False, "transitions": False},
-    "mbert-baseline": {"architecture": "baseline", "encoder": MBERT},
-    "mbert-full": {"encoder": MBERT},
+CASES = [
+    ("UD_Finnish", "UD_Hungarian", 100),
+    ("UD_Finnish", "UD_Hungarian", 910),
+    ("UD_Spanish", "UD_Portuguese", 100),
+]
+COLUMNS = {
+    "accuracy": "Accuracy",
+    "micro_f1": "Micro F1",
+    "macro_f1": "Macro F1",
+    "confident_share": "Labels at 0.9 or more",
+    "confident_precision": "Of those, right",
 }
 
 
-@dataclass(frozen=True)
-class Experiment:
-    source: str
-    target: str
-    size: int
-    variant: str
+def trained(folder: Path, source: str | None, target: str, size: int, **options: Any) -> TaggerOutcome:
+    """Train into `folder`, unless an earlier run has finished there with these settings."""
+    paths = {"source": source and str(treebank(source)), "target": str(treebank(target))}
+    settings, result = TaggerSettings(**paths, target_size=size, **options), folder / RESULT_FILE
+    if not result.exists() or TaggerOutcome.model_validate_json(result.read_bytes()).settings != settings:
+        write_record(result, train_tagger(settings, folder, Loader().open))
+    return TaggerOutcome.model_validate_json(result.read_bytes())
 
 
-EXPERIMENTS = [
-    *(Experiment("UD_Finnish", "UD_Hungarian", 100, variant) for variant in VARIANTS),
-    *(Experiment("UD_Finnish", "UD_Hungarian", 1000, variant) for variant in ("baseline", "full")),
-    *(Experiment("UD_Spanish", "UD_Portuguese", 100, variant) for variant in ("baseline", "full")),
-]
+def udpipe_scores(target: str, size: int, split: str) -> Scores:
+    settings = TaggerSettings(target=str(treebank(target)), target_size=size)
+    data = load_training_data(settings, Loader().open, no_progress)
+    sentences = data.parts()[split]
+    gold = [bundle for sentence in sentences for bundle in sentence.bundles]
+    seen = [bundle for sentence in data.target for bundle in sentence.bundles]
+    return score(gold, udpipe_labels(settings.target, data, sentences), seen)
 
 
-def run(experiment: Experiment, options: dict[str, Any], folder: Path) -> list[object]:
-    request = {
-        "source": str(treebank(experiment.source)),
-        "target": str(treebank(experiment.target)),
-        "target_size": experiment.size,
-        **VARIANTS[experiment.variant],
-        **options,
-    }
-    name = "-".join(map(str, (vars(experiment) | options).values()))
-    outcome = train_tagger(parse_settings(TaggerSettings, request), folder / name, Loader().open)
-    if outcome.test is None:
-        sys.exit(f"{experiment.target} has no test split to score.")
-    return [
-        " → ".join(outcome.languages),
-        f"{outcome.sentences['source']} + {outcome.sentences['target']}",
-        experiment.variant,
-        f"{outcome.best_epoch} of {len(outcome.epochs)}",
-        *(f"{100 * score:.1f}" for score in outcome.test.headline().values()),
-        f"{outcome.test.new_bundles_right} of {outcome.test.new_bundles}",
-    ]
+def cells(runs: Sequence[Scores]) -> Iterator[str]:
+    """Each score's mean in percent, and the range over the seeds."""
+    for column in COLUMNS:
+        values = [100 * value for run in runs if (value := getattr(run, column)) is not None]
+        if len(values) > 1:
+            yield f"{fmean(values):.1f} ({min(values):.1f}–{max(values):.1f})"
+        else:
+            yield f"{values[0]:.1f}" if values else ""
+    yield f"{fmean(run.new_bundles_right for run in runs):.0f} of {runs[0].new_bundles:,}"
 
 
-def run_all(
-    experiments: list[Experiment], options: dict[str, Any], folder: Path, jobs: int
-) -> Iterator[list[object]]:
-    """Rows in the order that they finish."""
-    threads = max(1, torch.get_num_threads() // jobs)
-    with ProcessPoolExecutor(
-        jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (threads,)
-    ) as pool:
-        for finished in as_completed([pool.submit(run, each, options, folder) for each in experiments]):
-            yield finished.result()
+def rows(source: str, target: str, size: int, seeds: int, out: Path) -> Iterator[list[object]]:
+    case = [f"{source} → {target}".replace("UD_", ""), size]
+    for architecture in ("factor_graph", "baseline"):
+        options = {"preset": "multilingual", "architecture": architecture}
+        outcomes = [
+            trained(
+                out / f"{source}-{target}-{size}-{architecture}-{seed}",
+                source,
+                target,
+                size,
+                seed=seed,
+                **options,
+            )
+            for seed in range(seeds)
+        ]
+        scores = [outcome.scores_by_split()["test"] for outcome in outcomes]
+        yield [*case, architecture.replace("_", " "), *cells(scores)]
+    yield [*case, "UDPipe 1", *cells([udpipe_scores(target, size, "test")])]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--pair", nargs=2, metavar=("SOURCE", "TARGET"), help="any two treebanks in ud/r2.1")
     parser.add_argument("--size", type=int, default=100, help="target sentences, with --pair")
-    parser.add_argument("--variant", action="append", choices=VARIANTS, help="default: all")
-    parser.add_argument("--options", type=json.loads, default={}, help='settings as JSON: {"lstm_width": 64}')
-    parser.add_argument("--jobs", type=int, default=1, help="trainings at once")
-    parser.add_argument("--out", type=Path, help="keep the taggers here, and resume unfinished ones")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--out", type=Path, help="keep the taggers here, and resume from them")
     arguments = parser.parse_args()
 
-    variants = arguments.variant or list(VARIANTS)
-    experiments = [experiment for experiment in EXPERIMENTS if experiment.variant in variants]
-    if arguments.pair:
-        experiments = [Experiment(*arguments.pair, arguments.size, variant) for variant in variants]
-    device = resolve_device(arguments.options.get("device", "auto"))
-    print(hardware(), torch.cuda.get_device_name() if device.type == "cuda" else "no GPU", sep="; ")
-    print(f"Settings other than the defaults: {json.dumps(arguments.options)}", end="\n\n")
-    header = ["Languages", "Sentences", "Model", "Epoch kept", *SCORE_NAMES.values(), "New bundles right"]
+    cases = [(*arguments.pair, arguments.size)] if arguments.pair else CASES
+    print(hardware(), end="\n\n")
     with tempfile.TemporaryDirectory() as scratch:
+        out = arguments.out or Path(scratch)
         print_table(
-            header, run_all(experiments, arguments.options, arguments.out or Path(scratch), arguments.jobs)
+            ["Languages", "Sentences", "Tagger", *COLUMNS.values(), "New bundles right"],
+            (row for case in cases for row in rows(*case, arguments.seeds, out)),
         )
 
 

@@ -138,6 +138,17 @@ def also_called(documented: str, stored: str) -> Any:
     return model_validator(mode="before")(rename)
 
 
+def filling_from(presets: Mapping[str, Mapping[str, Any]]) -> Any:
+    """A validator that gives a request its preset's choices wherever it makes none."""
+
+    def fill(request: Any) -> Any:
+        if isinstance(request, Mapping) and isinstance(request.get("preset"), str):
+            return {**presets.get(request["preset"], {}), **request}
+        return request
+
+    return model_validator(mode="before")(fill)
+
+
 def documenting(documented: str, stored: str) -> ConfigDict:
     """What makes the JSON schema show `also_called`."""
 

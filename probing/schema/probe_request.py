@@ -1,9 +1,8 @@
 """The validated model of a request. The CLI, the API, OpenAPI and MLflow's params all come from it."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import fields
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -22,6 +21,7 @@ from probing.schema.fields import (
     Settings,
     Strength,
     TaggerLocation,
+    filling_from,
 )
 from probing.schema.probe_options import (
     DEFAULT_ESTIMATOR,
@@ -34,7 +34,7 @@ from probing.schema.probe_options import (
 
 MBERT = "google-bert/bert-base-multilingual-cased"
 MIN_EXAMPLES = 3
-_PRESETS = {"paper": {"schema": "unimorph", "estimator": "map", "long_sentences": "drop"}}
+PRESETS = {"paper": {"schema": "unimorph", "estimator": "map", "long_sentences": "drop"}}
 
 
 def _known_component(site: str) -> str:
@@ -49,13 +49,6 @@ WeightsType = Literal["float32", "bfloat16"]
 VectorsType = Literal["float32", "float16"]
 Component = Annotated[Name, AfterValidator(_known_component)]
 Precision = Literal["float32", "tf32", "bfloat16"]
-
-
-def with_preset(request: Any) -> Any:
-    """The request, with its preset's choices wherever it makes none."""
-    if isinstance(request, Mapping) and isinstance(request.get("preset"), str):
-        return {**_PRESETS.get(request["preset"], {}), **request}
-    return request
 
 
 class CorpusSettings(AboutDataset):
@@ -184,7 +177,7 @@ class ProbeSettings(EmbeddingSettings, CorpusSettings):
     def probe_options(self) -> ProbeOptions:
         return ProbeOptions(**{option.name: getattr(self, option.name) for option in fields(ProbeOptions)})
 
-    _apply_preset = model_validator(mode="before")(with_preset)
+    _apply_preset = filling_from(PRESETS)
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

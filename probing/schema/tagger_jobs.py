@@ -19,9 +19,26 @@ from probing.schema.fields import (
     Seed,
     Settings,
     TaggerLocation,
+    filling_from,
 )
 
 Width = Annotated[Count, Field(le=4096)]
+StepSize = Annotated[float, Field(gt=0, le=1, strict=True)]
+# Chosen on the dev sentences of Finnish → Hungarian and Spanish → Portuguese.
+_PRESETS = {
+    "multilingual": {
+        "encoder": "FacebookAI/xlm-roberta-base",
+        "encoder_layer": 6,
+        "hidden_width": 256,
+        "output_layer": "joint",
+        "dropout": 0.3,
+        "source_size": 1000,
+        "epochs": 5,
+        "learning_rate": 0.002,
+        "table_learning_rate": 0.01,
+        "schedule": "linear",
+    }
+}
 
 
 class TaggerDesign(Settings):
@@ -39,6 +56,10 @@ class TaggerDesign(Settings):
     """Branch, tag or commit of a Hugging Face encoder."""
     encoder_layer: Index | None = None
     """The frozen encoder's layer. Default: the last."""
+    hidden_width: Width | None = None
+    """Put a layer of this width over the frozen encoder. It also reads the characters at each word's ends."""
+    output_layer: Literal["paper", "joint"] = "paper"
+    """'paper' is one for each language, or one in all for the baseline. 'joint' adds the two kinds up."""
     character_width: Width = 128
     """Width of a character's vector."""
     lstm_width: Width = 256
@@ -46,11 +67,11 @@ class TaggerDesign(Settings):
     lstm_layers: Annotated[Count, Field(le=8)] = 2
     """Layers in each of the two LSTMs."""
     dropout: Annotated[float, Field(ge=0, lt=1, strict=True)] = 0.2
-    """Dropout between LSTM layers, or on a frozen encoder's vectors."""
+    """Dropout between LSTM layers, or on a frozen encoder's vectors and the layer over them."""
 
     @model_validator(mode="after")
     def _check_encoder(self) -> Self:
-        for field in ("encoder_revision", "encoder_layer"):
+        for field in ("encoder_revision", "encoder_layer", "hidden_width"):
             if self.encoder is None and getattr(self, field) is not None:
                 raise DimprobeError("only a frozen encoder has this setting; name an encoder", field=field)
         return self
@@ -59,6 +80,9 @@ class TaggerDesign(Settings):
 class TaggerSettings(TaggerDesign):
     """Train a tagger on a large treebank of a related language and a small one of the target."""
 
+    preset: Literal["multilingual"] | None = None
+    """'multilingual' is the best recipe without a GPU: frozen XLM-R and characters under the factor graph.
+    An explicit option beats it. Default: the paper's model."""
     target: DatasetLocation
     """The treebank of the language to tag: a folder, one file, a UD name, an upload's id, or 'sample'."""
     source: DatasetLocation | None = None
@@ -79,12 +103,18 @@ class TaggerSettings(TaggerDesign):
     """Stop after this many epochs without a better micro F1 on dev."""
     batch_size: Annotated[Count, Field(le=4096)] = 16
     """Sentences in each step."""
-    learning_rate: Annotated[float, Field(gt=0, le=1, strict=True)] = 0.001
+    learning_rate: StepSize = 0.001
     """Adam's step size."""
+    table_learning_rate: StepSize | None = None
+    """The step size for the pairwise and transition tables. Default: the same."""
+    schedule: Literal["constant", "linear"] = "constant"
+    """'linear' lowers the step sizes to zero by the last epoch's end."""
     seed: Seed = 0
     """Seed of the first weights, the order of sentences and dropout."""
     device: Device = "auto"
     """Where to compute. 'auto' takes a GPU where there is one."""
+
+    _apply_preset = filling_from(_PRESETS)
 
 
 class TaggerUse(Settings):
@@ -114,6 +144,7 @@ class TaggingSettings(TaggerUse):
     """How to read the file. 'auto' goes by its name and its first lines."""
 
 
+CONFIDENT = 0.9
 RESULT_FILE = "result.json"
 TAGGED_FILE = "tagged.conllu"
 SCORE_NAMES = {
@@ -141,13 +172,17 @@ class Scores(Record):
     """Words whose gold bundle was not in training."""
     new_bundles_right: int
     """Those of them that were tagged right. The baseline can get none."""
+    confident_share: float | None = None
+    """The share of the predicted labels that have a confidence of 0.9 or more."""
+    confident_precision: float | None = None
+    """The share of those that are right."""
 
     def headline(self) -> dict[str, float]:
         return self.model_dump(include=set(SCORE_NAMES))
 
     def totals(self) -> dict[str, float]:
         """Every figure but those by category."""
-        return self.model_dump(exclude={"category_f1"})
+        return self.model_dump(exclude={"category_f1"}, exclude_none=True)
 
 
 class Epoch(Record):

@@ -22,10 +22,11 @@ from probing.schema.fields import (
     Settings,
     also_called,
     documenting,
+    filling_from,
     parse_settings,
 )
 from probing.schema.probe_options import Estimator
-from probing.schema.probe_request import MBERT, ProbeSettings, with_preset
+from probing.schema.probe_request import MBERT, PRESETS, ProbeSettings
 from probing.study.entries import FOLDER_NAME, Model, ModelEntry, Treebank, TreebankEntry, locate
 
 _MOST_MEMBERS = 2000
@@ -77,7 +78,7 @@ class StudySettings(_SharedSettings):
     ud_folder: FolderLocation | None = None
     """Look for UD names in this folder instead of downloading them, and skip those that it lacks."""
 
-    _apply_preset = model_validator(mode="before")(with_preset)
+    _apply_preset = filling_from(PRESETS)
     _take_datasets = also_called("datasets", "treebanks")
 
     @property

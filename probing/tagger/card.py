@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import ValidationError, model_validator
+from pydantic import FiniteFloat, ValidationError, model_validator
 
 from probing.encoders.naming import parse_source
 from probing.errors import DimprobeError
@@ -15,12 +15,11 @@ from probing.schema.tagger_jobs import TaggerDesign
 from probing.tagger.vocabulary import Vocabulary
 
 _ENCODER_FOLDER = "encoder"
-
-
 CARD_FILE = "tagger.json"
-
-
 WEIGHTS_FILE = "model.safetensors"
+
+Calibration = dict[str, tuple[FiniteFloat, FiniteFloat]]
+"""For each `Category=Value`, the slope and offset from the log-odds of its probability to its confidence's."""
 
 
 class FrozenModel(Record):
@@ -51,10 +50,21 @@ class Blueprint(Record):
 class TaggerCard(Blueprint):
     """`tagger.json`."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     weights_sha256: str
     encoder_enclosed: bool = False
     """Whether the frozen encoder is read from a copy in the tagger's own folder."""
+    calibration: Calibration | None = None
+    """Format 1 has none."""
+
+    @model_validator(mode="after")
+    def _check_calibration(self) -> Self:
+        labels = {
+            f"{name}={value}" for name, values in self.vocabulary.categories.items() for value in values
+        }
+        if self.calibration is not None and (missing := labels - set(self.calibration)):
+            raise ValueError(f"the calibration lacks {min(missing)}")
+        return self
 
 
 def read_card(folder: Path, *, field: str = "tagger") -> TaggerCard:

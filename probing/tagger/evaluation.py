@@ -9,7 +9,7 @@ from probing.devices import resolve_device
 from probing.encoders.encoder import OpenEncoder
 from probing.errors import DimprobeError
 from probing.progress import Progress, no_progress
-from probing.schema.tagger_jobs import EvaluationOutcome, EvaluationSettings, Scores
+from probing.schema.tagger_jobs import CONFIDENT, EvaluationOutcome, EvaluationSettings, Scores
 from probing.tagger.frozen import as_in_training
 from probing.tagger.network.tagger import Tagger, load_tagger
 from probing.tagger.training_data import read_treebank
@@ -40,8 +40,18 @@ def score_sentences(
     tagger: Tagger, sentences: Sequence[Sentence], language: str, progress: Progress
 ) -> Scores:
     gold = [bundle for sentence in sentences for bundle in sentence.bundles]
-    predicted = [word.bundle for word in tagger.predict(sentences, language, progress)]
-    return score(gold, predicted, tagger.blueprint.vocabulary.bundles)
+    tagged = tagger.predict(sentences, language, progress)
+    scores = score(gold, [word.bundle for word in tagged], tagger.blueprint.vocabulary.bundles)
+    confident = [
+        truth.get(category) == value
+        for truth, word in zip(gold, tagged, strict=True)
+        for category, value in word.bundle.items()
+        if word.confidence[category] >= CONFIDENT
+    ]
+    share = len(confident) / max(1, sum(len(word.bundle) for word in tagged))
+    return scores.model_copy(
+        update={"confident_share": share, "confident_precision": fmean(confident) if confident else None}
+    )
 
 
 def score(gold: Sequence[Bundle], predicted: Sequence[Bundle], seen: Iterable[Bundle]) -> Scores:

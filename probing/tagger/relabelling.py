@@ -17,9 +17,10 @@ from probing.encoders.encoder import Encoder, OpenEncoder
 from probing.io.disk import digest_of
 from probing.progress import Progress
 from probing.tagger.card import read_card
-from probing.tagger.network.tagger import TaggedWord, load_tagger
+from probing.tagger.network.tagger import load_tagger
 from probing.tagger.tagging import label_columns, tag_sentences, unlabelled_sentence
 from probing.tagger.training_data import word_rows
+from probing.tagger.vocabulary import TaggedWord
 
 
 @dataclass(frozen=True)

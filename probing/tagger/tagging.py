@@ -15,9 +15,9 @@ from probing.errors import blaming
 from probing.progress import Progress, no_progress
 from probing.schema.tagger_jobs import TaggingOutcome, TaggingSettings
 from probing.tagger.frozen import as_in_training
-from probing.tagger.network.tagger import TaggedWord, Tagger, load_tagger
+from probing.tagger.network.tagger import Tagger, load_tagger
 from probing.tagger.training_data import word_rows
-from probing.tagger.vocabulary import UPOS_CATEGORY, Bundle, Sentence
+from probing.tagger.vocabulary import UPOS_CATEGORY, Bundle, Sentence, TaggedWord
 
 CONFIDENCE_KEY = "Confidence"
 
@@ -56,6 +56,11 @@ def tag_sentences(
     """The labels of every word row, in order, and notes."""
     forms = [Sentence([row[FORM] for row in word_rows(sentence)]) for sentence in sentences]
     ready, notes = as_in_training(forms, tagger.blueprint, open_encoder, progress)
+    if tagger.calibration_for(language) is None:
+        notes.append(
+            f"The confidences for {language} are not calibrated, and so overstate. To calibrate them, train a "
+            "tagger with this language as its target."
+        )
     return tagger.predict(ready, language, progress), notes
 
 

@@ -5,6 +5,7 @@ That is one safetensors file, with its JSON in the header, so that a single rena
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,9 +28,17 @@ class _Header(Record):
 
 
 class Trainer:
-    def __init__(self, tagger: Tagger, learning_rate: float) -> None:
+    def __init__(
+        self, tagger: Tagger, learning_rate: float, table_learning_rate: float | None = None
+    ) -> None:
         self.tagger = tagger
-        self.optimiser = torch.optim.Adam(tagger.parameters(), lr=learning_rate, fused=True)
+        rates = {True: table_learning_rate or learning_rate, False: learning_rate}
+        # In the tagger's own order, by which a checkpoint numbers them.
+        groups = [
+            {"params": [weights for _, weights in group], "full_rate": rates[are_tables]}
+            for are_tables, group in groupby(tagger.named_parameters(), lambda named: "_tables" in named[0])
+        ]
+        self.optimiser = torch.optim.Adam(groups, fused=True)
         self.epochs: list[Epoch] = []
         self.best_weights: dict[str, torch.Tensor] = {}
 
@@ -42,8 +51,10 @@ class Trainer:
     def epochs_since_best(self) -> int:
         return len(self.epochs) - self.best.epoch if self.epochs else 0
 
-    def step(self, language: str, sentences: Sequence[Sentence]) -> float:
-        """Learn from one batch, and return its loss."""
+    def step(self, language: str, sentences: Sequence[Sentence], pace: float = 1) -> float:
+        """Learn from one batch, at this share of the step sizes, and return its loss."""
+        for group in self.optimiser.param_groups:
+            group["lr"] = pace * group["full_rate"]
         self.optimiser.zero_grad()
         loss = self.tagger.loss(sentences, language)
         loss.backward()

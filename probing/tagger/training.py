@@ -1,4 +1,4 @@
-"""Treebanks → vocabulary → epochs with early stopping → the best model and its scores."""
+"""Treebanks → vocabulary → epochs with early stopping → the best model, calibrated, and its scores."""
 
 import math
 import random
@@ -15,6 +15,7 @@ from probing.encoders.naming import anchored
 from probing.errors import DimprobeError
 from probing.progress import Progress, no_progress
 from probing.schema.tagger_jobs import Epoch, TaggerDesign, TaggerOutcome, TaggerSettings
+from probing.tagger.calibration import fit_calibration
 from probing.tagger.card import Blueprint
 from probing.tagger.evaluation import score_sentences
 from probing.tagger.network.tagger import Tagger, save_tagger
@@ -44,7 +45,7 @@ def train_tagger(
 
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         tagger = new_tagger(settings, data).to(device)
-        trainer = Trainer(tagger, settings.learning_rate)
+        trainer = Trainer(tagger, settings.learning_rate, settings.table_learning_rate)
         if checkpoint.exists():
             trainer.restore(checkpoint, identity)
             notes.append(f"Training resumed after epoch {len(trainer.epochs)}.")
@@ -53,7 +54,15 @@ def train_tagger(
             trainer.save(checkpoint, identity)
             on_checkpoint()
 
+    # A falling step size settles by the last epoch, so there it is no sign of having stopped early.
+    if settings.schedule == "constant" and trainer.epochs_since_best < min(2, settings.patience):
+        notes.append(
+            f"Dev scores were still rising when training stopped. Set epochs above {settings.epochs}."
+        )
     tagger.load_state_dict(trainer.best_weights)
+    gold = [bundle for sentence in data.dev for bundle in sentence.bundles]
+    predicted = tagger.predict(data.dev, data.target_language, progress)
+    tagger.calibration = fit_calibration(predicted, gold, tagger.blueprint.vocabulary)
     outcome = TaggerOutcome(
         settings=settings,
         languages=tagger.blueprint.vocabulary.languages,
@@ -62,7 +71,7 @@ def train_tagger(
         sentences={name: len(part) for name, part in data.parts().items()},
         epochs=trainer.epochs,
         best_epoch=trainer.best.epoch,
-        dev=trainer.best.dev,
+        dev=score_sentences(tagger, data.dev, data.target_language, progress),
         test=score_sentences(tagger, data.test, data.target_language, progress) if data.test else None,
         notes=notes,
     )
@@ -74,7 +83,7 @@ def train_tagger(
 def new_tagger(settings: TaggerSettings, data: TrainingData) -> Tagger:
     design = settings.model_dump(include=set(TaggerDesign.model_fields))
     design["encoder"] = settings.encoder and anchored(settings.encoder)
-    vocabulary = Vocabulary.of(data.by_language(upsample=1))
+    vocabulary = Vocabulary.of(data.by_language(upsample=1), with_affixes=bool(settings.hidden_width))
     if settings.architecture == "factor_graph" and sum(vocabulary.sizes) > MAX_VALUES:
         largest = max(vocabulary.categories, key=lambda category: len(vocabulary.categories[category]))
         raise DimprobeError(
@@ -85,7 +94,7 @@ def new_tagger(settings: TaggerSettings, data: TrainingData) -> Tagger:
     torch.manual_seed(settings.seed)
     tagger = Tagger(Blueprint(design=TaggerDesign(**design), vocabulary=vocabulary, frozen=data.frozen))
     if isinstance(tagger.encoder, FrozenEncoder):
-        tagger.encoder.calibrate(data.source + data.target)
+        tagger.encoder.standardise(data.source + data.target)
     return tagger
 
 
@@ -112,7 +121,8 @@ def _next_epoch(trainer: Trainer, data: TrainingData, settings: TaggerSettings, 
     losses = []
     for done, (language, sentences) in enumerate(batches):
         progress(f"training, epoch {number} of {settings.epochs}", done, len(batches))
-        losses.append(trainer.step(language, sentences))
+        left = 1 - (number - 1 + done / len(batches)) / settings.epochs
+        losses.append(trainer.step(language, sentences, left if settings.schedule == "linear" else 1))
         if not math.isfinite(losses[-1]):
             raise DimprobeError(
                 f"Training diverged in epoch {number}. Set learning_rate below {settings.learning_rate}.",

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
 from probing.data.conllu.blocks import ConlluSentence, read_sentences
@@ -13,6 +14,7 @@ from probing.data.languages import language_code
 from probing.data.lines import fault
 from probing.data.sources import find_files, paths_of
 from probing.encoders.encoder import OpenEncoder
+from probing.encoders.naming import parse_source
 from probing.errors import DimprobeError, blaming
 from probing.io.disk import digest_of
 from probing.progress import Progress
@@ -68,11 +70,11 @@ def _labelled(path: Path, sentence: ConlluSentence) -> Sentence:
                 f"FEATS is {row[FEATS][:80]!r}, but a tagger learns UD's Name=Value pairs. Give the "
                 "treebank as it was before its conversion to UniMorph.",
             )
-    return Sentence([row[FORM] for row in rows], [_bundle(row[UPOS], row[FEATS]) for row in rows])
+    return Sentence([row[FORM] for row in rows], [bundle_of(row[UPOS], row[FEATS]) for row in rows])
 
 
 @lru_cache(maxsize=1 << 14)
-def _bundle(upos: str, feats: str) -> Bundle:
+def bundle_of(upos: str, feats: str) -> Bundle:
     """A feature with several values, such as PronType=Int,Rel, has that list as its one value."""
     values = defaultdict(set)
     if upos != NO_VALUE:
@@ -120,8 +122,7 @@ def load_training_data(
 ) -> TrainingData:
     target = read_treebank(settings.target, settings.target_language, progress, field="target")
     notes = [*target.notes]
-    # Split before embedding too, so that a target that is too small costs seconds and not minutes.
-    _, dev, test = _split_target(target.splits, settings.target_size, notes)
+    small, dev, test = _split_target(target.splits, settings.target_size, notes)
 
     source: list[Sentence] = []
     source_language = None
@@ -131,18 +132,18 @@ def load_training_data(
         source_language = treebank.language
         source = _choose_source(treebank.splits, dev + test, settings.source_size, notes)
 
-    splits, frozen = target.splits, None
+    frozen = None
     if settings.encoder:
-        # The whole target, so that a probe of this treebank with this model shares the cache's entry.
-        whole = [sentence for part in splits.values() for sentence in part]
-        whole, frozen, embedding_notes = add_vectors(whole, settings, open_encoder, progress)
-        remaining = iter(whole)
-        splits = {split: [next(remaining) for _ in part] for split, part in splits.items()}
+        # A transformer is slow, so it reads only what is used. A file of vectors may follow the whole treebank.
+        is_slow = parse_source(settings.encoder).kind == "transformer"
+        needed = small + dev + test if is_slow else [*chain(*target.splits.values())]
+        embedded, frozen, embedding_notes = add_vectors(needed, settings, open_encoder, progress)
+        with_vectors = dict(zip(map(id, needed), embedded, strict=True))
+        small, dev, test = ([with_vectors[id(sentence)] for sentence in part] for part in (small, dev, test))
         notes += [f"Target: {note}" for note in embedding_notes]
         if source:
             source, _, embedding_notes = add_vectors(source, settings, open_encoder, progress)
             notes += [f"Source: {note}" for note in embedding_notes]
-    small, dev, test = _split_target(splits, settings.target_size, [])
     languages = source_language or "source", target.language or "target"
     return TrainingData(*languages, source, small, dev, test, frozen, notes)
 

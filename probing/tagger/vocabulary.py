@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 UPOS_CATEGORY = "UPOS"
+# Each has a row of weights, which every step of training updates.
+_MOST_AFFIXES = 20_000
 Bundle = Mapping[str, str]
 """A word's labels, category → value. A category that is absent has no entry."""
 # Labels are written into CoNLL-U columns as they are.
@@ -30,6 +32,24 @@ class Sentence:
     """Reads a frozen encoder's (words, width) from the cache, with NaN for a word that has no vector."""
 
 
+@dataclass(frozen=True)
+class TaggedWord:
+    bundle: Bundle
+    confidence: dict[str, float]
+    """The probability of each label in the bundle."""
+
+
+def affixes(form: str) -> list[str]:
+    """The word, its first 1 to 3 and last 1 to 5 characters, and its shape. A tab marks the word's edge."""
+    word = f"\t{form.lower()}\t"
+    ends = [word[:size] for size in range(2, 5)] + [word[-size:] for size in range(2, 7)]
+    shape = [
+        "capital" if form[:1].isupper() else "small",
+        *(["digit"] if any(map(str.isdigit, form)) else []),
+    ]
+    return list(dict.fromkeys([word, *ends, *shape]))
+
+
 class Vocabulary(Record):
     """What the rows and columns of a tagger's weights stand for."""
 
@@ -41,12 +61,16 @@ class Vocabulary(Record):
     """Value i has number i + 1. Number 0 is "absent"."""
     bundles: list[dict[str, str]] = Field(min_length=1)
     """The combinations seen in training."""
+    affixes: list[str] = []
+    """Those that a hidden layer reads."""
 
     @classmethod
-    def of(cls, training: Mapping[str, Sequence[Sentence]]) -> Self:
+    def of(cls, training: Mapping[str, Sequence[Sentence]], *, with_affixes: bool = False) -> Self:
         """Pooled over the languages of `training`."""
         sentences = [sentence for group in training.values() for sentence in group]
-        counts = Counter("".join(form for sentence in sentences for form in sentence.forms))
+        forms = [form for sentence in sentences for form in sentence.forms]
+        counts = Counter("".join(forms))
+        ends = Counter(affix for form in forms for affix in affixes(form)) if with_affixes else Counter()
         bundles = {tuple(sorted(bundle.items())) for sentence in sentences for bundle in sentence.bundles}
         values = defaultdict(set)
         for bundle in bundles:
@@ -59,6 +83,7 @@ class Vocabulary(Record):
             characters="".join(sorted(character for character, count in counts.items() if count > 1)),
             categories={category: sorted(values[category]) for category in order},
             bundles=[dict(bundle) for bundle in sorted(bundles)],
+            affixes=sorted(affix for affix, _ in ends.most_common(_MOST_AFFIXES)),
         )
 
     @model_validator(mode="after")

@@ -43,6 +43,7 @@ class FactorGraphHead(Head):
         self.graph = FactorGraph(vocabulary.sizes, pairs=design.pairwise, transitions=design.transitions)
         values, languages = self.graph.values, len(vocabulary.languages)
         self.unary = nn.ModuleList(nn.Linear(width, values) for _ in range(languages))
+        self.shared_unary = nn.Linear(width, values) if design.output_layer == "joint" else None
         self.shared_tables = nn.Parameter(torch.zeros(2, values, values))
         # Separate parameters, so that Adam's momentum leaves a language alone in another's steps.
         self.language_tables = nn.ParameterList(torch.zeros(2, values, values) for _ in range(languages))
@@ -57,7 +58,10 @@ class FactorGraphHead(Head):
     ) -> tuple[Tensor, Tensor, Chains]:
         """The unary log-weights (values, words), the tables, and which words are neighbours."""
         chains = Chains.of([len(sentence.forms) for sentence in sentences], words.device)
-        return self.unary[language](words).T.contiguous(), self.tables(language), chains
+        unary = self.unary[language](words)
+        if self.shared_unary:
+            unary = unary + self.shared_unary(words)
+        return unary.T.contiguous(), self.tables(language), chains
 
     def loss(self, words: Tensor, sentences: Sequence[Sentence], language: int) -> Tensor:
         gold = (self.values_of_bundle[self.gold_bundles(sentences)] + self.first_value).T
@@ -76,16 +80,22 @@ class FactorGraphHead(Head):
 class BundleHead(Head):
     """One softmax over the bundles seen in training (Cotterell and Heigold, 2017)."""
 
-    def __init__(self, vocabulary: Vocabulary, width: int) -> None:
+    def __init__(self, design: TaggerDesign, vocabulary: Vocabulary, width: int) -> None:
         super().__init__(vocabulary)
         self.output = nn.Linear(width, len(vocabulary.bundles))
+        languages = vocabulary.languages if design.output_layer == "joint" else []
+        self.language_outputs = nn.ModuleList(nn.Linear(width, len(vocabulary.bundles)) for _ in languages)
+
+    def scores(self, words: Tensor, language: int) -> Tensor:
+        shared: Tensor = self.output(words)
+        return shared + self.language_outputs[language](words) if self.language_outputs else shared
 
     def loss(self, words: Tensor, sentences: Sequence[Sentence], language: int) -> Tensor:
-        return cross_entropy(self.output(words), self.gold_bundles(sentences), reduction="sum")
+        return cross_entropy(self.scores(words, language), self.gold_bundles(sentences), reduction="sum")
 
     def predict(self, words: Tensor, sentences: Sequence[Sentence], language: int) -> tuple[Tensor, Tensor]:
         """The most probable bundle. A value's probability is that of all the bundles that have it."""
-        probabilities = self.output(words).softmax(1)
+        probabilities = self.scores(words, language).softmax(1)
         values = self.values_of_bundle[probabilities.argmax(1)]
         confidence = [
             (probabilities * (chosen[:, None] == offered)).sum(1)

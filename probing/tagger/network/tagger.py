@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors.torch
@@ -12,33 +11,39 @@ from torch import Tensor, nn
 
 from probing.io.disk import write_record
 from probing.progress import Progress, no_progress
-from probing.tagger.card import CARD_FILE, WEIGHTS_FILE, Blueprint, TaggerCard, damaged, read_card
+from probing.tagger.calibration import calibrated
+from probing.tagger.card import (
+    CARD_FILE,
+    WEIGHTS_FILE,
+    Blueprint,
+    Calibration,
+    TaggerCard,
+    damaged,
+    read_card,
+)
 from probing.tagger.network.heads import BundleHead, FactorGraphHead
-from probing.tagger.network.word_vectors import FrozenEncoder, LstmEncoder
-from probing.tagger.vocabulary import Bundle, Sentence
+from probing.tagger.network.word_vectors import AffixEncoder, FrozenEncoder, LstmEncoder
+from probing.tagger.vocabulary import Sentence, TaggedWord
 
 BATCH_WORDS = 512
 
 
-@dataclass(frozen=True)
-class TaggedWord:
-    bundle: Bundle
-    confidence: dict[str, float]
-    """The probability of each label in the bundle."""
-
-
 class Tagger(nn.Module):
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, calibration: Calibration | None = None) -> None:
         super().__init__()
-        self.blueprint = blueprint
+        self.blueprint, self.calibration = blueprint, calibration
         design, vocabulary, frozen = blueprint.design, blueprint.vocabulary, blueprint.frozen
-        self.encoder = (
-            FrozenEncoder(design, frozen.width) if frozen else LstmEncoder(design, vocabulary.characters)
-        )
+        self.encoder: LstmEncoder | FrozenEncoder
+        if not frozen:
+            self.encoder = LstmEncoder(design, vocabulary.characters)
+        elif design.hidden_width:
+            self.encoder = AffixEncoder(design, frozen.width, vocabulary.affixes)
+        else:
+            self.encoder = FrozenEncoder(design, frozen.width)
         self.head = (
             FactorGraphHead(design, vocabulary, self.encoder.width)
             if design.architecture == "factor_graph"
-            else BundleHead(vocabulary, self.encoder.width)
+            else BundleHead(design, vocabulary, self.encoder.width)
         )
 
     def loss(self, sentences: Sequence[Sentence], language: str) -> Tensor:
@@ -62,7 +67,12 @@ class Tagger(nn.Module):
                     if number:
                         bundle[category], confidence[category] = values[number - 1], chance
                 tagged.append(TaggedWord(bundle, confidence))
-        return tagged
+        calibration = self.calibration_for(language)
+        return [calibrated(word, calibration) for word in tagged] if calibration else tagged
+
+    def calibration_for(self, language: str) -> Calibration | None:
+        """It was fitted on the target's dev sentences, and says nothing of the source."""
+        return self.calibration if language == self.blueprint.vocabulary.languages[-1] else None
 
     def _number(self, language: str) -> int:
         return self.blueprint.vocabulary.languages.index(language)
@@ -90,7 +100,11 @@ def copy_weights(tagger: Tagger) -> dict[str, torch.Tensor]:
 
 def save_tagger(tagger: Tagger, folder: Path) -> None:
     weights = safetensors.torch.save(copy_weights(tagger))
-    card = TaggerCard(**dict(tagger.blueprint), weights_sha256=hashlib.sha256(weights).hexdigest())
+    card = TaggerCard(
+        **dict(tagger.blueprint),
+        calibration=tagger.calibration,
+        weights_sha256=hashlib.sha256(weights).hexdigest(),
+    )
     (folder / WEIGHTS_FILE).write_bytes(weights)
     write_record(folder / CARD_FILE, card)
 
@@ -105,7 +119,7 @@ def load_tagger(folder: Path, device: torch.device, *, field: str = "tagger") ->
         raise damaged(path, f"it cannot be read ({error.strerror})", field) from None
     if hashlib.sha256(weights).hexdigest() != card.weights_sha256:
         raise damaged(path, f"its checksum is not the one in {CARD_FILE}", field)
-    tagger = Tagger(card)
+    tagger = Tagger(card, card.calibration)
     try:
         tagger.load_state_dict(safetensors.torch.load(weights))
     except (RuntimeError, SafetensorError):

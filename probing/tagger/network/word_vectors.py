@@ -1,20 +1,24 @@
 """Turning sentences into one vector per word, with the words of a batch end to end."""
 
 from collections.abc import Sequence
+from itertools import accumulate, chain
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import gelu
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from probing.errors import DimprobeError
 from probing.schema.tagger_jobs import TaggerDesign
-from probing.tagger.vocabulary import Sentence
+from probing.tagger.vocabulary import Sentence, affixes
 
 UNSEEN = 0
 # A longer word, such as a URL, is read by its two ends, where affixes are.
 LONGEST_WORD = 64
-_CALIBRATION_SENTENCES = 5000
+_SAMPLED_SENTENCES = 5000
+# An affix is in few steps, so its weights are scaled up to move further in each.
+_AFFIX_GAIN = 5.0
 
 
 class LstmEncoder(nn.Module):
@@ -93,8 +97,8 @@ class FrozenEncoder(nn.Module):
         self.register_buffer("deviation", torch.ones(width))
         self.dropout = nn.Dropout(design.dropout)
 
-    def calibrate(self, sentences: Sequence[Sentence]) -> None:
-        vectors = _vectors(sentences[:: 1 + len(sentences) // _CALIBRATION_SENTENCES])
+    def standardise(self, sentences: Sequence[Sentence]) -> None:
+        vectors = _vectors(sentences[:: 1 + len(sentences) // _SAMPLED_SENTENCES])
         vectors = vectors[~vectors[:, 0].isnan()]
         if not len(vectors):
             raise DimprobeError(
@@ -109,6 +113,31 @@ class FrozenEncoder(nn.Module):
         standard = (_vectors(sentences).to(self.mean.device) - self.mean) / self.deviation
         # A word with no vector gets the mean.
         return self.dropout(standard.nan_to_num(0))
+
+
+class AffixEncoder(FrozenEncoder):
+    """One hidden layer over the frozen vectors and each word's affixes, which sub-word pieces often hide."""
+
+    def __init__(self, design: TaggerDesign, width: int, known: Sequence[str]) -> None:
+        super().__init__(design, width)
+        assert design.hidden_width
+        self.width = design.hidden_width
+        self._entry = {affix: entry for entry, affix in enumerate(known)}
+        self.from_vector = nn.Linear(width, self.width)
+        self.from_affixes = nn.EmbeddingBag(len(known), self.width, mode="sum")
+        nn.init.zeros_(self.from_affixes.weight)
+
+    def forward(self, sentences: Sequence[Sentence]) -> Tensor:
+        hidden = self.from_vector(super().forward(sentences))
+        words = [
+            [self._entry[affix] for affix in affixes(form) if affix in self._entry]
+            for sentence in sentences
+            for form in sentence.forms
+        ]
+        entries = torch.tensor([*chain(*words)], dtype=torch.long, device=hidden.device)
+        starts = torch.tensor([*accumulate(map(len, words[:-1]), initial=0)], device=hidden.device)
+        gains = self.dropout(hidden.new_full(entries.shape, _AFFIX_GAIN))
+        return self.dropout(gelu(hidden + self.from_affixes(entries, starts, gains)))
 
 
 def _vectors(sentences: Sequence[Sentence]) -> Tensor:
