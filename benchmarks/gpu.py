@@ -12,7 +12,7 @@ from benchmarks.plain_sweep import plain_fit, plain_sweep
 from benchmarks.problems import CZECH_CASE, as_arrays, random_problem, unmeasured
 from probing.probe.examples import Splits
 from probing.probe.kernels import triton_kernel
-from probing.probe.kernels.screen import Residuals, Step
+from probing.probe.kernels.contract import Residuals, Step
 from probing.probe.selection import select
 from probing.schema.probe_options import ProbeOptions
 

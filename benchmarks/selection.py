@@ -12,8 +12,9 @@ from benchmarks.plain_sweep import plain_fit, plain_sweep
 from benchmarks.problems import as_arrays, random_problem, real_problems, unmeasured
 from probing import select_dimensions
 from probing.probe.examples import Splits
-from probing.probe.greedy import choose
-from probing.probe.selection import fit, select
+from probing.probe.gaussian.greedy import choose
+from probing.probe.gaussian.learning import fit
+from probing.probe.selection import select
 from probing.schema.probe_options import ProbeOptions
 
 K = 50

@@ -19,12 +19,8 @@ from probing.interventions.patched import Axes, PatchedBatch, Patcher, axes_of
 from probing.interventions.prompts import Case, UnusableError, case_of
 from probing.interventions.reruns import Editable
 from probing.io.disk import digest_of
-from probing.probe.blend.blended import Blend
-from probing.probe.blend.fitting import BlendModel
-from probing.probe.classifier import Probe
 from probing.probe.examples import Examples
-from probing.probe.model import Model
-from probing.probe.selection import learn
+from probing.probe.selection import Classifier, Fit, learn
 from probing.progress import Progress, in_parts, no_progress
 from probing.schema.patches import (
     PatchedRanking,
@@ -165,7 +161,7 @@ def _patch_site(
 
 def _rank(
     patching: Patching, site: Site, patcher: Patcher, train: list[Case], still_wanted: Callable[[], None]
-) -> tuple[dict[str, list[int]], Model | BlendModel | None, list[str]]:
+) -> tuple[dict[str, list[int]], Fit | None, list[str]]:
     """The rankings; the fit of a probe to the pairs' classes, which can score any of them; and warnings."""
     classes, fit, warnings = patching.pairs.classes, None, []
     effects, movable, seen = [], [], _Seen(classes, "training", is_sparse=bool(site.sae))
@@ -223,7 +219,7 @@ def _numbered(groups: Sequence[frozenset[str]]) -> NDArray[np.int64]:
     return np.array([numbers.setdefault(group, len(numbers)) for group in groups])
 
 
-def _nmi(probe: Probe | Blend, test: Examples) -> list[float] | None:
+def _nmi(probe: Classifier, test: Examples) -> list[float] | None:
     return metrics.curves(*probe.score(test), test.labels).nmi if np.ptp(test.labels) else None
 
 

@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.checks.probed import Probed
-from probing.probe.blend.blended import Blend
-from probing.probe.classifier import Probe
 from probing.probe.estimator import DimensionProbe
+from probing.probe.selection import Classifier
 from probing.schema.results import Result, TokenScores
 
 _POINTS = 800
@@ -24,7 +23,7 @@ class Plane:
     examples: NDArray[np.int64]
     labels: NDArray[np.int64]
     points: NDArray[np.float64]  # (examples, dimensions)
-    fit: Probe | Blend
+    fit: Classifier
     names: list[str]
 
 

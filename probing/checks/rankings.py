@@ -4,7 +4,6 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 
 import numpy as np
 from scipy.special import log_softmax
@@ -15,11 +14,8 @@ from sklearn.preprocessing import StandardScaler
 
 from probing.checks.probed import Probed
 from probing.errors import DimprobeError
-from probing.probe.blend.blended import Blend
-from probing.probe.classifier import Probe
-from probing.probe.examples import Examples, Splits
-from probing.probe.selection import learn
-from probing.probe.threads import spans
+from probing.probe.examples import Examples, Splits, sums_by_value
+from probing.probe.selection import Classifier, learn
 from probing.progress import Progress
 from probing.schema.results import Curves, Ranking
 from probing.stats import metrics
@@ -120,32 +116,19 @@ def compare_rankings(
 
 def by_mean_difference(parts: Sequence[Examples]) -> list[int]:
     """Antverg and Belinkov's "Probeless": the gaps between the values' means, summed over pairs."""
-    counts, sums, _ = _sums(parts)
+    counts, sums, _ = sums_by_value(parts)
     means = sums / counts
     return np.argsort(-sum(abs(means - mean).sum(0) for mean in means), kind="stable").tolist()
 
 
 def one_against_the_rest(parts: Sequence[Examples]) -> list[int]:
     """Each value ranks the dimensions by its standardised mean's gap from the rest's, and they pick in turn."""
-    counts, sums, squares = _sums(parts)
+    counts, sums, squares = sums_by_value(parts)
     variances = squares / counts.sum() - (sums.sum(0) / counts.sum()) ** 2
     gaps = abs(sums / counts - (sums.sum(0) - sums) / (counts.sum() - counts))
     orders = np.argsort(-gaps / np.sqrt(np.where(variances > 0, variances, np.inf)), kind="stable")
     picks = orders.T.ravel()
     return picks[np.sort(np.unique(picks, return_index=True)[1])].tolist()
-
-
-def _sums(parts: Sequence[Examples]) -> tuple[Floats, Floats, Floats]:
-    """Each value's count (values, 1) and sum (values, width), and the sum of all squares (width,)."""
-    counts = np.bincount(np.concatenate([part.labels for part in parts])).astype(np.float64)
-    sums, squares = np.zeros((len(counts), parts[0].width)), np.zeros(parts[0].width)
-    for part, value in product(parts, range(len(counts))):
-        own = part.take(part.labels == value)
-        for span in spans(len(own), own.cells_per_row):
-            block = own.take(span).matrix().astype(np.float64)
-            sums[value] += block.sum(0)
-            squares += (block * block).sum(0)
-    return counts[:, None], sums, squares
 
 
 def _check_affordable(names: Sequence[str], train: Examples) -> None:
@@ -160,7 +143,7 @@ def _check_affordable(names: Sequence[str], train: Examples) -> None:
 
 def _rivals(
     probed: Probed, names: Sequence[str], given: Sequence[int]
-) -> Iterator[tuple[str, Splits, Probe | Blend]]:
+) -> Iterator[tuple[str, Splits, Classifier]]:
     splits, model, k = probed.splits, probed.selection.model, len(probed.selection.dimensions)
     varying = np.flatnonzero(model.candidates).tolist()
     seen = [splits.train, splits.dev] if model.cross_fitted else [splits.train]

@@ -24,7 +24,7 @@ from probing.data.dataset import Dataset, Task
 from probing.encoders.encoder import Encoder, Site
 from probing.interventions.reruns import Editable, Rerun, in_batches
 from probing.interventions.targets import Target, Targets
-from probing.probe.examples import Examples, Splits
+from probing.probe.examples import Examples, Splits, sums_by_value
 from probing.progress import Progress, no_progress
 from probing.schema.results import Effect, Intervention
 
@@ -36,7 +36,6 @@ _CONDITIONS: list[tuple[Literal["erase", "shift"], Literal["selected", "random",
     ("erase", "whole"),
     ("shift", "whole"),
 ]
-_BLOCK_EXAMPLES = 4096
 
 
 def intervene(
@@ -54,7 +53,7 @@ def intervene(
     model = encoder.language_model()(progress)
     masked = model.kind == "masked"
     targets = Targets(dataset, task, model.tokenizer, masked=masked)
-    means = _Means.of(splits.train, len(splits.values))
+    means = _Means.of(splits.train)
     random = np.random.default_rng(seed)
 
     skipped: Counter[str] = Counter()
@@ -95,13 +94,9 @@ class _Means:
     by_value: Tensor  # (values, width)
 
     @classmethod
-    def of(cls, train: Examples, values: int) -> "_Means":
-        sums = np.zeros((values, train.width))
-        for start in range(0, len(train), _BLOCK_EXAMPLES):
-            block = train.take(slice(start, start + _BLOCK_EXAMPLES))
-            sums += np.eye(values)[block.labels].T @ block.matrix()
-        by_value = sums / np.bincount(train.labels, minlength=values)[:, None]
-        return cls(torch.tensor(sums.sum(axis=0) / len(train)).float(), torch.tensor(by_value).float())
+    def of(cls, train: Examples) -> "_Means":
+        counts, sums, _ = sums_by_value([train])
+        return cls(torch.tensor(sums.sum(0) / len(train)).float(), torch.tensor(sums / counts).float())
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,12 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from probing.errors import DimprobeError
 from probing.probe.blend.blended import Blend
-from probing.probe.classifier import Probe
-from probing.probe.examples import Examples, Splits, grouped_folds, readable
-from probing.probe.selection import FittedSelection, cautions, learn, select
+from probing.probe.cautions import cautions
+from probing.probe.examples import Examples, Splits
+from probing.probe.folds import grouped_folds
+from probing.probe.gaussian.classifier import Probe
+from probing.probe.given_arrays import readable
+from probing.probe.selection import Classifier, FittedSelection, learn, select
 from probing.progress import Progress, no_progress
 from probing.schema.probe_options import (
     DEFAULT_ESTIMATOR,
@@ -33,7 +36,7 @@ from probing.schema.probe_options import (
     ProbeOptions,
 )
 
-_FORMATS: dict[int, type[Probe | Blend]] = {kind.format_version: kind for kind in (Probe, Blend)}
+_FORMATS: dict[int, type[Classifier]] = {kind.format_version: kind for kind in (Probe, Blend)}
 _DEV_ONE_IN = 5
 
 
@@ -176,7 +179,7 @@ class DimensionProbe(ClassifierMixin, TransformerMixin, BaseEstimator):
         tags.transformer_tags.preserves_dtype = ["float64", "float32", "float16"]
         return tags
 
-    def _holding(self, probe: Probe | Blend, classes: Any) -> Self:
+    def _holding(self, probe: Classifier, classes: Any) -> Self:
         self.probe_, self.dimensions_, self.classes_ = probe, np.array(probe.dimensions), np.array(classes)
         return self
 

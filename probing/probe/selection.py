@@ -1,33 +1,23 @@
 """Fit, select and score: the probe from end to end."""
 
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
-import psutil
-import torch
 from numpy.typing import NDArray
 
 from probing.devices import resolve_device
 from probing.errors import DimprobeError
-from probing.probe import greedy
 from probing.probe.blend.blended import Blend
 from probing.probe.blend.fitting import BlendModel
-from probing.probe.classifier import Probe
-from probing.probe.crossfit import cross_fit
-from probing.probe.examples import OUTLIER, Examples, LabelledArray, Splits, outlier_size, splits_from_arrays
-from probing.probe.gaussians import (
-    DEFAULT_PRIOR_STRENGTH,
-    Gaussians,
-    maximum_likelihood,
-    pooled,
-    posterior_mode,
-)
-from probing.probe.model import Fold, Model
-from probing.probe.moments import measure
-from probing.probe.tokens import Tokens
+from probing.probe.cautions import cautions, overconfidence
+from probing.probe.examples import Examples, Splits
+from probing.probe.gaussian.classifier import Probe
+from probing.probe.gaussian.greedy import check_engine
+from probing.probe.gaussian.learning import learn_gaussians
+from probing.probe.gaussian.model import GaussianModel
+from probing.probe.given_arrays import LabelledArray, splits_from_arrays
 from probing.progress import Progress, no_progress
 from probing.schema.probe_options import (
     DEFAULT_ESTIMATOR,
@@ -40,7 +30,9 @@ from probing.schema.probe_options import (
 from probing.schema.results import Curves, ValueScores
 from probing.stats import metrics
 
-_SMALLEST = 1e-150
+Fit = GaussianModel | BlendModel
+"""An estimator's fit to all the dimensions. Its `marginal` is a classifier on any few of them."""
+Classifier = Probe | Blend
 
 
 @dataclass(frozen=True)
@@ -69,8 +61,8 @@ class Selection:
 class FittedSelection(Selection):
     """With the fit behind it, which is no part of the public surface and may hold gigabytes."""
 
-    probe: Probe | Blend = field(repr=False)
-    model: Model | BlendModel = field(repr=False)
+    probe: Classifier = field(repr=False)
+    model: Fit = field(repr=False)
 
 
 def select_dimensions(
@@ -119,7 +111,7 @@ def select(splits: Splits, options: ProbeOptions, progress: Progress = no_progre
         per_value=metrics.value_scores(confusion, splits.values),
         confusion=confusion.tolist(),
         constant_dimensions=int((~model.candidates).sum()),
-        warnings=messages + _overconfidence(curves, options),
+        warnings=messages + overconfidence(curves, options),
         probe=probe,
         model=model,
         test_log_probabilities=log_probabilities,
@@ -129,13 +121,13 @@ def select(splits: Splits, options: ProbeOptions, progress: Progress = no_progre
 
 def learn(
     train: Examples, dev: Examples, values: list[Any], options: ProbeOptions, progress: Progress = no_progress
-) -> tuple[Model | BlendModel, Probe | Blend]:
+) -> tuple[Fit, Classifier]:
     """The fit, and the probe on the dimensions selected with it. The test split has no way in."""
     _check_labels(train, dev, values, options)
     progress("selecting", 0, options.k)
     device = resolve_device(options.device)
-    greedy.check_engine(options.engine, device)
-    extents = [part.extent for part in (train, dev) if len(part)]
+    check_engine(options.engine, device)
+    extents = [part.extent for part in (train, dev) if len(part)]  # Refuses vectors that are not finite.
     if not extents[0].varies.any():
         raise DimprobeError(
             "Every dimension is constant over train. Check the vectors, or try another layer."
@@ -143,64 +135,7 @@ def learn(
     if options.estimator == "blend":
         blend = BlendModel(train, dev, len(values), options, device)
         return blend, blend.select(progress)
-    return _learn_gaussians(train, dev, values, options, device, progress)
-
-
-def _learn_gaussians(
-    train: Examples,
-    dev: Examples,
-    values: list[Any],
-    options: ProbeOptions,
-    device: torch.device,
-    progress: Progress,
-) -> tuple[Model, Probe]:
-    _check_room(train.width, len(values), options, device)
-    if train.extent.sizes.max() < _SMALLEST:
-        raise DimprobeError(
-            f"No number in the train vectors reaches {_SMALLEST}, so their squares vanish. Scale them up, or "
-            "use estimator 'blend'.",
-            field="estimator",
-        )
-
-    model = fit(train, dev, len(values), options, device)
-    steps = min(options.k, int(model.candidates.sum()))
-    searches = [model, model.rehearsal.model] if model.rehearsal else [model]
-    orders: list[list[int]] = [[] for _ in searches]
-    for search, order in zip(searches, orders, strict=True):
-        for dimension in greedy.choose(search, steps, options):
-            order.append(dimension)
-            progress("selecting", sum(map(len, orders)), steps * len(orders))
-    probe = model.marginal(orders[0])
-    if model.rehearsal:
-        probe = replace(probe, temperatures=probe.temperatures * model.rehearsal.optimism(orders[1]))
-    if options.estimator == "mle":
-        _check_regular(probe, model.gaussians, values)
-    return model, probe
-
-
-def fit(train: Examples, dev: Examples, values: int, options: ProbeOptions, device: torch.device) -> Model:
-    if options.cross_fitted:
-        return cross_fit(train, dev, values, options, device)
-    moments = measure([train], values, device)
-    if options.estimator == "map":
-        settings = {"prior_dof": options.prior_dof or train.width + 2.0}
-        gaussians = posterior_mode(moments, **settings)
-    elif options.estimator == "pooled":
-        settings = {"prior_strength": options.prior_strength or DEFAULT_PRIOR_STRENGTH}
-        gaussians = pooled(moments, **settings)
-    else:
-        settings, gaussians = {}, maximum_likelihood(moments)
-    if options.diagonal:
-        gaussians = gaussians.decorrelated(1)
-    held_out = Tokens(dev, device)
-    held_out.pin()
-    return Model(
-        gaussians,
-        [Fold(gaussians, held_out)],
-        train.extent.varies,
-        settings,
-        moments.scatters.nbytes,
-    )
+    return learn_gaussians(train, dev, values, options, device, progress)
 
 
 def _check_labels(train: Examples, dev: Examples, values: list[Any], options: ProbeOptions) -> None:
@@ -214,10 +149,8 @@ def _check_labels(train: Examples, dev: Examples, values: list[Any], options: Pr
     if not options.cross_fitted and not len(dev):
         raise DimprobeError("There are too few examples or groups to set a dev split aside. Add some.")
     if options.cross_fitted and train.groups is not None and dev.groups is not None:
-        labels, groups = (
-            np.concatenate([train.labels, dev.labels]),
-            np.concatenate([train.groups, dev.groups]),
-        )
+        labels = np.concatenate([train.labels, dev.labels])
+        groups = np.concatenate([train.groups, dev.groups])
         for index, value in enumerate(values):
             if not np.ptp(groups[labels == index]):
                 raise DimprobeError(
@@ -234,64 +167,3 @@ def _check_mixed(examples: Examples, values: list[Any]) -> None:
             f"Every {examples.name} example has the value {values[examples.labels[0]]!r}, and with one class "
             "there is nothing to tell apart. Add examples of another value."
         )
-
-
-def _check_regular(probe: Probe, gaussians: Gaussians, values: list[Any]) -> None:
-    floors = gaussians.floor[probe.dimensions].cpu().numpy()
-    singular = np.argwhere(2 * floors[:, None] > probe.factors.diagonal(axis1=1, axis2=2).T ** 2)
-    if len(singular):
-        step, value = singular[0]
-        raise DimprobeError(
-            f"The mle covariance of value {values[value]!r} ({gaussians.moments.counts[value]:.0f} training "
-            f"examples) is singular at step {step + 1}: dimension {probe.dimensions[step]} is constant there, or "
-            f"follows from those before it. Use estimator 'pooled'{f', or k = {step}' if step else ''}.",
-            field="estimator",
-        )
-
-
-def _check_room(width: int, values: int, options: ProbeOptions, device: torch.device) -> None:
-    # A scatter for each value, and two more to work in.
-    needed = 8 * (values + 2) * width**2
-    free = psutil.virtual_memory().available if device.type == "cpu" else torch.cuda.mem_get_info(device)[1]
-    if needed > free:
-        raise DimprobeError(
-            f"The {options.estimator} estimator needs {needed / 1e9:,.0f} GB for {values} covariances of "
-            f"{width:,} dimensions, and {free / 1e9:.0f} GB is available. Use estimator 'blend', which forms none.",
-            field="estimator",
-        )
-
-
-def cautions(parts: Sequence[Examples], dimensions: list[int], options: ProbeOptions) -> list[str]:
-    """What a reader should know of these vectors, of which train's come first."""
-    messages, train, robust = [], parts[0], options.estimator == "blend"
-    remedy = f"That can wreck the {options.estimator} estimator: use estimator 'blend'."
-    if len(dimensions) < options.k:
-        others = "the others are constant, or copies of these" if robust else "no others vary"
-        messages.append(f"Selection stopped at {len(dimensions)} of {options.k} dimensions: {others}.")
-    for part in filter(len, parts):
-        sizes = part.extent.sizes
-        if count := (sizes > outlier_size(train)).sum():
-            messages.append(
-                f"Outliers: {count:,} of the {len(part):,} {part.name} vectors hold a number over {OUTLIER} times "
-                f"the usual largest (up to {sizes.max():.3g}, in row {part.rows[sizes.argmax()]}). "
-                + ("They were kept, with their influence limited." if robust else remedy)
-            )
-    if not robust:
-        columns = train.take(slice(None, None, -(-len(train) // 2000))).columns(dimensions)
-        if count := ((columns == 0).mean(0) > 0.9).sum():
-            messages.append(f"{count} of the selected dimensions are sparse: over 90% zeros. {remedy}")
-        filled = columns.T[columns.any(0)]
-        if count := len(filled) - len(np.unique(filled, axis=0)):
-            messages.append(
-                f"{count} of the selected dimensions are duplicates of others. Estimator 'blend' skips those."
-            )
-    return messages
-
-
-def _overconfidence(curves: Curves, options: ProbeOptions) -> list[str]:
-    if options.estimator != "map" or min(curves.nmi) >= 0:
-        return []
-    return [
-        f"NMI is negative (down to {min(curves.nmi):.2f}): the paper's estimator is overconfident on small "
-        "training sets, so this does not show that the information is absent. Use the default estimator, 'blend'."
-    ]

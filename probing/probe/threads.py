@@ -23,7 +23,7 @@ def in_threads(work: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterat
         yield from executor.map(work, items)
 
 
-def spans(rows: int, cells_per_row: float, cells: int = 2**18) -> list[slice]:
+def chunks(rows: int, cells_per_row: float, cells: int = 2**18) -> list[slice]:
     """Runs of rows with about this many cells each: by default, what stays in a core's cache."""
     length = max(16, int(cells / max(cells_per_row, 1)))
     return [slice(start, start + length) for start in range(0, rows, length)]

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.probe.blend.blended import Blend
-from probing.probe.classifier import Probe
 from probing.probe.estimator import DimensionProbe
 from probing.probe.examples import Splits
+from probing.probe.selection import Classifier
 from probing.stats.bootstrap import curve_intervals
 from probing.stats.metrics import curves
 from probing.stats.replicates import Estimate, averaged, estimate
@@ -28,7 +27,7 @@ def transfers(
     """`splits` and `probe` are those that gave the target's own result."""
     model, seed, labels = probe.fit_splits(splits).model, target.seed or 0, splits.test.labels
 
-    def scored(fit: Probe | Blend) -> Estimate:
+    def scored(fit: Classifier) -> Estimate:
         scores, predictions = fit.score(splits.test)
         scores, predictions = scores[-1:], predictions[-1:]
         intervals = curve_intervals(scores, predictions, labels, test_groups, resamples, seed)

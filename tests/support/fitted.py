@@ -1,6 +1,6 @@
 """`select_dimensions` with the fit that it keeps from its callers."""
 
-from probing.probe.examples import splits_from_arrays
+from probing.probe.given_arrays import splits_from_arrays
 from probing.probe.selection import select
 from probing.schema.probe_options import ProbeOptions
 

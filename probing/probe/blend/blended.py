@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from probing.probe.blend.experts import Integers, Logistic, Mixture, Points, clustered
 from probing.probe.blend.squash import Squash
 from probing.probe.examples import Examples
-from probing.probe.threads import blas, in_threads, spans
+from probing.probe.threads import blas, chunks, in_threads
 from probing.stats.metrics import Floats
 
 # In examples: how far a covariance shrinks towards the shared one, and correlations towards none.
@@ -21,7 +21,7 @@ _PLAIN_FIELDS = ("rungs", "trust", "log_priors", "doubt", "reach")
 
 
 @dataclass(frozen=True)
-class Panel:
+class Experts:
     gaussians: Mixture
     """One for each value: best where examples are few."""
     mixture: Mixture
@@ -30,7 +30,7 @@ class Panel:
     """Best on skewed and sparse dimensions."""
 
     @classmethod
-    def fit(cls, points: Points, labels: Integers, ridge: Floats, strength: float, diagonal: bool) -> "Panel":
+    def fit(cls, points: Points, labels: Integers, ridge: Floats, strength: float, diagonal: bool) -> Self:
         scale = np.sqrt(points.var(0) + ridge).astype(points.dtype)
         own = [points[labels == value] for value in range(labels.max() + 1)]
         clusters = [[part * scale for part in clustered(each / scale)] for each in own]
@@ -41,8 +41,8 @@ class Panel:
             Logistic.fit(points, labels, ridge),
         )
 
-    def spans(self, examples: int) -> list[slice]:
-        return spans(examples, min(self.mixture.means.size, 2**11))
+    def chunks(self, examples: int) -> list[slice]:
+        return chunks(examples, min(self.mixture.means.size, 2**11))
 
     def evidence(self, points: Points, prefixes: Integers | slice) -> Points:
         """(prefixes, experts, values, examples)"""
@@ -57,7 +57,7 @@ class Blend:
 
     dimensions: list[int]
     squash: Squash
-    panel: Panel
+    experts: Experts
     rungs: Integers
     """Prefix lengths. The prefixes above one rung and up to the next share a row of `trust`."""
     trust: Floats  # (rungs, 1 + experts)
@@ -76,9 +76,8 @@ class Blend:
     def prefix_log_proba(self, points: Floats) -> Floats:
         """(prefixes, examples, values)"""
         with blas().limit(limits=1):
-            return np.concatenate(
-                [self._log_proba(points[span]) for span in self.panel.spans(len(points))], 2
-            ).mT
+            blocks = [self._log_proba(points[chunk]) for chunk in self.experts.chunks(len(points))]
+        return np.concatenate(blocks, 2).mT
 
     def _blended(self, evidence: Points) -> Floats:
         blended = np.zeros((1 + len(evidence), *evidence.shape[2:]))
@@ -88,7 +87,7 @@ class Blend:
         return blended[1:]
 
     def _log_proba(self, points: Floats) -> Floats:
-        logits = self._blended(self.panel.evidence(self.squash(points), slice(None)))
+        logits = self._blended(self.experts.evidence(self.squash(points), slice(None)))
         logits *= np.maximum.accumulate(abs(points.T))[:, None] <= self.reach
         logits += self.log_priors[:, None]
         odds = np.exp(logits - logits.max(1, keepdims=True))
@@ -102,17 +101,17 @@ class Blend:
         )
         points, labels = examples.take(distinct).columns(self.dimensions), examples.labels[distinct]
 
-        def scored(span: slice) -> tuple[Floats, Integers]:
-            scores = self._log_proba(points[span])
-            return scores[:, labels[span], np.arange(scores.shape[2])], scores.argmax(1)
+        def scored(chunk: slice) -> tuple[Floats, Integers]:
+            scores = self._log_proba(points[chunk])
+            return scores[:, labels[chunk], np.arange(scores.shape[2])], scores.argmax(1)
 
         with blas().limit(limits=1):
-            true, predicted = zip(*in_threads(scored, self.panel.spans(len(points))), strict=True)
+            true, predicted = zip(*in_threads(scored, self.experts.chunks(len(points))), strict=True)
         return np.concatenate(true, 1)[:, copies], np.concatenate(predicted, 1)[:, copies]
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         arrays = {name: np.atleast_1d(getattr(self, name)) for name in _PLAIN_FIELDS}
-        for name, part in {"squash": self.squash, **vars(self.panel)}.items():
+        for name, part in {"squash": self.squash, **vars(self.experts)}.items():
             arrays |= {f"{name}.{field.name}": getattr(part, field.name) for field in fields(part)}
         return arrays
 
@@ -121,5 +120,5 @@ class Blend:
         def part(kind: Any, name: str) -> Any:
             return kind(*(arrays[f"{name}.{field.name}"] for field in fields(kind)))
 
-        panel = Panel(part(Mixture, "gaussians"), part(Mixture, "mixture"), part(Logistic, "logistic"))
-        return cls(dimensions, part(Squash, "squash"), panel, *(arrays[name] for name in _PLAIN_FIELDS))
+        experts = Experts(part(Mixture, "gaussians"), part(Mixture, "mixture"), part(Logistic, "logistic"))
+        return cls(dimensions, part(Squash, "squash"), experts, *(arrays[name] for name in _PLAIN_FIELDS))

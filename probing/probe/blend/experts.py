@@ -3,6 +3,7 @@
 Evidence is a log-likelihood up to a constant per example: (prefixes, values, examples).
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -80,9 +81,8 @@ class Mixture:
     @cached_property
     def _affine(self) -> tuple[Floats, Floats]:
         """A map of points, each followed by a 1, whose squares are costs; and each prefix's fixed cost."""
-        maps = np.concatenate([self.whiteners, -self.whiteners @ self.means[..., None]], 2) / np.sqrt(
-            2 * _SOFTNESS
-        )
+        maps = np.concatenate([self.whiteners, -self.whiteners @ self.means[..., None]], 2)
+        maps /= np.sqrt(2 * _SOFTNESS)
         log_scales = np.log(self.whiteners.diagonal(axis1=1, axis2=2)).T.cumsum(0)
         return np.ascontiguousarray(maps.swapaxes(0, 1)), -log_scales / _SOFTNESS - self.log_shares
 
@@ -131,7 +131,7 @@ class Logistic:
     def fit(cls, points: Points, labels: Integers, ridge: Floats) -> "Logistic":
         # Its advantage lies in small samples, so a large one is thinned. Each value keeps its first example.
         values = labels.max() + 1
-        thinned = np.arange(0, len(labels), -(-len(labels) // max(_LOGISTIC_EXAMPLES, 100 * values)))
+        thinned = np.arange(0, len(labels), math.ceil(len(labels) / max(_LOGISTIC_EXAMPLES, 100 * values)))
         thinned = np.union1d(thinned, np.unique(labels, return_index=True)[1])
         points, labels = points[thinned], labels[thinned]
         (count, k), mean = points.shape, points.mean(0, np.float64)
@@ -147,10 +147,8 @@ class Logistic:
             weights = flat.reshape(units.shape) * units
             logits = (weights.reshape(-1, k + 1).astype(np.float32) @ inputs).reshape(len(sizes), values, -1)
             logits += log_shares
-            total = (
-                softmax_loss(logits, labels).sum(dtype=np.float64)
-                + _PENALTY / 2 * (weights[..., 1:] ** 2).sum()
-            )
+            total = softmax_loss(logits, labels).sum(dtype=np.float64)
+            total += _PENALTY / 2 * (weights[..., 1:] ** 2).sum()
             gradient = (logits.reshape(-1, count) @ inputs.T).reshape(units.shape).astype(np.float64)
             gradient[..., 1:] += _PENALTY * weights[..., 1:]
             return total / count, (gradient * units).ravel() / count

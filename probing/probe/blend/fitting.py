@@ -1,5 +1,6 @@
 """Select and fit on the whole pool, and rehearse both without a fold to learn how far to trust the result."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -7,12 +8,12 @@ import numpy as np
 import torch
 from scipy.optimize import minimize
 
-from probing.probe.blend.blended import PRIOR_STRENGTH, Blend, Panel
+from probing.probe.blend.blended import PRIOR_STRENGTH, Blend, Experts
 from probing.probe.blend.experts import Integers, Points, rungs, softmax_loss
-from probing.probe.blend.pool import FOLDS, Pool, Summary
+from probing.probe.blend.pool import FOLDS, Pool, SeenMoments
 from probing.probe.blend.search import search
 from probing.probe.examples import Examples, outlier_size
-from probing.probe.threads import blas, in_threads, spans
+from probing.probe.threads import blas, chunks, in_threads
 from probing.progress import Progress, no_progress
 from probing.schema.probe_options import ProbeOptions
 from probing.stats.metrics import Floats
@@ -53,19 +54,20 @@ class BlendModel:
     def marginal(self, dimensions: list[int]) -> Blend:
         return self._blend(lambda _: list(dimensions), len(dimensions), no_progress)
 
-    def _blend(self, choose: Callable[[Summary], list[int]], k: int, progress: Progress) -> Blend:
+    def _blend(self, choose: Callable[[SeenMoments], list[int]], k: int, progress: Progress) -> Blend:
         pool, sizes = self._pool, rungs(min(k, self._pool.width))
-        folds = np.setdiff1d(pool.folds, [FOLDS])[::-1][: -(-_AUDIENCE * FOLDS // len(pool.labels))].tolist()
+        rehearsals = math.ceil(_AUDIENCE * FOLDS / len(pool.labels))
+        folds = np.setdiff1d(pool.folds, [FOLDS])[::-1][:rehearsals].tolist()
 
-        def fit(without: int | None) -> tuple[list[int], Panel, list[Points]]:
-            summary = pool.summary(without)
-            dimensions = choose(summary)
-            points, seen = pool.points(dimensions), summary.seen
+        def fit(without: int | None) -> tuple[list[int], Experts, list[Points]]:
+            moments = pool.moments(without)
+            dimensions = choose(moments)
+            points, seen = pool.points(dimensions), moments.seen
             strength, diagonal = self.settings["prior_strength"], self._options.diagonal
-            panel = Panel.fit(points[seen], pool.labels[seen], pool.ridge[dimensions], strength, diagonal)
+            experts = Experts.fit(points[seen], pool.labels[seen], pool.ridge[dimensions], strength, diagonal)
             unseen, prefixes = points[~seen], sizes.clip(max=len(dimensions)) - 1
-            evidence = [panel.evidence(unseen[span], prefixes) for span in panel.spans(len(unseen))]
-            return dimensions, panel, evidence
+            evidence = [experts.evidence(unseen[chunk], prefixes) for chunk in experts.chunks(len(unseen))]
+            return dimensions, experts, evidence
 
         log_priors, fits = np.log(pool.counts / pool.counts.sum()), []
         with blas().limit(limits=1):
@@ -77,32 +79,32 @@ class BlendModel:
             trust = _trust(
                 evidence, log_priors, pool.labels[audience], pool.weights[audience], self._options.diagonal
             )
-        dimensions, panel, _ = fits[0]
+        dimensions, experts, _ = fits[0]
         steps, doubt = rungs(len(dimensions)), 1 / (1 + len(pool.labels))
         squash = pool.squash.take(dimensions)
-        return Blend(dimensions, squash, panel, steps, trust[: len(steps)], log_priors, doubt, self._reach)
+        return Blend(dimensions, squash, experts, steps, trust[: len(steps)], log_priors, doubt, self._reach)
 
     def full_accuracy(self, test: Examples) -> float:
         """Of a linear discriminant on all dimensions."""
         with blas().limit(limits=1):
             slopes, intercepts = _discriminant(self._pool, self._options.diagonal)
-            blocks = (test.take(span) for span in spans(len(test), test.cells_per_row, 2**23))
+            blocks = (test.take(chunk) for chunk in chunks(len(test), test.cells_per_row, 2**23))
             best = [(self._pool.squash.matrix(block) @ slopes + intercepts).argmax(1) for block in blocks]
         return float((np.concatenate(best) == test.labels).mean())
 
 
 def _discriminant(pool: Pool, diagonal: bool) -> tuple[Points, Floats]:
     """Slopes (width, values) and intercepts, by conjugate gradients, so that no covariance is formed."""
-    summary, count = pool.summary(), 0 if diagonal else len(pool.labels)
+    moments, count = pool.moments(), 0 if diagonal else len(pool.labels)
     kept = count / (count + _FULL_WIDTH_UNCORRELATED)
-    within, centre = summary.shares @ summary.variances, summary.shares @ summary.means
-    variances, gaps = within + pool.ridge, (summary.means - centre) * pool.varies
+    within, centre = moments.shares @ moments.variances, moments.shares @ moments.means
+    variances, gaps = within + pool.ridge, (moments.means - centre) * pool.varies
     slopes, direction = np.zeros((2, *gaps.shape))
     residual, size, dot = gaps.copy(), np.ones((len(gaps), 1)), partial(np.vecdot, keepdims=True)
     for _ in range(_FULL_WIDTH_STEPS):
         size, previous = dot(residual, residual / variances) + 1e-300, size
         direction = residual / variances + size / previous * direction
-        image = kept * pool.covariance_times(direction, summary) + (variances - kept * within) * direction
+        image = kept * pool.covariance_times(direction, moments) + (variances - kept * within) * direction
         length = size / np.maximum(dot(direction, image), 1e-6 * size)
         slopes += length * direction
         residual -= length * image

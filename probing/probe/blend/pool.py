@@ -9,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from probing.probe.blend.squash import Squash
-from probing.probe.examples import Examples, fold_numbers, joined
-from probing.probe.threads import in_threads, spans
+from probing.probe.examples import Examples, joined
+from probing.probe.folds import fold_numbers
+from probing.probe.threads import chunks, in_threads
 from probing.stats.metrics import Floats
 
 FOLDS = 5
@@ -24,7 +25,7 @@ _PRODUCT_CELLS = 2**22
 
 
 @dataclass(frozen=True)
-class Summary:
+class SeenMoments:
     """The moments of the examples that one fit may see."""
 
     seen: NDArray[np.bool_]  # (examples,)
@@ -64,8 +65,8 @@ class Pool:
             fourth_powers = np.zeros(self.width)
             for value in range(values):
                 cell = self._matrix[starts[fold * values + value] : starts[fold * values + value + 1]]
-                for span in spans(cell.shape[0], self._cells_per_row):
-                    block = cell[span]
+                for chunk in chunks(cell.shape[0], self._cells_per_row):
+                    block = cell[chunk]
                     squares = block * block
                     self._powers[0, fold, value] += block.sum(0)
                     self._powers[1, fold, value] += squares.sum(0)
@@ -79,17 +80,16 @@ class Pool:
         self.kurtosis = (fourth / np.maximum(second**2, 1e-300)).clip(min=3)
         variance = np.maximum(second - mean**2, 0)
         self.varies = variance > 1e-6 * second
-        self.ridge = np.where(self.varies, variance, 1) * (
-            _LEAST_VARIANCE + _RARE * (self.kurtosis - 3) / total
-        )
+        added_share = _LEAST_VARIANCE + _RARE * (self.kurtosis - 3) / total
+        self.ridge = np.where(self.varies, variance, 1) * added_share
 
-    def summary(self, without: int | None = None) -> Summary:
+    def moments(self, without: int | None = None) -> SeenMoments:
         """Of all folds but one, or of all."""
         seen = self.folds != without
         counts = np.bincount(self.labels[seen]).astype(np.float64)
         folds = [fold for fold in range(FOLDS + 1) if fold != without]
         means, squares = sum(self._powers[:, fold] for fold in folds) / counts[:, None]
-        return Summary(seen, counts, means, np.maximum(squares - means**2, 0))
+        return SeenMoments(seen, counts, means, np.maximum(squares - means**2, 0))
 
     def points(self, dimensions: list[int]) -> NDArray[np.floating]:
         """Mapped: (examples, dimensions)."""
@@ -98,38 +98,35 @@ class Pool:
             return self._by_column[:, dimensions].toarray() + origin
         return self._matrix.take(dimensions, axis=1)
 
-    def covariance_rows(self, dimensions: list[int], summary: Summary) -> Floats:
+    def covariance_rows(self, dimensions: list[int], moments: SeenMoments) -> Floats:
         """Of the covariance within values: (dimensions, width)."""
         if self.is_sparse:
-            columns = self._by_column[:, dimensions].T * summary.seen
+            columns = self._by_column[:, dimensions].T * moments.seen
             products = (columns.tocsr() @ self._matrix).toarray()
         else:
-            products = self._totals(self._matrix.take(dimensions, axis=1) * summary.seen[:, None])
-        return (
-            products / summary.counts.sum()
-            - (summary.means[:, dimensions].T * summary.shares) @ summary.means
-        )
+            products = self._totals(self._matrix.take(dimensions, axis=1) * moments.seen[:, None])
+        between = (moments.means[:, dimensions].T * moments.shares) @ moments.means
+        return products / moments.counts.sum() - between
 
-    def covariance_times(self, directions: Floats, summary: Summary) -> Floats:
+    def covariance_times(self, directions: Floats, moments: SeenMoments) -> Floats:
         """Each row times the covariance within values, over the whole pool."""
         right = np.ascontiguousarray(directions.T, np.float32)
         if self._tensor is not None:
             projected = (self._tensor @ torch.from_numpy(right).to(self._tensor.device)).cpu().numpy()
         else:
-            projected = np.concatenate(
-                list(in_threads(lambda rows: self._matrix[rows] @ right, self._spans()))
-            )
-        projected -= (summary.means @ right)[self.labels]
+            blocks = in_threads(lambda rows: self._matrix[rows] @ right, self._chunks())
+            projected = np.concatenate(list(blocks))
+        projected -= (moments.means @ right)[self.labels]
         return self._totals(projected) / len(self.labels)
 
     def _totals(self, weights: NDArray[np.floating]) -> Any:
         """Weighted sums of the examples: (columns of weights, width)."""
         if self._tensor is not None:
             return (torch.from_numpy(weights).to(self._tensor.device).T @ self._tensor).cpu().numpy()
-        return sum(in_threads(lambda rows: weights[rows].T @ self._matrix[rows], self._spans()))
+        return sum(in_threads(lambda rows: weights[rows].T @ self._matrix[rows], self._chunks()))
 
-    def _spans(self) -> list[slice]:
-        return spans(len(self.labels), self._cells_per_row, _PRODUCT_CELLS)
+    def _chunks(self) -> list[slice]:
+        return chunks(len(self.labels), self._cells_per_row, _PRODUCT_CELLS)
 
 
 def _sample(labels: NDArray[np.int64], room: int) -> NDArray[np.int64]:

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtr
 
 from probing.probe.blend.experts import Integers
-from probing.probe.blend.pool import Pool, Summary
+from probing.probe.blend.pool import Pool, SeenMoments
 from probing.schema.probe_options import ProbeOptions
 from probing.stats.metrics import Floats
 
@@ -26,42 +26,44 @@ _JURY_EXAMPLES, _JURY_PER_VALUE, _JURY_STEPS, _FINALISTS = 3000, 500, 12, 8
 _JURY_STRENGTH, _JURY_SOFTNESS = 200, 1.4
 
 
-def search(pool: Pool, summary: Summary, candidates: NDArray[np.bool_], options: ProbeOptions) -> list[int]:
+def search(
+    pool: Pool, moments: SeenMoments, candidates: NDArray[np.bool_], options: ProbeOptions
+) -> list[int]:
     """Up to `k` dimensions, best first, of which none is a copy of another."""
-    kept = 0 if options.diagonal else summary.counts.sum() / (summary.counts.sum() + _UNCORRELATED)
+    kept = 0 if options.diagonal else moments.counts.sum() / (moments.counts.sum() + _UNCORRELATED)
     by_accuracy, remaining = options.criterion == "accuracy", candidates.copy()
-    overlap = Overlap(pool, summary, kept, min(options.k, remaining.sum()))
-    plenty = len(pool.labels) >= max(_JURY_EXAMPLES, _JURY_PER_VALUE * len(summary.counts))
-    jury = Jury(pool, summary, kept) if plenty and not by_accuracy else None
+    separation = Separation(pool, moments, kept, min(options.k, remaining.sum()))
+    plenty = len(pool.labels) >= max(_JURY_EXAMPLES, _JURY_PER_VALUE * len(moments.counts))
+    jury = Jury(pool, moments, kept) if plenty and not by_accuracy else None
     rows: dict[int, Floats] = {}
     chosen: list[int] = []
     while len(chosen) < options.k and remaining.any():
-        ranked = overlap.leaders(remaining, by_accuracy)
+        ranked = separation.leaders(remaining, by_accuracy)
         dimension = jury.choose(ranked[:_FINALISTS]) if jury and len(chosen) < _JURY_STEPS else ranked[0]
         if dimension not in rows:
             # One pass over dense vectors yields many rows for the price of few, so the runners-up come too.
             others = [] if pool.is_sparse else [j for j in ranked if j != dimension and j not in rows]
             wanted = [dimension, *others][:_ROWS_AT_ONCE]
-            rows.update(zip(wanted, pool.covariance_rows(wanted, summary), strict=True))
-        remaining &= ~overlap.copies(dimension, rows[dimension])
+            rows.update(zip(wanted, pool.covariance_rows(wanted, moments), strict=True))
+        remaining &= ~separation.copies(dimension, rows[dimension])
         remaining[dimension] = False
-        overlap.add(dimension, rows.pop(dimension), len(chosen))
+        separation.add(dimension, rows.pop(dimension), len(chosen))
         chosen.append(dimension)
     return chosen
 
 
-class Overlap:
+class Separation:
     """Under one shared covariance, two values lie `d` apart on the chosen dimensions, and overlap by about
     `exp(−d² / 8)`. The best dimension to add leaves the least overlap, summed over the pairs of values.
 
     Adding it is one step of a pivoted Cholesky factorisation, which reads one row of the covariance.
     """
 
-    def __init__(self, pool: Pool, summary: Summary, kept: float, steps: int) -> None:
-        counts, shares = summary.counts[:, None], summary.shares
-        within = shares @ summary.variances
+    def __init__(self, pool: Pool, moments: SeenMoments, kept: float, steps: int) -> None:
+        counts, shares = moments.counts[:, None], moments.shares
+        within = shares @ moments.variances
         self._shares, self._kept = shares, kept
-        self._centred = (summary.means - shares @ summary.means).astype(np.float32)
+        self._centred = (moments.means - shares @ moments.means).astype(np.float32)
         self._total, self._scale = within + shares @ self._centred**2, np.sqrt(within + pool.ridge)
         self._pairs = np.triu_indices(len(shares), 1)
         self._distances = np.zeros(len(self._pairs[0]))  # d² / 8
@@ -69,10 +71,9 @@ class Overlap:
         self._gaps = (self._centred / self._scale).astype(np.float32)  # what the chosen leave of the means
         self._unexplained = np.ones(len(within), np.float32)
         self._loadings = np.zeros((steps, len(within)), np.float32)
-        relative = (summary.variances + pool.ridge) / self._scale**2
-        self._variances = ((counts * relative + _SHARED_VARIANCE) / (counts + _SHARED_VARIANCE)).astype(
-            np.float32
-        )
+        relative = (moments.variances + pool.ridge) / self._scale**2
+        shrunk = (counts * relative + _SHARED_VARIANCE) / (counts + _SHARED_VARIANCE)
+        self._variances = shrunk.astype(np.float32)
         logs, noise = np.log(self._variances), _SPREAD_ERRORS * np.sqrt((pool.kurtosis - 1) / counts)
         spreads = (logs - logs.clip(-noise, noise)).astype(np.float32)
         self._spreads, self._uneven = spreads, np.flatnonzero(spreads.any(0))
@@ -81,10 +82,8 @@ class Overlap:
         """A shortlist, best first. Ties go to the lowest index."""
         first, second = (self._shares[side] for side in self._pairs)
         overlaps = np.sqrt(first * second) * np.exp((self._distances.min() - self._distances) / _SOFTNESS)
-        promise, count = (
-            np.where(remaining, self._promise(overlaps), -np.inf),
-            min(_SHORTLIST, remaining.sum()),
-        )
+        promise = np.where(remaining, self._promise(overlaps), -np.inf)
+        count = min(_SHORTLIST, remaining.sum())
         short = np.flatnonzero(promise >= np.partition(promise, -count)[-count])
         short = short[np.argsort(-promise[short], kind="stable")[:count]]
         gains = self._gains(short)
@@ -135,13 +134,13 @@ class Jury:
     Their likelihood sees what moments miss: which examples are still in doubt.
     """
 
-    def __init__(self, pool: Pool, summary: Summary, kept: float) -> None:
-        seen = np.flatnonzero(summary.seen)
+    def __init__(self, pool: Pool, moments: SeenMoments, kept: float) -> None:
+        seen = np.flatnonzero(moments.seen)
         self._order = seen[np.argsort(pool.labels[seen], kind="stable")]
-        ends = summary.counts.cumsum().astype(int)
+        ends = moments.counts.cumsum().astype(int)
         self._runs = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
-        self._pool, self._counts, self._kept = pool, summary.counts[:, None, None], kept
-        self._logits = np.log(summary.shares).astype(np.float32)[:, None].repeat(len(seen), 1)
+        self._pool, self._counts, self._kept = pool, moments.counts[:, None, None], kept
+        self._logits = np.log(moments.shares).astype(np.float32)[:, None].repeat(len(seen), 1)
         self._chosen: list[int] = []
         self._columns = np.zeros((0, len(seen)), np.float32)
 
@@ -182,7 +181,6 @@ class Jury:
         means = np.stack([columns[:, run].mean(1) for run in self._runs])
         centred = (columns[:, run] - mean[:, None] for run, mean in zip(self._runs, means, strict=True))
         scatters = np.stack([own @ own.T for own in centred], dtype=np.float64)
-        covariances = (scatters + _JURY_STRENGTH * scatters.sum(0) / self._counts.sum()) / (
-            self._counts + _JURY_STRENGTH
-        )
+        prior = _JURY_STRENGTH * scatters.sum(0) / self._counts.sum()
+        covariances = (scatters + prior) / (self._counts + _JURY_STRENGTH)
         return means, covariances * np.where(np.eye(len(ridge)), 1, self._kept) + np.diag(ridge)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from probing.probe.examples import Examples, outlier_size
-from probing.probe.threads import in_threads, spans
+from probing.probe.threads import chunks, in_threads
 from probing.stats.metrics import Floats
 
 _SAMPLE = 512
@@ -40,9 +40,8 @@ class Squash:
         columns = sample[:, filled].T
         ordered = np.sort(columns.toarray() if sparse.issparse(columns) else np.ascontiguousarray(columns))
         quantiles = np.zeros((5, pool.width))
-        quantiles[:, filled] = ordered[
-            :, (np.array([0.05, 0.25, 0.5, 0.75, 0.95]) * sample.shape[0]).astype(int)
-        ].T
+        ranks = (np.array([0.05, 0.25, 0.5, 0.75, 0.95]) * sample.shape[0]).astype(int)
+        quantiles[:, filled] = ordered[:, ranks].T
         lowest, lower, centres, upper, highest = quantiles
 
         def farthest(parts: Sequence[Examples]) -> Floats:
@@ -81,14 +80,14 @@ class Squash:
         if examples.is_sparse:
             matrix, origin = examples.matrix(), self(np.zeros(examples.width))
             cells = np.empty(matrix.nnz, np.float32)
-            for span in spans(matrix.nnz, 1):
-                columns = matrix.indices[span]
-                cells[span] = self.take(columns)(matrix.data[span]) - origin[columns]
+            for chunk in chunks(matrix.nnz, 1):
+                columns = matrix.indices[chunk]
+                cells[chunk] = self.take(columns)(matrix.data[chunk]) - origin[columns]
             return sparse.csr_array((cells, matrix.indices, matrix.indptr), matrix.shape)
         mapped = np.empty((len(examples), examples.width), np.float32)
 
-        def fill(span: slice) -> None:
-            mapped[span] = self(examples.block(span))
+        def fill(chunk: slice) -> None:
+            mapped[chunk] = self(examples.block(chunk))
 
-        list(in_threads(fill, spans(*mapped.shape)))
+        list(in_threads(fill, chunks(*mapped.shape)))
         return mapped

@@ -1,1 +1,1 @@
-"""Scoring every candidate dimension: exactly, and quickly."""
+"""One pass that scores every candidate dimension in float32, for a CPU and for a GPU."""

@@ -18,7 +18,7 @@ from llvmlite import ir
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from probing.probe.kernels.screen import CLEAR_ODDS, Residuals, Step
+from probing.probe.kernels.contract import CLEAR_ODDS, Residuals, Step
 
 # Not "reassoc", which would fold the rounding in `exp2` away.
 FLAGS = {"contract", "nnan", "ninf", "nsz"}

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from probing.probe.kernels.screen import CLEAR_ODDS, Residuals, Step
+from probing.probe.kernels.contract import CLEAR_ODDS, Residuals, Step
 
 _TOKEN_TILE, _WIDTH_TILE, _WARPS = 16, 128, 4
 

@@ -121,7 +121,7 @@ def _draw_contours(axes: Axes, plane: Plane) -> None:
     probe, values = plane.fit, range(len(plane.fit.log_priors))
     for mass, thickness in zip(MASSES, (1.8, 0.8), strict=True):
         if isinstance(probe, Blend):
-            means, covariances = probe.panel.gaussians.means, probe.panel.gaussians.covariances
+            means, covariances = probe.experts.gaussians.means, probe.experts.gaussians.covariances
             lines = [probe.squash.inverse(contour(means[v], covariances[v], None, mass)) for v in values]
             # A feature that is never negative has no room for a line below zero.
             lines = [line.clip(np.where(plane.points.min(0) >= 0, 0, -np.inf)) for line in lines]

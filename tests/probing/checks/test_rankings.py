@@ -6,7 +6,8 @@ from scipy import sparse
 
 from probing import DimensionProbe, DimprobeError
 from probing.checks.rankings import by_mean_difference, compare_rankings, one_against_the_rest
-from probing.probe.examples import Examples, splits_from_arrays
+from probing.probe.examples import Examples
+from probing.probe.given_arrays import splits_from_arrays
 from probing.progress import no_progress
 
 

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 
 from probing import DimprobeError, select_dimensions
 from probing.probe.blend import experts, pool, search
-from probing.probe.examples import splits_from_arrays
+from probing.probe.given_arrays import splits_from_arrays
 from probing.schema.probe_options import ProbeOptions
 from tests.support import reference_probe as reference
 from tests.support.fitted import fitted_selection
@@ -41,11 +41,11 @@ def pool_of(problem):
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_covariance_rows_leave_out_the_fold(form):
     held = pool_of([(form(vectors.clip(0)), labels) for vectors, labels in random_problem(0)])
-    summary, seen = held.summary(without=2), held.folds != 2
+    moments, seen = held.moments(without=2), held.folds != 2
     points, labels = held.points(list(range(12)))[seen], held.labels[seen]
     within = sum(np.cov(points[labels == v].T, ddof=0) * (labels == v).mean() for v in range(3))
-    np.testing.assert_allclose(held.covariance_rows([4, 1], summary), within[[4, 1]], atol=1e-6)
-    np.testing.assert_allclose(summary.shares @ summary.variances, within.diagonal(), atol=1e-6)
+    np.testing.assert_allclose(held.covariance_rows([4, 1], moments), within[[4, 1]], atol=1e-6)
+    np.testing.assert_allclose(moments.shares @ moments.variances, within.diagonal(), atol=1e-6)
 
 
 def test_with_two_values_the_search_maximises_their_distance(monkeypatch):
@@ -63,13 +63,13 @@ def test_with_two_values_the_search_maximises_their_distance(monkeypatch):
 
     for _ in range(20):
         expected.append(max(set(range(70)) - set(expected), key=distance))
-    assert search.search(held, held.summary(), np.ones(70, bool), ProbeOptions(k=20)) == expected
+    assert search.search(held, held.moments(), np.ones(70, bool), ProbeOptions(k=20)) == expected
 
 
 def test_the_jury_chooses_the_likeliest_finalist():
     held = pool_of(random_problem(2, sizes=(900, 100, 10), separation=0.2))
     held.ridge[:] = 0
-    jury, points = search.Jury(held, held.summary(), kept=1), held.points(list(range(12)))
+    jury, points = search.Jury(held, held.moments(), kept=1), held.points(list(range(12)))
     fitted, chosen = reference.fit(points, held.labels, "pooled", prior_strength=search._JURY_STRENGTH), []
 
     def likelihood(dimension):
@@ -228,10 +228,12 @@ def test_every_option_of_the_earlier_default_has_its_effect():
     problem = random_problem(6, sizes=(500, 100, 100), separation=0.3)
     plain = fitted_selection(*problem, k=6)
     diagonal = fitted_selection(*problem, k=6, diagonal=True).probe
-    assert not np.tril(diagonal.panel.mixture.whiteners, -1).any()
+    assert not np.tril(diagonal.experts.mixture.whiteners, -1).any()
     assert not diagonal.trust[:, -1].any()
-    shared = fitted_selection(*problem, k=6, prior_strength=1e9).probe.panel.gaussians.covariances
-    assert np.ptp(shared, axis=0).max() < 1e-6 < np.ptp(plain.probe.panel.gaussians.covariances, axis=0).max()
+    shared = fitted_selection(*problem, k=6, prior_strength=1e9).probe.experts.gaussians.covariances
+    assert (
+        np.ptp(shared, axis=0).max() < 1e-6 < np.ptp(plain.probe.experts.gaussians.covariances, axis=0).max()
+    )
     assert fitted_selection(*problem, k=6, criterion="mi").curves == plain.curves
 
 

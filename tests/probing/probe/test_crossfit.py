@@ -8,8 +8,8 @@ from scipy.special import log_softmax
 from scipy.stats import multivariate_t
 
 from probing import select_dimensions
-from probing.probe import crossfit
-from probing.probe.model import calibrate
+from probing.probe.gaussian import crossfit
+from probing.probe.gaussian.model import calibrate
 from tests.support import reference_probe as reference
 from tests.support.fitted import fitted_selection
 from tests.support.reference_probe import random_problem

@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from probing import select_dimensions
-from probing.probe import greedy, moments
-from probing.probe import tokens as reading
-from probing.probe.examples import splits_from_arrays
-from probing.probe.kernels.conditional import Conditional
-from probing.probe.kernels.screen import Screen
-from probing.probe.selection import fit
+from probing.probe.gaussian import greedy, moments
+from probing.probe.gaussian import tokens as reading
+from probing.probe.gaussian.conditional import Conditional
+from probing.probe.gaussian.learning import fit
+from probing.probe.gaussian.screen import Screen
+from probing.probe.given_arrays import splits_from_arrays
 from probing.schema.probe_options import ProbeOptions
 from tests.support import reference_probe as reference
 from tests.support.reference_probe import random_problem

@@ -13,7 +13,8 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from probing.errors import DimprobeError
 from probing.probe.estimator import DimensionProbe
-from probing.probe.examples import grouped_folds, splits_from_arrays
+from probing.probe.folds import grouped_folds
+from probing.probe.given_arrays import splits_from_arrays
 from probing.schema.probe_options import Estimator
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only .* dimensions")

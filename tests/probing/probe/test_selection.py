@@ -6,7 +6,8 @@ import torch
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
 from probing import DimprobeError, select_dimensions
-from probing.probe.examples import Splits, splits_from_arrays
+from probing.probe.examples import Splits
+from probing.probe.given_arrays import splits_from_arrays
 from probing.probe.selection import select
 from probing.schema.probe_options import ProbeOptions
 from tests.support import reference_probe as reference

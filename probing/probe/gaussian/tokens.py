@@ -43,7 +43,7 @@ class Tokens:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def spans(self, cells_per_token: int) -> Iterator[slice]:
+    def chunks(self, cells_per_token: int) -> Iterator[slice]:
         length = block_length(cells_per_token, self.device)
         return (slice(start, start + length) for start in range(0, len(self), length))
 
@@ -59,18 +59,16 @@ class Tokens:
         """(tokens, dimensions) in float64, on the device."""
         rows, dimensions = self._rows[tokens], dimensions.to(self._vectors.device)
         # Cell by cell is slow, so past a few columns it pays to take whole rows first.
-        many = len(dimensions) > self._vectors.shape[1] // 8
-        cells = (
-            self._vectors[rows].index_select(1, dimensions)
-            if many
-            else self._vectors[rows[:, None], dimensions]
-        )
+        if len(dimensions) > self._vectors.shape[1] // 8:
+            cells = self._vectors[rows].index_select(1, dimensions)
+        else:
+            cells = self._vectors[rows[:, None], dimensions]
         return cells.to(self.device).double()
 
     def pin(self) -> None:
         """On a GPU, keep the vectors there: selection reads them at every step."""
         if self.device.type != "cpu":
-            blocks = [self._gather(self._rows[span]) for span in self.spans(self._vectors.shape[1])]
+            blocks = [self._gather(self._rows[chunk]) for chunk in self.chunks(self._vectors.shape[1])]
             self._vectors, self._rows = torch.cat(blocks), torch.arange(len(self), device=self.device)
 
     def _gather(self, rows: Tensor) -> Tensor:

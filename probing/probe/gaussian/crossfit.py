@@ -11,12 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probing.probe.examples import Examples, fold_numbers, joined
-from probing.probe.gaussians import Gaussians, pooled
-from probing.probe.model import Fold, Model, Rehearsal
-from probing.probe.moments import Moments, Statistics, measure
-from probing.probe.tokens import Tokens
+from probing.probe.examples import Examples, joined
+from probing.probe.folds import fold_numbers
+from probing.probe.gaussian.gaussians import Gaussians, pooled
+from probing.probe.gaussian.model import Fold, GaussianModel, Rehearsal
+from probing.probe.gaussian.moments import Moments, Statistics, measure
+from probing.probe.gaussian.tokens import Tokens
 from probing.schema.probe_options import ProbeOptions
+
+FOLDS = 5
+PRIOR_STRENGTH = 1000.0
+# More held-out tokens than this cost time and memory in proportion, and the fit still uses them all.
+MAX_HELD_OUT = 20_000
+# Correlations shrink as if this many tokens had shown none.
+UNCORRELATED_TOKENS = 1500
+# A soft likelihood keeps a few confident mistakes from deciding a step.
+SELECTION_TEMPERATURE = 2.5
+_MAX_DOF = 200.0
 
 
 def deal(parts: Sequence[Examples], folds: int, at_most: int) -> list[Examples]:
@@ -72,25 +83,13 @@ class Remainder:
         rows = self._whole.rows(dimensions)
         for share in self._without:
             rows -= share.rows(dimensions)
-        return rows.addcmul_(
-            (self.counts[:, None] * self._shift[:, dimensions])[..., None], self._shift[:, None], value=-1
-        )
-
-
-FOLDS = 5
-PRIOR_STRENGTH = 1000.0
-# More held-out tokens than this cost time and memory in proportion, and the fit still uses them all.
-MAX_HELD_OUT = 20_000
-# Correlations shrink as if this many tokens had shown none.
-UNCORRELATED_TOKENS = 1500
-# A soft likelihood keeps a few confident mistakes from deciding a step.
-SELECTION_TEMPERATURE = 2.5
-_MAX_DOF = 200.0
+        shifted = self.counts[:, None] * self._shift[:, dimensions]
+        return rows.addcmul_(shifted[..., None], self._shift[:, None], value=-1)
 
 
 def cross_fit(
     train: Examples, dev: Examples, values: int, options: ProbeOptions, device: torch.device
-) -> Model:
+) -> GaussianModel:
     whole = measure([train, dev], values, device)
     shares = []
     for examples in deal([train, dev], FOLDS, MAX_HELD_OUT):
@@ -102,19 +101,15 @@ def cross_fit(
         settings["dof"] = _degrees_of_freedom(shares)
 
     def estimate(statistics: Statistics) -> Gaussians:
-        share = (
-            1
-            if options.diagonal
-            else UNCORRELATED_TOKENS / (UNCORRELATED_TOKENS + statistics.counts.sum().item())
-        )
-        return replace(
-            pooled(statistics, settings["prior_strength"]).decorrelated(share), dof=settings.get("dof")
-        )
+        tokens = 0 if options.diagonal else statistics.counts.sum().item()
+        shrinkage = UNCORRELATED_TOKENS / (UNCORRELATED_TOKENS + tokens)
+        gaussians = pooled(statistics, settings["prior_strength"]).decorrelated(shrinkage)
+        return replace(gaussians, dof=settings.get("dof"))
 
     def fold(share: Share, *also_without: Share) -> Fold:
         return Fold(estimate(Remainder(whole, [share, *also_without])), share.tokens)
 
-    model = Model(
+    model = GaussianModel(
         estimate(whole),
         [fold(share) for share in shares],
         train.extent.varies,
@@ -124,14 +119,11 @@ def cross_fit(
         selection_temperature=SELECTION_TEMPERATURE,
     )
     # With few examples or groups of a value, leaving out two folds could leave none.
-    if whole.counts.min() < FOLDS or any(
-        (s.counts + shares[-1].counts == whole.counts).any() for s in shares[:-1]
-    ):
+    *others, last = shares
+    if whole.counts.min() < FOLDS or any((s.counts + last.counts == whole.counts).any() for s in others):
         return model
     audience = model.folds[-1]
-    rehearsed = replace(
-        model, gaussians=audience.gaussians, folds=[fold(share, shares[-1]) for share in shares[:-1]]
-    )
+    rehearsed = replace(model, gaussians=audience.gaussians, folds=[fold(share, last) for share in others])
     return replace(model, rehearsal=Rehearsal(rehearsed, audience))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from probing.probe.examples import Examples
-from probing.probe.tokens import Tokens
+from probing.probe.gaussian.tokens import Tokens
 
 _PANEL = 96
 
@@ -59,8 +59,8 @@ def measure(parts: Sequence[Examples], values: int, device: torch.device) -> Mom
         for part in parts:
             tokens = Tokens(part.take(part.labels == value), device)
             # Blocks must be tall, whatever the width, to pay for each pass over the scatter.
-            for span in tokens.spans(cells_per_token=min(width, 768)):
-                block, weights = tokens.block(span), tokens.weights[span]
+            for chunk in tokens.chunks(cells_per_token=min(width, 768)):
+                block, weights = tokens.block(chunk), tokens.weights[chunk]
                 origin = block[0].clone() if origin is None else origin
                 total += weights @ block.sub_(origin)
                 _add_upper_product(scatter, block.mul_(weights.sqrt()[:, None]))

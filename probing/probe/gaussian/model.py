@@ -7,11 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from probing.probe.classifier import Probe, marginal
 from probing.probe.examples import Examples
-from probing.probe.full_width import full_accuracy
-from probing.probe.gaussians import Gaussians
-from probing.probe.tokens import Tokens
+from probing.probe.gaussian.classifier import Probe, marginal
+from probing.probe.gaussian.full_width import full_accuracy
+from probing.probe.gaussian.gaussians import Gaussians
+from probing.probe.gaussian.tokens import Tokens
 
 _LOWEST, _HIGHEST = 0.5, 1000.0
 _MAX_STEPS, _TOLERANCE = 30, 1e-3
@@ -39,10 +39,8 @@ def calibrate(odds: Tensor, prior_odds: Tensor, weights: Tensor) -> Calibration:
         slope, curvature = mean @ weights, (weighted.mul_(evidence).sum(0) - mean**2) @ weights
         low, high = torch.where(slope < 0, inverse, low), torch.where(slope > 0, inverse, high)
         newton = inverse - slope / curvature.clamp(min=1e-300)
-        previous, inverse = (
-            inverse,
-            torch.where((low <= newton) & (newton <= high), newton, (low * high).sqrt()),
-        )
+        previous = inverse
+        inverse = torch.where((low <= newton) & (newton <= high), newton, (low * high).sqrt())
         if ((inverse - previous).abs() < _TOLERANCE).all():
             break
     return Calibration(inverse, curvature.clamp(min=1e-300).rsqrt())
@@ -56,7 +54,7 @@ class Fold:
 
 
 @dataclass(frozen=True)
-class Model:
+class GaussianModel:
     """A probe of every subset of the dimensions."""
 
     gaussians: Gaussians
@@ -91,7 +89,7 @@ class Rehearsal:
     The fold that was kept out shows by how much.
     """
 
-    model: Model
+    model: GaussianModel
     audience: Fold
 
     def optimism(self, dimensions: list[int]) -> NDArray[np.float64]:
@@ -106,9 +104,8 @@ def _calibrate(folds: list[Fold], dimensions: list[int]) -> Calibration:
     odds = []
     for fold in folds:
         tokens = fold.held_out
-        scores = marginal(fold.gaussians, dimensions).prefix_log_probabilities(
-            tokens.columns(torch.tensor(dimensions))
-        )
+        points = tokens.columns(torch.tensor(dimensions))
+        scores = marginal(fold.gaussians, dimensions).prefix_log_probabilities(points)
         odds.append(scores - scores.gather(0, tokens.labels.expand(1, len(dimensions), -1)))
     weights = torch.cat([fold.held_out.weights for fold in folds])
     log_priors = folds[0].gaussians.log_priors

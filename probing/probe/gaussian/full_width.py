@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from probing.probe.gaussians import Gaussians, log_density
-from probing.probe.moments import Moments, panels
-from probing.probe.tokens import Tokens, block_length
+from probing.probe.gaussian.gaussians import Gaussians, log_density
+from probing.probe.gaussian.moments import Moments, panels
+from probing.probe.gaussian.tokens import Tokens, block_length
 
 # Twenty times float32's relative error in a distance, where no dimension is explained by the others.
 _ROUNDING = 1e-6
@@ -36,6 +36,7 @@ def _logits(
     values, width = gaussians.means.shape
     shares, size = gaussians.own.diag() + gaussians.shared[:, None], int(varying.sum())
     logits, errors = scatters.new_empty((2, values, len(chosen)))
+    parts = chosen.split(block_length(min(width, 768), tokens.device))
     # One matrix, factorised in place for each value: at a width of thousands, more would take gigabytes.
     factor = torch.empty_like(scatters[0]).T
     for value, variances in enumerate(gaussians.variances().maximum(gaussians.floor)):
@@ -46,14 +47,8 @@ def _logits(
             raise torch.linalg.LinAlgError
         # In units of each dimension's spread, so that float32 serves whatever the vectors' scale.
         scaled = factor.div_(spread[:, None]).to(dtype)
-        distances = torch.cat(
-            [
-                _distances(
-                    tokens.block(part).sub_(gaussians.means[value]).mul_(varying / spread).to(dtype), scaled
-                )
-                for part in chosen.split(block_length(min(width, 768), tokens.device))
-            ]
-        )
+        centred = (tokens.block(part).sub_(gaussians.means[value]) for part in parts)
+        distances = torch.cat([_distances(rows.mul_(varying / spread).to(dtype), scaled) for rows in centred])
         pivots = factor.diagonal()[varying]
         logits[value] = log_density(distances, 2 * pivots.log().sum(), size, gaussians.dof)
         errors[value] = _ROUNDING * (distances + size) / pivots.min().clamp(max=1)

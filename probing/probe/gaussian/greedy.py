@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from probing.errors import DimprobeError
-from probing.probe.kernels.conditional import Conditional
-from probing.probe.kernels.screen import Kernel, Screen
-from probing.probe.model import Model
+from probing.probe.gaussian.conditional import Conditional
+from probing.probe.gaussian.model import GaussianModel
+from probing.probe.gaussian.screen import Screen
+from probing.probe.kernels.contract import Kernel
 from probing.schema.probe_options import Engine, ProbeOptions
 
 # How far float32 rounding may lift an estimate: in bits per token, and as a share of the loss.
@@ -25,16 +26,14 @@ _LEADERS = 16
 _CPU_BYTES = 1_200_000_000
 
 
-def choose(model: Model, steps: int, options: ProbeOptions) -> Iterator[int]:
+def choose(model: GaussianModel, steps: int, options: ProbeOptions) -> Iterator[int]:
     """Yield dimensions, best first. A loss is the total over the folds."""
     folds = [
         Conditional(fold.gaussians, fold.held_out, steps, model.selection_temperature) for fold in model.folds
     ]
     screens = _screens(folds, options.engine, model.size_in_bytes)
-    remaining, count_mistakes = (
-        torch.tensor(model.candidates, device=folds[0].device),
-        options.criterion == "accuracy",
-    )
+    remaining = torch.tensor(model.candidates, device=folds[0].device)
+    count_mistakes = options.criterion == "accuracy"
     tokens = sum(fold.tokens.weights.sum().item() for fold in folds)
     slack = 0.0
     for _ in range(steps):

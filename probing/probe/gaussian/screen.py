@@ -6,64 +6,17 @@ so a kernel may also leave out those that are already improbable.
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from probing.probe.kernels.conditional import Conditional
-from probing.probe.tokens import block_length
+from probing.probe.gaussian.conditional import Conditional
+from probing.probe.gaussian.tokens import block_length
+from probing.probe.kernels.contract import Kernel, Residuals, Step
 
-# Odds closer to even than this many bits may be rounding, so a kernel does not count them as a mistake.
-CLEAR_ODDS = 1e-3
 # Not infinite, since the CPU kernel is compiled on the promise that nothing is.
 _NO_LEAST = -3e38
-
-
-class Step(NamedTuple):
-    """A kernel's input. Each chosen dimension calls for one update, `r -= whitened × loadings`.
-
-    After them all, a value's logit in bits on adding a candidate is `lead − offset − cost`. A Gaussian's cost
-    is `curvature × r²`, and a Student-t's is `tail × log₂(1 + softening × curvature × r²)`.
-    """
-
-    whitened: Tensor  # (values, steps, tokens)
-    loadings: Tensor  # (values, steps, width)
-    leads: Tensor  # (values, tokens) 0 for the true value
-    offsets: Tensor  # (values, width)
-    curvatures: Tensor  # (values, width)
-    softenings: Tensor  # (values, tokens)
-    labels: Tensor  # (tokens,)
-    weights: Tensor  # (tokens,)
-    tail: float
-    """0 for a Gaussian."""
-    updates: int
-    """How many dimensions have been chosen."""
-    least_lead: float
-    """A value whose lead is below this may be left out."""
-
-    def scoring_tensors(self) -> list[Tensor]:
-        parts = self.leads, self.offsets, self.curvatures, self.softenings, self.labels, self.weights
-        return [part.contiguous() for part in parts]
-
-    def of_tokens(self, tokens: slice) -> "Step":
-        return self._replace(
-            whitened=self.whitened[..., tokens],
-            leads=self.leads[:, tokens],
-            softenings=self.softenings[:, tokens],
-            labels=self.labels[tokens],
-            weights=self.weights[tokens],
-        )
-
-
-class Residuals(NamedTuple):
-    cells: Tensor  # (values, tokens, width)
-    updates: Tensor  # (values, tokens) how many each row has had: one that was left out falls behind
-
-
-Kernel = Callable[[Residuals, Step, bool], Tensor]
 
 
 class Screen:

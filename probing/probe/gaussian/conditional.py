@@ -10,8 +10,8 @@ import math
 import torch
 from torch import Tensor
 
-from probing.probe.gaussians import Gaussians, log_density
-from probing.probe.tokens import Tokens
+from probing.probe.gaussian.gaussians import Gaussians, log_density
+from probing.probe.gaussian.tokens import Tokens
 
 
 class Conditional:
@@ -40,18 +40,20 @@ class Conditional:
         constants = (self._log_determinants - 2 * self.gaussians.log_priors[:, None])[..., None]
         constants = constants + variances.log()
         totals = variances.new_zeros(len(candidates))
-        for span in self.tokens.spans(variances.numel()):
+        for chunk in self.tokens.chunks(variances.numel()):
             distances = torch.addcmul(
-                self.distances[:, span, None], self._residuals(candidates, span) ** 2, variances.reciprocal()
+                self.distances[:, chunk, None],
+                self._residuals(candidates, chunk) ** 2,
+                variances.reciprocal(),
             )
             logits = log_density(distances, constants, self.size + 1, self.gaussians.dof)
-            labels = self.tokens.labels[span]
+            labels = self.tokens.labels[chunk]
             if count_mistakes:
                 losses = (logits.max(0).indices != labels[:, None]).double()
             else:
                 logits -= logits[labels, torch.arange(len(labels), device=self.device)]
                 losses = logits.div_(self.temperature).logsumexp(0) / math.log(2)
-            totals += self.tokens.weights[span] @ losses
+            totals += self.tokens.weights[chunk] @ losses
         return totals
 
     def add(self, dimension: int) -> None:
@@ -67,12 +69,12 @@ class Conditional:
         self._log_determinants += 2 * deviation.log()
         self.size, self._last_column = size + 1, None
 
-    def _residuals(self, dimensions: Tensor, span: slice) -> Tensor:
+    def _residuals(self, dimensions: Tensor, chunk: slice) -> Tensor:
         """(values, tokens, dimensions)"""
         if len(dimensions) == 1:
-            return self._column(int(dimensions))[:, span, None]
-        residuals = self.tokens.columns(dimensions, span) - self.gaussians.means[:, None, dimensions]
-        whitened = self.whitened[:, : self.size, span]
+            return self._column(int(dimensions))[:, chunk, None]
+        residuals = self.tokens.columns(dimensions, chunk) - self.gaussians.means[:, None, dimensions]
+        whitened = self.whitened[:, : self.size, chunk]
         return residuals.baddbmm_(whitened.mT, self.loadings[:, : self.size, dimensions], alpha=-1)
 
     def _column(self, dimension: int) -> Tensor:
@@ -81,8 +83,6 @@ class Conditional:
             # As a row, the product runs along the tokens and is many times faster.
             row = self.tokens.column(dimension) - self.gaussians.means[:, dimension, None, None]
             loadings = self.loadings[:, None, : self.size, dimension]
-            self._last_column = (
-                dimension,
-                row.baddbmm_(loadings, self.whitened[:, : self.size], alpha=-1)[:, 0],
-            )
+            row.baddbmm_(loadings, self.whitened[:, : self.size], alpha=-1)
+            self._last_column = dimension, row[:, 0]
         return self._last_column[1]

@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from probing.probe.moments import Statistics
+from probing.probe.gaussian.moments import Statistics
 
 DEFAULT_PRIOR_STRENGTH = 4000.0
 _RELATIVE_FLOOR = 1e-10

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from probing.probe.examples import Examples
-from probing.probe.gaussians import Gaussians, log_density
-from probing.probe.tokens import Tokens
+from probing.probe.gaussian.gaussians import Gaussians, log_density
+from probing.probe.gaussian.tokens import Tokens
 from probing.stats.metrics import Floats
 
 _CPU = torch.device("cpu")
@@ -73,9 +73,9 @@ class Probe:
         """The true value's log-probability, and the predicted value: (prefixes, examples) each."""
         tokens, dimensions = Tokens(examples, device), torch.tensor(self.dimensions)
         scores, predictions = [], []
-        for span in tokens.spans(self.means.size):
-            prefixes = self.prefix_log_probabilities(tokens.columns(dimensions, span))
-            scores.append(prefixes.gather(0, tokens.labels[span].expand(1, len(dimensions), -1))[0])
+        for chunk in tokens.chunks(self.means.size):
+            prefixes = self.prefix_log_probabilities(tokens.columns(dimensions, chunk))
+            scores.append(prefixes.gather(0, tokens.labels[chunk].expand(1, len(dimensions), -1))[0])
             predictions.append(prefixes.max(0).indices)
         copies = torch.from_numpy(tokens.token_of_example).to(tokens.device)
         true, predicted = (torch.cat(parts, 1)[:, copies].cpu().numpy() for parts in (scores, predictions))

@@ -1,0 +1,48 @@
+"""Warnings for the reader of a selection."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from probing.probe.examples import OUTLIER, Examples, outlier_size
+from probing.schema.probe_options import ProbeOptions
+from probing.schema.results import Curves
+
+_SAMPLED = 2000
+
+
+def cautions(parts: Sequence[Examples], dimensions: list[int], options: ProbeOptions) -> list[str]:
+    """What a reader should know of these vectors, of which train's come first."""
+    messages, train, robust = [], parts[0], options.estimator == "blend"
+    remedy = f"That can wreck the {options.estimator} estimator: use estimator 'blend'."
+    if len(dimensions) < options.k:
+        others = "the others are constant, or copies of these" if robust else "no others vary"
+        messages.append(f"Selection stopped at {len(dimensions)} of {options.k} dimensions: {others}.")
+    for part in filter(len, parts):
+        sizes = part.extent.sizes
+        if count := (sizes > outlier_size(train)).sum():
+            messages.append(
+                f"Outliers: {count:,} of the {len(part):,} {part.name} vectors hold a number over {OUTLIER} times "
+                f"the usual largest (up to {sizes.max():.3g}, in row {part.rows[sizes.argmax()]}). "
+                + ("They were kept, with their influence limited." if robust else remedy)
+            )
+    if not robust:
+        columns = train.take(slice(None, None, math.ceil(len(train) / _SAMPLED))).columns(dimensions)
+        if count := ((columns == 0).mean(0) > 0.9).sum():
+            messages.append(f"{count} of the selected dimensions are sparse: over 90% zeros. {remedy}")
+        filled = columns.T[columns.any(0)]
+        if count := len(filled) - len(np.unique(filled, axis=0)):
+            messages.append(
+                f"{count} of the selected dimensions are duplicates of others. Estimator 'blend' skips those."
+            )
+    return messages
+
+
+def overconfidence(curves: Curves, options: ProbeOptions) -> list[str]:
+    if options.estimator != "map" or min(curves.nmi) >= 0:
+        return []
+    return [
+        f"NMI is negative (down to {min(curves.nmi):.2f}): the paper's estimator is overconfident on small "
+        "training sets, so this does not show that the information is absent. Use the default estimator, 'blend'."
+    ]
