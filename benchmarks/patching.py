@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 from benchmarks.harness import Row, best_of_rounds, data_folder, print_rows
 from probing.encoders.encoder import Site
 from probing.interventions.pairs import pairs_in, read_tables
-from probing.interventions.patched import Patcher, axes_of
-from probing.interventions.prompts import Case, case_of
+from probing.interventions.patched import Patcher, basis_of
+from probing.interventions.prompts import Trial, trial_of
 from probing.interventions.reruns import Editable
 from probing.preparation import Loader
 from probing.progress import no_progress
@@ -25,49 +25,51 @@ def measure() -> list[Row]:
     files = (str(data_folder("pairs/agreement") / f"simple_{split}.json") for split in ("train", "test"))
     pairs = pairs_in(read_tables(next(files), next(files), None), None, 0, masked=False)
     model = Loader("cpu").open(PYTHIA).language_model()(no_progress)
-    cases = [case_of(pair, model, add_space=True) for pair in pairs.test]
-    cases = [case for case in cases if len(case.prompts[0].tokens) == len(_other(case)) == 3]
+    trials = [trial_of(pair, model, add_space=True) for pair in pairs.test]
+    trials = [trial for trial in trials if len(trial.prompts[0].tokens) == len(_other(trial)) == 3]
     editable = Editable(model, Site(LAYER, "mlp"))
-    patcher = Patcher(editable, axes_of(editable), cases, "last")
-    (batch,) = patcher.batches(cases)
+    patcher = Patcher(editable, basis_of(editable), trials, "last")
+    (batch,) = patcher.batches(trials)
     order = np.argsort(-batch.effects())[:STEPS].tolist()
     plain = AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float32)
     curves = {}
 
     def ours() -> float:
         start = time.perf_counter()
-        (batch,) = patcher.batches(cases)
+        (batch,) = patcher.batches(trials)
         curves["ours"] = [batch.patched(order[:count]) for count in range(1, STEPS + 1)]
         return time.perf_counter() - start
 
     def baseline() -> float:
         start = time.perf_counter()
-        curves["baseline"] = _by_full_passes(plain, cases, order)
+        curves["baseline"] = _by_full_passes(plain, trials, order)
         return time.perf_counter() - start
 
     fast, slow = best_of_rounds(ours, baseline)
     np.testing.assert_allclose(curves["ours"], curves["baseline"], atol=0.01)
     work = (
-        f"Patching 1 to {STEPS} of Pythia-70m's neurons at layer {LAYER}, on {len(cases)} pairs in one batch"
+        f"Patching 1 to {STEPS} of Pythia-70m's neurons at layer {LAYER}, on {len(trials)} pairs in one batch"
     )
     return [
         Row(work, "3× a full pass for each point", f"{slow / fast:.1f}× ({fast:.1f} s)", slow >= 3 * fast)
     ]
 
 
-def _other(case: Case) -> list[int]:
-    other = case.prompts[0].other
+def _other(trial: Trial) -> list[int]:
+    other = trial.prompts[0].other
     return other.tokens if other else []
 
 
 @torch.inference_mode()
-def _by_full_passes(model: AutoModelForCausalLM, cases: Sequence[Case], order: list[int]) -> list[np.ndarray]:
+def _by_full_passes(
+    model: AutoModelForCausalLM, trials: Sequence[Trial], order: list[int]
+) -> list[np.ndarray]:
     """The usual loop, with a hook. Its head, too, gets only the last position."""
     own, other = (
-        torch.tensor([case.prompts[0].tokens for case in cases]),
-        torch.tensor(list(map(_other, cases))),
+        torch.tensor([trial.prompts[0].tokens for trial in trials]),
+        torch.tensor(list(map(_other, trials))),
     )
-    answers = torch.tensor([[token for _, token, _ in case.prompts[0].reads] for case in cases])
+    answers = torch.tensor([[token for _, token, _ in trial.prompts[0].reads] for trial in trials])
     projection, sources, curve = model.gpt_neox.layers[LAYER - 1].mlp.dense_4h_to_h, [], []
     with projection.register_forward_pre_hook(lambda _, inputs: sources.append(inputs[0][:, -1])):
         model(other, logits_to_keep=1, use_cache=False)

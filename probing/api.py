@@ -16,7 +16,7 @@ import pandas
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-from probing.data.reading import spans_in_tables, spans_of_texts
+from probing.data.new_text import spans_in_tables, spans_of_texts
 from probing.data.tables.formats import Tables, tables_in_memory
 from probing.encoders.encoder import Encoder
 from probing.encoders.naming import IN_MEMORY, anchored, as_typed

@@ -1,22 +1,23 @@
 """Pairs → rankings from the training pairs → each patched on the test pairs. Does the model use what it encodes?"""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 
 from probing.checks.rankings import by_mean_difference
+from probing.data.tally import numbered
 from probing.encoders.encoder import Encoder, Site
 from probing.encoders.hf.network import LanguageModel
 from probing.errors import DimprobeError
 from probing.interventions.pairs import Pair, Pairs, check_enough
-from probing.interventions.patched import Axes, PatchedBatch, Patcher, axes_of
-from probing.interventions.prompts import Case, UnusableError, case_of
+from probing.interventions.patched import Basis, PatchedBatch, Patcher, basis_of
+from probing.interventions.prompts import Trial, UnusableError, trial_of
 from probing.interventions.reruns import Editable
 from probing.io.disk import digest_of
 from probing.probe.examples import Examples
@@ -56,6 +57,8 @@ class Patching:
     """By layer, the dimensions that a stored probe selected."""
     bootstrap: int = 1000
     seed: int = 0
+    device: str = "auto"
+    """Where the probe is fitted."""
 
 
 def patch_sites(patching: Patching, shown: PatchSettings, progress: Progress = no_progress) -> PatchOutcome:
@@ -63,20 +66,16 @@ def patch_sites(patching: Patching, shown: PatchSettings, progress: Progress = n
     skipped = pairs.skipped.copy()
     train, test = (_usable(part, model, patching, skipped) for part in (pairs.train, pairs.test))
     check_enough(train, test, skipped)
-    sample = train[:: -(-len(train) // _MAPPED_PAIRS)]
+    sample = train[:: math.ceil(len(train) / _MAPPED_PAIRS)]
     example = _example(sample, model) if len(patching.sites) > 1 else {}
     results = []
     for site, part in zip(patching.sites, in_parts(progress, "patching", len(patching.sites)), strict=True):
         editable = Editable(model, site)
-        axes = axes_of(editable)
-        result = _patch_site(
-            patching, site, Patcher(editable, axes, train, patching.position), train, test, part
-        )
-        by_position = {offset: _recovery_at(offset, editable, axes, sample) for offset in example}
+        basis = basis_of(editable)
+        patcher = Patcher(editable, basis, train, patching.position)
+        result = _patch_site(patching, site, patcher, train, test, part)
         results.append(
-            result.model_copy(
-                update={"by_position": {at: score for at, score in by_position.items() if score is not None}}
-            )
+            result.model_copy(update={"by_position": _by_position(example, editable, basis, sample)})
         )
     return PatchOutcome(
         settings=shown,
@@ -97,21 +96,26 @@ def patch_sites(patching: Patching, shown: PatchSettings, progress: Progress = n
 
 def _usable(
     pairs: Sequence[Pair], model: LanguageModel, patching: Patching, skipped: Counter[str]
-) -> list[Case]:
-    cases = []
+) -> list[Trial]:
+    trials = []
     for pair in pairs:
         try:
-            case = case_of(pair, model, add_space=patching.add_space)
-            if not any(prompt.positions(patching.position) for prompt in case.prompts):
+            trial = trial_of(pair, model, add_space=patching.add_space)
+            if not any(prompt.positions(patching.position) for prompt in trial.prompts):
                 raise UnusableError("no sub-token to patch at that position")
-            cases.append(case)
+            trials.append(trial)
         except UnusableError as reason:
             skipped[str(reason)] += 1
-    return cases
+    return trials
 
 
 def _patch_site(
-    patching: Patching, site: Site, patcher: Patcher, train: list[Case], test: list[Case], progress: Progress
+    patching: Patching,
+    site: Site,
+    patcher: Patcher,
+    train: list[Trial],
+    test: list[Trial],
+    progress: Progress,
 ) -> PatchResult:
     orders, fit, warnings = _rank(patching, site, patcher, train, lambda: progress("patching", 0, 1))
     held_out = _Seen(patching.pairs.classes, "test", is_sparse=bool(site.sae))
@@ -121,14 +125,14 @@ def _patch_site(
     for batch in patcher.batches(test):
         rows = [batch.clean, batch.other]
         for done, dimensions in enumerate(points):
-            progress("patching", len(groups) + len(batch.cases) * done // len(points), len(test))
+            progress("patching", len(groups) + len(batch.trials) * done // len(points), len(test))
             rows.append(batch.patched(dimensions))
         scores.append(np.stack(rows))
         held_out.add(batch)
-        groups += [case.pair.group for case in batch.cases]
+        groups += [trial.pair.group for trial in batch.trials]
     clean, other, *patched = np.hstack(scores)
     measured = measure_recovery(
-        clean, other, np.stack(patched), _numbered(groups), patching.bootstrap, patching.seed
+        clean, other, np.stack(patched), numbered(groups), patching.bootstrap, patching.seed
     )
 
     name_of, examples = patching.encoder.namer(site), held_out.examples() if fit else None
@@ -142,15 +146,13 @@ def _patch_site(
         )
         for (name, order), start in zip(orders.items(), starts, strict=False)
     }
-    whole = WholeSite(
-        **{name.removesuffix("s"): each and each[0] for name, each in measured._asdict().items()}
-    )
+    whole = measured.first()
     wrong = int(np.count_nonzero((clean <= 0) | (other > 0)))
     return PatchResult(
         layer=site.layer,
         site=site.component,
         sae_revision=site.sae.revision if site.sae else None,
-        width=patcher.axes.width,
+        width=patcher.basis.width,
         pairs=len(test),
         wrong=wrong,
         whole=whole,
@@ -160,7 +162,7 @@ def _patch_site(
 
 
 def _rank(
-    patching: Patching, site: Site, patcher: Patcher, train: list[Case], still_wanted: Callable[[], None]
+    patching: Patching, site: Site, patcher: Patcher, train: list[Trial], still_wanted: Callable[[], None]
 ) -> tuple[dict[str, list[int]], Fit | None, list[str]]:
     """The rankings; the fit of a probe to the pairs' classes, which can score any of them; and warnings."""
     classes, fit, warnings = patching.pairs.classes, None, []
@@ -174,9 +176,9 @@ def _rank(
     candidates = np.flatnonzero(np.any(movable, 0) | ~np.any(movable))
     orders = {"effect": candidates[np.argsort(-np.sum(effects, 0)[candidates], kind="stable")].tolist()}
     if classes:
-        examples = seen.examples()
+        examples, options = seen.examples(), ProbeOptions(k=patching.k, device=patching.device)
         try:
-            fit, probe = learn(examples, examples.take(slice(0)), classes, ProbeOptions(k=patching.k))
+            fit, probe = learn(examples, examples.take(slice(0)), classes, options)
             orders |= {"probe": probe.dimensions, "mean_difference": by_mean_difference([examples])}
         except DimprobeError as error:
             warnings.append(f"No probe could be fitted on the pairs. {error}")
@@ -198,25 +200,20 @@ class _Seen:
     _groups: list[frozenset[str]] = field(default_factory=list)
 
     def add(self, batch: PatchedBatch) -> None:
-        pairs = [case.pair for case in batch.cases]
+        if not self.classes:
+            return
+        pairs = [trial.pair for trial in batch.trials]
         sides = (batch.values, batch.sources) if pairs[0].other_prefix else (batch.values,)
-        for is_other, rows in enumerate(sides if self.classes else ()):
-            self._vectors.append(
-                sparse.csr_array(batch.pooled(rows)) if self.is_sparse else batch.pooled(rows)
-            )
+        for is_other, vectors in enumerate(map(batch.pooled, sides)):
+            self._vectors.append(sparse.csr_array(vectors) if self.is_sparse else vectors)
             self._labels += [self.classes.index(str(pair.label)) ^ is_other for pair in pairs]
             self._groups += [pair.group for pair in pairs]
 
     def examples(self) -> Examples:
         vectors = sparse.vstack(self._vectors, "csr") if self.is_sparse else np.vstack(self._vectors)
         return Examples(
-            vectors, np.arange(len(self._labels)), np.array(self._labels), self.name, _numbered(self._groups)
+            vectors, np.arange(len(self._labels)), np.array(self._labels), self.name, numbered(self._groups)
         )
-
-
-def _numbered(groups: Sequence[frozenset[str]]) -> NDArray[np.int64]:
-    numbers: dict[frozenset[str], int] = {}
-    return np.array([numbers.setdefault(group, len(numbers)) for group in groups])
 
 
 def _nmi(probe: Classifier, test: Examples) -> list[float] | None:
@@ -226,10 +223,9 @@ def _nmi(probe: Classifier, test: Examples) -> list[float] | None:
 def _doubts(whole: WholeSite, wrong: int, pairs: int, patching: Patching) -> Iterator[str]:
     if whole.recovery < _WEAK or (whole.recovery_interval and whole.recovery_interval[0] <= 0):
         yield (
-            f"Patching the whole site recovers {whole.recovery:.2f}: too little, or too uncertain, "
-            "for this test to mean "
-            "anything. Little that the model needs passes through this layer at this position. Try another position, "
-            "or several layers for a map."
+            f"Patching the whole site recovers {whole.recovery:.2f}: too little, or too uncertain, for this "
+            "test to mean anything. Little that the model needs passes through this layer at this position. "
+            "Try another position, or several layers for a map."
         )
     if 4 * wrong > pairs:
         yield f"The model gets {wrong:,} of {pairs:,} test pairs wrong, so there is little behaviour to explain."
@@ -237,13 +233,12 @@ def _doubts(whole: WholeSite, wrong: int, pairs: int, patching: Patching) -> Ite
         yield f"There are no intervals: the test pairs have under {MIN_SENTENCES} different texts."
 
 
-def _example(cases: Sequence[Case], model: LanguageModel) -> dict[int, str]:
+def _example(trials: Sequence[Trial], model: LanguageModel) -> dict[int, str]:
     """The positions to map, which are those near `last` that half the pairs have, with one pair's sub-tokens."""
-    prompts = [case.prompts[0] for case in cases]
+    prompts = [trial.prompts[0] for trial in trials]
     counts = Counter(at - prompt.last for prompt in prompts for at in prompt.own)
-    offsets = sorted((offset for offset, count in counts.items() if 2 * count >= len(cases)), key=abs)[
-        :_MAPPED_POSITIONS
-    ]
+    common = [offset for offset, count in counts.items() if 2 * count >= len(trials)]
+    offsets = sorted(common, key=abs)[:_MAPPED_POSITIONS]
     shown = min(prompts, key=lambda prompt: len(set(offsets) ^ {at - prompt.last for at in prompt.own}))
     return {
         offset: "".join(model.tokenizer.spelling(shown.tokens[at]) for at in shown.positions(offset))
@@ -251,10 +246,17 @@ def _example(cases: Sequence[Case], model: LanguageModel) -> dict[int, str]:
     }
 
 
-def _recovery_at(offset: int, editable: Editable, axes: Axes, cases: Sequence[Case]) -> float | None:
-    cases = [case for case in cases if case.prompts[0].positions(offset)]
-    moved = gap = 0.0
-    for batch in Patcher(editable, axes, cases, offset).batches(cases):
-        moved += (batch.clean - batch.patched()).sum()
-        gap += (batch.clean - batch.other).sum()
-    return moved / gap if gap > 0 else None
+def _by_position(
+    offsets: Iterable[int], editable: Editable, basis: Basis, trials: Sequence[Trial]
+) -> dict[int, float]:
+    """Recovery with the whole site patched at one sub-token."""
+    recoveries = {}
+    for offset in offsets:
+        having = [trial for trial in trials if trial.prompts[0].positions(offset)]
+        moved = gap = 0.0
+        for batch in Patcher(editable, basis, having, offset).batches(having):
+            moved += (batch.clean - batch.patched()).sum()
+            gap += (batch.clean - batch.other).sum()
+        if gap > 0:
+            recoveries[offset] = moved / gap
+    return recoveries

@@ -51,11 +51,8 @@ def choose_results(
         for result in results
         if (not named or result.attribute.casefold() in named) and (not layers or result.layer in layers)
     ]
-    if (
-        not chosen
-        or named - {each.attribute.casefold() for each in chosen}
-        or set(layers) - {each.layer for each in chosen}
-    ):
+    lacks_attribute = named - {each.attribute.casefold() for each in chosen}
+    if not chosen or lacks_attribute or set(layers) - {each.layer for each in chosen}:
         raise DimprobeError(
             f"Not all of that was probed. There are results for: {listed(results)}.",
             field="attributes" if named else "layers",

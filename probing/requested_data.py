@@ -4,10 +4,11 @@ from dataclasses import fields
 
 from probing.data.dataset import Dataset
 from probing.data.eligibility import Eligibility
+from probing.data.folders import Files
 from probing.data.labels.labelling import Labeller
 from probing.data.languages import language_code
 from probing.data.reading import read_dataset, split_tables
-from probing.data.sources import Files, paths_of
+from probing.data.sources import paths_of
 from probing.data.splitting import Splitter
 from probing.data.tables.formats import Tables
 from probing.data.tables.roles import Choices

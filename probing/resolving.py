@@ -111,6 +111,7 @@ def resolve_patching(
         probed={site.layer: _dimensions_at(site, stored, encoder) for site in sites if stored},
         bootstrap=request.bootstrap,
         seed=request.seed,
+        device=request.device,
     )
 
 

@@ -58,12 +58,11 @@ def _token_scores(probed: Probed) -> TokenScores:
     dataset, test = probed.dataset, probed.task.test
     texts = dataset.spans.text_of(test.spans)
     positions = test.spans - dataset.spans.text_starts[texts] + 1
+    rows = np.column_stack([texts, positions, test.spans, test.labels]).tolist()
     return TokenScores(
         tokens=[
             (dataset.text_ids[text], str(position), dataset.spans.forms[span], probed.task.values[label])
-            for text, position, span, label in np.column_stack(
-                [texts, positions, test.spans, test.labels]
-            ).tolist()
+            for text, position, span, label in rows
         ],
         sentences=dataset.group_of(test.spans),
         log_probabilities=probed.selection.test_log_probabilities,

@@ -4,9 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.checks.probed import Probed
-from probing.data.dataset import Spans, excerpt
+from probing.data.dataset import Spans
+from probing.data.tally import numbered
 from probing.schema.results import ExtremeWords, Passage, ScoredWord, Spread
 from probing.stats.metrics import Floats
+from probing.wording import excerpt
 
 LEADING_DIMENSIONS = 5
 WORDS_PER_END = 10
@@ -18,14 +20,10 @@ def describe_leading(probed: Probed) -> list[ExtremeWords]:
     """A form is ranked by its mean activation, and counts as two words if it takes two values."""
     dimensions = list(probed.selection.dimensions[:LEADING_DIMENSIONS])
     test, spans, values = probed.task.test, probed.dataset.spans, probed.task.values
-    numbers: dict[tuple[str, str], int] = {}
-    word_of_example = np.array(
-        [
-            numbers.setdefault((spans.forms[span], values[label]), len(numbers))
-            for span, label in zip(test.spans.tolist(), test.labels.tolist(), strict=True)
-        ]
-    )
-    words, counts = list(numbers), np.bincount(word_of_example)
+    pairs = zip(test.spans.tolist(), test.labels.tolist(), strict=True)
+    examples = [(spans.forms[span], values[label]) for span, label in pairs]
+    words, word_of_example = list(dict.fromkeys(examples)), numbered(examples)
+    counts = np.bincount(word_of_example)
     # With few words, the two ends must not meet.
     shown = min(WORDS_PER_END, len(words) // 2)
 

@@ -32,9 +32,7 @@ def precision_effect(probed: Probed, fast: Vectors, exact: Vectors) -> Precision
     """Select twice on the sample's examples: once with each arithmetic."""
 
     def sampled(examples: LabelledSpans) -> LabelledSpans:
-        kept = exact.row_of_span[examples.spans] != NO_VECTOR
-        groups = None if examples.groups is None else examples.groups[kept]
-        return LabelledSpans(examples.spans[kept], examples.labels[kept], groups)
+        return examples.take(exact.row_of_span[examples.spans] != NO_VECTOR)
 
     task = probed.task
     task = replace(task, train=sampled(task.train), dev=sampled(task.dev), test=sampled(task.test))

@@ -24,6 +24,9 @@ from probing.stats.metrics import Floats
 
 MAX_EXAMPLES = 50_000
 _INVERSE_PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0)
+_LINEAR_STEPS = (1, 2, 5, 10, 20, 50, 100, 200, 500)
+_ROTATION_BLOCK = 4096
+_MAX_DENSE_CELLS = 2**28
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,9 @@ class LinearProbe:
     def log_probabilities(self, examples: Examples) -> Floats:
         """(examples, values)"""
         logits = self.regression.decision_function(self.scaler.transform(examples.columns(self.dimensions)))
-        return log_softmax(
-            np.stack([np.zeros_like(logits), logits], 1) if logits.ndim == 1 else logits, axis=1
-        )
+        if logits.ndim == 1:  # Of the second of two values.
+            logits = np.stack([np.zeros_like(logits), logits], 1)
+        return log_softmax(logits, axis=1)
 
     def score(self, examples: Examples) -> Curves:
         """Curves of one point."""
@@ -80,11 +83,6 @@ def _at_most(examples: Examples) -> Examples:
         return examples
     firsts = np.unique(examples.labels, return_index=True)[1]
     return examples.take(np.union1d(np.linspace(0, len(examples) - 1, MAX_EXAMPLES).astype(np.int64), firsts))
-
-
-_LINEAR_STEPS = (1, 2, 5, 10, 20, 50, 100, 200, 500)
-_ROTATION_BLOCK = 4096
-_MAX_DENSE_CELLS = 2**28
 
 
 def compare_rankings(
@@ -168,7 +166,7 @@ def _rivals(
         yield "given", splits, model.marginal(list(given))
 
 
-def _rotated(examples: Examples, rotation: metrics.Floats) -> Examples:
+def _rotated(examples: Examples, rotation: Floats) -> Examples:
     """On disk, like the vectors that it comes from."""
     rows, firsts, inverse = np.unique(examples.rows, return_index=True, return_inverse=True)
     with tempfile.TemporaryFile() as file:

@@ -64,7 +64,9 @@ def checked(
         probed.selection.test_log_probabilities, probed.selection.test_predictions, probed.splits
     )
     warnings += _sae_doubts(result.sae)
-    warnings += _doubts(result, intervals, bool(probed.dataset.group_column)) if checks.bootstrap else []
+    warnings += (
+        _interval_doubts(result, intervals, bool(probed.dataset.group_column)) if checks.bootstrap else []
+    )
     if "random_labels" in checks.controls:
         controls["random_labels"] = run_control(
             "random_labels", with_random_labels(probed), probed, next(parts)
@@ -96,15 +98,17 @@ def checked(
         next(parts)("comparing with float32", 0, 1)
         effect, remark = _against_float32(probed, vectors.probed, vectors.exact)
         warnings.append(remark)
-    found: dict[str, object] = {
-        "intervals": intervals,
-        "controls": controls,
-        "rankings": rankings,
-        "stability": stability,
-    }
-    found["dev_nmi"] = _dev_nmi(probed) if checks.dev_score else None
     return result.model_copy(
-        update=found | {"intervention": intervention, "precision_effect": effect, "warnings": warnings}
+        update={
+            "intervals": intervals,
+            "controls": controls,
+            "rankings": rankings,
+            "stability": stability,
+            "dev_nmi": _dev_nmi(probed) if checks.dev_score else None,
+            "intervention": intervention,
+            "precision_effect": effect,
+            "warnings": warnings,
+        }
     )
 
 
@@ -129,7 +133,7 @@ def _sae_doubts(sae: SaeUse | None) -> list[str]:
     ]
 
 
-def _doubts(result: Result, intervals: Intervals | None, grouped: bool) -> list[str]:
+def _interval_doubts(result: Result, intervals: Intervals | None, grouped: bool) -> list[str]:
     if not intervals:
         within = "groups" if grouped else "sentences" if result.unit == "word" else "distinct texts"
         return [f"There are no intervals: the test {result.unit}s are in under {MIN_SENTENCES} {within}."]

@@ -16,11 +16,6 @@ SPLITS = ("train", "dev", "test")
 UNUSED = -1
 
 
-def excerpt(text: str, limit: int) -> str:
-    """Its beginning, for showing."""
-    return text if len(text) <= limit else f"{text[: limit - 1]}…"
-
-
 @dataclass(frozen=True)
 class Spans:
     """Texts, and the stretches of them that get a vector each. This is all that an encoder sees."""
@@ -149,6 +144,10 @@ class LabelledSpans:
     spans: NDArray[np.int64]  # (examples,) ascending numbers in the dataset
     labels: NDArray[np.int64]  # (examples,) indices into the task's values
     groups: NDArray[np.int64] | None = None  # (examples,) where the dataset has them
+
+    def take(self, kept: NDArray[np.bool_]) -> "LabelledSpans":
+        groups = None if self.groups is None else self.groups[kept]
+        return LabelledSpans(self.spans[kept], self.labels[kept], groups)
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ def build_tasks(dataset: Dataset, wanted: Eligibility) -> list[Task]:
         raise DimprobeError(shortfall, field="treebank")
     if wanted.attributes:
         attribute, tally = next(iter(refused.items()))
-        message = why_refused(dataset, attribute, tally, wanted) + eligible_now(dataset, tallies, wanted)
+        message = why_refused(dataset, attribute, tally, wanted) + _eligible_now(dataset, tallies, wanted)
         raise DimprobeError(message, field="attributes")
     raise DimprobeError(why_nothing(dataset, tallies, refused, wanted), field="treebank")
 
@@ -81,12 +81,8 @@ def skipped_attributes(dataset: Dataset, wanted: Eligibility) -> dict[str, str]:
     return reasons
 
 
-def _features(dataset: Dataset, tallies: Tallies) -> list[str]:
-    return [name for name in tallies.attributes if name not in dataset.on_request]
-
-
 def chosen_attributes(dataset: Dataset, tallies: Tallies, wanted: Eligibility) -> list[str]:
-    features = _features(dataset, tallies)
+    features = [name for name in tallies.attributes if name not in dataset.on_request]
     if wanted.values and wanted.missing_attributes == "fail":
         _check_values(dataset, wanted)
     if not wanted.attributes:
@@ -100,7 +96,7 @@ def chosen_attributes(dataset: Dataset, tallies: Tallies, wanted: Eligibility) -
             chosen.append(name)
         elif wanted.missing_attributes == "fail":
             close = difflib.get_close_matches(asked.casefold(), by_folded, n=1)
-            hint = why_removed(dataset, asked) + (f" Did you mean {by_folded[close[0]]}?" if close else "")
+            hint = _why_removed(dataset, asked) + (f" Did you mean {by_folded[close[0]]}?" if close else "")
             raise DimprobeError(
                 f"{dataset.name} has no attribute {asked}.{hint} It has {', '.join(known) or 'none'}.",
                 field="attributes",
@@ -126,9 +122,8 @@ def _task(dataset: Dataset, tallies: Tallies, attribute: str, values: list[str])
     labels, parts = tallies.labels(attribute, values), []
     for split in range(len(SPLITS)):
         spans = np.flatnonzero((labels != UNLABELLED) & (dataset.split == split))
-        parts.append(
-            LabelledSpans(spans, labels[spans], None if dataset.groups is None else dataset.group_of(spans))
-        )
+        groups = None if dataset.groups is None else dataset.group_of(spans)
+        parts.append(LabelledSpans(spans, labels[spans], groups))
     return Task(attribute, values, *parts)
 
 
@@ -140,9 +135,8 @@ def missing_split(dataset: Dataset) -> str | None:
         f"{dataset.name} has no {dataset.unit}s in {' or '.join(absent)}, so no {_option(dataset)} would do."
     )
     if dataset.skipped:
-        cause += (
-            " Left out: " + ", ".join(f"{number:,} ({why})" for why, number in dataset.skipped.items()) + "."
-        )
+        left_out = ", ".join(f"{number:,} ({why})" for why, number in dataset.skipped.items())
+        cause += f" Left out: {left_out}."
     if absent == ["train"]:
         return (
             f"{cause} Add a train file, give one of its files alone to have it split by sentence, or pool "
@@ -164,7 +158,7 @@ def why_refused(dataset: Dataset, attribute: str, tally: Tally, wanted: Eligibil
     remedy = f"{_option(dataset)} {threshold} would do." if threshold else f"No {_option(dataset)} would do."
     return (
         f"{attribute} cannot be probed in {dataset.name}: it needs two values with {wanted.minimum(dataset)} "
-        f"{counted(dataset.unit)} in each of train, dev and test. {found} {remedy}{why_removed(dataset, attribute)}"
+        f"{counted(dataset.unit)} in each of train, dev and test. {found} {remedy}{_why_removed(dataset, attribute)}"
     )
 
 
@@ -189,12 +183,12 @@ def why_nothing(dataset: Dataset, tallies: Tallies, refused: Mapping[str, Tally]
     )
 
 
-def eligible_now(dataset: Dataset, tallies: Tallies, wanted: Eligibility) -> str:
+def _eligible_now(dataset: Dataset, tallies: Tallies, wanted: Eligibility) -> str:
     names = [name for name in tallies.attributes if tallies.of(name).kept(wanted.minimum(dataset))]
     return f" Eligible as it is: {', '.join(names)}." if names else ""
 
 
-def why_removed(dataset: Dataset, asked: str) -> str:
+def _why_removed(dataset: Dataset, asked: str) -> str:
     for name, reason in dataset.removed.items():
         if name.casefold() == asked.casefold():
             return f" The treebank marks {name}, but {reason}: use --schema ud."

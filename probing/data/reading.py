@@ -1,40 +1,22 @@
 """From files to labelled examples."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import regex
 
 from probing.data.conllu.blocks import read_blocks
-from probing.data.conllu.recognising import is_conllu, looks_like_conllu
+from probing.data.conllu.recognising import is_conllu
 from probing.data.dataset import SPLITS, Dataset, Spans
+from probing.data.folders import Files, suffix_of
 from probing.data.labels.labelling import Labeller, label_words, words_for
-from probing.data.lines import read_lines
-from probing.data.sources import (
-    Files,
-    find_files,
-    paths_of,
-    source_notes,
-    suffix_of,
-    treebank_name,
-)
+from probing.data.sources import paths_of, source_notes, treebank_name
 from probing.data.splitting import Splitter, leaks
 from probing.data.tables.assembly import dataset_of_tables
 from probing.data.tables.formats import TABLE_SUFFIXES, Tables, read_table
 from probing.data.tables.roles import Choices
-from probing.data.tables.table import Table
-from probing.errors import DimprobeError, blaming
+from probing.errors import DimprobeError
 from probing.progress import Progress, no_progress
-from probing.schema.fields import Unit
-
-# Unlike those of `re`, these word characters include combining marks.
-_WORD = regex.compile(r"\w+(?:['’.-]\w+)*|\S")
-_MARK_SPANS = (
-    "Give a table with BIO tags or with text, start and end; in Python, also (text, start, end) for each."
-)
 
 
 def read_dataset(
@@ -57,7 +39,7 @@ def read_dataset(
         _refuse_columns(name, choices)
         dataset = _read_treebank(name, files, labeller, splitter, progress)
     else:
-        dataset = split_tables(name, _read_tables(files, choices, progress), labeller, splitter, choices)
+        dataset = split_tables(name, read_table_files(files, choices, progress), labeller, splitter, choices)
     return replace(dataset, notes=(*notes, *dataset.notes))
 
 
@@ -79,7 +61,7 @@ def split_tables(
     return dataset.noting(*leaks(dataset)) if len(dataset.spans) > dataset.spans.text_count else dataset
 
 
-def _read_tables(files: Files, choices: Choices, progress: Progress) -> Tables:
+def read_table_files(files: Files, choices: Choices, progress: Progress) -> Tables:
     tables: Tables = {split: [] for split in files}
     pairs = [(split, path) for split, paths in files.items() for path in paths]
     for done, (split, path) in enumerate(pairs, 1):
@@ -125,56 +107,3 @@ def _read_treebank(
         removed=labelling.removed,
     )
     return splitter.split(dataset).without_spans(labelling.other_pos, "another part of speech")
-
-
-def spans_of_texts(texts: Iterable[Any], unit: Unit = "word") -> Spans:
-    """New text, as examples of this kind. For words a string is cut up, and a list is taken as it is."""
-    texts = list(texts)
-    if unit == "span":
-        for number, text in enumerate(texts, 1):
-            if not isinstance(text, list | tuple) or len(text) != 3 or isinstance(text[1], str):
-                raise DimprobeError(f"This probe is of spans, and text {number} marks none. {_MARK_SPANS}")
-        columns = {name: [text[at] for text in texts] for at, name in enumerate(("text", "start", "end"))}
-        return spans_in_tables({"train": [Table("The list", columns, range(1, len(texts) + 1))]}, unit)
-    for number, text in enumerate(texts, 1):
-        if not isinstance(text, str | list | tuple | np.ndarray) or not all(
-            isinstance(word, str) for word in text
-        ):
-            raise DimprobeError(f"Text {number} is {text!r:.40}. Give a string, or a list of its words.")
-    if unit == "text":
-        return Spans.of_whole_texts([text if isinstance(text, str) else " ".join(text) for text in texts])
-    return Spans.of_words(_WORD.findall(text) if isinstance(text, str) else text for text in texts)
-
-
-def spans_in_tables(
-    tables: Tables, unit: Unit, text_column: str | None = None, usual: str | None = None
-) -> Spans:
-    """New text in a table, which needs no labels. `usual` is the heading of the texts that were probed."""
-    first = next(iter(tables.values()))[0]
-    text_column = text_column or (usual if usual in first.columns else None)
-    dataset = dataset_of_tables("", tables, Choices(text_column), labelled=False)
-    if unit == "span" and dataset.unit == "word":
-        dataset = dataset_of_tables("", tables, Choices(text_column, entities=True))
-    if dataset.unit == unit:
-        return dataset.spans
-    if unit == "span":
-        raise DimprobeError(
-            f"This probe is of spans, and {first.source} marks none. {_MARK_SPANS}", field="file"
-        )
-    return spans_of_texts(dataset.spans.texts(), unit)
-
-
-def spans_in_file(
-    location: str, unit: Unit = "word", text_column: str | None = None, usual: str | None = None
-) -> Spans:
-    """New text from CoNLL-U, from a table, or from each line of plain text."""
-    with blaming("file"):
-        files = find_files(location)
-        first = paths_of(files)[0]
-        if not (text_column or suffix_of(first) in {*TABLE_SUFFIXES, "tsv"} or looks_like_conllu(first)):
-            return spans_of_texts((line for path in paths_of(files) for line in read_lines(path)), unit)
-        if not holds_conllu(first):
-            headings = Choices(text_column or usual)
-            return spans_in_tables(_read_tables(files, headings, no_progress), unit, text_column, usual)
-        words = read_dataset(location, files, Labeller(), Splitter()).spans
-        return words if unit == "word" else spans_of_texts(words.by_text(), unit)

@@ -75,17 +75,11 @@ def fill_missing_splits(dataset: Dataset, seed: int) -> Dataset:
     if dataset.groups is None:
         dealt, how = _deal(group_of.max() + 1, dict.fromkeys(missing, _SENTENCE_SHARE), seed), ""
     else:
-        enough = (
-            math.ceil(MIN_EXAMPLES / np.median(np.bincount(group_of)))
-            if dataset.group_column
-            else MIN_EXAMPLES
-        )
+        enough, how = MIN_EXAMPLES, " in proportion to the values"
+        if dataset.group_column:
+            enough = math.ceil(MIN_EXAMPLES / np.median(np.bincount(group_of)))
+            how = f" in whole groups of {dataset.group_column}"
         dealt = _deal_strata(_strata(dataset, train, group_of), missing, enough, seed)
-        how = (
-            f" in whole groups of {dataset.group_column}"
-            if dataset.group_column
-            else " in proportion to the values"
-        )
     split = dataset.split.copy()
     split[train] = dealt[group_of]
     _, firsts = np.unique(dataset.spans.text_of(train), return_index=True)
@@ -122,34 +116,20 @@ def _deal_strata(
     return dealt
 
 
-def split_by_type(dataset: Dataset, unit: str, seed: int) -> Dataset:
+def split_by_type(dataset: Dataset, by: str, seed: int) -> Dataset:
     """Pool all words and deal their lemmas or forms. Letter case is ignored, so `Dogs` goes with `dogs`."""
-    texts = dataset.lemmas if unit == "lemma" else dataset.spans.forms
+    texts = dataset.lemmas if by == "lemma" else dataset.spans.forms
     folded = {text: text.casefold() for text in set(texts)}
     types = sorted(set(folded.values()))
     dealt = _deal(len(types), {"dev": _TYPE_SHARE, "test": _TYPE_SHARE}, seed)
     split_of = dict(zip(types, dealt.tolist(), strict=True))
     split = np.array([split_of[folded[text]] for text in texts], dtype=np.int8)
     note = (
-        f"The dataset was pooled and its {len(types):,} {unit}s dealt anew with seed {seed}: "
+        f"The dataset was pooled and its {len(types):,} {by}s dealt anew with seed {seed}: "
         f"{_TYPE_SHARE:.0%} to dev, {_TYPE_SHARE:.0%} to test and the rest to train."
     )
     dataset = replace(dataset, split=np.where(dataset.split == UNUSED, dataset.split, split)).noting(note)
-    return dataset.without_spans(_lacks_lemma(dataset), "no lemma") if unit == "lemma" else dataset
-
-
-def thinned(task: Task, dataset: Dataset, share: float, seed: int) -> Task:
-    """With a share of the groups of train, and of dev. A value keeps at least two groups in each."""
-    lots = np.random.default_rng(seed).random(dataset.spans.text_count)
-
-    def thin(part: LabelledSpans) -> LabelledSpans:
-        lot = lots[dataset.group_of(part.spans)]
-        least = [np.unique(lot[part.labels == label])[:2] for label in range(len(task.values))]
-        kept = (lot <= np.quantile(np.unique(lot), share)) | np.isin(lot, np.concatenate(least))
-        groups = None if part.groups is None else part.groups[kept]
-        return LabelledSpans(part.spans[kept], part.labels[kept], groups)
-
-    return task if share == 1 else replace(task, train=thin(task.train), dev=thin(task.dev))
+    return dataset.without_spans(_lacks_lemma(dataset), "no lemma") if by == "lemma" else dataset
 
 
 def _lacks_lemma(dataset: Dataset) -> NDArray[np.bool_]:
@@ -173,3 +153,15 @@ def _deal(items: int, shares: Mapping[str, float], seed: int) -> NDArray[np.int8
         dealt[start : start + size] = SPLITS.index(split)
         start += size
     return np.random.default_rng(seed).permutation(dealt)
+
+
+def thinned(task: Task, dataset: Dataset, share: float, seed: int) -> Task:
+    """With a share of the groups of train, and of dev. A value keeps at least two groups in each."""
+    lots = np.random.default_rng(seed).random(dataset.spans.text_count)
+
+    def thin(part: LabelledSpans) -> LabelledSpans:
+        lot = lots[dataset.group_of(part.spans)]
+        least = [np.unique(lot[part.labels == label])[:2] for label in range(len(task.values))]
+        return part.take((lot <= np.quantile(np.unique(lot), share)) | np.isin(lot, np.concatenate(least)))
+
+    return task if share == 1 else replace(task, train=thin(task.train), dev=thin(task.dev))

@@ -52,8 +52,8 @@ class Tallies:
 
     def values(self, attribute: str) -> list[str]:
         found = {labels[attribute] for labels in self._mappings if attribute in labels}
-        loosely = {value_key(name) for name in self._named_values if name not in found}
         if self._named_values:
+            loosely = {value_key(name) for name in self._named_values if name not in found}
             found = {value for value in found if value in self._named_values or value_key(value) in loosely}
         return sorted(found)
 
@@ -84,9 +84,8 @@ def numbered(items: Iterable[object]) -> NDArray[np.int64]:
 
 def value_key(label: str) -> str:
     """The same for spellings that differ in letter case or Unicode form, and for 1 and 1.0."""
-    return re.sub(
-        r"^(-?\d+)\.0$", r"\1", unicodedata.normalize("NFKC", label).casefold().strip().replace("−", "-")
-    )
+    folded = unicodedata.normalize("NFKC", label).casefold().strip().replace("−", "-")
+    return re.sub(r"^(-?\d+)\.0$", r"\1", folded)
 
 
 def text_numbers(spans: Spans) -> NDArray[np.int64]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from probing.data.dataset import Spans
-from probing.data.reading import spans_of_texts
+from probing.data.new_text import spans_of_texts
 from probing.encoders.encoder import (
     NO_VECTOR,
     Coverage,

@@ -74,9 +74,8 @@ def intervene(
         for target in batch:
             others = set(target.rivals.values()) or set(range(len(splits.values))) - {target.value}
             chance = random.choice(splits.train.width, len(dimensions), replace=False).tolist()
-            edits.append(
-                _Edit(target, means, int(random.choice(sorted(others))), dimensions, chance, pooling)
-            )
+            other_value = int(random.choice(sorted(others)))
+            edits.append(_Edit(target, means, other_value, dimensions, chance, pooling))
         for outcome in (_new_predictions if masked else _loss_changes)(editable, edits):
             if len(outcomes) == words:
                 break
@@ -119,9 +118,8 @@ class _Edit:
         if change == "erase":
             word[:, chosen] = means.overall[chosen].to(word)
         else:
-            word[:, chosen] += (means.by_value[self.other_value] - means.by_value[self.target.value])[
-                chosen
-            ].to(word)
+            gap = means.by_value[self.other_value] - means.by_value[self.target.value]
+            word[:, chosen] += gap[chosen].to(word)
 
 
 def _logits(editable: Editable, edits: list[_Edit], places: list[tuple[int, int]]) -> Iterator[Tensor]:

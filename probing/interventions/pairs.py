@@ -7,12 +7,12 @@ from itertools import chain
 
 import numpy as np
 
-from probing.data.dataset import excerpt
 from probing.data.sources import find_files
-from probing.data.tables.formats import Tables, as_text, read_table
-from probing.data.tables.table import Table, heading_key
+from probing.data.tables.formats import Tables, read_table
+from probing.data.tables.table import Table, as_text, heading_key
 from probing.errors import DimprobeError
 from probing.schema.patches import Method
+from probing.wording import excerpt
 
 MAX_PAIRS = 100_000
 FEWEST_PAIRS = 10
@@ -44,9 +44,8 @@ class Pair:
     @property
     def group(self) -> frozenset[str]:
         """Pairs of one group show the model the same text, so they stay in one split."""
-        return frozenset(filter(None, (self.prefix, self.other_prefix))) or frozenset(
-            (self.answer, self.other_answer)
-        )
+        texts = (self.prefix, self.other_prefix) if self.prefix else (self.answer, self.other_answer)
+        return frozenset(filter(None, texts))
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,8 @@ def pairs_in(tables: Tables, label_column: str | None, seed: int, *, masked: boo
         notes.append(
             f"One in {_TEST_ONE_IN} pairs was set aside for test, keeping those with the same text together."
         )
-    elif seen := sum(map({pair.group for pair in train}.__contains__, (pair.group for pair in test))):
+    elif leaked := {pair.group for pair in train} & {pair.group for pair in test}:
+        seen = sum(pair.group in leaked for pair in test)
         notes.append(f"Test pairs whose text is also among the training pairs: {seen:,} of {len(test):,}.")
     check_enough(train, test, skipped)
     labels, classes, note = _labels(train + test, label_column)
@@ -154,9 +154,8 @@ def _rows(table: Table, layout: Sequence[str], label_column: str | None, skipped
 def _split(pairs: list[Pair], seed: int) -> tuple[list[Pair], list[Pair]]:
     groups = sorted({pair.group for pair in pairs}, key=sorted)
     held_out = {groups[at] for at in np.random.default_rng(seed).permutation(len(groups))[::_TEST_ONE_IN]}
-    return [pair for pair in pairs if pair.group not in held_out], [
-        pair for pair in pairs if pair.group in held_out
-    ]
+    train = [pair for pair in pairs if pair.group not in held_out]
+    return train, [pair for pair in pairs if pair.group in held_out]
 
 
 def _labels(pairs: list[Pair], label_column: str | None) -> tuple[Sequence[str | None], list[str], str]:
@@ -175,14 +174,11 @@ def _labels(pairs: list[Pair], label_column: str | None) -> tuple[Sequence[str |
     found, classes = _sides(pairs) if pairs[0].other_prefix else (answers, sorted(set(answers)))
     if 2 <= len(classes) <= most:
         return found, classes, "The probe's classes come from the answers that the prefixes call for."
-    return (
-        [None] * len(pairs),
-        [],
-        (
-            "The pairs do not fall into a few classes, so there is no NMI, no ranking by mean difference and no probe "
-            "fitted on them. Give them a label column, or take a probe from a result."
-        ),
+    note = (
+        "The pairs do not fall into a few classes, so there is no NMI, no ranking by mean difference and no probe "
+        "fitted on them. Give them a label column, or take a probe from a result."
     )
+    return [None] * len(pairs), [], note
 
 
 def _sides(pairs: list[Pair]) -> tuple[list[str], list[str]]:

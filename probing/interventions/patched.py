@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from probing.encoders.sae.dictionary import Dictionary
-from probing.interventions.prompts import Case, Prompt
+from probing.interventions.prompts import Prompt, Trial
 from probing.interventions.reruns import Editable, Rerun, in_batches
 from probing.schema.patches import Position
 from probing.stats.metrics import Floats
 
 
-class Axes:
+class Basis:
     """The site's own dimensions."""
 
     def __init__(self, width: int) -> None:
@@ -32,7 +32,7 @@ class Axes:
         return torch.zeros_like(states, dtype=changes.dtype).index_copy(1, dimensions, changes)
 
 
-class Features(Axes):
+class SaeBasis(Basis):
     """An SAE's. Only the change is decoded, so the state keeps what the SAE fails to reconstruct."""
 
     def __init__(self, dictionary: Dictionary) -> None:
@@ -45,13 +45,11 @@ class Features(Axes):
         return self._dictionary.decode_change(changes, dimensions, self._dictionary.prepared(states))
 
 
-def axes_of(editable: Editable) -> Axes:
+def basis_of(editable: Editable) -> Basis:
     network, sae = editable.model.network, editable.site.sae
-    return (
-        Features(Dictionary(sae, editable.width, network.device, network.has_layer_norm))
-        if sae
-        else Axes(editable.width)
-    )
+    if not sae:
+        return Basis(editable.width)
+    return SaeBasis(Dictionary(sae, editable.width, network.device, network.has_layer_norm))
 
 
 class _Scored:
@@ -84,43 +82,40 @@ class PatchedBatch:
     def __init__(
         self,
         editable: Editable,
-        axes: Axes,
-        cases: Sequence[Case],
+        basis: Basis,
+        trials: Sequence[Trial],
         position: Position | int,
         mean: Tensor | None,
     ) -> None:
-        self._axes, self.cases = axes, cases
-        prompts = [prompt for case in cases for prompt in case.prompts]
-        owners = [number for number, case in enumerate(cases) for _ in case.prompts]
+        self._basis, self.trials = basis, trials
+        prompts = [prompt for trial in trials for prompt in trial.prompts]
+        owners = [number for number, trial in enumerate(trials) for _ in trial.prompts]
         spots = [(row, at) for row, prompt in enumerate(prompts) for at in prompt.positions(position)]
         self._own, self._spots = _Scored(editable, prompts, owners), tuple(torch.tensor(spots).T)
         self._states = self._own.run.state[self._spots]
         self._owners = torch.tensor(owners)[self._spots[0]]
-        self.values = axes.read(self._states)  # (spots, width)
+        self.values = basis.read(self._states)  # (spots, width)
         self.clean = _array(self._own.unchanged)
         if prompts[0].other:
             other = _Scored(editable, [prompt.other for prompt in prompts if prompt.other], owners)
-            self.sources = axes.read(
-                other.run.state[self._spots[0], [prompts[row].sources[at] for row, at in spots]]
-            )
+            counterparts = [prompts[row].sources[at] for row, at in spots]
+            self.sources = basis.read(other.run.state[self._spots[0], counterparts])
             self.other = _array(other.unchanged)
         else:
-            self.sources, self.other = (
-                self.values if mean is None else mean.expand_as(self.values),
-                np.zeros_like(self.clean),
-            )
+            self.sources = self.values if mean is None else mean.expand_as(self.values)
+            self.other = np.zeros_like(self.clean)
         self._changes = self.sources - self.values
 
     def patched(self, dimensions: Sequence[int] | None = None) -> Floats:
         """Each pair's D with these dimensions patched, or all."""
-        chosen = torch.arange(self._axes.width) if dimensions is None else torch.tensor(dimensions)
+        chosen = torch.arange(self._basis.width) if dimensions is None else torch.tensor(dimensions)
         chosen = chosen.to(self._changes.device)
         return _array(self._score(self._changes[:, chosen], chosen))
 
     def effects(self) -> Floats:
         """For each dimension, by how much patching it alone would lower the sum of D, to first order."""
         with torch.enable_grad():
-            shares = self._changes.new_zeros(self._axes.width, requires_grad=True)
+            shares = self._changes.new_zeros(self._basis.width, requires_grad=True)
             total = self._score(self._changes * shares, torch.arange(len(shares), device=shares.device)).sum()
             return -_array(torch.autograd.grad(total, shares)[0])
 
@@ -130,11 +125,11 @@ class PatchedBatch:
 
     def pooled(self, rows: Tensor) -> NDArray[np.float32]:
         """`values` or `sources`, averaged over each pair's patched positions."""
-        sums = torch.zeros(len(self.cases), rows.shape[1]).index_add(0, self._owners, rows.cpu())
+        sums = torch.zeros(len(self.trials), rows.shape[1]).index_add(0, self._owners, rows.cpu())
         return (sums / self._owners.bincount()[:, None]).numpy()
 
     def _score(self, changes: Tensor, dimensions: Tensor) -> Tensor:
-        moved = self._states + self._axes.displacement(changes, dimensions, self._states).to(self._states)
+        moved = self._states + self._basis.displacement(changes, dimensions, self._states).to(self._states)
         logits = self._own.run.logits(
             lambda state: state.index_put(self._spots, moved), with_gradient=changes.requires_grad
         )
@@ -145,25 +140,24 @@ class Patcher:
     """One site and position. Under ablation it first takes the mean there, over the training pairs."""
 
     def __init__(
-        self, editable: Editable, axes: Axes, train: Sequence[Case], position: Position | int
+        self, editable: Editable, basis: Basis, train: Sequence[Trial], position: Position | int
     ) -> None:
-        self._editable, self.axes, self._position = editable, axes, position
+        self._editable, self.basis, self._position = editable, basis, position
         self._mean: Tensor | None = None
         if not train[0].prompts[0].other:
-            sums, counts = zip(
-                *((batch.values.sum(0), len(batch.values)) for batch in self.batches(train)), strict=True
-            )
+            totals = [(batch.values.sum(0), len(batch.values)) for batch in self.batches(train)]
+            sums, counts = zip(*totals, strict=True)
             self._mean = torch.stack(sums).sum(0) / sum(counts)
 
-    def batches(self, cases: Sequence[Case]) -> Iterator[PatchedBatch]:
+    def batches(self, trials: Sequence[Trial]) -> Iterator[PatchedBatch]:
         """Of like length, and so not in the order given."""
-        for _, alike in groupby(sorted(cases, key=_size), lambda case: len(case.prompts)):
+        for _, alike in groupby(sorted(trials, key=_size), lambda trial: len(trial.prompts)):
             for batch in in_batches(alike, _size):
-                yield PatchedBatch(self._editable, self.axes, batch, self._position, self._mean)
+                yield PatchedBatch(self._editable, self.basis, batch, self._position, self._mean)
 
 
-def _size(case: Case) -> tuple[int, int]:
-    return len(case.prompts), max(len(prompt.tokens) for prompt in case.prompts)
+def _size(trial: Trial) -> tuple[int, int]:
+    return len(trial.prompts), max(len(prompt.tokens) for prompt in trial.prompts)
 
 
 def _array(tensor: Tensor) -> Floats:

@@ -31,6 +31,11 @@ class Prompt:
     sources: Sequence[int] = ()
     """For each position, the one that stands in its place in `other`."""
 
+    @property
+    def answer_tokens(self) -> list[tuple[int, int]]:
+        """Each with its sign."""
+        return [(token, sign) for _, token, sign in self.reads]
+
     def positions(self, position: Position | int) -> Sequence[int]:
         """A number counts from `last`."""
         if isinstance(position, int):
@@ -41,7 +46,9 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Case:
+class Trial:
+    """A pair, as the model is given it."""
+
     pair: Pair
     prompts: list[Prompt]
 
@@ -50,20 +57,18 @@ class UnusableError(Exception):
     """Says why a pair is left out."""
 
 
-def case_of(pair: Pair, model: LanguageModel, *, add_space: bool) -> Case:
+def trial_of(pair: Pair, model: LanguageModel, *, add_space: bool) -> Trial:
     if not pair.prefix:
-        return Case(pair, _of_sentences(pair, model))
+        return Trial(pair, _of_sentences(pair, model))
     prompts = _after(pair.prefix, pair, model, add_space)
     if pair.other_prefix is None:
-        return Case(pair, prompts)
+        return Trial(pair, prompts)
     others = _after(pair.other_prefix, pair, model, add_space)
-    if [[read[1:] for read in each.reads] for each in prompts] != [
-        [read[1:] for read in each.reads] for each in others
-    ]:
+    if [each.answer_tokens for each in prompts] != [each.answer_tokens for each in others]:
         raise UnusableError("an answer has other sub-tokens after each prefix")
     if prompts[0].tokens == others[0].tokens:
         raise UnusableError("the model reads both prefixes alike")
-    return Case(pair, list(map(_beside, prompts, others)))
+    return Trial(pair, list(map(_beside, prompts, others)))
 
 
 def _after(prefix: str, pair: Pair, model: LanguageModel, add_space: bool) -> list[Prompt]:
@@ -121,11 +126,8 @@ def _prompts(
             raise UnusableError("too long for the model")
         tokens = [*tokenizer.opening, *text, *(tokenizer.closing if masked else [])]
         reads = [(at, token, sign) for at, token in enumerate(answer, last)]
-        prompts.append(
-            Prompt(
-                tokens, reads, start, last, range(len(tokenizer.opening), len(tokenizer.opening) + len(text))
-            )
-        )
+        own = range(len(tokenizer.opening), len(tokenizer.opening) + len(text))
+        prompts.append(Prompt(tokens, reads, start, last, own))
     good, bad = prompts
     return [replace(good, reads=good.reads + bad.reads)] if good.tokens == bad.tokens else prompts
 
@@ -144,9 +146,8 @@ def aligned(own: list[int], other: list[int]) -> list[int]:
     """For each token, the other's that stands in its place. Unequal stretches are matched from their ends."""
     sources = list(range(len(own)))
     if len(own) != len(other):
-        for _, start, stop, other_start, other_stop in SequenceMatcher(
-            None, own, other, autojunk=False
-        ).get_opcodes():
+        matcher = SequenceMatcher(None, own, other, autojunk=False)
+        for _, start, stop, other_start, other_stop in matcher.get_opcodes():
             # What one side adds belongs with the token before it, as an ending does with its stem.
             back = int(start > 0 and (start == stop or other_start == other_stop))
             for at in range(start - back, stop):

@@ -87,14 +87,12 @@ class Rerun:
             self.state = state.clone()  # (inputs, tokens, width)
             return state
 
+        def record(module: nn.Module, _inputs: Any, output: Any) -> None:
+            recorded[module] = copy.deepcopy(output)
+
         with editable.model.network.one_pass_at_a_time, ExitStack() as hooks:
             for module in editable.below:
-                hooks.enter_context(
-                    module.register_forward_hook(
-                        lambda module, _, output: recorded.update({module: copy.deepcopy(output)}),
-                        prepend=True,
-                    )
-                )
+                hooks.enter_context(module.register_forward_hook(record, prepend=True))
             self.unchanged = self.logits(keep)
         self._outputs = recorded
 
@@ -117,19 +115,15 @@ class Rerun:
             if narrow:
                 head = model.model.get_output_embeddings()
                 bias = None if head.bias is None else head.bias[self._words]
-                changes.enter_context(
-                    _replacing_forward(
-                        head, partial(nn.functional.linear, weight=head.weight[self._words], bias=bias)
-                    )
-                )
+                few_words = partial(nn.functional.linear, weight=head.weight[self._words], bias=bias)
+                changes.enter_context(_replacing_forward(head, few_words))
             logits = model.model(input_ids=self._tokens, attention_mask=self._mask).logits
         if logits.shape[:2] != (1, len(self._places[0])):
             raise DimprobeError(
                 f"Layer {site.layer} of {model.name} cannot be changed. Use another model.", field="model"
             )
-        return (logits[0] if narrow or self._words is None else logits[0][:, self._words]).to(
-            self.device, torch.float32
-        )
+        wanted = logits[0] if narrow or self._words is None else logits[0][:, self._words]
+        return wanted.to(self.device, torch.float32)
 
 
 def in_batches(items: Iterable[Item], size: Callable[[Item], tuple[int, int]]) -> Iterator[list[Item]]:

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import chain
 
+from probing.data.conllu.words import NO_VALUE
 from probing.data.dataset import Dataset, Task
 from probing.encoders.hf.batches import windows
 from probing.encoders.hf.subtokens import Pieces, SpanTokenizer
@@ -75,7 +76,7 @@ def _paradigms(dataset: Dataset, task: Task) -> dict[str, dict[str, int]]:
         (dataset.lemmas[word], dataset.spans.forms[word], value)
         for part in (task.train, task.dev, task.test)
         for word, value in zip(part.spans.tolist(), part.labels.tolist(), strict=True)
-        if dataset.lemmas[word] != "_"
+        if dataset.lemmas[word] != NO_VALUE
     )
     paradigms: dict[str, dict[str, int]] = defaultdict(dict)
     for (lemma, form, value), _ in counts.most_common():

@@ -1,4 +1,4 @@
-"""Fetching a large file once, so that no reader ever sees half of it."""
+"""Large files: fetched once, so that no reader ever sees half of one, and listed for clearing."""
 
 import tempfile
 from dataclasses import dataclass

@@ -1,11 +1,8 @@
-"""A study's main table, as numbers, as cells and as LaTeX, and what it shows in words."""
+"""A study's main table, as numbers and as cells, and what it shows in words."""
 
 import math
-import re
-import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from statistics import fmean
 
 from probing.report.rows import Row, estimate_columns
@@ -14,15 +11,10 @@ from probing.stats.overlap import SIGNIFICANCE, Overlap
 from probing.stats.replicates import Estimate, estimate, mean_of
 from probing.study.layer_choice import at_chosen_layers, at_last_step, common_layer
 from probing.study.summary import StudyOutcome, StudyResult, Transfer, mean_transfer, same_values
+from probing.wording import listing
 
 _MOST_NAMED = 8
 _TRANSFERS = ("unchanged", "refitted", "random")
-_LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
-    **{"±": r"$\pm$", "−": "$-$", "–": "--", "†": r"\dag{}", "…": r"\dots{}"},
-}
 
 
 @dataclass(frozen=True)
@@ -84,11 +76,8 @@ class MainTable:
         self._pairs = [pair for family in summary.overlaps for pair in family.pairs]
         self._has_favoured = any(pair.p_favoured is not None for pair in self._pairs)
         self._one_partner = all(len(line.overlaps) <= 1 for line in self._lines)
-
-    @cached_property
-    def _alike(self) -> dict[str, bool]:
-        by_attribute = group_by(self.outcome.results, lambda each: each.attribute)
-        return {attribute: same_values(results) for attribute, results in by_attribute.items()}
+        everything = group_by(outcome.results, lambda each: each.attribute)
+        self._alike = {attribute: same_values(results) for attribute, results in everything.items()}
 
     def rows(self) -> Iterator[Row]:
         for line in self._lines:
@@ -130,14 +119,14 @@ class MainTable:
 
     def heading(self, block: list[Line]) -> str:
         first = block[0].results[0]
-        values = listing(first.values) if self._alike[first.attribute] else "values differ†"
+        values = listed_values(first) if self._alike[first.attribute] else "values differ†"
         return f"{first.attribute} ({values}), {first.line}" + ", model-labelled" * first.model_labelled
 
     def cells(self, line: Line) -> list[str]:
         first, layers, pairs = line.results[0], line.layers, line.overlaps
         name = first.treebank_name + (f", step {first.training_step}" if first.lineage else "")
         if not self._alike[first.attribute]:
-            name += f" ({' / '.join(dict.fromkeys(listing(each.values) for each in line.results))})"
+            name += f" ({' / '.join(dict.fromkeys(map(listed_values, line.results)))})"
         shown = ", ".join(map(str, layers)) if len(layers) < 4 else f"{layers[0]}–{layers[-1]}"
         cells = [name, shown, _with_margin(line.score("nmi"))]
         if self._pairs:
@@ -187,11 +176,10 @@ class MainTable:
         if self._pairs:
             median = " (median seed)" * (len(self.outcome.settings.seeds) > 1)
             test = "p:" if self._one_partner else f"Sig.: pairs with p < {SIGNIFICANCE} in an"
+            favoured = "; fav.: against the overlap between different attributes" * self._has_favoured
             parts.append(
                 f"Count: dimensions also selected for {other}{median}. {test} exact test against a random choice, "
-                f"Holm-adjusted over all {len(self._pairs):,} tests of the study"
-                + "; fav.: against the overlap between different attributes" * self._has_favoured
-                + "."
+                f"Holm-adjusted over all {len(self._pairs):,} tests of the study{favoured}."
             )
         if self.outcome.summary.transfers:
             parts.append(
@@ -205,11 +193,7 @@ class MainTable:
     def _tests(self, block: list[Line]) -> list[tuple[int, Overlap]]:
         """Every pair of datasets at every layer, with that layer. Over training, at the last step."""
         last = at_last_step([line.results[0] for line in block])[0]
-        families = (
-            f
-            for f in self.outcome.summary.overlaps
-            if (f.series, f.attribute) == (last.series, last.attribute)
-        )
+        families = self.outcome.summary.overlaps_of(last.series, last.attribute)
         return [(family.layer, pair) for family in families for pair in family.pairs]
 
     def footing(self, block: list[Line]) -> str:
@@ -218,8 +202,8 @@ class MainTable:
         if len({layer for layer, _ in tests}) < 2:
             return ""
         text = f"Overlap is significant {_where(tests, lambda pair: pair.significant)}"
-        if any(pair.significant and pair.p_favoured for _, pair in tests):
-            text += f" (fav.: {_where(tests, lambda pair: pair.specific)})"
+        if specific := _where_specific(tests):
+            text += f" (fav.: {specific})"
         return text + ", at the last step" * bool(block[0].results[0].lineage)
 
     def findings(self, attribute: str) -> Iterator[str]:
@@ -236,49 +220,20 @@ class MainTable:
             else:
                 claim = f"do not {claim} at any probed layer"
             text = f"In {first.line}{', at its last step' * bool(first.lineage)}, {who} {claim}."
-            if any(pair.significant and pair.p_favoured for _, pair in tests):
-                text += f" Allowing for dimensions that any attribute favours: {_where(tests, lambda p: p.specific)}."
+            if specific := _where_specific(tests):
+                text += f" Allowing for dimensions that any attribute favours: {specific}."
             yield text + " The datasets were probed on different values." * (not self._alike[attribute])
 
-    def latex(self) -> str:
-        groups = self.column_groups
-        columns = [column for _, names in groups for column in names]
 
-        def across(text: str) -> str:
-            return rf"\multicolumn{{{len(columns)}}}{{l}}{{{text}}} \\"
-
-        spans, rules, start = [], [], 1
-        for title, names in groups:
-            spans.append(rf"\multicolumn{{{len(names)}}}{{c}}{{{_escaped(title)}}}")
-            rules += [rf"\cmidrule(l){{{start}-{start + len(names) - 1}}}"] if title else []
-            start += len(names)
-        lines = [" & ".join(spans) + r" \\", " ".join(rules)] if rules else []
-        lines.append(" & ".join(re.sub(r"^p\b", "$p$", column) for column in columns) + r" \\")
-        for block in self.blocks:
-            lines.append(r"\midrule")
-            lines.append(across(rf"\emph{{{_escaped(self.heading(block))}}}"))
-            for name, *cells in map(self.cells, block):
-                lines.append(" & ".join([_stacked(name), *map(_escaped, cells)]) + r" \\")
-            lines += [across(_escaped(footing))] if (footing := self.footing(block)) else []
-        return "\n".join(
-            [
-                r"% Needs \usepackage{booktabs}.",
-                r"\begin{table*}",
-                r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
-                rf"\begin{{tabular}}{{l{'r' * (len(columns) - 1)}}}",
-                r"\toprule",
-                *lines,
-                r"\bottomrule",
-                r"\end{tabular}",
-                rf"\caption{{{_escaped(self.caption)}}}",
-                "\\end{table*}\n",
-            ]
-        )
+def listed_values(result: StudyResult) -> str:
+    return listing(result.values, _MOST_NAMED)
 
 
-def listing(values: Sequence[str]) -> str:
-    more = f" and {len(values) - _MOST_NAMED} more" if len(values) > _MOST_NAMED else ""
-    return ", ".join(values[:_MOST_NAMED]) + more
+def _where_specific(tests: list[tuple[int, Overlap]]) -> str:
+    """Nothing unless some overlap is significant, and could be set against another attribute's."""
+    if any(pair.significant and pair.p_favoured is not None for _, pair in tests):
+        return _where(tests, lambda pair: pair.specific)
+    return ""
 
 
 def _where(tests: list[tuple[int, Overlap]], passes: Callable[[Overlap], bool]) -> str:
@@ -298,13 +253,3 @@ def _with_margin(score: Estimate | None) -> str:
         return "–"
     margin = [abs(end - score.mean) for end in (score.low, score.high) if end is not None]
     return f"{score.mean:z.2f}".replace("-", "−") + (f" ±{max(0.01, *margin):.2f}" if margin else "")
-
-
-def _stacked(text: str) -> str:
-    """A long name on several lines, so that the table still fits the page."""
-    parts = [_escaped(part) for part in textwrap.wrap(text, 16)]
-    return parts[0] if len(parts) == 1 else r"\shortstack[l]{" + r"\\".join(parts) + "}"
-
-
-def _escaped(text: str) -> str:
-    return " ".join(text.split()).translate(str.maketrans(_LATEX))

@@ -11,7 +11,8 @@ import numpy as np
 from pydantic import ValidationError
 
 from probing.errors import DimprobeError
-from probing.report.rows import STUDY_FILE, as_text
+from probing.report.rows import not_a_formula
+from probing.report.study_tables import STUDY_FILE
 from probing.schema.fields import Record
 from probing.schema.probe_request import Pooling, ProbeSettings
 from probing.schema.results import Result, TokenScores
@@ -42,15 +43,8 @@ def read_results(folder: Path) -> dict[Path, Result]:
     if not files:
         raise DimprobeError(f"{folder} holds no result.json. Give a folder written by --out, or a job's id.")
     found = {file.parent: _read(Result, file) for file in files}
-    if (
-        len(
-            {
-                (result.data_hash, result.model_revision, result.estimator, result.site, result.sae)
-                for result in found.values()
-            }
-        )
-        > 1
-    ):
+    probes = {(r.data_hash, r.model_revision, r.estimator, r.site, r.sae) for r in found.values()}
+    if len(probes) > 1:
         raise DimprobeError(
             f"{folder} holds the results of more than one probe. Name one result's folder in it, or give each "
             "probe its own --out."
@@ -97,30 +91,28 @@ def write_token_scores(scores: TokenScores, path: Path) -> None:
         file.write(",".join(_header(steps)) + "\n")
         writer = csv.writer(file, lineterminator="", quoting=csv.QUOTE_NONNUMERIC)
         for i, (name, position, form, value) in enumerate(scores.tokens):
-            writer.writerow(
-                [scores.sentences[i], as_text(name), int(position), as_text(form), as_text(value)]
-            )
+            name, form, value = map(not_a_formula, (name, form, value))
+            writer.writerow([scores.sentences[i], name, int(position), form, value])
             file.write(numbers % (*scores.log_probabilities[:, i].tolist(), *scores.correct[:, i].tolist()))
 
 
 def read_token_scores(text: str) -> TokenScores:
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # An example may be a whole long text.
     header, *rows = list(csv.reader(io.StringIO(text, newline=""))) or [[]]
     first = len(_TOKEN_COLUMNS)
     steps = (len(header) - first) // 2
-    if not rows or header != _header(steps) or any(len(row) != len(header) for row in rows):
-        raise DimprobeError(
-            "This is not a whole test_scores.csv. Fetch the file again, or run the probe again."
-        )
-    numbers = np.array([row[first:] for row in rows], dtype=np.float64).T
-    return TokenScores(
-        tokens=[tuple(row[1:first]) for row in rows],
-        sentences=np.array([row[0] for row in rows], dtype=np.int64),
-        log_probabilities=numbers[:steps],
-        correct=numbers[steps:] == 1,
-    )
+    if rows and header == _header(steps) and all(len(row) == len(header) for row in rows):
+        with suppress(ValueError):
+            numbers = np.array([row[first:] for row in rows], dtype=np.float64).T
+            return TokenScores(
+                tokens=[tuple(row[1:first]) for row in rows],
+                sentences=np.array([row[0] for row in rows], dtype=np.int64),
+                log_probabilities=numbers[:steps],
+                correct=numbers[steps:] == 1,
+            )
+    raise DimprobeError("This is not a whole test_scores.csv. Fetch the file again, or run the probe again.")
 
 
 def _header(steps: int) -> list[str]:
-    return _TOKEN_COLUMNS + [
-        f"{name}_{step}" for name in ("log_p", "correct") for step in range(1, steps + 1)
-    ]
+    scores = [f"{name}_{step}" for name in ("log_p", "correct") for step in range(1, steps + 1)]
+    return _TOKEN_COLUMNS + scores

@@ -13,11 +13,13 @@ from probing.report.figures.pair_maps import draw_overlap_map, fullest, most_sha
 from probing.report.figures.study_figures import draw_bars, draw_mean_curves, draw_raw_against_bound, titled
 from probing.report.figures.style import shorten
 from probing.report.html import read_scatter, write_page
-from probing.report.main_table import MainTable, listing
-from probing.report.rows import to_csv, write_study_tables
+from probing.report.latex import as_latex
+from probing.report.main_table import MainTable, listed_values
+from probing.report.rows import to_csv
+from probing.report.study_tables import write_study_tables
 from probing.stats.aggregates import group_by, most_steps
 from probing.study.layer_choice import at_last_step
-from probing.study.summary import StudyOutcome, StudyResult, same_values
+from probing.study.summary import StudyOutcome, StudyResult, StudySummary, same_values
 
 _MOST_SCATTERS = 6
 
@@ -42,13 +44,16 @@ def write_study_files(
     table, pictures = MainTable(outcome), []
     if outcome.results:
         (folder / "table.csv").write_text(to_csv(list(table.rows())), encoding="utf-8", newline="")
-        (folder / "table.tex").write_text(table.latex(), encoding="utf-8")
+        (folder / "table.tex").write_text(as_latex(table), encoding="utf-8")
         pictures = [*_overviews(table), *_means(table), *_overlap_maps(table)]
     shown: dict[str, list[tuple[bytes, str, str]]] = {}
     taken: set[str] = set()
     for done, picture in enumerate(pictures):
         progress("drawing figures", done, len(pictures))
-        name = _file_name(picture.name, taken)
+        name = _file_name(picture.name)
+        while name in taken:
+            name += "_"
+        taken.add(name)
         picture.draw(figures, name)
         if picture.section:
             image = (figures / f"{name}.png").read_bytes()
@@ -76,9 +81,8 @@ def _copy_reports(outcome: StudyOutcome, folder: Path, read: Callable[[int, str]
     links: dict[int, str] = {}
     for member, (first, *_) in group_by(outcome.results, lambda each: each.member).items():
         seed = f" seed {first.seed}" if outcome.settings.seeds else ""
-        links[member] = (
-            f"probes/{_file_name(f'{member} {first.treebank_name} {first.series}{seed}', set())}.html"
-        )
+        name = _file_name(f"{member} {first.treebank_name} {first.series}{seed}")
+        links[member] = f"probes/{name}.html"
         (folder / links[member]).write_bytes(read(member, "report.html"))
     return links
 
@@ -86,46 +90,37 @@ def _copy_reports(outcome: StudyOutcome, folder: Path, read: Callable[[int, str]
 def _overviews(table: MainTable) -> Iterator[_Picture]:
     summary = table.outcome.summary
     for attribute in table.attributes:
-        results, chosen = (
-            [each for each in group if each.attribute == attribute]
-            for group in (table.outcome.results, table.chosen)
-        )
-        overview, section = (
-            Overview(results, chosen, summary),
-            "main" if attribute == table.attributes[0] else "more",
-        )
-        task = f"{attribute} ({listing(results[0].values) if same_values(results) else 'values differ'})"
-        pairs = [
-            pair for family in summary.overlaps if family.attribute == attribute for pair in family.pairs
-        ]
+        results = [each for each in table.outcome.results if each.attribute == attribute]
+        overview = Overview(results, [each for each in table.chosen if each.attribute == attribute], summary)
+        task = f"{attribute} ({listed_values(results[0]) if same_values(results) else 'values differ'})"
         across = "against their number"
         if overview.has_axis:
             across = "by layer" if overview.by_layer else "over training, at the layer chosen at its end"
-        caption = (
-            f"{task}: test NMI of the {most_steps(results)} selected dimensions, {across}. {table.intervals}"
-        )
-        if pairs:
-            caption += " Overlap counts the dimensions selected for both of two datasets"
-            caption += (
-                ", at the median seed; bars, for one pair, span the seeds."
-                if pairs[0].shared_by_seed[1:]
-                else "."
-            )
-        if any(pair.p_favoured for pair in pairs):
-            caption += (
-                f" “Different attributes” sets {attribute} in one against another attribute in the other."
-            )
+        scores = f"{task}: test NMI of the {most_steps(results)} selected dimensions, {across}."
+        caption = f"{scores} {table.intervals}{_overlap_caption(summary, attribute)}"
+        section = "main" if attribute == table.attributes[0] else "more"
         yield _Picture(f"overview_{attribute}", section, caption, overview.draw)
         if overview.has_axis:
             caption = f"{task}: test NMI at the chosen layer, as dimensions are added."
             yield _Picture(f"curves_{attribute}", "more", caption, overview.draw_curves)
         if overview.has_maps:
             caption = f"{task}: every pair's overlap, at the layer where it is greatest."
-            caption += (
-                " Transfer is at the median chosen layer, with a dataset's own NMI on the diagonal."
-                * bool(summary.transfers)
-            )
+            if summary.transfers:
+                caption += (
+                    " Transfer is at the median chosen layer, with a dataset's own NMI on the diagonal."
+                )
             yield _Picture(f"pairs_{attribute}", "more", caption, overview.draw_pairs)
+
+
+def _overlap_caption(summary: StudySummary, attribute: str) -> str:
+    pairs = [pair for family in summary.overlaps if family.attribute == attribute for pair in family.pairs]
+    if not pairs:
+        return ""
+    seeds = ", at the median seed; bars, for one pair, span the seeds" if pairs[0].shared_by_seed[1:] else ""
+    caption = f" Overlap counts the dimensions selected for both of two datasets{seeds}."
+    if any(pair.p_favoured is not None for pair in pairs):
+        caption += f" “Different attributes” sets {attribute} in one against another attribute in the other."
+    return caption
 
 
 def _means(table: MainTable) -> Iterator[_Picture]:
@@ -151,15 +146,13 @@ def _means(table: MainTable) -> Iterator[_Picture]:
 
 def _overlap_maps(table: MainTable) -> Iterator[_Picture]:
     """The maps of the other figures, each by itself."""
-    families = table.outcome.summary.overlaps
+    summary = table.outcome.summary
     groups = group_by(at_last_step(table.chosen), lambda each: (each.series, each.attribute))
-    most = most_shared(families)
+    most = most_shared(summary.overlaps)
     for (series, attribute), group in groups.items():
-        if family := fullest(families, series, attribute):
-            title = titled(
-                f"{shorten(family.attribute)}\n{shorten(family.series)}, layer {family.layer}", group
-            )
-            name = f"overlap_{family.series}_{family.attribute}_layer_{family.layer}"
+        if family := fullest(summary.overlaps_of(series, attribute)):
+            title = titled(f"{shorten(attribute)}\n{shorten(series)}, layer {family.layer}", group)
+            name = f"overlap_{series}_{attribute}_layer_{family.layer}"
             yield _Picture(name, None, "", partial(draw_overlap_map, family.pairs, title, most))
 
 
@@ -169,10 +162,6 @@ def _clearest(results: list[StudyResult]) -> list[StudyResult]:
     return [max(group, key=lambda result: result.curves.nmi[:2][-1]) for group in groups]
 
 
-def _file_name(name: str, taken: set[str]) -> str:
-    """Safe in any file system and URL, and new."""
-    safe = re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")[:120]
-    while safe in taken:
-        safe += "_"
-    taken.add(safe)
-    return safe
+def _file_name(name: str) -> str:
+    """Safe in any file system and URL."""
+    return re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")[:120]

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.errors import DimprobeError
-from probing.schema.patches import Interval
+from probing.schema.patches import Interval, WholeSite
 from probing.stats.bootstrap import MIN_SENTENCES, QUANTILES, resampled_totals, sentence_totals
 from probing.stats.metrics import Floats
 
@@ -21,6 +21,14 @@ class Recovery(NamedTuple):
 
     def part(self, start: int, stop: int) -> "Recovery":
         return Recovery(*(each and each[start:stop] for each in self))  # type: ignore[arg-type]
+
+    def first(self) -> WholeSite:
+        return WholeSite(
+            recovery=self.recovery[0],
+            flipped=self.flipped[0],
+            recovery_interval=self.recovery_intervals[0] if self.recovery_intervals else None,
+            flipped_interval=self.flipped_intervals[0] if self.flipped_intervals else None,
+        )
 
 
 def measure_recovery(

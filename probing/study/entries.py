@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from probing.data.languages import find_language, language_code
-from probing.data.releases import Release
+from probing.data.remote.releases import Release
 from probing.data.sources import SAMPLE, find_files, is_named_treebank, paths_of
 from probing.errors import DimprobeError
 from probing.schema.fields import (

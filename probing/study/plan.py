@@ -56,5 +56,4 @@ def _model_download(model: str, revision: str | None) -> str | None:
         return None
     if source.kind == "fasttext":
         return None if fasttext_file(source.name).exists() else without_password(fasttext_url(source.name))
-
     return None if hub.is_downloaded(model, revision) else hub.address(model)

@@ -183,17 +183,8 @@ class StudySettings(_SharedSettings):
         own = model.model_dump(exclude={"name", "step"}, exclude_none=True)
         layers = own.get("layers", shared["layers"])
         shared["dev_score"] |= layers == "all" or (layers != "last" and len(layers) > 1)
-        return parse_settings(
-            ProbeSettings,
-            {
-                **shared,
-                **own,
-                "model": name,
-                "estimator": estimator,
-                "seed": seed,
-                "missing_attributes": "skip",
-            },
-        )
+        own |= {"model": name, "estimator": estimator, "seed": seed, "missing_attributes": "skip"}
+        return parse_settings(ProbeSettings, shared | own)
 
 
 def _names(entries: list[TreebankEntry] | list[ModelEntry]) -> list[str]:

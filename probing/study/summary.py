@@ -120,6 +120,10 @@ class StudySummary(Record):
     failed: list[Omission]
     transfers: list[Transfer] = []
 
+    def overlaps_of(self, series: str, attribute: str) -> list[OverlapFamily]:
+        """One for each layer."""
+        return [each for each in self.overlaps if (each.series, each.attribute) == (series, attribute)]
+
 
 class StudyOutcome(Record):
     """Everything that one study found."""
@@ -153,7 +157,7 @@ def combine_runs(settings: StudySettings, runs: Sequence[ProbeOutcome | str]) ->
             place |= {"training_step": step, "lineage": member.series.replace(f", step {step}", "")}
         results += [StudyResult(**dict(result) | place) for result in run.results]
         # Seeds that keep a dataset's own splits all skip the same.
-        seed *= settings.split_by != "treebank"
+        seed = "" if settings.split_by == "treebank" else seed
         omitted = (
             Omission(treebank=member.treebank_name, reason=seed + why) for why in _absences(member, run)
         )

@@ -9,9 +9,10 @@ from probing.data.conllu.blocks import ConlluSentence, read_sentences
 from probing.data.conllu.syntax import DEPREL, FEATS, MISC, UPOS
 from probing.data.conllu.words import NO_VALUE
 from probing.data.dataset import Dataset
+from probing.data.folders import Files
 from probing.data.labels.labelling import Labeller, label_sentences
 from probing.data.reading import holds_conllu
-from probing.data.sources import Files, paths_of
+from probing.data.sources import paths_of
 from probing.devices import resolve_device
 from probing.encoders.encoder import Encoder, OpenEncoder
 from probing.io.disk import digest_of

@@ -6,8 +6,9 @@ from dataclasses import replace
 from flask import Response
 from flask_openapi3 import APIBlueprint
 
+from probing.data.folders import Files
 from probing.data.inspection import inspect_dataset
-from probing.data.sources import Files, find_files, paths_of, pending_download
+from probing.data.sources import find_files, paths_of, pending_download
 from probing.data.tables.formats import unpacked_size
 from probing.errors import DimprobeError
 from probing.requested_data import dataset_of, eligibility_of

@@ -10,7 +10,8 @@ from typing import Any
 
 from urllib3.fields import format_multipart_header_param
 
-from probing.data.sources import find_files, flat_name, paths_of, treebank_name, unread_files
+from probing.data.folders import flat_name
+from probing.data.sources import find_files, paths_of, treebank_name, unread_files
 from probing.data.tables.formats import tables_in_memory
 from probing.encoders.naming import anchored, as_typed, parse_source
 from probing.encoders.sae.sae_files import ORIGIN_FILE, find_sae, sae_as_typed

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from probing.report.rows import Row, tidy_rows, write_study_tables
+from probing.report.rows import Row, tidy_rows
+from probing.report.study_tables import write_study_tables
 from probing.schema.fields import Settings
 from probing.schema.results import ProbeOutcome
 from probing.study.study_request import StudySettings

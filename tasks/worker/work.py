@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from probing.data.eligibility import build_tasks
-from probing.data.reading import spans_in_file
+from probing.data.new_text import spans_in_file
 from probing.errors import DimprobeError, blaming
 from probing.io.disk import write_record
 from probing.patching import patch_sites

@@ -14,7 +14,7 @@ import transformers
 
 import probing
 from probing import DimprobeError
-from probing.data.reading import spans_of_texts
+from probing.data.new_text import spans_of_texts
 from probing.report.stored import read_token_scores
 from tests.support.embedding import reference_vectors
 from tests.support.models import save_tiny_model

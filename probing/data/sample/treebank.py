@@ -4,7 +4,7 @@ import hashlib
 from functools import cache
 from pathlib import Path
 
-from probing.data.releases import stored_folder
+from probing.data.remote.releases import stored_folder
 from probing.data.sample.grammar import Grammar, to_conllu
 from probing.io.disk import caching, replacing
 

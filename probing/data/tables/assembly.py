@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from pathlib import PurePath
@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 
 from probing.data.conllu.words import NO_VALUE
 from probing.data.dataset import SPLITS, Dataset, Spans
-from probing.data.sources import split_named
+from probing.data.folders import split_named
 from probing.data.tables.examples_in_rows import Found, examples_in
-from probing.data.tables.formats import Tables, as_text
-from probing.data.tables.roles import Choices, Roles, Rows, find_roles
+from probing.data.tables.formats import Tables
+from probing.data.tables.roles import Choices, Roles, find_roles
 from probing.data.tables.spellings import unify
+from probing.data.tables.stacking import Rows
+from probing.data.tables.table import as_text
 from probing.data.tags import OUTSIDE, are_tags, entities_in, entity_type
 from probing.data.tally import numbered, text_numbers
 from probing.errors import DimprobeError
@@ -36,27 +38,11 @@ def dataset_of_tables(name: str, tables: Tables, choices: Choices, *, labelled: 
         found = replace(found, labels={DEFAULT_ATTRIBUTE: next(iter(found.labels.values()))})
     if labelled and not any(map(any, found.labels.values())):
         raise rows.fault(0, f"no {unit} has a label. Write each {unit}, a tab or a comma, and its label.")
-    notes = [
-        *(note for table in rows.tables for note in table.notes),
-        *_reading_notes(rows, roles),
-        *found.notes,
-    ]
-    warnings: list[str] = []
-
     tags = {name: labels for name, labels in found.labels.items() if unit == "word" and are_tags(labels)}
-    values = {}
-    for attribute, labels in found.labels.items():
-        if attribute in tags:
-            outside = OUTSIDE if OUTSIDE in choices.values else ""
-            types = {tag: entity_type(tag) or (tag and outside) for tag in set(labels)}
-            labels = list(map(types.__getitem__, labels))
-            notes.append(
-                f"{attribute} holds BIO tags, so its values are the entity types. Words tagged O are context."
-            )
-        values[attribute], merged, doubts = unify(attribute, labels, choices.values)
-        notes += merged
-        warnings += doubts
-    found = replace(found, labels=values)
+    found, warnings = _with_values(found, tags, choices.values)
+    notes = (
+        [note for table in rows.tables for note in table.notes] + _reading_notes(rows, roles) + found.notes
+    )
     if choices.entities and unit != "span":
         found, unit = _whole_entities(rows, found, tags), "span"
 
@@ -85,6 +71,23 @@ def dataset_of_tables(name: str, tables: Tables, choices: Choices, *, labelled: 
     return dataset.without_spans(np.array([not labels for labels in dataset.labels]), "no label")
 
 
+def _with_values(found: Found, tagged: Container[str], named: Sequence[str]) -> tuple[Found, list[str]]:
+    """From labels as written to values, with warnings. The `tagged` attributes hold BIO tags."""
+    values, notes, warnings = {}, list(found.notes), []
+    outside = OUTSIDE if OUTSIDE in named else ""
+    for attribute, labels in found.labels.items():
+        if attribute in tagged:
+            types = {tag: entity_type(tag) or (tag and outside) for tag in set(labels)}
+            labels = list(map(types.__getitem__, labels))
+            notes.append(
+                f"{attribute} holds BIO tags, so its values are the entity types. Words tagged O are context."
+            )
+        values[attribute], merged, doubts = unify(attribute, labels, named)
+        notes += merged
+        warnings += doubts
+    return replace(found, labels=values, notes=notes), warnings
+
+
 def _reading_notes(rows: Rows, roles: Roles) -> list[str]:
     name, labels = PurePath(rows.source).name, ", ".join(roles.labels or roles.places)
     if not labels:
@@ -95,9 +98,9 @@ def _reading_notes(rows: Rows, roles: Roles) -> list[str]:
         return [doubt] if len(column) > _FEW_WORDS and column.count(column[0]) == 1 else []
     header = "the first row was read as a header" if rows.has_header else "there is no header"
     what = "words" if _UNITS[roles.shape] == "word" else "texts"
-    columns = f"The {what} are in {roles.text}, and their labels in {labels}."
+    columns = f"{what} are in {roles.text}, and their labels in {labels}."
     splits = f" The splits are in {roles.split}." if roles.split and len(rows.tables) == 1 else ""
-    return [f"{name}: {header}. {columns}{splits}" if rows.is_grid else f"{name}: t{columns[1:]}{splits}"]
+    return [f"{name}: {header}. The {columns}{splits}" if rows.is_grid else f"{name}: the {columns}{splits}"]
 
 
 def _whole_entities(rows: Rows, found: Found, tags: dict[str, list[str]]) -> Found:
@@ -164,13 +167,11 @@ def _mappings(found: Found) -> list[Mapping[str, str]]:
 def _digest(found: Found, split: NDArray[np.int8], groups: NDArray[np.int64] | None) -> str:
     """Of the spans, labels, splits and groups: not of the format, the headings or the order of the columns."""
     spans, digest = found.spans, hashlib.sha256()
-    columns = [[label or NO_VALUE for label in found.labels[name]] for name in sorted(found.labels)]
-    starts = spans.text_starts.tolist()
+    labels = [[label or NO_VALUE for label in found.labels[name]] for name in sorted(found.labels)]
+    columns, starts = [spans.forms, *labels], spans.text_starts.tolist()
     for number in np.unique(split):
         for text in np.flatnonzero(split == number).tolist():
-            cells = [
-                cell for column in (spans.forms, *columns) for cell in column[starts[text] : starts[text + 1]]
-            ]
+            cells = [cell for column in columns for cell in column[starts[text] : starts[text + 1]]]
             digest.update("\t".join([*cells, "\n"]).encode(errors="replace"))
         digest.update(f"{SPLITS[number]}\n\n".encode())
     if spans.written is not None:

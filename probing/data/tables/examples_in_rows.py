@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from probing.data.conllu.words import NO_VALUE
 from probing.data.dataset import Spans
 from probing.data.lines import MAX_LINE_CHARACTERS, MAX_SENTENCE_LINES
-from probing.data.tables.formats import as_text
-from probing.data.tables.roles import ENDS, STARTS, Roles, Rows
+from probing.data.tables.roles import ENDS, STARTS, Roles
+from probing.data.tables.stacking import Rows
+from probing.data.tables.table import as_text
 
 _SPAN_LABELS = (
     "label",
@@ -39,6 +40,13 @@ class Found:
 
 
 def examples_in(rows: Rows, roles: Roles) -> Found:
+    _check_short_rows(rows, roles)
+    read = {"word": _words, "tokens": _token_lists, "text": _texts, "span": _span_rows, "spans": _span_lists}
+    return read[roles.shape](rows, roles)
+
+
+def _check_short_rows(rows: Rows, roles: Roles) -> None:
+    """Only a word, in a table of two columns, may stand without its label."""
     for table in rows.tables:
         for row in table.short_rows:
             cells = [column[row] for column in table.columns.values()]
@@ -48,8 +56,6 @@ def examples_in(rows: Rows, roles: Roles) -> Found:
                     f"expected {len(cells)} columns but found fewer, in a row that begins {cells[0][:40]!r}. "
                     "Separate its cells as in the other rows, and put quotation marks around a cell with a line break.",
                 )
-    read = {"word": _words, "tokens": _token_lists, "text": _texts, "span": _span_rows, "spans": _span_lists}
-    return read[roles.shape](rows, roles)
 
 
 def _labels(cells: list[Any]) -> list[str]:
@@ -184,13 +190,17 @@ def _span_lists(rows: Rows, roles: Roles) -> Found:
 
 def _listed_spans(rows: Rows, row: int, text: str, cell: Any) -> Iterator[tuple[tuple[int, int], Any]]:
     """A list of objects or of [start, end, label], one object, or Hugging Face's object of lists."""
-    if isinstance(cell, dict):
-        lists = all(isinstance(each, list) for each in cell.values())
-        cell = (
-            [dict(zip(cell, span, strict=True)) for span in zip(*cell.values(), strict=False)]
-            if lists
-            else [cell]
-        )
+    if isinstance(cell, dict) and all(isinstance(each, list) for each in cell.values()):
+        # A list that nothing reads, such as one of comments, may be empty.
+        lists = {
+            key: cell[key] for key in (*STARTS, *ENDS, *_SPAN_LABELS, *_SPAN_TEXTS) if key in cell
+        } or cell
+        if len(set(map(len, lists.values()))) > 1:
+            lengths = ", ".join(f"{key} has {len(each)}" for key, each in lists.items())
+            raise rows.fault(
+                row, f"the spans' lists differ in length: {lengths}. Give each span all of them."
+            )
+        cell = [dict(zip(lists, span, strict=True)) for span in zip(*lists.values(), strict=True)]
     for span in cell if isinstance(cell, list) else [cell] if cell else []:
         if isinstance(span, list | tuple) and len(span) == 3:
             span = dict(zip(("start", "end", "label"), span, strict=True))

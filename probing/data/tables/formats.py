@@ -9,11 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from probing.data.dataset import SPLITS
+from probing.data.folders import split_named, suffix_of
 from probing.data.lines import MAX_FILE_BYTES, MAX_FILE_LINES, fault, read_lines, read_text, text_size
-from probing.data.sources import split_named, suffix_of
 from probing.data.tables.delimited import read_delimited
 from probing.data.tables.grid import NumberedRow, table_of_grid
-from probing.data.tables.table import Table, check_width, refusal
+from probing.data.tables.table import Table, as_text, check_width, refusal
 from probing.errors import DimprobeError
 
 Tables = dict[str, list[Table]]
@@ -26,7 +27,7 @@ TABLE_SUFFIXES = {"csv", "json", *_JSON_LINES, *_BINARY}
 """Those that are never CoNLL-U or plain text."""
 
 
-def read_table(path: Path, named: Collection[str] = ()) -> Table:
+def read_table(path: Path, named: Collection[str]) -> Table:
     """`named` are headings that the request gave."""
     suffix = suffix_of(path)
     if suffix == "json" or suffix in _JSON_LINES:
@@ -69,11 +70,10 @@ def tables_in_memory(data: Any) -> Tables:
             f"The splits are called {', '.join(map(str, data)) or 'nothing'}. Give only train, dev (or "
             "validation) and test, or one DataFrame."
         )
-    found = [split for split in ("train", "dev", "test") if split in parts]
-    return {
-        split if found[1:] else "train": [_table_in_memory(f"The {parts[split][0]} split", parts[split][1])]
-        for split in found
-    }
+    tables = {split: [_table_in_memory(f"The {name} split", part)] for split, (name, part) in parts.items()}
+    if len(tables) == 1:  # As with a lone file, a lone split is all that there is to train on.
+        return {"train": tables.popitem()[1]}
+    return {split: tables[split] for split in SPLITS if split in tables}
 
 
 def _table_in_memory(source: str, data: Any) -> Table:
@@ -157,13 +157,6 @@ def _read_workbook(path: Path, named: Collection[str]) -> Table:
             f"{path} has several sheets with cells: {', '.join(sheets)}. Save one as a file of its own."
         )
     return table_of_grid(str(path), "row", next(iter(sheets.values()), []), named)
-
-
-def as_text(cell: Any) -> str:
-    """As a spreadsheet shows it: 1 and not 1.0, and nothing for a missing value."""
-    if isinstance(cell, float):
-        return "" if cell != cell else str(int(cell) if cell.is_integer() else cell)
-    return "" if cell is None else str(cell)
 
 
 def _batches(file: BinaryIO, suffix: str) -> tuple[Any, Iterable[Any]]:

@@ -36,11 +36,8 @@ def table_of_grid(source: str, counted_in: str, grid: list[NumberedRow], named: 
     at = _header_row(top, width, set(map(heading_key, named)))
     header = () if at is None else rows[at]
     titles = _title_rows(top, after_empty, width) if at is None else at
-    notes = []
-    if titles:
-        notes.append(
-            f"{PurePath(source).name}: rows above the table were passed over as its title: {titles}."
-        )
+    name = PurePath(source).name
+    notes = [f"{name}: rows above the table were passed over as its title: {titles}."] if titles else []
     # Files that were joined repeat their header.
     again = {header, (f"\ufeff{header[0]}", *header[1:])} if header else set()
     if header and any(cells[1:] == header[1:] and cells not in again for cells in top):
@@ -49,7 +46,7 @@ def table_of_grid(source: str, counted_in: str, grid: list[NumberedRow], named: 
     if not kept:
         raise refusal(f"{source} has a header and no rows. Check that it was saved whole.")
     if header and (repeats := len(rows) - titles - len(kept) - 1):
-        notes.append(f"{PurePath(source).name}: rows that repeat the header were passed over: {repeats:,}.")
+        notes.append(f"{name}: rows that repeat the header were passed over: {repeats:,}.")
     rows = [rows[row] for row in kept]
     if header:
         width = max(_filled_width(header), min(len(header), *map(_filled_width, rows[:_MOST_TITLE_ROWS])))

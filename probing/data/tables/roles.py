@@ -1,27 +1,24 @@
 """Which column is what. Where two readings are plausible, the user is asked."""
 
 import re
-from bisect import bisect_right
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate, chain, pairwise
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import Any, Literal
 
-from probing.data.sources import split_named
-from probing.data.tables.formats import as_text
+from probing.data.folders import split_named
+from probing.data.tables.stacking import Rows
 from probing.data.tables.table import (
     LABEL_HEADINGS,
     TEXT_HEADINGS,
     WORD_HEADINGS,
-    Table,
+    as_text,
     heading_key,
     is_numeric,
     is_prose,
-    refusal,
     sample_of,
 )
 from probing.data.tags import are_tags
-from probing.errors import DimprobeError
 
 Shape = Literal["word", "tokens", "text", "span", "spans"]
 """What a row holds: a word, a list of words, a text, a text and one span of it, or a text and a list of spans."""
@@ -45,83 +42,8 @@ class Choices:
     values: Sequence[str] = ()
 
     def headings(self) -> list[str]:
-        return list(
-            filter(None, [self.text_column, *self.label_columns, self.group_column, self.split_column])
-        )
-
-
-class Rows:
-    """The tables of all splits, end to end, under the headings of the first that has a header."""
-
-    def __init__(self, tables: Sequence[Table]) -> None:
-        model = next((table for table in tables if table.has_header), tables[0])
-        self.tables = [_headed_like(model, table) for table in tables]
-        self.source, self.has_header, self.headings = model.source, model.has_header, list(model.columns)
-        self.starts = [0, *accumulate(map(len, tables))]
-        self.is_grid = all(table.breaks is not None for table in tables)
-
-    def __len__(self) -> int:
-        return self.starts[-1]
-
-    def __getitem__(self, heading: str) -> list[Any]:
-        for table in self.tables:
-            if heading not in table.columns:
-                raise refusal(
-                    f"{table.source} has no column {heading}, as {self.source} has. It has "
-                    f"{', '.join(table.columns)}. Give every split the same header."
-                )
-        return self.wherever(heading)
-
-    def wherever(self, heading: str) -> list[Any]:
-        """The column's cells, from the tables that have it."""
-        return list(chain.from_iterable(table.columns.get(heading, ()) for table in self.tables))
-
-    def fault(self, row: int, cause: str) -> DimprobeError:
-        part = bisect_right(self.starts, row) - 1
-        return self.tables[part].fault(row - self.starts[part], cause)
-
-    def headed(self, keys: Iterable[str]) -> list[str]:
-        wanted = set(keys)
-        return [heading for heading in self.headings if heading_key(heading) in wanted]
-
-    def find(self, name: str, field: str) -> str:
-        """By its heading, or by its number from 1."""
-        found = [name] if name in self.headings else self.headed([heading_key(name), f"column_{name}"])
-        if not found and name.isdecimal() and 0 < int(name) <= len(self.headings):
-            return self.headings[int(name) - 1]
-        if not found:
-            raise self.asking(f"has no column {name}", field)
-        return found[0]
-
-    def asking(self, trouble: str, field: str) -> DimprobeError:
-        examples = (
-            (heading, next(iter(sample_of(self.wherever(heading))), "")) for heading in self.headings[:20]
-        )
-        listed = ", ".join(f"{heading} ({str(cell)[:30]!r})" for heading, cell in examples)
-        option = f"--{field.removesuffix('s').replace('_', '-')}"
-        return DimprobeError(
-            f"{self.source} {trouble}. Its columns are: {listed}. Choose with {option}, by heading or number.",
-            field=field,
-        )
-
-
-def _headed_like(model: Table, table: Table) -> Table:
-    if table.has_header:
-        spelling = {heading_key(heading): heading for heading in model.columns}
-        texts = [heading for key, heading in spelling.items() if key in TEXT_HEADINGS]
-        spelling |= dict.fromkeys(TEXT_HEADINGS, texts[0]) if len(texts) == 1 else {}
-        headings = [
-            heading if heading in model.columns else spelling.get(heading_key(heading), heading)
-            for heading in table.columns
-        ]
-    elif len(table.columns) == len(model.columns):
-        headings = list(model.columns)
-    else:
-        raise refusal(
-            f"{table.source} has {len(table.columns)} columns, and {model.source} has {len(model.columns)}. "
-            "Give every split the same columns."
-        )
-    return replace(table, columns=dict(zip(headings, table.columns.values(), strict=True)))
+        named = self.text_column, *self.label_columns, self.group_column, self.split_column
+        return list(filter(None, named))
 
 
 @dataclass(frozen=True)
@@ -137,7 +59,7 @@ class Roles:
     split: str | None
 
 
-def find_roles(rows: Rows, choices: Choices, *, labelled: bool = True) -> Roles:
+def find_roles(rows: Rows, choices: Choices, *, labelled: bool) -> Roles:
     group = rows.find(choices.group_column, "group_column") if choices.group_column else None
     split = rows.find(choices.split_column, "split_column") if choices.split_column else None
     named = list(dict.fromkeys(rows.find(name, "label_columns") for name in choices.label_columns))
@@ -239,13 +161,9 @@ def _shape(rows: Rows, text: str, named: list[str]) -> tuple[Shape, list[str]]:
         if len(lists) > 1:
             raise rows.asking(f"has spans in {' and '.join(lists)}", "label_columns")
         return "spans", lists
-    if (
-        (starts := rows.headed(STARTS))
-        and (ends := rows.headed(ENDS))
-        and heading_key(text) not in WORD_HEADINGS
-    ):
+    key, starts, ends = heading_key(text), rows.headed(STARTS), rows.headed(ENDS)
+    if starts and ends and key not in WORD_HEADINGS:
         return "span", [starts[0], ends[0]]
-    key = heading_key(text)
     may_be_words = rows.is_grid and (key == "text" or key not in TEXT_HEADINGS)
     if key in WORD_HEADINGS or (may_be_words and not is_prose(rows[text])):
         if key in ("words", "tokens") and is_prose(rows[text]):
@@ -262,15 +180,12 @@ def _label_columns(
     if shape == "tokens":
         candidates = [heading for heading in others if _runs_along(rows, heading, text)]
     elif shape == "word":
-        candidates = (
-            others if len(others) == 1 else [each for each in others if _labels_words(rows, each, text)]
-        )
+        candidates = [heading for heading in others if len(others) == 1 or _labels_words(rows, heading, text)]
     else:
         candidates = [heading for heading in others if _labels_texts(rows, heading)]
     candidates = [each for each in candidates if not _IDENTIFIER.fullmatch(heading_key(each))] or candidates
-    headed = [
-        each for each in rows.headed(LABEL_HEADINGS) if each in (candidates if shape == "tokens" else others)
-    ]
+    possible = candidates if shape == "tokens" else others
+    headed = [heading for heading in rows.headed(LABEL_HEADINGS) if heading in possible]
     asked = [heading for heading in rows.headed(map(heading_key, attributes)) if heading in others]
     labels = named or asked or headed or candidates
     if not labels:
@@ -284,9 +199,8 @@ def _runs_along(rows: Rows, heading: str, text: str) -> bool:
     """Whether it mostly has a label for each word. The rows that do not are then faults."""
     pairs = list(zip(rows.wherever(heading)[:100], rows[text], strict=False))
     lists = [(tags, words) for tags, words in pairs if isinstance(tags, list) and isinstance(words, list)]
-    return 2 * sum(len(tags) == len(words) for tags, words in lists) >= len(pairs) and not _holds_spans(
-        rows, heading
-    )
+    fitting = sum(len(tags) == len(words) for tags, words in lists)
+    return 2 * fitting >= len(pairs) and not _holds_spans(rows, heading)
 
 
 def _labels_words(rows: Rows, heading: str, text: str) -> bool:

@@ -57,6 +57,13 @@ def heading_key(heading: str) -> str:
     return "_".join(heading.casefold().split())
 
 
+def as_text(cell: Any) -> str:
+    """As a spreadsheet shows it: 1 and not 1.0, and nothing for a missing value."""
+    if isinstance(cell, float):
+        return "" if cell != cell else str(int(cell) if cell.is_integer() else cell)
+    return "" if cell is None else str(cell)
+
+
 def sample_of(cells: Sequence[Any]) -> list[Any]:
     """Filled cells from all along a column."""
     filled = cells if all(cells) else [cell for cell in cells if cell not in (None, "", [])]

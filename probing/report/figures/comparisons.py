@@ -48,9 +48,8 @@ def comparison_figure(results: Sequence[Result]) -> Figure:
     figure, grid = _grid("", len(groups), legend_entries=len(names), top=0.45)
     for axes, group, own_names in zip(grid, groups.values(), lines, strict=True):
         for result, name in zip(group, own_names, strict=True):
-            draw_scores(
-                axes, result, "nmi", color=colour(names.index(name)), linestyle=dashes(names.index(name))
-            )
+            index = names.index(name)
+            draw_scores(axes, result, "nmi", color=colour(index), linestyle=dashes(index))
         labels = ", model-labelled" if any(result.model_labelled for result in group) else ""
         axes.set_title(f"{shorten(group[0].attribute, 24)}{labels}\n{shorten(group[0].treebank, 24)}")
         step_axes(axes, most_steps(group), "")
@@ -129,6 +128,5 @@ def _draw_last_scores(
     axes.plot(layers, scores, color=colour(index), ls=dashes(index), marker=marker(index), ms=3, label=label)
     for layer, each in zip(layers, scored, strict=True):
         if each.intervals:
-            axes.vlines(
-                layer, each.intervals.low.nmi[-1], each.intervals.high.nmi[-1], color=colour(index), lw=1
-            )
+            low, high = each.intervals.low.nmi[-1], each.intervals.high.nmi[-1]
+            axes.vlines(layer, low, high, color=colour(index), lw=1)

@@ -1,7 +1,7 @@
 """Figures of many panels, at the size of a printed page. Unlike a result's, they are few enough to be measured."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from string import ascii_lowercase
@@ -9,16 +9,10 @@ from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 
 from probing.report.figures.fonts import supply_fonts
-from probing.report.figures.style import (
-    GREY,
-    LOWEST_NMI,
-    house_style,
-    save,
-    text_width,
-)
+from probing.report.figures.style import GREY, LOWEST_NMI, house_style, save, text_width
 
 _PAGE_INCHES, _DPI = 6.3, 200
 _SMALL: dict[Any, Any] = {
@@ -63,37 +57,41 @@ def compose(blocks: Iterable[Block], folder: Path, name: str, *, narrow: bool = 
         figure = Figure((_PAGE_INCHES / (1 + narrow), sum(heights)), _DPI, layout="constrained")
         parts = figure.subfigures(len(blocks), squeeze=False, height_ratios=heights)[:, 0]
         for part, block in zip(parts, blocks, strict=True):
-            columns, many = min(block.columns, len(block.panels)), block.is_grid
-            grid = list(part.subplots(block.rows, columns, squeeze=False, sharey=block.shared).flat)
-            for index, (axes, panel) in enumerate(zip(grid, block.panels, strict=False)):
-                panel(axes)
-                if not many and (letter := next(letters, None)):
-                    axes.set_title(f"({letter}) {axes.get_title('left')}")
-                if block.shared:
-                    axes.yaxis.label.set_visible(index % columns == 0 and not many)
-                    last = index + columns >= len(block.panels)
-                    axes.xaxis.label.set_visible(last)
-                    axes.tick_params(labelbottom=last)
-            for axes in grid[len(block.panels) :]:
-                axes.remove()
-            del grid[len(block.panels) :]
-            for axes in grid:
-                _cut(axes)
-            if many:
-                part.supylabel(grid[0].get_ylabel(), size=8)
-            keys = {
-                label: key
-                for axes in grid
-                for key, label in zip(*axes.get_legend_handles_labels(), strict=True)
-            }
-            if keys:
-                across = max(1, int(figure.get_figwidth() / (0.72 * text_width(list(keys)) + 0.4)))
-                part.legend(keys.values(), keys, loc="outside lower center", ncols=across, columnspacing=1.2)
+            _add_legend(part, _draw_block(part, block, letters), figure.get_figwidth())
         # Laid out once, not for each format.
         supply_fonts(figure)
         figure.draw_without_rendering()
         figure.set_layout_engine("none")
         save(figure, folder, name, pdf=True, dpi=_DPI)
+
+
+def _draw_block(part: SubFigure, block: Block, letters: Iterator[str]) -> list[Axes]:
+    count, columns = len(block.panels), min(block.columns, len(block.panels))
+    places = list(part.subplots(block.rows, columns, squeeze=False, sharey=block.shared).flat)
+    grid, spare = places[:count], places[count:]
+    for index, (axes, panel) in enumerate(zip(grid, block.panels, strict=True)):
+        panel(axes)
+        if not block.is_grid and (letter := next(letters, None)):
+            axes.set_title(f"({letter}) {axes.get_title('left')}")
+        if block.shared:
+            axes.yaxis.label.set_visible(index % columns == 0 and not block.is_grid)
+            last_in_column = index + columns >= count
+            axes.xaxis.label.set_visible(last_in_column)
+            axes.tick_params(labelbottom=last_in_column)
+    for axes in spare:
+        axes.remove()
+    for axes in grid:
+        _cut(axes)
+    if block.is_grid:
+        part.supylabel(grid[0].get_ylabel(), size=8)
+    return grid
+
+
+def _add_legend(part: SubFigure, grid: list[Axes], inches: float) -> None:
+    keys = {label: key for axes in grid for key, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    if keys:
+        across = max(1, int(inches / (0.72 * text_width(list(keys)) + 0.4)))
+        part.legend(keys.values(), keys, loc="outside lower center", ncols=across, columnspacing=1.2)
 
 
 def _cut(axes: Axes) -> None:

@@ -1,6 +1,7 @@
 """One result's scores against the number of dimensions: alone, beside controls, and beside rivals."""
 
 from pathlib import Path
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
@@ -82,23 +83,15 @@ def _draw_spreads(result: Result, folder: Path) -> None:
             axes.hlines([row, row], [lowest, low], [highest, high], color=ink, linewidth=[1, 6])
             axes.plot(median, row, "o", color="white", markeredgecolor=ink, markersize=4)
             if result.sae:
-                axes.text(
-                    1.03,
-                    row,
-                    f"{spread.nonzero:.0%}",
-                    transform=axes.get_yaxis_transform(),
-                    va="center",
-                    fontsize=7,
-                    color=GREY,
-                )
+                beside, firing = axes.get_yaxis_transform(), f"{spread.nonzero:.0%}"
+                axes.text(1.03, row, firing, transform=beside, va="center", fontsize=7, color=GREY)
         labels = [shorten(value, 24) if crowded or not index else "" for value, _ in spreads]
         axes.set_yticks(range(len(spreads)), labels)
         axes.set(title=dimension_label(name), ylim=(len(spreads) - 0.4, -0.6))
         axes.xaxis.set_major_locator(MaxNLocator(3))
-    note = (
-        "Test examples: the median, the middle 50% and the middle 90%."
-        + " Right: the share on which it fires." * bool(result.sae)
-    )
+    note = "Test examples: the median, the middle 50% and the middle 90%."
+    if result.sae:
+        note += " Right: the share on which it fires."
     figure.text(0.12 / figure.get_figwidth(), 0.08 / figure.get_figheight(), note, color=GREY, fontsize=7.5)
     save(figure, folder, "dimensions")
 
@@ -125,15 +118,9 @@ def _draw_rankings(result: Result, folder: Path) -> None:
     for axes, metric in ((information, "nmi"), (accuracy, "accuracy")):
         for index, (name, ranking) in enumerate(result.rankings.items()):
             draw_scores(axes, ranking, metric, color=colour(index))
-            axes.plot(
-                ranking.linear_steps,
-                getattr(ranking, f"linear_{metric}"),
-                color=colour(index),
-                linestyle=":",
-                marker=marker(index),
-                markersize=4,
-            )
-            axes.plot([], [], color=colour(index), marker=marker(index), markersize=4, label=name)
+            dots: dict[str, Any] = {"color": colour(index), "marker": marker(index), "markersize": 4}
+            axes.plot(ranking.linear_steps, getattr(ranking, f"linear_{metric}"), linestyle=":", **dots)
+            axes.plot([], [], label=name, **dots)
         step_axes(axes, max(len(each.dimensions) for each in result.rankings.values()), METRIC_NAMES[metric])
     accuracy.plot([], [], color=GREY, label=f"{result.estimator} probe")
     accuracy.plot([], [], color=GREY, linestyle=":", label="logistic regression")

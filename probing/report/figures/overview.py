@@ -19,23 +19,12 @@ from probing.report.figures.pair_maps import (
     fullest,
     most_shared,
 )
-from probing.report.figures.style import (
-    GREY,
-    colour,
-    dashes,
-    shorten,
-)
+from probing.report.figures.style import GREY, colour, dashes, shorten
 from probing.stats.aggregates import group_by, most_steps
 from probing.stats.overlap import SIGNIFICANCE, Overlap, overlap
 from probing.stats.replicates import Estimate, estimate, mean_of
 from probing.study.layer_choice import at_last_step, common_layer, paired_with_last_step
-from probing.study.summary import (
-    StudyResult,
-    StudySummary,
-    Transfer,
-    mean_transfer,
-    same_values,
-)
+from probing.study.summary import StudyResult, StudySummary, Transfer, mean_transfer, same_values
 
 _MOST_LINES = 3
 _RING: dict[str, Any] = {"ls": "", "marker": "o", "ms": 7, "mfc": "none"}
@@ -64,17 +53,15 @@ class Overview:
         """Without layers or steps to go by, the scores are against the number of dimensions."""
         scores = self._scores(self._along_axis if self.has_axis else self._along_dimensions)
         overlaps, transfers = [*self._retained(), *self._overlaps()], list(self._transfers())
-        if len(scores.panels) == 1:
-            blocks = [
-                Block(scores.panels + overlaps, 3 if len(overlaps) == 2 else 2),
-                Block(transfers, shared=len(transfers) > 1),
-            ]
+        below = Block(transfers, shared=len(transfers) > 1)
+        if not self.has_axis and len(self._datasets) > 2:
+            blocks = [scores, self._matrices(transfer=False)]
+        elif len(scores.panels) == 1:
+            blocks = [Block(scores.panels + overlaps, 3 if len(overlaps) == 2 else 2), below]
         elif len(overlaps) == len(transfers) == 1:
             blocks = [scores, Block(overlaps + transfers, height=2)]
         else:
-            blocks = [scores, Block(overlaps), Block(transfers, shared=len(transfers) > 1)]
-        if not self.has_axis and len(self._datasets) > 2:
-            blocks = [scores, self._matrices(transfer=False)]
+            blocks = [scores, Block(overlaps), below]
         compose(blocks, folder, name)
 
     def draw_curves(self, folder: Path, name: str) -> None:
@@ -109,9 +96,8 @@ class Overview:
                 alone = [self._named(datasets[0])] * (len(datasets) == 1) + [models[0]] * (len(models) == 1)
                 axes.set_title(shorten(", ".join(alone)) or "Selected dimensions")
             else:
-                axes.set_title(
-                    self._named(datasets[0], "\n", 17 if len(self._datasets) > 16 else 22), size=7.5
-                )
+                limit = 17 if len(self._datasets) > 16 else 22
+                axes.set_title(self._named(datasets[0], "\n", limit), size=7.5)
 
         if together:
             return Block([partial(panel, self._datasets)], columns=1, height=2)
@@ -122,12 +108,11 @@ class Overview:
 
     def _named(self, dataset: str, gap: str = " ", limit: int = 24) -> str:
         """With its values, where the datasets' differ."""
-        values = dict.fromkeys(
-            v for each in self._results if each.treebank_name == dataset for v in each.values
-        )
-        return shorten(dataset, limit) + (
-            "" if self._alike else f"{gap}({shorten(', '.join(values), limit)})"
-        )
+        if self._alike:
+            return shorten(dataset, limit)
+        own = (each for each in self._results if each.treebank_name == dataset)
+        values = dict.fromkeys(value for each in own for value in each.values)
+        return f"{shorten(dataset, limit)}{gap}({shorten(', '.join(values), limit)})"
 
     def _picked(self, results: list[StudyResult]) -> list[StudyResult]:
         chosen = set(map(id, self._chosen))
@@ -148,7 +133,8 @@ class Overview:
         picked = self._picked(results)
         places = group_by(picked if self.over_training else results, self._place)
         curve = {x: mean_of(estimate(r.curves, r.intervals) for r in seeds) for x, seeds in places.items()}
-        if (not results[0].lineage) if self.over_training else len(curve) == 1:
+        has_one_place = not results[0].lineage if self.over_training else len(curve) == 1
+        if has_one_place:
             # A model with one place, such as static vectors, is a level for the others to pass.
             (level,) = curve.values()
             everywhere = [self._place(r) for r in self._results if r.lineage or self.by_layer]
@@ -198,10 +184,7 @@ class Overview:
         places, everything = list(pairs), [(x, pair) for x, group in pairs.items() for pair in group]
         self._label_axis(axes)
         _draw_chance(axes, pairs)
-        favoured = {x: [p.expected_favoured for p in group if p.p_favoured] for x, group in pairs.items()}
-        if known := {x: np.mean(np.array(counts)) for x, counts in favoured.items() if counts}:
-            style: dict[str, Any] = {"color": colour(4), "ls": "--", "marker": "_"}
-            axes.plot(list(known), list(known.values()), label="Different attributes", **style)
+        _draw_favoured(axes, pairs)
         many = len(everything) > len(places)
         means = [fmean(pair.shared for pair in group) for group in pairs.values()]
         axes.plot(places, means, color="black", label="Mean over pairs" if many else "", zorder=3 + many)
@@ -247,9 +230,8 @@ class Overview:
 
         lines = group_by(earlier, lambda pair: pair[0].line)
         for line, pairs in lines.items():
-            yield partial(
-                panel, "Overlap with last step" + f", {shorten(line, 24)}" * (len(lines) > 1), pairs
-            )
+            name = f", {shorten(line, 24)}" if len(lines) > 1 else ""
+            yield partial(panel, f"Overlap with last step{name}", pairs)
 
     def _transfers(self) -> Iterator[Panel]:
         """Each direction between two datasets, or the mean over the pairs of more."""
@@ -275,17 +257,14 @@ class Overview:
         most = most_shared(self._summary.overlaps)
         for series, results in group_by(at_last_step(self._chosen), lambda each: each.series).items():
             key = series, self._attribute, common_layer(results)
-            if family := fullest(self._summary.overlaps, series, self._attribute):
+            if family := fullest(self._summary.overlaps_of(series, self._attribute)):
                 where = f"{shorten(series, 22)}, layer {family.layer}" + "\nValues differ" * (not self._alike)
                 panels.append(partial(draw_shared, family.pairs, where, most))
-            moved = [
-                t for t in self._summary.transfers if transfer and (t.series, t.attribute, t.layer) == key
-            ]
-            panels += [
-                partial(draw_transferred, self._datasets, moved, way)
-                for way in _WAYS
-                if moved and way != "own"
-            ][:2]
+            moved = [t for t in self._summary.transfers if (t.series, t.attribute, t.layer) == key]
+            if transfer and moved:
+                panels += [
+                    partial(draw_transferred, self._datasets, moved, way) for way in ("refitted", "unchanged")
+                ]
         return block_of_maps(panels, len(self._datasets))
 
 
@@ -298,6 +277,16 @@ def _draw_chance(axes: Axes, pairs: Mapping[int, list[Overlap]]) -> None:
         axes.axhspan(low[0], high[0], color="#e2e2e2", lw=0, label="Chance (95%)")
     else:
         axes.fill_between(list(pairs), low, high, step="mid", color="#e2e2e2", lw=0, label="Chance (95%)")
+
+
+def _draw_favoured(axes: Axes, pairs: Mapping[int, list[Overlap]]) -> None:
+    means = {
+        x: fmean(counts)
+        for x, group in pairs.items()
+        if (counts := [pair.expected_favoured for pair in group if pair.expected_favoured is not None])
+    }
+    if means:
+        axes.plot(list(means), list(means.values()), "_--", color=colour(4), label="Different attributes")
 
 
 def _draw_estimates(axes: Axes, curve: Mapping[Any, Estimate], **style: Any) -> None:

@@ -9,27 +9,21 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from numpy.typing import NDArray
 
 from probing.report.figures.composing import Block, Panel, compose
-from probing.report.figures.style import (
-    HEAT,
-    shorten,
-)
+from probing.report.figures.heat import colour_cells, write_in_cell
+from probing.report.figures.style import HEAT, shorten
 from probing.stats.aggregates import group_by
 from probing.stats.overlap import SIGNIFICANCE, Overlap
-from probing.study.summary import (
-    OverlapFamily,
-    Transfer,
-    mean_transfer,
-)
+from probing.study.summary import OverlapFamily, Transfer, mean_transfer
 
 _MOST_WRITTEN_CELLS = 12
 
 
-def fullest(families: Iterable[OverlapFamily], series: str, attribute: str) -> OverlapFamily | None:
-    """At the layer with most overlap. Test has no part in an overlap, and its p-values allow for the choice."""
-    own = (each for each in families if (each.series, each.attribute) == (series, attribute))
-    return max(own, key=lambda family: sum(pair.shared for pair in family.pairs), default=None)
+def fullest(layers: Iterable[OverlapFamily]) -> OverlapFamily | None:
+    """The layer with most overlap. Test has no part in an overlap, and its p-values allow for the choice."""
+    return max(layers, key=lambda family: sum(pair.shared for pair in family.pairs), default=None)
 
 
 def most_shared(families: Iterable[OverlapFamily]) -> float:
@@ -79,23 +73,18 @@ def draw_transferred(datasets: list[str], transfers: list[Transfer], way: str, a
 
 def _draw_matrix(
     axes: Axes,
-    cells: Any,
+    cells: NDArray[np.float64],
     texts: Mapping[Any, str],
     rows: list[str],
     columns: list[str],
     scale: tuple[float, float],
     label: str,
 ) -> None:
-    down, across = (np.arange(count + 1) - 0.5 for count in cells.shape)
-    mesh = axes.pcolormesh(across, down, cells, cmap=HEAT, vmin=scale[0], vmax=scale[1])
+    mesh = colour_cells(axes, cells, HEAT, scale)
     axes.set_xticks(range(len(columns)), [shorten(name, 14) for name in columns], rotation=45, ha="right")
     axes.set_yticks(range(len(rows)), [shorten(name, 14) for name in rows])
-    axes.invert_yaxis()
     axes.set_box_aspect(1)
-    axes.tick_params(length=0)
-    axes.spines[:].set_visible(False)
     axes.figure.colorbar(mesh, cax=axes.inset_axes((1.03, 0, 0.04, 1)), label=label, extend="min")
     for (row, column), text in texts.items():
         if not np.isnan(cells[row, column]) and (len(columns) <= _MOST_WRITTEN_CELLS or text == "*"):
-            ink = "black" if cells[row, column] > fmean(scale) else "white"
-            axes.text(column, row, text, ha="center", va="center", fontsize=6, color=ink)
+            write_in_cell(axes, row, column, text, is_dark=cells[row, column] <= fmean(scale), size=6)

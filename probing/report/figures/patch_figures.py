@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from probing.report.figures.heat import fill_cells, heat_grid
+from probing.report.figures.heat import fill_cells, heat_grid, write_in_cell
 from probing.report.figures.style import (
     GREY,
     LOWEST_NMI,
@@ -73,15 +73,8 @@ def map_figure(outcome: PatchOutcome) -> Figure:
     fill_cells(axes, cells, top=top, scale="Recovery on training pairs", signed=True)
     for (row, column), score in np.ndenumerate(cells):
         if abs(score) >= 0.005:
-            axes.text(
-                column,
-                row,
-                f"{score:.2f}".replace("-", "−"),
-                ha="center",
-                va="center",
-                fontsize=7,
-                color="white" if abs(score) > 0.6 * top else "black",
-            )
+            text = f"{score:.2f}".replace("-", "−")
+            write_in_cell(axes, row, column, text, is_dark=abs(score) > 0.6 * top)
     return figure
 
 

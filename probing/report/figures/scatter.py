@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from scipy import special
 
 from probing.checks.finding import Finding, Plane
-from probing.data.dataset import excerpt
 from probing.probe.blend.blended import Blend
 from probing.report.figures.style import (
     GREY,
@@ -29,6 +28,12 @@ from probing.report.figures.style import (
     text_width,
 )
 from probing.schema.fields import Record
+from probing.wording import excerpt
+
+MASSES = (0.5, 0.9)
+"""The share of each value's fitted distribution that its contours enclose."""
+_VALUES_PER_LEGEND_COLUMN = 20
+_HOVER_CHARACTERS = 50
 
 
 class HoverWord(Record):
@@ -52,12 +57,6 @@ class HoverMap(Record):
 def scatter_names(plot_pairs: Sequence[Sequence[int]]) -> list[str]:
     """The stems of a result's scatter files: its two best dimensions, then each pair asked for."""
     return ["scatter", *(f"scatter_{first}_{second}" for first, second in plot_pairs)]
-
-
-MASSES = (0.5, 0.9)
-"""The share of each value's fitted distribution that its contours enclose."""
-_VALUES_PER_LEGEND_COLUMN = 20
-_HOVER_CHARACTERS = 50
 
 
 @house_style()

@@ -1,4 +1,5 @@
 import io
+import shlex
 import subprocess
 import sys
 import tarfile
@@ -6,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from probing.data.releases import Release
+from probing.data.remote.releases import Release
 from probing.data.sources import find_files, is_named_treebank, pending_download
 from probing.errors import DimprobeError
 from tests.support.treebanks import conllu, file_server, load, row, write
@@ -182,3 +183,12 @@ def test_finding_files_imports_nothing_heavy():
 def test_czech_is_fetched_from_its_renamed_repository():
     for name in ("UD_Czech", "UD_Czech-PDT@2.1", "UD_Czech-PDTC@2.1"):
         assert Release.parse(name).url.endswith("/UD_Czech-PDTC/archive/refs/tags/r2.1.tar.gz")
+
+
+def test_a_folder_of_two_datasets_is_refused_with_the_arguments_for_one(tmp_path):
+    for name in ("a_train", "a_test", "b_train", "b_test"):
+        write(tmp_path, one_word(name), f"my pairs/{name}.conllu")
+    with pytest.raises(DimprobeError, match="These are 2 datasets") as caught:
+        load("my pairs")
+    train, option, test = shlex.split(str(caught.value).rpartition(": ")[2])
+    assert (option, load(train, test_file=test).spans.forms) == ("--test-file", ["a_train", "a_test"])

@@ -194,6 +194,11 @@ def test_a_span_in_each_row_and_lists_in_a_csv_file(tmp_path):
         ("a.jsonl", "[1]", "line 1: expected an object"),
         (
             "a.jsonl",
+            '{"text": "a b", "spans": {"start": [0, 2], "end": [1, 3], "label": ["x"]}}',
+            "line 1: the spans' lists differ in length: start has 2, end has 2, label has 1",
+        ),
+        (
+            "a.jsonl",
             '{"tokens": ["a"], "tags": ["O"]}\n{"tokens": ["a", "b"], "tags": ["O"]}',
             "line 2: there are 2",
         ),
@@ -206,7 +211,7 @@ def test_a_span_in_each_row_and_lists_in_a_csv_file(tmp_path):
         ("a.parquet", "text,label", "Cannot read .* as parquet"),
         ("a.xlsx", "text,label", "Cannot read .* as xlsx"),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_what_is_ambiguous_or_broken_is_refused(tmp_path, name, content, message):
     with pytest.raises(DimprobeError, match=message):
@@ -276,3 +281,9 @@ def test_a_folder_of_tables_beside_a_list_of_values(tmp_path):
         write(tmp_path, saved(), name)
     write(tmp_path, "glad\nsad\n", "labels.txt")
     assert np.bincount(load(tmp_path).split).tolist() == [30, 30, 30]
+
+
+def test_a_further_column_in_one_split_does_not_replace_its_texts():
+    splits = {"train": FRAME, "dev": FRAME, "test": FRAME.assign(sentence="Another one", Label="other")}
+    dataset = load_in_memory(splits)
+    assert (dataset.spans.forms, values(dataset)) == (TEXTS * 3, MOODS * 3)

@@ -53,6 +53,12 @@ def test_a_planted_circuit_is_found_exactly(circuit):
     assert chance.recovery[-1] == pytest.approx(0, abs=1e-5)
 
 
+def test_the_probe_stays_on_the_cpu_if_the_request_says_so(circuit, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    (result,) = patch(agreement_pairs(), circuit, site="mlp", layers=[2], k=1, device="cpu").results
+    assert ("probe" in result.rankings, result.warnings) == (True, [])
+
+
 def test_the_map_shows_where_to_look_and_a_weak_site_is_called_weak(circuit, tmp_path):
     outcome = patch(agreement_pairs(), circuit, site="mlp", layers="all", k=1)
     assert list(outcome.example.values())[1] == "the"

@@ -142,3 +142,10 @@ def test_one_dimension_and_forty_values_are_drawn_from_a_stated_sample(run_plant
     assert set(values) <= texts
     assert any(text.startswith("A sample of 800 of the 1,200 test words") for text in texts)
     assert len({(colour(index), marker(index)) for index in range(40)}) == 40
+
+
+def test_a_score_file_may_hold_a_very_long_text_but_no_word_for_a_number():
+    header, text = "sentence,sentence_id,position,word,value,log_p_1,correct_1\n", "long " * 250_000
+    assert read_token_scores(f"{header}0,a,1,{text},x,-0.5,1\n").tokens == [("a", "1", text, "x")]
+    with pytest.raises(DimprobeError, match="not a whole test_scores"):
+        read_token_scores(f"{header}0,a,1,word,x,#NAME?,1\n")

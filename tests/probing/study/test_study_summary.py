@@ -9,6 +9,7 @@ from probing.errors import DimprobeError
 from probing.progress import no_progress
 from probing.report.figures.overview import Overview
 from probing.report.figures.study_figures import draw_bars
+from probing.report.latex import as_latex
 from probing.report.main_table import MainTable
 from probing.report.study_report import write_study_files
 from probing.schema.results import ProbeOutcome
@@ -156,6 +157,16 @@ def test_the_correction_is_over_every_layer_and_attribute():
     assert {(pair.significant, pair.specific) for pair in pairs} == {(True, False)}
 
 
+def test_a_p_value_too_small_for_a_float_is_still_reported():
+    results = [
+        result_of([0.5] * 600, attribute=name, dimensions=list(range(start, start + 600)), width=4096)
+        for name, start in (("Case", 0), ("Number", 600))
+    ]
+    outcome = combined({"treebanks": ["a", "b"]}, lambda _: results)
+    assert outcome.summary.overlaps[0].pairs[0].p_favoured == 0
+    assert "any attribute favours: at layer 1." in next(MainTable(outcome).findings("Case"))
+
+
 def test_each_dataset_gets_the_layer_that_is_best_on_dev_not_on_test():
     def results(member):
         dev = {"a": [0.5, 0.1, 0.2], "b": [0.1, 0.5, 0.2], "old": [None] * 3}[member.treebank]
@@ -183,8 +194,8 @@ def test_unlike_values_are_marked_wherever_they_are_compared(tmp_path):
         ("Gen a", False),
         ("Gen b", False),
     ]
-    assert "values differ" in table.latex()
-    assert "b (Gen, b) &" in table.latex()
+    assert "values differ" in as_latex(table)
+    assert "b (Gen, b) &" in as_latex(table)
     Overview(outcome.results, table.chosen, outcome.summary).draw(tmp_path, "x")
     assert "Overlap, values differ" in (tmp_path / "x.svg").read_text(encoding="utf-8")
 

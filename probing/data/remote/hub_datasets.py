@@ -2,7 +2,6 @@
 
 import re
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -10,6 +9,7 @@ from urllib.parse import quote
 
 import huggingface_hub
 
+from probing.data.folders import data_in
 from probing.data.lines import MAX_FILE_BYTES
 from probing.errors import DimprobeError
 from probing.io.disk import replacing
@@ -19,9 +19,6 @@ from probing.progress import Progress
 _PART = r"\w[\w.-]{0,95}"
 _NAME = re.compile(rf"hf:({_PART}/{_PART})((?:/{_PART}){{0,4}})(?:@({_PART}))?", re.ASCII)
 _TIMEOUT_SECONDS = 20
-
-Choose = Callable[[Path, list[Path]], dict[str, Path]]
-"""From a folder and all the files below it to the data files, by the names that they get in one flat folder."""
 
 
 @dataclass(frozen=True)
@@ -48,11 +45,11 @@ class HubDataset:
     def folder(self) -> Path:
         return cache_folder() / "datasets-v1" / quote(str(self), safe="")
 
-    def fetch(self, choose: Choose, progress: Progress) -> Path:
+    def fetch(self, progress: Progress) -> Path:
         """Downloaded once. The folder appears whole or not at all."""
         if not self.folder.is_dir():
             try:
-                self._download(choose, progress)
+                self._download(progress)
             except (
                 OSError,
                 huggingface_hub.errors.HTTPError,
@@ -61,12 +58,12 @@ class HubDataset:
                 raise DimprobeError(self._reason(error), field="treebank") from None
         return self.folder
 
-    def _download(self, choose: Choose, progress: Progress) -> None:
+    def _download(self, progress: Progress) -> None:
         about = huggingface_hub.dataset_info(
             self.repository, revision=self.revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
         )
         sizes = {Path(file.rfilename): file.size or 0 for file in about.siblings or []}
-        files = self._data_files(list(sizes), choose)
+        files = self._data_files(list(sizes))
         if (size := sum(map(sizes.__getitem__, files.values()))) > MAX_FILE_BYTES:
             raise DimprobeError(
                 f"{self} has {size / 2**30:.1f} GiB of data, over the limit of 1 GiB. Save a part and give that.",
@@ -86,11 +83,11 @@ class HubDataset:
                 )
                 Path(fetched).rename(draft / name)
 
-    def _data_files(self, paths: list[Path], choose: Choose) -> dict[str, Path]:
-        if files := choose(Path(self.subset), paths):
+    def _data_files(self, paths: list[Path]) -> dict[str, Path]:
+        if files := data_in(Path(self.subset), paths):
             return files
         below = sorted({path.parent for path in paths if Path(self.subset) in path.parent.parents})
-        subsets = {folder: files for folder in below if (files := choose(folder, paths))}
+        subsets = {folder: files for folder in below if (files := data_in(folder, paths))}
         if len(subsets) == 1:
             return subsets.popitem()[1]
         if not subsets:

@@ -1,0 +1,1 @@
+"""Datasets that are downloaded by name."""

@@ -1,0 +1,75 @@
+"""A study's CSV and JSON files, which need no matplotlib."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from probing.io.disk import replacing
+from probing.report.rows import (
+    Row,
+    estimate_columns,
+    identity_columns,
+    origin_columns,
+    summary_rows,
+    tidy_rows,
+    to_csv,
+)
+from probing.stats.overlap import overlap
+from probing.stats.replicates import estimate
+from probing.study.layer_choice import paired_with_last_step
+from probing.study.summary import StudyOutcome, StudyResult, Transfer
+
+STUDY_FILE = "study.json"
+
+
+def write_study_tables(outcome: StudyOutcome, folder: Path) -> None:
+    """Each is replaced in one step, since somebody may be reading the one before."""
+    tables = {
+        "curves": tidy_rows(outcome.results),
+        "results": summary_rows(outcome.results),
+        "overlap": list(_overlap_rows(outcome)),
+        "transfer": list(map(_transfer_row, outcome.summary.transfers)),
+        "training": [_training_row(*pair) for pair in paired_with_last_step(outcome.results)],
+    }
+    texts = {f"{name}.csv": to_csv(rows) for name, rows in tables.items() if rows}
+    texts |= {
+        "summary.json": outcome.summary.model_dump_json(indent=1),
+        STUDY_FILE: outcome.model_dump_json(),
+    }
+    for name, text in texts.items():
+        with replacing(folder / name, alone=True) as draft:
+            draft.write_text(text, encoding="utf-8", newline="")
+
+
+def _overlap_rows(outcome: StudyOutcome) -> Iterator[Row]:
+    values = {(r.series, r.attribute, r.treebank_name): " ".join(r.values) for r in reversed(outcome.results)}
+    for family in outcome.summary.overlaps:
+        for pair in family.pairs:
+            cells = {
+                name: " ".join(map(str, cell)) if isinstance(cell, list | tuple) else cell
+                for name, cell in pair
+            }
+            yield {
+                **family.model_dump(exclude={"pairs"}),
+                **cells,
+                "first_values": values[family.series, family.attribute, pair.first],
+                "second_values": values[family.series, family.attribute, pair.second],
+            }
+
+
+def _transfer_row(transfer: Transfer) -> Row:
+    ways = ("unchanged", "refitted", "own", "random")
+    row = transfer.model_dump(exclude=set(ways)) | {"values": " ".join(transfer.values)}
+    for way in ways:
+        row |= estimate_columns(way, getattr(transfer, way))
+    return row
+
+
+def _training_row(result: StudyResult, last: StudyResult) -> Row:
+    kept = overlap("", "", result, last)
+    return {
+        **identity_columns(result),
+        **origin_columns(result),
+        **estimate_columns("nmi", estimate(result.curves, result.intervals)),
+        "shared_with_last_step": kept.shared,
+        "chance": kept.expected,
+    }
