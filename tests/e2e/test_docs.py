@@ -119,7 +119,7 @@ def reader(tmp_path_factory, test_data):
 @each_page
 def test_every_block_works(page, reader, tmp_path):
     shutil.copytree(reader.files, tmp_path, dirs_exist_ok=True)
-    printed = ""
+    printed, earlier = "", {job.id for job in reader.service.client.jobs()}
     for language, code in blocks(page):
         match language:
             case "sh" if excuses(language, code):
@@ -141,6 +141,10 @@ def test_every_block_works(page, reader, tmp_path):
                 assert Problem.model_validate_json(code).model_dump() == json.loads(code)
             case _:
                 pytest.fail(f"Nothing here checks a block marked {language!r}:\n{code}")
+    # A block may queue a job and not wait for it, and a study succeeds without some of its probes.
+    for job in reader.service.client.jobs():
+        if job.id not in earlier:
+            job.wait()
 
 
 def test_every_excuse_is_still_needed():
