@@ -31,13 +31,14 @@ DAMAGE = {
     ),
     "cut card": (edit_bytes("tagger.json", lambda data: data[:99]), "tagger.json is damaged: it is not JSON"),
     "another file": (edit_bytes("tagger.json", lambda _: b"[]"), "damaged: the top level"),
-    "newer format": (edit_card(lambda card: card.update(format_version=2)), "version 2.*Upgrade dimprobe"),
+    "newer format": (edit_card(lambda card: card.update(format_version=3)), "version 3.*Upgrade dimprobe"),
     "lost field": (edit_card(lambda card: card.pop("vocabulary")), "damaged: vocabulary: Field required"),
     "lost value": (edit_card(lambda card: card["vocabulary"]["categories"]["Case"].pop()), "Case=Nom"),
     "other width": (
         edit_card(lambda card: card["design"].update(lstm_width=5)),
         "does not describe the weights",
     ),
+    "lost calibration": (edit_card(lambda card: card["calibration"].pop("Case=Nom")), "lacks Case=Nom"),
     "half an encoder": (edit_card(lambda card: card["design"].update(encoder="gpt2")), "needs both"),
 }
 

@@ -71,7 +71,8 @@ def test_training_stops_early_and_keeps_the_best_epoch(tmp_path):
     outcome = train(settings, tmp_path / "long")
     assert len(outcome.epochs) == outcome.best_epoch + 2 < 50
     assert outcome.dev.micro_f1 == max(epoch.dev.micro_f1 for epoch in outcome.epochs)
-    train(settings.model_copy(update={"epochs": outcome.best_epoch}), tmp_path / "short")
+    short = train(settings.model_copy(update={"epochs": outcome.best_epoch}), tmp_path / "short")
+    assert [any("still rising" in note for note in each.notes) for each in (outcome, short)] == [False, True]
     assert_close(
         *(load_file(tmp_path / name / "model.safetensors") for name in ("long", "short")), atol=0, rtol=0
     )
