@@ -24,7 +24,7 @@ LAYER, STEPS = 5, 50
 def measure() -> list[Row]:
     files = (str(data_folder("pairs/agreement") / f"simple_{split}.json") for split in ("train", "test"))
     pairs = pairs_in(read_tables(next(files), next(files), None), None, 0, masked=False)
-    model = Loader("cpu").open(PYTHIA).language_model()(no_progress)
+    model = Loader("cpu").open(PYTHIA).language_model(no_progress)
     cases = [case_of(pair, model, add_space=True) for pair in pairs.test]
     cases = [case for case in cases if len(case.prompts[0].tokens) == len(_other(case)) == 3]
     editable = Editable(model, Site(LAYER, "mlp"))

@@ -1,36 +1,60 @@
-"""What the command line costs before any work: `--help`, and a repeat `run` from the cache."""
+"""What the command line costs beyond its work: `--help`, and a repeat `run` from the cache."""
 
-import re
+import os
 import subprocess
 import sys
+import tempfile
+import time
 from functools import partial
-from pathlib import Path
+from unittest.mock import patch
 
-from benchmarks.harness import Row, best_time, print_rows, treebank
+from benchmarks.harness import Row, best_of_rounds, print_rows, treebank
+from probing.io.environment import cache_folder
 
-DIMPROBE = str(Path(sys.executable).with_name("dimprobe"))
-_run = partial(subprocess.run, check=True, capture_output=True, text=True)
+DIMPROBE = [sys.executable, "-m", "service.cli"]
+# What the default estimator computes with. Not what only dimprobe's requests, jobs and terminal need.
+LIBRARIES = "numpy, torch, scipy.linalg, scipy.optimize, scipy.sparse, scipy.special, psutil, threadpoolctl"
 
 
 def measure() -> list[Row]:
-    seconds = best_time(partial(_run, [DIMPROBE, "--help"]), 5)
-    bare = best_time(partial(_run, [sys.executable, "-c", ""]), 5)
-    command = [DIMPROBE, "run", str(treebank("UD_Lithuanian")), "--preset", "paper"]
-    _run(command)
-    imports = _run([sys.executable, "-X", "importtime", *command]).stderr
-    imported = bool(re.search(r"\| +transformers$", imports, re.MULTILINE))
-    repeat = best_time(partial(_run, command), 1)
+    help_, bare = best_of_rounds(
+        partial(_last_line_at, [*DIMPROBE, "--help"]), partial(_importing, "sys"), rounds=5
+    )
+    run, ends = [*DIMPROBE, "run", str(treebank("UD_Lithuanian"))], []
+    with (
+        tempfile.TemporaryDirectory() as home,
+        patch.dict(os.environ, DIMPROBE_HOME=home, DIMPROBE_CACHE=str(cache_folder())),
+    ):
+        _last_line_at(run)
+        answer, imports = best_of_rounds(
+            partial(_last_line_at, run, ends), partial(_importing, LIBRARIES), rounds=5
+        )
     return [
+        Row("`dimprobe --help`", "Under 0.5 s", f"{help_:.2f} s (bare Python: {bare:.2f} s)", help_ < 0.5),
         Row(
-            "`dimprobe --help`", "Under 0.5 s", f"{seconds:.2f} s (bare Python: {bare:.2f} s)", seconds < 0.5
-        ),
-        Row(
-            "A repeat `run` of Lithuanian from the cache",
-            "No transformers import",
-            f"{'Imported' if imported else 'None'}; {repeat:.1f} s with figures and MLflow",
-            not imported,
+            "The answer of a repeat `run`, Lithuanian",
+            "1.5× importing selection's libraries",
+            f"{answer / imports:.2f}× importing selection's libraries ({answer:.2f} s against {imports:.2f} s); "
+            f"{min(ends):.1f} s with figures and MLflow",
+            answer <= 1.5 * imports,
         ),
     ]
+
+
+def _importing(modules: str) -> float:
+    return _last_line_at([sys.executable, "-c", f"import {modules}; print(flush=True)"])
+
+
+def _last_line_at(command: list[str], ends: list[float] | None = None) -> float:
+    """Seconds until all of stdout has come through a pipe. Those until the process has ended go into `ends`."""
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        arrivals = [time.perf_counter() - start for _ in process.stdout]
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    if ends is not None:
+        ends.append(time.perf_counter() - start)
+    return arrivals[-1]
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from probing.encoders.encoder import Encoder
 from probing.encoders.naming import IN_MEMORY, anchored, as_typed
 from probing.encoders.sae.sae_files import sae_as_typed
 from probing.errors import DimprobeError
+from probing.patch_resolving import resolve_patching
 from probing.patching import patch_sites
 from probing.pipeline import embed, findings
 from probing.prediction import FittedResult, choose_results, load_results, predict, probed_encoder
@@ -31,10 +32,10 @@ from probing.report.figures.comparisons import comparison_figure
 from probing.report.figures.patch_figures import curves_figure, map_figure
 from probing.report.figures.style import as_png
 from probing.report.patch_report import write_patch_files
-from probing.report.result_folder import write_finding, write_outcome
+from probing.report.result_folder import probe_of, write_finding, write_outcome
 from probing.report.rows import patch_rows, prediction_rows, summary_rows, tidy_rows
 from probing.report.stored import read_summary
-from probing.resolving import resolve, resolve_patching
+from probing.resolving import resolve
 from probing.schema.fields import AnySettings, Role, as_json, parse_settings
 from probing.schema.patches import PatchOutcome, PatchSettings
 from probing.schema.probe_request import MBERT, ProbeSettings
@@ -221,7 +222,7 @@ def run(
             )
         return probed_encoder(record.results[0], replace(loader, progress=progress), now, substitute=False)
 
-    fitted = [FittedResult(**dict(finding.result), probe=finding.probe) for finding in found]
+    fitted = [FittedResult(**dict(finding.result), probe=probe_of(finding)) for finding in found]
     return Outcome(fitted, request, record.skipped, record.notes, write, open_encoder)
 
 

@@ -63,7 +63,7 @@ class Patching:
 
 
 def patch_sites(patching: Patching, shown: PatchSettings, progress: Progress = no_progress) -> PatchOutcome:
-    pairs, model = patching.pairs, patching.encoder.language_model()(progress)
+    pairs, model = patching.pairs, patching.encoder.language_model(progress)
     skipped = pairs.skipped.copy()
     train, test = (_usable(part, model, patching, skipped) for part in (pairs.train, pairs.test))
     check_enough(train, test, skipped)

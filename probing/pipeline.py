@@ -7,7 +7,6 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
 
 from probing.checks.finding import Finding
 from probing.checks.leading import describe_leading
@@ -22,8 +21,9 @@ from probing.encoders.cache.filling import cached_vectors
 from probing.encoders.encoder import NO_VECTOR, Coverage, Encoder, Site, Vectors
 from probing.errors import DimprobeError
 from probing.io.disk import digest_of
-from probing.probe.estimator import DimensionProbe
+from probing.probe.selection import select
 from probing.progress import Progress, in_parts, no_progress
+from probing.schema.probe_options import ProbeOptions
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import ProbeOutcome, Result, SaeUse, Software
 from probing.stats.aggregates import dimensions_to_reach
@@ -39,7 +39,7 @@ class Experiment:
     model: str
     """What results call the encoder."""
     sites: Sequence[Site]
-    probe: DimensionProbe
+    options: ProbeOptions
     checks: Checks = Checks()  # noqa: RUF009 (frozen)
     plot_pairs: Sequence[tuple[int, int]] = ()
     train_share: float = 1.0
@@ -93,24 +93,16 @@ def findings(
     skip: Container[tuple[str, int]] = (),
 ) -> Iterator[Finding]:
     """One for each attribute and site, but for the attributes and layers in `skip`."""
-    dataset, checks = experiment.dataset, experiment.checks
+    dataset, options, checks = experiment.dataset, experiment.options, experiment.checks
     tasks = experiment.tasks()
     pairs = list(product(zip(tasks, _folder_names(tasks), strict=True), experiment.sites))
     for ((task, name), site), part in zip(pairs, in_parts(progress, "probing", len(pairs)), strict=True):
         if (task.attribute, site.layer) in skip:
             continue
         selecting, checking = in_parts(part, "probing", 2)
-        probe, splits = clone(experiment.probe), splits_of(task, vectors.probed, site)
-        probed = Probed(
-            dataset,
-            task,
-            site,
-            splits,
-            probe,
-            probe.fit_splits(splits, selecting),
-            checks.bootstrap,
-            checks.seed,
-        )
+        splits = splits_of(task, vectors.probed, site)
+        selection = select(splits, options, selecting)
+        probed = Probed(dataset, task, site, splits, options, selection, checks.bootstrap, checks.seed)
         result = _describe(probed, experiment, vectors.probed.coverage, f"{name}-layer{site.layer}")
         result = checked(result, probed, checks, experiment.encoder, vectors, checking)
         checking("checking", 1, 1)
@@ -155,7 +147,7 @@ def _describe(probed: Probed, experiment: Experiment, coverage: Coverage, folder
         model_revision=experiment.encoder.revision,
         data_hash=dataset.digest,
         test_hash=digest_of(probed.task.test.spans.tolist()),
-        software=Software.here(resolve_device(probed.probe.device).type),
+        software=Software.here(resolve_device(probed.options.device).type),
         model_labelled=dataset.model_labelled,
         unit=dataset.unit,
         text_column=dataset.text_column,
@@ -170,7 +162,7 @@ def _describe(probed: Probed, experiment: Experiment, coverage: Coverage, folder
         tokens={part.name: len(part) for part in (splits.train, splits.dev, splits.test)},
         width=splits.train.width,
         constant_dimensions=selection.constant_dimensions,
-        estimator=probed.probe.estimator,
+        estimator=probed.options.estimator,
         fitted={**selection.model.settings, "temperature": selection.probe.temperature},
         dimensions=selection.dimensions,
         dimension_names=list(map(experiment.encoder.namer(site), selection.dimensions)),

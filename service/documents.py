@@ -16,7 +16,7 @@ API_PREFIX = "/api/v1"
 class Document(BaseModel):
     """Unknown fields are ignored, so that an older client can read a newer server."""
 
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, defer_build=True)
 
 
 class Problem(Document):

@@ -5,8 +5,8 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
-from typing import Any
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from typing import Any, Self
 
 from rich import box
 from rich import progress as columns
@@ -54,7 +54,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in rows:
         table.add_row(*(Text(_cell(value)) for value in row))
     # A pipe has no width, and whatever reads it wants one row a line.
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as drawn:  # By itself, rich would end the process at a closed pipe.
+        console.print(table)
+    print(drawn.get(), end="", flush=True)
 
 
 @contextmanager
@@ -85,11 +88,29 @@ def show_progress() -> Iterator[Progress]:
         yield advance
 
 
-@contextmanager
-def working() -> Iterator[Progress]:
-    """Show progress, and keep what libraries print off stdout, which is for the answer alone."""
-    with redirect_stdout(sys.stderr), show_progress() as progress:
-        yield progress
+class Working:
+    """Shows progress, and keeps what libraries print off stdout, which is for the answer alone."""
+
+    def __enter__(self) -> Self:
+        self._shown = ExitStack()
+        self._shown.enter_context(redirect_stdout(sys.stderr))
+        self._progress = self._shown.enter_context(show_progress())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._shown.close()
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        self._progress(stage, done, total)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For an answer that comes before the work has ended."""
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
 
 
 class _ProgressLines:

@@ -38,7 +38,7 @@ def with_random_labels(probed: Probed) -> Splits:
 
 def run_control(name: str, splits: Splits, probed: Probed, progress: Progress) -> Control:
     try:
-        control = select(splits, probed.probe.options, progress)
+        control = select(splits, probed.options, progress)
     except DimprobeError as error:
         raise DimprobeError(f"In the {name} control: {error}", field="controls") from None
     pairs = zip(probed.selection.curves.accuracy, control.curves.accuracy, strict=False)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from probing.checks.probed import Probed
 from probing.probe.blend.blended import Blend
 from probing.probe.classifier import Probe
-from probing.probe.estimator import DimensionProbe
+from probing.schema.probe_options import ProbeOptions
 from probing.schema.results import Result, TokenScores
 
 _POINTS = 800
@@ -31,7 +31,8 @@ class Plane:
 @dataclass(frozen=True)
 class Finding:
     result: Result
-    probe: DimensionProbe
+    options: ProbeOptions
+    fit: Probe | Blend
     scores: TokenScores
     planes: list[Plane]
     """The two best dimensions, then each pair that was asked for."""
@@ -52,7 +53,7 @@ class Finding:
             )
             for dimensions in (result.dimensions[:2], *map(list, plot_pairs))
         ]
-        return cls(result, probed.probe, _token_scores(probed), planes)
+        return cls(result, probed.options, probed.selection.probe, _token_scores(probed), planes)
 
 
 def _token_scores(probed: Probed) -> TokenScores:

@@ -38,9 +38,7 @@ def precision_effect(probed: Probed, fast: Vectors, exact: Vectors) -> Precision
 
     task = probed.task
     task = replace(task, train=sampled(task.train), dev=sampled(task.dev), test=sampled(task.test))
-    rough, fine = (
-        select(splits_of(task, vectors, probed.site), probed.probe.options) for vectors in (fast, exact)
-    )
+    rough, fine = (select(splits_of(task, vectors, probed.site), probed.options) for vectors in (fast, exact))
     agree = [a == b for a, b in zip(rough.dimensions, fine.dimensions, strict=False)]
     return PrecisionEffect(
         tokens=len(task.train.spans) + len(task.dev.spans) + len(task.test.spans),

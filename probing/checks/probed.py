@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from probing.data.dataset import SPLITS, Dataset, Task
 from probing.encoders.encoder import Site, Vectors
-from probing.probe.estimator import DimensionProbe
 from probing.probe.examples import Examples, Splits
 from probing.probe.selection import FittedSelection
+from probing.schema.probe_options import ProbeOptions
 from probing.schema.results import Intervals
 from probing.stats.bootstrap import curve_intervals
 from probing.stats.metrics import Floats
@@ -22,7 +22,7 @@ class Probed:
     site: Site
     splits: Splits
     """The task's vectors, example for example."""
-    probe: DimensionProbe
+    options: ProbeOptions
     selection: FittedSelection
     resamples: int
     seed: int

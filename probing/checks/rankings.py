@@ -179,7 +179,7 @@ def _rivals(
         # If greedy selection does as well in a random basis, the model's own axes are not special.
         rotation = ortho_group.rvs(splits.train.width, random_state=probed.seed)
         train, dev, test = (_rotated(part, rotation) for part in (splits.train, splits.dev, splits.test))
-        _, probe = learn(train, dev, splits.values, probed.probe.options)
+        _, probe = learn(train, dev, splits.values, probed.options)
         yield "rotation", Splits(splits.values, train, dev, test), probe
     if given:
         yield "given", splits, model.marginal(list(given))

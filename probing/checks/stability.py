@@ -22,7 +22,7 @@ def measure_stability(probed: Probed, resamples: int, progress: Progress) -> Sta
         progress("resampling", done, resamples)
         train = _resample(splits.train, group_of(task.train.spans), generator)
         dev = _resample(splits.dev, group_of(task.dev.spans), generator)
-        _, probe = learn(train, dev, splits.values, probed.probe.options)
+        _, probe = learn(train, dev, splits.values, probed.options)
         chosen_again += np.isin(probed.selection.dimensions, probe.dimensions)
     progress("resampling", resamples, resamples)
     return Stability(resamples=resamples, frequency=(chosen_again / resamples).tolist())

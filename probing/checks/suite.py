@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from probing.checks.controls import run_control, with_random_labels
 from probing.checks.precision import precision_effect
 from probing.checks.probed import Probed, splits_of
-from probing.checks.rankings import MAX_EXAMPLES, compare_rankings
 from probing.checks.stability import measure_stability
 from probing.encoders.encoder import Encoder, Vectors
 from probing.errors import DimprobeError
@@ -73,6 +72,8 @@ def checked(
         splits = splits_of(probed.task, vectors.untrained, probed.site)
         controls["untrained"] = run_control("untrained", splits, probed, next(parts))
     if ranks:
+        from probing.checks.rankings import MAX_EXAMPLES, compare_rankings  # noqa: PLC0415 (scikit-learn)
+
         rankings = compare_rankings(probed, checks.rankings, checks.given_dimensions, next(parts))
         if max(result.tokens["train"], result.tokens["dev"]) > MAX_EXAMPLES:
             warnings.append(
@@ -110,7 +111,7 @@ def checked(
 
 def _dev_nmi(probed: Probed) -> float | None:
     """A cross-fitted probe has learnt from dev, so another is selected and fitted without it."""
-    splits, options, probe = probed.splits, probed.probe.options, probed.selection.probe
+    splits, options, probe = probed.splits, probed.options, probed.selection.probe
     if options.cross_fitted:
         try:
             _, probe = learn(splits.train, splits.dev.take(slice(0)), splits.values, options)

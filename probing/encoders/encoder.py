@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from probing.encoders.hf.network import LanguageModel
 
 NO_VECTOR = -1
+Objective = Literal["masked", "causal"]
 
 
 @dataclass(frozen=True)
@@ -141,16 +142,19 @@ class Encoder(Protocol):
             field="controls",
         )
 
-    def objective(self) -> str | None:
-        """How it predicts words, masked or causal, if it does."""
-        return None
+    def objective(self) -> Objective:
+        """How it predicts words. A refusal needs no weights, and so comes at once."""
+        raise self._predicts_no_words()
 
-    def language_model(self) -> "Callable[[Progress], LanguageModel]":
-        """What loads it with its word-predicting head. A refusal needs no weights, and so comes at once."""
-        raise DimprobeError(
-            f"An intervention needs a masked or causal language model from Hugging Face, and {self.name} is "
-            "neither. Leave out intervene, or use a model such as mBERT or GPT-2.",
-            field="intervene",
+    def language_model(self, progress: Progress) -> "LanguageModel":
+        """It with its word-predicting head."""
+        raise self._predicts_no_words()
+
+    def _predicts_no_words(self) -> DimprobeError:
+        return DimprobeError(
+            "Patching or an intervention needs a masked or causal language model from Hugging Face, with its head, "
+            f"and {self.name} is neither. Use a model such as GPT-2 or mBERT, or probe without intervene.",
+            field="model",
         )
 
 

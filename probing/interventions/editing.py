@@ -51,7 +51,7 @@ def intervene(
     progress: Progress = no_progress,
 ) -> Intervention:
     """The effects on a seeded sample of this many usable test words, or on all there are."""
-    model = encoder.language_model()(progress)
+    model = encoder.language_model(progress)
     masked = model.kind == "masked"
     targets = Targets(dataset, task, model.tokenizer, masked=masked)
     means = _Means.of(splits.train, len(splits.values))

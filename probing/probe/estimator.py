@@ -21,9 +21,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from probing.errors import DimprobeError
 from probing.probe.blend.blended import Blend
 from probing.probe.classifier import Probe
-from probing.probe.examples import Examples, Splits, grouped_folds, readable
-from probing.probe.selection import FittedSelection, cautions, learn, select
-from probing.progress import Progress, no_progress
+from probing.probe.examples import Examples, grouped_folds, readable
+from probing.probe.selection import cautions, learn
 from probing.schema.probe_options import (
     DEFAULT_ESTIMATOR,
     DEFAULT_K,
@@ -86,12 +85,12 @@ class DimensionProbe(ClassifierMixin, TransformerMixin, BaseEstimator):
             warnings.warn(message, stacklevel=2)
         return self._holding(probe, classes)
 
-    def fit_splits(self, splits: Splits, progress: Progress = no_progress) -> FittedSelection:
-        """Fit on train and dev, and score on test."""
-        selection = select(splits, self.options, progress)
-        self.n_features_in_ = splits.train.width
-        self._holding(selection.probe, splits.values)
-        return selection
+    @classmethod
+    def fitted_as(cls, fit: Probe | Blend, options: ProbeOptions, classes: Any, width: int) -> Self:
+        """Around what `select` has fitted."""
+        self = cls(**asdict(options))
+        self.n_features_in_ = width
+        return self._holding(fit, classes)
 
     def prefix_log_proba(self, X: Any) -> NDArray[np.float64]:
         """On the first 1, 2, … of the selected dimensions: (prefixes, examples, values)."""

@@ -4,11 +4,16 @@ import json
 from pathlib import Path
 
 from probing.checks.finding import Finding
+from probing.probe.estimator import DimensionProbe
 from probing.report.figures.curves import draw_result
 from probing.report.figures.scatter import draw_scatter, scatter_names
 from probing.report.html import write_probe_report
 from probing.report.stored import SUMMARY_FILE, Summary, write_token_scores
 from probing.schema.results import ProbeOutcome
+
+
+def probe_of(finding: Finding) -> DimensionProbe:
+    return DimensionProbe.fitted_as(finding.fit, finding.options, finding.result.values, finding.result.width)
 
 
 def write_finding(finding: Finding, root: Path) -> None:
@@ -17,7 +22,7 @@ def write_finding(finding: Finding, root: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "result.json").write_text(result.model_dump_json(indent=1), encoding="utf-8")
     about = {name: str(getattr(result, name)) for name in ("attribute", "model", "model_revision", "layer")}
-    finding.probe.save(
+    probe_of(finding).save(
         folder / "probe.safetensors", about | {"model_labelled": json.dumps(result.model_labelled)}
     )
     write_token_scores(finding.scores, folder / "test_scores.csv")

@@ -75,6 +75,7 @@ class Settings(BaseModel):
         serialize_by_alias=True,
         use_attribute_docstrings=True,
         allow_inf_nan=False,
+        defer_build=True,  # A command uses few of the models that it imports.
     )
 
     def with_inputs(self, replace: Callable[[Input], str], within: str | None = None) -> Self:
@@ -110,7 +111,7 @@ def _role_of(annotation: Any) -> Role | None:
 class Record(BaseModel):
     """A piece of a stored result. A new field needs a default, so that older files still open."""
 
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, defer_build=True)
 
 
 class DatasetRecord(Record):

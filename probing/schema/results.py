@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -183,6 +184,7 @@ class Software(Record):
     device: str
 
     @classmethod
+    @cache
     def here(cls, device: str) -> Self:
         return cls(
             **{package: version(package) for package in ("dimprobe", "torch", "transformers")}, device=device

@@ -9,6 +9,8 @@ from probing.probe.blend.blended import Blend
 from probing.probe.classifier import Probe
 from probing.probe.estimator import DimensionProbe
 from probing.probe.examples import Splits
+from probing.probe.selection import select
+from probing.schema.probe_options import ProbeOptions
 from probing.stats.bootstrap import curve_intervals
 from probing.stats.metrics import curves
 from probing.stats.replicates import Estimate, averaged, estimate
@@ -22,11 +24,11 @@ def transfers(
     target: StudyResult,
     splits: Splits,
     test_groups: NDArray[np.int64],
-    probe: DimensionProbe,
+    options: ProbeOptions,
     resamples: int,
 ) -> Iterator[Transfer]:
-    """`splits` and `probe` are those that gave the target's own result."""
-    model, seed, labels = probe.fit_splits(splits).model, target.seed or 0, splits.test.labels
+    """`splits` and `options` are those that gave the target's own result."""
+    model, seed, labels = select(splits, options).model, target.seed or 0, splits.test.labels
 
     def scored(fit: Probe | Blend) -> Estimate:
         scores, predictions = fit.score(splits.test)

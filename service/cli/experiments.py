@@ -16,7 +16,7 @@ from service.cli.options import Sectioned, given, json_option, place_options, se
 from service.cli.place import split_place, with_models_anchored
 from service.cli.printers import show
 from service.client import Client
-from service.terminal import remark, working
+from service.terminal import Working, remark
 from tasks.kinds.patch_kind import PatchKind
 from tasks.kinds.probes import ApplyKind, ProbeKind
 from tasks.kinds.studies import StudyKind
@@ -50,7 +50,7 @@ def inspect(as_json: bool, **options: Any) -> None:
     The model matters only where long sentences are dropped.
     """
     settings = with_models_anchored(parse_settings(ProbeSettings, given(options))).with_inputs(_find_upload)
-    with working() as progress:
+    with Working() as progress:
         inspection = inspect_request(settings, Loader(progress=progress))
     show(inspection, as_json)
 

@@ -1,5 +1,8 @@
-"""The list of commands, and how their errors reach the user."""
+"""The list of commands, how each is loaded, and how their errors reach the user."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -47,6 +50,19 @@ _SECTIONS = {
 _MODULES = {name: module for section in _SECTIONS.values() for name, (module, _) in section.items()}
 
 
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """Keep the garbage collector from what modules make. It all stays, and searching it takes a fifth of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        # Together these make it all old at once, where enabling alone would search it.
+        gc.freeze()
+        gc.unfreeze()
+        gc.enable()
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
@@ -54,7 +70,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        return getattr(import_module(f"service.cli.{_MODULES[cmd_name]}"), cmd_name)
+        with quick_imports():
+            return getattr(import_module(f"service.cli.{_MODULES[cmd_name]}"), cmd_name)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, commands in _SECTIONS.items():

@@ -2,21 +2,24 @@
 
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import click
+from pydantic import BaseModel
 
 from probing.encoders.naming import as_typed
 from probing.encoders.sae.sae_files import sae_as_typed
 from probing.progress import Progress
 from probing.schema.fields import AnySettings, Role, Settings
+from service.cli.group import quick_imports
 from service.cli.options import given
 from service.cli.printers import show
 from service.client import Client
 from service.client.handle import RemoteJob
-from service.terminal import print_json, remark, say, working
+from service.terminal import Working, print_json, remark, say
 from tasks.config import Config
 from tasks.kinds.filing import UNFILED, Filing, split_filing
 
@@ -61,11 +64,20 @@ class Place:
         self, kind: str, settings: Settings, *, fresh: bool = False, rerun_of: str | None = None
     ) -> Any:
         """Run a job without the queue, show its outcome and return it."""
-        config, settings = Config(), with_models_anchored(settings)
+        config, settings, is_shown = Config(), with_models_anchored(settings), False
         if self.out:
             self.out.mkdir(parents=True, exist_ok=True)  # To fail before the work, not after it.
-        with working() as progress:
-            from tasks.worker.local import run_locally  # noqa: PLC0415 (torch)
+
+        def show_early(outcome: BaseModel) -> None:
+            nonlocal is_shown
+            # A closed pipe must not fail the job. It is met again below, once all is stored.
+            with progress.paused(), suppress(OSError, UnicodeError):
+                show(outcome)
+                is_shown = True
+
+        with Working() as progress:
+            with quick_imports():
+                from tasks.worker.local import run_locally  # noqa: PLC0415 (torch)
 
             done = run_locally(
                 config,
@@ -76,9 +88,11 @@ class Place:
                 fresh=fresh,
                 filing=self.filing,
                 rerun_of=rerun_of,
+                on_answer=None if self.as_json else show_early,  # JSON has MLflow's run ids, so it waits.
             )
-        show(done.outcome, self.as_json)
         folder = shutil.copytree(done.folder, self.out, dirs_exist_ok=True) if self.out else done.folder
+        if not is_shown:
+            show(done.outcome, self.as_json)
         remark(f"\nJob: {done.job.id}\nFiles: {folder}")
         if done.job.tracking_error:
             remark(f"Warning: not in MLflow yet; the next run will add it. {done.job.tracking_error}")

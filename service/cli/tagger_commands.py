@@ -14,7 +14,7 @@ from service.cli.options import place_options, settings_options
 from service.cli.place import split_place
 from service.cli.printers import show
 from service.client import Client
-from service.terminal import working
+from service.terminal import Working
 from tasks.kinds.taggers import EvaluationKind, TrainingKind
 
 
@@ -77,7 +77,7 @@ def tag(**options: Any) -> None:
         outcome, tagged = job.wait(), job.artifact(TAGGED_FILE)
     else:
         settings, text = parse_settings(TaggingSettings, request), io.StringIO()
-        with working() as progress:
+        with Working() as progress:
             from probing.tagger.tagging import tag_file  # noqa: PLC0415 (torch)
 
             outcome = tag_file(

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import AcquireReturnProxy, FileLock, Timeout
+from pydantic import BaseModel
 from sqlalchemy.exc import OperationalError
 
 from probing.errors import DimprobeError
@@ -25,6 +26,7 @@ from probing.schema.fields import Input, Settings
 from tasks.config import Config
 from tasks.job import Job, LeaseLostError, State, WrongStateError
 from tasks.kinds.filing import UNFILED, Filing
+from tasks.kinds.probes import ProbeKind
 from tasks.kinds.registry import kind_named, settings_of
 from tasks.queue.tracker import Tracker, start_tracker
 from tasks.storage.inputs import contents, named_path
@@ -33,8 +35,8 @@ from tasks.table.job_store import NewJob
 from tasks.table.leases import Position
 from tasks.table.schema import storable
 from tasks.worker.messages import explain
-from tasks.worker.work import run_job
-from tasks.worker.workspace import Workspace
+from tasks.worker.probe_work import probe
+from tasks.worker.workspace import Work, Workspace
 
 _REPORT_SECONDS = 0.5
 _QUICK_SECONDS = 10
@@ -59,8 +61,12 @@ def run_locally(
     fresh: bool = False,
     filing: Filing = UNFILED,
     rerun_of: str | None = None,
+    on_answer: Callable[[BaseModel], None] | None = None,
 ) -> LocalRun:
-    """Run a job and log it. A study does only what its last run left undone, unless `fresh` is set."""
+    """Run a job and log it. A study does only what its last run left undone, unless `fresh` is set.
+
+    `on_answer` is given a new outcome before its figures are drawn and MLflow is written, so without run ids.
+    """
     with closing(Stores(config.model_copy(update={"data_dirs": ()}))) as stores, ExitStack() as held:
 
         def admit(named: Input) -> str:
@@ -83,7 +89,7 @@ def run_locally(
         try:
             with _tracked_meanwhile(config, job.id):
                 _run_members(stores, job, progress, allow_pickle)
-                _run(stores, job, progress, allow_pickle)
+                _run(stores, job, progress, allow_pickle, on_answer)
         except (KeyboardInterrupt, DimprobeError):
             stores.jobs.end(job.id, State.CANCELLED)
             # A run that is open must not stay so. Otherwise the message is not kept waiting for MLflow.
@@ -121,7 +127,13 @@ def _run_members(stores: Stores, job: Job, progress: Progress, allow_pickle: boo
         stores.leases.follow_members()
 
 
-def _run(stores: Stores, job: Job, progress: Progress, allow_pickle: bool) -> None:
+def _run(
+    stores: Stores,
+    job: Job,
+    progress: Progress,
+    allow_pickle: bool,
+    on_answer: Callable[[BaseModel], None] | None = None,
+) -> None:
     claimed = stores.leases.claim(job.id, "local", local=True)
     if claimed is None:
         return  # It succeeded in an earlier run, or was cancelled.
@@ -139,7 +151,8 @@ def _run(stores: Stores, job: Job, progress: Progress, allow_pickle: bool) -> No
 
     try:
         with tempfile.TemporaryDirectory(dir=stores.scratch) as scratch:
-            outcome = run_job(Workspace(stores, job, lease, Path(scratch), report, allow_pickle))
+            workspace = Workspace(stores, job, lease, Path(scratch), report, allow_pickle, on_answer)
+            outcome = workspace.run(_work_of(job))
     except LeaseLostError:
         raise DimprobeError(f"Job {job.id} was cancelled.") from None
     except Exception as error:
@@ -147,6 +160,14 @@ def _run(stores: Stores, job: Job, progress: Progress, allow_pickle: bool) -> No
         stores.leases.fail(lease, failure.message, failure.field)
         raise DimprobeError(failure.message, field=failure.field) from error
     patiently(lambda: stores.leases.succeed(lease, outcome))
+
+
+def _work_of(job: Job) -> Work:
+    if job.kind == ProbeKind.name:
+        return probe
+    from tasks.worker.work import work  # noqa: PLC0415 (Matplotlib and scikit-learn)
+
+    return work
 
 
 def _log(stores: Stores, job: Job, progress: Progress) -> None:

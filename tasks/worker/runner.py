@@ -13,7 +13,7 @@ from tasks.logs import configure_logs
 from tasks.stores import Stores, patiently
 from tasks.table.leases import Position
 from tasks.worker.messages import Failure, Order, Stop, Stopped, Success, explain
-from tasks.worker.work import run_job
+from tasks.worker.work import work
 from tasks.worker.workspace import Workspace
 
 _REPORT_PERIOD = 0.1
@@ -43,7 +43,7 @@ class _Reporter:
 def _run(stores: Stores, order: Order, pipe: Connection) -> Success | Failure | Stopped:
     configure_logs(job_id=order.job.id)
     try:
-        return Success(run_job(Workspace(stores, order.job, order.lease, order.scratch, _Reporter(pipe))))
+        return Success(Workspace(stores, order.job, order.lease, order.scratch, _Reporter(pipe)).run(work))
     except (_Interrupted, LeaseLostError):
         return Stopped()
     except Exception as error:

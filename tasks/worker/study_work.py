@@ -1,74 +1,21 @@
-"""The work that spans a study's probes: agreeing on their values beforehand, and comparing them afterwards."""
+"""A study's own work: comparing its probes once they have ended."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 from probing.checks.probed import splits_of
 from probing.errors import DimprobeError
-from probing.pipeline import Experiment, embed
-from probing.preparation import prepare_dataset
+from probing.pipeline import embed
 from probing.probe.estimator import DimensionProbe
 from probing.report.study_report import write_study_files
-from probing.requested_data import eligibility_of
 from probing.resolving import resolve
-from probing.schema.probe_request import MBERT, CorpusSettings, ProbeSettings
 from probing.schema.results import ProbeOutcome
 from probing.stats.aggregates import group_by
-from probing.study.sharing import Offer, check_names, shared_values
 from probing.study.study_request import StudySettings
 from probing.study.summary import StudyOutcome, StudyResult, Transfer, combine_runs
 from probing.study.transfer import transfers
 from tasks.job import Job
 from tasks.worker.workspace import Workspace
-
-_CORPUS = set(CorpusSettings.model_fields) - {"seed"}
-_surveyed: dict[str, list[Offer]] = {}
-"""By the study's id, so that a process reads a study's datasets once and not for each probe."""
-
-
-def within_study(experiment: Experiment, settings: ProbeSettings, workspace: Workspace) -> Experiment:
-    """The experiment on the values that its study's probes share, if it belongs to a study."""
-    if not (parent := workspace.parent()):
-        return experiment
-    study = StudySettings.model_validate(parent.settings)
-    if not (study.shares_values or study.attributes or study.values):
-        return experiment
-    offers = _surveyed.get(parent.id) or _survey(study, workspace)
-    # A dataset that cannot be read may be mended before a retry, and may have what the others lack.
-    if len(offers) == len({(each.treebank_name, each.settings.seed) for each in study.named_members()}):
-        _surveyed.clear()
-        _surveyed[parent.id] = offers
-        check_names(offers)
-    if not study.shares_values:
-        return experiment
-    shared = shared_values(offers, _corpus(settings))
-    notes = [
-        f"{task.attribute} is probed on the values that the study's probes share: {', '.join(kept)}. "
-        f"Left out: {', '.join(sorted({*task.values} - {*kept}))}."
-        for task in experiment.tasks()
-        if {*(kept := shared.get(task.attribute, task.values))} < {*task.values}
-    ]
-    wanted = replace(experiment.wanted, shared=shared)
-    return replace(experiment, wanted=wanted, dataset=experiment.dataset.noting(*notes))
-
-
-def _corpus(settings: ProbeSettings) -> str:
-    return settings.model_dump_json(include=_CORPUS)
-
-
-def _survey(study: StudySettings, workspace: Workspace) -> list[Offer]:
-    """Without the models. A dataset that cannot be read is left to fail its own probes."""
-    requests = {(each.treebank_name, each.settings.seed): each.settings for each in study.named_members()}
-    offers = []
-    for done, request in enumerate(requests.values()):
-        workspace.progress("reading the study's datasets", done, len(requests))
-        light = request.model_copy(update={"model": MBERT, "sae": None, "long_sentences": "window"})
-        with suppress(DimprobeError):
-            dataset = prepare_dataset(light.with_inputs(workspace.locate), workspace.loader)
-            dataset = replace(dataset, name=workspace.upload_name(request.dataset) or dataset.name)
-            offers.append(Offer.of(_corpus(request), dataset, eligibility_of(request)))
-    return offers
 
 
 def summarise(settings: StudySettings, workspace: Workspace) -> StudyOutcome:
@@ -94,6 +41,7 @@ def summarise(settings: StudySettings, workspace: Workspace) -> StudyOutcome:
     def read_artifact(member: int, name: str) -> bytes:
         return (workspace.fetch(jobs[member].id) / name).read_bytes()
 
+    workspace.announce(study)
     write_study_files(study, workspace.folder, read_artifact, workspace.progress)
     return study
 
@@ -129,6 +77,6 @@ def _transfers(study: StudyOutcome, jobs: list[Job], workspace: Workspace) -> It
                 target,
                 splits_of(task, vectors.probed, sites[target.layer]),
                 dataset.group_of(task.test.spans),
-                experiment.probe,
+                experiment.options,
                 experiment.checks.bootstrap,
             )

@@ -1,30 +1,23 @@
 """What each kind of job does. This loads torch, so only the runner and local runs import it."""
 
-import shutil
-import time
 from dataclasses import replace
 from functools import singledispatch
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from probing.data.eligibility import build_tasks
 from probing.data.reading import spans_in_file
 from probing.errors import DimprobeError, blaming
 from probing.io.disk import write_record
+from probing.patch_resolving import resolve_patching
 from probing.patching import patch_sites
-from probing.pipeline import Experiment, embed, findings
 from probing.prediction import choose_results, load_results, predict, probed_encoder, with_sae_at
 from probing.report.figures.tagger_figures import draw_tagger
 from probing.report.patch_report import write_patch_files
-from probing.report.result_folder import write_finding, write_outcome
 from probing.report.rows import prediction_rows, to_csv
-from probing.resolving import resolve, resolve_patching
 from probing.schema.applications import MAX_PREDICTIONS, ApplyOutcome, ApplySettings
 from probing.schema.fields import Input, Role, Settings
 from probing.schema.patches import PatchOutcome, PatchSettings
-from probing.schema.probe_request import ProbeSettings
-from probing.schema.results import ProbeOutcome, Result
 from probing.schema.tagger_jobs import (
     RESULT_FILE,
     TAGGED_FILE,
@@ -41,22 +34,10 @@ from probing.tagger.card import enclose_encoder
 from probing.tagger.evaluation import evaluate_tagger
 from probing.tagger.tagging import tag_file
 from probing.tagger.training import train_tagger
-from tasks.kinds.registry import settings_of
 from tasks.storage.inputs import reference
-from tasks.worker.study_work import summarise, within_study
+from tasks.worker.probe_work import probe
+from tasks.worker.study_work import summarise
 from tasks.worker.workspace import Workspace
-
-# A checkpoint is how results reach MLflow early. It copies every file so far, so it gets a share of the time.
-_CHECKPOINT_SECONDS = 3
-_WORK_PER_CHECKPOINT = 20
-
-
-def run_job(workspace: Workspace) -> str:
-    """Do the job's work, store its files, and return its outcome as JSON."""
-    outcome = work(settings_of(workspace.job.kind, workspace.job.settings), workspace)
-    workspace.progress("saving", 0, 1)
-    workspace.save_checkpoint()
-    return outcome.model_dump_json()
 
 
 @singledispatch
@@ -65,57 +46,7 @@ def work(settings: Settings, workspace: Workspace) -> BaseModel:
     raise TypeError(f"No work is registered for {type(settings).__name__}.")
 
 
-@work.register
-def _probe(settings: ProbeSettings, workspace: Workspace) -> ProbeOutcome:
-    """An attempt keeps the results that an earlier one saved."""
-    experiment = resolve(settings.with_inputs(workspace.locate), workspace.loader)
-    # Results show the request, not where its uploads lie on this machine.
-    dataset = replace(
-        experiment.dataset, name=workspace.upload_name(settings.treebank) or experiment.dataset.name
-    )
-    sites = [
-        replace(site, sae=replace(site.sae, name=settings.sae)) if site.sae and settings.sae else site
-        for site in experiment.sites
-    ]
-    origin = {
-        **experiment.origin,
-        "job_id": workspace.job.id,
-        "model_file": workspace.upload_name(settings.model),
-    }
-    experiment = replace(experiment, dataset=dataset, model=settings.model, sites=sites, origin=origin)
-    experiment, vectors = embed(within_study(experiment, settings, workspace), workspace.progress)
-
-    workspace.restore_checkpoint()
-    results, save_at = _finished(workspace.folder, experiment), time.monotonic() + _CHECKPOINT_SECONDS
-    for finding in findings(
-        experiment, vectors, workspace.progress, skip={(each.attribute, each.layer) for each in results}
-    ):
-        write_finding(finding, workspace.folder)
-        results.append(finding.result)
-        if (now := time.monotonic()) >= save_at:
-            workspace.save_checkpoint()
-            save_at = now + max(_CHECKPOINT_SECONDS, _WORK_PER_CHECKPOINT * (time.monotonic() - now))
-
-    order = [task.attribute for task in build_tasks(experiment.dataset, experiment.wanted)]
-    results.sort(key=lambda result: (order.index(result.attribute), result.layer))
-    outcome = experiment.outcome(settings, results)
-    write_outcome(outcome, workspace.folder)
-    return outcome
-
-
-def _finished(folder: Path, experiment: Experiment) -> list[Result]:
-    """What an earlier attempt left. It goes if the data or the model has changed since."""
-    kept = []
-    for file in folder.glob("*/result.json"):
-        result = Result.model_validate_json(file.read_bytes())
-        if (result.data_hash, result.model_revision) == (
-            experiment.dataset.digest,
-            experiment.encoder.revision,
-        ):
-            kept.append(result)
-        else:
-            shutil.rmtree(file.parent)
-    return kept
+work.register(probe)
 
 
 @work.register
@@ -149,6 +80,7 @@ def _patch(settings: PatchSettings, workspace: Workspace) -> PatchOutcome:
     patching = resolve_patching(settings.with_inputs(workspace.locate), workspace.loader)
     named = replace(patching, name=workspace.upload_name(settings.pairs) or patching.name)
     outcome = patch_sites(named, settings, workspace.progress)
+    workspace.announce(outcome)
     write_patch_files(outcome, workspace.folder)
     return outcome
 

@@ -2,13 +2,15 @@
 
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 import requests
 import urllib3
+from pydantic import BaseModel
 
 from probing.errors import DimprobeError
 from probing.preparation import Loader
@@ -17,11 +19,14 @@ from probing.schema.fields import Input
 from tasks.addresses import LEASE_HEADER, session_for
 from tasks.config import ApiAccess
 from tasks.job import Job, LeaseLostError, NotFoundError
+from tasks.kinds.registry import settings_of
 from tasks.storage.inputs import confined, pointing_at, reference
 from tasks.storage.packing import pack, unpack
 from tasks.storage.uploads import is_upload_id, read_upload
 from tasks.stores import ApiDownError, Stores, patiently
 from tasks.table.leases import Lease
+
+Work = Callable[[Any, "Workspace"], BaseModel]
 
 
 class Workspace:
@@ -33,6 +38,7 @@ class Workspace:
         scratch: Path,
         progress: Progress,
         allow_pickle: bool = False,
+        on_answer: Callable[[BaseModel], None] | None = None,
     ) -> None:
         self.folder = scratch / "files"
         """Empty at first. What is in it at the end becomes the job's artifacts."""
@@ -41,8 +47,24 @@ class Workspace:
         self.loader = Loader(job.settings.get("device", "cpu"), allow_pickle, progress)
         self._stores = stores
         self.job = job
+        self.is_awaited = on_answer is not None
+        self._on_answer = on_answer
         self._lease = lease
         self._api = None if stores.artifacts.is_reserved(job) else _ThroughApi(stores.config, lease, scratch)
+
+    def run(self, work: Work) -> str:
+        """Do the job's work, store its files, and return its outcome as JSON."""
+        outcome = work(settings_of(self.job.kind, self.job.settings), self)
+        self.announce(outcome)
+        self.save_checkpoint()
+        return outcome.model_dump_json()
+
+    def announce(self, outcome: BaseModel) -> None:
+        """Only files are left to make. Whoever waits is given the outcome, once."""
+        on_answer, self._on_answer = self._on_answer, None
+        if on_answer:
+            on_answer(outcome)
+        self.progress("saving", 0, 1)
 
     def locate(self, named: Input) -> str:
         """An input as the library reads it on this machine. Pass this method to `Settings.with_inputs`."""

@@ -35,7 +35,7 @@ RETURNED = [
     Difference,
 ]
 # Only dimprobe calls these.
-INTERNAL = {"RemoteJob.__init__", "DimensionProbe.fit_splits"}
+INTERNAL = {"RemoteJob.__init__", "DimensionProbe.fitted_as"}
 PROSE = {"description", "summary", "title", "example", "examples"}
 
 

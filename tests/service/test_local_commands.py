@@ -1,17 +1,22 @@
 """The commands that need no service."""
 
+import errno
 import json
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from tests.support.models import save_tiny_model
+from tests.support.servers import free_port
 from tests.support.stack import TELLING_DIMENSION, tiny_request
 
 SMALL = ["-k", 3, "--min-types", 5, "--bootstrap", 0]
+AFTER_THE_ANSWER = {"matplotlib", "jinja2", "sklearn", "pandas", "mlflow", "alembic"}
+NEVER_IN_A_REPEAT = {"transformers", "numba", "celery"}
 
 
 @pytest.fixture
@@ -32,6 +37,28 @@ def modules_after_command(*arguments):
     return modules_after(
         f"from service.cli import main\nmain({list(map(str, arguments))}, standalone_mode=False)"
     )
+
+
+def modules_at_the_answer_and_the_end(*arguments):
+    """The answer counts once it has left the process's buffers."""
+    script = f"""
+import io, sys
+from service.cli import main
+
+class Pipe(io.BytesIO):
+    def write(self, content):
+        self.modules = list(sys.modules)
+        return len(content)
+
+sys.stdout = io.TextIOWrapper(pipe := Pipe(), "utf-8")
+main({list(map(str, arguments))}, standalone_mode=False)
+sys.stdout.flush()
+print(*pipe.modules, file=sys.__stdout__)
+print(*sys.modules, file=sys.__stdout__)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [set(line.split()) for line in done.stdout.splitlines()]
 
 
 def test_help_imports_nothing_heavy():
@@ -102,7 +129,9 @@ def test_a_repeat_comes_from_the_cache_which_can_be_listed_and_pruned(dimprobe, 
     save_tiny_model(tmp_path / "my-model")
     command = ["run", "tiny", "--model", "my-model", "--layer", 2, *SMALL]
     assert dimprobe(*command).exit_code == 0
-    assert "transformers" not in modules_after_command(*command)
+    at_answer, at_end = modules_at_the_answer_and_the_end(*command)
+    assert at_answer & {"torch", *AFTER_THE_ANSWER, *NEVER_IN_A_REPEAT} == {"torch"}
+    assert at_end & {*AFTER_THE_ANSWER, *NEVER_IN_A_REPEAT} == AFTER_THE_ANSWER
 
     [entry] = json.loads(dimprobe("cache", "--json").stdout)["entries"]
     assert (entry["model"], entry["words"], entry["layers"]) == (str(tmp_path / "my-model"), 360, [2])
@@ -110,6 +139,28 @@ def test_a_repeat_comes_from_the_cache_which_can_be_listed_and_pruned(dimprobe, 
     assert entry["key"][:8] in dimprobe("cache").stdout
     assert entry["key"][:8] in dimprobe("cache", "prune").stdout
     assert dimprobe("cache").stdout.startswith("0 bytes of")
+
+
+@pytest.mark.usefixtures("tiny")
+def test_what_fails_after_the_answer_is_reported(dimprobe, tmp_path, monkeypatch):
+    monkeypatch.setenv("DIMPROBE_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
+    command = ["run", "tiny", "--model", "tiny.npy", *SMALL]
+    unlogged = dimprobe(*command)
+    assert (unlogged.exit_code, unlogged.stdout.count("On the test split")) == (0, 1)
+    assert "not in MLflow yet" in unlogged.output.partition("On the test split")[2]
+
+    monkeypatch.setattr("probing.report.result_folder.draw_result", Mock(side_effect=MemoryError))
+    undrawn = dimprobe(*command)
+    assert (undrawn.exit_code, undrawn.stdout) == (2, unlogged.stdout)
+    assert "memory" in undrawn.output.partition("On the test split")[2].partition("Error:")[2]
+
+
+@pytest.mark.usefixtures("tiny")
+def test_a_reader_that_leaves_early_costs_no_files(dimprobe, monkeypatch):
+    monkeypatch.setattr("service.cli.place.show", Mock(side_effect=OSError(errno.EPIPE, "Broken pipe")))
+    assert "Error" not in dimprobe("run", "tiny", "--model", "tiny.npy", *SMALL, "--out", "files").stderr
+    assert Path("files/report.html").exists()
 
 
 @pytest.mark.usefixtures("tiny")

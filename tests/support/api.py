@@ -41,11 +41,11 @@ class App:
 
     def run(self, job_id):
         """Do a worker's part, with the real pipeline."""
-        from tasks.worker.work import run_job  # Loads torch, which a test of the API alone must not.
+        from tasks.worker.work import work  # Loads torch, which a test of the API alone must not.
 
         job, lease = self.backend.leases.claim(job_id, "test")
         with tempfile.TemporaryDirectory(dir=self.backend.scratch) as scratch:
-            outcome = run_job(Workspace(self.backend, job, lease, Path(scratch), no_progress))
+            outcome = Workspace(self.backend, job, lease, Path(scratch), no_progress).run(work)
         self.backend.leases.succeed(lease, outcome)
         return job_id
 

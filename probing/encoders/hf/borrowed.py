@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import nn
 
+from probing.encoders.encoder import Objective
 from probing.encoders.hf.models import Model, explained, text_stack
 from probing.encoders.hf.network import LanguageModel, Network
 from probing.encoders.naming import IN_MEMORY
@@ -51,8 +52,8 @@ class BorrowedModel(Model):
         """It stays on its own device, in its own type."""
         return self._network
 
-    def language_model(self, device: str, dtype: str, progress: Progress) -> LanguageModel:
-        return self._with_head(self._model)
+    def language_model(self, kind: Objective, device: str, dtype: str, progress: Progress) -> LanguageModel:
+        return self._with_head(kind, self._model)
 
 
 def _transformer_in(model: object) -> Any:

@@ -17,9 +17,10 @@ import transformers
 from transformers.utils import logging as transformers_logging
 
 from probing.devices import resolve_device
+from probing.encoders.encoder import Objective
 from probing.encoders.hf.anatomy import layer_of
 from probing.encoders.hf.checkpoint import Checkpoint
-from probing.encoders.hf.network import LanguageModel, Network, Objective
+from probing.encoders.hf.network import LanguageModel, Network
 from probing.encoders.hf.subtokens import SpanTokenizer
 from probing.errors import DimprobeError
 from probing.progress import Progress
@@ -71,8 +72,8 @@ class Model(ABC):
         """The model without its head."""
 
     @abstractmethod
-    def language_model(self, device: str, dtype: str, progress: Progress) -> LanguageModel:
-        """The model with its head, where it `predicts` words."""
+    def language_model(self, kind: Objective, device: str, dtype: str, progress: Progress) -> LanguageModel:
+        """The model with its head."""
 
     def untrained_network(self, seed: int, device: str, dtype: str, progress: Progress) -> Network:
         def load() -> Network:
@@ -87,11 +88,10 @@ class Model(ABC):
 
         return _keep_last((self.revision, device, dtype, seed), load, progress)
 
-    def _with_head(self, model: Any) -> LanguageModel:
-        assert self.predicts
+    def _with_head(self, kind: Objective, model: Any) -> LanguageModel:
         base = text_stack(model.base_model)
         stack = getattr(base, "decoder", base)  # OPT's head calls it directly.
-        return LanguageModel(self.name, self.predicts, model, Network(stack, self.depth), self.tokenizer())
+        return LanguageModel(self.name, kind, model, Network(stack, self.depth), self.tokenizer())
 
 
 class StoredModel(Model):
@@ -120,19 +120,17 @@ class StoredModel(Model):
 
         return _keep_last((self.revision, device, dtype), load, progress)
 
-    def language_model(self, device: str, dtype: str, progress: Progress) -> LanguageModel:
+    def language_model(self, kind: Objective, device: str, dtype: str, progress: Progress) -> LanguageModel:
         weights = self._checkpoint.fetch_weights(progress)
         auto_class = (
-            transformers.AutoModelForMaskedLM
-            if self.predicts == "masked"
-            else transformers.AutoModelForCausalLM
+            transformers.AutoModelForMaskedLM if kind == "masked" else transformers.AutoModelForCausalLM
         )
 
         def load() -> LanguageModel:
             with explained(self.name):
-                return self._with_head(self._pretrained(auto_class, weights, device, dtype))
+                return self._with_head(kind, self._pretrained(auto_class, weights, device, dtype))
 
-        return _keep_last((self.revision, device, dtype, self.predicts), load, progress)
+        return _keep_last((self.revision, device, dtype, kind), load, progress)
 
     def _pretrained(self, auto_class: Any, weights: str, device: str, dtype: str) -> Any:
         if getattr(self.config, "transformers_weights", weights) != weights:

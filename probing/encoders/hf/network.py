@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from probing.devices import arithmetic
-from probing.encoders.encoder import Site
+from probing.encoders.encoder import Objective, Site
 from probing.encoders.hf.anatomy import block_lists, branch_end, own_path, projection
 from probing.encoders.hf.subtokens import SpanTokenizer
 from probing.errors import DimprobeError
@@ -191,9 +191,6 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(
         first, second.to(first), rtol=1e-3, atol=1e-4, equal_nan=True
     )
-
-
-Objective = Literal["masked", "causal"]
 
 
 @dataclass(frozen=True)

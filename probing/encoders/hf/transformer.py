@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from probing.data.dataset import Spans
-from probing.encoders.encoder import Encoder, Site, Store, Vectors, choose_layers
+from probing.encoders.encoder import Encoder, Objective, Site, Store, Vectors, choose_layers
 from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.sae.sae_formats import Sae
 from probing.errors import DimprobeError
@@ -96,17 +96,13 @@ class Transformer(Encoder):
     def untrained(self, seed: int) -> Encoder:
         return replace(self, untrained_seed=seed)
 
-    def objective(self) -> str | None:
-        return self._model().predicts
+    def objective(self) -> Objective:
+        return self._model().predicts or super().objective()
 
-    def language_model(self) -> "Callable[[Progress], LanguageModel]":
+    def language_model(self, progress: Progress) -> "LanguageModel":
         model = self._model()
-        if not model.predicts:
-            return super().language_model()
-        return lambda progress: replace(
-            model.language_model(self.device, self.weights_type, progress),
-            tokenizer=model.tokenizer(self.start_token),
-        )
+        loaded = model.language_model(self.objective(), self.device, self.weights_type, progress)
+        return replace(loaded, tokenizer=model.tokenizer(self.start_token))
 
     def _layers_of(self, component: str) -> list[int]:
         path = component.partition(":")[2]

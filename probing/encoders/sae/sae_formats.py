@@ -57,6 +57,13 @@ class Sae:
             )
 
 
+def start_token_for(sae: Sae | None, asked: bool) -> bool:
+    """As the SAE was trained, where its files say."""
+    if sae and sae.start_token and not asked:
+        raise DimprobeError(f"{sae.name} was trained with a start token. Leave that on.", field="start_token")
+    return asked if not sae or sae.start_token is None else sae.start_token
+
+
 def read_sae(location: str, layers: Layers) -> Sae:
     files = find_sae(location, layers)
     library = WEIGHTS[files.weights.name]

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from probing import DimensionProbe, DimprobeError
+from probing import DimprobeError
 from probing.checks.rankings import by_mean_difference, compare_rankings, one_against_the_rest
 from probing.probe.examples import Examples, splits_from_arrays
+from probing.probe.selection import select
 from probing.progress import no_progress
+from probing.schema.probe_options import ProbeOptions
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
@@ -25,9 +27,9 @@ def test_rankings_on_wide_sparse_vectors_work_or_refuse():
     labels = np.arange(1200) % 2
     marks = sparse.csr_array((1.0 + labels, (np.arange(1200), 500 * labels)), (1200, 2**18))
     parts = [(marks + sparse.random_array(marks.shape, density=1e-4, rng=seed), labels) for seed in range(3)]
-    splits, probe = splits_from_arrays(*parts), DimensionProbe(k=1)
+    splits, options = splits_from_arrays(*parts), ProbeOptions(k=1)
     probed = SimpleNamespace(
-        splits=splits, probe=probe, selection=probe.fit_splits(splits), seed=0, intervals=lambda *_: None
+        splits=splits, options=options, selection=select(splits, options), seed=0, intervals=lambda *_: None
     )
     rankings = compare_rankings(probed, ["random", "probeless", "one_vs_rest"], [], no_progress)
     assert [name for name, ranking in rankings.items() if ranking.curves.nmi[0] < 0.9] == ["random"]

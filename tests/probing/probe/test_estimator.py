@@ -14,7 +14,8 @@ from sklearn.utils.estimator_checks import check_estimator
 from probing.errors import DimprobeError
 from probing.probe.estimator import DimensionProbe
 from probing.probe.examples import grouped_folds, splits_from_arrays
-from probing.schema.probe_options import Estimator
+from probing.probe.selection import select
+from probing.schema.probe_options import Estimator, ProbeOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only .* dimensions")
 ESTIMATORS = get_args(Estimator)
@@ -77,8 +78,9 @@ def test_groups_keep_copies_from_vouching_for_each_other():
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 def test_a_loaded_probe_gives_the_test_scores(estimator, tmp_path):
-    probe, (vectors, labels) = DimensionProbe(k=4, estimator=estimator), planted(2)
-    selection = probe.fit_splits(splits_from_arrays(planted(0), planted(1), (vectors, labels)))
+    options, (vectors, labels) = ProbeOptions(k=4, estimator=estimator), planted(2)
+    selection = select(splits_from_arrays(planted(0), planted(1), (vectors, labels)), options)
+    probe = DimensionProbe.fitted_as(selection.probe, options, selection.values, vectors.shape[1])
     probe.save(tmp_path / "p", {"attribute": "Case"})
     loaded = DimensionProbe.load(tmp_path / "p")
     assert loaded.options == probe.options

@@ -7,7 +7,7 @@ from probing.io.disk import write_record
 from probing.schema.probe_request import ProbeSettings
 from probing.study.study_request import StudySettings
 from probing.tagger.card import CARD_FILE, TaggerCard
-from tasks.worker.work import run_job
+from tasks.worker.work import work
 from tasks.worker.workspace import Workspace
 from tests.support.jobs import add_job, claim, make_backend
 
@@ -110,7 +110,7 @@ def test_a_worker_checks_again_what_changed_while_the_job_waited(backend, data, 
     (data / "good/en-train.conllu").symlink_to(tmp_path / "private/secret.conllu")
     workspace = Workspace(backend, job, claim(backend, job), tmp_path, lambda *_: None)
     with pytest.raises(DimprobeError, match="link to somewhere outside"):
-        run_job(workspace)
+        workspace.run(work)
 
 
 def test_a_worker_with_another_home_needs_the_address_of_the_api(backend, tmp_path):
