@@ -1,4 +1,4 @@
-"""Embedding's speed and memory: python -m benchmarks.embedding [--cuda]
+"""Embedding's speed and memory: python -m benchmarks.embedding [limit|batching|mlp|memory|sae|static]... or --cuda
 
 Every timed call is `embed` with an empty cache, so it includes tokenising, pooling and writing to disk.
 """
@@ -9,7 +9,7 @@ import resource
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import chain
@@ -42,8 +42,17 @@ MBERT_FLOPS_PER_TOKEN = 2 * 12 * (4 * 768 * 768 + 2 * 768 * 3072)
 Sentences = list[list[str]]
 
 
-def measure() -> list[Row]:
-    return [*_mbert_on_cpu(), _mlp_site(), _peak_memory(), _wide_sae(), _static_vectors()]
+def measure(*names: str) -> Iterator[Row]:
+    parts = {
+        "limit": _share_of_the_limit,
+        "batching": _batching,
+        "mlp": _mlp_site,
+        "memory": _peak_memory,
+        "sae": _wide_sae,
+        "static": _static_vectors,
+    }
+    for name in names or parts:
+        yield from parts[name]()
 
 
 def measure_cuda() -> list[Row]:
@@ -60,49 +69,65 @@ def measure_cuda() -> list[Row]:
                 _embedding_time(sentences, model=model, device="cuda", precision=precision) for _ in "12"
             )
             rate = _tokens(sentences) / seconds
-            share = rate / _matmul_limit("cuda", precision)
+            share = rate / _gpu_limit(precision)
             measured = f"{rate / baseline:.0f}× ({rate:,.0f} sub-tokens/s, {share:.0%} of the matrix product's limit)"
             work = f"mBERT's shape on {torch.cuda.get_device_name()}, {precision}"
             rows.append(Row(work, "2× one sentence at a time", measured, rate >= 2 * baseline))
     return rows
 
 
-def _mbert_on_cpu() -> list[Row]:
+def _share_of_the_limit() -> Iterator[Row]:
+    """A large product runs after every batch, so that both meet the same spells of a shared machine."""
+    sentences, read = _sentences("UD_Lithuanian"), Network.read
+    _embedding_time(sentences[:2], device="cpu")
+    matrix, product = torch.randn(2, 2048, 2048)
+    passes: list[tuple[int, int, float]] = []
+
+    def read_and_multiply(network: Network, ids: torch.Tensor, mask: torch.Tensor, *rest: Any) -> Any:
+        states = read(network, ids, mask, *rest)
+        passes.append(
+            (int(mask.sum()), mask.numel(), best_time(lambda: torch.mm(matrix, matrix, out=product), 1))
+        )
+        return states
+
+    with patch.object(Network, "read", read_and_multiply):
+        seconds = sum(_embedding_time(sentences, device="cpu") for _ in range(2))
+    tokens, padded, products = np.array(passes).T
+    rate = tokens.sum() / (seconds - products.sum())
+    needed = rate * MBERT_FLOPS_PER_TOKEN / (2 * len(matrix) ** 3)
+    share, padding = needed * np.average(products, weights=tokens), 1 - tokens.sum() / padded.sum()
+    yield Row(
+        "mBERT in float32, Lithuanian",
+        "85% of a matrix product's speed",
+        f"{rate:,.0f} sub-tokens/s: {share:.0%} of a matrix product's mean speed, "
+        f"{needed * products.min():.0%} of its best",
+        bool(share >= 0.85),
+    )
+    yield Row("Its padding", "under 5%", f"{padding:.1%}", bool(padding < 0.05))
+
+
+def _batching() -> Iterator[Row]:
     sentences = _sentences("UD_Lithuanian")
     _embedding_time(sentences[:2], device="cpu")
     one_at_a_time = _one_at_a_time(Checkpoint(parse_source(MBERT)).folder, "cpu")
     one_at_a_time(sentences[:2])
-    baseline, last, seconds_per_token = best_of_rounds(
+    baseline, last, every = best_of_rounds(
         lambda: best_time(lambda: one_at_a_time(sentences), 1),
-        lambda: _embedding_time(sentences, device="cpu"),
-        lambda: 1 / _matmul_limit("cpu", "float32"),
+        partial(_embedding_time, sentences, device="cpu"),
+        partial(_embedding_time, sentences, device="cpu", layers="all"),
+        rounds=2,
     )
-
-    with patch.object(Network, "read", autospec=True, side_effect=Network.read) as passes:
-        every = _embedding_time(sentences, device="cpu", layers="all")
-    masks = [call.args[2] for call in passes.call_args_list]
-    tokens = sum(int(mask.sum()) for mask in masks)
-    padding = 1 - tokens / sum(mask.numel() for mask in masks)
-    share = tokens * seconds_per_token / last
-    return [
-        Row(
-            "mBERT embedding on CPU, float32, Lithuanian",
-            "2× one sentence at a time, or 90% of a matrix product's limit",
-            f"{baseline / last:.2f}×, {share:.0%} ({tokens / last:,.0f} sub-tokens/s)",
-            baseline / last >= 2 or share >= 0.9,
-        ),
-        Row("Its padding", "under 5%", f"{padding:.1%}", padding < 0.05),
-        Row("All 13 of its layers", "under 1.3× one layer", f"{every / last:.2f}×", every < 1.3 * last),
-    ]
+    yield Row("Its speed over one sentence at a time", "2×", f"{baseline / last:.2f}×", baseline >= 2 * last)
+    yield Row("All 13 of its layers", "under 1.3× one layer", f"{every / last:.2f}×", every < 1.3 * last)
 
 
-def _mlp_site() -> Row:
+def _mlp_site() -> Iterator[Row]:
     sentences = _sentences("UD_Lithuanian")
     _embedding_time(sentences[:2], PYTHIA, layers=[4])
     residual, mlp = best_of_rounds(
         *(partial(_embedding_time, sentences, PYTHIA, layers=[4], site=site) for site in ("residual", "mlp"))
     )
-    return Row(
+    yield Row(
         "Pythia-70m's MLP neurons at layer 4",
         "under 1.2× its residual there",
         f"{mlp / residual:.2f}×",
@@ -110,7 +135,7 @@ def _mlp_site() -> Row:
     )
 
 
-def _wide_sae() -> Row:
+def _wide_sae() -> Iterator[Row]:
     with (
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(1, get_context("spawn")) as fresh_process,
@@ -131,7 +156,7 @@ def _wide_sae() -> Row:
         }
         Path(folder, "cfg.json").write_text(json.dumps(configuration))
         peak, stored = fresh_process.submit(_probe_features, folder).result()
-    return Row(
+    yield Row(
         "Embedding and probing 20,000 texts of 10 words on a random SAE's 65,536 features (k = 32), Pythia-70m",
         "peak memory under 2 GB",
         f"{peak / 1000:.2f} GB, and {stored:.0f} MB in the cache",
@@ -149,7 +174,7 @@ def _probe_features(sae: str) -> tuple[float, float]:
         return _peak_megabytes(), sum(file.stat().st_size for file in Path(cache).rglob("*")) / 1e6
 
 
-def _peak_memory() -> Row:
+def _peak_memory() -> Iterator[Row]:
     sentences = _sentences("UD_Turkish")
     sample = sentences[: len(sentences) // 10]
     measured = []
@@ -157,7 +182,7 @@ def _peak_memory() -> Row:
         with ProcessPoolExecutor(1, get_context("spawn")) as fresh_process:
             measured.append(fresh_process.submit(_peak_and_output_megabytes, text).result())
     peak, output = np.subtract(measured[1], measured[0])
-    return Row(
+    yield Row(
         "Peak memory at 10× the corpus, MiniLM's 7 layers",
         "grows by less than the output",
         f"{peak:+.0f} MB, for {output:+.0f} MB of output",
@@ -179,7 +204,7 @@ def _peak_megabytes() -> float:
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
-def _static_vectors() -> Row:
+def _static_vectors() -> Iterator[Row]:
     sentences = _sentences("UD_Turkish")
     forms = {form for sentence in sentences for form in sentence}
     values = " ".join(f"{value:.4f}" for value in np.random.default_rng(0).normal(size=300))
@@ -191,7 +216,7 @@ def _static_vectors() -> Row:
             for text in (sentences, sentences * 10)
         )
     work = "Embedding with static vectors, 10× the tokens and the same forms"
-    return Row(work, "under 2× the time", f"{tenfold / once:.2f}×", tenfold < 2 * once)
+    yield Row(work, "under 2× the time", f"{tenfold / once:.2f}×", tenfold < 2 * once)
 
 
 def _sentences(name: str) -> list[list[str]]:
@@ -228,10 +253,10 @@ def _one_at_a_time(folder: Path | str, device: str) -> Callable[[Sentences], Non
     return run
 
 
-def _matmul_limit(device: str, precision: str) -> float:
+def _gpu_limit(precision: str) -> float:
     """mBERT's sub-tokens a second if it ran at the speed of one large matrix product."""
-    size = 8192 if device == "cuda" else 2048
-    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if precision == "bfloat16" else None)
+    size = 8192
+    matrix = torch.randn(size, size, device="cuda", dtype=torch.bfloat16 if precision == "bfloat16" else None)
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if precision == "tf32" else "ieee"
     seconds = best_time(lambda: (matrix @ matrix)[0, 0].item(), 5)
@@ -257,4 +282,4 @@ def _tokens(generated: Sentences) -> int:
 
 
 if __name__ == "__main__":
-    print_rows(measure_cuda() if "--cuda" in sys.argv[1:] else measure())
+    print_rows(measure_cuda() if "--cuda" in sys.argv[1:] else measure(*sys.argv[1:]))

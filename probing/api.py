@@ -27,7 +27,7 @@ from probing.patching import patch_sites
 from probing.pipeline import embed, findings
 from probing.prediction import FittedResult, choose_results, load_results, predict, probed_encoder
 from probing.preparation import Loader
-from probing.progress import Progress
+from probing.progress import Progress, in_words
 from probing.report.figures.comparisons import comparison_figure
 from probing.report.figures.patch_figures import curves_figure, map_figure
 from probing.report.figures.style import as_png
@@ -332,7 +332,7 @@ def _progress_bar(quiet: bool) -> Iterator[Progress]:
     with tqdm(disable=quiet, leave=False, bar_format="{desc}: {percentage:.0f}%|{bar}|") as bar:
 
         def advance(stage: str, done: int, total: int) -> None:
-            bar.desc, bar.total = stage, total or 1
+            bar.desc, bar.total = in_words(stage), total or 1
             bar.update(done - bar.n)
 
         yield advance

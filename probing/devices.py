@@ -32,3 +32,9 @@ def arithmetic(precision: str, device: torch.device) -> Iterator[None]:
             backend.fp32_precision = "tf32" if precision == "tf32" else "ieee"
         with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
             yield
+
+
+def emulates_bfloat16(device: torch.device) -> bool:
+    """Whether it is a CPU without the instructions, where PyTorch is several times slower than in float32."""
+    has = torch.cpu.get_capabilities()
+    return device.type == "cpu" and not any(map(has.get, ("avx512_bf16", "amx_bf16", "bf16")))

@@ -23,3 +23,8 @@ def blaming(field: str, instead_of: tuple[str | None, ...] = ("treebank",)) -> I
     except DimprobeError as error:
         error.field = field if error.field in instead_of else error.field
         raise
+
+
+def first_line(error: Exception) -> str:
+    """A library's error, short enough to stand inside one of ours."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -6,6 +6,20 @@ from functools import partial
 Progress = Callable[[str, int, int], None]
 """Called with a stage's name, the units done and the units in all. It may raise to stop the work."""
 
+# A job's status keeps the short names, which programs may read.
+_IN_WORDS = {
+    "embedding": "running the model",
+    "probing": "selecting and scoring dimensions",
+    "saving": "saving the results",
+    "logging": "recording in MLflow",
+    "members": "running the study's probes",
+}
+
+
+def in_words(stage: str) -> str:
+    """What people are shown for a stage."""
+    return _IN_WORDS.get(stage, stage)
+
 
 def no_progress(stage: str, done: int, total: int) -> None:
     """Report to nobody."""

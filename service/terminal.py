@@ -14,18 +14,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from probing.progress import Progress
+from probing.progress import Progress, in_words
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LINES = 15
-# A job's status keeps the short names, which programs may read.
-_STAGES = {
-    "embedding": "running the model",
-    "probing": "selecting and scoring dimensions",
-    "saving": "saving the results",
-    "logging": "recording in MLflow",
-    "members": "running the study's probes",
-}
 
 
 def say(text: str = "") -> None:
@@ -81,7 +73,7 @@ def show_progress() -> Iterator[Progress]:
         nonlocal current, bar
         if stage != current:
             bars.remove_task(bar)
-            current, bar = stage, bars.add_task(_printable(_in_words(stage)), total=None)
+            current, bar = stage, bars.add_task(_printable(in_words(stage)), total=None)
         bars.update(bar, completed=done, total=total or None)
 
     with bars:
@@ -121,17 +113,12 @@ class _ProgressLines:
     def __call__(self, stage: str, done: int, total: int) -> None:
         now = time.monotonic()
         if stage != self.stage:
-            remark(_in_words(stage))
+            remark(in_words(stage))
         elif total and now - self.printed_at > _SECONDS_BETWEEN_LINES:
-            remark(f"{_in_words(stage)}: {done / total:.0%}")
+            remark(f"{in_words(stage)}: {done / total:.0%}")
         else:
             return
         self.stage, self.printed_at = stage, now
-
-
-def _in_words(stage: str) -> str:
-    prefix, colon, name = stage.rpartition(": ")
-    return prefix + colon + _STAGES.get(name, name)
 
 
 def _cell(value: object) -> str:

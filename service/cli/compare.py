@@ -1,18 +1,19 @@
 """`compare`."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from probing.report.pairing import paired_tests
+from probing.report.pairing import PairedResult, paired_tests
 from service.cli.history import history
 from service.cli.options import json_option, url_option
-from service.cli.printers import print_paired
+from service.cli.printers import MODEL_LABELLED
 from service.client import Client, find
 from service.client.outcomes import comparison_of, side_of
-from service.terminal import print_json, remark
+from service.terminal import print_json, print_table, remark, say
 from tasks.job import is_job_id
 from tasks.kinds.probes import ProbeKind
 
@@ -58,6 +59,23 @@ def compare(
     if as_json:
         print_json({"pairs": [asdict(pair) for pair in pairs]})
     else:
-        print_paired(pairs)
+        _print_paired(pairs)
     if both.curves_url:
         remark(f"MLflow: {both.curves_url}")
+
+
+def _print_paired(pairs: Sequence[PairedResult]) -> None:
+    say("First minus second, on the same test examples:\n")
+    print_table(
+        ["Attribute", "Layers", "Dimensions", "Score", "Difference", "95% interval", "p"],
+        [
+            [
+                *(pair.attribute, ", ".join(map(str, pair.layers)), pair.test.k, name, difference.estimate),
+                *(f"{difference.low:.3f} to {difference.high:.3f}", f"{difference.p_value:.4f}"),
+            ]
+            for pair in pairs
+            for name, difference in (("NMI", pair.test.nmi), ("accuracy", pair.test.accuracy))
+        ],
+    )
+    if any(pair.model_labelled for pair in pairs):
+        say(MODEL_LABELLED)

@@ -110,9 +110,8 @@ class Sectioned(click.Command):
         sections: dict[str, list[tuple[str, str]]] = {}
         for option in self.get_params(ctx):
             if isinstance(option, click.Option) and (record := option.get_help_record(ctx)):
-                sections.setdefault(getattr(option, "section", "Running it, and its output"), []).append(
-                    record
-                )
+                title = getattr(option, "section", "Running it, and its output")
+                sections.setdefault(title, []).append(record)
         for title, records in sections.items():
             with formatter.section(title.rstrip(".")):
                 formatter.write_dl(records)

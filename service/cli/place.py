@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from probing.encoders.naming import as_typed
 from probing.encoders.sae.sae_files import sae_as_typed
-from probing.progress import Progress
+from probing.progress import Progress, in_words
 from probing.schema.fields import AnySettings, Role, Settings
 from service.cli.group import quick_imports
 from service.cli.options import given
@@ -134,6 +134,6 @@ def _numbering_members(progress: Progress) -> Progress:
         if stage == "members":
             prefix = f"probe {done + 1} of {total}: " if done < total else ""
         else:
-            progress(prefix + stage, done, total)
+            progress(prefix + in_words(stage), done, total)
 
     return report

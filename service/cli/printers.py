@@ -1,6 +1,6 @@
 """Results as tables for people to read."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import singledispatch
 
 import click
@@ -8,7 +8,6 @@ from pydantic import BaseModel
 
 from probing.data.eligibility import counted
 from probing.report.main_table import MainTable
-from probing.report.pairing import PairedResult
 from probing.report.rows import prediction_rows, to_csv
 from probing.schema.applications import ApplyOutcome
 from probing.schema.contents import Inspection
@@ -22,7 +21,7 @@ from service.documents import JobStatus
 from service.terminal import print_json, print_table, remark, say
 
 _EARLY_STEPS = (2, 10)
-_MODEL_LABELLED = "These results are model-labelled: their labels came from a tagger."
+MODEL_LABELLED = "These results are model-labelled: their labels came from a tagger."
 
 
 def show(document: BaseModel, as_json: bool = False) -> None:
@@ -45,7 +44,7 @@ def _print_probe(outcome: ProbeOutcome) -> None:
         _print_checks(outcome.results)
     else:
         say("None of the attributes asked for is eligible, so there are no results.")
-    _print_notes(outcome.skipped, outcome.notes, outcome.unit)
+    _print_notes(outcome.notes, outcome.skipped, outcome.unit)
     _print_warnings(outcome.results)
 
 
@@ -53,7 +52,7 @@ def _print_probe(outcome: ProbeOutcome) -> None:
 def _print_predictions(outcome: ApplyOutcome) -> None:
     # UTF-8, whatever the terminal is.
     click.echo(to_csv(prediction_rows(outcome.predictions)).encode(), nl=False)
-    _print_notes({}, outcome.notes)
+    _print_notes(outcome.notes)
 
 
 @print_for_people.register
@@ -79,7 +78,7 @@ def _print_patching(outcome: PatchOutcome) -> None:
         print_table(["Ranking", "Dimensions", "NMI", "Recovery", "Flipped", "First"], rows)
         for warning in result.warnings:
             remark(f"Warning: {warning}")
-    _print_notes(outcome.skipped, outcome.notes)
+    _print_notes(outcome.notes, outcome.skipped, "pair")
 
 
 @print_for_people.register
@@ -108,7 +107,7 @@ def _print_study(outcome: StudyOutcome) -> None:
         ],
     )
     if any(result.model_labelled for result in outcome.results):
-        say(_MODEL_LABELLED)
+        say(MODEL_LABELLED)
     _print_omissions("Skipped", summary.skipped)
     _print_omissions("Failed", summary.failed)
     if warned := sum(bool(result.warnings) for result in outcome.results):
@@ -123,7 +122,7 @@ def _print_training(outcome: TaggerOutcome) -> None:
         f"sentences · kept epoch {outcome.best_epoch} of {len(outcome.epochs)}\n"
     )
     _print_tagger_scores(outcome.scores_by_split())
-    _print_tagger_notes(outcome.notes)
+    _print_notes(outcome.notes)
 
 
 @print_for_people.register
@@ -132,14 +131,14 @@ def _print_evaluation(outcome: EvaluationOutcome) -> None:
     _print_tagger_scores({outcome.split: outcome.scores})
     say()
     print_table(["Category", "F1"], outcome.scores.category_f1.items())
-    _print_tagger_notes(outcome.notes)
+    _print_notes(outcome.notes)
 
 
 @print_for_people.register
 def _print_tagging(outcome: TaggingOutcome) -> None:
     """On stderr: stdout is for the CoNLL-U."""
     remark(f"Tagged {outcome.words:,} words in {outcome.sentences:,} sentences, as {outcome.language}.")
-    _print_tagger_notes(outcome.notes)
+    _print_notes(outcome.notes)
 
 
 @print_for_people.register
@@ -188,7 +187,7 @@ def _print_inspection(inspection: Inspection) -> None:
         say(f"Eligible: {attribute} ({_joined(kept)})")
     if inspection.on_request:
         say(f"Counted only when named with --attribute: {_joined(inspection.on_request)}")
-    _print_notes(inspection.skipped, inspection.notes, inspection.unit)
+    _print_notes(inspection.notes, inspection.skipped, inspection.unit)
 
 
 @print_for_people.register
@@ -213,23 +212,6 @@ def _print_status(job: JobStatus) -> None:
     for label, text in lines.items():
         if text:
             say(f"{label:<9} {text}")
-
-
-def print_paired(pairs: Sequence[PairedResult]) -> None:
-    say("First minus second, on the same test examples:\n")
-    print_table(
-        ["Attribute", "Layers", "Dimensions", "Score", "Difference", "95% interval", "p"],
-        [
-            [
-                *(pair.attribute, _joined(pair.layers), pair.test.k, name, difference.estimate),
-                *(f"{difference.low:.3f} to {difference.high:.3f}", f"{difference.p_value:.4f}"),
-            ]
-            for pair in pairs
-            for name, difference in (("NMI", pair.test.nmi), ("accuracy", pair.test.accuracy))
-        ],
-    )
-    if any(pair.model_labelled for pair in pairs):
-        say(_MODEL_LABELLED)
 
 
 def _print_scores(results: Sequence[Result]) -> None:
@@ -260,7 +242,7 @@ def _print_scores(results: Sequence[Result]) -> None:
     if (sae := results[0].sae) and sae.explained_variance is not None:
         say(f"The SAE reconstructs {sae.explained_variance:.0%} of the variance at layer {results[0].layer}.")
     if any(result.model_labelled for result in results):
-        say(_MODEL_LABELLED)
+        say(MODEL_LABELLED)
 
 
 def _print_checks(results: Sequence[Result]) -> None:
@@ -280,8 +262,8 @@ def _print_checks(results: Sequence[Result]) -> None:
         say("\nStability and interventions are in the report, and in --json.")
 
 
-def _print_notes(skipped: dict[str, int], notes: Sequence[str], unit: str = "word") -> None:
-    for reason, count in skipped.items():
+def _print_notes(notes: Sequence[str], skipped: dict[str, int] | None = None, unit: str = "word") -> None:
+    for reason, count in (skipped or {}).items():
         remark(f"{unit.title()}s left out ({reason}): {count:,}")
     for note in notes:
         remark(note)
@@ -303,11 +285,6 @@ def _interval(result: Result) -> str | None:
     return f"{bounds.low.nmi[-1]:.2f}–{bounds.high.nmi[-1]:.2f}" if bounds else None
 
 
-def _last_scores(result: Result) -> list[float]:
-    curves = result.curves
-    return [curves.lbnmi[-1], curves.nmi[-1], curves.accuracy[-1], result.majority_accuracy]
-
-
 def _joined(items: Sequence[object]) -> str:
     return ", ".join(map(str, items))
 
@@ -320,8 +297,3 @@ def _print_tagger_scores(by_split: Mapping[str, Scores]) -> None:
             for split, each in by_split.items()
         ],
     )
-
-
-def _print_tagger_notes(notes: Iterable[str]) -> None:
-    for note in notes:
-        remark(f"Note: {note}")

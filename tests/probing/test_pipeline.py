@@ -154,6 +154,19 @@ def test_a_precision_that_has_no_effect_says_so(planted, tmp_path, precomputed, 
     assert experiment.encoder.in_float32() is None
 
 
+@pytest.mark.parametrize("option", ["precision", "weights_type"])
+@pytest.mark.parametrize("instructions", ["avx2", "avx512_bf16", "amx_bf16", "bf16"])
+def test_bfloat16_on_a_cpu_without_it_warns_before_the_work(
+    planted, tmp_path, monkeypatch, caplog, option, instructions
+):
+    request = planted | {"model": save_tiny_model(tmp_path), option: "bfloat16", "device": "cpu"}
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {instructions: True})
+    experiment = resolve(ProbeSettings(**request), Loader())
+    assert experiment.encoder.identity()[option] == "bfloat16"
+    for said in (caplog.text, " ".join(experiment.dataset.notes)):
+        assert ("no bfloat16 instructions" in said) == (instructions == "avx2")
+
+
 @pytest.mark.parametrize("option", [{"given_dimensions": [2, 40]}, {"plot_pairs": [[40, 1]]}])
 def test_a_dimension_that_the_model_lacks(planted, option):
     with pytest.raises(DimprobeError, match=r"names dimension 40.*0 to 39"):

@@ -17,7 +17,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from probing.encoders.hf.weights import PICKLED, SAFE, choose_weights, has_weights, shards
 from probing.encoders.naming import CHOICES
-from probing.errors import DimprobeError
+from probing.errors import DimprobeError, first_line
 from probing.progress import Progress
 
 _TOKENIZER_FILE = re.compile(r"[\w.-]*(token|vocab|merges)[\w.-]*\.(json|txt)|[\w.-]+\.(model|codes|spm)")
@@ -142,9 +142,9 @@ def _reason(name: str, error: Exception) -> str:
     if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
         problem = f"The Hugging Face Hub has no transformers model {name!r}, or it is private (set HF_TOKEN)."
     else:
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         problem = (
-            f"Could not fetch {name!r} from {constants.ENDPOINT} ({cause}). Check the name and the network."
+            f"Could not fetch {name!r} from {constants.ENDPOINT} ({first_line(error)}). "
+            "Check the name and the network."
         )
     snapshots = Path(constants.HF_HUB_CACHE).glob("models--*/snapshots/*/config.json")
     known = sorted({path.parents[2].name.removeprefix("models--").replace("--", "/") for path in snapshots})

@@ -22,7 +22,7 @@ from probing.encoders.hf.anatomy import layer_of
 from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.network import LanguageModel, Network
 from probing.encoders.hf.subtokens import SpanTokenizer
-from probing.errors import DimprobeError
+from probing.errors import DimprobeError, first_line
 from probing.progress import Progress
 
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
@@ -77,16 +77,28 @@ class Model(ABC):
 
     def untrained_network(self, seed: int, device: str, dtype: str, progress: Progress) -> Network:
         def load() -> Network:
-            with explained(self.name), torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed)
                 model = _base_class(self.config).from_config(
                     self.config, dtype=dtype, trust_remote_code=False
                 )
-                return Network(
-                    text_stack(model).eval().requires_grad_(False).to(resolve_device(device)), self.depth
-                )
+            return Network(
+                text_stack(model).eval().requires_grad_(False).to(resolve_device(device)), self.depth
+            )
 
-        return _keep_last((self.revision, device, dtype, seed), load, progress)
+        return self._kept((device, dtype, seed), load, progress)
+
+    def _kept(self, how: Hashable, load: Callable[[], Loaded], progress: Progress) -> Loaded:
+        """The last model stays loaded, since a worker's next job often wants it."""
+        with _last_model_lock:
+            if (key := (self.revision, how)) not in _last_model:
+                _last_model.clear()  # First, so that two models never have to fit at once.
+                gc.collect()
+                progress("loading the model", 0, 1)
+                with explained(self.name):
+                    _last_model[key] = load()
+                progress("loading the model", 1, 1)
+            return _last_model[key]
 
     def _with_head(self, kind: Objective, model: Any) -> LanguageModel:
         base = text_stack(model.base_model)
@@ -113,24 +125,19 @@ class StoredModel(Model):
         weights = self._checkpoint.fetch_weights(progress)
 
         def load() -> Network:
-            with explained(self.name):
-                return Network(
-                    text_stack(self._pretrained(_base_class(self.config), weights, device, dtype)), self.depth
-                )
+            model = self._pretrained(_base_class(self.config), weights, device, dtype)
+            return Network(text_stack(model), self.depth)
 
-        return _keep_last((self.revision, device, dtype), load, progress)
+        return self._kept((device, dtype), load, progress)
 
     def language_model(self, kind: Objective, device: str, dtype: str, progress: Progress) -> LanguageModel:
         weights = self._checkpoint.fetch_weights(progress)
-        auto_class = (
-            transformers.AutoModelForMaskedLM if kind == "masked" else transformers.AutoModelForCausalLM
-        )
+        auto_class = getattr(transformers, f"AutoModelFor{kind.title()}LM")
 
         def load() -> LanguageModel:
-            with explained(self.name):
-                return self._with_head(kind, self._pretrained(auto_class, weights, device, dtype))
+            return self._with_head(kind, self._pretrained(auto_class, weights, device, dtype))
 
-        return _keep_last((self.revision, device, dtype, kind), load, progress)
+        return self._kept((device, dtype, kind), load, progress)
 
     def _pretrained(self, auto_class: Any, weights: str, device: str, dtype: str) -> Any:
         if getattr(self.config, "transformers_weights", weights) != weights:
@@ -192,18 +199,6 @@ def _config_in(folder: Path) -> Any:
     return kind.from_dict(json.loads(json.dumps(written), object_hook=harmless))
 
 
-def _keep_last(key: Hashable, load: Callable[[], Loaded], progress: Progress) -> Loaded:
-    """The last model stays loaded, since a worker's next job often wants it."""
-    with _last_model_lock:
-        if key not in _last_model:
-            _last_model.clear()  # First, so that two models never have to fit at once.
-            gc.collect()
-            progress("loading the model", 0, 1)
-            _last_model[key] = load()
-            progress("loading the model", 1, 1)
-        return _last_model[key]
-
-
 def _base_class(config: Any) -> Any:
     # T5's encoders are also published alone, and AutoModel would add a random decoder to those.
     alone = config.model_type in ("t5", "mt5", "umt5") or (
@@ -255,7 +250,7 @@ def explained(name: str) -> Iterator[None]:
             field="device",
         ) from None
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        cause = first_line(error)
         if "trust_remote_code" in str(error):
             cause = (
                 "it needs code of its own, which dimprobe never runs. Compute its vectors yourself, and give "

@@ -50,12 +50,9 @@ class Network:
         padded = nn.functional.pad(self._sample, (0, 4))
         with arithmetic("float32", self.device):
             alone = self.sample_output()
-            beside = self.read(padded, (padded > 0).long(), [Site(self.depth)], _as_it_is)[0][
-                :, : alone.shape[1]
-            ]
-        return bool(
-            (alone - beside).norm() <= max(_ROUNDING, 2 * torch.finfo(alone.dtype).eps) * alone.norm()
-        )
+            (beside,) = self.read(padded, (padded > 0).long(), [Site(self.depth)], _as_it_is)
+        change = (alone - beside[:, : alone.shape[1]]).norm()
+        return bool(change <= max(_ROUNDING, 2 * torch.finfo(alone.dtype).eps) * alone.norm())
 
     def sample_output(self) -> Tensor:
         return self.read(self._sample, torch.ones_like(self._sample), [Site(self.depth)], _as_it_is)[0]
@@ -127,9 +124,8 @@ class Network:
         """The module, and whether the site is its input or its output."""
         kind, _, path = site.component.partition(":")
         if path:
-            return self._stack.get_submodule(
-                own_path(self._stack, path.replace("*", str(site.layer - 1)))
-            ), kind == "input"
+            path = own_path(self._stack, path.replace("*", str(site.layer - 1)))
+            return self._stack.get_submodule(path), kind == "input"
         if kind == "residual" and site.layer == self.depth and not site.sae:
             return self._stack, False
         if kind == "residual":
@@ -176,9 +172,8 @@ class Network:
 def _edit_by_token(edit: Edit, shape: tuple[int, ...], state: Tensor) -> Tensor:
     if state.ndim == 2 and len(state) == math.prod(shape):  # OPT flattens the batch for its MLP.
         return edit(state.reshape(*shape, -1)).flatten(0, 1)
-    if (
-        state.ndim == 4 and state.shape[1:3] == shape
-    ):  # Gemma 3n has several streams, and computes on the first.
+    # Gemma 3n has several streams, and computes on the first.
+    if state.ndim == 4 and state.shape[1:3] == shape:
         return torch.cat([edit(state[0])[None], state[1:]])
     return edit(state)
 

@@ -80,6 +80,7 @@ class Stream:
         first = store.open({site: (len(self.spans), widths[site]) for site in dense}, self.vectors_type)
         for chunk in self._chunks(0, first):
             self._tokenised(chunk)
+        _keep_freed_memory()
         self._write_from(first, {**dense, **sparse}, store, progress)
         if not self._has_vector.any():
             raise DimprobeError(
@@ -236,6 +237,14 @@ class Stream:
                 pools, embed_sample(self.precision), embed_sample("float32"), strict=False
             )
         }
+
+
+def _keep_freed_memory() -> None:
+    """glibc keeps twice the largest block that it has freed, up to 64 MiB, and returns the rest to the system.
+
+    Without this, every layer of every batch faults its activations in anew: a twentieth of a CPU's time.
+    """
+    np.empty(31 * 2**20, np.uint8)
 
 
 def _to_host(tensors: list[Tensor]) -> tuple[list[Tensor], list[torch.cuda.Event]]:

@@ -53,14 +53,8 @@ class Transformer(Encoder):
         if sae:
             return [self._site_of(sae, layers, component)]
         component = component or "residual"
-        return [
-            Site(layer, component)
-            for layer in choose_layers(
-                layers,
-                self._layers_of(component),
-                self.name if component == "residual" else f"The site {component}",
-            )
-        ]
+        owner = self.name if component == "residual" else f"The site {component}"
+        return [Site(layer, component) for layer in choose_layers(layers, self._layers_of(component), owner)]
 
     def namer(self, site: Site) -> Callable[[int], str]:
         kind, _, path = site.component.partition(":")
@@ -88,10 +82,9 @@ class Transformer(Encoder):
         )
 
     def in_float32(self) -> Encoder | None:
-        # Weights are halved where the whole ones would not fit.
-        return (
-            replace(self, precision="float32") if self.precision != self.weights_type == "float32" else None
-        )
+        # Halved weights have none: the whole ones may not fit.
+        has_one = self.precision != "float32" and self.weights_type == "float32"
+        return replace(self, precision="float32") if has_one else None
 
     def untrained(self, seed: int) -> Encoder:
         return replace(self, untrained_seed=seed)

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 import huggingface_hub
 
-from probing.errors import DimprobeError
+from probing.errors import DimprobeError, first_line
 from probing.schema.probe_request import Layers
 
 WEIGHTS = {
@@ -138,10 +138,9 @@ def _fetch(repository: str, folder: str, layers: Layers) -> SaeFiles:
     except DimprobeError:
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise DimprobeError(
-            f"Could not fetch the SAE {repository} ({cause}). Check the name, the network and HF_TOKEN; write "
-            f"./{repository} for a folder.",
+            f"Could not fetch the SAE {repository} ({first_line(error)}). Check the name, the network and HF_TOKEN; "
+            f"write ./{repository} for a folder.",
             field="sae",
         ) from None
     return SaeFiles(path, f"{repository}/{weights.parent}")
