@@ -59,14 +59,14 @@ def windows(text: Tokenised, tokenizer: SpanTokenizer, pooling: str = "mean") ->
         start = stop
 
 
-def pack(inputs: list[Window], max_tokens: int, max_padding: float) -> list[list[Window]]:
-    """Batches of at most `max_tokens`, padding included, the longest inputs first."""
+def pack(inputs: list[Window], max_tokens: int, max_padding: int) -> list[list[Window]]:
+    """Batches of at most `max_tokens`, of which at most `max_padding` are padding, the longest inputs first."""
     batches: list[list[Window]] = []
     real = 0
     for window in sorted(inputs, key=lambda window: len(window.tokens), reverse=True):
         real += len(window.tokens)
         padded = (len(batches[-1]) + 1) * len(batches[-1][0].tokens) if batches else 0
-        if batches and padded <= max_tokens and padded - real <= max_padding * padded:
+        if batches and padded <= max_tokens and padded - real <= max_padding:
             batches[-1].append(window)
         else:
             batches.append([window])

@@ -32,14 +32,14 @@ class Pace:
     chunk_words: int
     """Sorted by length together, and the most work that a kill can lose."""
     batch_tokens: int
-    max_padding: float
+    max_padding: int
+    """As many tokens as take the time that one more batch would."""
 
 
 PACES = {
     # Enough rows to keep each thread's matrix product efficient; more would fall out of the cache.
-    "cpu": Pace(16_384, max(768, 256 * torch.get_num_threads()), 0.035),
-    # Here one more batch costs more than some padding does.
-    "cuda": Pace(131_072, 32_768, 0.2),
+    "cpu": Pace(16_384, max(1024, 256 * torch.get_num_threads()), 32),
+    "cuda": Pace(131_072, 32_768, 2048),
 }
 _WRITES_IN_FLIGHT = 3
 _PRECISION_SAMPLE_TEXTS = 32

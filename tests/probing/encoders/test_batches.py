@@ -33,14 +33,14 @@ def window(length, span=0):
 
 @given(lengths=st.lists(st.integers(1, 150), max_size=80))
 def test_batches_hold_every_input_within_both_limits(lengths):
-    batches = pack([window(length, at) for at, length in enumerate(lengths)], 100, 0.05)
+    batches = pack([window(length, at) for at, length in enumerate(lengths)], 100, 5)
 
     assert sorted(each.pieces[0].span for batch in batches for each in batch) == list(range(len(lengths)))
     for batch in batches:
         padded = len(batch) * max(len(each.tokens) for each in batch)
         assert padded <= 100 or len(batch) == 1
-        assert sum(len(each.tokens) for each in batch) >= 0.95 * padded
+        assert sum(len(each.tokens) for each in batch) >= padded - 5
 
 
 def test_inputs_of_one_length_fill_their_batches():
-    assert [len(batch) for batch in pack([window(10)] * 25, 100, 0.05)] == [10, 10, 5]
+    assert [len(batch) for batch in pack([window(10)] * 25, 100, 5)] == [10, 10, 5]

@@ -91,7 +91,7 @@ def test_a_killed_run_frees_its_lock_and_is_resumed(tiny_bert):
         import time
         from probing.encoders.hf import streaming
         from tests.support.embedding import embed_with
-        streaming.PACES["cpu"] = streaming.Pace(100, 64, 0.05)
+        streaming.PACES["cpu"] = streaming.Pace(100, 64, 3)
         def progress(stage, done, total):
             if stage == "embedding" and done > total / 2:
                 print("half", flush=True)
@@ -115,7 +115,7 @@ def test_a_killed_run_frees_its_lock_and_is_resumed(tiny_bert):
 
 
 def test_a_new_layer_beside_a_cancelled_one_starts_from_the_beginning(tiny_bert, monkeypatch):
-    monkeypatch.setitem(streaming.PACES, "cpu", streaming.Pace(50, 64, 0.05))
+    monkeypatch.setitem(streaming.PACES, "cpu", streaming.Pace(50, 64, 3))
     sentences = random_sentences(60)
 
     def cancel(stage, done, total):

@@ -24,7 +24,7 @@ def all_layers(model, sentences, **settings):
 @pytest.mark.parametrize("pooling", ["mean", "first", "last"])
 @pytest.mark.parametrize("model_type", ["bert", "llama"])
 def test_cuda_agrees_with_the_cpu(model_type, pooling, tmp_path, monkeypatch):
-    monkeypatch.setitem(streaming.PACES, "cuda", streaming.Pace(2000, 512, 0.2))
+    monkeypatch.setitem(streaming.PACES, "cuda", streaming.Pace(2000, 512, 100))
     model = save_tiny_model(tmp_path / "model", model_type)
     sentences = random_sentences(400, longest=60)  # Some need windows.
     on_cpu, on_gpu = (
