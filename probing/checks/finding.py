@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.checks.probed import Probed
-from probing.probe.blend.blended import Blend
-from probing.probe.classifier import Probe
+from probing.probe.selection import Classifier
 from probing.schema.probe_options import ProbeOptions
 from probing.schema.results import Result, TokenScores
 
@@ -24,7 +23,7 @@ class Plane:
     examples: NDArray[np.int64]
     labels: NDArray[np.int64]
     points: NDArray[np.float64]  # (examples, dimensions)
-    fit: Probe | Blend
+    fit: Classifier
     names: list[str]
 
 
@@ -32,7 +31,7 @@ class Plane:
 class Finding:
     result: Result
     options: ProbeOptions
-    fit: Probe | Blend
+    fit: Classifier
     scores: TokenScores
     planes: list[Plane]
     """The two best dimensions, then each pair that was asked for."""
@@ -60,12 +59,11 @@ def _token_scores(probed: Probed) -> TokenScores:
     dataset, test = probed.dataset, probed.task.test
     texts = dataset.spans.text_of(test.spans)
     positions = test.spans - dataset.spans.text_starts[texts] + 1
+    rows = np.column_stack([texts, positions, test.spans, test.labels]).tolist()
     return TokenScores(
         tokens=[
             (dataset.text_ids[text], str(position), dataset.spans.forms[span], probed.task.values[label])
-            for text, position, span, label in np.column_stack(
-                [texts, positions, test.spans, test.labels]
-            ).tolist()
+            for text, position, span, label in rows
         ],
         sentences=dataset.group_of(test.spans),
         log_probabilities=probed.selection.test_log_probabilities,

@@ -20,9 +20,12 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from probing.errors import DimprobeError
 from probing.probe.blend.blended import Blend
-from probing.probe.classifier import Probe
-from probing.probe.examples import Examples, grouped_folds, readable
-from probing.probe.selection import cautions, learn
+from probing.probe.cautions import cautions
+from probing.probe.examples import Examples
+from probing.probe.folds import grouped_folds
+from probing.probe.gaussian.classifier import Probe
+from probing.probe.given_arrays import readable
+from probing.probe.selection import Classifier, learn
 from probing.schema.probe_options import (
     DEFAULT_ESTIMATOR,
     DEFAULT_K,
@@ -32,7 +35,7 @@ from probing.schema.probe_options import (
     ProbeOptions,
 )
 
-_FORMATS: dict[int, type[Probe | Blend]] = {kind.format_version: kind for kind in (Probe, Blend)}
+_FORMATS: dict[int, type[Classifier]] = {kind.format_version: kind for kind in (Probe, Blend)}
 _DEV_ONE_IN = 5
 
 
@@ -86,7 +89,7 @@ class DimensionProbe(ClassifierMixin, TransformerMixin, BaseEstimator):
         return self._holding(probe, classes)
 
     @classmethod
-    def fitted_as(cls, fit: Probe | Blend, options: ProbeOptions, classes: Any, width: int) -> Self:
+    def fitted_as(cls, fit: Classifier, options: ProbeOptions, classes: Any, width: int) -> Self:
         """Around what `select` has fitted."""
         self = cls(**asdict(options))
         self.n_features_in_ = width
@@ -175,7 +178,7 @@ class DimensionProbe(ClassifierMixin, TransformerMixin, BaseEstimator):
         tags.transformer_tags.preserves_dtype = ["float64", "float32", "float16"]
         return tags
 
-    def _holding(self, probe: Probe | Blend, classes: Any) -> Self:
+    def _holding(self, probe: Classifier, classes: Any) -> Self:
         self.probe_, self.dimensions_, self.classes_ = probe, np.array(probe.dimensions), np.array(classes)
         return self
 

@@ -22,10 +22,11 @@ from probing.schema.fields import (
     Settings,
     also_called,
     documenting,
+    filling_from,
     parse_settings,
 )
 from probing.schema.probe_options import Estimator
-from probing.schema.probe_request import MBERT, ProbeSettings, with_preset
+from probing.schema.probe_request import MBERT, PRESETS, ProbeSettings
 from probing.study.entries import FOLDER_NAME, Model, ModelEntry, Treebank, TreebankEntry, locate
 
 _MOST_MEMBERS = 2000
@@ -77,7 +78,7 @@ class StudySettings(_SharedSettings):
     ud_folder: FolderLocation | None = None
     """Look for UD names in this folder instead of downloading them, and skip those that it lacks."""
 
-    _apply_preset = model_validator(mode="before")(with_preset)
+    _apply_preset = filling_from(PRESETS)
     _take_datasets = also_called("datasets", "treebanks")
 
     @property
@@ -183,17 +184,8 @@ class StudySettings(_SharedSettings):
         own = model.model_dump(exclude={"name", "step"}, exclude_none=True)
         layers = own.get("layers", shared["layers"])
         shared["dev_score"] |= layers == "all" or (layers != "last" and len(layers) > 1)
-        return parse_settings(
-            ProbeSettings,
-            {
-                **shared,
-                **own,
-                "model": name,
-                "estimator": estimator,
-                "seed": seed,
-                "missing_attributes": "skip",
-            },
-        )
+        own |= {"model": name, "estimator": estimator, "seed": seed, "missing_attributes": "skip"}
+        return parse_settings(ProbeSettings, shared | own)
 
 
 def _names(entries: list[TreebankEntry] | list[ModelEntry]) -> list[str]:

@@ -5,11 +5,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.probe.blend.blended import Blend
-from probing.probe.classifier import Probe
 from probing.probe.estimator import DimensionProbe
 from probing.probe.examples import Splits
-from probing.probe.selection import select
+from probing.probe.selection import Classifier, select
 from probing.schema.probe_options import ProbeOptions
 from probing.stats.bootstrap import curve_intervals
 from probing.stats.metrics import curves
@@ -30,7 +28,7 @@ def transfers(
     """`splits` and `options` are those that gave the target's own result."""
     model, seed, labels = select(splits, options).model, target.seed or 0, splits.test.labels
 
-    def scored(fit: Probe | Blend) -> Estimate:
+    def scored(fit: Classifier) -> Estimate:
         scores, predictions = fit.score(splits.test)
         scores, predictions = scores[-1:], predictions[-1:]
         intervals = curve_intervals(scores, predictions, labels, test_groups, resamples, seed)
