@@ -11,16 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from probing.data.dataset import Spans
-from probing.encoders.encoder import (
-    Coverage,
-    FileEncoder,
-    Site,
-    Store,
-    Vectors,
-    first_bad_row,
-    not_finite,
-    reading,
-)
+from probing.encoders.encoder import Coverage, FileEncoder, Site, Store, Vectors, check_finite, reading
 from probing.errors import DimprobeError
 from probing.progress import Progress
 
@@ -72,10 +63,8 @@ class ArrayFile(FileEncoder):
                 block: np.ndarray = array[start : start + _BLOCK_ROWS]
                 if block.dtype == _BFLOAT16:
                     block = (block["bits"].astype(np.uint32) << 16).view(np.float32)
-                if (row := first_bad_row(block)) is not None:
-                    raise not_finite(
-                        self.name, site, spans, start + row, "Compute the vectors again, in float32."
-                    )
+                remedy = "Compute the vectors again, in float32."
+                check_finite(block, range(start, len(spans)), self.name, site, spans, remedy)
                 if copying:
                     store.write(site, start, block)
             progress("reading vectors", done, len(at))

@@ -187,12 +187,21 @@ def reading(model: str) -> Iterator[None]:
         ) from error
 
 
-def not_finite(model: str, site: Site, spans: Spans, span: int, remedy: str) -> DimprobeError:
-    return DimprobeError(
-        f"{model} has a NaN or infinite value at layer {site.layer} for the word {spans.forms[span][:80]!r} in "
-        f"sentence {spans.text_of(np.array(span)) + 1}, and no Gaussian can be fitted to that. {remedy}",
-        field="model",
-    )
+def check_finite(
+    rows: NDArray[np.floating],
+    span_of_row: Any,
+    model: str,
+    site: Site,
+    spans: Spans,
+    remedy: str,
+) -> None:
+    if not (finite := np.isfinite(rows).all(axis=1)).all():
+        span = int(span_of_row[finite.argmin()])
+        raise DimprobeError(
+            f"{model} has a NaN or infinite value at layer {site.layer} for the word {spans.forms[span][:80]!r} in "
+            f"sentence {spans.text_of(np.array(span)) + 1}, and no Gaussian can be fitted to that. {remedy}",
+            field="model",
+        )
 
 
 def choose_layers(asked: Layers, available: list[int], owner: str) -> list[int]:
@@ -212,11 +221,6 @@ def _describe(available: list[int]) -> str:
     if last - first + 1 == len(available):
         return f"Its layers are {first} to {last}"
     return f"Its layers are {', '.join(map(str, available))}"
-
-
-def first_bad_row(rows: NDArray[np.floating]) -> int | None:
-    finite = np.isfinite(rows).all(axis=1)
-    return None if finite.all() else int(finite.argmin())
 
 
 OpenEncoder = Callable[..., Encoder]

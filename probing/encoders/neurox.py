@@ -16,16 +16,7 @@ import numpy as np
 
 from probing.data.dataset import Spans
 from probing.encoders.arrays import WORD_ORDER
-from probing.encoders.encoder import (
-    Coverage,
-    FileEncoder,
-    Site,
-    Store,
-    Vectors,
-    first_bad_row,
-    not_finite,
-    reading,
-)
+from probing.encoders.encoder import Coverage, FileEncoder, Site, Store, Vectors, check_finite, reading
 from probing.errors import DimprobeError
 from probing.progress import Progress
 
@@ -68,9 +59,9 @@ class NeuroxFile(FileEncoder):
                 _check_shape(activations, self._first, words, number, self.path)
                 row = int(spans.text_starts[number])
                 for site in sites:
-                    if (bad := first_bad_row(activations[site.layer])) is not None:
-                        raise not_finite(self.name, site, spans, row + bad, "Extract them again.")
-                    store.write(site, row, activations[site.layer])
+                    rows = activations[site.layer]
+                    check_finite(rows, range(row, len(spans)), self.name, site, spans, "Extract them again.")
+                    store.write(site, row, rows)
                 progress("reading vectors", row + len(words), len(spans))
         return store.finish(Coverage(np.arange(len(spans))))
 

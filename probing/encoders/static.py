@@ -10,16 +10,7 @@ from scipy.sparse import csr_array
 
 from probing.data.dataset import Spans
 from probing.data.new_text import spans_of_texts
-from probing.encoders.encoder import (
-    NO_VECTOR,
-    Coverage,
-    FileEncoder,
-    Site,
-    Store,
-    Vectors,
-    first_bad_row,
-    not_finite,
-)
+from probing.encoders.encoder import NO_VECTOR, Coverage, FileEncoder, Site, Store, Vectors, check_finite
 from probing.errors import DimprobeError
 from probing.progress import Progress
 
@@ -52,10 +43,8 @@ class StaticVectors(FileEncoder):
                 field="model",
             )
         (site,) = sites
-        if (form := first_bad_row(found.vectors)) is not None:
-            raise not_finite(
-                self.name, site, spans, int(np.argmax(form_of_span == form)), "Correct the file."
-            )
+        first_spans = np.unique(form_of_span, return_index=True)[1]
+        check_finite(found.vectors, first_spans, self.name, site, spans, "Correct the file.")
         store.open({site: (len(numbers), found.vectors.shape[1])})
         store.write(site, 0, found.vectors)
         rows = np.where(found.has_vector[form_of_span], form_of_span, NO_VECTOR)

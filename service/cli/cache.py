@@ -71,15 +71,7 @@ def _prune_downloads(*, keep_bytes: int, unused_for_days: float) -> list[Downloa
 
 
 def _print_downloads(downloads: list[Download]) -> None:
-    rows = [
-        [
-            unquote(each.path.name),
-            filesize.decimal(each.size),
-            f"{each.last_used.astimezone():%Y-%m-%d %H:%M}",
-        ]
-        for each in downloads
-    ]
-    if rows:
+    if rows := [[unquote(each.path.name), *_size_and_use(each)] for each in downloads]:
         print_table(["Download", "Size", "Last used"], rows)
 
 
@@ -88,12 +80,16 @@ def _print_entries(entries: list[CachedVectors]) -> None:
         [
             *(entry.key[:8], entry.model, entry.words),
             " ".join([*map(str, entry.layers), *(f"({layer})" for layer in entry.unfinished_layers)]),
-            *(filesize.decimal(entry.size), f"{entry.last_used.astimezone():%Y-%m-%d %H:%M}"),
+            *_size_and_use(entry),
         ]
         for entry in entries
     ]
     if rows:
         print_table(["Key", "Model", "Words", "Layers (unfinished)", "Size", "Last used"], rows)
+
+
+def _size_and_use(kept: CachedVectors | Download) -> list[str]:
+    return [filesize.decimal(kept.size), f"{kept.last_used.astimezone():%Y-%m-%d %H:%M}"]
 
 
 def _total(entries: list[CachedVectors] | list[Download]) -> str:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from probing.data.dataset import Spans
 from probing.devices import arithmetic
-from probing.encoders.encoder import NO_VECTOR, Coverage, Site, Store, Vectors, first_bad_row, not_finite
+from probing.encoders.encoder import NO_VECTOR, Coverage, Site, Store, Vectors, check_finite
 from probing.encoders.hf.batches import Batch, collate, pack, windows
 from probing.encoders.hf.network import Network
 from probing.encoders.hf.pooling import DensePool, FeaturePool
@@ -191,15 +191,9 @@ class Stream:
         for copied in copies:
             copied.synchronize()
         for (site, pool), rows in zip(pools.items(), pooled, strict=True):
-            if (row := first_bad_row(rows.numpy())) is not None:
-                span = batch.pieces[int(rows[row, 0]) if site.sae else row, 0]
-                raise not_finite(
-                    self.name,
-                    site,
-                    self.spans,
-                    span,
-                    "Check the model's weights, and use precision 'float32'.",
-                )
+            remedy = "Check the model's weights, and use precision 'float32'."
+            pieces = batch.pieces[rows[:, 0].long().numpy()] if site.sae else batch.pieces
+            check_finite(rows.numpy(), pieces[:, 0], self.name, site, self.spans, remedy)
             if not site.sae and (largest := float(rows.abs().max())) > np.finfo(self.vectors_type).max:
                 raise DimprobeError(
                     f"{self.name} reaches {largest:.3g} at layer {site.layer}, which {self.vectors_type} cannot hold. "
