@@ -24,7 +24,7 @@ LAYER, STEPS = 5, 50
 def measure() -> list[Row]:
     files = (str(data_folder("pairs/agreement") / f"simple_{split}.json") for split in ("train", "test"))
     pairs = pairs_in(read_tables(next(files), next(files), None), None, 0, masked=False)
-    model = Loader("cpu").open(PYTHIA).language_model()(no_progress)
+    model = Loader("cpu").open(PYTHIA).language_model(no_progress)
     trials = [trial_of(pair, model, add_space=True) for pair in pairs.test]
     trials = [trial for trial in trials if len(trial.prompts[0].tokens) == len(_other(trial)) == 3]
     editable = Editable(model, Site(LAYER, "mlp"))

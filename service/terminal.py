@@ -5,8 +5,8 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
-from typing import Any
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from typing import Any, Self
 
 from rich import box
 from rich import progress as columns
@@ -14,18 +14,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from probing.progress import Progress
+from probing.progress import Progress, in_words
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LINES = 15
-# A job's status keeps the short names, which programs may read.
-_STAGES = {
-    "embedding": "running the model",
-    "probing": "selecting and scoring dimensions",
-    "saving": "saving the results",
-    "logging": "recording in MLflow",
-    "members": "running the study's probes",
-}
 
 
 def say(text: str = "") -> None:
@@ -54,7 +46,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in rows:
         table.add_row(*(Text(_cell(value)) for value in row))
     # A pipe has no width, and whatever reads it wants one row a line.
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as drawn:  # By itself, rich would end the process at a closed pipe.
+        console.print(table)
+    print(drawn.get(), end="", flush=True)
 
 
 @contextmanager
@@ -78,18 +73,36 @@ def show_progress() -> Iterator[Progress]:
         nonlocal current, bar
         if stage != current:
             bars.remove_task(bar)
-            current, bar = stage, bars.add_task(_printable(_in_words(stage)), total=None)
+            current, bar = stage, bars.add_task(_printable(in_words(stage)), total=None)
         bars.update(bar, completed=done, total=total or None)
 
     with bars:
         yield advance
 
 
-@contextmanager
-def working() -> Iterator[Progress]:
-    """Show progress, and keep what libraries print off stdout, which is for the answer alone."""
-    with redirect_stdout(sys.stderr), show_progress() as progress:
-        yield progress
+class Working:
+    """Shows progress, and keeps what libraries print off stdout, which is for the answer alone."""
+
+    def __enter__(self) -> Self:
+        self._shown = ExitStack()
+        self._shown.enter_context(redirect_stdout(sys.stderr))
+        self._progress = self._shown.enter_context(show_progress())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._shown.close()
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        self._progress(stage, done, total)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For an answer that comes before the work has ended."""
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
 
 
 class _ProgressLines:
@@ -100,17 +113,12 @@ class _ProgressLines:
     def __call__(self, stage: str, done: int, total: int) -> None:
         now = time.monotonic()
         if stage != self.stage:
-            remark(_in_words(stage))
+            remark(in_words(stage))
         elif total and now - self.printed_at > _SECONDS_BETWEEN_LINES:
-            remark(f"{_in_words(stage)}: {done / total:.0%}")
+            remark(f"{in_words(stage)}: {done / total:.0%}")
         else:
             return
         self.stage, self.printed_at = stage, now
-
-
-def _in_words(stage: str) -> str:
-    prefix, colon, name = stage.rpartition(": ")
-    return prefix + colon + _STAGES.get(name, name)
 
 
 def _cell(value: object) -> str:

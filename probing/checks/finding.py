@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.checks.probed import Probed
-from probing.probe.estimator import DimensionProbe
 from probing.probe.selection import Classifier
+from probing.schema.probe_options import ProbeOptions
 from probing.schema.results import Result, TokenScores
 
 _POINTS = 800
@@ -30,7 +30,8 @@ class Plane:
 @dataclass(frozen=True)
 class Finding:
     result: Result
-    probe: DimensionProbe
+    options: ProbeOptions
+    fit: Classifier
     scores: TokenScores
     planes: list[Plane]
     """The two best dimensions, then each pair that was asked for."""
@@ -51,7 +52,7 @@ class Finding:
             )
             for dimensions in (result.dimensions[:2], *map(list, plot_pairs))
         ]
-        return cls(result, probed.probe, _token_scores(probed), planes)
+        return cls(result, probed.options, probed.selection.probe, _token_scores(probed), planes)
 
 
 def _token_scores(probed: Probed) -> TokenScores:

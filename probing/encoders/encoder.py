@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from probing.encoders.hf.network import LanguageModel
 
 NO_VECTOR = -1
+Objective = Literal["masked", "causal"]
 
 
 @dataclass(frozen=True)
@@ -141,16 +142,19 @@ class Encoder(Protocol):
             field="controls",
         )
 
-    def objective(self) -> str | None:
-        """How it predicts words, masked or causal, if it does."""
-        return None
+    def objective(self) -> Objective:
+        """How it predicts words. A refusal needs no weights, and so comes at once."""
+        raise self._predicts_no_words()
 
-    def language_model(self) -> "Callable[[Progress], LanguageModel]":
-        """What loads it with its word-predicting head. A refusal needs no weights, and so comes at once."""
-        raise DimprobeError(
-            f"An intervention needs a masked or causal language model from Hugging Face, and {self.name} is "
-            "neither. Leave out intervene, or use a model such as mBERT or GPT-2.",
-            field="intervene",
+    def language_model(self, progress: Progress) -> "LanguageModel":
+        """It with its word-predicting head."""
+        raise self._predicts_no_words()
+
+    def _predicts_no_words(self) -> DimprobeError:
+        return DimprobeError(
+            "Patching or an intervention needs a masked or causal language model from Hugging Face, with its head, "
+            f"and {self.name} is neither. Use a model such as GPT-2 or mBERT, or probe without intervene.",
+            field="model",
         )
 
 
@@ -183,12 +187,21 @@ def reading(model: str) -> Iterator[None]:
         ) from error
 
 
-def not_finite(model: str, site: Site, spans: Spans, span: int, remedy: str) -> DimprobeError:
-    return DimprobeError(
-        f"{model} has a NaN or infinite value at layer {site.layer} for the word {spans.forms[span][:80]!r} in "
-        f"sentence {spans.text_of(np.array(span)) + 1}, and no Gaussian can be fitted to that. {remedy}",
-        field="model",
-    )
+def check_finite(
+    rows: NDArray[np.floating],
+    span_of_row: Any,
+    model: str,
+    site: Site,
+    spans: Spans,
+    remedy: str,
+) -> None:
+    if not (finite := np.isfinite(rows).all(axis=1)).all():
+        span = int(span_of_row[finite.argmin()])
+        raise DimprobeError(
+            f"{model} has a NaN or infinite value at layer {site.layer} for the word {spans.forms[span][:80]!r} in "
+            f"sentence {spans.text_of(np.array(span)) + 1}, and no Gaussian can be fitted to that. {remedy}",
+            field="model",
+        )
 
 
 def choose_layers(asked: Layers, available: list[int], owner: str) -> list[int]:
@@ -208,11 +221,6 @@ def _describe(available: list[int]) -> str:
     if last - first + 1 == len(available):
         return f"Its layers are {first} to {last}"
     return f"Its layers are {', '.join(map(str, available))}"
-
-
-def first_bad_row(rows: NDArray[np.floating]) -> int | None:
-    finite = np.isfinite(rows).all(axis=1)
-    return None if finite.all() else int(finite.argmin())
 
 
 OpenEncoder = Callable[..., Encoder]

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from probing.devices import arithmetic
-from probing.encoders.encoder import Site
+from probing.encoders.encoder import Objective, Site
 from probing.encoders.hf.anatomy import block_lists, branch_end, own_path, projection
 from probing.encoders.hf.subtokens import SpanTokenizer
 from probing.errors import DimprobeError
@@ -50,12 +50,9 @@ class Network:
         padded = nn.functional.pad(self._sample, (0, 4))
         with arithmetic("float32", self.device):
             alone = self.sample_output()
-            beside = self.read(padded, (padded > 0).long(), [Site(self.depth)], _as_it_is)[0][
-                :, : alone.shape[1]
-            ]
-        return bool(
-            (alone - beside).norm() <= max(_ROUNDING, 2 * torch.finfo(alone.dtype).eps) * alone.norm()
-        )
+            (beside,) = self.read(padded, (padded > 0).long(), [Site(self.depth)], _as_it_is)
+        change = (alone - beside[:, : alone.shape[1]]).norm()
+        return bool(change <= max(_ROUNDING, 2 * torch.finfo(alone.dtype).eps) * alone.norm())
 
     def sample_output(self) -> Tensor:
         return self.read(self._sample, torch.ones_like(self._sample), [Site(self.depth)], _as_it_is)[0]
@@ -127,9 +124,8 @@ class Network:
         """The module, and whether the site is its input or its output."""
         kind, _, path = site.component.partition(":")
         if path:
-            return self._stack.get_submodule(
-                own_path(self._stack, path.replace("*", str(site.layer - 1)))
-            ), kind == "input"
+            path = own_path(self._stack, path.replace("*", str(site.layer - 1)))
+            return self._stack.get_submodule(path), kind == "input"
         if kind == "residual" and site.layer == self.depth and not site.sae:
             return self._stack, False
         if kind == "residual":
@@ -176,9 +172,8 @@ class Network:
 def _edit_by_token(edit: Edit, shape: tuple[int, ...], state: Tensor) -> Tensor:
     if state.ndim == 2 and len(state) == math.prod(shape):  # OPT flattens the batch for its MLP.
         return edit(state.reshape(*shape, -1)).flatten(0, 1)
-    if (
-        state.ndim == 4 and state.shape[1:3] == shape
-    ):  # Gemma 3n has several streams, and computes on the first.
+    # Gemma 3n has several streams, and computes on the first.
+    if state.ndim == 4 and state.shape[1:3] == shape:
         return torch.cat([edit(state[0])[None], state[1:]])
     return edit(state)
 
@@ -191,9 +186,6 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(
         first, second.to(first), rtol=1e-3, atol=1e-4, equal_nan=True
     )
-
-
-Objective = Literal["masked", "causal"]
 
 
 @dataclass(frozen=True)

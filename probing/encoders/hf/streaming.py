@@ -17,7 +17,7 @@ from torch import Tensor
 
 from probing.data.dataset import Spans
 from probing.devices import arithmetic
-from probing.encoders.encoder import NO_VECTOR, Coverage, Site, Store, Vectors, first_bad_row, not_finite
+from probing.encoders.encoder import NO_VECTOR, Coverage, Site, Store, Vectors, check_finite
 from probing.encoders.hf.batches import Batch, collate, pack, windows
 from probing.encoders.hf.network import Network
 from probing.encoders.hf.pooling import DensePool, FeaturePool
@@ -32,14 +32,14 @@ class Pace:
     chunk_words: int
     """Sorted by length together, and the most work that a kill can lose."""
     batch_tokens: int
-    max_padding: float
+    max_padding: int
+    """As many tokens as take the time that one more batch would."""
 
 
 PACES = {
     # Enough rows to keep each thread's matrix product efficient; more would fall out of the cache.
-    "cpu": Pace(16_384, max(768, 256 * torch.get_num_threads()), 0.035),
-    # Here one more batch costs more than some padding does.
-    "cuda": Pace(131_072, 32_768, 0.2),
+    "cpu": Pace(16_384, max(1024, 256 * torch.get_num_threads()), 32),
+    "cuda": Pace(131_072, 32_768, 2048),
 }
 _WRITES_IN_FLIGHT = 3
 _PRECISION_SAMPLE_TEXTS = 32
@@ -80,6 +80,7 @@ class Stream:
         first = store.open({site: (len(self.spans), widths[site]) for site in dense}, self.vectors_type)
         for chunk in self._chunks(0, first):
             self._tokenised(chunk)
+        _keep_freed_memory()
         self._write_from(first, {**dense, **sparse}, store, progress)
         if not self._has_vector.any():
             raise DimprobeError(
@@ -190,15 +191,9 @@ class Stream:
         for copied in copies:
             copied.synchronize()
         for (site, pool), rows in zip(pools.items(), pooled, strict=True):
-            if (row := first_bad_row(rows.numpy())) is not None:
-                span = batch.pieces[int(rows[row, 0]) if site.sae else row, 0]
-                raise not_finite(
-                    self.name,
-                    site,
-                    self.spans,
-                    span,
-                    "Check the model's weights, and use precision 'float32'.",
-                )
+            remedy = "Check the model's weights, and use precision 'float32'."
+            pieces = batch.pieces[rows[:, 0].long().numpy()] if site.sae else batch.pieces
+            check_finite(rows.numpy(), pieces[:, 0], self.name, site, self.spans, remedy)
             if not site.sae and (largest := float(rows.abs().max())) > np.finfo(self.vectors_type).max:
                 raise DimprobeError(
                     f"{self.name} reaches {largest:.3g} at layer {site.layer}, which {self.vectors_type} cannot hold. "
@@ -236,6 +231,14 @@ class Stream:
                 pools, embed_sample(self.precision), embed_sample("float32"), strict=False
             )
         }
+
+
+def _keep_freed_memory() -> None:
+    """glibc keeps twice the largest block that it has freed, up to 64 MiB, and returns the rest to the system.
+
+    Without this, every layer of every batch faults its activations in anew: a twentieth of a CPU's time.
+    """
+    np.empty(31 * 2**20, np.uint8)
 
 
 def _to_host(tensors: list[Tensor]) -> tuple[list[Tensor], list[torch.cuda.Event]]:
