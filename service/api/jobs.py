@@ -28,9 +28,10 @@ from service.api.routing import (
 )
 from service.documents import ArtifactList, Changes, Deletion, JobPage, JobStatus, StageProgress
 from tasks.job import Job, NotFoundError, State, WrongStateError
-from tasks.kinds.accounts import changes
+from tasks.kinds.changes import changes
 from tasks.kinds.filing import Filing, filing_of, split_filing
 from tasks.kinds.kind import Kind
+from tasks.queue.early_ids import outcome_with_ids
 
 # Artifacts hold users' words. In a sandbox a page has an origin of its own, and runs no script.
 _ARTIFACT_POLICY = "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -189,7 +190,7 @@ def _add_results(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
     @blueprint.get("/<id>/results", responses={200: {"content": formats}, **problems(404, 409)})
     def results(path: JobPath, query: ResultFormat) -> Response:
         """Get a finished job's results, as JSON or CSV"""
-        document = backend().jobs.outcome(_find(kind, path.id).id)
+        document = outcome_with_ids(backend(), _find(kind, path.id))
         accepts_csv = request.accept_mimetypes.best_match(list(formats)) == "text/csv"
         if query.format == "csv" or (query.format is None and accepts_csv):
             table = to_csv(kind.rows(kind.outcome_model.model_validate_json(document)))

@@ -32,7 +32,7 @@ from service.client import Client
 from service.documents import JobStatus
 from service.terminal import print_json, print_table, remark, say
 from tasks.job import State, is_job_id
-from tasks.kinds.accounts import changes
+from tasks.kinds.changes import changes
 from tasks.kinds.filing import filing_of
 from tasks.kinds.probes import ProbeKind
 from tasks.kinds.registry import kind_named, settings_of

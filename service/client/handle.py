@@ -53,7 +53,7 @@ class RemoteJob(Generic[Outcome]):
     def wait(self, timeout: float | None = None) -> Outcome:
         """The results, once the job has succeeded. Raises JobFailedError, or TimeoutError.
 
-        A result gets its `run_id` when it reaches MLflow, so this waits for that too, unless MLflow is down.
+        It also waits until their runs in MLflow are complete, unless MLflow is down.
         """
         give_up = time.monotonic() + (float("inf") if timeout is None else timeout)
         with self._connection.progress() as progress:

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from probing.report.rows import Row
 from probing.schema.fields import Settings
+from probing.schema.results import Result
 from tasks.tracking.runs import Run
 
 S = TypeVar("S", bound=Settings)
@@ -46,7 +47,7 @@ class Kind(ABC, Generic[S, Outcome]):
     """A request, for the API's docs page."""
     settings_model: type[S]
     outcome_model: type[Outcome]
-    """If it has a field `run_id`, that is filled in once the job is logged."""
+    """If it has a field `run_id`, that is filled in once the job has a run."""
     resumes: ClassVar[bool] = False
     """Whether running the same request again without the service takes up where it stopped."""
 
@@ -87,9 +88,24 @@ class Kind(ABC, Generic[S, Outcome]):
         return None
 
     def log_children(self, finished: Finished[Outcome], parent: Run) -> Outcome:
-        """Log any child runs, and return the outcome with their ids. A member's `parent` is its study's."""
+        """Open and fill any child runs, and return the outcome with their ids. A member's `parent` is its study's."""
         return finished.outcome
 
     @abstractmethod
     def log(self, finished: Finished[Outcome], run: Run) -> None:
         """Fill the job's own run, which has its settings and notes. After a crash this is called again."""
+
+
+def probe_results(outcome: BaseModel) -> list[Result]:
+    """Its probes' results, if its kind has any."""
+    return [each for each in getattr(outcome, "results", ()) if isinstance(each, Result)]
+
+
+def with_run_id(record: Outcome, run_id: str | None) -> Outcome:
+    """Unchanged if it has no such field."""
+    return record.model_copy(update={"run_id": run_id} if "run_id" in type(record).model_fields else {})
+
+
+def result_name(result: Result) -> str:
+    in_study = [getattr(result, name) for name in ("treebank_name", "series") if hasattr(result, name)]
+    return " · ".join([*in_study, result.attribute, result.place])

@@ -10,7 +10,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Engine, delete, exists, func, select, update
 
-from tasks.job import LeaseLostError, State
+from tasks.job import LeaseLostError
 from tasks.pages import MOST_CURVES
 from tasks.table.database import NOW, Store
 from tasks.table.leases import Lease
@@ -43,6 +43,10 @@ class Logged:
     outcome: str | None = None
     """Its result, which now holds the ids of its runs."""
     result_runs: Sequence[str] = ()
+
+    @property
+    def ids(self) -> dict[str, str]:
+        return {"experiment_id": self.experiment_id, "run_id": self.run_id}
 
 
 class Outbox(Store):
@@ -100,26 +104,28 @@ class Outbox(Store):
         query = select(outbox).where(outbox.c.root_id == root_id).order_by(outbox.c.number)
         return [Entry(**row._asdict()) for row in self._read(query)]
 
+    def opened(self, lease: Lease, job_id: str, logged: Logged) -> None:
+        """Store where a job and its study are, so that their run can be watched from its start."""
+        with self._engine.begin() as connection:
+            _write(connection, lease, **logged.ids)
+            connection.execute(update(jobs).filter_by(id=job_id).values(logged.ids))
+
     def complete(self, lease: Lease, entry: Entry, logged: Logged) -> None:
         """Strike an entry off, and store what came of it."""
         this_entry = (outbox.c.number == entry.number) & (outbox.c.ended_at == entry.ended_at)
         job = update(jobs).where(jobs.c.id == entry.job_id)
-        ids = {"experiment_id": logged.experiment_id, "run_id": logged.run_id}
         with self._engine.begin() as connection:
             _write(connection, lease, tracking_lease_expires=self._expiry)
             # Locks the row, so that the job cannot end between the look at the outbox and the write.
             connection.execute(job.values(logged=False))
-            if entry.ending == State.RUNNING or entry.root_id != entry.job_id:
-                # A run can be watched from its start.
-                connection.execute(
-                    update(jobs).where(jobs.c.id.in_([entry.root_id, entry.job_id])).values(ids)
-                )
             if not connection.execute(delete(outbox).where(this_entry)).rowcount:
                 return  # Newer news took its place, or its study was retried.
             if logged.outcome:
                 _store(connection, entry.job_id, logged)
             more = exists().where(outbox.c.root_id == entry.root_id, outbox.c.job_id == entry.job_id)
-            connection.execute(job.where(~UNFINISHED, ~more).values(logged=True, tracking_error=None, **ids))
+            connection.execute(
+                job.where(~UNFINISHED, ~more).values(logged=True, tracking_error=None, **logged.ids)
+            )
 
     def amend(self, lease: Lease, job_id: str, logged: Logged) -> None:
         """Store where a member is, now that it has been logged again."""
@@ -145,12 +151,5 @@ def _write(connection: Connection, lease: Lease, **values: Any) -> None:
 
 def _store(connection: Connection, job_id: str, logged: Logged) -> None:
     connection.execute(update(outcomes).filter_by(job_id=job_id).values(document=logged.outcome))
-    connection.execute(
-        update(jobs)
-        .filter_by(id=job_id)
-        .values(
-            experiment_id=logged.experiment_id,
-            run_id=logged.run_id,
-            result_runs=logged.result_runs[:MOST_CURVES],
-        )
-    )
+    shown = logged.result_runs[:MOST_CURVES]
+    connection.execute(update(jobs).filter_by(id=job_id).values(result_runs=shown, **logged.ids))

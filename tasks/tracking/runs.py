@@ -20,6 +20,7 @@ from tasks.storage.packing import files_under
 FORMAT_VERSION = 1
 KEY_TAG = "dimprobe.key"
 JOB_TAG = "dimprobe.job"
+_PARENT_TAG = "mlflow.parentRunId"
 _DESCRIPTION = "mlflow.note.content"
 _LONGEST_KEY = 250
 _LONGEST_TAG = 8000
@@ -44,30 +45,40 @@ class Session:
 
 
 class Run:
-    """Params, tags and metrics are sent in one batch when the run ends. Keys come from `key`."""
+    """It has its id at once. What it is given waits for `keep_open` or its ending, and a child's for its parent's.
+
+    So all of a job's runs exist before the slow part, filling them, begins. Metrics' keys come from `key`.
+    """
 
     def __init__(
-        self, session: Session, key: str, name: str, tags: Mapping[str, str], formerly: str | None = None
+        self,
+        session: Session,
+        key: str,
+        name: str,
+        tags: Mapping[str, str],
+        formerly: str | None = None,
+        parent: "Run | None" = None,
     ) -> None:
-        """If no run has this key, the one with the key `formerly` gets it."""
+        """Find the run, or create it. If none has this key, the one with the key `formerly` gets it."""
         self._session = session
+        self._parent = parent
         self._params: dict[str, str] = {}
         self._tags = {**session.tags, KEY_TAG: key}
         self._points: list[tuple[str, float, int]] = []
         self._datasets: dict[tuple[str, str], str] = {}
+        self._files: dict[PurePosixPath, Path] = {}
+        self._ended_children: list[tuple[Run, str]] = []
         client = session.client
-        found = self._find(key) or (self._find(formerly) if formerly else [])
+        found = self._find(KEY_TAG, key) or (self._find(KEY_TAG, formerly) if formerly else [])
         # A request that timed out can still have made its run.
         for twin in found[1:]:
             client.set_terminated(twin.info.run_id, "KILLED")
             client.delete_run(twin.info.run_id)
-        tags = {**tags, **self._tags, "dimprobe.format": str(FORMAT_VERSION)}
-        session.keep_lease()
-        self._as_found = (
-            found[0]
-            if found
-            else client.create_run(session.experiment_id, session.started_ms, tags, _text(name)[:250])
-        )
+        if not found:
+            session.keep_lease()
+            tags = {**tags, **self._tags, "dimprobe.format": str(FORMAT_VERSION)}
+            found = [client.create_run(session.experiment_id, session.started_ms, tags, _text(name)[:250])]
+        self._as_found = found[0]
         self.id: str = self._as_found.info.run_id
 
     @property
@@ -108,50 +119,52 @@ class Run:
     def artifacts(self, folder: Path, *, subfolders: bool = True, under: str = "") -> None:
         for name, path in files_under(folder).items():
             if subfolders or "/" not in name:
-                self._session.keep_lease()
-                subfolder = str(PurePosixPath(under, name).parent)
-                self._session.client.log_artifact(self.id, str(path), None if subfolder == "." else subfolder)
+                self._files[PurePosixPath(under, name)] = path
 
     def child(self, key: str, name: str, position: int = 0) -> "Run":
         """`key` tells it from the job's other children, and holds no quote. MLflow lists runs by their start."""
         moment = self._session.ended_ms + position
         session = replace(self._session, started_ms=moment, ended_ms=moment)
-        tags = {"mlflow.parentRunId": self.id, JOB_TAG: session.job_id}
-        return Run(session, f"{self.id}/{session.job_id}/{key}", name, tags)
+        tags = {_PARENT_TAG: self.id, JOB_TAG: session.job_id}
+        return Run(session, f"{self.id}/{session.job_id}/{key}", name, tags, parent=self)
 
     def children(self) -> set[str]:
         """The ids of those that nobody has deleted."""
-        found = search(self._session.client, [self._session.experiment_id], "mlflow.parentRunId", self.id)
-        return {run.info.run_id for run in found}
+        return {run.info.run_id for run in self._find(_PARENT_TAG, self.id)}
 
-    def keep_open(self) -> None:
-        """Send what there is, and leave the run RUNNING: its job is."""
-        self._flush()
+    def keep_open(self, until: Callable[[], bool] = lambda: False) -> None:
+        """Send what there is, and leave the run RUNNING: its job is. Once `until` holds, no more children are sent."""
         if self._as_found.info.status != "RUNNING":
             self._session.client.update_run(self.id, "RUNNING")
+        self._send(until)
 
     @contextmanager
     def ending(self, status: str = "FINISHED") -> Iterator["Run"]:
         """End the run after the block. A run that says FINISHED is therefore complete."""
+        if self._parent:
+            yield self
+            self._parent._ended_children.append((self, status))
+            return
         try:
             yield self
-            self._flush()
+            self._send()
         except Exception:
             # If logging fails for good, the run must not stay RUNNING. A later try mends it.
             with suppress(Exception):
-                self._end("FAILED")
+                self._end_with_children("FAILED")
             raise
-        self._end(status)
+        self._end_with_children(status)
 
-    def _find(self, key: str) -> list[Any]:
+    def _find(self, tag: str, value: str) -> list[Any]:
         self._session.keep_lease()
-        return search(self._session.client, [self._session.experiment_id], KEY_TAG, key)
+        return search(self._session.client, [self._session.experiment_id], tag, value)
 
-    def _flush(self) -> None:
+    def _send(self, until: Callable[[], bool] = lambda: False) -> None:
         from mlflow.entities import Dataset, DatasetInput, Metric, Param, RunTag  # noqa: PLC0415
 
+        client = self._session.client
         self._session.keep_lease()
-        self._session.client.log_batch(
+        client.log_batch(
             self.id,
             [Metric(name, float(value), self._session.ended_ms, step) for name, value, step in self._points],
             [Param(*pair) for pair in self._params.items()],
@@ -163,11 +176,25 @@ class Run:
             for (name, digest), location in self._datasets.items()
         ]
         if inputs:
-            self._session.client.log_inputs(self.id, inputs)
+            client.log_inputs(self.id, inputs)
+        for name, path in self._files.items():
+            self._session.keep_lease()
+            client.log_artifact(self.id, str(path), str(name.parent) if name.parent.name else None)
+        while self._ended_children and not until():
+            child, status = self._ended_children.pop(0)
+            child._send()
+            child._end(child.id, status)
 
-    def _end(self, status: str) -> None:
+    def _end_with_children(self, status: str) -> None:
+        """MLflow would leave RUNNING a child whose logging was cut off."""
+        for child in self._find(_PARENT_TAG, self.id):
+            if child.info.status == "RUNNING":
+                self._end(child.info.run_id, "KILLED")
+        self._end(self.id, status)
+
+    def _end(self, run_id: str, status: str) -> None:
         self._session.keep_lease()
-        self._session.client.set_terminated(self.id, status, self._session.ended_ms)
+        self._session.client.set_terminated(run_id, status, self._session.ended_ms)
 
 
 def search(client: Any, experiment_ids: list[str], tag: str, value: str, **options: Any) -> list[Any]:

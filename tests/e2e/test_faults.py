@@ -217,7 +217,7 @@ def test_results_outlast_mlflow_at_logging_and_at_submission(lab):
     runner.resume()
     for job_id in (submitted_before, submitted_during):
         lab.stack.wait(job_id, state="succeeded", tracking="pending")
-        assert lab.stack.call("GET", f"/probes/{job_id}/results").json()["run_id"] is None
+        assert lab.stack.call("GET", f"/probes/{job_id}/results").json()["results"][0]["run_id"] is None
     wait_for(lambda: lab.stack.status(submitted_during)["tracking_error"], "the status to say why")
     assert "mlflow" in lab.down()
 

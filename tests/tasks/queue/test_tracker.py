@@ -1,3 +1,4 @@
+import json
 import shutil
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ import pytest
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Effect, Intervention, ProbeOutcome
 from probing.study.study_request import StudySettings
+from tasks.queue.early_ids import outcome_with_ids
 from tasks.queue.tracker import Tracker
 from tests.support.jobs import add_job, add_study, claim, history, runs_of, statuses
 from tests.support.planted import run_into
@@ -236,6 +238,45 @@ def test_a_run_appears_at_the_start_and_a_result_at_its_checkpoint(tracked, mlfl
     for run in (parent, child):
         (used,) = run.inputs.dataset_inputs
         assert (used.dataset.name, used.dataset.digest) == ("tiny", outcome.results[0].data_hash[:32])
+
+
+def served_ids(backend, job):
+    outcome = json.loads(outcome_with_ids(backend, backend.jobs.get(job.id)))
+    return [each["run_id"] for each in (outcome, *outcome["results"])]
+
+
+def test_results_name_the_runs_that_exist_before_any_more_is_logged(tracked, mlflow, probed, monkeypatch):
+    outcome, files = probed
+    job, tracker = add_job(tracked, settings=outcome.settings), Tracker(tracked)
+    lease = claim(tracked, job)
+    tracked.artifacts.save(lease, shutil.copytree(files, tracked.scratch / "checkpoint"))
+    assert tracker.catch_up(job.id)
+    (parent,), (early,) = runs_of(mlflow, job.id)
+    later = [outcome.results[0].model_copy(update={"data_hash": digit * 64}) for digit in "12"]
+    tracked.leases.succeed(
+        lease, outcome.model_copy(update={"results": [*later, *outcome.results]}).model_dump_json()
+    )
+    assert served_ids(tracked, job) == [parent.info.run_id, None, None, early.info.run_id]
+
+    die_after(monkeypatch, tracker.client, "log_batch", 1)
+    with pytest.raises(Death):
+        tracker.catch_up(job.id)
+    unfilled, children = served_ids(tracked, job), runs_of(mlflow, job.id)[1]
+    assert statuses(children) == {"RUNNING": 2, "FINISHED": 1}
+    assert set(unfilled[1:]) == {child.info.run_id for child in children}
+    assert Tracker(tracked).catch_up(job.id, force=True)
+    assert served_ids(tracked, job) == unfilled
+
+
+def test_a_child_whose_logging_was_cut_off_ends_with_its_job(tracked, mlflow, probed, monkeypatch):
+    job, doomed = add_job(tracked), Tracker(tracked)
+    tracked.artifacts.save(claim(tracked, job), shutil.copytree(probed[1], tracked.scratch / "checkpoint"))
+    die_after(monkeypatch, doomed.client, "create_run", 2)
+    with pytest.raises(Death):
+        doomed.catch_up(job.id)
+    tracked.jobs.cancel(job.id)
+    assert Tracker(tracked).catch_up(job.id, force=True)
+    assert [statuses(runs) for runs in runs_of(mlflow, job.id)] == [{"KILLED": 1}] * 2
 
 
 def test_a_job_that_fails_ends_the_run_that_it_had(tracked, mlflow, succeed):

@@ -1,0 +1,176 @@
+"""Which runs an entry of the outbox becomes, and what they are called."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tasks.job import Job, NotFoundError, State
+from tasks.kinds.kind import Finished, probe_results, with_run_id
+from tasks.kinds.overview import overview
+from tasks.kinds.registry import kind_named, settings_of
+from tasks.queue.early_ids import note_ids
+from tasks.stores import Stores
+from tasks.table.leases import Lease
+from tasks.table.outbox import Entry, Logged
+from tasks.tracking.runs import JOB_TAG, Run, Session
+
+_STATUSES = {State.SUCCEEDED: "FINISHED", State.FAILED: "FAILED", State.CANCELLED: "KILLED", "lost": "KILLED"}
+
+
+@dataclass(frozen=True)
+class Recorder:
+    """Logs one job and its members, under the outbox's lease on that job."""
+
+    stores: Stores
+    client: Any
+    experiment_id: str
+    lease: Lease
+    keep_lease: Callable[[], None]
+
+    def record(self, entry: Entry) -> Logged:
+        jobs = self.stores.jobs
+        job, root = jobs.get(entry.job_id), jobs.get(entry.root_id)
+        is_study = bool(jobs.member_counts(root.id))
+        session = self._session(job, entry.started_at, entry.ended_at)
+        attempt_key = f"ended-{session.ended_ms}"
+        if is_study or entry.ending in (State.RUNNING, State.SUCCEEDED):
+            run = self._run(root, session, root.id)
+            self.stores.outbox.opened(self.lease, job.id, Logged(self.experiment_id, run.id))
+        else:
+            # An attempt that died gets a run of its own. A job that failed keeps the one that it had, and so
+            # leaves the key free for a retry. A study has one run through everything.
+            formerly = None if entry.ending == "lost" else root.id
+            run = self._run(root, session, f"{root.id}/{attempt_key}", formerly)
+
+        logged = Logged(self.experiment_id, run.id)
+        if entry.ending == State.RUNNING:
+            self._log_results_so_far(job, run)
+        elif job.id == root.id and not (is_study and entry.ending == "lost"):
+            with run.ending(_STATUSES[entry.ending]):
+                _describe_ending(run, job, entry)
+                if is_study:
+                    self._replace_deleted_members(root, run)
+                if entry.ending == State.SUCCEEDED:
+                    logged = self._log_outcome(job, run)
+        else:
+            if entry.ending == State.SUCCEEDED:
+                logged = self._log_outcome(job, run)
+            else:
+                with run.child(attempt_key, self._title(job)).ending(_STATUSES[entry.ending]) as child:
+                    child.params(job.settings)
+                    _describe_ending(child, job, entry)
+            run.keep_open()
+        return logged
+
+    def _session(self, job: Job, started_at: float, ended_at: float) -> Session:
+        inputs = settings_of(job.kind, job.settings).inputs()
+        return Session(
+            client=self.client,
+            experiment_id=self.experiment_id,
+            job_id=job.id,
+            started_ms=round(started_at * 1000),
+            ended_ms=round(ended_at * 1000),
+            keep_lease=self.keep_lease,
+            tags=job.tags,
+            upload_names={named.text: self.stores.uploads.name_of(named.text) for named in inputs},
+        )
+
+    def _run(self, root: Job, session: Session, key: str, formerly: str | None = None) -> Run:
+        run = Run(session, key, self._title(root), {JOB_TAG: root.id, "dimprobe.kind": root.kind}, formerly)
+        run.params(kind_named(root.kind).params(root.settings))
+        run.tags({**_input_tags(root), "dimprobe.name": root.name, "dimprobe.rerun_of": root.rerun_of})
+        return run
+
+    def _title(self, job: Job) -> str:
+        if job.name and not job.parent_id:
+            return job.name
+        kind, uploads = kind_named(job.kind), self.stores.uploads
+        settings = settings_of(job.kind, job.settings).with_inputs(lambda named: uploads.name_of(named.text))
+        return " · ".join(filter(None, [job.name or kind.title(settings), kind.variant(settings)]))
+
+    def _files_at(self, job: Job) -> str:
+        if not job.parent_id:
+            return ""
+        members = [member.id for member in self.stores.jobs.members(job.parent_id)]
+        words = re.findall(r"[A-Za-z0-9_]+", job.name or self._title(job))
+        return f"members/{members.index(job.id) + 1:0{len(str(len(members)))}}-{'-'.join(words)[:100]}/"
+
+    def _log_results_so_far(self, job: Job, run: Run) -> None:
+        with tempfile.TemporaryDirectory(dir=self.stores.scratch) as copy:
+            if outcome := self._copy_checkpoint(job, Path(copy)):
+                self._log_children(
+                    job, Finished(outcome, Path(copy), [], self._title(job), self._files_at(job)), run
+                )
+            # Its last results should not wait for their ids. The entry for its success fills what this one leaves.
+            run.keep_open(until=lambda: self.stores.jobs.get(job.id).state == State.SUCCEEDED)
+
+    def _copy_checkpoint(self, job: Job, copy: Path) -> Any:
+        """The outcome in it. None if there is none, or if the next took its place: that has an entry of its own."""
+        try:
+            checkpoint = self.stores.artifacts.folder(job)
+            if outcome := kind_named(job.kind).outcome_so_far(
+                settings_of(job.kind, job.settings), checkpoint
+            ):
+                shutil.copytree(checkpoint, copy, dirs_exist_ok=True)
+        except (NotFoundError, OSError):
+            return None
+        return outcome if self.stores.jobs.get(job.id).snapshot == job.snapshot else None
+
+    def _replace_deleted_members(self, study: Job, run: Run) -> None:
+        """Somebody may have deleted their runs, the study's or the experiment since they were logged."""
+        present = run.children()
+        for member, stored in self.stores.jobs.members_with_outcomes(study.id):
+            if not (stored and member.finished_at):
+                continue
+            results = probe_results(kind_named(member.kind).outcome_model.model_validate_json(stored))
+            if member.run_id != run.id or any(result.run_id not in present for result in results):
+                session = self._session(member, member.created_at.timestamp(), member.finished_at.timestamp())
+                parent = self._run(study, session, study.id)
+                logged = self._log_outcome(member, parent)
+                parent.keep_open()
+                self.stores.outbox.amend(self.lease, member.id, logged)
+
+    def _log_children(self, job: Job, finished: Finished[Any], run: Run) -> Any:
+        outcome = kind_named(job.kind).log_children(finished, run)
+        if not finished.member_outcomes:
+            note_ids(self.stores, job, run.id, probe_results(outcome))
+        return with_run_id(outcome, run.id)
+
+    def _log_outcome(self, job: Job, run: Run) -> Logged:
+        kind, jobs = kind_named(job.kind), self.stores.jobs
+        finished = Finished(
+            outcome=kind.outcome_model.model_validate_json(jobs.outcome(job.id)),
+            folder=self.stores.artifacts.folder(job),
+            member_outcomes=[outcome for _, outcome in jobs.members_with_outcomes(job.id)],
+            title=self._title(job),
+            files_at=self._files_at(job),
+        )
+        outcome = self._log_children(job, finished, run)
+        results = probe_results(outcome)
+        if job.parent_id:
+            run.artifacts(finished.folder, subfolders=False, under=finished.files_at)
+        else:
+            run.tags({"notes": " ".join(getattr(outcome, "notes", ())) or None})
+            for result in results:
+                run.dataset(result.treebank, result.data_hash, job.treebank or result.treebank)
+            if results:
+                run.describe(overview(results, self.experiment_id))
+            kind.log(replace(finished, outcome=outcome), run)
+        result_runs = [result.run_id for result in results if result.run_id]
+        return Logged(self.experiment_id, run.id, outcome.model_dump_json(), result_runs)
+
+
+def _input_tags(job: Job) -> dict[str, str | None]:
+    return {"dataset": job.treebank, "treebank": job.treebank, "model": job.model}
+
+
+def _describe_ending(run: Run, job: Job, entry: Entry) -> None:
+    run.tags({**_input_tags(job), "dimprobe.attempt": entry.attempt, "dimprobe.ending": entry.ending})
+    if entry.error:
+        run.tags({"dimprobe.error": entry.error})
+    else:
+        run.untag("dimprobe.error")
