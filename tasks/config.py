@@ -65,6 +65,11 @@ class Config(ApiAccess):
         return url
 
     @property
+    def mlflow_files(self) -> Path:
+        """Where a store of this home's own keeps its runs' files."""
+        return self.home / "mlflow-artifacts"
+
+    @property
     def tracks_on_server(self) -> bool:
         """Whether MLflow is reached over HTTP, and not as a database."""
         return _is_server(self.tracking_uri)

@@ -37,15 +37,13 @@ def delete(
     for job in (job for job in jobs if job.id not in kept):
         folders = [stores.artifacts.place(each.id) for each in families[job.id]]
         name = job.name or (job.treebank and stores.uploads.name_of(job.treebank))
-        deleted.append(Removed(id=job.id, kind=job.kind, name=name, size=sum(map(_size, folders))))
+        deleted.append(Removed(job.id, job.kind, name, sum(map(_size, folders))))
         if not dry_run:
             stores.jobs.remove(job.id)
             for folder in folders:
                 shutil.rmtree(folder, ignore_errors=True)
     for upload in (upload for upload in uploads if upload.id not in kept):
-        deleted.append(
-            Removed(id=upload.id, kind="upload", name=upload.name, size=sum(upload.files.values()))
-        )
+        deleted.append(Removed(upload.id, "upload", upload.name, sum(upload.files.values())))
         if not dry_run:
             # Moved first, so that nobody sees half of it.
             with tempfile.TemporaryDirectory(dir=stores.scratch) as aside:
@@ -71,9 +69,7 @@ def _obstacles(stores: Stores, families: dict[str, list[Job]], upload_ids: list[
             found[job.id] = f"Job {job.id} is in use by job {busy[0]}. Wait for that to end, or cancel it."
     for upload_id in upload_ids:
         if staying := [user for user in users[upload_id] if user not in families or user in found]:
-            found[upload_id] = (
-                f"{upload_id} is in use by job {staying[0]}. Delete the jobs that name it first."
-            )
+            found[upload_id] = f"{upload_id} is in use by job {staying[0]}. Delete the jobs that name it."
     return found
 
 

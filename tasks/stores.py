@@ -27,9 +27,10 @@ from tasks.storage.inputs import reference
 from tasks.storage.uploads import UploadStore, is_upload_id
 from tasks.table.database import DatabaseDownError, open_database
 from tasks.table.job_store import JobStore, NewJob
-from tasks.table.leases import LeaseStore, Roster
+from tasks.table.leases import LeaseStore
 from tasks.table.older_tables import adopt_local_jobs
 from tasks.table.outbox import Outbox
+from tasks.table.roster import Roster
 
 log = logging.getLogger(__name__)
 

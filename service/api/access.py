@@ -47,22 +47,16 @@ def _is_signed(token: str) -> bool:
     if request.method not in ("GET", "HEAD") or "signature" not in request.args:
         return False
     if not _signer(token, request.path).validate(request.args["signature"], max_age=LINK_SECONDS):
-        raise Refusal(
-            401,
-            "This link is wrong or has expired. List the job's artifacts for a new one.",
-            field="signature",
-        )
+        detail = "This link is wrong or has expired. List the job's artifacts for a new one."
+        raise Refusal(401, detail, field="signature")
     return True
 
 
 def _require_token(token: str) -> None:
     scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not hmac.compare_digest(offered.strip().encode(), token.encode()):
-        raise Refusal(
-            401,
-            "This server needs its token. Set DIMPROBE_TOKEN, or send 'Authorization: Bearer TOKEN'.",
-            field="Authorization",
-        )
+        detail = "This server needs its token. Set DIMPROBE_TOKEN, or send 'Authorization: Bearer TOKEN'."
+        raise Refusal(401, detail, field="Authorization")
 
 
 def _require_this_machine() -> None:

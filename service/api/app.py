@@ -10,12 +10,13 @@ from flask_openapi3 import APIBlueprint, Info, OpenAPI, Tag
 from service.api.access import control_access
 from service.api.datasets import uploads_blueprint
 from service.api.deletions import deletions_blueprint
+from service.api.docs_page import docs_blueprint
 from service.api.exchange import exchange_blueprint
 from service.api.inspections import inspections_blueprint
 from service.api.jobs import any_job_blueprint, job_blueprint
 from service.api.limits import Limits
 from service.api.problems import answer_errors_with_problems, invalid_parameter
-from service.api.routing import SECURITY_SCHEMES, backend, docs_blueprint, problems, reply
+from service.api.routing import SECURITY_SCHEMES, backend, problems, reply
 from service.documents import Health, PartHealth, Problem, Readiness
 from tasks.kinds.registry import KINDS
 from tasks.queue.backend import Backend
@@ -86,9 +87,8 @@ def _health_blueprint() -> APIBlueprint:
     @blueprint.get("/readyz", operation_id="readyz", responses={200: Readiness, 503: Readiness})
     def readyz() -> Response:
         """See whether a job would run now, and what is down"""
-        checks = {
-            name: PartHealth(ok=ok, detail=detail) for name, (ok, detail) in check_all(backend()).items()
-        }
+        found = check_all(backend())
+        checks = {name: PartHealth(ok=ok, detail=detail) for name, (ok, detail) in found.items()}
         down = [name for name, check in checks.items() if not check.ok]
         return reply(Readiness(ready=not down, down=down, checks=checks), 503 if down else 200)
 

@@ -11,7 +11,17 @@ from service.api.archives import Unpacker, archive_suffix
 from service.api.deletions import deleting
 from service.api.limits import MAX_UPLOAD_FILES
 from service.api.problems import problem
-from service.api.routing import DryRun, Paging, Parameters, api_blueprint, backend, limits, problems, reply
+from service.api.routing import (
+    DryRun,
+    IdPath,
+    Paging,
+    Parameters,
+    api_blueprint,
+    backend,
+    limits,
+    problems,
+    reply,
+)
 from service.documents import Deletion, StoredUpload, UploadPage
 from tasks.storage.uploads import Upload
 
@@ -28,10 +38,6 @@ class UploadForm(BaseModel):
 class UploadOptions(Parameters):
     name: Name | None = None
     """What results call the dataset. Default: the first file's name."""
-
-
-class UploadPath(Parameters):
-    id: str
 
 
 def uploads_blueprint(route: str, description: str) -> APIBlueprint:
@@ -78,12 +84,12 @@ def uploads_blueprint(route: str, description: str) -> APIBlueprint:
         return reply(UploadPage(items=uploads[start:stop], next_cursor=ids[stop - 1] if ids[stop:] else None))
 
     @blueprint.get("/<id>", responses={200: Upload, **problems(404)})
-    def describe(path: UploadPath) -> Response:
+    def describe(path: IdPath) -> Response:
         """See an upload's name and files"""
         return reply(backend().uploads.get(path.id))
 
     @blueprint.delete("/<id>", responses={200: Deletion, **problems(404, 409)})
-    def remove(path: UploadPath, query: DryRun) -> Response:
+    def remove(path: IdPath, query: DryRun) -> Response:
         """Delete an upload that no job names"""
         return deleting([backend().uploads.get(path.id).id], dry_run=query.dry_run)
 

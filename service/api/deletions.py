@@ -5,20 +5,18 @@ from flask_openapi3 import APIBlueprint
 
 from probing.schema.fields import parse_settings
 from service.api.limits import read_json
-from service.api.routing import api_blueprint, backend, json_content, problems, reply
+from service.api.routing import api_blueprint, backend, json_body, problems, reply
 from service.documents import Deletion, DeletionRequest
 from tasks.deletion import delete
 
 
 def deletions_blueprint() -> APIBlueprint:
     blueprint = api_blueprint("/deletions", "Several jobs and uploads at once, by id or by age.")
-    body = json_content(blueprint, DeletionRequest, "validation")
-    body["application/json"]["example"] = {"older_than_days": 365, "dry_run": True}
 
     @blueprint.post(
         "",
         responses={200: Deletion, **problems(400, 404, 409, 413, 415)},
-        openapi_extensions={"requestBody": {"required": True, "content": body}},
+        openapi_extensions=json_body(blueprint, DeletionRequest, {"older_than_days": 365, "dry_run": True}),
     )
     def remove() -> Response:
         """Delete jobs and uploads, with their files and their MLflow runs"""

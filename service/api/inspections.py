@@ -16,7 +16,7 @@ from probing.schema.fields import Input, parse_settings
 from probing.schema.probe_request import CorpusSettings
 from service.api.limits import read_json
 from service.api.problems import Refusal, problem
-from service.api.routing import api_blueprint, backend, json_content, limits, problems, reply
+from service.api.routing import api_blueprint, backend, json_body, json_content, limits, problems, reply
 from tasks.storage.inputs import confined
 from tasks.storage.uploads import is_upload_id
 
@@ -25,8 +25,6 @@ _PATIENCE_SECONDS = 2
 
 def inspections_blueprint() -> APIBlueprint:
     blueprint = api_blueprint("/inspections", "What a dataset offers to probe, before any work is queued.")
-    body = json_content(blueprint, CorpusSettings, "validation")
-    body["application/json"]["example"] = {"dataset": "sample"}
     # One at a time, so that the other threads stay free for the other routes.
     turn = threading.Lock()
 
@@ -36,7 +34,7 @@ def inspections_blueprint() -> APIBlueprint:
             200: {"content": json_content(blueprint, Inspection, "serialization")},
             **problems(400, 413, 415, 429),
         },
-        openapi_extensions={"requestBody": {"required": True, "content": body}},
+        openapi_extensions=json_body(blueprint, CorpusSettings, {"dataset": "sample"}),
     )
     def inspect() -> Response:
         """Inspect a dataset
@@ -73,10 +71,8 @@ def _small_files(request: CorpusSettings) -> Files:
             f"This server has not downloaded {request.dataset}, and downloads only for a job. {elsewhere}.",
             field="treebank",
         )
-    files, megabytes = (
-        find_files(request.dataset, request.dev_file, request.test_file),
-        limits().max_inspect_mb,
-    )
+    files = find_files(request.dataset, request.dev_file, request.test_file)
+    megabytes = limits().max_inspect_mb
     if sum(unpacked_size(path, megabytes * 10**6) for path in paths_of(files)) > megabytes * 10**6:
         raise Refusal(
             413,

@@ -15,12 +15,13 @@ from service.api.deletions import deleting
 from service.api.limits import read_json
 from service.api.problems import in_field_names
 from service.api.routing import (
-    BINARY,
     DryRun,
+    IdPath,
     Paging,
     Parameters,
     api_blueprint,
     backend,
+    json_body,
     json_content,
     limits,
     problems,
@@ -28,18 +29,15 @@ from service.api.routing import (
 )
 from service.documents import ArtifactList, Changes, Deletion, JobPage, JobStatus, StageProgress
 from tasks.job import Job, NotFoundError, State, WrongStateError
-from tasks.kinds.changes import changes
 from tasks.kinds.filing import Filing, filing_of, split_filing
 from tasks.kinds.kind import Kind
+from tasks.kinds.repeats import changes
 from tasks.queue.early_ids import outcome_with_ids
 
 # Artifacts hold users' words. In a sandbox a page has an origin of its own, and runs no script.
 _ARTIFACT_POLICY = "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_ANY_FILE = {"content": {"*/*": {"schema": {"type": "string", "format": "binary"}}}}
 _SHOWN_IN_PLACE = (".html", ".json", ".png", ".svg")
-
-
-class JobPath(Parameters):
-    id: str
 
 
 class JobFilter(Paging):
@@ -74,7 +72,7 @@ class ResultFormat(Parameters):
     """Default: by the Accept header, or else JSON."""
 
 
-class ArtifactPath(JobPath):
+class ArtifactPath(IdPath):
     name: str
 
 
@@ -95,12 +93,12 @@ def any_job_blueprint() -> APIBlueprint:
         return reply(_page_of(None, query))
 
     @blueprint.get("/<id>", responses={200: JobStatus, **problems(404)})
-    def status(path: JobPath) -> Response:
+    def status(path: IdPath) -> Response:
         """See where a job of any kind stands"""
         return reply(_status_of(backend().jobs.get(path.id)))
 
     @blueprint.delete("/<id>", responses={200: Deletion, **problems(404, 409)})
-    def remove(path: JobPath, query: DryRun) -> Response:
+    def remove(path: IdPath, query: DryRun) -> Response:
         """Delete a finished job of any kind, with its files and its MLflow runs"""
         return deleting([backend().jobs.get(path.id).id], dry_run=query.dry_run)
 
@@ -108,17 +106,12 @@ def any_job_blueprint() -> APIBlueprint:
 
 
 def _add_submission(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
-    content = json_content(blueprint, kind.settings_model, "validation")
-    content["application/json"]["example"] = kind.example
+    body = json_body(blueprint, kind.settings_model, kind.example)
     schema = blueprint.components_schemas[f"{kind.settings_model.__name__}Request"]
     for name, field in Filing.model_json_schema()["properties"].items():
         schema["properties"].setdefault(name, field)
 
-    @blueprint.post(
-        "",
-        responses={202: JobStatus, **problems(400, 413, 415, 429)},
-        openapi_extensions={"requestBody": {"required": True, "content": content}},
-    )
+    @blueprint.post("", responses={202: JobStatus, **problems(400, 413, 415, 429)}, openapi_extensions=body)
     def submit(header: SubmitHeaders, query: SubmitOptions) -> Response:
         """Queue a job
         The `Location` header is where to ask for its status.
@@ -127,12 +120,12 @@ def _add_submission(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
         return queue(settings, filing, header, query)
 
     @blueprint.post("/<id>/rerun", responses={202: JobStatus, **problems(404, 409, 429)})
-    def rerun(path: JobPath, header: SubmitHeaders, query: SubmitOptions) -> Response:
+    def rerun(path: IdPath, header: SubmitHeaders, query: SubmitOptions) -> Response:
         """Queue a new job with the settings of one that has succeeded
         Once it has too, its `changes` say what differs.
         """
         job = _find(kind, path.id)
-        backend().jobs.outcome(job.id)
+        backend().jobs.outcome(job.id)  # Raises unless it has succeeded.
         return queue(job.settings, filing_of(job), header, query, rerun_of=job.id)
 
     def queue(
@@ -161,22 +154,22 @@ def _add_control(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
         return reply(_page_of(kind.name, query))
 
     @blueprint.get("/<id>", responses={200: JobStatus, **problems(404)})
-    def status(path: JobPath) -> Response:
+    def status(path: IdPath) -> Response:
         """See where a job stands"""
         return reply(_status_of(_find(kind, path.id)))
 
     @blueprint.post("/<id>/cancel", responses={200: JobStatus, **problems(404, 409)})
-    def cancel(path: JobPath) -> Response:
+    def cancel(path: IdPath) -> Response:
         """Stop a queued or running job"""
         return reply(_status_of(backend().cancel(_find(kind, path.id).id)))
 
     @blueprint.post("/<id>/retry", responses={202: JobStatus, **problems(404, 409, 429)})
-    def retry(path: JobPath) -> Response:
+    def retry(path: IdPath) -> Response:
         """Queue again what failed or was cancelled"""
         return _accepted(backend().retry(_find(kind, path.id).id))
 
     @blueprint.delete("/<id>", responses={200: Deletion, **problems(404, 409)})
-    def remove(path: JobPath, query: DryRun) -> Response:
+    def remove(path: IdPath, query: DryRun) -> Response:
         """Delete a finished job, with its files and its MLflow runs"""
         return deleting([_find(kind, path.id).id], dry_run=query.dry_run)
 
@@ -188,7 +181,7 @@ def _add_results(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
     }
 
     @blueprint.get("/<id>/results", responses={200: {"content": formats}, **problems(404, 409)})
-    def results(path: JobPath, query: ResultFormat) -> Response:
+    def results(path: IdPath, query: ResultFormat) -> Response:
         """Get a finished job's results, as JSON or CSV"""
         document = outcome_with_ids(backend(), _find(kind, path.id))
         accepts_csv = request.accept_mimetypes.best_match(list(formats)) == "text/csv"
@@ -198,27 +191,23 @@ def _add_results(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
         return Response(document, mimetype="application/json", headers={"Vary": "Accept"})
 
     @blueprint.get("/<id>/changes", responses={200: Changes, **problems(404, 409)})
-    def changes_of_rerun(path: JobPath) -> Response:
+    def changes_of_rerun(path: IdPath) -> Response:
         """See how a finished rerun differs from the job that it repeats"""
         job = _find(kind, path.id)
         if not job.rerun_of:
             raise WrongStateError(f"Job {job.id} repeats no other. Rerun it, and ask this of the new job.")
-        before, after = (
-            kind.outcome_model.model_validate_json(backend().jobs.outcome(each))
-            for each in (job.rerun_of, job.id)
-        )
+        documents = map(backend().jobs.outcome, (job.rerun_of, job.id))
+        before, after = map(kind.outcome_model.model_validate_json, documents)
         return reply(Changes(rerun_of=job.rerun_of, items=changes(before, after)))
 
     @blueprint.get("/<id>/artifacts", responses={200: ArtifactList, **problems(404, 409)})
-    def artifacts(path: JobPath) -> Response:
+    def artifacts(path: IdPath) -> Response:
         """List a finished job's files, with links that a browser can open"""
         names, token = backend().artifacts.names(_find(kind, path.id)), backend().config.token
         links = {name: signed(url_for(".artifact", id=path.id, name=name), token) for name in names}
         return reply(ArtifactList(items=names, links=links))
 
-    @blueprint.get(
-        "/<id>/artifacts/<path:name>", responses={200: {"content": {"*/*": BINARY}}, **problems(404, 409)}
-    )
+    @blueprint.get("/<id>/artifacts/<path:name>", responses={200: _ANY_FILE, **problems(404, 409)})
     def artifact(path: ArtifactPath) -> Response:
         """Get one file, such as report.html"""
         file = backend().artifacts.path(_find(kind, path.id), path.name)
@@ -244,12 +233,13 @@ def _accepted(job: Job) -> Response:
 
 def _status_of(job: Job) -> JobStatus:
     shown_as_stored = {name: getattr(job, name) for name in JobStatus.model_fields if hasattr(job, name)}
+    dataset_name = job.treebank and backend().uploads.name_of(job.treebank)
     return JobStatus(
         **shown_as_stored | {"error": job.error and in_field_names(job.error)},
         progress=StageProgress(done=job.done, total=job.total),
         dataset=job.treebank,
-        dataset_name=(name := job.treebank and backend().uploads.name_of(job.treebank)),
-        treebank_name=name,
+        dataset_name=dataset_name,
+        treebank_name=dataset_name,
         waiting=backend().waiting_reason(job),
         members={str(state): count for state, count in backend().jobs.member_counts(job.id).items()},
         mlflow_url=job.mlflow_link(backend().config.mlflow_url),

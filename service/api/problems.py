@@ -3,6 +3,7 @@
 import logging
 import re
 from http import HTTPStatus
+from itertools import product
 
 from flask import Flask, Response, request
 from pydantic import ValidationError
@@ -17,6 +18,7 @@ from tasks.kinds.registry import KINDS
 
 MEDIA_TYPE = "application/problem+json"
 _RETRY_SECONDS = "5"
+_DISK_FULL = "The server's disk is full, and nothing was stored. Free some space, as with `dimprobe delete`."
 _STATUSES = {NotFoundError: 404, WrongStateError: 409, LeaseLostError: 409, QueueFullError: 429}
 _FIELDS = {
     info.alias or name for kind in KINDS.values() for name, info in kind.settings_model.model_fields.items()
@@ -61,13 +63,8 @@ def in_field_names(message: str) -> str:
 
     def rename(found: re.Match[str]) -> str:
         word = (found[1] or "").replace("-", "_")
-        known = (
-            name
-            for fields in (ProbeSettings.model_fields, _FIELDS)
-            for name in (word, f"{word}s")
-            if name in fields
-        )
-        return next(known, found[0])
+        spellings = product((ProbeSettings.model_fields, _FIELDS), (word, f"{word}s"))
+        return next((name for fields, name in spellings if name in fields), found[0])
 
     return re.sub(r"`[^`]*`|(?<!\S)--([a-z][a-z-]*)", rename, message)
 
@@ -83,10 +80,7 @@ def answer_errors_with_problems(app: Flask) -> None:
     def from_us(error: Exception) -> Response:
         if is_disk_full(error):
             log.error("The disk is full")
-            return problem(
-                507,
-                "The server's disk is full, and nothing was stored. Free some space, as with `dimprobe delete`.",
-            )
+            return problem(507, _DISK_FULL)
         if isinstance(error, DimprobeError):
             status = error.status if isinstance(error, Refusal) else _STATUSES.get(type(error), 422)
             return problem(status, in_field_names(str(error)), error.field)

@@ -1,10 +1,9 @@
-"""What the routes share: the running app's parts, and pieces of the OpenAPI document, which is served here."""
+"""What the routes share: the running app's parts, and pieces of the OpenAPI document."""
 
-from importlib import resources
 from typing import Any
 
-from flask import Blueprint, Response, current_app, render_template, send_from_directory
-from flask_openapi3 import APIBlueprint, OpenAPI, Tag
+from flask import Response, current_app
+from flask_openapi3 import APIBlueprint, Tag
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.json_schema import JsonSchemaMode
 
@@ -17,7 +16,6 @@ from tasks.queue.backend import Backend
 SECURITY_SCHEMES = {
     "token": {"type": "http", "scheme": "bearer", "description": "DIMPROBE_TOKEN, if it is set."}
 }
-BINARY = {"schema": {"type": "string", "format": "binary"}}
 
 _PROBLEMS = {
     400: "The body cannot be read.",
@@ -32,10 +30,6 @@ _PROBLEMS = {
     503: "The job table's database does not answer.",
     507: "The server's disk is full.",
 }
-# Swagger UI styles its elements inline, draws its icons from data: URLs, and shows a picture from a blob.
-_DOCS_POLICY = (
-    "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; frame-ancestors 'none'"
-)
 
 
 class Parameters(BaseModel):
@@ -48,6 +42,10 @@ class Paging(Parameters):
     limit: int = Field(50, ge=1, le=200)
     cursor: Name | None = None
     """`next_cursor` of the page before."""
+
+
+class IdPath(Parameters):
+    id: str
 
 
 class DryRun(Parameters):
@@ -92,28 +90,12 @@ def json_content(blueprint: APIBlueprint, model: type[BaseModel], mode: JsonSche
     return {"application/json": {"schema": {"$ref": f"#/components/schemas/{model.__name__}{suffix}"}}}
 
 
+def json_body(blueprint: APIBlueprint, model: type[BaseModel], example: dict[str, Any]) -> dict[str, Any]:
+    """A route's `openapi_extensions`."""
+    content = json_content(blueprint, model, "validation")
+    content["application/json"]["example"] = example
+    return {"requestBody": {"required": True, "content": content}}
+
+
 def reply(document: BaseModel, status: int = 200) -> Response:
     return Response(document.model_dump_json(), status, mimetype="application/json")
-
-
-def docs_blueprint() -> Blueprint:
-    blueprint = Blueprint("docs", __name__, static_folder="static", template_folder="templates")
-
-    @blueprint.get("/openapi.json")
-    def document() -> dict[str, Any]:
-        app: OpenAPI = current_app
-        return app.api_doc
-
-    @blueprint.get("/")
-    def front_door() -> tuple[str, int, dict[str, str]]:
-        return "", 302, {"Location": "docs"}
-
-    @blueprint.get("/docs")
-    def page() -> tuple[str, dict[str, str]]:
-        return render_template("docs.html"), {"Content-Security-Policy": _DOCS_POLICY}
-
-    @blueprint.get("/docs/<path:name>")
-    def swagger_file(name: str) -> Response:
-        return send_from_directory(str(resources.files("flask_openapi3_swagger") / "templates/swagger"), name)
-
-    return blueprint

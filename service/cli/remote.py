@@ -32,10 +32,10 @@ from service.client import Client
 from service.documents import JobStatus
 from service.terminal import print_json, print_table, remark, say
 from tasks.job import State, is_job_id
-from tasks.kinds.changes import changes
 from tasks.kinds.filing import filing_of
 from tasks.kinds.probes import ProbeKind
 from tasks.kinds.registry import kind_named, settings_of
+from tasks.kinds.repeats import changes, request_behind
 
 _id_argument = click.argument("job_id", metavar="ID")
 
@@ -175,8 +175,9 @@ def _rerun_folder(folder: Path, place: Place) -> list[str]:
         raise DimprobeError(
             f"{folder} holds no {SUMMARY_FILE}. Give a probe's folder as --out wrote it, or a job's id."
         )
-    before = ProbeOutcome(settings=summary.settings, results=list(read_results(folder).values()))
-    return changes(before, place.run_here(ProbeKind.name, summary.settings))
+    results = list(read_results(folder).values())
+    before = ProbeOutcome(settings=summary.settings, results=results, notes=summary.notes)
+    return changes(before, place.run_here(ProbeKind.name, request_behind(before)))
 
 
 def _rerun_here(job_id: str, place: Place) -> list[str]:

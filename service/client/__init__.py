@@ -39,7 +39,7 @@ from tasks.job import is_job_id
 from tasks.kinds.filing import split_filing
 from tasks.kinds.patch_kind import PatchKind
 from tasks.kinds.probes import ApplyKind, ProbeKind
-from tasks.kinds.registry import KINDS, settings_of
+from tasks.kinds.registry import KINDS
 from tasks.kinds.studies import StudyKind
 from tasks.kinds.taggers import EvaluationKind, TaggingKind, TrainingKind
 
@@ -50,6 +50,7 @@ __all__ = ["Client", "JobFailedError", "RemoteJob", "ServiceError"]
 
 PastProbe = RemoteJob[Any] | str | os.PathLike[str]
 
+_NOT_SETTINGS = ("idempotency_key", "time_limit", "upload", "tags")
 _WITH_TABLES: dict[type, type] = {
     ProbeOutcome: ProbeResults,
     StudyOutcome: StudyResults,
@@ -81,9 +82,7 @@ class Client:
     def inspect(self, dataset: Any = None, *, upload: bool = True, **fields: Any) -> Inspection:
         """What a dataset offers to probe. Takes a request's fields about data, and queues nothing."""
         request = as_json(self._naming(dataset=dataset) | fields)
-        return self._post(
-            Inspection, "/inspections", parse_settings(CorpusSettings, request), request, upload
-        )
+        return self._post(Inspection, "/inspections", CorpusSettings, request, upload)
 
     def _naming(self, **given: Any) -> dict[str, Any]:
         """Fields that name data. What is in memory is uploaded, and None is left out."""
@@ -97,25 +96,17 @@ class Client:
         self, result: RemoteJob[Any] | str, file: str | os.PathLike[str], **fields: Any
     ) -> RemoteJob[Predictions]:
         """Queue the prediction of a file's words by a finished probe, which is a job or its id."""
-        return self._start(
-            ApplyKind.name, result=result.id if isinstance(result, RemoteJob) else result, file=file, **fields
-        )
+        return self._start(ApplyKind.name, result=result, file=file, **fields)
 
     def patch(self, pairs: Any, **fields: Any) -> RemoteJob[PatchResults]:
         """Queue patching on pairs in a file, a folder or a DataFrame. `from_result` is a probe's job or its id."""
-        if isinstance(probe := fields.get("from_result"), RemoteJob):
-            fields["from_result"] = probe.id
         return self._start(PatchKind.name, **self._naming(pairs=pairs), **fields)
 
     def study(self, source: str | os.PathLike[str] | None = None, **fields: Any) -> RemoteJob[StudyResults]:
         """Queue a study from a TOML file, a name such as "paper", or fields alone. Fields beat the file."""
         if source is None:
             return self._start(StudyKind.name, **fields)
-        options = {
-            name: fields.pop(name)
-            for name in ("idempotency_key", "time_limit", "upload", "tags")
-            if name in fields
-        }
+        options = {name: fields.pop(name) for name in _NOT_SETTINGS if name in fields}
         study = load_study(os.fspath(source), as_json(fields))
         return self._start(StudyKind.name, **options, **study.model_dump(mode="json", exclude_unset=True))
 
@@ -143,11 +134,11 @@ class Client:
         upload: bool = True,
         **fields: Any,
     ) -> RemoteJob[Any]:
-        filing, request = split_filing(as_json(fields))
+        filing, request = split_filing(as_json({name: _id_of(value) for name, value in fields.items()}))
         status = self._post(
             JobStatus,
             KINDS[kind].route,
-            settings_of(kind, request),
+            KINDS[kind].settings_model,
             request,
             upload,
             filing.model_dump(exclude_defaults=True),
@@ -160,12 +151,13 @@ class Client:
         self,
         answer: type[Document],
         route: str,
-        settings: Settings,
+        model: type[Settings],
         request: dict[str, Any],
         upload: bool,
         filing: dict[str, Any] | None = None,
         **options: Any,
     ) -> Document:
+        settings = parse_settings(model, request)
         if upload:
             with self._connection.progress() as progress:
                 settings = Uploader(self._connection, progress).with_uploads(settings)
@@ -211,8 +203,7 @@ class Client:
         self, *ids: RemoteJob[Any] | str, older_than_days: float | None = None, dry_run: bool = False
     ) -> Deletion:
         """Delete jobs and uploads, by id or by age, with their files and their MLflow runs."""
-        named = [each.id if isinstance(each, RemoteJob) else each for each in ids]
-        request = {"ids": named, "older_than_days": older_than_days, "dry_run": dry_run}
+        request = {"ids": list(map(_id_of, ids)), "older_than_days": older_than_days, "dry_run": dry_run}
         return self._connection.document(Deletion, "POST", "/deletions", json=as_json(request))
 
     def compare(self, jobs: Iterable[PastProbe]) -> Comparison:
@@ -243,6 +234,11 @@ class Client:
             raise ServiceError(f"Job {status.id} is of a kind, {status.kind}, that needs a newer dimprobe.")
         route, model = KINDS[status.kind].route, KINDS[status.kind].outcome_model
         return RemoteJob(self._connection, route, _WITH_TABLES.get(model, model), status)
+
+
+def _id_of(value: Any) -> Any:
+    """A job's handle stands for its id. Anything else stays."""
+    return value.id if isinstance(value, RemoteJob) else value
 
 
 def find(client: Client, past: PastProbe, *kinds: str) -> Path | RemoteJob[Any]:

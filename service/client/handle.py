@@ -2,7 +2,7 @@
 
 import os
 import time
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Generic
 from urllib.parse import quote
 
@@ -12,6 +12,7 @@ from service.client.connection import Connection, ServiceError
 from service.documents import API_PREFIX, ArtifactList, Changes, JobStatus
 from tasks.job import State
 from tasks.kinds.kind import Outcome
+from tasks.storage.packing import leaves_its_folder
 
 _LONGEST_PAUSE_SECONDS = 1.0
 _MLFLOW_PATIENCE_SECONDS = 120
@@ -61,7 +62,7 @@ class RemoteJob(Generic[Outcome]):
             while not (status := self.status()).state.is_final:
                 if time.monotonic() > give_up:
                     raise TimeoutError(
-                        f"Job {self.id} is still {status.state} after {timeout} s. It goes on."
+                        f"Job {self.id} is still {status.state} after {timeout} s, and goes on."
                     )
                 report_status(status, progress)
                 time.sleep(pause)
@@ -104,7 +105,7 @@ class RemoteJob(Generic[Outcome]):
         root, names = Path(folder).expanduser(), self.artifacts()
         with self._connection.progress() as progress:
             for done, name in enumerate(names):
-                if name.startswith("/") or ".." in PurePosixPath(name).parts:
+                if leaves_its_folder(name):
                     raise ServiceError(f"The server named a file {name!r}, which is outside {root}.")
                 progress("downloading", done, len(names))
                 (root / name).parent.mkdir(parents=True, exist_ok=True)

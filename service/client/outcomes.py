@@ -109,10 +109,6 @@ def comparison_of(found: Sequence[Path | RemoteJob[Any]], results: list[Result])
     runs = list(dict.fromkeys(result.run_id for result in results))
     if not runs or None in runs or len(pages) < len(found):
         return Comparison(results, None)
-    front, experiments = (
-        pages[0].partition("#")[0],
-        list(dict.fromkeys(str(job.experiment_id) for job in jobs)),
-    )
-    return Comparison(
-        results, *(front + page(experiments, list(map(str, runs))) for page in (comparison_page, curves_page))
-    )
+    front = pages[0].partition("#")[0]
+    shown = list(dict.fromkeys(str(job.experiment_id) for job in jobs)), list(map(str, runs))
+    return Comparison(results, front + comparison_page(*shown), front + curves_page(*shown))

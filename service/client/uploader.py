@@ -79,10 +79,8 @@ class Uploader:
             folder = Path(scratch, type(data).__name__)
             folder.mkdir()
             for split, (table,) in tables_in_memory(data).items():
-                rows = [
-                    dict(zip(table.columns, row, strict=True))
-                    for row in zip(*table.columns.values(), strict=True)
-                ]
+                cells = zip(*table.columns.values(), strict=True)
+                rows = [dict(zip(table.columns, row, strict=True)) for row in cells]
                 (folder / f"{split}.json").write_text(json.dumps(rows, default=str), encoding="utf-8")
             return self.upload(str(folder))
 
@@ -91,9 +89,9 @@ class Uploader:
         settings = settings.with_inputs(
             lambda named: self._sae(named.text, layers) if named.role is Role.SAE else named.text
         )
-        return (
-            self._study(settings) if isinstance(settings, StudySettings) else settings.with_inputs(self._send)
-        )
+        if isinstance(settings, StudySettings):
+            return self._study(settings)
+        return settings.with_inputs(self._send)
 
     def _send(self, named: Input) -> str:
         if named.role in (Role.DATASET, Role.FILE) and _is_here(named.text):
@@ -124,11 +122,8 @@ class Uploader:
 def explain_missing_path(refusal: ServiceError, request: dict[str, Any]) -> ServiceError:
     """To the server, a mistyped local path is only a path that it may not read."""
     named = request.get(refusal.field or "")
-    if (
-        not isinstance(named, str)
-        or "DIMPROBE_DATA_DIRS" not in str(refusal)
-        or _is_here(named.removeprefix("tagger:"))
-    ):
+    is_missing = isinstance(named, str) and not _is_here(named.removeprefix("tagger:"))
+    if not (is_missing and "DIMPROBE_DATA_DIRS" in str(refusal)):
         return refusal
     message = f"There is nothing on this machine to upload at {named}. The server says: {refusal}"
     return ServiceError(message, status=refusal.status, field=refusal.field)

@@ -112,7 +112,7 @@ class Stack:
     def _mlflow_arguments(self) -> list[str]:
         return [
             *("mlflow", "server", "--host", HOST, "--port", str(self._mlflow_port), "--workers", "1"),
-            *("--artifacts-destination", str(self._config.home / "mlflow-artifacts")),
+            *("--artifacts-destination", str(self._config.mlflow_files)),
             *("--uvicorn-opts", "--log-level warning"),
         ]
 

@@ -11,28 +11,9 @@ from tasks.job import Job
 TagName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$", max_length=100)]
 # What dimprobe itself sets on runs, besides those that start with `dimprobe.`.
 _OWN_TAGS = {
-    *(
-        "attribute",
-        "data_hash",
-        "dataset",
-        "dimension_names",
-        "encoder_revision",
-        "estimator",
-        "language",
-        "layer",
-    ),
-    *(
-        "method",
-        "model",
-        "model_labelled",
-        "model_revision",
-        "notes",
-        "position",
-        "site",
-        "treebank",
-        "warnings",
-    ),
-}
+    "attribute", "data_hash", "dataset", "dimension_names", "encoder_revision", "estimator", "language", "layer",
+    "method", "model", "model_labelled", "model_revision", "notes", "position", "site", "treebank", "warnings",
+}  # fmt: skip
 
 
 class Filing(Settings):
@@ -58,9 +39,8 @@ def split_filing(request: Any) -> tuple[Filing, Any]:
     if not isinstance(request, dict):
         return UNFILED, request
     rest = dict(request)
-    return parse_settings(
-        Filing, {name: rest.pop(name) for name in Filing.model_fields if name in rest}
-    ), rest
+    filed = {name: rest.pop(name) for name in Filing.model_fields if name in rest}
+    return parse_settings(Filing, filed), rest
 
 
 def filing_of(job: Job) -> Filing:

@@ -31,12 +31,8 @@ class PatchKind(Kind[PatchSettings, PatchOutcome]):
         for result in outcome.results:
             layer = f"layer {result.layer}"
             run.tags({key("warnings", layer): " ".join(result.warnings) or None})
-            run.metrics(
-                {
-                    key(metric, "whole", layer): getattr(result.whole, metric)
-                    for metric in ("recovery", "flipped")
-                }
-            )
+            for metric in ("recovery", "flipped"):
+                run.metrics({key(metric, "whole", layer): getattr(result.whole, metric)})
             for name, ranking in result.rankings.items():
                 run.curve(key("dimension", name, layer), ranking.dimensions)
                 for metric in ("recovery", "flipped", "nmi"):

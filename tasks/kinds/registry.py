@@ -10,18 +10,8 @@ from tasks.kinds.probes import ApplyKind, ProbeKind
 from tasks.kinds.studies import StudyKind
 from tasks.kinds.taggers import EvaluationKind, TaggingKind, TrainingKind
 
-KINDS: dict[str, Kind[Any, Any]] = {
-    kind.name: kind
-    for kind in (
-        ProbeKind(),
-        ApplyKind(),
-        PatchKind(),
-        StudyKind(),
-        TrainingKind(),
-        EvaluationKind(),
-        TaggingKind(),
-    )
-}
+_ALL = (ProbeKind, ApplyKind, PatchKind, StudyKind, TrainingKind, EvaluationKind, TaggingKind)
+KINDS: dict[str, Kind[Any, Any]] = {kind.name: kind() for kind in _ALL}
 
 
 def kind_named(name: str) -> Kind[Any, Any]:

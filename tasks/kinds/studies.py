@@ -11,8 +11,6 @@ from tasks.kinds.kind import Finished, Kind
 from tasks.kinds.probes import ProbeKind
 from tasks.tracking.runs import Run, key
 
-_LISTED = ("estimator", "seed")
-
 
 class StudyKind(Kind[StudySettings, StudyOutcome]):
     name = "study"
@@ -38,11 +36,8 @@ class StudyKind(Kind[StudySettings, StudyOutcome]):
 
     def params(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Without a single value that a list took the place of, since no member ran with it."""
-        return {
-            name: value
-            for name, value in settings.items()
-            if not (name in _LISTED and settings.get(f"{name}s"))
-        }
+        replaced = [name for name in ("estimator", "seed") if settings.get(f"{name}s")]
+        return {name: value for name, value in settings.items() if name not in replaced}
 
     def device(self, settings: StudySettings) -> str:
         """Transfer needs the vectors, which a worker without them in its cache must compute."""
@@ -73,16 +68,12 @@ class StudyKind(Kind[StudySettings, StudyOutcome]):
         return outcome
 
     def log(self, finished: Finished[StudyOutcome], run: Run) -> None:
-        outcome = finished.outcome
-        summary = outcome.summary
-        run.metrics(
-            {"results": len(outcome.results), "failed": len(summary.failed), "skipped": len(summary.skipped)}
-        )
-        run.tags({"model_labelled": str(any(result.model_labelled for result in outcome.results)).lower()})
+        results, summary = finished.outcome.results, finished.outcome.summary
+        run.metrics({"results": len(results), "failed": len(summary.failed), "skipped": len(summary.skipped)})
+        run.tags({"model_labelled": str(any(result.model_labelled for result in results)).lower()})
         for means in summary.means:
             for metric in ("lbnmi", "nmi", "lba"):
                 by_step = getattr(means, metric)
-                run.curve(
-                    key(f"mean_{metric}", means.series, f"layer {means.layer}"), by_step.values(), by_step
-                )
+                name = key(f"mean_{metric}", means.series, f"layer {means.layer}")
+                run.curve(name, by_step.values(), by_step)
         run.artifacts(finished.folder)

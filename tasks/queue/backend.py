@@ -74,9 +74,7 @@ class Backend(Stores):
 
     def retry(self, job_id: str) -> Job:
         if self.jobs.get(job_id).local:
-            raise WrongStateError(
-                f"Job {job_id} was run by a command, not by a worker. Run that command again."
-            )
+            raise WrongStateError(f"Job {job_id} was run by a command, not a worker. Run that command again.")
         job = self.jobs.retry(job_id)
         log.info("Queued again at a user's request", extra={"job_id": job_id})
         self.dispatcher.send_new(job_id)
@@ -91,9 +89,7 @@ class Backend(Stores):
         if devices and not served:
             return NO_WORKER
         if "cuda" in devices and "gpu" not in served:
-            return (
-                "No worker takes the gpu queue. Start one on a machine with a GPU, or ask for device 'auto'."
-            )
+            return "No worker takes the gpu queue. Start one where there is a GPU, or ask for device 'auto'."
         if "cpu" in devices and "cpu" not in served:
             return "No worker takes the cpu queue. Start one with `dimprobe worker --queue cpu`."
         return None

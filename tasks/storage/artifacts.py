@@ -28,7 +28,7 @@ class ArtifactStore:
 
     def is_reserved(self, job: Job) -> bool:
         """True only in the home folder through which the job was submitted."""
-        return (self._root / (job.parent_id or job.id)).is_dir()
+        return self.place(job.parent_id or job.id).is_dir()
 
     def save(self, lease: Lease, staged: Path) -> None:
         """Move a folder in, as the job's files."""
@@ -37,7 +37,7 @@ class ArtifactStore:
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         self.reserve(lease.job_id)
-        snapshot = staged.rename(self._root / lease.job_id / uuid.uuid4().hex)
+        snapshot = staged.rename(self.place(lease.job_id) / uuid.uuid4().hex)
         try:
             replaced = self._leases.save_snapshot(lease, snapshot.name)
         except LeaseLostError:
@@ -48,9 +48,9 @@ class ArtifactStore:
 
     def folder(self, job: Job) -> Path:
         """The job's latest files, finished or not."""
-        if not (job.snapshot and (self._root / job.id / job.snapshot).is_dir()):
+        if not (job.snapshot and (self.place(job.id) / job.snapshot).is_dir()):
             raise NotFoundError(f"Job {job.id} has no files in this home folder. Check DIMPROBE_HOME.")
-        return self._root / job.id / job.snapshot
+        return self.place(job.id) / job.snapshot
 
     def names(self, job: Job) -> list[str]:
         return list(self._finished_files(job))

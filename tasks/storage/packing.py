@@ -21,6 +21,10 @@ def files_under(folder: Path) -> dict[str, Path]:
     return dict(sorted((path.relative_to(folder).as_posix(), path) for path in plain))
 
 
+def leaves_its_folder(name: str) -> bool:
+    return name.startswith("/") or ".." in name.split("/")
+
+
 def pack(folder: Path, scratch: Path) -> IO[bytes]:
     """A zip file, open at its start. It is gone once closed."""
     packed = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
@@ -37,12 +41,9 @@ def unpack(stream: IO[bytes], folder: Path, scratch: Path) -> None:
         shutil.copyfileobj(stream, packed)
         try:
             with zipfile.ZipFile(packed) as archive:
-                entries = archive.infolist()
-                if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
+                if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
                     raise zipfile.BadZipFile("it is compressed")
-                if any(
-                    entry.filename.startswith("/") or ".." in entry.filename.split("/") for entry in entries
-                ):
+                if any(map(leaves_its_folder, archive.namelist())):
                     raise zipfile.BadZipFile("a name leaves its folder")
                 folder.mkdir(parents=True, exist_ok=True)
                 archive.extractall(folder)

@@ -48,10 +48,21 @@ class Store:
         with self._engine.connect() as connection:
             return connection.execute(query).freeze()()
 
+    def _column(self, query: sa.Executable) -> list[Any]:
+        return list(self._read(query).scalars())
+
     def _change(self, statement: sa.Executable) -> int:
         """How many rows it changed."""
         with self._engine.begin() as connection:
             return connection.execute(statement).rowcount
+
+
+class LeasingStore(Store):
+    """Grants things that run out unless they are renewed."""
+
+    def __init__(self, engine: sa.Engine, lease_seconds: float) -> None:
+        super().__init__(engine)
+        self._expiry = NOW + lease_seconds
 
 
 def open_database(database_url: str) -> sa.Engine:

@@ -1,4 +1,4 @@
-"""The job table as its users see it: add, read, list, cancel and retry."""
+"""The job table as its users see it: add, read, list, cancel, retry and remove."""
 
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -77,11 +77,8 @@ class JobStore(Store):
         queued = insert(jobs).values(state=State.QUEUED, created_at=NOW)
         try:
             with self._engine.begin() as connection:
-                connection.execute(
-                    queued.values(
-                        id=job_id, idempotency_key=idempotency_key, ready=not members, **asdict(job)
-                    )
-                )
+                row = {"id": job_id, "idempotency_key": idempotency_key, "ready": not members, **asdict(job)}
+                connection.execute(queued.values(row))
                 if members:
                     connection.execute(
                         queued.values(parent_id=job_id, ready=True),
@@ -130,9 +127,8 @@ class JobStore(Store):
         query = _JOBS.order_by(jobs.c.number.desc()).limit(limit + 1)
         for name, wanted in filters.items():
             if wanted is not None:
-                query = query.where(
-                    jobs.c[name].in_([storable(wanted)] if isinstance(wanted, str) else wanted)
-                )
+                among = [storable(wanted)] if isinstance(wanted, str) else wanted
+                query = query.where(jobs.c[name].in_(among))
         for name, wanted in (tags or {}).items():
             query = query.where(jobs.c.tags[name].as_string() == wanted)
         if after is not None:
@@ -146,9 +142,7 @@ class JobStore(Store):
         return Page(found[:limit], found[limit - 1].id if len(found) > limit else None)
 
     def values_of(self, column: str) -> list[str]:
-        return list(
-            self._read(select(jobs.c[column]).distinct().where(jobs.c[column].is_not(None))).scalars()
-        )
+        return self._column(select(jobs.c[column]).distinct().where(jobs.c[column].is_not(None)))
 
     def unfinished_local(self) -> list[Job]:
         return self._jobs(_JOBS.where(UNFINISHED, jobs.c.local, jobs.c.parent_id.is_(None)))
@@ -179,16 +173,15 @@ class JobStore(Store):
     def waiting_devices(self, job_id: str) -> set[str]:
         """The devices that this job's queued members ask for."""
         query = select(jobs.c.device).distinct().where(jobs.c.parent_id == job_id, jobs.c.ready)
-        return set(self._read(query).scalars())
+        return set(self._column(query))
 
     def outcome(self, job_id: str) -> str:
         """The result, as JSON."""
         job = self.get(job_id)
         document = self._read(select(outcomes.c.document).where(outcomes.c.job_id == job_id)).scalar()
         if document is None:
-            raise WrongStateError(
-                f"Job {job_id} has no results: its state is {job.state}. {job.error or ''}".strip()
-            )
+            why = f"its state is {job.state}. {job.error or ''}".strip()
+            raise WrongStateError(f"Job {job_id} has no results: {why}")
         return document
 
     def queue_length(self) -> int:
@@ -224,9 +217,8 @@ class JobStore(Store):
             ).first()
             if holder is None:
                 raise WrongStateError(f"Job {job_id} was retried or deleted just now. Look at it again.")
-            doomed = select(
-                jobs.c.id, literal(holder.tracking_lease_expires if holder.tracking_lease else 0.0)
-            ).where(family)
+            due_at = holder.tracking_lease_expires if holder.tracking_lease else 0.0
+            doomed = select(jobs.c.id, literal(due_at)).where(family)
             connection.execute(insert(erasures).from_select(["job_id", "due_at"], doomed))
             connection.execute(delete(outbox).where(outbox.c.root_id == job_id))
             connection.execute(delete(outcomes).where(outcomes.c.job_id.in_(select(jobs.c.id).where(family))))

@@ -5,14 +5,13 @@ cancelled, or given up for dead, can change nothing however late it wakes.
 """
 
 import secrets
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Engine, case, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, case, func, insert, select, update
 
 from tasks.job import MAX_ATTEMPTS, Job, LeaseLostError, State
-from tasks.table.database import NOW, Store
+from tasks.table.database import NOW, LeasingStore
 from tasks.table.schema import (
     JOB_COLUMNS,
     NO_LEASE,
@@ -24,7 +23,6 @@ from tasks.table.schema import (
     outcomes,
     storable,
     to_job,
-    workers,
 )
 
 # A local job lives as long as its command does, whatever the clock says.
@@ -54,11 +52,7 @@ class Position:
     total: int
 
 
-class LeaseStore(Store):
-    def __init__(self, engine: Engine, lease_seconds: float) -> None:
-        super().__init__(engine)
-        self._expiry = NOW + lease_seconds
-
+class LeaseStore(LeasingStore):
     def claim(self, job_id: str, worker: str, *, local: bool = False) -> tuple[Job, Lease] | None:
         """Take a job, unless it is taken, finished, or waiting for its members."""
         lease = Lease(job_id, secrets.token_hex(16))
@@ -115,7 +109,7 @@ class LeaseStore(Store):
 
     def overdue(self) -> set[str]:
         """The jobs whose leases have run out."""
-        return set(self._read(select(jobs.c.id).where(_OVERDUE)).scalars())
+        return set(self._column(select(jobs.c.id).where(_OVERDUE)))
 
     def expire(self, job_id: str) -> bool:
         """End the job's attempt, if its lease is still overdue."""
@@ -147,8 +141,7 @@ class LeaseStore(Store):
         begun = count.where(member.c.state != State.QUEUED).scalar_subquery() > 0
         blocked = UNFINISHED & ~jobs.c.ready & jobs.c.lease.is_(None)
         behind = blocked & begun & ((jobs.c.state == State.QUEUED) | (jobs.c.done != done))
-        job_ids = self._read(select(jobs.c.id).where(behind)).scalars().all()
-        for job_id in job_ids:
+        for job_id in self._column(select(jobs.c.id).where(behind)):
             self._change(
                 update(jobs)
                 .where(jobs.c.id == job_id, blocked)
@@ -164,30 +157,3 @@ def _held(lease: Lease) -> ColumnElement[bool]:
 def _write(connection: Connection, lease: Lease, values: dict[str, Any]) -> None:
     if not connection.execute(update(jobs).where(_held(lease)).values(values)).rowcount:
         raise LeaseLostError(lease.job_id)
-
-
-class Roster(Store):
-    """Which workers are alive. Celery's own ping does nothing on SQLite, and a busy worker cannot answer it."""
-
-    def __init__(self, engine: Engine, lease_seconds: float) -> None:
-        super().__init__(engine)
-        self._lease_seconds = lease_seconds
-
-    def sign_in(self, name: str, queues: Sequence[str]) -> None:
-        """Count this worker as alive for the length of one lease."""
-        with self._engine.begin() as connection:
-            connection.execute(delete(workers).where((workers.c.name == name) | (workers.c.expires < NOW)))
-            connection.execute(
-                insert(workers).values(name=name, queues=list(queues), expires=NOW + self._lease_seconds)
-            )
-
-    def sign_out(self, name: str) -> None:
-        self._change(delete(workers).where(workers.c.name == name))
-
-    def alive(self) -> dict[str, list[str]]:
-        """Each live worker's queues."""
-        rows = self._read(select(workers.c.name, workers.c.queues).where(workers.c.expires > NOW))
-        return {row.name: row.queues for row in rows}
-
-    def served_queues(self) -> set[str]:
-        return {queue for queues in self.alive().values() for queue in queues}

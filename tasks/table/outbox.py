@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Engine, delete, exists, func, select, update
+from sqlalchemy import Connection, delete, exists, func, select, update
 
 from tasks.job import LeaseLostError
 from tasks.pages import MOST_CURVES
-from tasks.table.database import NOW, Store
+from tasks.table.database import NOW, LeasingStore
 from tasks.table.leases import Lease
 from tasks.table.schema import UNFINISHED, erasures, jobs, outbox, outcomes, storable
 
@@ -49,11 +49,7 @@ class Logged:
         return {"experiment_id": self.experiment_id, "run_id": self.run_id}
 
 
-class Outbox(Store):
-    def __init__(self, engine: Engine, lease_seconds: float) -> None:
-        super().__init__(engine)
-        self._expiry = NOW + lease_seconds
-
+class Outbox(LeasingStore):
     def backlog(self) -> tuple[int, str | None]:
         """How many entries wait, and why if logging one of them has failed."""
         query = select(func.count(), func.max(jobs.c.tracking_error)).join_from(
@@ -71,7 +67,7 @@ class Outbox(Store):
             .group_by(outbox.c.root_id)
             .order_by(func.min(outbox.c.number))
         )
-        return list(self._read(query).scalars())
+        return self._column(query)
 
     def claim(self, root_id: str, *, force: bool = False) -> Lease | None:
         """`force` is for a caller that knows the last holder to be dead."""
@@ -135,9 +131,7 @@ class Outbox(Store):
 
     def due_erasures(self, limit: int) -> list[str]:
         """Deleted jobs whose runs can go now."""
-        return list(
-            self._read(select(erasures.c.job_id).where(erasures.c.due_at < NOW).limit(limit)).scalars()
-        )
+        return self._column(select(erasures.c.job_id).where(erasures.c.due_at < NOW).limit(limit))
 
     def erased(self, job_id: str) -> None:
         self._change(delete(erasures).where(erasures.c.job_id == job_id))

@@ -84,9 +84,7 @@ outbox = sa.Table(
     "outbox",
     metadata,
     sa.Column("number", _Serial, primary_key=True),
-    sa.Column(
-        "root_id", sa.Text, sa.ForeignKey("jobs.id"), nullable=False, index=True
-    ),  # the job, or its study
+    sa.Column("root_id", sa.Text, sa.ForeignKey("jobs.id"), nullable=False, index=True),  # it, or its study
     sa.Column("job_id", sa.Text, sa.ForeignKey("jobs.id"), nullable=False),
     sa.Column("ending", sa.Text, nullable=False),  # a final state, "lost" or "running"
     sa.Column("attempt", sa.Integer, nullable=False),

@@ -61,7 +61,7 @@ def experiment_id(client: Any, config: Config) -> str:
     from mlflow.exceptions import MlflowException  # noqa: PLC0415
 
     # A server chooses where artifacts go. A bare database would put them in the working folder.
-    artifacts = None if config.tracks_on_server else (config.home / "mlflow-artifacts").as_uri()
+    artifacts = None if config.tracks_on_server else config.mlflow_files.as_uri()
     for number in itertools.count(1):
         name = config.experiment if number == 1 else f"{config.experiment}-{number}"
         experiment = client.get_experiment_by_name(name)
@@ -83,9 +83,7 @@ def erase_runs(client: Any, config: Config, job_id: str) -> None:
     from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository  # noqa: PLC0415
 
     # Never the files of the home that this one was copied from.
-    own_files = (
-        "mlflow-artifacts:" if config.tracks_on_server else (config.home / "mlflow-artifacts").as_uri()
-    )
+    own_files = "mlflow-artifacts:" if config.tracks_on_server else config.mlflow_files.as_uri()
     experiments = [each.experiment_id for each in client.search_experiments(ViewType.ALL, max_results=50_000)]
     for run in search(client, experiments, JOB_TAG, job_id, run_view_type=ViewType.ALL):
         if run.info.artifact_uri.startswith(own_files):

@@ -65,9 +65,7 @@ def _shortage(error: Exception) -> str | None:
     if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
         return f"The job ran out of {'GPU memory' if 'CUDA' in str(error) else 'memory'}. {_REMEDY}"
     if is_disk_full(error):
-        return (
-            "The disk is full where the job ran. Free some space, or prune the cache with `dimprobe cache`."
-        )
+        return "The disk is full where the job ran. Free some space, as with `dimprobe cache prune`."
     return None
 
 
@@ -85,9 +83,6 @@ def was_killed_for_memory(status: int, kills_before: int, kills_after: int) -> b
 
 
 def describe_exit(status: int) -> str:
-    how = (
-        f"was ended by signal {-status} ({signal.strsignal(-status)})"
-        if status < 0
-        else f"exited with status {status}"
-    )
-    return f"The process that ran it {how}."
+    if status < 0:
+        return f"The process that ran it was ended by signal {-status} ({signal.strsignal(-status)})."
+    return f"The process that ran it exited with status {status}."

@@ -28,6 +28,9 @@ from tests.support.servers import Postgres, Process, free_port, wait_for
 from tests.support.stack import TELLING_DIMENSION, tiny_request
 
 PROJECT = Path(__file__).parents[2]
+DOCKERFILE = (PROJECT / "Dockerfile").read_text()
+LAST_STAGE = DOCKERFILE.rpartition("\nFROM ")[2]
+MANUAL = (PROJECT / "docs/operations.md").read_text()
 SECRETS = {name: secrets.token_hex(16) for name in ("DIMPROBE_TOKEN", "POSTGRES_PASSWORD", "REDIS_PASSWORD")}
 
 
@@ -39,8 +42,7 @@ def compose_config(environment):
         "--profile",
         "gpu",
         "config",
-        "--format",
-        "json",
+        "--format=json",
     ]
     return subprocess.run(command, cwd=PROJECT, env=environment, capture_output=True, text=True)
 
@@ -94,8 +96,7 @@ docker() {
 
 
 def follow_the_manual(task, postgres, volumes, folder):
-    manual = (PROJECT / "docs/operations.md").read_text()
-    script = re.search(rf"^set -e  # {task}\n.*?(?=^```)", manual, re.MULTILINE | re.DOTALL)[0]
+    script = re.search(rf"^set -e  # {task}\n.*?(?=^```)", MANUAL, re.MULTILINE | re.DOTALL)[0]
     server = {"PGHOST": "127.0.0.1", "PGPORT": str(postgres.port), "VOLUMES": str(volumes)}
     path = f"{Path(postgres.command[0]).parent}:{os.environ['PATH']}"
     subprocess.run(["bash", "-c", DOCKER + script], env=server | {"PATH": path}, cwd=folder, check=True)
@@ -108,17 +109,36 @@ def test_no_secret_has_a_default(secret):
     assert f"put a random {secret} in .env" in done.stderr
 
 
-def test_a_proxy_and_another_build_of_torch_can_be_named(compose):
-    chosen = {"MLFLOW_HOST": "runs.lab.example", "TORCH_INDEX_CUDA": "https://wheels.example/cu126"}
-    services = json.loads(compose_config(SECRETS | chosen).stdout)["services"]
+def test_a_proxys_name_can_be_added_to_mlflows_hosts(compose):
+    behind_proxy = json.loads(compose_config(SECRETS | {"MLFLOW_HOST": "runs.lab.example"}).stdout)
     usual, widened = (
-        each["mlflow"]["environment"]["MLFLOW_SERVER_ALLOWED_HOSTS"]
-        for each in (compose["services"], services)
+        each["services"]["mlflow"]["environment"]["MLFLOW_SERVER_ALLOWED_HOSTS"]
+        for each in (compose, behind_proxy)
     )
     assert widened == f"{usual},runs.lab.example"
-    assert services["worker-gpu"]["build"]["args"]["TORCH_INDEX"] == chosen["TORCH_INDEX_CUDA"]
-    # Without BuildKit, an argument reaches only the stage that declares it.
-    assert "ARG TORCH_INDEX" in (PROJECT / "Dockerfile").read_text().rpartition("\nFROM ")[2]
+
+
+def test_another_build_of_torch_can_be_named():
+    index = "https://wheels.example/cu126"
+    services = json.loads(compose_config(SECRETS | {"TORCH_INDEX_CUDA": index}).stdout)["services"]
+    assert services["worker-gpu"]["build"]["args"].get("TORCH_INDEX") == index
+
+
+def test_the_last_stage_declares_the_arguments_that_it_uses():
+    """Without BuildKit, an argument reaches only the stage that declares it."""
+    assert "ARG TORCH_INDEX" in LAST_STAGE.partition("${TORCH_INDEX")[0]
+
+
+def test_torchs_own_dependencies_are_installed_before_the_source_is_copied():
+    installs = re.findall(r"pip install (.*) torch\b", LAST_STAGE.partition("COPY pyproject.toml")[0])
+    assert any("--no-deps" not in options for options in installs)
+
+
+def test_the_manual_moves_volumes_as_the_user_that_owns_them(compose):
+    """`docker cp` would give the files to root."""
+    assert not re.search(r"docker (compose )?cp |--user ", MANUAL)
+    assert "run --rm --no-deps -T $service tar --extract" in MANUAL
+    assert [name for name, service in compose["services"].items() if "user" in service] == []
 
 
 def test_no_port_is_open_to_other_machines(compose):
@@ -135,7 +155,7 @@ def test_every_variable_that_is_set_is_one_that_is_read(compose):
 
 
 def test_volumes_lie_where_the_image_keeps_its_state(compose):
-    image = dict(re.findall(r"(DIMPROBE_\w+)=(\S+)", (PROJECT / "Dockerfile").read_text()))
+    image = dict(re.findall(r"(DIMPROBE_\w+)=(\S+)", DOCKERFILE))
     for name, folder in {"api": "HOME", "worker": "CACHE", "worker-gpu": "CACHE"}.items():
         targets = [volume["target"] for volume in compose["services"][name]["volumes"]]
         assert image[f"DIMPROBE_{folder}"] in targets
@@ -149,9 +169,8 @@ def test_the_gpu_worker_which_cannot_run_here_differs_only_by_its_queue(compose)
 
 
 def test_the_image_can_see_what_it_copies():
-    dockerfile = (PROJECT / "Dockerfile").read_text()
     copied = {
-        name for line in re.findall(r"^COPY (.*) \S+$", dockerfile, re.MULTILINE) for name in line.split()
+        name for line in re.findall(r"^COPY (.*) \S+$", DOCKERFILE, re.MULTILINE) for name in line.split()
     }
     assert copied == set(re.findall(r"^!(.*)$", (PROJECT / ".dockerignore").read_text(), re.MULTILINE))
     assert [name for name in copied if not (PROJECT / name).exists()] == []
@@ -227,7 +246,7 @@ def test_the_files_commands_make_a_service_that_works_and_can_be_restored(compos
             runs = MlflowClient(mlflow_url)
             wait_for(lambda: not runs.search_runs([job.last_status.experiment_id]), api.output)
             assert [*api.data.rglob("curves.png"), *mlflow.data.rglob("curves.png")] == []
-            collect = re.search(r"sh -c '(mlflow gc .*)'", (PROJECT / "docs/operations.md").read_text())[1]
+            collect = re.search(r"sh -c '(mlflow gc .*)'", MANUAL)[1]
             environment = {name: str(value) for name, value in mlflow.environment.items()}
             subprocess.run(["sh", "-c", mlflow.localise(collect)], env=environment, check=True)
             assert runs.search_runs([job.last_status.experiment_id], run_view_type=ViewType.ALL) == []

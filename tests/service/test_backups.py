@@ -1,14 +1,19 @@
 import json
+import re
+import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from mlflow import MlflowClient
+from mlflow import MlflowClient, MlflowException
 
 from tests.compatibility.write_home import HOMES
 from tests.support.api import App
 from tests.support.jobs import logged_result
+
+PROJECT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -28,7 +33,7 @@ def backed_up(dimprobe, tmp_path, monkeypatch):
     return app
 
 
-def test_a_home_comes_back_whole_at_another_path(backed_up, dimprobe, tmp_path):
+def test_a_home_comes_back_whole_at_another_path_and_can_be_thinned(backed_up, dimprobe, tmp_path):
     assert dimprobe("restore", tmp_path / "lab.tar.gz").exit_code == 0
     app = App(tmp_path / "new place")
     assert app.get("/jobs").json["items"] == backed_up.listed
@@ -43,6 +48,12 @@ def test_a_home_comes_back_whole_at_another_path(backed_up, dimprobe, tmp_path):
     assert app.get(f"/probes/{app.run(backed_up.running)}").json["state"] == "succeeded"
     again = dimprobe("restore", tmp_path / "lab.tar.gz")
     assert (again.exit_code, "already" in again.stderr) == (2, True)
+
+    assert dimprobe("delete", probe).exit_code == 0
+    collect = re.search(r"^mlflow gc.*", (PROJECT / "docs/operations.md").read_text(), re.MULTILINE)[0]
+    subprocess.run(["sh", "-c", f"{shlex.quote(sys.executable)} -m {collect}"], check=True, cwd=tmp_path)
+    with pytest.raises(MlflowException, match="not found"):
+        MlflowClient(store).get_run(result["run_id"])
     app.backend.close()
 
 

@@ -48,6 +48,7 @@ def test_a_worker_refuses_a_gpu_whose_driver_is_too_old(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr("tasks.worker.consumer.configure_logs", lambda: None)
+    monkeypatch.setattr("tasks.worker.consumer.Backend", lambda _: pytest.fail("The worker started."))
     install_torch(usable=True)
     assert visible_gpus() == ["0"]
     install_torch(usable=False)

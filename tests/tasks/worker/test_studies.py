@@ -1,13 +1,16 @@
 """Whole studies, on generated treebanks whose vectors carry each attribute on a known dimension."""
 
 import csv
+import re
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import probing
 from probing.errors import DimprobeError
 from probing.study.study_request import StudySettings
+from service.cli import main
 from service.client import Client
 from tasks.worker.local import run_locally
 from tests.support.planted import PLANTED, write_treebank, write_vectors
@@ -40,6 +43,12 @@ def values(done):
     return {(each.dataset_name, each.attribute): each.values for each in done.outcome.results}
 
 
+def rerun_from_folder(backend, job_id):
+    """What the command says in a home that does not know the job."""
+    environment = {"MLFLOW_TRACKING_URI": backend.config.tracking_uri}
+    return CliRunner().invoke(main, ["rerun", str(backend.folder(job_id))], env=environment).stderr
+
+
 def test_probes_share_their_values_or_keep_their_own_and_are_marked(study, tracked):
     done = study(
         {
@@ -60,6 +69,14 @@ def test_probes_share_their_values_or_keep_their_own_and_are_marked(study, track
     member, first = done.outcome.settings.members()[0], done.outcome.results[0]
     again = run_locally(tracked.config, "probe", member, rerun_of=first.job_id)
     assert again.outcome.results[0].values == ["Acc", "Nom"]
+    refusal = rerun_from_folder(tracked, first.job_id)
+    assert re.search(f"kept the value Sing for one attribute .* {first.job_id}", refusal)
+
+
+def test_a_members_folder_is_rerun_on_the_shared_values(study, tracked):
+    number = {"Number": ["Plur", "Sing"]}
+    done = study({"a": {"Case": ["Acc", "Gen", "Nom"], **number}, "b": {"Case": ["Acc", "Nom"], **number}})
+    assert "Nothing has changed" in rerun_from_folder(tracked, done.outcome.results[0].job_id)
 
 
 @pytest.mark.parametrize("fields", [{"share_values": False}, {"preset": "paper", "long_sentences": "window"}])

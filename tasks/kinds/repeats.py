@@ -1,13 +1,19 @@
-"""What a rerun found changed, in words."""
+"""Repeating a job: the request that a probe's files stand for, and what the repeat found changed."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from pydantic import BaseModel
 
-from probing.schema.results import Result
+from probing.data.tally import value_key
+from probing.errors import DimprobeError
+from probing.schema.probe_request import ProbeSettings
+from probing.schema.results import ProbeOutcome, Result
 from tasks.kinds.kind import probe_results, result_name
 
+# A probe's files record this nowhere but in their notes.
+_NARROWED = re.compile(r".+ is probed on the values that the study's probes share: .+\. Left out: (.+)\.")
 _SAME_SCORE = 1e-6
 _ORIGINS = {
     "data_hash": "The data",
@@ -16,12 +22,24 @@ _ORIGINS = {
 }
 
 
+def request_behind(outcome: ProbeOutcome) -> ProbeSettings:
+    """Its settings. Where its study narrowed the values, they name those that were kept."""
+    narrowed = filter(None, map(_NARROWED.fullmatch, outcome.notes))
+    left_out = {value_key(value) for note in narrowed for value in note[1].split(", ")}
+    if not left_out:
+        return outcome.settings
+    kept = sorted({value for result in outcome.results for value in result.values})
+    if both := [value for value in kept if value_key(value) in left_out]:
+        raise DimprobeError(
+            f"This probe's study kept the value {both[0]} for one attribute and left it out of another, which no "
+            f"request can say. Rerun it where the study ran, by its id: {outcome.results[0].job_id}."
+        )
+    return outcome.settings.model_copy(update={"values": kept})
+
+
 def changes(before: BaseModel, after: BaseModel) -> list[str]:
     """How a repeat differs from the original: in what it was made from, then in what it found."""
-    old, new = (
-        {(getattr(each, "member", 0), each.folder): each for each in probe_results(one)}
-        for one in (before, after)
-    )
+    old, new = _by_place(before), _by_place(after)
     if not (old or new):
         first, second = (one.model_dump(exclude={"run_id", "settings", "notes"}) for one in (before, after))
         found = [f"{name} differs." for name in first if first[name] != second[name] and name not in _ORIGINS]
@@ -32,6 +50,10 @@ def changes(before: BaseModel, after: BaseModel) -> list[str]:
     lines += [f"{result_name(result)}: no longer a result." for key, result in old.items() if key not in new]
     lines += [f"{result_name(result)}: a new result." for key, result in new.items() if key not in old]
     return list(dict.fromkeys(lines))
+
+
+def _by_place(outcome: BaseModel) -> dict[tuple[int, str], Result]:
+    return {(getattr(result, "member", 0), result.folder): result for result in probe_results(outcome)}
 
 
 def _origins(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
@@ -48,11 +70,12 @@ def _origins(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
 
 
 def _findings(before: Result, after: Result) -> Iterator[str]:
+    name = result_name(after)
     if before.values != after.values:
-        yield f"{result_name(after)}: the values were {', '.join(before.values)}, and are {', '.join(after.values)}."
+        yield f"{name}: the values were {', '.join(before.values)}, and are {', '.join(after.values)}."
     if before.dimensions != after.dimensions:
         shared = len(set(before.dimensions) & set(after.dimensions))
-        yield f"{result_name(after)}: the selection differs, and keeps {shared} of {len(before.dimensions)} dimensions."
+        yield f"{name}: the selection differs, and keeps {shared} of {len(before.dimensions)} dimensions."
     was, now = before.curves.nmi[-1], after.curves.nmi[-1]
     if abs(was - now) > _SAME_SCORE:
-        yield f"{result_name(after)}: the last NMI was {was:.6f}, and is {now:.6f}."
+        yield f"{name}: the last NMI was {was:.6f}, and is {now:.6f}."
