@@ -69,7 +69,7 @@ class Kind(ABC, Generic[S, Outcome]):
 
     @abstractmethod
     def title(self, settings: S) -> str:
-        """The name of the MLflow run."""
+        """The name of the MLflow run, for a job that was given none."""
 
     def variant(self, settings: S) -> str:
         """The options that tell this run from others with its title."""

@@ -1,9 +1,12 @@
 """A study: its members are probes, and its own work is the summary once they have all ended."""
 
+from textwrap import shorten
 from typing import Any
 
+from probing.data.sources import SAMPLE
 from probing.report.rows import Row, tidy_rows, write_study_tables
 from probing.schema.fields import Settings
+from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import ProbeOutcome
 from probing.study.study_request import StudySettings
 from probing.study.summary import StudyOutcome
@@ -45,7 +48,18 @@ class StudyKind(Kind[StudySettings, StudyOutcome]):
         return min(wanted - {"cpu"}, default="cpu")
 
     def title(self, settings: StudySettings) -> str:
-        return settings.name
+        datasets, models = (
+            [each.short_name for each in part] for part in (settings.datasets, settings.models)
+        )
+        parts = (
+            shorten(", ".join(names), 60, placeholder=" …")
+            for names in (datasets, models, settings.estimators)
+        )
+        return " · ".join(filter(None, [self.name, *parts]))
+
+    def variant(self, settings: StudySettings) -> str:
+        shared = {name: value for name, value in settings if name in ProbeSettings.model_fields}
+        return ProbeKind().variant(ProbeSettings(treebank=SAMPLE).model_copy(update=shared))
 
     def rows(self, outcome: StudyOutcome) -> list[Row]:
         return tidy_rows(outcome.results)

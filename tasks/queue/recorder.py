@@ -86,11 +86,12 @@ class Recorder:
         return run
 
     def _title(self, job: Job) -> str:
-        if job.name and not job.parent_id:
-            return job.name
+        given = job.name if job.name != job.kind else None  # A study with no name is called "study".
+        if given and not job.parent_id:
+            return given
         kind, uploads = kind_named(job.kind), self.stores.uploads
         settings = settings_of(job.kind, job.settings).with_inputs(lambda named: uploads.name_of(named.text))
-        return " · ".join(filter(None, [job.name or kind.title(settings), kind.variant(settings)]))
+        return " · ".join(filter(None, [given or kind.title(settings), kind.variant(settings)]))
 
     def _files_at(self, job: Job) -> str:
         if not job.parent_id:
@@ -158,7 +159,7 @@ class Recorder:
             for result in results:
                 run.dataset(result.treebank, result.data_hash, job.treebank or result.treebank)
             if results:
-                run.describe(overview(results, self.experiment_id))
+                run.describe(overview(results, self.experiment_id, run.page("report.html")))
             kind.log(replace(finished, outcome=outcome), run)
         result_runs = [result.run_id for result in results if result.run_id]
         return Logged(self.experiment_id, run.id, outcome.model_dump_json(), result_runs)

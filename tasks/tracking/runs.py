@@ -94,8 +94,8 @@ class Run:
             self._tags[_DESCRIPTION] = _text(markdown, _LONGEST_TAG)
 
     def dataset(self, name: str, digest: str, location: str) -> None:
-        """An input of the run."""
-        self._datasets[_text(name)[:250], digest[:32]] = location
+        """An input of the run. Lists show the digest beside the name, so it is kept short."""
+        self._datasets[_text(name)[:250], digest[:8]] = location
 
     def untag(self, name: str) -> None:
         if name in self._as_found.data.tags:

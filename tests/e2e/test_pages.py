@@ -1,15 +1,17 @@
 """What a user sees in a browser. The screenshots stay in pytest's folder."""
 
 import re
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
+from mlflow import MlflowClient
 from playwright.sync_api import expect
 
 from service.client import Client
 from tests.support.api import App, serving
 from tests.support.browser import open_tab
+from tests.support.jobs import runs_of
 from tests.support.servers import wait_for
 from tests.support.stack import helper_of, tiny_request, tiny_study
 
@@ -28,6 +30,28 @@ def tab(browser, tmp_path):
     browser.errors.clear()
     yield browser
     browser.page.screenshot(path=tmp_path / "page.png")
+
+
+@contextmanager
+def worker_held(served):
+    """Meanwhile its next job starts, and gets no further."""
+    runner = helper_of(served.pid, "tasks.worker.runner")
+    runner.suspend()
+    try:
+        yield
+    finally:
+        runner.resume()
+
+
+def open_run(page, job):
+    page.goto("about:blank")  # MLflow would show what it fetched before.
+    page.goto(wait_for(lambda: job.status().mlflow_url, "the job's run"))
+    expect(page.get_by_text("Run ID")).to_be_visible(**PATIENCE)
+
+
+def follow(page, link):
+    """A description's links open another tab."""
+    page.goto(page.get_by_role("link", name=link).evaluate("link => link.href"))
 
 
 def test_the_docs_page_needs_no_other_server_and_can_send_a_request(served, tab, tmp_path):
@@ -56,7 +80,7 @@ def test_a_finished_run_opens_in_mlflow_with_its_report(paper_job, tab, tmp_path
     expect(tab.page.get_by_text("Finished").first).to_be_visible(**PATIENCE)
     expect(tab.page.get_by_text("lbnmi/Case/layer 12").first).to_be_visible(**PATIENCE)
     tab.page.screenshot(path=tmp_path / "run.png")
-    tab.page.goto(paper_job.last_status.mlflow_url.replace("?", "/artifacts/report.html?"))
+    follow(tab.page, "Report")
     expect(tab.page.frame_locator("iframe").locator("h1")).to_contain_text("UD_Lithuanian", **PATIENCE)
 
 
@@ -94,33 +118,91 @@ def test_the_status_the_description_and_a_comparison_each_link_to_the_curves(
     expect(row.first).to_contain_text(f"{result.curves.lba[-1]:.3f}", **PATIENCE)
     row.first.scroll_into_view_if_needed()
     tab.page.screenshot(path=tmp_path / "description.png")
-    tab.page.goto(tab.page.get_by_role("link", name="LBNMI curves").evaluate("link => link.href"))
+    follow(tab.page, "LBNMI curves")
     assert_curves(tab.page, 3)
 
 
-def test_a_study_shows_in_mlflow_while_it_runs_and_its_runs_link_to_their_reports(served, tab, tmp_path):
-    request = tiny_request(tmp_path)
-    inputs = {
-        "datasets": [request.pop("treebank")],
-        "models": [{"model": request.pop("model"), "name": "planted"}],
-    }
-    runner = helper_of(served.pid, "tasks.worker.runner")
-    runner.suspend()
-    try:
-        study = served.client.study(name="two ways", estimators=["pooled", "map"], **inputs, **request)
-        tab.page.goto(wait_for(lambda: study.status().mlflow_url, "the study's run"))
-        expect(tab.page.get_by_text("Running").first).to_be_visible(**PATIENCE)
-    finally:
-        runner.resume()
+def test_a_run_shows_from_its_start_and_a_result_before_its_job_ends(served, tab, tmp_path, monkeypatch):
+    request, page = tiny_request(tmp_path), tab.page
+    result_links = page.get_by_role("link", name="Number · layer 0")
+    second_worker = App(tmp_path, DIMPROBE_HOME=served.home, DIMPROBE_LEASE_SECONDS="600")
+    succeed = second_worker.backend.leases.succeed
+
+    def look_and_succeed(lease, outcome):
+        mlflow = MlflowClient(served.mlflow_url)
+        (child,) = wait_for(lambda: runs_of(mlflow, job.id)[1], "the result's run")
+        open_run(page, job)
+        expect(result_links).to_have_count(1, **PATIENCE)
+        expect(page.get_by_text("Running").first).to_be_visible()
+        page.screenshot(path=tmp_path / "running.png")
+        succeed(lease, outcome)
+        assert job.results().results[0].run_id == child.info.run_id
+
+    with worker_held(served), closing(second_worker.backend):
+        held = served.client.submit(**request)
+        open_run(page, held)
+        expect(page.get_by_text("Running").first).to_be_visible()
+        expect(result_links).to_have_count(0)
+
+        job = served.client.submit(**request)
+        monkeypatch.setattr(second_worker.backend.leases, "succeed", look_and_succeed)
+        second_worker.run(job.id)
+    held.wait()
+
+
+def test_runs_that_differ_in_one_option_differ_in_name(served, tab, tmp_path):
+    usual = "sample · bert-base-multilingual-cased"
+    with worker_held(served):
+        served.client.submit(**tiny_request(tmp_path))
+        jobs = {
+            f"{usual} · k=7": served.client.submit("sample", k=7),
+            f"{usual} · k=7, estimator=map": served.client.submit("sample", k=7, estimator="map"),
+            f"{usual} · pooling=first, k=7": served.client.submit("sample", k=7, pooling="first"),
+            "my own words": served.client.submit("sample", k=7, name="my own words"),
+            f"study · {usual} · k=7": served.client.study(datasets=["sample"], k=7),
+        }
+        for job in jobs.values():
+            job.cancel()
+    wait_for(lambda: all(job.status().tracking == "logged" for job in jobs.values()), "their runs")
+    tab.page.goto(re.search(r"^Runs +(\S+)", served.output(), re.MULTILINE)[1])
+    for name in jobs:
+        expect(tab.page.get_by_role("link", name=name, exact=True)).to_be_visible(**PATIENCE)
+
+
+def test_a_study_shows_what_ran_in_order_and_links_each_run_to_its_report(served, tab, tmp_path):
+    request, page = tiny_request(tmp_path), tab.page
+    treebank, vectors = request.pop("treebank"), request.pop("model")
+    del request["estimator"]
+    models = [{"model": vectors, "name": name} for name in ("planted", "twin")]
+    with worker_held(served):
+        study = served.client.study(
+            datasets=[treebank], models=models, estimators=["pooled", "map"], **request
+        )
+        open_run(page, study)
+        expect(page.get_by_text("Running").first).to_be_visible()
     results = study.wait().results
 
-    tab.page.goto(study.last_status.mlflow_url.replace(study.last_status.run_id, results[1].run_id))
-    expect(tab.page.get_by_text("Number · layer 0 · tiny · planted, map").first).to_be_visible(**PATIENCE)
-    expect(tab.page.get_by_text(f"tiny ({results[1].data_hash[:8]}").first).to_be_visible()
-    tab.page.screenshot(path=tmp_path / "child.png")
-    tab.page.goto(tab.page.get_by_role("link", name="Report", exact=True).evaluate("link => link.href"))
-    expect(tab.page.frame_locator("iframe").locator("h1")).to_contain_text("tiny", **PATIENCE)
-    expect(tab.page.get_by_text("2-tiny-planted-map").first).to_be_visible()
+    open_run(page, study)
+    expect(page.get_by_role("heading", name="study · tiny · planted, twin · pooled, map")).to_be_visible()
+    newest_first = ["twin, map", "planted, map", "twin, pooled", "planted, pooled"]
+    children = page.get_by_role("link", name="Number · layer 0 · tiny")
+    expect(children).to_contain_text(newest_first, **PATIENCE)
+    expect(page.get_by_role("row", name="estimators")).to_contain_text('["pooled", "map"]')
+    expect(page.get_by_role("cell", name="estimator", exact=True)).to_have_count(0)
+    expect(page.get_by_role("status", name="dimprobe.ending")).to_contain_text("succeeded")
+    expect(page.get_by_role("status", name="dimprobe.error")).to_have_count(0)
+    page.get_by_role("link", name="LBNMI curves").scroll_into_view_if_needed()
+    page.screenshot(path=tmp_path / "study.png")
+
+    follow(page, "tiny · planted, map · Number")
+    expect(page.get_by_role("heading", name="Number · layer 0 · tiny · planted, map")).to_be_visible(
+        **PATIENCE
+    )
+    expect(page.get_by_text(f"tiny ({results[2].data_hash[:8]})")).to_be_visible()
+    expect(page.get_by_role("status", name="model", exact=True)).to_contain_text("tiny.npy")
+    follow(page, "Report")
+    expect(page.frame_locator("iframe").locator("h1")).to_contain_text("tiny", **PATIENCE)
+    expect(page.get_by_text("3-tiny-planted-map").first).to_be_visible()
 
 
 def test_the_docs_page_shows_a_picture_and_downloads_a_pdf_whole(served, tab):

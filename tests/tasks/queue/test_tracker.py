@@ -237,7 +237,7 @@ def test_a_run_appears_at_the_start_and_a_result_at_its_checkpoint(tracked, mlfl
     assert "dimprobe.error" not in parent.data.tags
     for run in (parent, child):
         (used,) = run.inputs.dataset_inputs
-        assert (used.dataset.name, used.dataset.digest) == ("tiny", outcome.results[0].data_hash[:32])
+        assert (used.dataset.name, used.dataset.digest) == ("tiny", outcome.results[0].data_hash[:8])
 
 
 def served_ids(backend, job):
