@@ -136,7 +136,7 @@ class LeaseLostError(DimprobeError):
 
     def __init__(self, job_id: str) -> None:
         super().__init__(
-            f"This lease on job {job_id} has ended: the job was cancelled or given to another worker."
+            f"This lease on job {job_id} has ended: it was cancelled or given to another worker."
         )
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 MOST_CURVES = 40
 # Without this, MLflow opens in its mode for chat applications, which hides runs.
@@ -24,13 +24,10 @@ def comparison_page(experiment_ids: Sequence[str], run_ids: Sequence[str]) -> st
 
 def curves_page(experiment_ids: Sequence[str], run_ids: Sequence[str]) -> str:
     """Each run's LBNMI against the number of dimensions, in one plot."""
-    query = _query(
-        runs=run_ids[:MOST_CURVES], metric="lbnmi", experiments=experiment_ids, plot_metric_keys=["lbnmi"]
-    )
+    runs = run_ids[:MOST_CURVES]
+    query = _query(runs=runs, metric="lbnmi", experiments=experiment_ids, plot_metric_keys=["lbnmi"])
     return f"#/metric?{query}&x_axis=step&{_MODE}"
 
 
 def _query(**values: object) -> str:
-    return "&".join(
-        f"{name}={quote(json.dumps(value, separators=(',', ':')))}" for name, value in values.items()
-    )
+    return urlencode({name: json.dumps(value, separators=(",", ":")) for name, value in values.items()})

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from itertools import zip_longest
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
@@ -69,9 +68,8 @@ class Stores:
 
     def check_reference(self, named: Input) -> None:
         """Raise if the input names an upload, a trained tagger or a result that is not there."""
-        kind, content = (
-            (ProbeKind.name, "result") if named.role is Role.RESULT else (TrainingKind.name, "trained tagger")
-        )
+        is_result = named.role is Role.RESULT
+        kind, content = (ProbeKind.name, "result") if is_result else (TrainingKind.name, "trained tagger")
         name = reference(named)
         try:
             if name and is_upload_id(name):
@@ -84,6 +82,11 @@ class Stores:
                 )
         except NotFoundError as error:
             raise DimprobeError(str(error), field=named.field) from None
+
+    def outcome(self, job_id: str) -> Any:
+        """In its kind's model."""
+        model = kind_named(self.jobs.get(job_id).kind).outcome_model
+        return model.model_validate_json(self.jobs.outcome(job_id))
 
     def folder(self, name: str) -> Path:
         """Where an upload, or a job's files, lie in this home folder."""
@@ -143,7 +146,7 @@ def plan(
     settings = kind.settle(admitted)
     members = [
         replace(plan(member_kind, member, time_limit, admit, filing, **columns)[0], name=name, rerun_of=None)
-        for (member_kind, member), name in zip_longest(kind.members(settings), kind.member_names(settings))
+        for name, member_kind, member in kind.members(settings)
     ]
     # For the filters of the list. A study is found through its members.
     first = {} if members else {named.role: named.text for named in reversed(settings.inputs())}

@@ -22,17 +22,15 @@ from tasks.kinds.registry import KINDS
 from tasks.queue.backend import Backend
 from tasks.queue.readiness import check_all
 
+_PURPOSE = "Find which dimensions of a language model encode a label, and whether the model uses them."
+
 log = logging.getLogger(__name__)
 
 
 def create_app(backend: Backend, limits: Limits) -> Flask:
     app = OpenAPI(
         __name__,
-        info=Info(
-            title="dimprobe",
-            version=version("dimprobe"),
-            description="Find the dimensions of a language model that encode Tense, Case or Gender.",
-        ),
+        info=Info(title="dimprobe", version=version("dimprobe"), description=_PURPOSE),
         security_schemes=SECURITY_SCHEMES,
         validation_error_model=Problem,
         validation_error_callback=invalid_parameter,

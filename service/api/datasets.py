@@ -23,6 +23,7 @@ from service.api.routing import (
     reply,
 )
 from service.documents import Deletion, StoredUpload, UploadPage
+from tasks.storage.packing import staging
 from tasks.storage.uploads import Upload
 
 
@@ -60,12 +61,11 @@ def uploads_blueprint(route: str, description: str) -> APIBlueprint:
         """Upload a dataset
         The same files always get the same id.
         """
-        uploads = backend().uploads
-        with uploads.staging() as folder:
+        with staging(backend().scratch) as folder:
             unpacker = Unpacker(folder, limits().max_unpacked_mb * 10**6)
             for file in form.files:
                 unpacker.add(file.filename or "", file.stream)
-            stored = uploads.add(folder, query.name or _default_name(form.files[0].filename))
+            stored = backend().uploads.add(folder, query.name or _default_name(form.files[0].filename))
         response = reply(StoredUpload(**stored.model_dump(), notes=tuple(unpacker.notes)), 201)
         response.headers["Location"] = url_for(".describe", id=stored.id)
         return response

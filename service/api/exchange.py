@@ -1,13 +1,10 @@
 """How a worker that has no disk in common with the API gets its inputs and hands in its files."""
 
-import tempfile
-from pathlib import Path
-
 from flask import Blueprint, Response, g, request, send_file
 
 from service.api.routing import backend
 from tasks.addresses import LEASE_HEADER
-from tasks.storage.packing import pack, unpack
+from tasks.storage.packing import pack, staging, unpack
 from tasks.table.leases import Lease
 from tasks.table.schema import storable
 
@@ -26,9 +23,9 @@ def exchange_blueprint() -> Blueprint:
     def take_files(job_id: str) -> Response:
         """A zip that replaces the job's files."""
         lease = _held_lease(job_id)
-        with tempfile.TemporaryDirectory(dir=backend().scratch) as staging:
-            unpack(request.stream, Path(staging, "files"), backend().scratch)
-            backend().artifacts.save(lease, Path(staging, "files"))
+        with staging(backend().scratch) as folder:
+            unpack(request.stream, folder, backend().scratch)
+            backend().artifacts.save(lease, folder)
         return Response(status=204)
 
     return blueprint

@@ -15,7 +15,7 @@ from probing.schema.contents import Inspection
 from probing.schema.fields import Input, parse_settings
 from probing.schema.probe_request import CorpusSettings
 from service.api.limits import read_json
-from service.api.problems import Refusal, problem
+from service.api.problems import Refusal
 from service.api.routing import api_blueprint, backend, json_body, json_content, limits, problems, reply
 from tasks.storage.inputs import confined
 from tasks.storage.uploads import is_upload_id
@@ -25,15 +25,13 @@ _PATIENCE_SECONDS = 2
 
 def inspections_blueprint() -> APIBlueprint:
     blueprint = api_blueprint("/inspections", "What a dataset offers to probe, before any work is queued.")
+    answer = json_content(blueprint, Inspection, "serialization")
     # One at a time, so that the other threads stay free for the other routes.
     turn = threading.Lock()
 
     @blueprint.post(
         "",
-        responses={
-            200: {"content": json_content(blueprint, Inspection, "serialization")},
-            **problems(400, 413, 415, 429),
-        },
+        responses={200: {"content": answer}, **problems(400, 413, 415, 429)},
         openapi_extensions=json_body(blueprint, CorpusSettings, {"dataset": "sample"}),
     )
     def inspect() -> Response:
@@ -43,9 +41,7 @@ def inspections_blueprint() -> APIBlueprint:
         request = parse_settings(CorpusSettings, read_json())
         located = request.with_inputs(_locate)
         if not turn.acquire(timeout=_PATIENCE_SECONDS):
-            busy = problem(429, "Another dataset is being inspected. Try again in a moment.")
-            busy.headers["Retry-After"] = str(_PATIENCE_SECONDS)
-            return busy
+            raise Refusal(429, "Another dataset is being inspected. Try again in a moment.")
         try:
             dataset = dataset_of(located, _small_files(located))
             if is_upload_id(request.dataset):

@@ -79,6 +79,7 @@ class ArtifactPath(IdPath):
 def job_blueprint(kind: Kind[Any, Any]) -> APIBlueprint:
     blueprint = api_blueprint(kind.route, kind.description)
     _add_submission(blueprint, kind)
+    _add_status_and_deletion(blueprint, kind)
     _add_control(blueprint, kind)
     _add_results(blueprint, kind)
     return blueprint
@@ -92,16 +93,7 @@ def any_job_blueprint() -> APIBlueprint:
         """List jobs of every kind"""
         return reply(_page_of(None, query))
 
-    @blueprint.get("/<id>", responses={200: JobStatus, **problems(404)})
-    def status(path: IdPath) -> Response:
-        """See where a job of any kind stands"""
-        return reply(_status_of(backend().jobs.get(path.id)))
-
-    @blueprint.delete("/<id>", responses={200: Deletion, **problems(404, 409)})
-    def remove(path: IdPath, query: DryRun) -> Response:
-        """Delete a finished job of any kind, with its files and its MLflow runs"""
-        return deleting([backend().jobs.get(path.id).id], dry_run=query.dry_run)
-
+    _add_status_and_deletion(blueprint, None)
     return blueprint
 
 
@@ -147,16 +139,23 @@ def _add_submission(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
         return _accepted(job)
 
 
+def _add_status_and_deletion(blueprint: APIBlueprint, kind: Kind[Any, Any] | None) -> None:
+    @blueprint.get("/<id>", responses={200: JobStatus, **problems(404)})
+    def status(path: IdPath) -> Response:
+        """See where a job stands"""
+        return reply(_status_of(_find(kind, path.id)))
+
+    @blueprint.delete("/<id>", responses={200: Deletion, **problems(404, 409)})
+    def remove(path: IdPath, query: DryRun) -> Response:
+        """Delete a finished job, with its files and its MLflow runs"""
+        return deleting([_find(kind, path.id).id], dry_run=query.dry_run)
+
+
 def _add_control(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
     @blueprint.get("", responses={200: JobPage})
     def list_jobs(query: JobFilter) -> Response:
         """List jobs"""
         return reply(_page_of(kind.name, query))
-
-    @blueprint.get("/<id>", responses={200: JobStatus, **problems(404)})
-    def status(path: IdPath) -> Response:
-        """See where a job stands"""
-        return reply(_status_of(_find(kind, path.id)))
 
     @blueprint.post("/<id>/cancel", responses={200: JobStatus, **problems(404, 409)})
     def cancel(path: IdPath) -> Response:
@@ -168,17 +167,10 @@ def _add_control(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
         """Queue again what failed or was cancelled"""
         return _accepted(backend().retry(_find(kind, path.id).id))
 
-    @blueprint.delete("/<id>", responses={200: Deletion, **problems(404, 409)})
-    def remove(path: IdPath, query: DryRun) -> Response:
-        """Delete a finished job, with its files and its MLflow runs"""
-        return deleting([_find(kind, path.id).id], dry_run=query.dry_run)
-
 
 def _add_results(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
-    formats = {
-        **json_content(blueprint, kind.outcome_model, "serialization"),
-        "text/csv": {"schema": {"type": "string"}},
-    }
+    formats = json_content(blueprint, kind.outcome_model, "serialization")
+    formats["text/csv"] = {"schema": {"type": "string"}}
 
     @blueprint.get("/<id>/results", responses={200: {"content": formats}, **problems(404, 409)})
     def results(path: IdPath, query: ResultFormat) -> Response:
@@ -196,8 +188,7 @@ def _add_results(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
         job = _find(kind, path.id)
         if not job.rerun_of:
             raise WrongStateError(f"Job {job.id} repeats no other. Rerun it, and ask this of the new job.")
-        documents = map(backend().jobs.outcome, (job.rerun_of, job.id))
-        before, after = map(kind.outcome_model.model_validate_json, documents)
+        before, after = map(backend().outcome, (job.rerun_of, job.id))
         return reply(Changes(rerun_of=job.rerun_of, items=changes(before, after)))
 
     @blueprint.get("/<id>/artifacts", responses={200: ArtifactList, **problems(404, 409)})
@@ -216,10 +207,10 @@ def _add_results(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
         return response
 
 
-def _find(kind: Kind[Any, Any], job_id: str) -> Job:
+def _find(kind: Kind[Any, Any] | None, job_id: str) -> Job:
     job = backend().jobs.get(job_id)
     g.job_id = job.id
-    if job.kind != kind.name:
+    if kind and job.kind != kind.name:
         raise NotFoundError(f"Job {job_id} is not under {kind.route}: its kind is {job.kind}.")
     return job
 

@@ -26,7 +26,7 @@ _PROBLEMS = {
     413: "The request is too large.",
     415: "The body is not JSON.",
     422: "A field or a parameter is wrong. `field` names it.",
-    429: "The queue is full. Try again after `Retry-After` seconds.",
+    429: "The queue is full, or the server busy. Try again after `Retry-After` seconds.",
     503: "The job table's database does not answer.",
     507: "The server's disk is full.",
 }

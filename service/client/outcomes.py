@@ -77,10 +77,8 @@ def side_of(found: Path | RemoteJob[Any]) -> "Side":
 
     if isinstance(found, Path):
         return side_in_folder(found)
-    fetch = cache(found.artifact)
-    return Side(
-        _with_origin(found.results(), found.id), lambda result: fetch(f"{result.folder}/test_scores.csv")
-    )
+    results, fetch = _with_origin(found.results(), found.id), cache(found.artifact)
+    return Side(results, lambda result: fetch(f"{result.folder}/test_scores.csv"))
 
 
 def results_of(found: Sequence[Path | RemoteJob[Any]]) -> list[Result]:

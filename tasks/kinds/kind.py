@@ -33,8 +33,8 @@ class Finished(Generic[Outcome]):
     """Its artifacts."""
     member_outcomes: list[str | None]
     """For each member, its outcome's JSON if it has one."""
-    title: str = ""
-    files_at: str = ""
+    title: str
+    files_at: str
     """Where its report is among its run's artifacts, or among its study's."""
 
 
@@ -55,12 +55,8 @@ class Kind(ABC, Generic[S, Outcome]):
         """The settings to store. Called once, after the guards, so it may look at the inputs."""
         return settings
 
-    def members(self, settings: S) -> list[tuple[str, Settings]]:
-        """The kinds and settings of the jobs that must end before this one runs."""
-        return []
-
-    def member_names(self, settings: S) -> list[str]:
-        """What the request calls its members, in their order."""
+    def members(self, settings: S) -> list[tuple[str, str, Settings]]:
+        """The name, kind and settings of each job that must end before this one runs."""
         return []
 
     def device(self, settings: S) -> str:

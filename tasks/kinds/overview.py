@@ -16,7 +16,7 @@ def overview(results: Sequence[Result], experiment_id: str, report_page: str) ->
     curves = curves_page([experiment_id], [result.run_id or "" for result in results])
     which = f"the first {MOST_CURVES} results" if len(results) > MOST_CURVES else "every result"
     lines = [f"[Report]({report_page}) · [LBNMI curves of {which}]({curves})", ""]
-    lines += [_row(*_HEADINGS), "| :-- " * len(_HEADINGS) + "|"]
+    lines += [_row(*_HEADINGS), "| --- " * len(_HEADINGS) + "|"]
     for result in results[:_MOST_ROWS]:
         name = f"[{_as_text(result_name(result))}]({run_page(experiment_id, result.run_id or '')})"
         scores = (result.curves.lbnmi[-1], result.curves.lba[-1], result.majority_accuracy)

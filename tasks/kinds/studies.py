@@ -10,7 +10,7 @@ from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import ProbeOutcome
 from probing.study.study_request import StudySettings
 from probing.study.summary import StudyOutcome
-from tasks.kinds.kind import Finished, Kind
+from tasks.kinds.kind import Finished, Kind, with_run_id
 from tasks.kinds.probes import ProbeKind
 from tasks.tracking.runs import Run, key
 
@@ -27,15 +27,12 @@ class StudyKind(Kind[StudySettings, StudyOutcome]):
     def settle(self, settings: StudySettings) -> StudySettings:
         return settings.located()
 
-    def members(self, settings: StudySettings) -> list[tuple[str, Settings]]:
-        return [(ProbeKind.name, member) for member in settings.members()]
-
-    def member_names(self, settings: StudySettings) -> list[str]:
-        return [
-            f"{member.treebank_name} · {member.series}"
-            + f" · seed {member.settings.seed}" * bool(settings.seeds)
-            for member in settings.named_members()
-        ]
+    def members(self, settings: StudySettings) -> list[tuple[str, str, Settings]]:
+        found: list[tuple[str, str, Settings]] = []
+        for member in settings.named_members():
+            seed = f" · seed {member.settings.seed}" if settings.seeds else ""
+            found.append((f"{member.treebank_name} · {member.series}{seed}", ProbeKind.name, member.settings))
+        return found
 
     def params(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Without a single value that a list took the place of, since no member ran with it."""
@@ -48,13 +45,8 @@ class StudyKind(Kind[StudySettings, StudyOutcome]):
         return min(wanted - {"cpu"}, default="cpu")
 
     def title(self, settings: StudySettings) -> str:
-        datasets, models = (
-            [each.short_name for each in part] for part in (settings.datasets, settings.models)
-        )
-        parts = (
-            shorten(", ".join(names), 60, placeholder=" …")
-            for names in (datasets, models, settings.estimators)
-        )
+        names = [[each.short_name for each in entries] for entries in (settings.datasets, settings.models)]
+        parts = (shorten(", ".join(part), 60, placeholder=" …") for part in (*names, settings.estimators))
         return " · ".join(filter(None, [self.name, *parts]))
 
     def variant(self, settings: StudySettings) -> str:
@@ -72,10 +64,7 @@ class StudyKind(Kind[StudySettings, StudyOutcome]):
             if outcome
             for result in ProbeOutcome.model_validate_json(outcome).results
         }
-        results = [
-            result.model_copy(update={"run_id": run_ids[result.member, result.folder]})
-            for result in finished.outcome.results
-        ]
+        results = [with_run_id(each, run_ids[each.member, each.folder]) for each in finished.outcome.results]
         outcome = finished.outcome.model_copy(update={"results": results})
         # The tables have a column for the ids.
         write_study_tables(outcome, finished.folder)

@@ -45,9 +45,7 @@ class Dispatcher(Store):
                 for job in unsent:
                     self._send(outlet, job, queue_for(job.device, served))
         except BrokerDownError as error:
-            log.warning(
-                "The broker is down, so the job waits for the sweeper: %s", error, extra={"job_id": root_id}
-            )
+            log.warning("The broker is down, so the job waits: %s", error, extra={"job_id": root_id})
 
     def send_missing(self, grace: float) -> int:
         """Send what was never sent, what belongs on another queue, and what the broker lost.

@@ -12,7 +12,6 @@ from probing.io.disk import digest_of, replacing
 from probing.schema.results import Result
 from tasks.job import Job
 from tasks.kinds.kind import probe_results, with_run_id
-from tasks.kinds.registry import kind_named
 from tasks.stores import Stores
 
 _NOTE = "runs.json"
@@ -26,9 +25,8 @@ def note_ids(stores: Stores, job: Job, parent_run: str, results: Sequence[Result
 
 def outcome_with_ids(stores: Stores, job: Job) -> str:
     """The job's outcome as JSON, with the id of every run that exists by now."""
-    document = stores.jobs.outcome(job.id)
     if job.logged or not job.run_id:
-        return document
+        return stores.jobs.outcome(job.id)
 
     @cache
     def noted(job_id: str) -> dict[str, str]:
@@ -36,7 +34,7 @@ def outcome_with_ids(stores: Stores, job: Job) -> str:
             return json.loads((stores.artifacts.place(job_id) / _NOTE).read_text())
         return {}
 
-    outcome = with_run_id(kind_named(job.kind).outcome_model.model_validate_json(document), job.run_id)
+    outcome = with_run_id(stores.outcome(job.id), job.run_id)
     # A study's results are noted with the members that found them.
     results = [
         with_run_id(result, noted(result.job_id or job.id).get(_key(job.run_id, result), result.run_id))

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from tasks.kinds.kind import Finished, probe_results, with_run_id
 from tasks.kinds.overview import overview
 from tasks.kinds.registry import kind_named, settings_of
 from tasks.queue.early_ids import note_ids
+from tasks.storage.packing import staging
 from tasks.stores import Stores
 from tasks.table.leases import Lease
 from tasks.table.outbox import Entry, Logged
@@ -101,21 +101,18 @@ class Recorder:
         return f"members/{members.index(job.id) + 1:0{len(str(len(members)))}}-{'-'.join(words)[:100]}/"
 
     def _log_results_so_far(self, job: Job, run: Run) -> None:
-        with tempfile.TemporaryDirectory(dir=self.stores.scratch) as copy:
-            if outcome := self._copy_checkpoint(job, Path(copy)):
-                self._log_children(
-                    job, Finished(outcome, Path(copy), [], self._title(job), self._files_at(job)), run
-                )
+        with staging(self.stores.scratch) as copy:
+            if outcome := self._copy_checkpoint(job, copy):
+                self._log_children(job, self._finished(job, outcome, copy), run)
             # Its last results should not wait for their ids. The entry for its success fills what this one leaves.
             run.keep_open(until=lambda: self.stores.jobs.get(job.id).state == State.SUCCEEDED)
 
     def _copy_checkpoint(self, job: Job, copy: Path) -> Any:
         """The outcome in it. None if there is none, or if the next took its place: that has an entry of its own."""
+        settings = settings_of(job.kind, job.settings)
         try:
             checkpoint = self.stores.artifacts.folder(job)
-            if outcome := kind_named(job.kind).outcome_so_far(
-                settings_of(job.kind, job.settings), checkpoint
-            ):
+            if outcome := kind_named(job.kind).outcome_so_far(settings, checkpoint):
                 shutil.copytree(checkpoint, copy, dirs_exist_ok=True)
         except (NotFoundError, OSError):
             return None
@@ -124,16 +121,20 @@ class Recorder:
     def _replace_deleted_members(self, study: Job, run: Run) -> None:
         """Somebody may have deleted their runs, the study's or the experiment since they were logged."""
         present = run.children()
-        for member, stored in self.stores.jobs.members_with_outcomes(study.id):
-            if not (stored and member.finished_at):
+        for member in self.stores.jobs.members(study.id):
+            if not (member.state == State.SUCCEEDED and member.finished_at):
                 continue
-            results = probe_results(kind_named(member.kind).outcome_model.model_validate_json(stored))
+            results = probe_results(self.stores.outcome(member.id))
             if member.run_id != run.id or any(result.run_id not in present for result in results):
                 session = self._session(member, member.created_at.timestamp(), member.finished_at.timestamp())
                 parent = self._run(study, session, study.id)
                 logged = self._log_outcome(member, parent)
                 parent.keep_open()
                 self.stores.outbox.amend(self.lease, member.id, logged)
+
+    def _finished(self, job: Job, outcome: Any, folder: Path) -> Finished[Any]:
+        members = [stored for _, stored in self.stores.jobs.members_with_outcomes(job.id)]
+        return Finished(outcome, folder, members, self._title(job), self._files_at(job))
 
     def _log_children(self, job: Job, finished: Finished[Any], run: Run) -> Any:
         outcome = kind_named(job.kind).log_children(finished, run)
@@ -142,14 +143,7 @@ class Recorder:
         return with_run_id(outcome, run.id)
 
     def _log_outcome(self, job: Job, run: Run) -> Logged:
-        kind, jobs = kind_named(job.kind), self.stores.jobs
-        finished = Finished(
-            outcome=kind.outcome_model.model_validate_json(jobs.outcome(job.id)),
-            folder=self.stores.artifacts.folder(job),
-            member_outcomes=[outcome for _, outcome in jobs.members_with_outcomes(job.id)],
-            title=self._title(job),
-            files_at=self._files_at(job),
-        )
+        finished = self._finished(job, self.stores.outcome(job.id), self.stores.artifacts.folder(job))
         outcome = self._log_children(job, finished, run)
         results = probe_results(outcome)
         if job.parent_id:
@@ -160,7 +154,7 @@ class Recorder:
                 run.dataset(result.treebank, result.data_hash, job.treebank or result.treebank)
             if results:
                 run.describe(overview(results, self.experiment_id, run.page("report.html")))
-            kind.log(replace(finished, outcome=outcome), run)
+            kind_named(job.kind).log(replace(finished, outcome=outcome), run)
         result_runs = [result.run_id for result in results if result.run_id]
         return Logged(self.experiment_id, run.id, outcome.model_dump_json(), result_runs)
 

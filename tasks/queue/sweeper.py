@@ -50,7 +50,7 @@ class Sweeper(threading.Thread):
 
     def run(self) -> None:
         tracker: Child | None = None
-        cleared = -float(_SCRATCH_PERIOD)
+        clear_at = 0.0
         while not self._stopping.is_set():
             try:
                 if tracker and not tracker.is_alive:
@@ -58,9 +58,9 @@ class Sweeper(threading.Thread):
                     tracker = None
                 tracker = tracker or start_tracker(self._backend.config)
                 self._sweep_through_outages()
-                if time.monotonic() > cleared + _SCRATCH_PERIOD:
+                if time.monotonic() > clear_at:
                     self._backend.clear_scratch()
-                    cleared = time.monotonic()
+                    clear_at = time.monotonic() + _SCRATCH_PERIOD
             except Exception:
                 log.exception("The sweep failed, and will be tried again")
             self._stopping.wait(self._backend.config.sweep_seconds)

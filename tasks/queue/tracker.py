@@ -87,9 +87,8 @@ class Tracker:
 
     def _log(self, entry: Entry, lease: Lease) -> None:
         experiment = experiment_id(self.client, self._stores.config)
-        logged = Recorder(self._stores, self.client, experiment, lease, lambda: self._keep(lease)).record(
-            entry
-        )
+        recorder = Recorder(self._stores, self.client, experiment, lease, lambda: self._keep(lease))
+        logged = recorder.record(entry)
         self._stores.outbox.complete(lease, entry, logged)
         if entry.ending != State.RUNNING:
             log.info("Logged to MLflow run %s", logged.run_id, extra={"job_id": entry.job_id})

@@ -91,9 +91,8 @@ def contents(path: Path) -> Iterator[Path]:
     for folder, subfolders, files in os.walk(path, followlinks=True):
         seen.add(os.path.realpath(folder))
         yield from (Path(folder, name) for name in (*subfolders, *files))
-        subfolders[:] = [
-            name for name in subfolders if name != ".git" and os.path.realpath(Path(folder, name)) not in seen
-        ]
+        unseen = [name for name in subfolders if os.path.realpath(Path(folder, name)) not in seen]
+        subfolders[:] = [name for name in unseen if name != ".git"]
 
 
 def _check_contents(named: Input, path: Path, data_dirs: Sequence[Path]) -> None:

@@ -1,9 +1,11 @@
-"""A folder as one stream, to pass between the API and a worker."""
+"""Folders on their way into a store, and as one stream between the API and a worker."""
 
 import os
 import shutil
 import tempfile
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO
@@ -19,6 +21,15 @@ def files_under(folder: Path) -> dict[str, Path]:
         paths += (Path(parent, name) for name in names)
     plain = (path for path in paths if path.is_file() and not path.is_symlink())
     return dict(sorted((path.relative_to(folder).as_posix(), path) for path in plain))
+
+
+@contextmanager
+def staging(scratch: Path) -> Iterator[Path]:
+    """An empty folder to fill and hand to a store, which may move it away. What is left of it is deleted."""
+    with tempfile.TemporaryDirectory(dir=scratch) as parent:
+        folder = Path(parent, "files")
+        folder.mkdir()
+        yield folder
 
 
 def leaves_its_folder(name: str) -> bool:

@@ -2,9 +2,8 @@
 
 import hashlib
 import re
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
@@ -60,15 +59,6 @@ def read_upload(folder: Path) -> tuple[Upload, Path]:
 class UploadStore:
     def __init__(self, home: Path) -> None:
         self._root = home / "uploads"
-        self._scratch = home / "scratch"
-
-    @contextmanager
-    def staging(self) -> Iterator[Path]:
-        """An empty folder to fill and pass to `add`. What is left in it is deleted."""
-        with tempfile.TemporaryDirectory(dir=self._scratch) as staging:
-            folder = Path(staging, "files")
-            folder.mkdir()
-            yield folder
 
     def add(self, folder: Path, name: str) -> Upload:
         """Move a staged folder's files into the store, unless it has them already."""

@@ -14,8 +14,8 @@ from tasks.job import Job, KeyReusedError, NotFoundError, QueueFullError, State,
 from tasks.table.database import NOW, Store
 from tasks.table.schema import (
     JOB_COLUMNS,
-    NO_LEASE,
     UNFINISHED,
+    UNSTARTED,
     end_jobs,
     erasures,
     jobs,
@@ -30,10 +30,9 @@ _QUEUE_LENGTH = select(func.count()).where(jobs.c.state == State.QUEUED, ~jobs.c
 _UNSUCCESSFUL = jobs.c.state.in_([State.FAILED, State.CANCELLED])
 _REQUEST = ("kind", "settings", "name", "tags", "rerun_of", "local")
 _AFRESH = {
-    **NO_LEASE,
-    **dict.fromkeys(["stage", "error", "error_field", "sent_at", "worker", "started_at", "finished_at"]),
-    **dict.fromkeys(["experiment_id", "run_id"]),
-    **{"state": State.QUEUED, "done": 0, "total": 0, "attempts": 0, "logged": False, "result_runs": []},
+    **UNSTARTED,
+    **dict.fromkeys(["error", "error_field", "started_at", "finished_at", "experiment_id", "run_id"]),
+    **{"state": State.QUEUED, "attempts": 0, "logged": False, "result_runs": []},
 }
 
 
@@ -233,12 +232,8 @@ class JobStore(Store):
             raise WrongStateError(f"Job {job_id} is still {job.state}. Wait for it to end, or cancel it.")
         with self._engine.begin() as connection:
             # Of two retries at once, only the first still finds the job as it ended.
-            first = connection.execute(
-                update(jobs)
-                .where(jobs.c.id == job_id, jobs.c.state == job.state)
-                .values(**_AFRESH, ready=False)
-            ).rowcount
-            if first:
+            as_it_ended = update(jobs).filter_by(id=job_id, state=job.state)
+            if connection.execute(as_it_ended.values(**_AFRESH, ready=False)).rowcount:
                 self._retry_members(connection, job)
         return self.get(job_id)
 
@@ -253,6 +248,4 @@ class JobStore(Store):
             connection.execute(update(jobs).where(jobs.c.id == job.id).values(ready=True))
         # A study's summary, and the entry that would log it, no longer describe its members.
         connection.execute(delete(outcomes).where(outcomes.c.job_id == job.id))
-        connection.execute(
-            delete(outbox).where(outbox.c.job_id == job.id, outbox.c.ending == State.SUCCEEDED)
-        )
+        connection.execute(delete(outbox).filter_by(job_id=job.id, ending=State.SUCCEEDED))

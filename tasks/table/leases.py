@@ -14,8 +14,8 @@ from tasks.job import MAX_ATTEMPTS, Job, LeaseLostError, State
 from tasks.table.database import NOW, LeasingStore
 from tasks.table.schema import (
     JOB_COLUMNS,
-    NO_LEASE,
     UNFINISHED,
+    UNSTARTED,
     WAITING,
     add_to_outbox,
     end_jobs,
@@ -27,14 +27,7 @@ from tasks.table.schema import (
 
 # A local job lives as long as its command does, whatever the clock says.
 _OVERDUE = (jobs.c.state == State.RUNNING) & (jobs.c.lease_expires < NOW) & ~jobs.c.local
-_BACK_IN_LINE = {
-    **NO_LEASE,
-    **dict.fromkeys(["sent_at", "worker", "stage"]),
-    "state": State.QUEUED,
-    "ready": True,
-    "done": 0,
-    "total": 0,
-}
+_BACK_IN_LINE = {**UNSTARTED, "state": State.QUEUED, "ready": True}
 
 
 @dataclass(frozen=True)
@@ -123,12 +116,8 @@ class LeaseStore(LeasingStore):
         with self._engine.begin() as connection:
             if end_jobs(connection, which & (jobs.c.attempts >= MAX_ATTEMPTS), State.FAILED, last_words):
                 return True
-            requeued = connection.scalars(
-                update(jobs)
-                .where(which, jobs.c.attempts < MAX_ATTEMPTS)
-                .values(_BACK_IN_LINE)
-                .returning(jobs.c.id)
-            ).all()
+            requeue = update(jobs).where(which, jobs.c.attempts < MAX_ATTEMPTS).values(_BACK_IN_LINE)
+            requeued = connection.scalars(requeue.returning(jobs.c.id)).all()
             add_to_outbox(connection, requeued, "lost", cause)
         return bool(requeued)
 

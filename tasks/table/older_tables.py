@@ -38,10 +38,8 @@ def adopt_local_jobs(engine: Engine, file: Path) -> None:
 def _renumber_by_age(connection: Connection) -> None:
     """With numbers below all that are in use, and so below all that are to come."""
     lowest = min(0, connection.execute(select(func.min(jobs.c.number))).scalar_one())
-    newest_first = connection.scalars(
-        select(jobs.c.id).order_by(jobs.c.created_at.desc(), jobs.c.number.desc())
-    )
+    by_age = select(jobs.c.id).order_by(jobs.c.created_at.desc(), jobs.c.number.desc())
     connection.execute(
         update(jobs).where(jobs.c.id == bindparam("job")),
-        [{"job": job_id, "number": lowest - age} for age, job_id in enumerate(newest_first, 1)],
+        [{"job": job_id, "number": lowest - age} for age, job_id in enumerate(connection.scalars(by_age), 1)],
     )

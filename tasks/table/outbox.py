@@ -16,6 +16,7 @@ from tasks.table.database import NOW, LeasingStore
 from tasks.table.leases import Lease
 from tasks.table.schema import UNFINISHED, erasures, jobs, outbox, outcomes, storable
 
+_WITH_ROOTS = outbox.join(jobs, outbox.c.root_id == jobs.c.id)
 _FREE = func.coalesce(jobs.c.tracking_lease_expires, 0) < NOW
 
 
@@ -52,22 +53,14 @@ class Logged:
 class Outbox(LeasingStore):
     def backlog(self) -> tuple[int, str | None]:
         """How many entries wait, and why if logging one of them has failed."""
-        query = select(func.count(), func.max(jobs.c.tracking_error)).join_from(
-            outbox, jobs, outbox.c.root_id == jobs.c.id
-        )
+        query = select(func.count(), func.max(jobs.c.tracking_error)).select_from(_WITH_ROOTS)
         count, error = self._read(query).one()
         return count, error
 
     def due(self) -> list[str]:
         """The jobs with entries that nobody is logging, oldest first."""
-        query = (
-            select(outbox.c.root_id)
-            .join(jobs, outbox.c.root_id == jobs.c.id)
-            .where(_FREE)
-            .group_by(outbox.c.root_id)
-            .order_by(func.min(outbox.c.number))
-        )
-        return self._column(query)
+        roots = select(outbox.c.root_id).select_from(_WITH_ROOTS).where(_FREE).group_by(outbox.c.root_id)
+        return self._column(roots.order_by(func.min(outbox.c.number)))
 
     def claim(self, root_id: str, *, force: bool = False) -> Lease | None:
         """`force` is for a caller that knows the last holder to be dead."""
@@ -82,17 +75,12 @@ class Outbox(LeasingStore):
 
     def release(self, lease: Lease, *, error: str | None = None, pause: float = 0) -> None:
         """After an error, nobody tries this job again for `pause` seconds."""
+        error, until = storable(error), NOW + pause if pause else None
         with self._engine.begin() as connection:
-            _write(
-                connection,
-                lease,
-                tracking_lease=None,
-                tracking_lease_expires=NOW + pause if pause else None,
-                tracking_error=storable(error),
-            )
+            _write(connection, lease, tracking_lease=None, tracking_lease_expires=until, tracking_error=error)
             # Whoever waits for a member sees only that member's status.
             members = update(jobs).where(jobs.c.parent_id == lease.job_id)
-            behind = members.where(~UNFINISHED, ~jobs.c.logged).values(tracking_error=storable(error))
+            behind = members.where(~UNFINISHED, ~jobs.c.logged).values(tracking_error=error)
             cleared = members.where(jobs.c.tracking_error.is_not(None)).values(tracking_error=None)
             connection.execute(behind if error else cleared)
 
@@ -119,9 +107,8 @@ class Outbox(LeasingStore):
             if logged.outcome:
                 _store(connection, entry.job_id, logged)
             more = exists().where(outbox.c.root_id == entry.root_id, outbox.c.job_id == entry.job_id)
-            connection.execute(
-                job.where(~UNFINISHED, ~more).values(logged=True, tracking_error=None, **logged.ids)
-            )
+            caught_up = job.where(~UNFINISHED, ~more)
+            connection.execute(caught_up.values(logged=True, tracking_error=None, **logged.ids))
 
     def amend(self, lease: Lease, job_id: str, logged: Logged) -> None:
         """Store where a member is, now that it has been logged again."""

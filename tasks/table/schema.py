@@ -115,7 +115,8 @@ UNFINISHED = jobs.c.state.in_([State.QUEUED, State.RUNNING])
 WAITING = UNFINISHED & jobs.c.ready
 """Jobs that could be claimed now. The states are named so that their index is used."""
 
-NO_LEASE = {"lease": None, "lease_expires": None}
+_NO_LEASE = {"lease": None, "lease_expires": None}
+UNSTARTED = dict.fromkeys([*_NO_LEASE, "sent_at", "worker", "stage"]) | {"done": 0, "total": 0}
 _LONGEST_ERROR = 4000
 
 
@@ -139,7 +140,7 @@ def end_jobs(
         sa.update(jobs)
         .where(which, UNFINISHED)
         .values(state=state, error=storable(error), error_field=storable(error_field), finished_at=NOW)
-        .values(ready=False, logged=False, stage=None, **NO_LEASE)
+        .values(ready=False, logged=False, stage=None, **_NO_LEASE)
         .returning(*JOB_COLUMNS)
     )
     ended = [to_job(row) for row in rows]
@@ -155,9 +156,7 @@ def add_to_outbox(
     connection: sa.Connection, job_ids: Sequence[str], ending: str, error: str | None = None
 ) -> None:
     # Whatever is said now makes an earlier "running" old news.
-    connection.execute(
-        sa.delete(outbox).where(outbox.c.job_id.in_(job_ids), outbox.c.ending == State.RUNNING)
-    )
+    connection.execute(sa.delete(outbox).filter_by(ending=State.RUNNING).where(outbox.c.job_id.in_(job_ids)))
     entry: dict[str, sa.ColumnElement[Any]] = {
         "root_id": sa.func.coalesce(jobs.c.parent_id, jobs.c.id),
         "job_id": jobs.c.id,

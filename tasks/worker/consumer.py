@@ -35,12 +35,8 @@ def run_worker(
 
     By default a worker that gets a GPU takes both queues, and any other takes `cpu`.
     """
-    if unknown := set(queues or ()) - set(QUEUES):
-        raise DimprobeError(
-            f"There is no queue {min(unknown)!r}. Choose from: {', '.join(QUEUES)}.", field="queue"
-        )
     configure_logs()
-    has_no_use_for_gpu = bool(queues) and "gpu" not in (queues or ()) and gpu is None
+    has_no_use_for_gpu = queues and "gpu" not in queues and gpu is None
     with take_gpus([] if has_no_use_for_gpu else visible_gpus(), gpu, gpus) as taken:
         queues = queues or (QUEUES if taken else ["cpu"])
         if "gpu" in queues and not taken:

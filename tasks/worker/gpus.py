@@ -14,7 +14,8 @@ from filelock import FileLock, Timeout
 from probing.errors import DimprobeError
 
 # Counting goes through NVML, and succeeds even where CUDA cannot start.
-_QUESTION = "import torch; print(torch.cuda.device_count(), torch.cuda.is_available(), torch.version.cuda)"
+_CODE = "import torch; print(torch.cuda.device_count(), torch.cuda.is_available(), torch.version.cuda)"
+_QUESTION = [sys.executable, "-P", "-c", _CODE]
 _OLDEST_DRIVER = {"11": 450, "12": 525, "13": 580}
 
 
@@ -23,10 +24,8 @@ def visible_gpus() -> list[str]:
     if not (shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()):
         return []
     # In another process: the worker itself never loads torch, and a build without CUDA must count as none.
-    asked = subprocess.run(
-        [sys.executable, "-P", "-c", _QUESTION], capture_output=True, text=True, check=True
-    )
-    found, usable, cuda = asked.stdout.split()[-3:]
+    answer = subprocess.run(_QUESTION, capture_output=True, text=True, check=True).stdout
+    found, usable, cuda = answer.split()[-3:]
     if (count := int(found)) and usable != "True":
         driver = _OLDEST_DRIVER.get(cuda.partition(".")[0])
         raise DimprobeError(
@@ -50,17 +49,13 @@ def take_gpus(gpus: Sequence[str], first: int | None, count: int = 1) -> Iterato
     taken: list[str] = []
     with ExitStack() as locks:
         for gpu in gpus if first is None else gpus[first : first + count]:
-            lock = FileLock(
-                Path(tempfile.gettempdir(), f"dimprobe-{os.getuid()}-gpu-{gpu.replace('/', '-')}.lock")
-            )
+            lock = Path(tempfile.gettempdir(), f"dimprobe-{os.getuid()}-gpu-{gpu.replace('/', '-')}.lock")
             try:
-                locks.enter_context(lock.acquire(blocking=False))
+                locks.enter_context(FileLock(lock).acquire(blocking=False))
             except Timeout:
                 if first is not None:
-                    raise DimprobeError(
-                        f"Another worker has GPU {gpus.index(gpu)}. Stop it, or choose another GPU.",
-                        field="gpu",
-                    ) from None
+                    held = f"Another worker has GPU {gpus.index(gpu)}. Stop it, or choose another GPU."
+                    raise DimprobeError(held, field="gpu") from None
                 continue
             taken.append(gpu)
             if len(taken) == count:

@@ -5,12 +5,12 @@ and a job can be stopped in the middle of any call.
 """
 
 import logging
-import tempfile
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from sqlalchemy.exc import OperationalError
@@ -77,9 +77,7 @@ class Supervisor:
         self._ensure_runner()
         try:
             self._follow_study(job)
-            with tempfile.TemporaryDirectory(
-                dir=self._backend.scratch, ignore_cleanup_errors=True
-            ) as scratch:
+            with TemporaryDirectory(dir=self._backend.scratch, ignore_cleanup_errors=True) as scratch:
                 self._attend(Order(job, lease, Path(scratch)))
         except LeaseLostError:
             log.info("Stopped: cancelled, or given to another worker", extra={"job_id": job.id})

@@ -10,14 +10,14 @@ from service.api.app import create_app
 from service.api.limits import Limits
 from tasks.addresses import LEASE_HEADER
 from tasks.job import LeaseLostError, NotFoundError, WrongStateError
-from tasks.storage.packing import files_under
+from tasks.storage.packing import files_under, staging
 from tasks.worker.workspace import Workspace
 from tests.support.api import assert_problem
 from tests.support.jobs import add_job, claim
 
 
 def upload(backend, files, name="name"):
-    with backend.uploads.staging() as folder:
+    with staging(backend.scratch) as folder:
         for file_name, text in files.items():
             (folder / file_name).write_text(text)
         return backend.uploads.add(folder, name)
