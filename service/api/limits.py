@@ -57,7 +57,7 @@ def read_json() -> Any:
         raise too_large from None
     if len(body) > MAX_BODY_BYTES:
         raise too_large
-    too_deep = DimprobeError(f"The JSON is nested over {MAX_JSON_DEPTH} levels deep. No request needs that.")
+    too_deep = DimprobeError(f"The JSON is more than {MAX_JSON_DEPTH} levels deep. No request needs that.")
     try:
         document = json.loads(body, object_pairs_hook=_without_repeats)
     except RecursionError:
