@@ -9,8 +9,8 @@ from typing import Any
 
 from tasks.job import Job, NotFoundError, State
 from tasks.kinds.kind import Finished, probe_results, with_run_id
-from tasks.kinds.overview import overview
 from tasks.kinds.registry import kind_named, settings_of
+from tasks.kinds.run_description import overview
 from tasks.queue.early_ids import note_ids
 from tasks.storage.packing import staging
 from tasks.stores import Stores
