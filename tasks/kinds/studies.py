@@ -3,7 +3,6 @@
 from textwrap import shorten
 from typing import Any
 
-from probing.data.sources import SAMPLE
 from probing.report.rows import Row, tidy_rows, write_study_tables
 from probing.schema.fields import Settings
 from probing.schema.probe_request import ProbeSettings
@@ -51,7 +50,7 @@ class StudyKind(Kind[StudySettings, StudyOutcome]):
 
     def variant(self, settings: StudySettings) -> str:
         shared = {name: value for name, value in settings if name in ProbeSettings.model_fields}
-        return ProbeKind().variant(ProbeSettings(treebank=SAMPLE).model_copy(update=shared))
+        return ProbeKind().variant(ProbeSettings(treebank="sample").model_copy(update=shared))
 
     def rows(self, outcome: StudyOutcome) -> list[Row]:
         return tidy_rows(outcome.results)

@@ -233,7 +233,9 @@ def test_the_files_commands_make_a_service_that_works_and_can_be_restored(compos
             Container(name, compose["services"][name], tmp_path / "new", ports | {"5432": postgres.port})
             for name in ("migrate", "mlflow", "api")
         )
-        assert migrate.launch().popen.wait(120) == 0, "the backup must meet tables that exist"
+        # After a first start the backup meets tables in both databases, and MLflow's default experiment.
+        assert migrate.launch().popen.wait(120) == 0
+        assert MlflowClient(mlflow.environment["MLFLOW_BACKEND_STORE_URI"]).search_experiments()
         follow_the_manual("restore", postgres, tmp_path / "new", tmp_path)
         with mlflow, api:
             wait_for(lambda: answers(f"{mlflow_url}/health") and answers(f"{api_url}/healthz"), api.output)
