@@ -44,9 +44,10 @@ class StudyKind(Kind[StudySettings, StudyOutcome]):
         return min(wanted - {"cpu"}, default="cpu")
 
     def title(self, settings: StudySettings) -> str:
-        names = [[each.short_name for each in entries] for entries in (settings.datasets, settings.models)]
-        parts = (shorten(", ".join(part), 60, placeholder=" …") for part in (*names, settings.estimators))
-        return " · ".join(filter(None, [self.name, *parts]))
+        datasets = ", ".join(each.short_name for each in settings.datasets)
+        models = ", ".join(each.short_name for each in settings.models)
+        parts = [self.name, datasets, models, ", ".join(settings.estimators)]
+        return " · ".join(shorten(part, 100, placeholder=" …") for part in parts if part)
 
     def variant(self, settings: StudySettings) -> str:
         shared = {name: value for name, value in settings if name in ProbeSettings.model_fields}

@@ -8,6 +8,8 @@ import pytest
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Effect, Intervention, ProbeOutcome
 from probing.study.study_request import StudySettings
+from probing.study.summary import combine_runs
+from tasks.kinds.kind import with_run_id
 from tasks.queue.early_ids import outcome_with_ids
 from tasks.queue.tracker import Tracker
 from tests.support.jobs import add_job, add_study, claim, history, runs_of, statuses
@@ -266,6 +268,20 @@ def test_results_name_the_runs_that_exist_before_any_more_is_logged(tracked, mlf
     assert set(unfilled[1:]) == {child.info.run_id for child in children}
     assert Tracker(tracked).catch_up(job.id, force=True)
     assert served_ids(tracked, job) == unfilled
+
+
+def test_a_studys_results_name_the_runs_that_its_members_have(tracked, mlflow, succeed):
+    study, members = add_study(tracked, 2)
+    assert Tracker(tracked).catch_up(succeed(members[0], job_id=members[0].id).parent_id)
+    succeed(members[1], job_id=members[1].id)
+    (parent,), (child,) = runs_of(mlflow, study.id)
+    # The summary read its members' outcomes before any was logged.
+    unlogged = [tracked.outcome(member.id) for member in members]
+    unlogged[0] = unlogged[0].model_copy(update={"results": [with_run_id(unlogged[0].results[0], None)]})
+    tracked.leases.follow_members()
+    summary = combine_runs(StudySettings(**study.settings), unlogged)
+    tracked.leases.succeed(claim(tracked, study), summary.model_dump_json())
+    assert served_ids(tracked, study) == [parent.info.run_id, child.info.run_id, None]
 
 
 def test_a_child_whose_logging_was_cut_off_ends_with_its_job(tracked, mlflow, probed, monkeypatch):
