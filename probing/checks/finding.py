@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.checks.probed import Probed
-from probing.probe.blend.blended import Blend
-from probing.probe.classifier import Probe
 from probing.probe.estimator import DimensionProbe
+from probing.probe.selection import Classifier
 from probing.schema.results import Result, TokenScores
 
 _POINTS = 800
@@ -24,7 +23,7 @@ class Plane:
     examples: NDArray[np.int64]
     labels: NDArray[np.int64]
     points: NDArray[np.float64]  # (examples, dimensions)
-    fit: Probe | Blend
+    fit: Classifier
     names: list[str]
 
 
@@ -59,12 +58,11 @@ def _token_scores(probed: Probed) -> TokenScores:
     dataset, test = probed.dataset, probed.task.test
     texts = dataset.spans.text_of(test.spans)
     positions = test.spans - dataset.spans.text_starts[texts] + 1
+    rows = np.column_stack([texts, positions, test.spans, test.labels]).tolist()
     return TokenScores(
         tokens=[
             (dataset.text_ids[text], str(position), dataset.spans.forms[span], probed.task.values[label])
-            for text, position, span, label in np.column_stack(
-                [texts, positions, test.spans, test.labels]
-            ).tolist()
+            for text, position, span, label in rows
         ],
         sentences=dataset.group_of(test.spans),
         log_probabilities=probed.selection.test_log_probabilities,
