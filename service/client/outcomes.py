@@ -77,10 +77,8 @@ def side_of(found: Path | RemoteJob[Any]) -> "Side":
 
     if isinstance(found, Path):
         return side_in_folder(found)
-    fetch = cache(found.artifact)
-    return Side(
-        _with_origin(found.results(), found.id), lambda result: fetch(f"{result.folder}/test_scores.csv")
-    )
+    results, fetch = _with_origin(found.results(), found.id), cache(found.artifact)
+    return Side(results, lambda result: fetch(f"{result.folder}/test_scores.csv"))
 
 
 def results_of(found: Sequence[Path | RemoteJob[Any]]) -> list[Result]:
@@ -109,10 +107,6 @@ def comparison_of(found: Sequence[Path | RemoteJob[Any]], results: list[Result])
     runs = list(dict.fromkeys(result.run_id for result in results))
     if not runs or None in runs or len(pages) < len(found):
         return Comparison(results, None)
-    front, experiments = (
-        pages[0].partition("#")[0],
-        list(dict.fromkeys(str(job.experiment_id) for job in jobs)),
-    )
-    return Comparison(
-        results, *(front + page(experiments, list(map(str, runs))) for page in (comparison_page, curves_page))
-    )
+    front = pages[0].partition("#")[0]
+    shown = list(dict.fromkeys(str(job.experiment_id) for job in jobs)), list(map(str, runs))
+    return Comparison(results, front + comparison_page(*shown), front + curves_page(*shown))

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from probing.report.rows import Row
 from probing.schema.fields import Settings
+from probing.schema.results import Result
 from tasks.tracking.runs import Run
 
 S = TypeVar("S", bound=Settings)
@@ -32,8 +33,8 @@ class Finished(Generic[Outcome]):
     """Its artifacts."""
     member_outcomes: list[str | None]
     """For each member, its outcome's JSON if it has one."""
-    title: str = ""
-    files_at: str = ""
+    title: str
+    files_at: str
     """Where its report is among its run's artifacts, or among its study's."""
 
 
@@ -46,7 +47,7 @@ class Kind(ABC, Generic[S, Outcome]):
     """A request, for the API's docs page."""
     settings_model: type[S]
     outcome_model: type[Outcome]
-    """If it has a field `run_id`, that is filled in once the job is logged."""
+    """If it has a field `run_id`, that is filled in once the job has a run."""
     resumes: ClassVar[bool] = False
     """Whether running the same request again without the service takes up where it stopped."""
 
@@ -54,12 +55,8 @@ class Kind(ABC, Generic[S, Outcome]):
         """The settings to store. Called once, after the guards, so it may look at the inputs."""
         return settings
 
-    def members(self, settings: S) -> list[tuple[str, Settings]]:
-        """The kinds and settings of the jobs that must end before this one runs."""
-        return []
-
-    def member_names(self, settings: S) -> list[str]:
-        """What the request calls its members, in their order."""
+    def members(self, settings: S) -> list[tuple[str, str, Settings]]:
+        """The name, kind and settings of each job that must end before this one runs."""
         return []
 
     def device(self, settings: S) -> str:
@@ -68,7 +65,7 @@ class Kind(ABC, Generic[S, Outcome]):
 
     @abstractmethod
     def title(self, settings: S) -> str:
-        """The name of the MLflow run."""
+        """The name of the MLflow run, for a job that was given none."""
 
     def variant(self, settings: S) -> str:
         """The options that tell this run from others with its title."""
@@ -87,9 +84,24 @@ class Kind(ABC, Generic[S, Outcome]):
         return None
 
     def log_children(self, finished: Finished[Outcome], parent: Run) -> Outcome:
-        """Log any child runs, and return the outcome with their ids. A member's `parent` is its study's."""
+        """Open and fill any child runs, and return the outcome with their ids. A member's `parent` is its study's."""
         return finished.outcome
 
     @abstractmethod
     def log(self, finished: Finished[Outcome], run: Run) -> None:
         """Fill the job's own run, which has its settings and notes. After a crash this is called again."""
+
+
+def probe_results(outcome: BaseModel) -> list[Result]:
+    """Its probes' results, if its kind has any."""
+    return [each for each in getattr(outcome, "results", ()) if isinstance(each, Result)]
+
+
+def with_run_id(record: Outcome, run_id: str | None) -> Outcome:
+    """Unchanged if it has no such field."""
+    return record.model_copy(update={"run_id": run_id} if "run_id" in type(record).model_fields else {})
+
+
+def result_name(result: Result) -> str:
+    in_study = [getattr(result, name) for name in ("treebank_name", "series") if hasattr(result, name)]
+    return " · ".join([*in_study, result.attribute, result.place])

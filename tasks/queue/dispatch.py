@@ -10,7 +10,7 @@ from sqlalchemy import Engine, Row, select, update
 from tasks.job import QUEUES
 from tasks.queue.broker import BrokerDownError, Outlet, connect
 from tasks.table.database import NOW, Store
-from tasks.table.leases import Roster
+from tasks.table.roster import Roster
 from tasks.table.schema import WAITING, jobs
 
 log = logging.getLogger(__name__)
@@ -45,9 +45,7 @@ class Dispatcher(Store):
                 for job in unsent:
                     self._send(outlet, job, queue_for(job.device, served))
         except BrokerDownError as error:
-            log.warning(
-                "The broker is down, so the job waits for the sweeper: %s", error, extra={"job_id": root_id}
-            )
+            log.warning("The broker is down, so the job waits: %s", error, extra={"job_id": root_id})
 
     def send_missing(self, grace: float) -> int:
         """Send what was never sent, what belongs on another queue, and what the broker lost.

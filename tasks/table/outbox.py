@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Engine, delete, exists, func, select, update
+from sqlalchemy import Connection, delete, exists, func, select, update
 
-from tasks.job import LeaseLostError, State
+from tasks.job import LeaseLostError
 from tasks.pages import MOST_CURVES
-from tasks.table.database import NOW, Store
+from tasks.table.database import NOW, LeasingStore
 from tasks.table.leases import Lease
 from tasks.table.schema import UNFINISHED, erasures, jobs, outbox, outcomes, storable
 
+_WITH_ROOTS = outbox.join(jobs, outbox.c.root_id == jobs.c.id)
 _FREE = func.coalesce(jobs.c.tracking_lease_expires, 0) < NOW
 
 
@@ -44,30 +45,22 @@ class Logged:
     """Its result, which now holds the ids of its runs."""
     result_runs: Sequence[str] = ()
 
+    @property
+    def ids(self) -> dict[str, str]:
+        return {"experiment_id": self.experiment_id, "run_id": self.run_id}
 
-class Outbox(Store):
-    def __init__(self, engine: Engine, lease_seconds: float) -> None:
-        super().__init__(engine)
-        self._expiry = NOW + lease_seconds
 
+class Outbox(LeasingStore):
     def backlog(self) -> tuple[int, str | None]:
         """How many entries wait, and why if logging one of them has failed."""
-        query = select(func.count(), func.max(jobs.c.tracking_error)).join_from(
-            outbox, jobs, outbox.c.root_id == jobs.c.id
-        )
+        query = select(func.count(), func.max(jobs.c.tracking_error)).select_from(_WITH_ROOTS)
         count, error = self._read(query).one()
         return count, error
 
     def due(self) -> list[str]:
         """The jobs with entries that nobody is logging, oldest first."""
-        query = (
-            select(outbox.c.root_id)
-            .join(jobs, outbox.c.root_id == jobs.c.id)
-            .where(_FREE)
-            .group_by(outbox.c.root_id)
-            .order_by(func.min(outbox.c.number))
-        )
-        return list(self._read(query).scalars())
+        roots = select(outbox.c.root_id).select_from(_WITH_ROOTS).where(_FREE).group_by(outbox.c.root_id)
+        return self._column(roots.order_by(func.min(outbox.c.number)))
 
     def claim(self, root_id: str, *, force: bool = False) -> Lease | None:
         """`force` is for a caller that knows the last holder to be dead."""
@@ -82,17 +75,12 @@ class Outbox(Store):
 
     def release(self, lease: Lease, *, error: str | None = None, pause: float = 0) -> None:
         """After an error, nobody tries this job again for `pause` seconds."""
+        error, until = storable(error), NOW + pause if pause else None
         with self._engine.begin() as connection:
-            _write(
-                connection,
-                lease,
-                tracking_lease=None,
-                tracking_lease_expires=NOW + pause if pause else None,
-                tracking_error=storable(error),
-            )
+            _write(connection, lease, tracking_lease=None, tracking_lease_expires=until, tracking_error=error)
             # Whoever waits for a member sees only that member's status.
             members = update(jobs).where(jobs.c.parent_id == lease.job_id)
-            behind = members.where(~UNFINISHED, ~jobs.c.logged).values(tracking_error=storable(error))
+            behind = members.where(~UNFINISHED, ~jobs.c.logged).values(tracking_error=error)
             cleared = members.where(jobs.c.tracking_error.is_not(None)).values(tracking_error=None)
             connection.execute(behind if error else cleared)
 
@@ -100,26 +88,27 @@ class Outbox(Store):
         query = select(outbox).where(outbox.c.root_id == root_id).order_by(outbox.c.number)
         return [Entry(**row._asdict()) for row in self._read(query)]
 
+    def opened(self, lease: Lease, job_id: str, logged: Logged) -> None:
+        """Store where a job and its study are, so that their run can be watched from its start."""
+        with self._engine.begin() as connection:
+            _write(connection, lease, **logged.ids)
+            connection.execute(update(jobs).filter_by(id=job_id).values(logged.ids))
+
     def complete(self, lease: Lease, entry: Entry, logged: Logged) -> None:
         """Strike an entry off, and store what came of it."""
         this_entry = (outbox.c.number == entry.number) & (outbox.c.ended_at == entry.ended_at)
         job = update(jobs).where(jobs.c.id == entry.job_id)
-        ids = {"experiment_id": logged.experiment_id, "run_id": logged.run_id}
         with self._engine.begin() as connection:
             _write(connection, lease, tracking_lease_expires=self._expiry)
             # Locks the row, so that the job cannot end between the look at the outbox and the write.
             connection.execute(job.values(logged=False))
-            if entry.ending == State.RUNNING or entry.root_id != entry.job_id:
-                # A run can be watched from its start.
-                connection.execute(
-                    update(jobs).where(jobs.c.id.in_([entry.root_id, entry.job_id])).values(ids)
-                )
             if not connection.execute(delete(outbox).where(this_entry)).rowcount:
                 return  # Newer news took its place, or its study was retried.
             if logged.outcome:
                 _store(connection, entry.job_id, logged)
             more = exists().where(outbox.c.root_id == entry.root_id, outbox.c.job_id == entry.job_id)
-            connection.execute(job.where(~UNFINISHED, ~more).values(logged=True, tracking_error=None, **ids))
+            caught_up = job.where(~UNFINISHED, ~more)
+            connection.execute(caught_up.values(logged=True, tracking_error=None, **logged.ids))
 
     def amend(self, lease: Lease, job_id: str, logged: Logged) -> None:
         """Store where a member is, now that it has been logged again."""
@@ -129,9 +118,7 @@ class Outbox(Store):
 
     def due_erasures(self, limit: int) -> list[str]:
         """Deleted jobs whose runs can go now."""
-        return list(
-            self._read(select(erasures.c.job_id).where(erasures.c.due_at < NOW).limit(limit)).scalars()
-        )
+        return self._column(select(erasures.c.job_id).where(erasures.c.due_at < NOW).limit(limit))
 
     def erased(self, job_id: str) -> None:
         self._change(delete(erasures).where(erasures.c.job_id == job_id))
@@ -145,12 +132,5 @@ def _write(connection: Connection, lease: Lease, **values: Any) -> None:
 
 def _store(connection: Connection, job_id: str, logged: Logged) -> None:
     connection.execute(update(outcomes).filter_by(job_id=job_id).values(document=logged.outcome))
-    connection.execute(
-        update(jobs)
-        .filter_by(id=job_id)
-        .values(
-            experiment_id=logged.experiment_id,
-            run_id=logged.run_id,
-            result_runs=logged.result_runs[:MOST_CURVES],
-        )
-    )
+    shown = logged.result_runs[:MOST_CURVES]
+    connection.execute(update(jobs).filter_by(id=job_id).values(result_runs=shown, **logged.ids))

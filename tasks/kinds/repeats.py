@@ -1,0 +1,81 @@
+"""Repeating a job: the request that a probe's files stand for, and what the repeat found changed."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel
+
+from probing.data.tally import value_key
+from probing.errors import DimprobeError
+from probing.schema.probe_request import ProbeSettings
+from probing.schema.results import ProbeOutcome, Result
+from tasks.kinds.kind import probe_results, result_name
+
+# A probe's files record this nowhere but in their notes.
+_NARROWED = re.compile(r".+ is probed on the values that the study's probes share: .+\. Left out: (.+)\.")
+_SAME_SCORE = 1e-6
+_ORIGINS = {
+    "data_hash": "The data",
+    "model_revision": "The model's weights",
+    "encoder_revision": "The encoder",
+}
+
+
+def request_behind(outcome: ProbeOutcome) -> ProbeSettings:
+    """Its settings. Where its study narrowed the values, they name those that were kept."""
+    narrowed = filter(None, map(_NARROWED.fullmatch, outcome.notes))
+    left_out = {value_key(value) for note in narrowed for value in note[1].split(", ")}
+    if not left_out:
+        return outcome.settings
+    kept = sorted({value for result in outcome.results for value in result.values})
+    if both := [value for value in kept if value_key(value) in left_out]:
+        raise DimprobeError(
+            f"This probe's study kept the value {both[0]} for one attribute and left it out of another, which no "
+            f"request can say. Rerun it where the study ran, by its id: {outcome.results[0].job_id}."
+        )
+    return outcome.settings.model_copy(update={"values": kept})
+
+
+def changes(before: BaseModel, after: BaseModel) -> list[str]:
+    """How a repeat differs from the original: in what it was made from, then in what it found."""
+    old, new = _by_place(before), _by_place(after)
+    if not (old or new):
+        first, second = (one.model_dump(exclude={"run_id", "settings", "notes"}) for one in (before, after))
+        found = [f"{name} differs." for name in first if first[name] != second[name] and name not in _ORIGINS]
+        return [*_origins(first, second), *found]
+    pairs = [(old[key], new[key]) for key in old if key in new]
+    lines = [line for first, second in pairs for line in _origins(first.model_dump(), second.model_dump())]
+    lines += [line for first, second in pairs for line in _findings(first, second)]
+    lines += [f"{result_name(result)}: no longer a result." for key, result in old.items() if key not in new]
+    lines += [f"{result_name(result)}: a new result." for key, result in new.items() if key not in old]
+    return list(dict.fromkeys(lines))
+
+
+def _by_place(outcome: BaseModel) -> dict[tuple[int, str], Result]:
+    return {(getattr(result, "member", 0), result.folder): result for result in probe_results(outcome)}
+
+
+def _origins(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
+    for field, what in _ORIGINS.items():
+        if before.get(field) != after.get(field):
+            yield f"{what} changed: {field} was {str(before[field])[:12]}, and is {str(after[field])[:12]}."
+    if before.get("sae") and before["sae"]["revision"] != after["sae"]["revision"]:
+        yield "The SAE's weights changed."
+    if after.get("software") and not before["software"]:
+        yield "The original did not record its software."
+    for name, was in (before.get("software") or {}).items():
+        if was != after["software"][name]:
+            yield f"{name} was {was}, and is {after['software'][name]}."
+
+
+def _findings(before: Result, after: Result) -> Iterator[str]:
+    name = result_name(after)
+    if before.values != after.values:
+        yield f"{name}: the values were {', '.join(before.values)}, and are {', '.join(after.values)}."
+    if before.dimensions != after.dimensions:
+        shared = len(set(before.dimensions) & set(after.dimensions))
+        yield f"{name}: the selection differs, and keeps {shared} of {len(before.dimensions)} dimensions."
+    was, now = before.curves.nmi[-1], after.curves.nmi[-1]
+    if abs(was - now) > _SAME_SCORE:
+        yield f"{name}: the last NMI was {was:.6f}, and is {now:.6f}."
