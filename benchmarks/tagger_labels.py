@@ -11,7 +11,7 @@ import probing
 from benchmarks.harness import print_table, treebank
 from probing.schema.results import Result
 
-ATTRIBUTES = ["Case", "Number", "Tense", "Definite", "Person"]
+ATTRIBUTES = ["Case", "Number", "Tense", "Definite", "UPOS"]
 K = 20
 HEADER = [
     *("Attribute", "Values", "Words kept", "Shared", "Shared by gold's 80%"),

@@ -36,7 +36,7 @@ from probing.report.result_folder import probe_of, write_finding, write_outcome
 from probing.report.rows import patch_rows, prediction_rows, summary_rows, tidy_rows
 from probing.report.stored import read_summary
 from probing.resolving import resolve
-from probing.schema.fields import AnySettings, Role, as_json, parse_settings
+from probing.schema.fields import AnySettings, Role, Settings, as_json, parse_settings
 from probing.schema.patches import PatchOutcome, PatchSettings
 from probing.schema.probe_request import MBERT, ProbeSettings
 
@@ -290,12 +290,20 @@ def _request(
     if tables and (extra := fields.keys() & {"dev_file", "test_file"}):
         raise DimprobeError('For splits in memory, give {"train": …, "test": …}.', field=min(extra))
     data = f"{type(data).__name__}{IN_MEMORY}" if tables else data
-    request = parse_settings(kind, as_json({**fields, data_field: data, "model": name}))
+    given = as_json({**fields, data_field: data, "model": name})
+    request = parse_settings(kind, {field: _listed(kind, field, value) for field, value in given.items()})
     return (
         request.with_inputs(lambda named: sae_as_typed(named.text) if named.role is Role.SAE else named.text),
         in_memory,
         tables,
     )
+
+
+def _listed(kind: type[Settings], field: str, value: Any) -> Any:
+    """One item stands for a list of it, as in `layers=4`. The words that `layers` takes stand alone."""
+    takes_list = field in kind.model_fields and kind.model_fields[field].default == []
+    is_item = isinstance(value, int) if field == "layers" else takes_list and isinstance(value, str | int)
+    return [value] if is_item else value
 
 
 def _saved(write: Callable[[Path], object], folder: str | os.PathLike[str]) -> Path:
@@ -329,7 +337,9 @@ def _named_or_borrowed(model: Any, tokenizer: Any) -> "str | BorrowedModel":
 
 @contextmanager
 def _progress_bar(quiet: bool) -> Iterator[Progress]:
-    with tqdm(disable=quiet, leave=False, bar_format="{desc}: {percentage:.0f}%|{bar}|") as bar:
+    with tqdm(
+        desc="starting", disable=quiet, leave=False, bar_format="{desc}: {percentage:.0f}%|{bar}|"
+    ) as bar:
 
         def advance(stage: str, done: int, total: int) -> None:
             bar.desc, bar.total = in_words(stage), total or 1

@@ -109,12 +109,12 @@ def corrected(overlaps: Sequence[Overlap]) -> list[Overlap]:
 
 
 def chance_range(first: int, second: int, candidates: int) -> tuple[int, int]:
+    """The counts that the test lets pass. It is one-sided, so they start at the fewest possible."""
     counts = range(min(first, second) + 1)
-    low, high = (
-        bisect_left(counts, True, key=lambda n: hypergeometric_tail(n, first, second, candidates) < tail) - 1
-        for tail in (1 - SIGNIFICANCE / 2, SIGNIFICANCE / 2)
+    too_many = bisect_left(
+        counts, True, key=lambda n: hypergeometric_tail(n, first, second, candidates) < SIGNIFICANCE
     )
-    return low, high
+    return max(0, first + second - candidates), too_many - 1
 
 
 @lru_cache(maxsize=1024)

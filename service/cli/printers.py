@@ -21,6 +21,7 @@ from service.documents import JobStatus
 from service.terminal import print_json, print_table, remark, say
 
 _EARLY_STEPS = (2, 10)
+_LBNMI = "LBNMI@n is the best NMI with up to n dimensions, and at least 0."
 MODEL_LABELLED = "These results are model-labelled: their labels came from a tagger."
 
 
@@ -106,6 +107,7 @@ def _print_study(outcome: StudyOutcome) -> None:
             for means in summary.means
         ],
     )
+    say(_LBNMI)
     if any(result.model_labelled for result in outcome.results):
         say(MODEL_LABELLED)
     _print_omissions("Skipped", summary.skipped)
@@ -238,7 +240,7 @@ def _print_scores(results: Sequence[Result]) -> None:
         ],
     )
     say("\nOn the test split. NMI@n is the share of the attribute's information that n dimensions carry;")
-    say("LBNMI@n is the best NMI up to n, and at least 0.")
+    say(_LBNMI)
     if (sae := results[0].sae) and sae.explained_variance is not None:
         say(f"The SAE reconstructs {sae.explained_variance:.0%} of the variance at layer {results[0].layer}.")
     if any(result.model_labelled for result in results):

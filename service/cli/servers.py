@@ -94,7 +94,7 @@ def backup(file: Path) -> None:
     """Write the jobs, uploads and MLflow runs of DIMPROBE_HOME into FILE, a .tar.gz. The service may run on."""
     config = Config()
     if not (config.home / "jobs").is_dir():
-        raise DimprobeError(f"{config.home} holds no jobs. Set DIMPROBE_HOME to the folder to back up.")
+        raise DimprobeError(f"{config.home} holds no jobs yet. To back up another folder, set DIMPROBE_HOME.")
     Stores(config).close()
     remark(f"Wrote {file}. Jobs in it: {write_backup(config, file)}.")
     if not holds_mlflow(config):

@@ -63,7 +63,7 @@ def confined(named: Input, data_dirs: Sequence[Path], within: Sequence[Path] = (
         return named.text
     if not data_dirs:
         raise DimprobeError(
-            f"{named.field} names the path {named.text}, but this service reads no paths. {_instead(named)}, "
+            f"{named.text} is a path, but this service reads no paths. {_instead(named)}, "
             "or start the service with DIMPROBE_DATA_DIRS.",
             field=named.field,
         )
@@ -72,7 +72,7 @@ def confined(named: Input, data_dirs: Sequence[Path], within: Sequence[Path] = (
     if not allowed:
         # The same words whether or not it exists, so that nobody can map the disk from outside.
         raise DimprobeError(
-            f"{named.field} names {named.text}, which is outside the folders that this service may read "
+            f"{named.text} is outside the folders that this service may read "
             f"(DIMPROBE_DATA_DIRS): {', '.join(map(str, data_dirs))}. {_instead(named)}, or name a path inside them.",
             field=named.field,
         )

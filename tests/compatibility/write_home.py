@@ -12,7 +12,6 @@ from tasks.queue.tracker import Tracker
 from tasks.worker.local import run_locally
 from tests.support.api import App, serving
 from tests.support.stack import tiny_request
-from tests.support.taggers import SMALL
 
 HOMES = Path(__file__).with_name("homes")
 
@@ -33,10 +32,14 @@ def write_home(folder):
             app.run(member.id)
         app.backend.leases.follow_members()
         app.run(study.id)
-        sizes = SMALL | {"lstm_width": 12, "character_width": 8}
-        app.run(
-            client.train_tagger("sample", target_size=150, upsample=2, batch_size=8, epochs=4, **sizes).id
-        )
+        (folder / "words.vec").write_text("2 2\nThe 1 0\ndogs 0 1\n")
+        small = {
+            "encoder": folder / "words.vec",
+            "encoder_layer": 0,
+            "hidden_width": 16,
+            "learning_rate": 0.02,
+        }
+        app.run(client.train_tagger("sample", preset="multilingual", target_size=150, upsample=2, **small).id)
         app.fail(client.submit("sample", attributes=["Mood"]).id, "No such attribute.", "attributes")
         tracker = Tracker(app.backend)
         for job_id in app.backend.outbox.due():

@@ -92,6 +92,12 @@ def test_a_model_in_memory_selects_what_it_does_by_name(treebank, held, by_name,
     pandas.testing.assert_frame_equal(outcome.predict(TEXT), by_name.predict(TEXT), atol=1e-3)
 
 
+def test_one_item_stands_for_a_list_of_it(treebank, folder):
+    outcome = probing.run(treebank, model=folder, **REQUEST | {"layers": 1, "attributes": "Number"})
+    assert [(result.attribute, result.layer) for result in outcome.results] == [("Number", 1)]
+    assert probing.run(treebank, model=folder, **REQUEST | {"layers": "all"}).settings.layers == "all"
+
+
 def test_a_model_is_left_as_it_was_found(treebank, held):
     model, tokenizer = with_lora(held["model"]).train(), held["tokenizer"]
     model.base_model.model.bert.embeddings.eval()

@@ -56,8 +56,10 @@ def test_constant_dimensions_are_not_counted_as_choices():
 
 
 @pytest.mark.parametrize("sizes", [(50, 50, 768), (30, 10, 64), (3, 3, 768)])
-def test_the_chance_range_is_scipys(sizes):
-    assert chance_range(*sizes) == hypergeom.interval(0.95, sizes[2], *sizes[:2])
+def test_no_count_inside_the_chance_range_is_significant(sizes):
+    low, high = chance_range(*sizes)
+    assert (low, high) == (0, hypergeom.ppf(0.95, sizes[2], *sizes[:2]))
+    assert hypergeometric_tail(high, *sizes) >= 0.05 > hypergeometric_tail(high + 1, *sizes)
 
 
 def test_seeds_that_agree_are_not_counted_as_more_evidence():
