@@ -16,7 +16,9 @@ from torch import Tensor
 
 from benchmarks.harness import hardware, print_table
 from benchmarks.tagger import trained, udpipe_scores
-from probing.schema.tagger_jobs import Scores
+from probing.preparation import Loader
+from probing.schema.tagger_jobs import EvaluationSettings, Scores
+from probing.tagger.evaluation import evaluate_tagger
 from probing.tagger.network.heads import FactorGraphHead
 from probing.tagger.network.propagation import log_beliefs, propagate
 from probing.tagger.vocabulary import Sentence
@@ -28,7 +30,6 @@ SMALL = {
     **{"learning_rate": 0.005, "epochs": 25, "patience": 4},
 }
 AT_910 = {**SMALL, "size": 910, "upsample": 1}
-UNARY = {**SMALL, "pairwise": False, "transitions": False}
 # At layer 0 a word's vector knows nothing of its neighbours, so transitions must help.
 NO_CONTEXT = {**PAIR, "preset": "multilingual", "source": None, "encoder_layer": 0}
 IN_CONTEXT = {**NO_CONTEXT, "encoder_layer": 6}
@@ -77,12 +78,10 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "tables' step ÷ 5": {**SMALL, "table_learning_rate": 0.001},
     "tables' step × 6": {**SMALL, "table_learning_rate": 0.03},
     "exact gradient of two rounds": {**SMALL, "loss": unrolled_loss, "predict": unrolled_predict},
-    "only seen bundles": {**SMALL, "predict": predict_seen_bundle},
-    "no transitions": {**SMALL, "transitions": False},
-    "no tables": UNARY,
-    "no tables, only seen bundles": {**UNARY, "predict": predict_seen_bundle},
+    "no tables": {**SMALL, "pairwise": False, "transitions": False},
     "no source": {**SMALL, "source": None, "upsample": 10},
     "factor graph at 910": AT_910,
+    "tables' step ÷ 5 at 910": {**AT_910, "table_learning_rate": 0.001},
     "baseline at 910": {**AT_910, "architecture": "baseline"},
     "XLM-R layer 0": NO_CONTEXT,
     "XLM-R layer 0, no transitions": {**NO_CONTEXT, "transitions": False},
@@ -97,8 +96,24 @@ def row(name: str, out: Path) -> list[object]:
         for method in {"loss", "predict"} & set(options):
             patches.enter_context(patch.object(FactorGraphHead, method, options.pop(method)))
         outcome = trained(out / name, **options)
+        seen_only = ""
+        if outcome.settings.architecture == "factor_graph" and not ABLATIONS[name].keys() & {
+            "predict",
+            "preset",
+        }:
+            patches.enter_context(patch.object(FactorGraphHead, "predict", predict_seen_bundle))
+            request = EvaluationSettings(
+                tagger=str(out / name), treebank=outcome.settings.target, split="dev"
+            )
+            seen_only = _cell(evaluate_tagger(request, Loader().open).scores)
     early = max(outcome.epochs[:6], key=lambda epoch: epoch.dev.micro_f1)
-    return [name, f"{outcome.best_epoch} of {len(outcome.epochs)}", _cell(outcome.dev), _cell(early.dev)]
+    return [
+        name,
+        f"{outcome.best_epoch} of {len(outcome.epochs)}",
+        _cell(outcome.dev),
+        _cell(early.dev),
+        seen_only,
+    ]
 
 
 def _cell(scores: Scores) -> str:
@@ -116,11 +131,11 @@ def main() -> None:
     print(hardware(), end="\n\n")
     with tempfile.TemporaryDirectory() as scratch:
         print_table(
-            ["Tagger", "Epoch kept", "Accuracy / micro F1", "Within 6 epochs"],
+            ["Tagger", "Epoch kept", "Accuracy / micro F1", "Within 6 epochs", "Only seen bundles"],
             (row(name, arguments.out or Path(scratch)) for name in arguments.names or ABLATIONS),
         )
     for size in () if arguments.names else (100, 910):
-        print(f"| UDPipe 1 at {size} | | {_cell(udpipe_scores('UD_Hungarian', size, 'dev'))} | |")
+        print(f"| UDPipe 1 at {size} | | {_cell(udpipe_scores('UD_Hungarian', size, 'dev'))} | | |")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,14 @@ from probing.schema.applications import ApplyOutcome
 from probing.schema.contents import Inspection
 from probing.schema.patches import PatchOutcome
 from probing.schema.results import ProbeOutcome, Result
-from probing.schema.tagger_jobs import SCORE_NAMES, EvaluationOutcome, Scores, TaggerOutcome, TaggingOutcome
+from probing.schema.tagger_jobs import (
+    CONFIDENT,
+    SCORE_NAMES,
+    EvaluationOutcome,
+    Scores,
+    TaggerOutcome,
+    TaggingOutcome,
+)
 from probing.stats.aggregates import steps_up_to
 from probing.study.plan import StudyPlan
 from probing.study.summary import Omission, StudyOutcome
@@ -299,3 +306,9 @@ def _print_tagger_scores(by_split: Mapping[str, Scores]) -> None:
             for split, each in by_split.items()
         ],
     )
+    split, last = [*by_split.items()][-1]
+    if last.confident_precision is not None:
+        say(
+            f"\nOn {split}, {last.confident_share:.0%} of the labels have a confidence of {CONFIDENT} or more, "
+            f"and {last.confident_precision:.1%} of those are right."
+        )
