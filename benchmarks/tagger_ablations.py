@@ -131,7 +131,7 @@ def main() -> None:
     print(hardware(), end="\n\n")
     with tempfile.TemporaryDirectory() as scratch:
         print_table(
-            ["Tagger", "Epoch kept", "Accuracy / micro F1", "Within 6 epochs", "Only seen bundles"],
+            ["Tagger", "Epoch kept", "Scores", "Within 6 epochs", "Decoding only seen bundles"],
             (row(name, arguments.out or Path(scratch)) for name in arguments.names or ABLATIONS),
         )
     for size in () if arguments.names else (100, 910):
