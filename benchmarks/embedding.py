@@ -77,30 +77,33 @@ def measure_cuda() -> list[Row]:
 
 
 def _share_of_the_limit() -> Iterator[Row]:
-    """A large product runs after every batch, so that both meet the same spells of a shared machine."""
+    """Large products run between the passes, so that both meet the same spells of a shared machine."""
     sentences, read = _sentences("UD_Lithuanian"), Network.read
+    masks: list[torch.Tensor] = []
+
+    def read_and_count(network: Network, ids: torch.Tensor, mask: torch.Tensor, *rest: Any) -> Any:
+        masks.append(mask)
+        return read(network, ids, mask, *rest)
+
     _embedding_time(sentences[:2], device="cpu")
     matrix, product = torch.randn(2, 2048, 2048)
-    passes: list[tuple[int, int, float]] = []
 
-    def read_and_multiply(network: Network, ids: torch.Tensor, mask: torch.Tensor, *rest: Any) -> Any:
-        states = read(network, ids, mask, *rest)
-        passes.append(
-            (int(mask.sum()), mask.numel(), best_time(lambda: torch.mm(matrix, matrix, out=product), 1))
-        )
-        return states
+    def multiply() -> list[float]:
+        return [best_time(lambda: torch.mm(matrix, matrix, out=product), 1) for _ in range(30)]
 
-    with patch.object(Network, "read", read_and_multiply):
-        seconds = sum(_embedding_time(sentences, device="cpu") for _ in range(2))
-    tokens, padded, products = np.array(passes).T
-    rate = tokens.sum() / (seconds - products.sum())
-    needed = rate * MBERT_FLOPS_PER_TOKEN / (2 * len(matrix) ** 3)
-    share, padding = needed * np.average(products, weights=tokens), 1 - tokens.sum() / padded.sum()
+    seconds, products = 0.0, multiply()
+    with patch.object(Network, "read", read_and_count):
+        for _ in range(4):
+            seconds += _embedding_time(sentences, device="cpu")
+            products += multiply()
+    tokens = sum(int(mask.sum()) for mask in masks)
+    needed = tokens / seconds * MBERT_FLOPS_PER_TOKEN / (2 * len(matrix) ** 3)
+    share, padding = needed * np.mean(products), 1 - tokens / sum(mask.numel() for mask in masks)
     yield Row(
         "mBERT in float32, Lithuanian",
         "85% of a matrix product's speed",
-        f"{rate:,.0f} sub-tokens/s: {share:.0%} of a matrix product's mean speed, "
-        f"{needed * products.min():.0%} of its best",
+        f"{tokens / seconds:,.0f} sub-tokens/s: {share:.0%} of a matrix product's mean speed, "
+        f"{needed * min(products):.0%} of its best",
         bool(share >= 0.85),
     )
     yield Row("Its padding", "under 5%", f"{padding:.1%}", bool(padding < 0.05))

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import nn
 
 from probing.encoders.encoder import Objective
 from probing.encoders.hf.models import Model, explained, text_stack
-from probing.encoders.hf.network import LanguageModel, Network
+from probing.encoders.hf.network import LanguageModel, Network, weights_kept
 from probing.encoders.naming import IN_MEMORY
 from probing.errors import DimprobeError
 from probing.io.disk import digest_of
@@ -30,8 +29,7 @@ class BorrowedModel(Model):
             )
         name = f"{PurePath(original.name_or_path).name or type(original).__name__}{IN_MEMORY}"
         with explained(name):
-            tensors = chain(original.parameters(), original.buffers())
-            self._model = copy.deepcopy(original, {id(tensor): tensor for tensor in tensors}).eval()
+            self._model = copy.deepcopy(original, weights_kept(original)).eval()
             tokenizer = copy.deepcopy(tokenizer)
             self._stack = text_stack(self._model.base_model)
             if len(tokenizer) > (known := self._stack.get_input_embeddings().weight.shape[0]):

@@ -1,12 +1,14 @@
 """Reading and editing a transformer at any site, without running what lies above the sites wanted."""
 
+import copy
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from itertools import chain
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +40,13 @@ class Network:
         self._sample = torch.arange(5, 11, device=self.device).view(2, 3)
         stack.config.use_cache = False
         self._blocks = self._find_blocks()
+
+    def twin(self) -> Self:
+        """On the same weights, with hooks of its own, so that it can run beside this one."""
+        with self.one_pass_at_a_time:
+            return copy.deepcopy(
+                self, {**weights_kept(self._stack), id(self.one_pass_at_a_time): threading.RLock()}
+            )
 
     @property
     def has_plain_blocks(self) -> bool:
@@ -167,6 +176,11 @@ class Network:
                 ):
                     return blocks
         return None
+
+
+def weights_kept(model: nn.Module) -> dict[int, Any]:
+    """The memo with which `deepcopy` shares a model's weights."""
+    return {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
 
 
 def _edit_by_token(edit: Edit, shape: tuple[int, ...], state: Tensor) -> Tensor:

@@ -6,8 +6,9 @@ does not grow with the text.
 
 import random
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -38,13 +39,16 @@ class Pace:
 
 PACES = {
     # Enough rows to keep each thread's matrix product efficient; more would fall out of the cache.
-    "cpu": Pace(16_384, max(1024, 256 * torch.get_num_threads()), 32),
+    "cpu": Pace(16_384, max(1024, 256 * torch.get_num_threads()), 16),
     "cuda": Pace(131_072, 32_768, 2048),
 }
-_WRITES_IN_FLIGHT = 3
+_WRITES_IN_FLIGHT = _BATCHES_AHEAD = 3
+# With fewer batches, one lane would wait for the other longer than both gain.
+_LEAST_OVERLAPPED = 8
 _PRECISION_SAMPLE_TEXTS = 32
 _LETTERS_IN_A_WORD = 6
 Pools = Mapping[Site, DensePool | FeaturePool]
+Output = tuple[Batch, list[Tensor]]
 
 
 @dataclass
@@ -57,6 +61,8 @@ class Stream:
     pooling: str
     precision: str
     vectors_type: str
+    may_overlap: bool
+    """Whether two batches may run at once. A caller's own hooks may keep state from layer to layer."""
 
     def __post_init__(self) -> None:
         self._pace = PACES.get(self.network.device.type, PACES["cpu"])
@@ -101,8 +107,8 @@ class Stream:
         writes: deque[Future[None]] = deque()
         with ThreadPoolExecutor(1) as disk:
             for stop, batches in self._prepared_chunks(first):
-                for batch in batches:
-                    for part, rows in self._run(batch, pools, self.precision):
+                with closing(self._outputs(batches, pools)) as outputs:
+                    for part, rows in outputs:
                         writes.append(disk.submit(self._write, pools, part, *_to_host(rows)))
                         while len(writes) > _WRITES_IN_FLIGHT:
                             writes.popleft().result()
@@ -158,13 +164,41 @@ class Stream:
             collate(batch, self.tokenizer.padding) for batch in pack(inputs, self._batch_tokens, max_padding)
         ]
 
-    def _run(self, batch: Batch, pools: Pools, precision: str) -> Iterator[tuple[Batch, list[Tensor]]]:
+    def _outputs(self, batches: list[Batch], pools: Pools) -> Generator[Output]:
+        """Two batches at once, each on half of a CPU's threads, take a tenth less time than in turn on all."""
+        threads, device = torch.get_num_threads(), self.network.device
+        is_worth_it = device.type == "cpu" and threads % 2 == 0 and len(batches) >= _LEAST_OVERLAPPED
+        if not (is_worth_it and self.may_overlap) or any(site.sae for site in pools):
+            for batch in batches:
+                yield from self._run(self.network, batch, pools, self.precision)
+            return
+        idle = [self.network, self.network.twin()]
+
+        def run(batch: Batch) -> list[Output]:
+            network = idle.pop()
+            try:
+                return list(self._run(network, batch, pools, self.precision))
+            finally:
+                idle.append(network)
+
+        with ExitStack() as undo:
+            # Both lanes change settings of the whole process, so those are put back from here.
+            undo.callback(torch.set_num_threads, threads)
+            undo.enter_context(arithmetic("float32", device))
+            lanes = ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=(threads // 2,))
+            undo.callback(lanes.shutdown, cancel_futures=True)
+            ahead = deque(lanes.submit(run, batch) for batch in batches[:_BATCHES_AHEAD])
+            for later in range(_BATCHES_AHEAD, _BATCHES_AHEAD + len(batches)):
+                ahead.extend(lanes.submit(run, batch) for batch in batches[later : later + 1])
+                yield from ahead.popleft().result()
+
+    def _run(self, network: Network, batch: Batch, pools: Pools, precision: str) -> Iterator[Output]:
         """What each pool makes of the batch, in halves if it is more than the device's memory takes."""
         count = len(batch.windows)
         if batch.tokens.numel() <= self._batch_tokens or count == 1:
             try:
-                with arithmetic(precision, self.network.device):
-                    rows = self.network.read(
+                with arithmetic(precision, network.device):
+                    rows = network.read(
                         batch.tokens,
                         batch.mask,
                         list(pools),
@@ -183,7 +217,7 @@ class Stream:
                 return
         # Outside the handler, whose traceback would keep the failed attempt's tensors alive.
         for half in (batch.windows[: count // 2], batch.windows[count // 2 :]):
-            yield from self._run(collate(half, self.tokenizer.padding), pools, precision)
+            yield from self._run(network, collate(half, self.tokenizer.padding), pools, precision)
 
     def _write(
         self, pools: Pools, batch: Batch, pooled: list[Tensor], copies: list[torch.cuda.Event]
@@ -194,7 +228,7 @@ class Stream:
             remedy = "Check the model's weights, and use precision 'float32'."
             pieces = batch.pieces[rows[:, 0].long().numpy()] if site.sae else batch.pieces
             check_finite(rows.numpy(), pieces[:, 0], self.name, site, self.spans, remedy)
-            if not site.sae and (largest := float(rows.abs().max())) > np.finfo(self.vectors_type).max:
+            if not site.sae and (largest := float(rows.abs().max())) > float(np.finfo(self.vectors_type).max):
                 raise DimprobeError(
                     f"{self.name} reaches {largest:.3g} at layer {site.layer}, which {self.vectors_type} cannot hold. "
                     "Use vectors_type 'float32'.",
@@ -221,7 +255,9 @@ class Stream:
         batches = self._batches(random.Random(0).sample(range(count), min(count, _PRECISION_SAMPLE_TEXTS)))
 
         def embed_sample(precision: str) -> list[Tensor]:
-            parts = [rows for batch in batches for _, rows in self._run(batch, pools, precision)]
+            parts = [
+                rows for batch in batches for _, rows in self._run(self.network, batch, pools, precision)
+            ]
             return [torch.cat(layer) for layer in zip(*parts, strict=True)]
 
         return {

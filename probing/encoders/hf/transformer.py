@@ -72,7 +72,15 @@ class Transformer(Encoder):
         network = model.network(*loading) if seed is None else model.untrained_network(seed, *loading)
         tokenizer = model.tokenizer(self.start_token)
         return Stream(
-            self.name, spans, sites, tokenizer, network, self.pooling, self.precision, self.vectors_type
+            self.name,
+            spans,
+            sites,
+            tokenizer,
+            network,
+            self.pooling,
+            self.precision,
+            self.vectors_type,
+            may_overlap=isinstance(self.weights, Checkpoint),
         ).encode(store, progress)
 
     def too_long(self, spans: Spans) -> list[int]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.models.bert.modeling_bert import BertLayer
 
+from probing.encoders.hf import streaming
 from probing.encoders.hf.network import Network
 from probing.errors import DimprobeError
 from tests.support.embedding import (
@@ -46,6 +48,35 @@ def test_each_layer_alone_is_what_the_model_reports(model_type, tmp_path):
     sentences = random_sentences(40)
     for layer, expected in enumerate(reference_vectors(model, sentences)):
         assert_close(word_vectors(embed_with(model, sentences, layers=[layer]), layer), expected)
+
+
+@pytest.fixture
+def networks_used(monkeypatch):
+    """On two threads, with many small batches."""
+    threads, used, read = torch.get_num_threads(), set(), Network.read
+    monkeypatch.setitem(streaming.PACES, "cpu", streaming.Pace(1000, 40, 16))
+    monkeypatch.setattr(Network, "read", lambda self, *rest: used.add(self) or read(self, *rest))
+    torch.set_num_threads(2)
+    yield used
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_batches_side_by_side_give_what_the_model_reports(model_type, tmp_path, networks_used):
+    model = save_tiny_model(tmp_path / "model", model_type, **ARCHITECTURES[model_type])
+    sentences = random_sentences(100)
+    embedding = embed_with(model, sentences, layers="all")
+    assert len(networks_used) > 1
+    for layer, expected in enumerate(reference_vectors(model, sentences)):
+        assert_close(word_vectors(embedding, layer), expected)
+
+
+def test_a_failure_side_by_side_leaves_the_threads_as_they_were(tiny_bert, networks_used, monkeypatch):
+    run_out_of_memory_above(3, monkeypatch)
+    with pytest.raises(DimprobeError, match="too little free memory"):
+        embed_with(tiny_bert, random_sentences(100))
+    with ThreadPoolExecutor(1) as new:
+        assert torch.get_num_threads() == new.submit(torch.get_num_threads).result() == 2
 
 
 @pytest.mark.parametrize("pooling", ["mean", "first", "last", "max"])
