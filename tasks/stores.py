@@ -1,44 +1,29 @@
 """The stores of one installation. They need no broker, so a run without the service has them too."""
 
-import logging
 import shutil
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path, PurePath
-from typing import Any, TypeVar
+from typing import Any
 
-import tenacity
 from filelock import FileLock, Timeout
-from sqlalchemy.exc import OperationalError
 
 from probing.errors import DimprobeError
-from probing.schema.fields import Input, Role, Settings
+from probing.schema.fields import Input, Role
 from tasks.config import Config
 from tasks.job import Job, NotFoundError, State, is_job_id
-from tasks.kinds.filing import UNFILED, Filing
 from tasks.kinds.probes import ProbeKind
 from tasks.kinds.registry import kind_named
 from tasks.kinds.taggers import TrainingKind
 from tasks.storage.artifacts import ArtifactStore
 from tasks.storage.inputs import reference
 from tasks.storage.uploads import UploadStore, is_upload_id
-from tasks.table.database import DatabaseDownError, open_database
-from tasks.table.job_store import JobStore, NewJob
+from tasks.table.database import open_database
+from tasks.table.job_store import JobStore
 from tasks.table.leases import LeaseStore
 from tasks.table.older_tables import adopt_local_jobs
 from tasks.table.outbox import Outbox
 from tasks.table.roster import Roster
-
-log = logging.getLogger(__name__)
-
-
-T = TypeVar("T")
-
-
-class ApiDownError(Exception):
-    """The API did not answer a worker."""
 
 
 class Stores:
@@ -124,63 +109,3 @@ class Stores:
             with suppress(FileNotFoundError):
                 if entry.stat().st_mtime < cutoff:
                     shutil.rmtree(entry, ignore_errors=True)
-
-
-def plan(
-    kind_name: str,
-    settings: Settings,
-    time_limit: float,
-    admit: Callable[[Input], str],
-    filing: Filing = UNFILED,
-    **columns: Any,
-) -> tuple[NewJob, list[NewJob]]:
-    """A request as rows of the job table: its own, and its members'. All get the tags and `columns`."""
-    kind = kind_named(kind_name)
-    # A study's name is a setting too, since it heads the report.
-    if filing.name and "name" in type(settings).model_fields:
-        settings = settings.model_copy(update={"name": filing.name})
-    # A pattern is admitted as what it becomes in each member.
-    admitted = settings.with_inputs(
-        lambda named: named.text if named.role is Role.MODEL_PATTERN else admit(named)
-    )
-    settings = kind.settle(admitted)
-    members = [
-        replace(plan(member_kind, member, time_limit, admit, filing, **columns)[0], name=name, rerun_of=None)
-        for name, member_kind, member in kind.members(settings)
-    ]
-    # For the filters of the list. A study is found through its members.
-    first = {} if members else {named.role: named.text for named in reversed(settings.inputs())}
-    request = NewJob(
-        kind=kind_name,
-        settings=settings.model_dump(mode="json"),
-        treebank=_indexable(first.get(Role.DATASET)),
-        model=_indexable(first.get(Role.MODEL)),
-        device=kind.device(settings),
-        time_limit=time_limit,
-        name=getattr(settings, "name", filing.name),
-        tags=filing.tags,
-        **columns,
-    )
-    return request, members
-
-
-def _indexable(text: str | None) -> str | None:
-    """PostgreSQL cannot index more than about 2,700 bytes."""
-    return text and text[:600]
-
-
-def patiently(step: Callable[[], T], give_up: Callable[[], bool] = lambda: False) -> T:
-    """Wait out an outage, so that a restart of the database or the API costs no finished work."""
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type((OperationalError, DatabaseDownError, ApiDownError)),
-        wait=tenacity.wait_exponential(0.2, max=5),
-        stop=lambda _: give_up(),
-        before_sleep=_log_outage,
-        reraise=True,
-    )(step)
-
-
-def _log_outage(state: tenacity.RetryCallState) -> None:
-    # Only the first line: the rest is the statement, with its values.
-    cause = str(state.outcome and state.outcome.exception()).partition("\n")[0]
-    log.warning("Trying again in %.1f s: %s", state.upcoming_sleep, cause)

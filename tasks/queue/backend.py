@@ -8,10 +8,11 @@ from probing.errors import DimprobeError
 from probing.schema.fields import Input, Settings
 from tasks.job import Job, WrongStateError
 from tasks.kinds.filing import UNFILED, Filing
+from tasks.kinds.planning import plan
 from tasks.queue.broker import make_celery
 from tasks.queue.dispatch import Dispatcher
 from tasks.storage.inputs import confined
-from tasks.stores import Stores, plan
+from tasks.stores import Stores
 
 log = logging.getLogger(__name__)
 

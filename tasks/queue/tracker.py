@@ -15,9 +15,10 @@ from sqlalchemy.exc import DBAPIError
 
 from tasks.config import Config
 from tasks.job import Job, LeaseLostError, NotFoundError, State
+from tasks.outages import patiently
 from tasks.queue.child import Child
 from tasks.queue.recorder import Recorder
-from tasks.stores import Stores, patiently
+from tasks.stores import Stores
 from tasks.table.leases import Lease
 from tasks.table.outbox import Entry
 from tasks.tracking.mlflow_store import erase_runs, experiment_id, prepare_store

@@ -26,15 +26,17 @@ from probing.schema.fields import Input, Settings
 from tasks.config import Config
 from tasks.job import Job, LeaseLostError, State, WrongStateError
 from tasks.kinds.filing import UNFILED, Filing
+from tasks.kinds.planning import plan
 from tasks.kinds.probes import ProbeKind
 from tasks.kinds.registry import kind_named, settings_of
+from tasks.outages import patiently
 from tasks.queue.tracker import Tracker, start_tracker
 from tasks.storage.inputs import contents, named_path
-from tasks.stores import Stores, patiently, plan
+from tasks.stores import Stores
 from tasks.table.job_store import NewJob
 from tasks.table.leases import Position
 from tasks.table.schema import storable
-from tasks.worker.messages import explain
+from tasks.worker.failures import explain
 from tasks.worker.probe_work import probe
 from tasks.worker.workspace import Work, Workspace
 

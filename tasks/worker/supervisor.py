@@ -16,22 +16,19 @@ from typing import TypeVar
 from sqlalchemy.exc import OperationalError
 
 from tasks.job import Job, LeaseLostError, NotFoundError
+from tasks.outages import patiently
 from tasks.queue.backend import Backend
 from tasks.queue.child import Child
-from tasks.stores import patiently
 from tasks.table.database import reason
 from tasks.table.leases import Lease, Position
-from tasks.worker.messages import (
+from tasks.worker.failures import (
     KILLED_FOR_MEMORY,
     Failure,
-    Order,
-    Stop,
-    Stopped,
-    Success,
     describe_exit,
     memory_kills,
     was_killed_for_memory,
 )
+from tasks.worker.messages import Order, Stop, Stopped, Success
 
 log = logging.getLogger(__name__)
 

@@ -20,10 +20,11 @@ from tasks.addresses import LEASE_HEADER, session_for
 from tasks.config import ApiAccess
 from tasks.job import Job, LeaseLostError, NotFoundError
 from tasks.kinds.registry import settings_of
+from tasks.outages import ApiDownError, patiently
 from tasks.storage.inputs import confined, pointing_at, reference
 from tasks.storage.packing import pack, unpack
 from tasks.storage.uploads import is_upload_id, read_upload
-from tasks.stores import ApiDownError, Stores, patiently
+from tasks.stores import Stores
 from tasks.table.leases import Lease
 
 Work = Callable[[Any, "Workspace"], BaseModel]

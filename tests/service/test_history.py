@@ -14,8 +14,8 @@ from mlflow.entities import ViewType
 from probing.errors import DimprobeError
 from probing.schema.probe_request import ProbeSettings
 from service.client import Client, ServiceError
+from tasks.kinds.planning import plan
 from tasks.queue.tracker import Tracker
-from tasks.stores import plan
 from tasks.tracking.mlflow_store import prepare_store
 from tasks.worker.local import run_locally
 from tests.support.api import assert_problem

@@ -10,8 +10,8 @@ import pytest
 from probing.schema.probe_request import ProbeSettings
 from probing.study.study_request import StudySettings
 from tasks.config import Config
+from tasks.kinds.planning import plan
 from tasks.queue.backend import Backend
-from tasks.stores import plan
 from tasks.table.leases import LeaseStore
 
 

@@ -6,7 +6,7 @@ from probing.errors import DimprobeError
 from probing.schema.probe_request import ProbeSettings
 from tasks.job import KeyReusedError, LeaseLostError, NotFoundError, QueueFullError, State, WrongStateError
 from tasks.kinds.filing import Filing
-from tasks.stores import plan
+from tasks.kinds.planning import plan
 from tests.support.jobs import add_job, add_study, claim
 
 
