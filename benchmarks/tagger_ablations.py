@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import torch
 from torch import Tensor
 
 from benchmarks.harness import hardware, print_table
@@ -57,9 +56,7 @@ def unrolled_loss(
 
 
 def unrolled_predict(head: FactorGraphHead, *batch: Any) -> tuple[Tensor, Tensor]:
-    beliefs = unrolled_beliefs(head, *batch).exp()
-    best = [beliefs[block.start : block.stop].max(0) for block in head.graph.blocks]
-    return torch.stack([top.indices for top in best], 1), torch.stack([top.values for top in best], 1)
+    return head.decode(unrolled_beliefs(head, *batch).exp())
 
 
 def predict_seen_bundle(head: FactorGraphHead, *batch: Any) -> tuple[Tensor, Tensor]:

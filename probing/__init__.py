@@ -1,5 +1,6 @@
 """Find the dimensions of a language model that encode a label."""
 
+import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,9 @@ _MODULES = {
 
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
+        # The Hub's client would have a notebook ask for widgets, for bars that we never show.
+        with warnings.catch_warnings(action="ignore"):
+            import_module("tqdm.auto")
         return getattr(import_module(_MODULES[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

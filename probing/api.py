@@ -36,7 +36,7 @@ from probing.report.result_folder import probe_of, write_finding, write_outcome
 from probing.report.rows import patch_rows, prediction_rows, summary_rows, tidy_rows
 from probing.report.stored import read_summary
 from probing.resolving import resolve
-from probing.schema.fields import AnySettings, Role, Settings, as_json, parse_settings
+from probing.schema.fields import AnySettings, Role, Settings, as_json, in_field_names, parse_settings
 from probing.schema.patches import PatchOutcome, PatchSettings
 from probing.schema.probe_request import MBERT, ProbeSettings
 
@@ -137,7 +137,7 @@ class Outcome:
                 else ["None of the attributes asked for is eligible, so there are no results."]
             ),
             *(f"Left out ({reason}): {count:,}" for reason, count in self.skipped.items()),
-            *self.notes,
+            *(in_field_names(note, ProbeSettings) for note in self.notes),
             *(
                 f"Warning ({each.attribute}, layer {each.layer}): {text}"
                 for each in self.results
@@ -199,7 +199,7 @@ def run(
     `data` is a path or a name, a DataFrame or a Hugging Face dataset, or a mapping from splits to those.
     `model` is a name, a path, or a Hugging Face model in memory, which then needs its `tokenizer`.
     """
-    with _progress_bar(quiet) as progress:
+    with _progress_bar(quiet) as progress, _advising_on(ProbeSettings):
         request, in_memory, tables = _request(
             ProbeSettings, "treebank", data, _named_or_borrowed(model, tokenizer), fields
         )
@@ -239,7 +239,7 @@ def patch(
 
     `pairs` and `model` are given as `data` and `model` are to `run`.
     """
-    with _progress_bar(quiet) as progress:
+    with _progress_bar(quiet) as progress, _advising_on(PatchSettings):
         request, in_memory, tables = _request(
             PatchSettings, "pairs", pairs, _named_or_borrowed(model, tokenizer), fields
         )
@@ -333,6 +333,15 @@ def _named_or_borrowed(model: Any, tokenizer: Any) -> "str | BorrowedModel":
             field="tokenizer",
         )
     return anchored(as_typed(os.fspath(model)))
+
+
+@contextmanager
+def _advising_on(kind: type[Settings]) -> Iterator[None]:
+    try:
+        yield
+    except DimprobeError as error:
+        error.args = (in_field_names(str(error), kind),)
+        raise
 
 
 @contextmanager

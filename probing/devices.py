@@ -1,5 +1,6 @@
 """Where torch computes, and in what arithmetic."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -7,6 +8,13 @@ from typing import Any
 import torch
 
 from probing.errors import DimprobeError
+
+log = logging.getLogger(__name__)
+
+_SLOW_BFLOAT16 = (
+    "Warning: this CPU has no bfloat16 instructions, so the model runs several times slower than in float32. "
+    "Stay with float32, unless the weights would not fit."
+)
 
 
 def resolve_device(name: str) -> torch.device:
@@ -34,7 +42,10 @@ def arithmetic(precision: str, device: torch.device) -> Iterator[None]:
             yield
 
 
-def emulates_bfloat16(device: torch.device) -> bool:
-    """Whether it is a CPU without the instructions, where PyTorch is several times slower than in float32."""
+def warn_of_slow_bfloat16(device: torch.device) -> list[str]:
+    """On a CPU without the instructions. It is logged at once, since as a note it comes only after the wait."""
     has = torch.cpu.get_capabilities()
-    return device.type == "cpu" and not any(map(has.get, ("avx512_bf16", "amx_bf16", "bf16")))
+    if device.type != "cpu" or any(map(has.get, ("avx512_bf16", "amx_bf16", "bf16"))):
+        return []
+    log.warning(_SLOW_BFLOAT16)
+    return [_SLOW_BFLOAT16]

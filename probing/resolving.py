@@ -1,13 +1,12 @@
 """The edge: a request becomes an experiment, and nothing below takes the request."""
 
-import logging
 from dataclasses import fields
 from typing import TYPE_CHECKING
 
 from probing.checks.suite import Checks
 from probing.data.eligibility import build_tasks
 from probing.data.tables.formats import Tables
-from probing.devices import emulates_bfloat16, resolve_device
+from probing.devices import resolve_device, warn_of_slow_bfloat16
 from probing.encoders.hf.transformer import Transformer
 from probing.encoders.sae.sae_formats import read_sae, start_token_for
 from probing.errors import blaming
@@ -20,13 +19,7 @@ if TYPE_CHECKING:
     from probing.encoders.hf.borrowed import BorrowedModel
 
 
-log = logging.getLogger(__name__)
-
 _RECIPE = {"pooling", "precision", "start_token", "weights_type", "vectors_type"}
-_SLOW_BFLOAT16 = (
-    "Warning: this CPU has no bfloat16 instructions, so the model runs several times slower than in float32. "
-    "Leave precision and weights_type at float32, unless the weights would not fit."
-)
 
 
 def resolve(
@@ -50,10 +43,9 @@ def resolve(
     if not isinstance(encoder, Transformer):
         if ignored := request.model_dump(include=_RECIPE, exclude_defaults=True):
             dataset = dataset.noting(f"These options do not apply to {request.model}: {', '.join(ignored)}.")
-    elif "bfloat16" in recipe.values() and emulates_bfloat16(device):
-        log.warning(_SLOW_BFLOAT16)  # At once, since the notes come only after the wait.
-        dataset = dataset.noting(_SLOW_BFLOAT16)
-    elif lacks_tf32:
+    elif "bfloat16" in recipe.values():
+        dataset = dataset.noting(*warn_of_slow_bfloat16(device))
+    if lacks_tf32 and isinstance(encoder, Transformer):
         dataset = dataset.noting("A CPU has no tf32, so the model ran in float32.")
     return Experiment(
         dataset=dataset,

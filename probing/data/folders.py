@@ -68,10 +68,12 @@ def files_in(folder: Path) -> Files:
 
 
 def _how_to_choose(datasets: list[Files]) -> str:
-    for files in datasets:
-        if "train" in files and len(files) > 1 and all(len(paths) == 1 for paths in files.values()):
-            words = [word for split, (path,) in files.items() for word in (f"--{split}-file", str(path))]
-            return f"These are {len(datasets)} datasets. Give the files of one: {shlex.join(words[1:])}"
+    whole = next((files for files in datasets if "train" in files and len(files) > 1), {})
+    if whole.keys() == {"train", "test"} and len(paths := whole["train"] + whole["test"]) == 2:
+        words = [str(paths[0]), "--test-file", str(paths[1])]
+        return f"These are {len(datasets)} datasets. Give the files of one: {shlex.join(words)}"
+    if whole:  # Not every command takes a dev file.
+        return f"These are {len(datasets)} datasets. Give each a folder of its own."
     return (
         "Give one file, which is then split; or the train file with --test-file; or name them like "
         "x-train.csv, x-dev.csv and x-test.csv."

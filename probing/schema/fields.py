@@ -1,6 +1,7 @@
 """What all requests and results are made of, and how a request is validated."""
 
 import difflib
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
@@ -226,3 +227,14 @@ def _explain(model: type[Settings], fault: Mapping[str, Any]) -> tuple[str | Non
     if fault["type"] == "string_pattern_mismatch" and fault["ctx"]["pattern"] == _PRINTABLE:
         return field, "must not hold control characters"
     return field, fault["msg"][0].lower() + fault["msg"][1:]
+
+
+def in_field_names(message: str, *models: type[Settings]) -> str:
+    """Advice is worded for the command line: `--min-types` becomes `min_types`, outside a quoted command."""
+    known = [{info.alias or name for name, info in model.model_fields.items()} for model in models]
+
+    def rename(found: re.Match[str]) -> str:
+        word = (found[1] or "").replace("-", "_")
+        return next((name for fields in known for name in (word, f"{word}s") if name in fields), found[0])
+
+    return re.sub(r"`[^`]*`|(?<!\S)--([a-z][a-z-]*)", rename, message)

@@ -13,7 +13,7 @@ from probing.schema.fields import LongText, Name, parse_settings
 from service.api.access import signed
 from service.api.deletions import deleting
 from service.api.limits import read_json
-from service.api.problems import in_field_names
+from service.api.problems import in_api_words
 from service.api.routing import (
     DryRun,
     IdPath,
@@ -226,7 +226,7 @@ def _status_of(job: Job) -> JobStatus:
     shown_as_stored = {name: getattr(job, name) for name in JobStatus.model_fields if hasattr(job, name)}
     dataset_name = job.treebank and backend().uploads.name_of(job.treebank)
     return JobStatus(
-        **shown_as_stored | {"error": job.error and in_field_names(job.error)},
+        **shown_as_stored | {"error": job.error and in_api_words(job.error)},
         progress=StageProgress(done=job.done, total=job.total),
         dataset=job.treebank,
         dataset_name=dataset_name,

@@ -1,9 +1,7 @@
 """Every error leaves the API as an RFC 9457 problem document."""
 
 import logging
-import re
 from http import HTTPStatus
-from itertools import product
 
 from flask import Flask, Response, request
 from pydantic import ValidationError
@@ -11,6 +9,7 @@ from sqlalchemy.exc import OperationalError
 from werkzeug.exceptions import HTTPException
 
 from probing.errors import DimprobeError
+from probing.schema.fields import in_field_names
 from probing.schema.probe_request import ProbeSettings
 from service.documents import Problem
 from tasks.job import LeaseLostError, NotFoundError, QueueFullError, WrongStateError, is_disk_full
@@ -20,9 +19,6 @@ MEDIA_TYPE = "application/problem+json"
 _RETRY_SECONDS = "5"
 _DISK_FULL = "The server's disk is full, and nothing was stored. Free some space, as with `dimprobe delete`."
 _STATUSES = {NotFoundError: 404, WrongStateError: 409, LeaseLostError: 409, QueueFullError: 429}
-_FIELDS = {
-    info.alias or name for kind in KINDS.values() for name, info in kind.settings_model.model_fields.items()
-}
 
 log = logging.getLogger(__name__)
 
@@ -58,15 +54,8 @@ def invalid_parameter(error: ValidationError) -> Response:
     return problem(422, f"{field}: {fault['msg']}.", field)
 
 
-def in_field_names(message: str) -> str:
-    """Advice is worded for the command line: `--min-types` becomes `min_types`, outside a quoted command."""
-
-    def rename(found: re.Match[str]) -> str:
-        word = (found[1] or "").replace("-", "_")
-        spellings = product((ProbeSettings.model_fields, _FIELDS), (word, f"{word}s"))
-        return next((name for fields, name in spellings if name in fields), found[0])
-
-    return re.sub(r"`[^`]*`|(?<!\S)--([a-z][a-z-]*)", rename, message)
+def in_api_words(message: str) -> str:
+    return in_field_names(message, ProbeSettings, *(kind.settings_model for kind in KINDS.values()))
 
 
 def answer_errors_with_problems(app: Flask) -> None:
@@ -83,7 +72,7 @@ def answer_errors_with_problems(app: Flask) -> None:
             return problem(507, _DISK_FULL)
         if isinstance(error, DimprobeError):
             status = error.status if isinstance(error, Refusal) else _STATUSES.get(type(error), 422)
-            return problem(status, in_field_names(str(error)), error.field)
+            return problem(status, in_api_words(str(error)), error.field)
         if isinstance(error, OperationalError):
             log.error("The job table does not answer: %s", error.orig)
             return problem(503, "The job table's database does not answer. Try again shortly.")

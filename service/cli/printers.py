@@ -7,6 +7,7 @@ import click
 from pydantic import BaseModel
 
 from probing.data.eligibility import counted
+from probing.progress import in_words
 from probing.report.main_table import MainTable
 from probing.report.rows import prediction_rows, to_csv
 from probing.schema.applications import ApplyOutcome
@@ -208,7 +209,7 @@ def _print_status(job: JobStatus) -> None:
         "Tags": ", ".join(f"{name}={value}" for name, value in job.tags.items()),
         "Rerun of": job.rerun_of,
         "State": job.state,
-        "Stage": job.stage and not job.state.is_final and job.stage + share,
+        "Stage": job.stage and not job.state.is_final and in_words(job.stage) + share,
         "Waiting": job.waiting,
         "Probes": ", ".join(f"{count} {state}" for state, count in job.members.items()),
         "Dataset": job.treebank_name,

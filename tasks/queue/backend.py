@@ -76,7 +76,7 @@ class Backend(Stores):
     def retry(self, job_id: str) -> Job:
         if self.jobs.get(job_id).local:
             raise WrongStateError(f"Job {job_id} was run by a command, not a worker. Run that command again.")
-        job = self.jobs.retry(job_id)
+        job = self.jobs.retry(job_id, self.config.max_queued)
         log.info("Queued again at a user's request", extra={"job_id": job_id})
         self.dispatcher.send_new(job_id)
         return job

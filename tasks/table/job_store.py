@@ -83,11 +83,7 @@ class JobStore(Store):
                         queued.values(parent_id=job_id, ready=True),
                         [{"id": uuid.uuid4().hex, **asdict(member)} for member in members],
                     )
-                if max_queued is not None and connection.execute(_QUEUE_LENGTH).scalar_one() > max_queued:
-                    raise QueueFullError(
-                        f"The queue holds at most {max_queued} jobs, and has no room for {1 + len(members)} more. "
-                        "Try again later, or raise DIMPROBE_MAX_QUEUED."
-                    )
+                _check_room(connection, max_queued)
                 reserve(job_id)
         except IntegrityError:
             if idempotency_key and (first := self.replay(idempotency_key, job)):
@@ -223,7 +219,7 @@ class JobStore(Store):
             connection.execute(delete(outcomes).where(outcomes.c.job_id.in_(select(jobs.c.id).where(family))))
             connection.execute(delete(jobs).where(family))
 
-    def retry(self, job_id: str) -> Job:
+    def retry(self, job_id: str, max_queued: float | None = None) -> Job:
         """Queue a failed or cancelled job again; of a study, only the members that did not succeed."""
         job = self.get(job_id)
         if job.parent_id:
@@ -235,6 +231,7 @@ class JobStore(Store):
             as_it_ended = update(jobs).filter_by(id=job_id, state=job.state)
             if connection.execute(as_it_ended.values(**_AFRESH, ready=False)).rowcount:
                 self._retry_members(connection, job)
+                _check_room(connection, max_queued)
         return self.get(job_id)
 
     def _jobs(self, query: Select[Any]) -> list[Job]:
@@ -249,3 +246,12 @@ class JobStore(Store):
         # A study's summary, and the entry that would log it, no longer describe its members.
         connection.execute(delete(outcomes).where(outcomes.c.job_id == job.id))
         connection.execute(delete(outbox).filter_by(job_id=job.id, ending=State.SUCCEEDED))
+
+
+def _check_room(connection: Connection, max_queued: float | None) -> None:
+    """Called once the jobs are queued, so that raising takes them back."""
+    if max_queued is not None and (length := connection.execute(_QUEUE_LENGTH).scalar_one()) > max_queued:
+        raise QueueFullError(
+            f"The queue holds at most {max_queued} jobs, and this would make {length}. Try again later, or raise "
+            "DIMPROBE_MAX_QUEUED."
+        )

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from sqlalchemy.exc import OperationalError
 
+from probing.progress import in_words
 from tasks.job import Job, LeaseLostError, NotFoundError
 from tasks.outages import patiently
 from tasks.queue.backend import Backend
@@ -181,7 +182,7 @@ class Supervisor:
 
 
 def _over_time(job: Job, position: Position | None) -> str:
-    stage = position.stage if position else "starting"
+    stage = in_words(position.stage) if position else "starting"
     return (
         f"The job passed its time limit of {job.time_limit:g} seconds, at the stage '{stage}'. "
         "Ask for less, or raise the request's time_limit or the service's DIMPROBE_TIME_LIMIT."

@@ -16,7 +16,7 @@ import probing
 from probing import DimprobeError
 from probing.data.new_text import spans_of_texts
 from probing.report.stored import read_token_scores
-from tests.support.embedding import reference_vectors
+from tests.support.embedding import reference_vectors, run_python
 from tests.support.models import save_tiny_model
 from tests.support.planted import write_treebank, write_vectors
 from tests.support.treebanks import conllu, load, row, write
@@ -302,3 +302,23 @@ def test_bad_input_to_predict(by_name, texts, choice, message):
 
 def test_words_keep_their_combining_marks():
     assert spans_of_texts(["हिन्दी, don't!"]).forms == ["हिन्दी", ",", "don't", "!"]
+
+
+def test_advice_names_fields_and_not_the_command_lines_options(treebank, folder):
+    table = pandas.DataFrame({"text": ["a dog", "a cat"] * 9, "mood": [*"ab"] * 9, "size": [*"xy"] * 9})
+    with pytest.raises(DimprobeError, match="Choose with label_columns,") as raised:
+        probing.run(table, model=folder, quiet=True)
+    assert raised.value.field == "label_columns"
+    with pytest.raises(DimprobeError, match=r"\. min_types 3 would do"):
+        probing.run(treebank, model=folder, quiet=True)
+
+
+def test_a_notebook_without_widgets_gets_no_warning_about_them():
+    code = """
+        import sys, warnings, ipykernel.zmqshell
+        sys.modules["ipywidgets"] = None
+        with warnings.catch_warnings(record=True) as shown:
+            from probing import run
+        print("tqdm.notebook" in sys.modules, [str(each.message) for each in shown])
+    """
+    assert run_python(code) == "True []\n"

@@ -89,7 +89,11 @@ def test_a_full_queue_says_when_to_come_back(make_app):
     assert_problem(response, 429, "DIMPROBE_MAX_QUEUED")
     assert int(response.headers["Retry-After"]) > 0
     app.post(f"/probes/{first}/cancel")
-    app.submit()
+    second = app.submit()
+    assert_problem(app.post(f"/probes/{first}/retry"), 429, "DIMPROBE_MAX_QUEUED")
+    assert app.backend.jobs.get(first).state == "cancelled"
+    app.post(f"/probes/{second}/cancel")
+    assert app.post(f"/probes/{first}/retry").status_code == 202
 
 
 def test_a_broken_job_table_is_a_503_and_shows_in_readyz(app):

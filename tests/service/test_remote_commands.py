@@ -27,6 +27,13 @@ def test_submit_status_cancel_and_retry(app, url, dimprobe, tmp_path, monkeypatc
         assert "Nothing is eligible." in done.stderr
 
 
+def test_a_running_jobs_stage_is_shown_in_words(app, url, dimprobe):
+    job_id = app.submit()
+    _, lease = app.backend.leases.claim(job_id, "worker")
+    app.backend.leases.renew(lease, Position("embedding", 1, 4))
+    assert "running the model (25%)" in dimprobe("status", job_id, "--url", url).stdout
+
+
 def test_an_upload_can_be_inspected_beside_the_service(app, url, dimprobe, tmp_path, monkeypatch):
     monkeypatch.setenv("DIMPROBE_HOME", str(app.home))
     status = json.loads(dimprobe("submit", tiny_request(tmp_path)["treebank"], "--url", url, "--json").stdout)

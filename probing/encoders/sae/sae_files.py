@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
+from huggingface_hub import constants
 
 from probing.errors import DimprobeError, first_line
+from probing.io.disk import remembered
 from probing.schema.probe_request import Layers
 
 WEIGHTS = {
@@ -121,7 +123,9 @@ def _choose(location: str, names: list[str], layers: Layers) -> PurePosixPath:
 
 
 def _fetch(repository: str, folder: str, layers: Layers) -> SaeFiles:
-    try:
+    """As with a model, what was fetched once is not looked up again."""
+
+    def look_up() -> tuple[str | None, list[str]]:
         about = huggingface_hub.model_info(repository)
         names = [
             file.rfilename
@@ -129,12 +133,12 @@ def _fetch(repository: str, folder: str, layers: Layers) -> SaeFiles:
             if PurePosixPath(file.rfilename).is_relative_to(folder)
         ]
         weights = _choose(f"{repository}:{folder}".rstrip(":"), names, layers)
-        # The weights come last.
-        for name in [
-            *filter(names.__contains__, (str(weights.with_name(each)) for each in CONFIGURATIONS)),
-            str(weights),
-        ]:
-            path = Path(huggingface_hub.hf_hub_download(repository, name, revision=about.sha))
+        configurations = (str(weights.with_name(each)) for each in CONFIGURATIONS)
+        return about.sha, [*filter(names.__contains__, configurations), str(weights)]
+
+    try:
+        commit, names = remembered([constants.ENDPOINT, repository, folder, layers], look_up)
+        paths = [huggingface_hub.hf_hub_download(repository, name, revision=commit) for name in names]
     except DimprobeError:
         raise
     except Exception as error:
@@ -143,7 +147,7 @@ def _fetch(repository: str, folder: str, layers: Layers) -> SaeFiles:
             f"write ./{repository} for a folder.",
             field="sae",
         ) from None
-    return SaeFiles(path, f"{repository}/{weights.parent}")
+    return SaeFiles(Path(paths[-1]), f"{repository}/{PurePosixPath(names[-1]).parent}")
 
 
 def sae_as_typed(location: str) -> str:

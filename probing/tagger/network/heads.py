@@ -70,9 +70,11 @@ class FactorGraphHead(Head):
         return negative_log_likelihood(self.graph, unary, tables, chains, messages, gold)
 
     def predict(self, words: Tensor, sentences: Sequence[Sentence], language: int) -> tuple[Tensor, Tensor]:
-        """Minimum Bayes risk under Hamming loss: each variable's most probable value."""
         unary, tables, chains = self.factors(words, sentences, language)
-        beliefs = log_beliefs(self.graph, unary, propagate(self.graph, unary, tables, chains)).exp()
+        return self.decode(log_beliefs(self.graph, unary, propagate(self.graph, unary, tables, chains)).exp())
+
+    def decode(self, beliefs: Tensor) -> tuple[Tensor, Tensor]:
+        """Minimum Bayes risk under Hamming loss: each variable's most probable value."""
         best = [beliefs[block.start : block.stop].max(0) for block in self.graph.blocks]
         return torch.stack([top.indices for top in best], 1), torch.stack([top.values for top in best], 1)
 

@@ -144,3 +144,6 @@ def test_of_a_repository_of_saes_only_the_one_asked_for_is_fetched(server, tmp_p
     assert by_layer == by_folder == "groupmax"
     assert ("holds 3 SAEs" in several, "Could not fetch the SAE lab/none" in absent) == (True, True)
     assert not any("layers.0" in path for path in server.requests)
+
+    offline = hub_environment(server, tmp_path) | {"HF_HUB_OFFLINE": "1"}
+    assert run_python(code, env=offline).splitlines()[:2] == ["groupmax"] * 2

@@ -59,6 +59,21 @@ def test_the_probe_stays_on_the_cpu_if_the_request_says_so(circuit, monkeypatch)
     assert ("probe" in result.rankings, result.warnings) == (True, [])
 
 
+@pytest.mark.parametrize("instructions", ["avx2", "amx_bf16"])
+def test_bfloat16_on_a_cpu_without_it_warns(circuit, monkeypatch, caplog, instructions):
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {instructions: True})
+    outcome = patch(agreement_pairs(), circuit, layers=[2], k=1, weights_type="bfloat16", device="cpu")
+    for said in (caplog.text, " ".join(outcome.notes)):
+        assert ("no bfloat16 instructions" in said) == (instructions == "avx2")
+
+
+def test_the_advice_for_two_sets_in_a_folder_names_only_options_of_patching(circuit, tmp_path):
+    for name in ("a_train", "a_dev", "a_test", "b_train", "b_dev", "b_test"):
+        agreement_pairs().to_csv(tmp_path / f"{name}.csv")
+    with pytest.raises(DimprobeError, match=r"These are 2 datasets\. Give each a folder of its own\.$"):
+        patch(tmp_path, circuit)
+
+
 def test_the_map_shows_where_to_look_and_a_weak_site_is_called_weak(circuit, tmp_path):
     outcome = patch(agreement_pairs(), circuit, site="mlp", layers="all", k=1)
     assert list(outcome.example.values())[1] == "the"
