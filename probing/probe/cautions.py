@@ -10,6 +10,7 @@ from probing.schema.probe_options import ProbeOptions
 from probing.schema.results import Curves
 
 _SAMPLED = 2000
+_CLEARLY_NEGATIVE = -0.05
 
 
 def cautions(parts: Sequence[Examples], dimensions: list[int], options: ProbeOptions) -> list[str]:
@@ -40,9 +41,14 @@ def cautions(parts: Sequence[Examples], dimensions: list[int], options: ProbeOpt
 
 
 def overconfidence(curves: Curves, options: ProbeOptions) -> list[str]:
-    if options.estimator != "map" or min(curves.nmi) >= 0:
-        return []
-    return [
-        f"NMI is negative (down to {min(curves.nmi):.2f}): the paper's estimator is overconfident on small "
-        "training sets, so this does not show that the information is absent. Use the default estimator, 'blend'."
-    ]
+    if options.estimator == "map" and min(curves.nmi) < 0:
+        return [
+            f"NMI is negative (down to {min(curves.nmi):.2f}): the paper's estimator is overconfident on small "
+            "training sets, so this does not show that the information is absent. Use the default estimator, 'blend'."
+        ]
+    if curves.nmi[-1] < _CLEARLY_NEGATIVE:
+        return [
+            f"NMI is negative ({curves.nmi[-1]:.2f}): the probe trusts a pattern that the test examples lack. Read it "
+            "as zero. Either there are too few examples, or test differs from train."
+        ]
+    return []

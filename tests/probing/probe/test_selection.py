@@ -136,6 +136,13 @@ def test_the_papers_estimator_warns_when_it_is_overconfident():
         assert select_dimensions(*problem, k=5, estimator="map").curves.nmi[-1] < 0
 
 
+def test_a_test_split_that_contradicts_train_gets_a_warning_from_the_default_estimator():
+    train, dev, (vectors, labels) = random_problem(6, values=2)
+    assert select_dimensions(train, dev, (vectors, labels), k=5).warnings == []
+    with pytest.warns(UserWarning, match="NMI is negative.*test differs from train"):
+        select_dimensions(train, dev, (vectors, 1 - labels), k=5)
+
+
 def test_mle_names_the_value_that_is_singular():
     problem = random_problem(7, values=2, sizes=(8, 30, 30))
     with pytest.raises(
