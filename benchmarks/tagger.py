@@ -1,7 +1,7 @@
 """The multilingual preset on test, beside the baseline on the same encoder and UDPipe 1.
 
     python -m benchmarks.tagger                       # the table in docs/tagger.md
-    python -m benchmarks.tagger --pair UD_Danish UD_Swedish --size 100
+    python -m benchmarks.tagger --pair UD_Polish UD_Slovak --size 100
 
 The figures are not comparable with the paper's: the source languages' training files are not in the test
 data, so their dev and test files stand in.
@@ -28,6 +28,8 @@ CASES = [
     ("UD_Finnish", "UD_Hungarian", 100),
     ("UD_Finnish", "UD_Hungarian", 910),
     ("UD_Spanish", "UD_Portuguese", 100),
+    ("UD_Danish", "UD_Swedish", 100),
+    ("UD_Russian", "UD_Bulgarian", 100),
 ]
 COLUMNS = {
     "accuracy": "Accuracy",
