@@ -7,6 +7,7 @@ from probing.report.figures.patch_figures import RANKING_NAMES, curves_figure, m
 from probing.report.figures.style import house_style, save
 from probing.report.html import write_page
 from probing.report.rows import patch_rows, to_csv
+from probing.report.stored import PATCH_FILE
 from probing.schema.patches import PatchOutcome
 from probing.stats.aggregates import steps_up_to
 
@@ -14,7 +15,7 @@ from probing.stats.aggregates import steps_up_to
 @house_style()
 def write_patch_files(outcome: PatchOutcome, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    write_record(folder / "patching.json", outcome)
+    write_record(folder / PATCH_FILE, outcome)
     (folder / "curves.csv").write_text(to_csv(patch_rows(outcome)), encoding="utf-8", newline="")
     for result in outcome.results:
         save(curves_figure(outcome, result), folder, f"layer{result.layer}", pdf=True)

@@ -14,11 +14,12 @@ from probing.errors import DimprobeError
 from probing.report.rows import not_a_formula
 from probing.report.study_tables import STUDY_FILE
 from probing.schema.fields import Record
+from probing.schema.patches import PatchOutcome
 from probing.schema.probe_request import Pooling, ProbeSettings
 from probing.schema.results import Result, TokenScores
 from probing.study.summary import StudyOutcome
 
-SUMMARY_FILE = "outcome.json"
+SUMMARY_FILE, PATCH_FILE = "outcome.json", "patching.json"
 AnyRecord = TypeVar("AnyRecord", bound=Record)
 _POOLING_ROW = '>pooling</th><td class="text"><code>&#34;{}&#34;<'
 
@@ -40,6 +41,10 @@ def read_results(folder: Path) -> dict[Path, Result]:
     summary = read_summary(folder)
     listed = [folder / PurePath(name).name / "result.json" for name in summary.folders] if summary else []
     files = listed or [*folder.glob("result.json")] or sorted(folder.glob("*/result.json"))
+    if not files and os.path.isfile(folder / STUDY_FILE):  # noqa: PTH113
+        raise DimprobeError(
+            f"{folder} is a study's, and holds none of its probes. Give one's id: results.csv there has each job_id."
+        )
     if not files:
         raise DimprobeError(f"{folder} holds no result.json. Give a folder written by --out, or a job's id.")
     found = {file.parent: _read(Result, file) for file in files}
@@ -54,6 +59,10 @@ def read_results(folder: Path) -> dict[Path, Result]:
 
 def read_summary(folder: Path) -> Summary | None:
     return _read(Summary, folder / SUMMARY_FILE) if os.path.isfile(folder / SUMMARY_FILE) else None  # noqa: PTH113
+
+
+def read_patching(folder: Path) -> PatchOutcome | None:
+    return _read(PatchOutcome, folder / PATCH_FILE) if os.path.isfile(folder / PATCH_FILE) else None  # noqa: PTH113
 
 
 def read_study(folder: Path) -> StudyOutcome | None:

@@ -10,7 +10,7 @@ import click
 from rich import filesize
 
 from probing.errors import DimprobeError
-from probing.report.stored import SUMMARY_FILE, read_results, read_summary
+from probing.report.stored import read_patching, read_results, read_study, read_summary
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import ProbeOutcome
 from service.cli.history import history, is_at_home
@@ -33,9 +33,11 @@ from service.documents import JobStatus
 from service.terminal import print_json, print_table, remark, say
 from tasks.job import State, is_job_id
 from tasks.kinds.filing import filing_of
+from tasks.kinds.patch_kind import PatchKind
 from tasks.kinds.probes import ProbeKind
 from tasks.kinds.registry import kind_named, settings_of
 from tasks.kinds.repeats import changes, request_behind
+from tasks.kinds.studies import StudyKind
 
 _id_argument = click.argument("job_id", metavar="ID")
 
@@ -148,7 +150,8 @@ def retry(job_id: str, url: str | None, as_json: bool) -> None:
 def rerun(result: str, url: str | None, **options: Any) -> None:
     """Repeat a job with the settings that it ran with, and say what has changed since.
 
-    RESULT is a job's id, or the folder of a probe's files. A job of the service is repeated there, if that is running.
+    RESULT is a job's id, or the folder that `run`, `study` or `patch` wrote. A job of the service is repeated
+    there, if that is running.
     """
     place, _ = split_place(options)
     if not is_job_id(result):
@@ -172,8 +175,11 @@ def rerun(result: str, url: str | None, **options: Any) -> None:
 
 def _rerun_folder(folder: Path, place: Place) -> list[str]:
     if not (summary := read_summary(folder)):
+        for kind, read in ((StudyKind, read_study), (PatchKind, read_patching)):
+            if stored := read(folder):
+                return changes(stored, place.run_here(kind.name, stored.settings, fresh=True))
         raise DimprobeError(
-            f"{folder} holds no {SUMMARY_FILE}. Give a probe's folder as --out wrote it, or a job's id."
+            f"{folder} is not a folder that `run`, `study` or `patch` wrote with --out. Give one, or a job's id."
         )
     results = list(read_results(folder).values())
     before = ProbeOutcome(settings=summary.settings, results=results, notes=summary.notes)

@@ -96,7 +96,12 @@ def backup(file: Path) -> None:
     if not (config.home / "jobs").is_dir():
         raise DimprobeError(f"{config.home} holds no jobs yet. To back up another folder, set DIMPROBE_HOME.")
     Stores(config).close()
-    remark(f"Wrote {file}. Jobs in it: {write_backup(config, file)}.")
+    try:
+        remark(f"Wrote {file}. Jobs in it: {write_backup(config, file)}.")
+    except OSError as error:
+        raise OSError(
+            f"Cannot back up to {file}: {error}. Nothing was written. Try another place."
+        ) from error
     if not holds_mlflow(config):
         remark("Warning: MLFLOW_TRACKING_URI keeps the runs elsewhere, so they are not in it.")
 

@@ -6,7 +6,19 @@ from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Connection, Select, Text, cast, delete, func, insert, literal, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Select,
+    Text,
+    cast,
+    delete,
+    func,
+    insert,
+    literal,
+    select,
+    update,
+)
 from sqlalchemy.exc import IntegrityError
 
 from probing.errors import DimprobeError
@@ -26,6 +38,7 @@ from tasks.table.schema import (
 )
 
 _JOBS = select(*JOB_COLUMNS)
+_MEMBERS = jobs.alias("members")
 _QUEUE_LENGTH = select(func.count()).where(jobs.c.state == State.QUEUED, ~jobs.c.local)
 _UNSUCCESSFUL = jobs.c.state.in_([State.FAILED, State.CANCELLED])
 _REQUEST = ("kind", "settings", "name", "tags", "rerun_of", "local")
@@ -123,7 +136,11 @@ class JobStore(Store):
         for name, wanted in filters.items():
             if wanted is not None:
                 among = [storable(wanted)] if isinstance(wanted, str) else wanted
-                query = query.where(jobs.c[name].in_(among))
+                matches: ColumnElement[bool] = jobs.c[name].in_(among)
+                if name in ("treebank", "model") and filters.get("kind"):
+                    # A study has neither of its own. Among jobs of every kind, its members stand for it.
+                    matches |= jobs.c.id.in_(select(_MEMBERS.c.parent_id).where(_MEMBERS.c[name].in_(among)))
+                query = query.where(matches)
         for name, wanted in (tags or {}).items():
             query = query.where(jobs.c.tags[name].as_string() == wanted)
         if after is not None:

@@ -57,6 +57,15 @@ def test_a_home_comes_back_whole_at_another_path_and_can_be_thinned(backed_up, d
     app.backend.close()
 
 
+def test_a_backup_that_cannot_be_written_names_its_file(make_app, dimprobe, tmp_path, monkeypatch):
+    app = make_app()
+    app.submit()
+    monkeypatch.setenv("DIMPROBE_HOME", str(app.home))
+    (tmp_path / "a file").touch()
+    done = dimprobe("backup", tmp_path / "a file/lab.tar.gz")
+    assert (done.exit_code, f"Cannot back up to {tmp_path}/a file/lab.tar.gz" in done.stderr) == (1, True)
+
+
 def test_a_damaged_backup_restores_nothing(backed_up, dimprobe, tmp_path):
     whole = (tmp_path / "lab.tar.gz").read_bytes()
     wrong_checksum = whole[:-8] + bytes(4) + whole[-4:]

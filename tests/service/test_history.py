@@ -19,6 +19,7 @@ from tasks.queue.tracker import Tracker
 from tasks.tracking.mlflow_store import prepare_store
 from tasks.worker.local import run_locally
 from tests.support.api import assert_problem
+from tests.support.circuit import agreement_pairs, save_circuit
 from tests.support.jobs import runs_of
 from tests.support.stack import tiny_request
 
@@ -83,6 +84,38 @@ def test_a_local_run_is_found_repeated_and_deleted_with_no_server(
     deleted = mlflow.search_runs([parent.info.experiment_id], run_view_type=ViewType.DELETED_ONLY)
     assert {run.info.run_id for run in deleted} == {parent.info.run_id, child.info.run_id}
     assert "There is no job" in dimprobe("status", job_id).stderr
+
+
+def test_a_study_is_found_by_its_datasets_and_repeated_from_its_folder(
+    app, client, dimprobe, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    vectors = tiny_request(tmp_path)["model"]
+    Path("s.toml").write_text(
+        f'datasets = ["tiny"]\nmodels = ["{vectors}"]\nmin_types = 5\nk = 2\nbootstrap = 0'
+    )
+    study = re.search(r"Job: (\w+)", dimprobe("study", "s.toml", "--out", "out").stderr)[1]
+    for wanted, found in (
+        ({"dataset": "tiny"}, [study]),
+        ({"model": "tiny.npy"}, [study]),
+        ({"dataset": "no"}, []),
+    ):
+        assert [job.id for job in client.jobs("study", **wanted)] == found
+    assert [job.last_status.parent_id for job in client.jobs(dataset="tiny")] == [study]
+    assert "is a study's" in dimprobe("apply", "out", "s.toml").stderr
+
+    np.save(vectors, np.load(vectors)[:, ::-1])
+    assert "weights changed" in dimprobe("rerun", "out").stderr
+    assert "is not a folder that" in dimprobe("rerun", "tiny").stderr
+
+
+def test_patching_is_repeated_from_its_folder(app, dimprobe, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    agreement_pairs().to_csv("pairs.csv")
+    dimprobe("patch", "pairs.csv", "--model", save_circuit(tmp_path / "circuit"), "-k", 1, "--out", "out")
+    assert "Nothing has changed" in dimprobe("rerun", "out").stderr
+    agreement_pairs()[5:].to_csv("pairs.csv")
+    assert "The data changed" in dimprobe("rerun", "out").stderr
 
 
 def test_no_worker_gets_a_local_job_and_a_killed_command_fails_it(app):
