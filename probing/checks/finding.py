@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.checks.probed import Probed
+from probing.probe.outline import Outline
 from probing.probe.selection import Classifier
 from probing.schema.probe_options import ProbeOptions
 from probing.schema.results import Result, TokenScores
@@ -23,7 +24,8 @@ class Plane:
     examples: NDArray[np.int64]
     labels: NDArray[np.int64]
     points: NDArray[np.float64]  # (examples, dimensions)
-    fit: Classifier
+    outline: Outline
+    dimensions: list[int]
     names: list[str]
 
 
@@ -47,7 +49,8 @@ class Finding:
                 shown,
                 test.labels,
                 test.columns(dimensions),
-                probed.selection.model.marginal(dimensions),
+                probed.selection.model.outline(dimensions),
+                dimensions,
                 list(map(name, dimensions)),
             )
             for dimensions in (result.dimensions[:2], *map(list, plot_pairs))

@@ -28,7 +28,7 @@ def write_finding(finding: Finding, root: Path) -> None:
     write_token_scores(finding.scores, folder / "test_scores.csv")
     draw_result(result, folder)
     for name, plane in zip(
-        scatter_names([plane.fit.dimensions for plane in finding.planes[1:]]), finding.planes, strict=True
+        scatter_names([plane.dimensions for plane in finding.planes[1:]]), finding.planes, strict=True
     ):
         draw_scatter(finding, plane, folder, name)
 

@@ -20,6 +20,14 @@ _CLUSTER_STRENGTH, _CLUSTER_UNCORRELATED = 100.0, 300
 _PLAIN_FIELDS = ("rungs", "trust", "log_priors", "doubt", "reach")
 
 
+def gaussian_per_value(
+    points: Points, labels: Integers, ridge: Floats, strength: float, diagonal: bool
+) -> Mixture:
+    count = 0 if diagonal else len(labels)
+    own = [[points[labels == value]] for value in range(labels.max() + 1)]
+    return Mixture.fit(own, strength, count / (count + _UNCORRELATED), ridge)
+
+
 @dataclass(frozen=True)
 class Experts:
     gaussians: Mixture
@@ -36,7 +44,7 @@ class Experts:
         clusters = [[part * scale for part in clustered(each / scale)] for each in own]
         count = 0 if diagonal else len(labels)
         return cls(
-            Mixture.fit([[each] for each in own], strength, count / (count + _UNCORRELATED), ridge),
+            gaussian_per_value(points, labels, ridge, strength, diagonal),
             Mixture.fit(clusters, _CLUSTER_STRENGTH, count / (count + _CLUSTER_UNCORRELATED), ridge),
             Logistic.fit(points, labels, ridge),
         )

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from scipy.optimize import minimize
 
-from probing.probe.blend.blended import PRIOR_STRENGTH, Blend, Experts
+from probing.probe.blend.blended import PRIOR_STRENGTH, Blend, Experts, gaussian_per_value
 from probing.probe.blend.experts import Integers, Points, rungs, softmax_loss
 from probing.probe.blend.pool import FOLDS, Pool, SeenMoments
 from probing.probe.blend.search import search
 from probing.probe.examples import Examples, outlier_size
+from probing.probe.outline import Outline
 from probing.probe.threads import blas, chunks, in_threads
 from probing.progress import Progress, no_progress
 from probing.schema.probe_options import ProbeOptions
@@ -53,6 +54,14 @@ class BlendModel:
 
     def marginal(self, dimensions: list[int]) -> Blend:
         return self._blend(lambda _: list(dimensions), len(dimensions), no_progress)
+
+    def outline(self, dimensions: list[int]) -> Outline:
+        """Of the first expert."""
+        pool, strength = self._pool, self.settings["prior_strength"]
+        fit = gaussian_per_value(
+            pool.points(dimensions), pool.labels, pool.ridge[dimensions], strength, self._options.diagonal
+        )
+        return Outline(fit.means, fit.covariances, unmap=pool.squash.take(dimensions).inverse)
 
     def _blend(self, choose: Callable[[SeenMoments], list[int]], k: int, progress: Progress) -> Blend:
         pool, sizes = self._pool, rungs(min(k, self._pool.width))

@@ -12,6 +12,7 @@ from probing.probe.gaussian.classifier import Probe, marginal
 from probing.probe.gaussian.full_width import full_accuracy
 from probing.probe.gaussian.gaussians import Gaussians
 from probing.probe.gaussian.tokens import Tokens
+from probing.probe.outline import Outline
 
 _LOWEST, _HIGHEST = 0.5, 1000.0
 _MAX_STEPS, _TOLERANCE = 30, 1e-3
@@ -72,6 +73,10 @@ class GaussianModel:
         tokens = Tokens(test, self.gaussians.means.device)
         tokens.pin()
         return full_accuracy(self.gaussians, tokens)
+
+    def outline(self, dimensions: list[int]) -> Outline:
+        probe = marginal(self.gaussians, dimensions)
+        return Outline(probe.means, probe.covariances, probe.dof)
 
     def marginal(self, dimensions: list[int]) -> Probe:
         probe = marginal(self.gaussians, list(dimensions))

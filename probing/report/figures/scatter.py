@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from scipy import special
 
 from probing.checks.finding import Finding, Plane
-from probing.probe.blend.blended import Blend
 from probing.report.figures.style import (
     GREY,
     colour,
@@ -62,7 +61,7 @@ def scatter_names(plot_pairs: Sequence[Sequence[int]]) -> list[str]:
 @house_style()
 def draw_scatter(finding: Finding, plane: Plane, folder: Path, name: str) -> None:
     """With a single dimension, each value gets a row, and its contours become intervals."""
-    result, dimensions, labels, points = finding.result, plane.fit.dimensions, plane.labels, plane.points
+    result, dimensions, labels, points = finding.result, plane.dimensions, plane.labels, plane.points
     if len(dimensions) == 1:
         points = np.column_stack([points, labels + np.random.default_rng(0).uniform(-0.3, 0.3, len(labels))])
 
@@ -116,17 +115,14 @@ def contour(
 
 
 def _draw_contours(axes: Axes, plane: Plane) -> None:
-    """A blend's are those of its Gaussians, whose ellipses bend on the way back from the mapped dimensions."""
-    probe, values = plane.fit, range(len(plane.fit.log_priors))
+    """A blend's ellipses bend on the way back from the mapped dimensions."""
+    fit, values = plane.outline, range(len(plane.outline.means))
     for mass, thickness in zip(MASSES, (1.8, 0.8), strict=True):
-        if isinstance(probe, Blend):
-            means, covariances = probe.experts.gaussians.means, probe.experts.gaussians.covariances
-            lines = [probe.squash.inverse(contour(means[v], covariances[v], None, mass)) for v in values]
+        lines = [contour(fit.means[v], fit.covariances[v], fit.dof, mass) for v in values]
+        if fit.unmap:
             # A feature that is never negative has no room for a line below zero.
-            lines = [line.clip(np.where(plane.points.min(0) >= 0, 0, -np.inf)) for line in lines]
-        else:
-            lines = [contour(probe.means[v], probe.covariances[v], probe.dof, mass) for v in values]
-        if len(probe.dimensions) == 1:
+            lines = [fit.unmap(line).clip(np.where(plane.points.min(0) >= 0, 0, -np.inf)) for line in lines]
+        if len(plane.dimensions) == 1:
             lines = [np.column_stack([ends, [v + 0.4] * 2]) for v, ends in enumerate(lines)]
         colours = [colour(v) for v in values]
         axes.add_collection(LineCollection(lines, colors=colours, linewidths=thickness, zorder=3))
