@@ -12,8 +12,9 @@ from benchmarks.harness import Row, best_of_rounds, print_rows, treebank
 from probing.io.environment import cache_folder
 
 DIMPROBE = [sys.executable, "-m", "service.cli"]
-# What the default estimator computes with. Not what only dimprobe's requests, jobs and terminal need.
-LIBRARIES = "numpy, torch, scipy.linalg, scipy.optimize, scipy.sparse, scipy.special, psutil, threadpoolctl"
+# What selection computes with. Not what only dimprobe's requests, jobs and terminal need.
+WITHOUT_TORCH = "numpy, scipy.linalg, scipy.optimize, scipy.sparse, scipy.special, psutil, threadpoolctl"
+LIBRARIES = f"{WITHOUT_TORCH}, torch"
 
 
 def measure() -> list[Row]:
@@ -26,8 +27,11 @@ def measure() -> list[Row]:
         patch.dict(os.environ, DIMPROBE_HOME=home, DIMPROBE_CACHE=str(cache_folder())),
     ):
         _last_line_at(run)
-        answer, imports = best_of_rounds(
-            partial(_last_line_at, run, ends), partial(_importing, LIBRARIES), rounds=5
+        answer, imports, fewer = best_of_rounds(
+            partial(_last_line_at, run, ends),
+            partial(_importing, LIBRARIES),
+            partial(_importing, WITHOUT_TORCH),
+            rounds=5,
         )
     return [
         Row("`dimprobe --help`", "Under 0.5 s", f"{help_:.2f} s (bare Python: {bare:.2f} s)", help_ < 0.5),
@@ -35,6 +39,7 @@ def measure() -> list[Row]:
             "The answer of a repeat `run`, Lithuanian",
             "1.5× importing selection's libraries",
             f"{answer / imports:.2f}× importing selection's libraries ({answer:.2f} s against {imports:.2f} s); "
+            f"{answer / fewer:.2f}× without PyTorch, which so small a selection does not load ({fewer:.2f} s); "
             f"{min(ends):.1f} s with figures and MLflow",
             answer <= 1.5 * imports,
         ),

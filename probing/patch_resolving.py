@@ -5,7 +5,7 @@ from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
 
 from probing.data.tables.formats import Tables
-from probing.devices import resolve_device, warn_of_slow_bfloat16
+from probing.devices import warn_of_slow_bfloat16
 from probing.encoders.encoder import Encoder, Site
 from probing.encoders.sae.sae_formats import read_sae, start_token_for
 from probing.errors import DimprobeError, blaming
@@ -46,7 +46,7 @@ def resolve_patching(
             "These pairs have one prefix, so no sub-tokens differ. Use last or all.", field="position"
         )
     if request.weights_type == "bfloat16":
-        pairs = replace(pairs, notes=[*pairs.notes, *warn_of_slow_bfloat16(resolve_device(request.device))])
+        pairs = replace(pairs, notes=[*pairs.notes, *warn_of_slow_bfloat16(request.device)])
     stored = _stored_results(request) if request.from_result else []
     layers = (
         sorted({each.layer for each in stored}) if stored and request.layers == "last" else request.layers

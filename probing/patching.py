@@ -163,7 +163,7 @@ def _patch_site(
 
 def _rank(
     patching: Patching, site: Site, patcher: Patcher, train: list[Trial], still_wanted: Callable[[], None]
-) -> tuple[dict[str, list[int]], Fit | None, list[str]]:
+) -> tuple[dict[str, list[int]], "Fit | None", list[str]]:
     """The rankings; the fit of a probe to the pairs' classes, which can score any of them; and warnings."""
     classes, fit, warnings = patching.pairs.classes, None, []
     effects, movable, seen = [], [], _Seen(classes, "training", is_sparse=bool(site.sae))

@@ -16,7 +16,6 @@ from probing.checks.suite import Checks, Embedded, checked
 from probing.data.dataset import Dataset, Task
 from probing.data.eligibility import Eligibility, build_tasks, skipped_attributes
 from probing.data.splitting import thinned
-from probing.devices import resolve_device
 from probing.encoders.cache.filling import cached_vectors
 from probing.encoders.encoder import NO_VECTOR, Coverage, Encoder, Site, Vectors
 from probing.errors import DimprobeError
@@ -147,7 +146,7 @@ def _describe(probed: Probed, experiment: Experiment, coverage: Coverage, folder
         model_revision=experiment.encoder.revision,
         data_hash=dataset.digest,
         test_hash=digest_of(probed.task.test.spans.tolist()),
-        software=Software.here(resolve_device(probed.options.device).type),
+        software=Software.here("cuda" if "cuda" in (coverage.device, selection.model.device) else "cpu"),
         model_labelled=dataset.model_labelled,
         unit=dataset.unit,
         text_column=dataset.text_column,

@@ -31,8 +31,9 @@ def resolve(
     """Whatever can be refused without embedding is refused here, so that a slip costs seconds and not minutes."""
     sae = read_sae(request.sae, request.layers) if request.sae else None
     recipe = request.model_dump(include=_RECIPE)
-    device = resolve_device(request.device)
-    if lacks_tf32 := request.precision == "tf32" and device.type != "cuda":
+    if request.device == "cuda":
+        resolve_device(request.device)  # Refuses a GPU that is not there.
+    if lacks_tf32 := request.precision == "tf32" and resolve_device(request.device).type != "cuda":
         recipe["precision"] = "float32"
     recipe["start_token"] = start_token_for(sae, request.start_token)
     encoder = loader.open(in_memory or request.model, request.revision, **recipe)
@@ -44,7 +45,7 @@ def resolve(
         if ignored := request.model_dump(include=_RECIPE, exclude_defaults=True):
             dataset = dataset.noting(f"These options do not apply to {request.model}: {', '.join(ignored)}.")
     elif "bfloat16" in recipe.values():
-        dataset = dataset.noting(*warn_of_slow_bfloat16(device))
+        dataset = dataset.noting(*warn_of_slow_bfloat16(request.device))
     if lacks_tf32 and isinstance(encoder, Transformer):
         dataset = dataset.noting("A CPU has no tf32, so the model ran in float32.")
     return Experiment(

@@ -9,7 +9,6 @@ from probing.checks.probed import Probed, splits_of
 from probing.checks.stability import measure_stability
 from probing.encoders.encoder import Encoder, Vectors
 from probing.errors import DimprobeError
-from probing.interventions.editing import intervene
 from probing.probe.selection import learn
 from probing.progress import Progress, in_parts
 from probing.schema.results import Intervals, PrecisionEffect, Result, SaeUse
@@ -84,6 +83,8 @@ def checked(
     if checks.stability:
         stability = measure_stability(probed, checks.stability, next(parts))
     if checks.intervene:
+        from probing.interventions.editing import intervene  # noqa: PLC0415 (torch)
+
         intervention = intervene(
             encoder,
             probed.site,

@@ -46,6 +46,8 @@ class Coverage:
     layer_notes: Mapping[int, str] = field(default_factory=dict)
     explained_variance: float | None = None
     """The share of its site's variance that an SAE reconstructs."""
+    device: str = "cpu"
+    """Where the vectors were computed."""
 
 
 @dataclass(frozen=True)

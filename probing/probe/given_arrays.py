@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
@@ -69,9 +68,9 @@ def readable(vectors: Any) -> Any:
 def _as_array(data: Any) -> Any:
     if sparse.issparse(data):
         return sparse.csr_array(data)
-    if isinstance(data, torch.Tensor):
+    if hasattr(data, "detach"):  # A tensor. NumPy lacks its bfloat16.
         data = data.detach().cpu()
-        return (data.float() if data.dtype == torch.bfloat16 else data).numpy()
+        return (data.float() if str(data.dtype) == "torch.bfloat16" else data).numpy()
     return np.asarray(data)
 
 

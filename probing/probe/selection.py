@@ -1,8 +1,10 @@
 """Fit, select and score: the probe from end to end."""
 
+import os
 import warnings
 from dataclasses import dataclass, field, fields
-from typing import Any
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +15,6 @@ from probing.probe.blend.blended import Blend
 from probing.probe.blend.fitting import BlendModel
 from probing.probe.cautions import cautions, overconfidence
 from probing.probe.examples import Examples, Splits
-from probing.probe.gaussian.classifier import Probe
-from probing.probe.gaussian.greedy import check_engine
-from probing.probe.gaussian.learning import learn_gaussians
-from probing.probe.gaussian.model import GaussianModel
 from probing.probe.given_arrays import LabelledArray, splits_from_arrays
 from probing.progress import Progress, no_progress
 from probing.schema.probe_options import (
@@ -30,9 +28,13 @@ from probing.schema.probe_options import (
 from probing.schema.results import Curves, ValueScores
 from probing.stats import metrics
 
-Fit = GaussianModel | BlendModel
+if TYPE_CHECKING:
+    from probing.probe.gaussian.classifier import Probe
+    from probing.probe.gaussian.model import GaussianModel
+
+Fit: TypeAlias = "GaussianModel | BlendModel"
 """An estimator's fit to all the dimensions. Its `marginal` is a classifier on any few of them."""
-Classifier = Probe | Blend
+Classifier: TypeAlias = "Probe | Blend"
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ def select(splits: Splits, options: ProbeOptions, progress: Progress = no_progre
         raise DimprobeError("There are no dev examples.")
     _ = splits.test.extent  # Bad test vectors are refused before the work, not after it.
     model, probe = learn(splits.train, splits.dev, splits.values, options, progress)
-    log_probabilities, predictions = probe.score(splits.test, resolve_device(options.device))
+    log_probabilities, predictions = probe.score(splits.test, model.device)
     curves = metrics.curves(log_probabilities, predictions, splits.test.labels)
     confusion = metrics.confusion_matrix(predictions[-1], splits.test.labels, len(splits.values))
     messages = cautions([splits.train, splits.dev, splits.test], probe.dimensions, options)
@@ -125,17 +127,29 @@ def learn(
     """The fit, and the probe on the dimensions selected with it. The test split has no way in."""
     _check_labels(train, dev, values, options)
     progress("selecting", 0, options.k)
-    device = resolve_device(options.device)
-    check_engine(options.engine, device)
+    if options.engine != "auto":
+        _check_engine(options.engine, options.device)
     extents = [part.extent for part in (train, dev) if len(part)]  # Refuses vectors that are not finite.
     if not extents[0].varies.any():
         raise DimprobeError(
             "Every dimension is constant over train. Check the vectors, or try another layer."
         )
     if options.estimator == "blend":
-        blend = BlendModel(train, dev, len(values), options, device)
+        blend = BlendModel(train, dev, len(values), options)
         return blend, blend.select(progress)
-    return learn_gaussians(train, dev, values, options, device, progress)
+    from probing.probe.gaussian.learning import learn_gaussians  # noqa: PLC0415 (torch)
+
+    return learn_gaussians(train, dev, values, options, progress)
+
+
+def _check_engine(engine: Engine, device: str) -> None:
+    on_cpu = resolve_device(device).type == "cpu"
+    if engine == "triton" and (
+        not find_spec("triton") or (on_cpu and not os.environ.get("TRITON_INTERPRET"))
+    ):
+        raise DimprobeError("The triton engine needs Triton and a GPU. Use engine 'auto'.", field="engine")
+    if engine == "numba" and not on_cpu:
+        raise DimprobeError("The numba engine needs device 'cpu'. Or use engine 'auto'.", field="engine")
 
 
 def _check_labels(train: Examples, dev: Examples, values: list[Any], options: ProbeOptions) -> None:

@@ -1,21 +1,24 @@
 """Threads that sleep when idle. Those of BLAS and OpenMP spin, and crawl if another process takes a core."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
-import torch
-from threadpoolctl import ThreadpoolController
+import numpy as np  # noqa: F401 (loads its BLAS)
+from threadpoolctl import ThreadpoolController, threadpool_info
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 blas = cache(lambda: ThreadpoolController().select(user_api="blas"))
+# Read now, since the work itself holds BLAS to one thread. It follows OMP_NUM_THREADS.
+THREADS = min((pool["num_threads"] for pool in threadpool_info()), default=os.cpu_count() or 1)
 
 
 def in_threads(work: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterator[Outcome]:
-    """`map`, on as many threads as PyTorch may use."""
-    threads = min(torch.get_num_threads(), len(items))
+    """`map`, on as many threads as BLAS would use."""
+    threads = min(THREADS, len(items))
     if threads <= 1:
         yield from map(work, items)
         return

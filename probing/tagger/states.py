@@ -61,4 +61,4 @@ class TaggerStates(Encoder):
             for site in sites:
                 store.write(site, start, states[site.layer].cpu().numpy())
             start += len(states[0])
-        return store.finish(Coverage(np.arange(len(spans))))
+        return store.finish(Coverage(np.arange(len(spans)), device=device.type))

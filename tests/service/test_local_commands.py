@@ -130,7 +130,7 @@ def test_a_repeat_comes_from_the_cache_which_can_be_listed_and_pruned(dimprobe, 
     command = ["run", "tiny", "--model", "my-model", "--layer", 2, *SMALL]
     assert dimprobe(*command).exit_code == 0
     at_answer, at_end = modules_at_the_answer_and_the_end(*command)
-    assert at_answer & {"torch", *AFTER_THE_ANSWER, *NEVER_IN_A_REPEAT} == {"torch"}
+    assert at_answer & {"scipy", "torch", *AFTER_THE_ANSWER, *NEVER_IN_A_REPEAT} == {"scipy"}
     assert at_end & {*AFTER_THE_ANSWER, *NEVER_IN_A_REPEAT} == AFTER_THE_ANSWER
 
     [entry] = json.loads(dimprobe("cache", "--json").stdout)["entries"]
@@ -139,6 +139,21 @@ def test_a_repeat_comes_from_the_cache_which_can_be_listed_and_pruned(dimprobe, 
     assert entry["key"][:8] in dimprobe("cache").stdout
     assert entry["key"][:8] in dimprobe("cache", "prune").stdout
     assert dimprobe("cache").stdout.startswith("0 bytes of")
+
+
+@pytest.mark.usefixtures("tiny")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_result_records_where_its_cached_vectors_were_made(dimprobe, tmp_path, monkeypatch, device):
+    def recorded(device):
+        answer = dimprobe("run", "tiny", "--model", "my-model", "--device", device, "--json", *SMALL).stdout
+        return json.loads(answer)["results"][0]["software"]["device"]
+
+    monkeypatch.setenv("DIMPROBE_CACHE", str(tmp_path / "cache"))
+    save_tiny_model(tmp_path / "my-model")
+    assert recorded(device) == recorded("auto") == device
+    [manifest] = tmp_path.glob("cache/vectors/*/entry.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"device": "cuda"}))
+    assert recorded("cpu") == "cuda"
 
 
 @pytest.mark.usefixtures("tiny")

@@ -41,6 +41,7 @@ class Manifest(BaseModel):
     notes: list[str] = []
     layer_notes: dict[int, str] = {}
     explained_variance: float | None = None
+    device: str = "cpu"
     texts_done: dict[int, int] = {}
     """For each unfinished layer, how many texts from the start are safely on disk."""
 
@@ -108,6 +109,7 @@ class Entry:
                 manifest.notes,
                 manifest.layer_notes,
                 manifest.explained_variance,
+                manifest.device,
             ),
         )
 

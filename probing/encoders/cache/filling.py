@@ -92,7 +92,7 @@ class _EntryStore(Store):
             np.save(draft, coverage.row_of_span)
         manifest.missing_reason, manifest.notes = coverage.missing_reason, list(coverage.notes)
         manifest.layer_notes |= coverage.layer_notes
-        manifest.explained_variance = coverage.explained_variance
+        manifest.explained_variance, manifest.device = coverage.explained_variance, coverage.device
         for site in self._files:
             del manifest.texts_done[site.layer]
         entry.save_manifest(manifest)

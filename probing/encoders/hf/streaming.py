@@ -98,6 +98,7 @@ class Stream:
             self._tokenizer_notes(),
             self._precision_notes(dense) if dense and self.precision != "float32" else {},
             next((pool.explained_variance() for pool in sparse.values()), None),
+            self.network.device.type,
         )
         return store.finish(coverage, {site: pool.matrix() for site, pool in sparse.items()})
 

@@ -5,7 +5,6 @@ from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from probing.probe.blend.experts import Integers, Logistic, Mixture, Points, clustered
@@ -102,7 +101,7 @@ class Blend:
         odds *= (1 - self.doubt) / odds.sum(1, keepdims=True)
         return np.log(odds + self.doubt * np.exp(self.log_priors)[:, None])
 
-    def score(self, examples: Examples, device: torch.device | None = None) -> tuple[Floats, Integers]:
+    def score(self, examples: Examples, device: str = "cpu") -> tuple[Floats, Integers]:
         """The true value's log-probability, and the predicted value: (prefixes, examples) each."""
         _, distinct, copies = np.unique(
             examples.rows * len(self.log_priors) + examples.labels, return_index=True, return_inverse=True

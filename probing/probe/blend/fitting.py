@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-import torch
 from scipy.optimize import minimize
 
+from probing.devices import resolve_device
 from probing.probe.blend.blended import PRIOR_STRENGTH, Blend, Experts, gaussian_per_value
 from probing.probe.blend.experts import Integers, Points, rungs, softmax_loss
 from probing.probe.blend.pool import FOLDS, Pool, SeenMoments
@@ -27,6 +27,8 @@ _REACH = 3
 # In nats over all the held-out examples: about what fitting the trust gains by chance.
 _LEAST_GAIN = 3.0
 _FULL_WIDTH_STEPS, _FULL_WIDTH_UNCORRELATED = 8, 1500
+# NumPy selects from this many numbers in less time than it takes to load torch and ask for a GPU.
+_WORTH_A_GPU = 2**24
 
 
 class BlendModel:
@@ -34,12 +36,10 @@ class BlendModel:
 
     cross_fitted = True
 
-    def __init__(
-        self, train: Examples, dev: Examples, values: int, options: ProbeOptions, device: torch.device
-    ) -> None:
+    def __init__(self, train: Examples, dev: Examples, values: int, options: ProbeOptions) -> None:
         parts = [part for part in (train, dev) if len(part)]
-        by_torch = device.type != "cpu" or options.engine == "torch"
-        self._pool, self._options = Pool(parts, values, device if by_torch else None), options
+        multiplier = _multiplier(parts, options)
+        self._pool, self._options, self.device = Pool(parts, values, multiplier), options, multiplier or "cpu"
         largest = max(part.extent.sizes.max() for part in parts)
         self._reach = float(np.clip(outlier_size(train), largest, _REACH * largest))
         self.candidates = train.extent.varies
@@ -100,6 +100,15 @@ class BlendModel:
             blocks = (test.take(chunk) for chunk in chunks(len(test), test.cells_per_row, 2**23))
             best = [(self._pool.squash.matrix(block) @ slopes + intercepts).argmax(1) for block in blocks]
         return float((np.concatenate(best) == test.labels).mean())
+
+
+def _multiplier(parts: list[Examples], options: ProbeOptions) -> str | None:
+    """The device on which torch multiplies by dense vectors, or None for NumPy."""
+    is_small = sum(map(len, parts)) * parts[0].width < _WORTH_A_GPU
+    if options.engine != "torch" and (options.device == "cpu" or (options.device == "auto" and is_small)):
+        return None
+    device = resolve_device(options.device).type
+    return device if not parts[0].is_sparse and (device != "cpu" or options.engine == "torch") else None
 
 
 def _discriminant(pool: Pool, diagonal: bool) -> tuple[Points, Floats]:

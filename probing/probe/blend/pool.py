@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from probing.probe.blend.squash import Squash
@@ -41,7 +40,7 @@ class SeenMoments:
 class Pool:
     """`device` is where PyTorch multiplies by the dense matrix, or None for NumPy."""
 
-    def __init__(self, parts: Sequence[Examples], values: int, device: torch.device | None) -> None:
+    def __init__(self, parts: Sequence[Examples], values: int, device: str | None) -> None:
         labels, self.width = np.concatenate([part.labels for part in parts]), parts[0].width
         room = MAX_EXAMPLES if parts[0].is_sparse else max(_MAX_CELLS // self.width, _LEAST_EXAMPLES)
         examples = joined(parts, _sample(labels, min(room, MAX_EXAMPLES)))
@@ -54,7 +53,11 @@ class Pool:
         self._matrix, self._cells_per_row = self.squash.matrix(examples), examples.cells_per_row
         self.is_sparse = parts[0].is_sparse
         self._by_column = self._matrix.tocsc() if self.is_sparse else self._matrix
-        self._tensor = None if self.is_sparse or device is None else torch.from_numpy(self._matrix).to(device)
+        self._tensor = None
+        if device:
+            import torch  # noqa: PLC0415 (takes longer than a small selection)
+
+            self._tensor = torch.from_numpy(self._matrix).to(device)
         self._measure(np.searchsorted(cells[order], np.arange((FOLDS + 1) * values + 1)), values)
 
     def _measure(self, starts: NDArray[np.int64], values: int) -> None:
@@ -112,7 +115,7 @@ class Pool:
         """Each row times the covariance within values, over the whole pool."""
         right = np.ascontiguousarray(directions.T, np.float32)
         if self._tensor is not None:
-            projected = (self._tensor @ torch.from_numpy(right).to(self._tensor.device)).cpu().numpy()
+            projected = (self._tensor @ self._tensor.new_tensor(right)).cpu().numpy()
         else:
             blocks = in_threads(lambda rows: self._matrix[rows] @ right, self._chunks())
             projected = np.concatenate(list(blocks))
@@ -122,7 +125,7 @@ class Pool:
     def _totals(self, weights: NDArray[np.floating]) -> Any:
         """Weighted sums of the examples: (columns of weights, width)."""
         if self._tensor is not None:
-            return (torch.from_numpy(weights).to(self._tensor.device).T @ self._tensor).cpu().numpy()
+            return (self._tensor.new_tensor(weights).T @ self._tensor).cpu().numpy()
         return sum(in_threads(lambda rows: weights[rows].T @ self._matrix[rows], self._chunks()))
 
     def _chunks(self) -> list[slice]:

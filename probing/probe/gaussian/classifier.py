@@ -13,8 +13,6 @@ from probing.probe.gaussian.gaussians import Gaussians, log_density
 from probing.probe.gaussian.tokens import Tokens
 from probing.stats.metrics import Floats
 
-_CPU = torch.device("cpu")
-
 
 @dataclass(frozen=True)
 class Probe:
@@ -69,9 +67,9 @@ class Probe:
         logits = log_density(whitened.square_().cumsum(1), log_determinants, sizes, self.dof)
         return (logits / temperatures[:, None] + log_priors[:, None, None]).log_softmax(0)
 
-    def score(self, examples: Examples, device: torch.device = _CPU) -> tuple[Floats, NDArray[np.int64]]:
+    def score(self, examples: Examples, device: str = "cpu") -> tuple[Floats, NDArray[np.int64]]:
         """The true value's log-probability, and the predicted value: (prefixes, examples) each."""
-        tokens, dimensions = Tokens(examples, device), torch.tensor(self.dimensions)
+        tokens, dimensions = Tokens(examples, torch.device(device)), torch.tensor(self.dimensions)
         scores, predictions = [], []
         for chunk in tokens.chunks(self.means.size):
             prefixes = self.prefix_log_probabilities(tokens.columns(dimensions, chunk))

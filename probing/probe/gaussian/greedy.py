@@ -1,10 +1,8 @@
 """Greedy selection: add the dimension with the best held-out score, again and again."""
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from importlib import import_module
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -83,16 +81,6 @@ def _screens(folds: Sequence[Conditional], engine: Engine, model_bytes: int) -> 
         torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else max(_CPU_BYTES - model_bytes, 0)
     )
     return [Screen(fold, kernel, budget // len(folds)) for fold in folds]
-
-
-def check_engine(engine: Engine, device: torch.device) -> None:
-    on_cpu = device.type == "cpu"
-    if engine == "triton" and (
-        not find_spec("triton") or (on_cpu and not os.environ.get("TRITON_INTERPRET"))
-    ):
-        raise DimprobeError("The triton engine needs Triton and a GPU. Use engine 'auto'.", field="engine")
-    if engine == "numba" and not on_cpu:
-        raise DimprobeError("The numba engine needs device 'cpu'. Or use engine 'auto'.", field="engine")
 
 
 def _kernel(engine: Engine, device: torch.device) -> Kernel | None:

@@ -7,6 +7,7 @@ import numpy as np
 import psutil
 import torch
 
+from probing.devices import resolve_device
 from probing.errors import DimprobeError
 from probing.probe.examples import Examples
 from probing.probe.gaussian import greedy
@@ -33,9 +34,9 @@ def learn_gaussians(
     dev: Examples,
     values: list[Any],
     options: ProbeOptions,
-    device: torch.device,
     progress: Progress,
 ) -> tuple[GaussianModel, Probe]:
+    device = resolve_device(options.device)
     _check_room(train.width, len(values), options, device)
     if train.extent.sizes.max() < _SMALLEST:
         raise DimprobeError(

@@ -69,6 +69,10 @@ class GaussianModel:
     selection_temperature: float = 1.0
     rehearsal: "Rehearsal | None" = None
 
+    @property
+    def device(self) -> str:
+        return self.gaussians.means.device.type
+
     def full_accuracy(self, test: Examples) -> float | None:
         tokens = Tokens(test, self.gaussians.means.device)
         tokens.pin()

@@ -4,14 +4,13 @@ import tracemalloc
 
 import numpy as np
 import pytest
-import torch
 from scipy import sparse
 from scipy.special import log_softmax, logsumexp
 from scipy.stats import multivariate_normal
 from sklearn.linear_model import LogisticRegression
 
 from probing import DimprobeError, select_dimensions
-from probing.probe.blend import experts, pool, search
+from probing.probe.blend import experts, fitting, pool, search
 from probing.probe.given_arrays import splits_from_arrays
 from probing.schema.probe_options import ProbeOptions
 from tests.support import reference_probe as reference
@@ -262,12 +261,27 @@ def test_products_in_pytorch_give_the_same_probe(device):
     )
 
 
-def test_the_number_of_threads_changes_nothing():
-    problem, before, found = planted(4, (3000, 500, 500)), torch.get_num_threads(), []
-    try:
-        for threads in (1, 3):
-            torch.set_num_threads(threads)
-            found.append(fitted_selection(*problem, k=8).test_log_probabilities)
-    finally:
-        torch.set_num_threads(before)
+@pytest.mark.parametrize(
+    ("options", "width", "form", "expected"),
+    [
+        ({}, 768, np.asarray, None),
+        ({}, 4096, np.asarray, "cuda"),
+        ({}, 4096, sparse.csr_array, None),
+        ({"device": "cpu"}, 4096, np.asarray, None),
+        ({"device": "cuda"}, 768, np.asarray, "cuda"),
+        ({"engine": "torch"}, 768, np.asarray, "cuda"),
+    ],
+)
+def test_a_gpu_is_taken_for_large_dense_vectors_or_on_request(monkeypatch, options, width, form, expected):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    part = form(np.zeros((2500, width), np.float32)), np.arange(2500) % 2
+    splits = splits_from_arrays(part, part, part)
+    assert fitting._multiplier([splits.train, splits.dev], ProbeOptions(**options)) == expected
+
+
+def test_the_number_of_threads_changes_nothing(monkeypatch):
+    problem, found = planted(4, (3000, 500, 500)), []
+    for threads in (1, 3):
+        monkeypatch.setattr("probing.probe.threads.THREADS", threads)
+        found.append(fitted_selection(*problem, k=8).test_log_probabilities)
     np.testing.assert_array_equal(*found)
