@@ -1,4 +1,6 @@
-"""Embedding's speed and memory: python -m benchmarks.embedding [limit|batching|mlp|memory|sae|static]... or --cuda
+"""Embedding's speed and memory.
+
+python -m benchmarks.embedding [limit|batching|bfloat16|mlp|memory|sae|static]... or --cuda
 
 Every timed call is `embed` with an empty cache, so it includes tokenising, pooling and writing to disk.
 """
@@ -25,6 +27,7 @@ from safetensors.numpy import save_file
 
 import probing
 from benchmarks.harness import Row, best_of_rounds, best_time, print_rows, treebank
+from probing.devices import warn_of_slow_bfloat16
 from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.network import Network
 from probing.encoders.naming import parse_source
@@ -46,6 +49,7 @@ def measure(*names: str) -> Iterator[Row]:
     parts = {
         "limit": _share_of_the_limit,
         "batching": _batching,
+        "bfloat16": _bfloat16,
         "mlp": _mlp_site,
         "memory": _peak_memory,
         "sae": _wide_sae,
@@ -122,6 +126,17 @@ def _batching() -> Iterator[Row]:
     )
     yield Row("Its speed over one sentence at a time", "2×", f"{baseline / last:.2f}×", baseline >= 2 * last)
     yield Row("All 13 of its layers", "under 1.3× one layer", f"{every / last:.2f}×", every < 1.3 * last)
+
+
+def _bfloat16() -> Iterator[Row]:
+    if warn_of_slow_bfloat16("cpu"):
+        return
+    _embedding_time(_sentences("UD_Lithuanian")[:2], device="cpu")
+    for name in ("Lithuanian", "Hungarian"):
+        embedding = partial(_embedding_time, _sentences(f"UD_{name}"), device="cpu")
+        exact, rounded = best_of_rounds(embedding, partial(embedding, precision="bfloat16"), rounds=2)
+        measured = f"{exact / rounded:.2f}× ({rounded:.1f} s against {exact:.1f} s)"
+        yield Row(f"mBERT in bfloat16, {name}", "faster than float32", measured, rounded < exact)
 
 
 def _mlp_site() -> Iterator[Row]:
