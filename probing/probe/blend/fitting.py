@@ -104,8 +104,8 @@ class BlendModel:
 
 def _multiplier(parts: list[Examples], options: ProbeOptions) -> str | None:
     """The device on which torch multiplies by dense vectors, or None for NumPy."""
-    is_small = sum(map(len, parts)) * parts[0].width < _WORTH_A_GPU
-    if options.engine != "torch" and (options.device == "cpu" or (options.device == "auto" and is_small)):
+    no_gain = parts[0].is_sparse or sum(map(len, parts)) * parts[0].width < _WORTH_A_GPU
+    if options.engine != "torch" and (options.device == "cpu" or (options.device == "auto" and no_gain)):
         return None
     device = resolve_device(options.device).type
     return device if not parts[0].is_sparse and (device != "cpu" or options.engine == "torch") else None
