@@ -35,13 +35,15 @@ def measure() -> list[Row]:
         )
     return [
         Row("`dimprobe --help`", "Under 0.5 s", f"{help_:.2f} s (bare Python: {bare:.2f} s)", help_ < 0.5),
-        Row(
-            "The answer of a repeat `run`, Lithuanian",
-            "1.5× importing selection's libraries",
-            f"{answer / imports:.2f}× importing selection's libraries ({answer:.2f} s against {imports:.2f} s); "
-            f"{answer / fewer:.2f}× without PyTorch, which so small a selection does not load ({fewer:.2f} s); "
-            f"{min(ends):.1f} s with figures and MLflow",
-            answer <= 1.5 * imports,
+        *(
+            Row(
+                "The answer of a repeat `run`, Lithuanian",
+                f"1.5× importing {libraries}",
+                f"{answer / baseline:.2f}× ({answer:.2f} s against {baseline:.2f} s); "
+                f"{min(ends):.1f} s with figures and MLflow",
+                answer <= 1.5 * baseline,
+            )
+            for libraries, baseline in (("selection's libraries", imports), ("them without PyTorch", fewer))
         ),
     ]
 
