@@ -115,9 +115,9 @@ class FeaturePool:
         self._tokens = 0
 
     def pool(self, state: Tensor, batch: Batch) -> Pooled:
-        """The features that fire, as rows of (piece, feature, value).
+        """The features that fire, as rows of (piece, feature, value), and rows of zeros.
 
-        The device is waited for only to learn how many there are: once, and once a block if no fixed number fires.
+        Unless a fixed number fires, the device is waited for once a block, to learn how many do.
         """
         dictionary, width = self._dictionary, self._dictionary.width
         inputs = dictionary.prepared(state.flatten(0, 1)[batch.pooled.to(state.device, non_blocking=True)])
@@ -159,7 +159,8 @@ class FeaturePool:
             cells, largest = _merged(
                 torch.from_numpy(spans.astype(np.int64) * width + features), torch.from_numpy(values), True
             )
-            (spans, features), values = np.divmod(cells.numpy(), width), largest.numpy()
+            fires = largest != 0
+            (spans, features), values = np.divmod(cells[fires].numpy(), width), largest[fires].numpy()
         return scipy.sparse.csr_array((values, (spans, features)), (self._spans, self._dictionary.width))
 
     def explained_variance(self) -> float | None:
@@ -179,7 +180,8 @@ def _totals(inputs: Tensor, reconstruction: Tensor) -> Tensor:
 
 
 def _merged(cells: Tensor, values: Tensor, is_max: bool) -> tuple[Tensor, Tensor]:
-    distinct, index = cells.unique(return_inverse=True)
-    return distinct, values.new_zeros(len(distinct)).scatter_reduce_(
-        0, index, values, "amax" if is_max else "sum"
-    )
+    """Each cell once, and then zeros: an output of the input's size needs no wait for the device."""
+    cells, order = cells.sort(stable=True)
+    index = (cells.diff(prepend=cells[:1]) != 0).cumsum(0)
+    merged = torch.zeros_like(values).scatter_reduce_(0, index, values[order], "amax" if is_max else "sum")
+    return torch.zeros_like(cells).scatter_(0, index, cells), merged

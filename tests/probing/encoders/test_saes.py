@@ -183,7 +183,7 @@ def test_an_edit_between_a_blocks_branches_stays_in_the_residual(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("folder", "waits"), [("saelens/topk", 1), ("sparsify/layers.1", 1), ("saelens/jumprelu", 4)]
+    ("folder", "waits"), [("saelens/topk", 0), ("sparsify/layers.1", 0), ("saelens/jumprelu", 3)]
 )
 def test_pooling_waits_for_the_device_only_to_count_features(folder, waits):
     class Watching(TorchDispatchMode):
