@@ -20,8 +20,10 @@ from probing.encoders.sae.files import sae_as_typed
 from probing.errors import DimprobeError
 from probing.outcomes import Outcome, Patched, Study, progress_bar
 from probing.pipeline import find_all
+from probing.probe.estimator import estimator_around
 from probing.progress import Progress, no_progress
-from probing.report.result_folder import probe_of, write_finding, write_outcome
+from probing.report.probe.drawing import draw_probe
+from probing.report.result_folder import write_finding, write_outcome
 from probing.report.stored import read_summary
 from probing.report.study.files import write_study_files
 from probing.resolve.loader import Loader, prepare_dataset
@@ -90,7 +92,9 @@ def run(
     fitted = [
         FittedResult(
             **dict(finding.result),
-            probe=probe_of(finding),
+            probe=estimator_around(
+                finding.fit, finding.options.parameters, finding.result.values, finding.result.width
+            ),
             kept=finding.basis,
             dense_direction=finding.direction,
         )
@@ -243,6 +247,7 @@ def _write_probe(record: ProbeOutcome, found: Sequence[Finding], folder: Path) -
     for finding in found:
         write_finding(finding, folder)
     write_outcome(record, folder)
+    draw_probe(record, {finding.result.folder: finding.plots for finding in found}, folder)
 
 
 def _anchored(named: Input) -> str:

@@ -113,7 +113,7 @@ class Outcome(Viewed):
             predictions, notes = predict(results, encoder, spans, progress)
         for note in (*doubts, *notes):
             warnings.warn(note, stacklevel=2)
-        rows = prediction_rows(predictions)
+        rows = prediction_rows(predictions, results[0].unit)
         if typed:
             own = {result.attribute: typed_values(result.values) for result in results}
             rows = [row | {"value": own[row["attribute"]].get(row["value"], row["value"])} for row in rows]

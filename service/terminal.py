@@ -1,6 +1,7 @@
 """Writing to a terminal. Words and labels come from users' files, so nothing is read as markup."""
 
 import json
+import os
 import re
 import sys
 import time
@@ -18,6 +19,16 @@ from probing.progress import Progress, in_words
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LINES = 15
+
+
+def is_typed_at_a_prompt() -> bool:
+    """A script that was started from a terminal writes to it too, but it leads the foreground, and not its commands."""
+    if not (sys.stdout.isatty() and sys.stderr.isatty()):
+        return False
+    try:
+        return os.tcgetpgrp(sys.stdout.fileno()) == os.getpid()
+    except OSError:  # The terminal has no job control.
+        return True
 
 
 def say(text: str = "") -> None:

@@ -5,9 +5,7 @@
 import json
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from os import PathLike
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -71,14 +69,11 @@ class _Selector(TransformerMixin, BaseEstimator):
     def save(self, path: str | PathLike[str], metadata: Mapping[str, str] | None = None) -> None:
         """Write a safetensors file. `metadata` goes into its header, beside the probe's own."""
         check_is_fitted(self)
-        own = {
-            "values": np.array(getattr(self, "classes_", [])).tolist(),
-            "options": _parameters(asdict(self.options)),
-            "width": getattr(self, "n_features_in_", None),
-        }
-        header = {key: json.dumps(value, default=np.generic.item) for key, value in own.items()}
-        header["estimator"] = self.options.estimator
-        Path(path).write_bytes(saved.as_bytes(self.probe_, {**(metadata or {}), **header}))
+        values, width = (
+            np.array(getattr(self, "classes_", [])).tolist(),
+            getattr(self, "n_features_in_", None),
+        )
+        saved.to_file(path, self.probe_, self.options, values, width, metadata or {})
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
@@ -254,7 +249,7 @@ def estimator_around(
     if isinstance(probe, Regression):
         estimator = DimensionRegressor(options["k"])
     else:
-        estimator = DimensionProbe(**_parameters(options))
+        estimator = DimensionProbe(**options)
         estimator.classes_ = np.array(values)
     if width:
         estimator.n_features_in_ = width
@@ -292,8 +287,3 @@ def _blocks(selected: Any) -> Iterator[NDArray[np.float64]]:
     for start in range(0, selected.shape[0], _BLOCK):
         block = selected[start : start + _BLOCK]
         yield (block if isinstance(block, np.ndarray) else block.toarray()).astype(np.float64)
-
-
-def _parameters(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Imitation is a preset's choice, and no parameter of an estimator."""
-    return {name: value for name, value in options.items() if name != "imitate"}

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from os import PathLike
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +15,7 @@ from probing.errors import DimprobeError
 from probing.probe.classes.blended import Blend
 from probing.probe.gaussian.classifier import Probe
 from probing.probe.numbers.regression import Regression
+from probing.schema.probe_options import ProbeOptions
 
 AnyProbe: TypeAlias = Probe | Blend | Regression
 _FORMATS: dict[int, type[AnyProbe]] = {kind.format_version: kind for kind in (Probe, Blend, Regression)}
@@ -25,6 +27,19 @@ def as_bytes(probe: AnyProbe, header: Mapping[str, str]) -> bytes:
     # safetensors stores an array's memory as it lies, whatever its strides.
     arrays = {name: np.array(array, order="C") for name, array in probe.arrays().items()}
     return safetensors.numpy.save(arrays, {**header, **own})
+
+
+def to_file(
+    path: str | PathLike[str],
+    probe: AnyProbe,
+    options: ProbeOptions,
+    values: list[Any],
+    width: int | None,
+    metadata: Mapping[str, str],
+) -> None:
+    own = {"values": values, "options": options.parameters, "width": width}
+    header = {key: json.dumps(value, default=np.generic.item) for key, value in own.items()}
+    Path(path).write_bytes(as_bytes(probe, {**metadata, **header, "estimator": options.estimator}))
 
 
 def from_file(path: str | PathLike[str]) -> tuple[AnyProbe, dict[str, str]]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from probing.data.values import NUMERAL
 from probing.schema.applications import Prediction
 from probing.schema.curves import Score
+from probing.schema.fields import Unit
 from probing.schema.results import Control, Ranking, Result
 from probing.stats.aggregates import PERCENTAGES
 from probing.stats.replicates import Estimate
@@ -66,13 +67,17 @@ def summary_rows(results: Iterable[Result]) -> list[Row]:
     ]
 
 
-def prediction_rows(predictions: Iterable[Prediction]) -> list[Row]:
-    """One row per result and word, with the probability of its value, and a column `p_VALUE` for each."""
+def prediction_rows(predictions: Iterable[Prediction], unit: Unit) -> list[Row]:
+    """One row per result and example, with the probability of its value, and a column `p_VALUE` for each.
+
+    `text` has always been a text's number, so a whole text goes by `full_text`.
+    """
     return [
         {
             **{name: cell for name, cell in vars(each).items() if name != "probabilities"},
             "probability": max(each.probabilities.values(), default=None),
             **{f"p_{value}": probability for value, probability in each.probabilities.items()},
+            **({"full_text": each.word} if unit == "text" else {}),
         }
         for each in predictions
     ]

@@ -16,12 +16,13 @@ from probing.report.rows import not_a_formula
 from probing.report.study.tables import STUDY_FILE
 from probing.schema.fields import Record
 from probing.schema.patches import PatchOutcome
+from probing.schema.plots import Undrawn
 from probing.schema.probe_request import Pooling, ProbeSettings
 from probing.schema.results import Result, TokenScores
 from probing.schema.steering import SteeringBasis, SteerOutcome
 from probing.studies.summary import StudyOutcome
 
-SUMMARY_FILE, PATCH_FILE = "outcome.json", "patching.json"
+SUMMARY_FILE, UNDRAWN_FILE, PATCH_FILE = "outcome.json", "undrawn.json", "patching.json"
 BASIS_FILE, STEERING_FILE = "steering_basis.json", "steering.json"
 AnyRecord = TypeVar("AnyRecord", bound=Record)
 _POOLING_ROW = '>pooling</th><td class="text"><code>&#34;{}&#34;<'
@@ -61,26 +62,30 @@ def read_results(folder: Path) -> dict[Path, Result]:
 
 
 def read_summary(folder: Path) -> Summary | None:
-    return _read(Summary, folder / SUMMARY_FILE) if os.path.isfile(folder / SUMMARY_FILE) else None  # noqa: PTH113
+    return _read_if_there(Summary, folder / SUMMARY_FILE)
+
+
+def read_undrawn(folder: Path) -> Undrawn | None:
+    return _read_if_there(Undrawn, folder / UNDRAWN_FILE)
 
 
 def read_patching(folder: Path) -> PatchOutcome | None:
-    return _read(PatchOutcome, folder / PATCH_FILE) if os.path.isfile(folder / PATCH_FILE) else None  # noqa: PTH113
+    return _read_if_there(PatchOutcome, folder / PATCH_FILE)
 
 
 def read_steering(folder: Path) -> SteerOutcome | None:
-    return _read(SteerOutcome, folder / STEERING_FILE) if os.path.isfile(folder / STEERING_FILE) else None  # noqa: PTH113
+    return _read_if_there(SteerOutcome, folder / STEERING_FILE)
 
 
 def read_basis(folder: Path) -> SteeringBasis | None:
     """None in a result's folder from before steering."""
-    return _read(SteeringBasis, folder / BASIS_FILE) if os.path.isfile(folder / BASIS_FILE) else None  # noqa: PTH113
+    return _read_if_there(SteeringBasis, folder / BASIS_FILE)
 
 
 def read_study(folder: Path) -> StudyOutcome | None:
     """None unless the folder is a study's."""
-    if os.path.isfile(folder / STUDY_FILE):  # noqa: PTH113
-        return _read(StudyOutcome, folder / STUDY_FILE)
+    if study := _read_if_there(StudyOutcome, folder / STUDY_FILE):
+        return study
     if os.path.isfile(folder / "summary.json"):  # noqa: PTH113
         raise DimprobeError(
             f"{folder} is a study's, from a release that wrote no {STUDY_FILE}. Give the study's id, or read "
@@ -95,6 +100,10 @@ def reported_pooling(place: Path) -> Pooling | None:
         page = (place.parent / "report.html").read_text(encoding="utf-8")
         return next((each for each in get_args(Pooling) if _POOLING_ROW.format(each) in page), None)
     return None
+
+
+def _read_if_there(record: type[AnyRecord], file: Path) -> AnyRecord | None:
+    return _read(record, file) if os.path.isfile(file) else None  # noqa: PTH113
 
 
 def _read(record: type[AnyRecord], file: Path) -> AnyRecord:

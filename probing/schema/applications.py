@@ -14,6 +14,7 @@ from probing.schema.fields import (
     Record,
     ResultLocation,
     Settings,
+    Unit,
 )
 
 MAX_PREDICTIONS = 500_000
@@ -59,6 +60,8 @@ class ApplyOutcome(Record):
     format_version: Literal[1] = 1
     settings: ApplySettings
     predictions: list[Prediction]
+    unit: Unit = "word"
+    """What each prediction is of."""
     notes: list[str]
     run_id: str | None = None
     """The MLflow run."""

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from probing.errors import DimprobeError
 
@@ -33,6 +33,11 @@ class ProbeOptions:
     def cross_fitted(self) -> bool:
         """Whether train and dev are one pool, so that no dev split is needed."""
         return self.estimator in ("blend", "crossfit", "student")
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """Those of a `DimensionProbe`. Imitation is a preset's choice, and not among them."""
+        return {name: value for name, value in vars(self).items() if name != "imitate"}
 
     def __post_init__(self) -> None:
         if isinstance(self.k, bool) or not isinstance(self.k, Integral) or self.k < 1:

@@ -104,10 +104,7 @@ def cards(**options: Any) -> None:
     RESULT is a probe's job id, or the folder of its files. The report has each dimension's shaded texts.
     """
     place, request = split_place(options)
-    if place.submit:
-        place.queue(lambda client: client.cards(**request))
-    else:
-        place.run_here(CardsKind.name, parse_settings(CardsSettings, request))
+    place.queue_or_run(CardsKind.name, Client.cards, request)
 
 
 @click.command()
@@ -121,10 +118,7 @@ def patch(**options: Any) -> None:
     answer and other_answer, for interchange; or, for mean ablation, the same without other_prefix, or good and bad.
     """
     place, request = split_place(options)
-    if place.submit:
-        place.queue(lambda client: client.patch(**request))
-    else:
-        place.run_here(PatchKind.name, parse_settings(PatchSettings, request))
+    place.queue_or_run(PatchKind.name, Client.patch, request)
 
 
 @click.command(cls=Sectioned)
@@ -138,10 +132,7 @@ def steer(**options: Any) -> None:
     RESULT is a probe's job id, or the folder of its files. PROMPTS has one prompt on each line, or is a table.
     """
     place, request = split_place(options)
-    if place.submit:
-        place.queue(lambda client: client.steer(**request))
-    else:
-        place.run_here(SteerKind.name, parse_settings(SteerSettings, request))
+    place.queue_or_run(SteerKind.name, Client.steer, request)
 
 
 @click.command()

@@ -16,7 +16,7 @@ from service.terminal import remark
 from tasks.config import Config
 from tasks.job import Job, NotFoundError
 from tasks.queue.backend import Backend
-from tasks.queue.tracker import Tracker
+from tasks.queue.tracker import Tracker, draw_if_undrawn
 from tasks.stores import Stores
 from tasks.table.database import DatabaseDownError
 
@@ -32,6 +32,11 @@ def finished(job_id: str) -> tuple[Job, str]:
     with closing(Stores(Config())) as stores:
         job = stores.jobs.find(job_id)
         return job, stores.jobs.outcome(job.id)
+
+
+def await_figures(job_id: str) -> None:
+    with closing(Stores(Config())) as stores:
+        draw_if_undrawn(stores, stores.jobs.find(job_id))
 
 
 @contextmanager

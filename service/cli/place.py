@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,17 @@ from pydantic import BaseModel
 from probing.encoders.naming import as_typed
 from probing.encoders.sae.files import sae_as_typed
 from probing.progress import Progress
-from probing.schema.fields import AnySettings, Role, Settings
+from probing.schema.fields import AnySettings, Role, Settings, parse_settings
 from service.cli.group import quick_imports
 from service.cli.options import given
 from service.cli.printers import show
 from service.client import Client, connection
 from service.client.handle import RemoteJob
-from service.terminal import Working, print_json, remark, say
+from service.terminal import Working, is_typed_at_a_prompt, print_json, remark, say
 from tasks.config import Config
 from tasks.job import stands_for_job
 from tasks.kinds.planning import UNFILED, Filing, split_filing
+from tasks.kinds.registry import kind_named
 from tasks.network import answers
 
 
@@ -62,6 +64,15 @@ class Place:
         show(job.wait(), self.as_json)
         say_where(job, self.out)
 
+    def queue_or_run(
+        self, kind: str, submit: Callable[..., RemoteJob[Any]], request: Any, fresh: bool = False
+    ) -> None:
+        """`submit` is the client's method for this kind of job."""
+        if self.submit:
+            self.queue(partial(submit, **request))
+        else:
+            self.run_here(kind, parse_settings(kind_named(kind).settings_model, request), fresh=fresh)
+
     def run_here(
         self, kind: str, settings: Settings, *, fresh: bool = False, rerun_of: str | None = None
     ) -> Any:
@@ -77,8 +88,10 @@ class Place:
                 show(outcome)
                 is_shown = True
 
+        in_background = is_typed_at_a_prompt() and not (self.out or self.as_json)
         with Working() as progress:
             with quick_imports():
+                from tasks.queue.finishing import finish_in_background  # noqa: PLC0415
                 from tasks.worker.local import run_locally  # noqa: PLC0415 (torch)
 
             done = run_locally(
@@ -91,13 +104,18 @@ class Place:
                 filing=self.filing,
                 rerun_of=rerun_of,
                 on_answer=None if self.as_json else show_early,  # JSON has MLflow's run ids, so it waits.
+                unfinished=in_background,
             )
+        if in_background and not done.job.logged:
+            finish_in_background(done.job.id)
         folder = shutil.copytree(done.folder, self.out, dirs_exist_ok=True) if self.out else done.folder
         if not is_shown:
             show(done.outcome, self.as_json)
         remark(f"\nJob: {done.job.id}\nFiles: {folder}")
         if done.job.tracking_error:
             remark(f"Warning: not in MLflow yet; the next run will add it. {done.job.tracking_error}")
+        elif not done.job.logged and in_background:
+            remark("Any figures, and the run in MLflow, follow in a few seconds.")
         else:
             link = done.job.mlflow_link(config.mlflow_url)
             remark(f"MLflow: {link or f'run {done.job.run_id}, shown by `dimprobe serve`'}")

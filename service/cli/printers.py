@@ -52,7 +52,7 @@ def _print_probe(outcome: ProbeOutcome) -> None:
 @print_for_people.register
 def _print_predictions(outcome: ApplyOutcome) -> None:
     # UTF-8, whatever the terminal is.
-    click.echo(to_csv(prediction_rows(outcome.predictions)).encode(), nl=False)
+    click.echo(to_csv(prediction_rows(outcome.predictions, outcome.unit)).encode(), nl=False)
     _print_notes(outcome.notes)
 
 

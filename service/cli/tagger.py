@@ -37,10 +37,7 @@ def train(fresh: bool, **options: Any) -> None:
         raise DimprobeError(
             f"{place.out} already holds a tagger. Choose another folder, or replace it with --fresh."
         )
-    if place.submit:
-        place.queue(lambda client: client.train_tagger(**request))
-    else:
-        place.run_here(TrainingKind.name, parse_settings(TaggerSettings, request), fresh=fresh)
+    place.queue_or_run(TrainingKind.name, Client.train_tagger, request, fresh)
 
 
 @tagger.command()
@@ -54,10 +51,7 @@ def evaluate(**options: Any) -> None:
     FOLDER is what `train --out` wrote or, with --submit, the id of the job that trained the tagger.
     """
     place, request = split_place(options)
-    if place.submit:
-        place.queue(lambda client: client.evaluate_tagger(**request))
-    else:
-        place.run_here(EvaluationKind.name, parse_settings(EvaluationSettings, request))
+    place.queue_or_run(EvaluationKind.name, Client.evaluate_tagger, request)
 
 
 @tagger.command()

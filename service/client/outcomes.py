@@ -51,7 +51,7 @@ class StudyResults(Viewed, StudyOutcome):
 class Predictions(ApplyOutcome):
     def to_dataframe(self) -> "pandas.DataFrame":
         """One row per result and word."""
-        return to_dataframe(prediction_rows(self.predictions))
+        return to_dataframe(prediction_rows(self.predictions, self.unit))
 
 
 class CardResults(Viewed, CardsOutcome):

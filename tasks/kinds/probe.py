@@ -91,7 +91,7 @@ class ApplyKind(Kind[ApplySettings, ApplyOutcome]):
         return f"predictions · {PurePath(settings.file).name[:100]}"
 
     def rows(self, outcome: ApplyOutcome) -> list[Row]:
-        return prediction_rows(outcome.predictions)
+        return prediction_rows(outcome.predictions, outcome.unit)
 
     def log(self, finished: Finished[ApplyOutcome], run: Run) -> None:
         run.tags({"model_labelled": "true"})

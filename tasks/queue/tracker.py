@@ -11,8 +11,10 @@ from functools import cached_property
 from multiprocessing.connection import Connection
 from typing import Any
 
+from filelock import FileLock
 from sqlalchemy.exc import DBAPIError
 
+from probing.report.stored import UNDRAWN_FILE, read_undrawn
 from tasks.config import Config
 from tasks.job import Job, LeaseLostError, NotFoundError, State
 from tasks.queue.child import Child
@@ -87,6 +89,8 @@ class Tracker:
             self._stores.outbox.release(lease, error=cause, pause=pause)
 
     def _log(self, event: Event, lease: Lease) -> None:
+        if event.ending == State.SUCCEEDED:
+            draw_if_undrawn(self._stores, self._stores.jobs.get(event.job_id))
         experiment = experiment_id(self.client, self._stores.config)
         recorder = Recorder(self._stores, self.client, experiment, lease, lambda: self._keep(lease))
         logged = recorder.record(event)
@@ -98,6 +102,19 @@ class Tracker:
         if time.monotonic() > self._renewed + self._stores.config.lease_seconds / 10:
             self._stores.outbox.renew(lease)
             self._renewed = time.monotonic()
+
+
+def draw_if_undrawn(stores: Stores, job: Job) -> None:
+    """Draw the figures that a local probe put off, or wait for the process that is drawing them."""
+    if not (job.local and job.state == State.SUCCEEDED and stores.artifacts.is_reserved(job)):
+        return
+    folder = stores.artifacts.folder(job)
+    with FileLock(stores.artifacts.place(job.id) / "drawing.lock"):
+        if undrawn := read_undrawn(folder):
+            from probing.report.probe.drawing import draw_probe  # noqa: PLC0415 (Matplotlib)
+
+            draw_probe(stores.outcome(job.id), undrawn.plots, folder)
+            (folder / UNDRAWN_FILE).unlink()
 
 
 def main(config: Config, pipe: Connection) -> None:

@@ -27,7 +27,8 @@ from tasks.job import Job, LeaseLostError, NewJob, State, WrongStateError
 from tasks.kinds.planning import UNFILED, Filing, plan
 from tasks.kinds.probe import ProbeKind
 from tasks.kinds.registry import kind_named, settings_of
-from tasks.queue.tracker import Tracker, start_tracker
+from tasks.queue.finishing import finish
+from tasks.queue.tracker import start_tracker
 from tasks.storage.inputs import contents, named_path, with_whole_id
 from tasks.storage.packing import staging
 from tasks.stores import Stores, patiently
@@ -45,7 +46,7 @@ _QUICK_SECONDS = 10
 @dataclass(frozen=True)
 class LocalRun:
     outcome: Any
-    """The kind's outcome model, with MLflow's run ids unless `job.tracking_error` says why not."""
+    """The kind's outcome model, with MLflow's run ids if `job.logged`."""
     folder: Path
     job: Job
 
@@ -61,10 +62,12 @@ def run_locally(
     filing: Filing = UNFILED,
     rerun_of: str | None = None,
     on_answer: Callable[[BaseModel], None] | None = None,
+    unfinished: bool = False,
 ) -> LocalRun:
     """Run a job and log it. A study does only what its last run left undone, unless `fresh` is set.
 
     `on_answer` is given a new outcome before its figures are drawn and MLflow is written, so without run ids.
+    With `unfinished`, MLflow and a probe's figures are left for the caller to `finish`.
     """
     with closing(Stores(config.model_copy(update={"data_dirs": ()}))) as stores, ExitStack() as held:
 
@@ -91,14 +94,15 @@ def run_locally(
         try:
             with _tracked_meanwhile(config, job.id):
                 _run_members(stores, job, progress, allow_pickle)
-                _run(stores, job, progress, allow_pickle, on_answer)
+                _run(stores, job, progress, allow_pickle, on_answer, unfinished)
         except (KeyboardInterrupt, DimprobeError):
             stores.jobs.end(job.id, State.CANCELLED)
             # A run that is open must not stay so. Otherwise the message is not kept waiting for MLflow.
             if stores.jobs.get(job.id).run_id:
                 _log(stores, job, progress)
             raise
-        _log(stores, job, progress)
+        if not unfinished:
+            _log(stores, job, progress)
         job = stores.jobs.get(job.id)
         outcome = kind_named(kind).outcome_model.model_validate_json(stores.jobs.outcome(job.id))
         return LocalRun(outcome, stores.artifacts.folder(job), job)
@@ -135,6 +139,7 @@ def _run(
     progress: Progress,
     allow_pickle: bool,
     on_answer: Callable[[BaseModel], None] | None = None,
+    draws_later: bool = False,
 ) -> None:
     claimed = stores.leases.claim(job.id, "local", local=True)
     if claimed is None:
@@ -153,7 +158,7 @@ def _run(
 
     try:
         with staging(stores.scratch) as scratch:
-            workspace = Workspace(stores, job, lease, scratch, report, allow_pickle, on_answer)
+            workspace = Workspace(stores, job, lease, scratch, report, allow_pickle, on_answer, draws_later)
             outcome = workspace.run(_work_of(job))
     except LeaseLostError:
         raise DimprobeError(f"Job {job.id} was cancelled.") from None
@@ -173,13 +178,8 @@ def _work_of(job: Job) -> Work:
 
 
 def _log(stores: Stores, job: Job, progress: Progress) -> None:
-    """Log the job, and then whatever earlier local runs could not."""
     progress("logging", 0, 1)
-    tracker = Tracker(stores)
-    if tracker.catch_up(job.id, force=True):
-        for earlier in tracker.due():
-            if earlier.local:
-                tracker.catch_up(earlier.id)
+    finish(stores, job.id)
     progress("logging", 1, 1)
 
 

@@ -8,10 +8,14 @@ from pathlib import Path
 from probing.checks.finding import Finding
 from probing.data.dataset import Dataset
 from probing.data.eligibility import build_tasks
+from probing.io.disk import write_record
 from probing.pipeline import Experiment, embed, findings, with_cards
+from probing.report.result_folder import write_finding, write_outcome
+from probing.report.stored import UNDRAWN_FILE
 from probing.resolve.loader import prepare_dataset
 from probing.resolve.probe import resolve
 from probing.resolve.study import Survey
+from probing.schema.plots import Undrawn
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import ProbeOutcome, Result
 from probing.studies.request import StudySettings
@@ -54,8 +58,8 @@ def probe(settings: ProbeSettings, workspace: Workspace) -> ProbeOutcome:
     ):
         unwritten.append(finding)
         results.append(finding.result)
-        if time.monotonic() >= save_at and len(results) < len(order) * len(sites):
-            _write(unwritten, workspace.folder)
+        if time.monotonic() >= save_at and len(results) < len(order) * len(searches):
+            _write_so_far(unwritten, workspace)
             now = time.monotonic()
             workspace.save_checkpoint()
             save_at = now + max(_CHECKPOINT_SECONDS, _WORK_PER_CHECKPOINT * (time.monotonic() - now))
@@ -67,7 +71,7 @@ def probe(settings: ProbeSettings, workspace: Workspace) -> ProbeOutcome:
         results = with_cards(experiment, searches, results, workspace.progress)
         outcome = outcome.model_copy(update={"results": results})
         workspace.announce(outcome)
-    _write(unwritten, workspace.folder, outcome)
+    _write_the_rest(outcome, unwritten, workspace)
     return outcome
 
 
@@ -86,13 +90,27 @@ def _finished(folder: Path, experiment: Experiment) -> list[Result]:
     return kept
 
 
-def _write(unwritten: list[Finding], folder: Path, outcome: ProbeOutcome | None = None) -> None:
-    from probing.report import result_folder  # noqa: PLC0415 (Matplotlib and scikit-learn)
+def _write_so_far(unwritten: list[Finding], workspace: Workspace) -> None:
+    """With the figures, since a result's run in MLflow is filled only once."""
+    from probing.report.probe.drawing import draw_result  # noqa: PLC0415 (Matplotlib)
 
-    while unwritten:
-        result_folder.write_finding(unwritten.pop(0), folder)
-    if outcome:
-        result_folder.write_outcome(outcome, folder)
+    for finding in unwritten:
+        write_finding(finding, workspace.folder)
+        draw_result(finding.result, finding.plots, workspace.folder / finding.result.folder)
+    unwritten.clear()
+
+
+def _write_the_rest(outcome: ProbeOutcome, unwritten: list[Finding], workspace: Workspace) -> None:
+    for finding in unwritten:
+        write_finding(finding, workspace.folder)
+    write_outcome(outcome, workspace.folder)
+    plots = {finding.result.folder: finding.plots for finding in unwritten}
+    if workspace.draws_later:
+        write_record(workspace.folder / UNDRAWN_FILE, Undrawn(plots=plots))
+        return
+    from probing.report.probe.drawing import draw_probe  # noqa: PLC0415 (Matplotlib)
+
+    draw_probe(outcome, plots, workspace.folder)
 
 
 def _within_study(experiment: Experiment, settings: ProbeSettings, workspace: Workspace) -> Experiment:

@@ -85,8 +85,10 @@ def _apply(settings: ApplySettings, workspace: Workspace) -> ApplyOutcome:
         )
     results, encoder, doubts = _with_their_model(results, located.model, workspace)
     predictions, notes = predict(results, encoder, spans, workspace.progress)
-    write_csv(workspace.folder / "predictions.csv", prediction_rows(predictions))
-    return ApplyOutcome(settings=settings, predictions=predictions, notes=doubts + notes)
+    write_csv(workspace.folder / "predictions.csv", prediction_rows(predictions, results[0].unit))
+    return ApplyOutcome(
+        settings=settings, predictions=predictions, unit=results[0].unit, notes=doubts + notes
+    )
 
 
 @work.register

@@ -39,6 +39,7 @@ class Workspace:
         progress: Progress,
         allow_pickle: bool = False,
         on_answer: Callable[[BaseModel], None] | None = None,
+        draws_later: bool = False,
     ) -> None:
         self.folder = scratch / "files"
         """Empty at first. What is in it at the end becomes the job's artifacts."""
@@ -48,6 +49,8 @@ class Workspace:
         self._stores = stores
         self.job = job
         self.is_awaited = on_answer is not None
+        self.draws_later = draws_later
+        """Whether a probe may succeed before its figures are drawn."""
         self._on_answer = on_answer
         self._lease = lease
         self._fetched: dict[str, Path] = {}

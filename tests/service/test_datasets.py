@@ -111,7 +111,7 @@ def test_a_probe_of_texts_treats_new_text_as_whole_texts(model, dimprobe, tmp_pa
     assert "<wild>" not in page
 
     predicted = outcome.predict(FRAME.review.tolist())
-    assert predicted.word.tolist() == FRAME.review.tolist()
+    assert predicted.full_text.tolist() == predicted.word.tolist() == FRAME.review.tolist()
     assert (predicted.value == FRAME.mood).mean() > 0.9
     pandas.testing.assert_frame_equal(probing.load(tmp_path / "out").predict(FRAME), predicted)
     FRAME.drop(columns="mood").to_csv(tmp_path / "new.csv")

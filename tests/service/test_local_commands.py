@@ -15,8 +15,8 @@ from tests.support.servers import free_port
 from tests.support.stack import TELLING_DIMENSION, tiny_request
 
 SMALL = ["-k", 3, "--min-types", 5, "--bootstrap", 0]
-AFTER_THE_ANSWER = {"matplotlib", "jinja2", "sklearn", "pandas", "mlflow", "alembic"}
-NEVER_IN_A_REPEAT = {"transformers", "numba", "celery"}
+AFTER_THE_ANSWER = {"matplotlib", "jinja2", "pandas", "mlflow", "alembic"}
+NEVER_IN_A_REPEAT = {"torch", "sklearn", "transformers", "numba", "celery"}
 
 
 @pytest.fixture
@@ -132,7 +132,7 @@ def test_a_repeat_comes_from_the_cache_which_can_be_listed_and_pruned(dimprobe, 
     command = ["run", "tiny", "--model", "my-model", "--layer", 2, *SMALL]
     assert dimprobe(*command).exit_code == 0
     at_answer, at_end = modules_at_the_answer_and_the_end(*command)
-    assert at_answer & {"scipy", "torch", *AFTER_THE_ANSWER, *NEVER_IN_A_REPEAT} == {"scipy"}
+    assert at_answer & {"scipy", *AFTER_THE_ANSWER, *NEVER_IN_A_REPEAT} == {"scipy"}
     assert at_end & {*AFTER_THE_ANSWER, *NEVER_IN_A_REPEAT} == AFTER_THE_ANSWER
 
     [entry] = json.loads(dimprobe("cache", "--json").stdout)["entries"]
@@ -167,7 +167,7 @@ def test_what_fails_after_the_answer_is_reported(dimprobe, tmp_path, monkeypatch
     assert (unlogged.exit_code, unlogged.stdout.count("On the test split")) == (0, 1)
     assert "not in MLflow yet" in unlogged.output.partition("On the test split")[2]
 
-    monkeypatch.setattr("probing.report.result_folder.draw_result", Mock(side_effect=MemoryError))
+    monkeypatch.setattr("probing.report.probe.drawing.draw_result", Mock(side_effect=MemoryError))
     undrawn = dimprobe(*command)
     assert (undrawn.exit_code, undrawn.stdout) == (2, unlogged.stdout)
     assert "memory" in undrawn.output.partition("On the test split")[2].partition("Error:")[2]

@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
-from probing.checks.finding import Trends
 from probing.report.figures.layout import Block, compose
 from probing.report.figures.style import GREY, colour, dimension_label, result_title, shorten
+from probing.schema.plots import Trends
 from probing.schema.results import Result
 from probing.stats.metrics import Floats
 from probing.stats.quantiles import quantile_edges
@@ -24,28 +24,29 @@ _HEAVY = 8
 def number_figures(result: Result, trends: Trends) -> Iterator[tuple[str, Figure]]:
     """Each with the name of its file."""
     label, page = shorten(result.attribute), partial(compose, result_title(result))
+    truths, numbers = np.array(trends.truths), np.array(trends.numbers)
 
     def predicted(axes: Axes) -> None:
-        ends = [trends.truths.min(), trends.truths.max()]
+        ends = [truths.min(), truths.max()]
         axes.plot(ends, ends, color=GREY, ls=":", label="Exactly right")
-        _against_label(axes, trends.truths, trends.predictions)
-        _scale(axes, "y", trends.truths)
+        _against_label(axes, truths, np.array(trends.predictions))
+        _scale(axes, "y", truths)
         curves = result.curves
         scores = ", ".join(f"{each.label} {getattr(curves, each.name)[-1]:z.2f}" for each in curves.headlines)
         title = f"With {len(result.dimensions)} dimensions: {scores}".replace("-", "−")
         axes.set(title=title, xlabel=f"True {label}", ylabel="Predicted")
 
     def trend(name: str, activations: Floats, axes: Axes) -> None:
-        _against_label(axes, trends.numbers, activations)
+        _against_label(axes, numbers, activations)
         axes.set(title=dimension_label(name), xlabel=label, ylabel="Activation")
         axes.yaxis.set_major_locator(MaxNLocator(4))
 
     def note(count: int) -> str:
         return f"{'All' if count <= _MOST_POINTS else f'{_MOST_POINTS:,} of the'} {count:,} held-out {result.unit}s."
 
-    yield "predicted", page(Block([predicted], height=3, cut=False, note=note(len(trends.truths))), width=4.2)
-    panels = [partial(trend, *pair) for pair in zip(result.names, trends.points.T, strict=False)]
-    yield "trends", page(Block(panels, 3, 1.4, cut=False, note=note(len(trends.numbers))))
+    yield "predicted", page(Block([predicted], height=3, cut=False, note=note(len(truths))), width=4.2)
+    panels = [partial(trend, *pair) for pair in zip(result.names, np.array(trends.activations), strict=False)]
+    yield "trends", page(Block(panels, 3, 1.4, cut=False, note=note(len(numbers))))
 
 
 def _against_label(axes: Axes, numbers: Floats, heights: Floats) -> None:

@@ -36,7 +36,6 @@ def write_probe_report(outcome: ProbeOutcome, folder: Path) -> None:
     """Write `report.html`, and the figures that are for print, from the results' files under `folder`."""
     results = outcome.results
     groups = group_by(results, lambda result: result.attribute).values()
-    folder.mkdir(parents=True, exist_ok=True)
     if results:
         save(answer_figure(results), folder, "answer", pdf=True)
     if len(results) > len(groups):

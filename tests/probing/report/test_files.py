@@ -10,8 +10,9 @@ from safetensors import safe_open
 from scipy import special, stats
 
 import probing
+from probing.checks.plots import contour
 from probing.errors import DimprobeError
-from probing.report.figures.scatter import HoverMap, contour
+from probing.report.figures.scatter import HoverMap
 from probing.report.figures.style import colour, marker
 from probing.report.stored import read_token_scores
 from probing.schema.probe_options import Estimator

@@ -3,8 +3,9 @@ import shutil
 
 import pytest
 
+from probing.report.probe.drawing import draw_result
 from probing.report.probe.page import write_probe_report
-from probing.report.result_folder import draw_result
+from probing.schema.plots import Plots
 from probing.schema.results import Effect, Intervention
 from tests.support.browser import open_tab
 from tests.support.planted import HOSTILE_WORDS
@@ -71,7 +72,7 @@ def test_labels_from_a_tagger_are_marked(planted, tmp_path):
     assert "model-labelled" not in (planted.root / "report.html").read_text(encoding="utf-8")
     result = planted.result.model_copy(update={"model_labelled": True, "rankings": {}, "controls": {}})
     assert "Number (model-labelled)" in report_of(planted, tmp_path, [result])
-    draw_result(result, tmp_path)
+    draw_result(result, Plots(), tmp_path)
     for figure in ("answer.svg", "curves.svg"):
         assert "(model-labelled)" in (tmp_path / figure).read_text(encoding="utf-8")
 

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from probing.report.figures.comparisons import comparison_figure
+from probing.report.probe.drawing import draw_result
 from probing.report.probe.page import write_probe_report
-from probing.report.result_folder import draw_result
 from probing.report.rows import tidy_rows
 from probing.schema import curves
+from probing.schema.plots import Plots
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Control, ProbeOutcome
 from tasks.kinds.run_description import overview
@@ -30,7 +31,7 @@ def test_a_score_that_no_report_knows_of_is_shown_everywhere(monkeypatch, tmp_pa
         for layer in (1, 2)
     ]
     (tmp_path / "1").mkdir()
-    draw_result(results[0], tmp_path / "1")
+    draw_result(results[0], Plots(), tmp_path / "1")
     outcome = ProbeOutcome(settings=ProbeSettings(treebank="sample"), results=[])
     write_probe_report(outcome.model_copy(update={"results": results}), tmp_path)
 
