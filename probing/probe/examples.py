@@ -203,8 +203,21 @@ def joined(parts: Sequence[Examples], chosen: NDArray[np.int64]) -> Examples:
     ]
     vectors, rows = parts[0].vectors, np.concatenate([part.rows for part in parts])
     if any(part.vectors is not vectors for part in parts):
-        stack = sparse.vstack if parts[0].is_sparse else np.concatenate
-        vectors, rows = stack([part.matrix() for part in parts]), np.arange(len(rows))
+        vectors, rows = _stacked(parts), np.arange(len(rows))
     given = (name for name in _BY_EXAMPLE if getattr(parts[0], name) is not None)
     in_all: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts]) for name in given}
     return Examples(vectors, rows, shortlist=parts[0].shortlist, **in_all)
+
+
+def _stacked(parts: Sequence[Examples]) -> Any:
+    if parts[0].is_sparse:
+        return sparse.vstack([part.matrix() for part in parts])
+    kind = np.result_type(*(part.vectors.dtype for part in parts))
+    stacked = np.empty((sum(map(len, parts)), parts[0].width), kind)
+    for part, room in zip(parts, np.split(stacked, np.cumsum([len(part) for part in parts])), strict=False):
+
+        def fill(chunk: slice, part: Examples = part, room: Any = room) -> None:
+            room[chunk] = part.block(chunk)
+
+        list(in_threads(fill, chunks(*room.shape)))
+    return stacked

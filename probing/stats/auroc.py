@@ -26,15 +26,12 @@ def greatest_influence(labels: NDArray[np.int64]) -> float:
 
 
 def _of_one_value(scores: Floats, is_own: NDArray[np.bool_]) -> Floats:
-    own, others = scores[is_own], scores[~is_own]
-    beaten, beating = _share_below(own, others), 1 - _share_below(others, own)
-    area, contributions = beaten.mean(), np.empty(len(scores))
-    contributions[is_own] = area + (beaten - area) * len(scores) / len(own)
-    contributions[~is_own] = area + (beating - area) * len(scores) / len(others)
-    return contributions
-
-
-def _share_below(scores: Floats, rivals: Floats) -> Floats:
-    """For each score, the share of the rivals that it exceeds. A tie counts half."""
-    rivals = np.sort(rivals)
-    return (rivals.searchsorted(scores, "left") + rivals.searchsorted(scores, "right")) / (2 * len(rivals))
+    """A tie counts half."""
+    _, level = np.unique(scores, return_inverse=True)
+    everyone, own = np.bincount(level), np.bincount(level, is_own)
+    others, own_count = everyone - own, own.sum()
+    other_count = len(scores) - own_count
+    beaten, beating = (others.cumsum() - others / 2) / other_count, 1 - (own.cumsum() - own / 2) / own_count
+    area = (own * beaten).sum() / own_count
+    influence = np.where(is_own, (beaten[level] - area) / own_count, (beating[level] - area) / other_count)
+    return area + influence * len(scores)

@@ -55,7 +55,7 @@ class Experts:
         )
 
     def chunks(self, examples: int) -> list[slice]:
-        return chunks(examples, min(self.mixture.means.size, 2**11))
+        return chunks(examples, min(self.mixture.means.size, 2**10))
 
     def evidence(self, points: Points, prefixes: Integers | slice) -> Points:
         """(prefixes, experts, values, examples)"""

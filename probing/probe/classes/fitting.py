@@ -57,10 +57,11 @@ class BlendModel:
     def select(self, progress: Progress) -> Blend:
         varies, shortlist = self._train.extent.varies, self._train.shortlist
 
-        def choose(moments: SeenMoments, without: int | None) -> list[int]:
+        def choose(fits: dict[int | None, SeenMoments]) -> list[list[int]]:
             # A screen is a selection too, so a rehearsal takes the one that did not see its fold.
-            passed = shortlist.passed[FOLDS if without is None else without] if shortlist else True
-            return search(self._pool, moments, varies & passed, self._options)
+            passed = [shortlist.passed[FOLDS if out is None else out] if shortlist else True for out in fits]
+            candidates = [varies & each for each in passed]
+            return search(self._pool, list(zip(fits.values(), candidates, strict=True)), self._options)
 
         options, pool = self._options, self._pool
         blend, loss = self._blend(choose, options.k, progress)
@@ -100,7 +101,8 @@ class BlendModel:
         )
 
     def marginal(self, dimensions: list[int]) -> Blend:
-        return self._blend(lambda *_: self._train.places(list(dimensions)), len(dimensions), no_progress)[0]
+        columns = self._train.places(list(dimensions))
+        return self._blend(lambda fits: [columns] * len(fits), len(dimensions), no_progress)[0]
 
     def outline(self, dimensions: list[int]) -> Outline:
         """Of the first expert."""
@@ -111,17 +113,16 @@ class BlendModel:
         return Outline(fit.means, fit.covariances, unmap=pool.squash.take(columns).inverse)
 
     def _blend(
-        self, choose: Callable[[SeenMoments, int | None], list[int]], k: int, progress: Progress
+        self, choose: Callable[[dict[int | None, SeenMoments]], list[list[int]]], k: int, progress: Progress
     ) -> tuple[Blend, float]:
-        """With its mean loss on the held-out examples, in nats."""
+        """With its mean held-out loss, in nats. `choose` is given each fit's moments, by the fold that it lacks."""
         pool, sizes = self._pool, prefix_sizes(min(k, self._pool.width))
         rehearsals = math.ceil(_HELD_OUT * FOLDS / len(pool.labels))
         folds = np.setdiff1d(pool.folds, [FOLDS])[::-1][:rehearsals].tolist()
 
-        def fit(without: int | None) -> tuple[list[int], Experts, list[Points]]:
-            moments = pool.moments(without)
-            columns = choose(moments, without)
-            points, seen = pool.points(columns), moments.seen
+        def fit(selection: tuple[int | None, list[int]]) -> tuple[list[int], Experts, list[Points]]:
+            without, columns = selection
+            points, seen = pool.points(columns), pool.folds != without
             strength, diagonal = self.settings["prior_strength"], self._options.diagonal
             experts = Experts.fit(points[seen], pool.labels[seen], pool.ridge[columns], strength, diagonal)
             unseen, prefixes = points[~seen], sizes.clip(max=len(columns)) - 1
@@ -130,7 +131,8 @@ class BlendModel:
 
         log_priors, fits = np.log(pool.counts / pool.counts.sum()), []
         with blas().limit(limits=1):
-            for fitted in in_threads(fit, [None, *folds]):
+            selections = choose({without: pool.moments(without) for without in (None, *folds)})
+            for fitted in in_threads(fit, list(zip((None, *folds), selections, strict=True))):
                 fits.append(fitted)
                 progress("selecting", k * len(fits), k * (1 + len(folds)))
             held_out = np.concatenate([np.flatnonzero(pool.folds == fold) for fold in folds])

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, reduce
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
 from probing.probe.classes.squash import Squash
 from probing.probe.examples import Examples, joined
@@ -19,13 +22,16 @@ _MAX_CELLS, _LEAST_EXAMPLES = 2**28, 4000
 # A feature that fires in this many examples has its variance doubled, so that chance counts for less.
 _RARE = 10.0
 _LEAST_VARIANCE = 1e-4
-_PRODUCT_CELLS = 2**22
+# Up to this width, the whole covariance costs less than the passes that would read its rows.
+_NARROW = 1024
+_PRODUCT_CELLS, _PRODUCT_COLUMNS = 2**22, 2**13
 
 
 @dataclass(frozen=True)
 class SeenMoments:
     """The moments of the examples that one fit may see."""
 
+    folds: list[int]
     seen: NDArray[np.bool_]  # (examples,)
     counts: Floats  # (values,)
     means: Floats  # (values, width)
@@ -34,6 +40,11 @@ class SeenMoments:
     @property
     def shares(self) -> Floats:
         return self.counts / self.counts.sum()
+
+    def covariance_row(self, dimension: int, fold_products: NDArray[np.float32]) -> Floats:
+        """Of the covariance within values, from the dimension's `Pool.fold_products`."""
+        between = (self.means[:, dimension] * self.shares) @ self.means
+        return fold_products[self.folds].sum(0) / self.counts.sum() - between
 
 
 class Pool:
@@ -52,6 +63,9 @@ class Pool:
         self._matrix, self._cells_per_row = self.squash.matrix(examples), examples.cells_per_row
         self.is_sparse = parts[0].is_sparse
         self._by_column = self._matrix.tocsc() if self.is_sparse else self._matrix
+        ends = np.searchsorted(self.folds, np.arange(FOLDS + 2))
+        self._fold_rows = [slice(start, end) for start, end in pairwise(ends)]
+        self._is_narrow = self.width <= _NARROW and not (self.is_sparse or device)
         self._tensor = None
         if device:
             import torch  # noqa: PLC0415 (takes longer than a small selection)
@@ -91,7 +105,7 @@ class Pool:
         counts = np.bincount(self.labels[seen]).astype(np.float64)
         folds = [fold for fold in range(FOLDS + 1) if fold != without]
         means, squares = sum(self._powers[:, fold] for fold in folds) / counts[:, None]
-        return SeenMoments(seen, counts, means, np.maximum(squares - means**2, 0))
+        return SeenMoments(folds, seen, counts, means, np.maximum(squares - means**2, 0))
 
     def points(self, dimensions: list[int]) -> NDArray[np.floating]:
         """Mapped: (examples, dimensions)."""
@@ -107,35 +121,69 @@ class Pool:
         scaled = self._matrix * (1 / scales).astype(np.float32)
         return scaled.tocsr() if self.is_sparse else scaled, scales
 
-    def covariance_rows(self, dimensions: list[int], moments: SeenMoments) -> Floats:
-        """Of the covariance within values: (dimensions, width)."""
+    def fold_products(self, dimensions: list[int]) -> NDArray[np.float32]:
+        """Each of these times every dimension, summed over each fold's examples: (dimensions, folds + 1, width)."""
         if self.is_sparse:
-            columns = self._by_column[:, dimensions].T * moments.seen
-            products = (columns.tocsr() @ self._matrix).toarray()
-        else:
-            products = self._totals(self._matrix.take(dimensions, axis=1) * moments.seen[:, None])
-        between = (moments.means[:, dimensions].T * moments.shares) @ moments.means
-        return products / moments.counts.sum() - between
+            return np.stack(list(in_threads(self._sparse_products, dimensions)))
+        if (tensor := self._tensor) is not None:
+            columns, on_device = (
+                tensor[:, dimensions].T,
+                tensor.new_empty(len(dimensions), FOLDS + 1, self.width),
+            )
+            for fold, rows in enumerate(self._fold_rows):
+                on_device[:, fold] = columns[:, rows] @ tensor[rows]
+            return on_device.cpu().numpy()
+        if self._is_narrow:
+            return self._scatters[:, dimensions].swapaxes(0, 1)
+        products = np.empty((len(dimensions), FOLDS + 1, self.width), np.float32)
+        own = self.points(dimensions).T
+
+        def fill(block: tuple[int, slice]) -> None:
+            fold, columns = block
+            rows = self._fold_rows[fold]
+            np.matmul(own[:, rows], self._matrix[rows, columns], out=products[:, fold, columns])
+
+        list(in_threads(fill, list(product(range(FOLDS + 1), chunks(self.width, 1, _PRODUCT_COLUMNS)))))
+        return products
+
+    @cached_property
+    def _scatters(self) -> NDArray[np.float32]:
+        """All the `fold_products`, at half the price for their symmetry: (folds + 1, width, width)."""
+        scatters = np.empty((FOLDS + 1, self.width, self.width), np.float32)
+
+        def fill(fold: int) -> None:
+            own = self._matrix[self._fold_rows[fold]]
+            np.matmul(own.T, own, out=scatters[fold])
+
+        list(in_threads(fill, range(FOLDS + 1)))
+        return scatters
+
+    @cached_property
+    def _mean_products(self) -> NDArray[np.float32]:
+        return self._scatters.sum(0) / np.float32(len(self.labels))
+
+    def _sparse_products(self, dimension: int) -> NDArray[np.float32]:
+        column = self._by_column[:, [dimension]].tocoo()
+        places, shape = (self.folds[column.row], column.row), (FOLDS + 1, len(self.labels))
+        return (sparse.csr_array((column.data, places), shape) @ self._matrix).toarray()
 
     def covariance_times(self, directions: Floats, moments: SeenMoments) -> Floats:
         """Each row times the covariance within values, over the whole pool."""
         right = np.ascontiguousarray(directions.T, np.float32)
-        if self._tensor is not None:
-            projected = (self._tensor @ self._tensor.new_tensor(right)).cpu().numpy()
-        else:
-            blocks = in_threads(lambda rows: self._matrix[rows] @ right, self._chunks())
-            projected = np.concatenate(list(blocks))
-        projected -= (moments.means @ right)[self.labels]
-        return self._totals(projected) / len(self.labels)
+        if self._is_narrow:
+            between = (directions @ moments.means.T * moments.shares) @ moments.means
+            return right.T @ self._mean_products - between
+        centres = (moments.means @ right).astype(np.float32)[self.labels]
+        if (tensor := self._tensor) is not None:
+            projected = tensor @ tensor.new_tensor(right) - tensor.new_tensor(centres)
+            return (projected.T @ tensor).cpu().numpy() / len(self.labels)
 
-    def _totals(self, weights: NDArray[np.floating]) -> Any:
-        """Weighted sums of the examples: (columns of weights, width)."""
-        if self._tensor is not None:
-            return (self._tensor.new_tensor(weights).T @ self._tensor).cpu().numpy()
-        return sum(in_threads(lambda rows: weights[rows].T @ self._matrix[rows], self._chunks()))
+        def total(rows: slice) -> Any:
+            block = self._matrix[rows]
+            return (block @ right - centres[rows]).T @ block
 
-    def _chunks(self) -> list[slice]:
-        return chunks(len(self.labels), self._cells_per_row, _PRODUCT_CELLS)
+        blocks = chunks(len(self.labels), self._cells_per_row, _PRODUCT_CELLS)
+        return reduce(np.add, in_threads(total, blocks)) / len(self.labels)
 
 
 def _sample(labels: NDArray[np.int64], room: int) -> NDArray[np.int64]:

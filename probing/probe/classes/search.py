@@ -1,11 +1,15 @@
 """Greedy selection: moments rank every dimension, and where examples abound the leaders are re-scored on them."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtr
 
 from probing.probe.classes.experts import Integers
 from probing.probe.classes.pool import Pool, SeenMoments
+from probing.probe.threads import in_threads
 from probing.schema.probe_options import ProbeOptions
 from probing.stats.metrics import Floats
 
@@ -18,6 +22,8 @@ _SOFTNESS = 0.5
 # A difference in spread counts beyond this many standard errors, and at this rate.
 _SPREAD_ERRORS, _SPREAD_WEIGHT = 3.0, 0.5
 _SHORTLIST, _ROWS_AT_ONCE = 48, 16
+# On fewer dimensions a step is mostly Python, which threads only slow.
+_WORTH_THREADS = 2**13
 # A dimension is a copy of another if that explains all but this share of its variance.
 _COPY = 1e-4
 
@@ -27,16 +33,40 @@ _RESCORING_STRENGTH, _RESCORING_SOFTNESS = 200, 1.4
 
 
 def search(
-    pool: Pool, moments: SeenMoments, candidates: NDArray[np.bool_], options: ProbeOptions
-) -> list[int]:
-    """Up to `k` dimensions, best first, of which none is a copy of another."""
+    pool: Pool, fits: Sequence[tuple[SeenMoments, NDArray[np.bool_]]], options: ProbeOptions
+) -> list[list[int]]:
+    """For each fit's moments and candidates: up to `k` dimensions, best first, of which none is a copy of another.
+
+    Fits that differ by a fold choose much the same dimensions, so they share their passes over the vectors.
+    """
+    products: dict[int, NDArray[np.float32]] = {}
+    selections: list[list[int]] = [[] for _ in fits]
+    searches = [
+        _steps(pool, *fit, options, products, chosen) for fit, chosen in zip(fits, selections, strict=True)
+    ]
+    apply = in_threads if pool.width >= _WORTH_THREADS else map
+    while wishes := list(filter(None, apply(lambda steps: next(steps, None), searches))):
+        # One pass over dense vectors yields many rows for the price of few, so the runners-up come too.
+        in_turns = dict.fromkeys(j for rank in zip_longest(*wishes) for j in rank if j is not None)
+        wanted = list({own[0]: None for own in wishes} if pool.is_sparse else in_turns)[:_ROWS_AT_ONCE]
+        products.update(zip(wanted, pool.fold_products(wanted), strict=True))
+    return selections
+
+
+def _steps(
+    pool: Pool,
+    moments: SeenMoments,
+    candidates: NDArray[np.bool_],
+    options: ProbeOptions,
+    products: Mapping[int, NDArray[np.float32]],
+    chosen: list[int],
+) -> Iterator[list[int]]:
+    """Fills `chosen`. Where `products` lacks the next dimension, it pauses and yields that, and then its rivals."""
     kept = 0 if options.diagonal else moments.counts.sum() / (moments.counts.sum() + _UNCORRELATED)
     by_accuracy, remaining = options.criterion == "accuracy", candidates.copy()
     separation = Separation(pool, moments, kept, min(options.k, remaining.sum()))
     plenty = len(pool.labels) >= max(_RESCORING_EXAMPLES, _RESCORING_PER_VALUE * len(moments.counts))
     rescoring = Rescoring(pool, moments, kept) if plenty and not by_accuracy else None
-    rows: dict[int, Floats] = {}
-    chosen: list[int] = []
     while len(chosen) < options.k and remaining.any():
         ranked = separation.leaders(remaining, by_accuracy)
         dimension = (
@@ -44,16 +74,13 @@ def search(
             if rescoring and len(chosen) < _RESCORING_STEPS
             else ranked[0]
         )
-        if dimension not in rows:
-            # One pass over dense vectors yields many rows for the price of few, so the runners-up come too.
-            others = [] if pool.is_sparse else [j for j in ranked if j != dimension and j not in rows]
-            wanted = [dimension, *others][:_ROWS_AT_ONCE]
-            rows.update(zip(wanted, pool.covariance_rows(wanted, moments), strict=True))
-        remaining &= ~separation.copies(dimension, rows[dimension])
+        if dimension not in products:
+            yield [dimension, *(rival for rival in ranked if rival not in products)]
+        row = moments.covariance_row(dimension, products[dimension])
+        remaining &= ~separation.copies(dimension, row)
         remaining[dimension] = False
-        separation.add(dimension, rows.pop(dimension), len(chosen))
+        separation.add(dimension, row, len(chosen))
         chosen.append(dimension)
-    return chosen
 
 
 class Separation:
@@ -146,11 +173,14 @@ class Rescoring:
         self._pool, self._counts, self._kept = pool, moments.counts[:, None, None], kept
         self._logits = np.log(moments.shares).astype(np.float32)[:, None].repeat(len(seen), 1)
         self._chosen: list[int] = []
-        self._columns = np.zeros((0, len(seen)), np.float32)
+        self._read: dict[int, NDArray[np.float32]] = {}
 
     def choose(self, finalists: list[int]) -> int:
         step, values = len(self._chosen), len(self._runs)
-        columns = np.vstack([self._columns, self._pool.points(finalists)[self._order].T])
+        # Most finalists were so at the last step too, and reading a column is slow.
+        new = [each for each in finalists if each not in self._read]
+        self._read.update(zip(new, self._pool.points(new).T.take(self._order, axis=1), strict=True))
+        columns = np.stack([self._read[each] for each in self._chosen + finalists])
         means, covariances = self._moments(columns, self._pool.ridge[self._chosen + finalists])
         cross = covariances[:, :step, step:]
         slopes = np.linalg.solve(covariances[:, :step, :step], cross)
@@ -180,7 +210,6 @@ class Rescoring:
                 losses += np.log(np.exp(odds.clip(-30, 30, out=odds), out=odds).sum(0)).sum(1)
         best = int(losses.argmin())
         self._logits = logits(slice(best, best + 1), slice(None))[:, 0]
-        self._columns = columns[[*range(step), step + best]]
         self._chosen.append(finalists[best])
         return finalists[best]
 

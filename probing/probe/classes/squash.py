@@ -37,11 +37,17 @@ class Squash:
         sample = pool.take(np.linspace(0, len(pool) - 1, min(_SAMPLE, len(pool))).astype(np.int64)).matrix()
         # Elsewhere the quartiles are all zero.
         filled = np.flatnonzero(4 * (sample != 0).sum(0) > sample.shape[0])
-        columns = sample[:, filled].T
-        ordered = np.sort(columns.toarray() if sparse.issparse(columns) else np.ascontiguousarray(columns))
         quantiles = np.zeros((5, pool.width))
         ranks = (np.array([0.05, 0.25, 0.5, 0.75, 0.95]) * sample.shape[0]).astype(int)
-        quantiles[:, filled] = ordered[:, ranks].T
+
+        def measure(chunk: slice) -> None:
+            columns = sample[:, filled[chunk]].T
+            ordered = np.sort(
+                columns.toarray() if sparse.issparse(columns) else np.ascontiguousarray(columns)
+            )
+            quantiles[:, filled[chunk]] = ordered[:, ranks].T
+
+        list(in_threads(measure, chunks(len(filled), sample.shape[0])))
         lowest, lower, centres, upper, highest = quantiles
 
         def farthest(parts: Sequence[Examples]) -> Floats:

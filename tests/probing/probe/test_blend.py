@@ -37,14 +37,43 @@ def pool_of(problem):
     return pool.Pool([splits.train, splits.dev], len(splits.target.values), None)
 
 
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
-def test_covariance_rows_leave_out_the_fold(form):
+@pytest.mark.parametrize(("form", "narrow"), [(np.asarray, 12), (np.asarray, 0), (sparse.csr_array, 12)])
+def test_covariance_rows_leave_out_the_fold(form, narrow, monkeypatch):
+    monkeypatch.setattr(pool, "_NARROW", narrow)
+    monkeypatch.setattr(pool, "_PRODUCT_COLUMNS", 5)
     held = pool_of([(form(vectors.clip(0)), labels) for vectors, labels in random_problem(0)])
     moments, seen = held.moments(without=2), held.folds != 2
     points, labels = held.points(list(range(12)))[seen], held.labels[seen]
     within = sum(np.cov(points[labels == v].T, ddof=0) * (labels == v).mean() for v in range(3))
-    np.testing.assert_allclose(held.covariance_rows([4, 1], moments), within[[4, 1]], atol=1e-6)
+    rows = list(map(moments.covariance_row, [4, 1], held.fold_products([4, 1])))
+    np.testing.assert_allclose(rows, within[[4, 1]], atol=1e-6)
     np.testing.assert_allclose(moments.shares @ moments.variances, within.diagonal(), atol=1e-6)
+
+
+@pytest.mark.parametrize("narrow", [70, 0])
+def test_searches_that_share_their_passes_choose_what_each_would_alone(narrow, monkeypatch):
+    monkeypatch.setattr(pool, "_NARROW", narrow)
+    monkeypatch.setattr(pool, "_PRODUCT_COLUMNS", 20)
+    held, options = pool_of(random_problem(1, width=70, sizes=(600, 100, 10))), ProbeOptions(k=30)
+    fits = [(held.moments(without), np.arange(70) != 9) for without in (None, 0, 1, 2)]
+    together = search.search(held, fits, options)
+    assert together == [search.search(held, [fit], options)[0] for fit in fits]
+    assert len(set(map(tuple, together))) == 4
+
+
+@pytest.mark.parametrize(("form", "narrow"), [(np.asarray, 12), (np.asarray, 0), (sparse.csr_array, 12)])
+def test_a_product_with_the_covariance_needs_no_covariance(form, narrow, monkeypatch):
+    monkeypatch.setattr(pool, "_NARROW", narrow)
+    held = pool_of([(form(vectors.clip(0)), labels) for vectors, labels in random_problem(0)])
+    points, labels, directions = (
+        held.points(list(range(12))),
+        held.labels,
+        np.arange(24.0).reshape(2, 12) / 24,
+    )
+    within = sum(np.cov(points[labels == v].T, ddof=0) * (labels == v).mean() for v in range(3))
+    np.testing.assert_allclose(
+        held.covariance_times(directions, held.moments()), directions @ within, atol=1e-5
+    )
 
 
 def test_with_two_values_the_search_maximises_their_distance(monkeypatch):
@@ -62,7 +91,7 @@ def test_with_two_values_the_search_maximises_their_distance(monkeypatch):
 
     for _ in range(20):
         expected.append(max(set(range(70)) - set(expected), key=distance))
-    assert search.search(held, held.moments(), np.ones(70, bool), ProbeOptions(k=20)) == expected
+    assert search.search(held, [(held.moments(), np.ones(70, bool))], ProbeOptions(k=20)) == [expected]
 
 
 def test_rescoring_chooses_the_likeliest_finalist():
