@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import safetensors.numpy
@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 
 from probing.errors import DimprobeError
 from probing.probe.classes.blended import Blend
-from probing.probe.gaussian.classifier import Probe
 from probing.probe.numbers.regression import Regression
 from probing.schema.probe_options import ProbeOptions
 
-AnyProbe: TypeAlias = Probe | Blend | Regression
-_FORMATS: dict[int, type[AnyProbe]] = {kind.format_version: kind for kind in (Probe, Blend, Regression)}
+if TYPE_CHECKING:
+    from probing.probe.gaussian.classifier import Probe
+
+AnyProbe: TypeAlias = "Probe | Blend | Regression"
 _DAMAGE = (OSError, LookupError, RuntimeError, TypeError, ValueError, safetensors.SafetensorError)
 
 
@@ -52,11 +53,14 @@ def from_file(path: str | PathLike[str]) -> tuple[AnyProbe, dict[str, str]]:
 def from_arrays(
     source: object, version: int, dimensions: list[int], arrays: dict[str, NDArray[Any]]
 ) -> AnyProbe:
-    if version > max(_FORMATS):
+    from probing.probe.gaussian.classifier import Probe  # noqa: PLC0415 (torch, which writing does not need)
+
+    formats: dict[int, type[AnyProbe]] = {kind.format_version: kind for kind in (Probe, Blend, Regression)}
+    if version > max(formats):
         raise DimprobeError(
             f"{source} has format {version}, from a later release. Upgrade dimprobe to read it."
         )
-    return _FORMATS[version].from_arrays(dimensions, arrays)
+    return formats[version].from_arrays(dimensions, arrays)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What is left once a local job has succeeded: any figures that were put off, and MLflow.
+"""Drawing a local job's figures and logging it, after its command has returned.
 
 The outbox holds the job until both are done, so whoever next works through it completes what was cut short.
 """
@@ -13,15 +13,6 @@ from tasks.queue.tracker import Tracker
 from tasks.stores import Stores
 
 
-def finish(stores: Stores, job_id: str) -> None:
-    """Finish the job, and then whatever earlier local runs could not."""
-    tracker = Tracker(stores)
-    if tracker.catch_up(job_id, force=True):
-        for earlier in tracker.due():
-            if earlier.local:
-                tracker.catch_up(earlier.id)
-
-
 def finish_in_background(job_id: str) -> None:
     """In a process that outlives this one and its terminal, and reads the same environment."""
     silent = subprocess.DEVNULL  # What goes wrong is stored with the job.
@@ -32,4 +23,4 @@ def finish_in_background(job_id: str) -> None:
 if __name__ == "__main__":
     os.nice(5)  # The user's next command comes first.
     with closing(Stores(Config())) as home:
-        finish(home, sys.argv[1])
+        Tracker(home).finish(sys.argv[1])

@@ -76,6 +76,13 @@ class Tracker:
         del self._failures[root_id]
         return True
 
+    def finish(self, job_id: str) -> None:
+        """Log a local job that has ended, and then whatever earlier local runs could not."""
+        if self.catch_up(job_id, force=True):
+            for earlier in self.due():
+                if earlier.local:
+                    self.catch_up(earlier.id)
+
     def _put_off(self, lease: Lease, error: Exception) -> None:
         """Each job pauses by itself, so that one that cannot be logged holds up no other."""
         self._failures[lease.job_id] += 1
@@ -118,7 +125,7 @@ def draw_if_undrawn(stores: Stores, job: Job) -> None:
 
 
 def main(config: Config, pipe: Connection) -> None:
-    """The pipe brings the id of the one local job to follow, or None to work for the service."""
+    """The pipe brings None to work for the service. Or it brings a local job's id, and later word of its end."""
     if only := pipe.recv():
         logging.disable()  # The command itself says how logging went.
     stores = patiently(lambda: Stores(config))
@@ -140,7 +147,10 @@ def main(config: Config, pipe: Connection) -> None:
             except Exception as error:
                 log.warning("Cannot delete runs in MLflow yet: %s", type(error).__name__)
                 erase_at = time.monotonic() + _MOST_SWEEPS_OF_PAUSE * config.sweep_seconds
-        time.sleep(_POLL_SECONDS)
+        with suppress(EOFError):  # The parent is gone, and this process is about to follow.
+            if pipe.poll(_POLL_SECONDS):
+                tracker.finish(pipe.recv())
+                pipe.send(None)
 
 
 def start_tracker(config: Config, only: str | None = None) -> Child:

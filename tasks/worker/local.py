@@ -5,6 +5,7 @@ takes it. It counts as alive while this process holds its lock.
 """
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -27,8 +28,8 @@ from tasks.job import Job, LeaseLostError, NewJob, State, WrongStateError
 from tasks.kinds.planning import UNFILED, Filing, plan
 from tasks.kinds.probe import ProbeKind
 from tasks.kinds.registry import kind_named, settings_of
-from tasks.queue.finishing import finish
-from tasks.queue.tracker import start_tracker
+from tasks.queue.child import Child
+from tasks.queue.tracker import Tracker, start_tracker
 from tasks.storage.inputs import contents, named_path, with_whole_id
 from tasks.storage.packing import staging
 from tasks.stores import Stores, patiently
@@ -67,7 +68,7 @@ def run_locally(
     """Run a job and log it. A study does only what its last run left undone, unless `fresh` is set.
 
     `on_answer` is given a new outcome before its figures are drawn and MLflow is written, so without run ids.
-    With `unfinished`, MLflow and a probe's figures are left for the caller to `finish`.
+    With `unfinished`, MLflow and a probe's figures are left for `finish_in_background`.
     """
     with closing(Stores(config.model_copy(update={"data_dirs": ()}))) as stores, ExitStack() as held:
 
@@ -91,34 +92,60 @@ def run_locally(
         job = (key and _take_up(stores, key, request, fresh, hold)) or stores.jobs.add(
             request, members, idempotency_key=key, reserve=hold
         )
+        log = held.enter_context(_tracked_meanwhile(stores, job.id, progress, is_awaited=not unfinished))
         try:
-            with _tracked_meanwhile(config, job.id):
-                _run_members(stores, job, progress, allow_pickle)
-                _run(stores, job, progress, allow_pickle, on_answer, unfinished)
+            _run_members(stores, job, progress, allow_pickle)
+            _run(stores, job, progress, allow_pickle, on_answer, unfinished)
         except (KeyboardInterrupt, DimprobeError):
             stores.jobs.end(job.id, State.CANCELLED)
             # A run that is open must not stay so. Otherwise the message is not kept waiting for MLflow.
             if stores.jobs.get(job.id).run_id:
-                _log(stores, job, progress)
+                log()
             raise
         if not unfinished:
-            _log(stores, job, progress)
+            log()
         job = stores.jobs.get(job.id)
         outcome = kind_named(kind).outcome_model.model_validate_json(stores.jobs.outcome(job.id))
         return LocalRun(outcome, stores.artifacts.folder(job), job)
 
 
 @contextmanager
-def _tracked_meanwhile(config: Config, job_id: str) -> Iterator[None]:
-    """Show a long job in MLflow as it goes, from another process, so that the work never waits for MLflow."""
-    with ExitStack() as running:
-        timer = threading.Timer(_QUICK_SECONDS, lambda: running.callback(start_tracker(config, job_id).kill))
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
-            timer.join()
+def _tracked_meanwhile(
+    stores: Stores, job_id: str, progress: Progress, is_awaited: bool
+) -> Iterator[Callable[[], None]]:
+    """Show a job in MLflow as it goes, from another process, so that the work never waits for MLflow.
+
+    What is yielded logs the job's end. That process starts at once if it saves this one from importing MLflow.
+    """
+    children: list[Child] = []
+    delay = 0 if is_awaited and "mlflow" not in sys.modules else _QUICK_SECONDS
+    timer = threading.Timer(delay, lambda: children.append(start_tracker(stores.config, job_id)))
+
+    def started() -> list[Child]:
+        timer.cancel()
+        timer.join()
+        return children
+
+    def log() -> None:
+        progress("logging", 0, 1)
+        if not any(_has_finished(child, job_id) for child in started()):
+            Tracker(stores).finish(job_id)
+        progress("logging", 1, 1)
+
+    timer.start()
+    try:
+        yield log
+    finally:
+        for child in started():
+            child.kill()
+
+
+def _has_finished(tracker: Child, job_id: str) -> bool:
+    """Ask it to, and wait. False if it has died."""
+    with suppress(EOFError, OSError):
+        tracker.pipe.send(job_id)
+        return tracker.pipe.recv() is None
+    return False
 
 
 def _run_members(stores: Stores, job: Job, progress: Progress, allow_pickle: bool) -> None:
@@ -175,12 +202,6 @@ def _work_of(job: Job) -> Work:
     from tasks.worker.work import work  # noqa: PLC0415 (Matplotlib and scikit-learn)
 
     return work
-
-
-def _log(stores: Stores, job: Job, progress: Progress) -> None:
-    progress("logging", 0, 1)
-    finish(stores, job.id)
-    progress("logging", 1, 1)
 
 
 def _take_up(
