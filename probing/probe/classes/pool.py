@@ -1,15 +1,13 @@
-"""Train and dev as one mapped matrix in folds: all the work whose cost grows with the width."""
+"""Train and dev as one mapped matrix in folds, and its moments."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
-from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
+from probing.probe.classes.products import products_of
 from probing.probe.classes.squash import Squash
 from probing.probe.examples import Examples, joined
 from probing.probe.folds import FOLDS, fold_numbers
@@ -22,9 +20,6 @@ _MAX_CELLS, _LEAST_EXAMPLES = 2**28, 4000
 # A feature that fires in this many examples has its variance doubled, so that chance counts for less.
 _RARE = 10.0
 _LEAST_VARIANCE = 1e-4
-# Up to this width, the whole covariance costs less than the passes that would read its rows.
-_NARROW = 1024
-_PRODUCT_CELLS, _PRODUCT_COLUMNS = 2**22, 2**13
 
 
 @dataclass(frozen=True)
@@ -42,7 +37,7 @@ class SeenMoments:
         return self.counts / self.counts.sum()
 
     def covariance_row(self, dimension: int, fold_products: NDArray[np.float32]) -> Floats:
-        """Of the covariance within values, from the dimension's `Pool.fold_products`."""
+        """Of the covariance within values, from the dimension's `Products.by_fold`."""
         between = (self.means[:, dimension] * self.shares) @ self.means
         return fold_products[self.folds].sum(0) / self.counts.sum() - between
 
@@ -63,14 +58,7 @@ class Pool:
         self._matrix, self._cells_per_row = self.squash.matrix(examples), examples.cells_per_row
         self.is_sparse = parts[0].is_sparse
         self._by_column = self._matrix.tocsc() if self.is_sparse else self._matrix
-        ends = np.searchsorted(self.folds, np.arange(FOLDS + 2))
-        self._fold_rows = [slice(start, end) for start, end in pairwise(ends)]
-        self._is_narrow = self.width <= _NARROW and not (self.is_sparse or device)
-        self._tensor = None
-        if device:
-            import torch  # noqa: PLC0415 (takes longer than a small selection)
-
-            self._tensor = torch.from_numpy(self._matrix).to(device)
+        self.products = products_of(self._matrix, self._by_column, self.folds, device)
         self._measure(np.searchsorted(cells[order], np.arange((FOLDS + 1) * values + 1)), values)
 
     def _measure(self, starts: NDArray[np.int64], values: int) -> None:
@@ -121,69 +109,12 @@ class Pool:
         scaled = self._matrix * (1 / scales).astype(np.float32)
         return scaled.tocsr() if self.is_sparse else scaled, scales
 
-    def fold_products(self, dimensions: list[int]) -> NDArray[np.float32]:
-        """Each of these times every dimension, summed over each fold's examples: (dimensions, folds + 1, width)."""
-        if self.is_sparse:
-            return np.stack(list(in_threads(self._sparse_products, dimensions)))
-        if (tensor := self._tensor) is not None:
-            columns, on_device = (
-                tensor[:, dimensions].T,
-                tensor.new_empty(len(dimensions), FOLDS + 1, self.width),
-            )
-            for fold, rows in enumerate(self._fold_rows):
-                on_device[:, fold] = columns[:, rows] @ tensor[rows]
-            return on_device.cpu().numpy()
-        if self._is_narrow:
-            return self._scatters[:, dimensions].swapaxes(0, 1)
-        products = np.empty((len(dimensions), FOLDS + 1, self.width), np.float32)
-        own = self.points(dimensions).T
-
-        def fill(block: tuple[int, slice]) -> None:
-            fold, columns = block
-            rows = self._fold_rows[fold]
-            np.matmul(own[:, rows], self._matrix[rows, columns], out=products[:, fold, columns])
-
-        list(in_threads(fill, list(product(range(FOLDS + 1), chunks(self.width, 1, _PRODUCT_COLUMNS)))))
-        return products
-
-    @cached_property
-    def _scatters(self) -> NDArray[np.float32]:
-        """All the `fold_products`, at half the price for their symmetry: (folds + 1, width, width)."""
-        scatters = np.empty((FOLDS + 1, self.width, self.width), np.float32)
-
-        def fill(fold: int) -> None:
-            own = self._matrix[self._fold_rows[fold]]
-            np.matmul(own.T, own, out=scatters[fold])
-
-        list(in_threads(fill, range(FOLDS + 1)))
-        return scatters
-
-    @cached_property
-    def _mean_products(self) -> NDArray[np.float32]:
-        return self._scatters.sum(0) / np.float32(len(self.labels))
-
-    def _sparse_products(self, dimension: int) -> NDArray[np.float32]:
-        column = self._by_column[:, [dimension]].tocoo()
-        places, shape = (self.folds[column.row], column.row), (FOLDS + 1, len(self.labels))
-        return (sparse.csr_array((column.data, places), shape) @ self._matrix).toarray()
-
     def covariance_times(self, directions: Floats, moments: SeenMoments) -> Floats:
         """Each row times the covariance within values, over the whole pool."""
-        right = np.ascontiguousarray(directions.T, np.float32)
-        if self._is_narrow:
-            between = (directions @ moments.means.T * moments.shares) @ moments.means
-            return right.T @ self._mean_products - between
-        centres = (moments.means @ right).astype(np.float32)[self.labels]
-        if (tensor := self._tensor) is not None:
-            projected = tensor @ tensor.new_tensor(right) - tensor.new_tensor(centres)
-            return (projected.T @ tensor).cpu().numpy() / len(self.labels)
-
-        def total(rows: slice) -> Any:
-            block = self._matrix[rows]
-            return (block @ right - centres[rows]).T @ block
-
-        blocks = chunks(len(self.labels), self._cells_per_row, _PRODUCT_CELLS)
-        return reduce(np.add, in_threads(total, blocks)) / len(self.labels)
+        between = (directions @ moments.means.T * moments.shares) @ moments.means
+        return (
+            self.products.times(np.ascontiguousarray(directions.T, np.float32)) / len(self.labels) - between
+        )
 
 
 def _sample(labels: NDArray[np.int64], room: int) -> NDArray[np.int64]:

@@ -49,7 +49,7 @@ def search(
         # One pass over dense vectors yields many rows for the price of few, so the runners-up come too.
         in_turns = dict.fromkeys(j for rank in zip_longest(*wishes) for j in rank if j is not None)
         wanted = list({own[0]: None for own in wishes} if pool.is_sparse else in_turns)[:_ROWS_AT_ONCE]
-        products.update(zip(wanted, pool.fold_products(wanted), strict=True))
+        products.update(zip(wanted, pool.products.by_fold(wanted), strict=True))
     return selections
 
 

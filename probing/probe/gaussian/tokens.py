@@ -22,16 +22,13 @@ class Tokens:
 
     def __init__(self, examples: Examples, device: torch.device) -> None:
         values = int(examples.labels.max(initial=0)) + 1
-        pairs, inverse, counts = np.unique(
-            examples.rows * values + examples.labels, return_inverse=True, return_counts=True
-        )
+        pairs, counts = np.unique(examples.rows * values + examples.labels, return_counts=True)
         # The CPU kernel takes one logarithm for each run of equal weights.
         order = np.argsort(counts, kind="stable")
         rows, labels = np.divmod(pairs[order], values)
         self.device = device
         self.labels = torch.from_numpy(labels).to(device)  # (tokens,)
         self.weights = torch.from_numpy(counts[order]).to(device, torch.float64)  # (tokens,)
-        self.token_of_example = np.argsort(order, kind="stable")[inverse]  # (examples,)
         self._rows = torch.from_numpy(rows)
         vectors = examples.vectors
         if examples.is_sparse:

@@ -10,7 +10,7 @@ from scipy.stats import multivariate_normal
 from sklearn.linear_model import LogisticRegression
 
 from probing import DimprobeError, select_dimensions
-from probing.probe.classes import experts, fitting, pool, search
+from probing.probe.classes import experts, fitting, pool, products, search
 from probing.probe.given_arrays import splits_from_arrays
 from probing.schema.probe_options import ProbeOptions
 from tests.support import reference_probe as reference
@@ -39,21 +39,20 @@ def pool_of(problem):
 
 @pytest.mark.parametrize(("form", "narrow"), [(np.asarray, 12), (np.asarray, 0), (sparse.csr_array, 12)])
 def test_covariance_rows_leave_out_the_fold(form, narrow, monkeypatch):
-    monkeypatch.setattr(pool, "_NARROW", narrow)
-    monkeypatch.setattr(pool, "_PRODUCT_COLUMNS", 5)
+    monkeypatch.setattr(products, "_NARROW", narrow)
     held = pool_of([(form(vectors.clip(0)), labels) for vectors, labels in random_problem(0)])
     moments, seen = held.moments(without=2), held.folds != 2
     points, labels = held.points(list(range(12)))[seen], held.labels[seen]
     within = sum(np.cov(points[labels == v].T, ddof=0) * (labels == v).mean() for v in range(3))
-    rows = list(map(moments.covariance_row, [4, 1], held.fold_products([4, 1])))
+    rows = list(map(moments.covariance_row, [4, 1], held.products.by_fold([4, 1])))
     np.testing.assert_allclose(rows, within[[4, 1]], atol=1e-6)
     np.testing.assert_allclose(moments.shares @ moments.variances, within.diagonal(), atol=1e-6)
 
 
 @pytest.mark.parametrize("narrow", [70, 0])
 def test_searches_that_share_their_passes_choose_what_each_would_alone(narrow, monkeypatch):
-    monkeypatch.setattr(pool, "_NARROW", narrow)
-    monkeypatch.setattr(pool, "_PRODUCT_COLUMNS", 20)
+    monkeypatch.setattr(products, "_NARROW", narrow)
+    monkeypatch.setattr(products, "_BLOCK_COLUMNS", 20)
     held, options = pool_of(random_problem(1, width=70, sizes=(600, 100, 10))), ProbeOptions(k=30)
     fits = [(held.moments(without), np.arange(70) != 9) for without in (None, 0, 1, 2)]
     together = search.search(held, fits, options)
@@ -63,7 +62,7 @@ def test_searches_that_share_their_passes_choose_what_each_would_alone(narrow, m
 
 @pytest.mark.parametrize(("form", "narrow"), [(np.asarray, 12), (np.asarray, 0), (sparse.csr_array, 12)])
 def test_a_product_with_the_covariance_needs_no_covariance(form, narrow, monkeypatch):
-    monkeypatch.setattr(pool, "_NARROW", narrow)
+    monkeypatch.setattr(products, "_NARROW", narrow)
     held = pool_of([(form(vectors.clip(0)), labels) for vectors, labels in random_problem(0)])
     points, labels, directions = (
         held.points(list(range(12))),

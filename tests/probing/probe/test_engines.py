@@ -189,6 +189,7 @@ def test_the_cpu_kernel_keeps_to_the_users_thread_limit():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux only")
 def test_the_gpu_kernel_under_tritons_interpreter():
     # Triton decides when it is imported whether to interpret, so this takes a process of its own.

@@ -81,7 +81,9 @@ def test_groups_keep_copies_from_vouching_for_each_other():
 def test_a_loaded_probe_gives_the_test_scores(estimator, tmp_path):
     options, (vectors, labels) = ProbeOptions(k=4, estimator=estimator), planted(2)
     selection = select(splits_from_arrays(planted(0), planted(1), (vectors, labels)), options)
-    probe = estimator_around(selection.probe, vars(options), selection.splits.target.values, vectors.shape[1])
+    probe = estimator_around(
+        selection.probe, options.parameters, selection.splits.target.values, vectors.shape[1]
+    )
     probe.save(tmp_path / "p", {"attribute": "Case"})
     loaded = DimensionProbe.load(tmp_path / "p")
     assert loaded.options == probe.options
