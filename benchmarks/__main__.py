@@ -1,6 +1,7 @@
 """Every CPU speed target in one table, and the check that results are still the expected ones."""
 
 from benchmarks import (
+    against_release,
     cards,
     circuit_ranking,
     embedding,
@@ -29,6 +30,7 @@ if __name__ == "__main__":
         reading,
         table_reading,
         startup,
+        against_release,
         expected_curves,
     )
     print_rows(row for module in modules for row in module.measure())

@@ -1,11 +1,10 @@
-"""The study of docs/studies.md: mBERT and a small fastText model, under `map` and `pooled`.
+"""The paper's study on eight treebanks: mBERT and a small fastText model, under `map` and `pooled`.
 
 Each fastText model is trained here, on its treebank's training text. They are not the paper's vectors.
 Run it from the repository's root. A second run resumes, and embeds nothing again.
 """
 
 import argparse
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -21,12 +20,6 @@ from tasks.config import Config
 from tasks.worker.local import run_locally
 
 STUDY = Path(__file__).with_suffix(".toml")
-DOCUMENTED_FIGURES = (
-    "mean_curves",
-    "by_attribute",
-    "by_treebank",
-    "raw_nmi_mbert_map",
-)
 
 
 def train_fasttext(sentences: list[list[str]], path: Path) -> None:
@@ -69,7 +62,6 @@ def print_tables(outcome: StudyOutcome) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("treebanks", nargs="*", help="only these, as in UD_Latin")
-    parser.add_argument("--figures", type=Path, help="copy the figures that the docs show into this folder")
     arguments = parser.parse_args()
 
     chosen = {"treebanks": arguments.treebanks} if arguments.treebanks else {}
@@ -87,10 +79,6 @@ def main() -> None:
     print(f"\nThe report: {run.folder / 'report.html'}")
     if omitted := run.outcome.summary.failed + run.outcome.summary.skipped:
         sys.exit("\n".join(f"No result for {each.treebank}: {each.reason}" for each in omitted))
-    if arguments.figures:
-        arguments.figures.mkdir(parents=True, exist_ok=True)
-        for name in DOCUMENTED_FIGURES:
-            shutil.copy(run.folder / "figures" / f"{name}.png", arguments.figures)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Selection at the size of Czech Case, and embedding, on a CUDA GPU. Needs no download."""
+"""Selection at the size of Czech Case, embedding, and the work on neurons, on a CUDA GPU. Needs no download."""
 
 import math
 import sys
@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+from benchmarks import neurons_on_a_device
 from benchmarks.embedding import measure_cuda
 from benchmarks.harness import Row, best_time, print_rows
 from benchmarks.plain_sweep import plain_fit, plain_sweep
@@ -21,7 +22,8 @@ _LAUNCHES = 20
 
 def measure() -> list[Row]:
     splits = random_problem(6, CZECH_CASE, 768)
-    return [_bandwidth_row(6, len(splits.dev), 768), *_czech_rows(splits), *measure_cuda()]
+    kernel = _bandwidth_row(6, len(splits.dev), 768)
+    return [kernel, *_czech_rows(splits), *measure_cuda(), *neurons_on_a_device.measure("cuda")]
 
 
 def _seconds(work: Callable[[], object], repeats: int = 3) -> float:
