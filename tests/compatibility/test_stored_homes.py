@@ -15,6 +15,7 @@ from safetensors.numpy import load
 from probing.report.stored import read_token_scores
 from probing.schema.results import Result
 from service.client import Client
+from tasks.queue.tracker import draw_if_undrawn
 from tests.compatibility.write_home import HOMES
 from tests.support.api import App, serving
 from tests.support.jobs import add_job, make_backend
@@ -103,6 +104,20 @@ def test_the_mlflow_runs_after_the_documented_upgrade(old):
 def test_stored_jobs_link_to_their_curves(old):
     job = old.stored["probe", "succeeded"]
     assert job.results().results[0].run_id in old.backend.jobs.get(job.id).curves_link("http://mlflow")
+
+
+@pytest.mark.parametrize("archive", sorted(HOMES.iterdir())[4:], ids=lambda archive: archive.stem)
+def test_figures_that_were_put_off_are_drawn(archive, tmp_path):
+    shutil.unpack_archive(archive, tmp_path)
+    with closing(make_backend(tmp_path)) as backend:
+        (job,) = (job for job in backend.jobs.page().jobs if job.name == "undrawn")
+        assert "undrawn.json" in backend.artifacts.names(job)
+        draw_if_undrawn(backend, job)
+        names = set(backend.artifacts.names(job))
+    assert names & {"undrawn.json", "report.html", "Number-layer0/scatter.png"} == {
+        "report.html",
+        "Number-layer0/scatter.png",
+    }
 
 
 def test_the_first_releases_local_jobs_join_the_history_in_their_order(tmp_path):

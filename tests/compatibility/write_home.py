@@ -8,6 +8,7 @@ from pathlib import Path
 
 from probing.schema.probe_request import ProbeSettings
 from service.client import Client
+from tasks.kinds.planning import Filing
 from tasks.queue.tracker import Tracker
 from tasks.worker.local import run_locally
 from tests.support.api import App, serving
@@ -18,7 +19,7 @@ HOMES = Path(__file__).with_name("homes")
 
 
 def write_home(folder):
-    """A probe of uploads with every check, its rerun, a local one, a study, a tagger, a failed job and a queued one."""
+    """A probe of uploads with every check, its rerun, local ones, a study, a tagger, a failed job and a queued one."""
     app = App(folder)
     request = tiny_request(folder)
     with serving(app.flask) as url:
@@ -46,6 +47,8 @@ def write_home(folder):
         tracker = Tracker(app.backend)
         for job_id in app.backend.outbox.due():
             tracker.catch_up(job_id)
+        typed = ProbeSettings(treebank=treebank, model=model, **request)
+        run_locally(app.backend.config, "probe", typed, filing=Filing(name="undrawn"), unfinished=True)
         client.submit(treebank, model=model, **request)
     app.backend.close()
     return app.home
