@@ -15,26 +15,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-# `make test-fast` takes these folders and files, less the tests that need data, a server or a running job.
-FAST = {
-    "compatibility": ["surface"],
-    "probing": ["downloads", "settings"],
-    "probing/data": ["*"],
-    "probing/encoders": ["batches", "precomputed", "sources"],
-    "probing/probe": ["selection"],
-    "probing/report": ["comparisons", "tables"],
-    "probing/stats": ["*"],
-    "probing/studies": ["study_settings"],
-    "probing/tagger": ["data", "model", "propagation", "scores"],
-    "service": ["access", "bad_requests", "guards", "job_routes", "options", "uploads"],
-    "tasks": ["*"],
-    "tasks/queue": ["dispatch", "sweeper"],
-    "tasks/storage": ["*"],
-    "tasks/table": ["*"],
-    "tasks/worker": ["failures", "gpus"],
-    ".": ["layout"],
-}
-SLOW_FIXTURES = {"test_data", "postgres", "redis", "tracking_uri", "finished", "tiny_bert"}
+# `make test-fast` takes these folders, less the tests that are marked slow or use a slow fixture.
+FAST_FOLDERS = {"data", "probe", "stats", "report", "tagger", "queue", "storage", "table"}
+SLOW_FIXTURES = {"test_data", "postgres", "redis", "tracking_uri", "finished", "tiny_bert", "frozen", "tab"}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -67,19 +50,6 @@ def lithuanian(test_data):
     return test_data / "ud/r2.1/UD_Lithuanian"
 
 
-def is_fast(path):
-    return any(
-        path.match(str(Path("tests", folder, f"test_{name}.py"))) for folder in FAST for name in FAST[folder]
-    )
-
-
-def pytest_ignore_collect(collection_path, config):
-    """Merely importing the slow tests would take seconds."""
-    if config.option.markexpr == "not slow" and collection_path.match("test_*.py"):
-        return not is_fast(collection_path) or None
-    return None
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -87,7 +57,11 @@ def pytest_collection_modifyitems(items):
         group = "served" if "served" in item.fixturenames else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
         on_postgres = "postgresql" in getattr(getattr(item, "callspec", None), "params", {}).values()
-        if not is_fast(item.path) or on_postgres or SLOW_FIXTURES.intersection(item.fixturenames):
+        if (
+            item.path.parent.name not in FAST_FOLDERS
+            or on_postgres
+            or SLOW_FIXTURES.intersection(item.fixturenames)
+        ):
             item.add_marker(pytest.mark.slow)
 
 
