@@ -7,7 +7,8 @@ COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 .PHONY: demo install test test-fast lint benchmark gpu
 
 demo: .venv/installed
-	$(BIN)/dimprobe demo
+	rm -rf build/demo
+	$(BIN)/dimprobe demo --story build/demo
 
 install: .venv/installed
 

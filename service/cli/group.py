@@ -34,7 +34,7 @@ _SECTIONS = {
         "cache": ("cache", "List or prune the cached vectors and downloads."),
     },
     "Running the service": {
-        "demo": ("servers", "Start it, probe a generated corpus through it, and stop."),
+        "demo": ("demo", "Start it, probe a generated corpus through it, and stop."),
         "serve": ("servers", "Run the API, MLflow and a worker until Ctrl-C."),
         "api": ("servers", "Run the API alone."),
         "worker": ("servers", "Run one worker alone."),
@@ -129,4 +129,4 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="dimprobe", prog_name="dimprobe")
 def main() -> None:
-    """Find the dimensions of a language model that encode Tense, Case or Gender."""
+    """Find the neurons of a language model that encode a label, see what they do, and steer with them."""

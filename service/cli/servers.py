@@ -1,8 +1,5 @@
-"""`serve`, `api`, `worker`, `migrate`, `backup`, `restore` and `demo`."""
+"""`serve`, `api`, `worker`, `migrate`, `backup` and `restore`."""
 
-import shlex
-import shutil
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -10,13 +7,9 @@ from pathlib import Path
 import click
 
 from probing.errors import DimprobeError
-from probing.io.environment import Environment
-from service.cli.printers import show
-from service.client import Client
-from service.client.handle import report_status
-from service.launch.server import run_api, usual_or_free_port
+from service.launch.server import run_api
 from service.launch.stack import Stack
-from service.terminal import remark, say, show_progress
+from service.terminal import remark, say
 from tasks.config import MLFLOW_USER, Config
 from tasks.job import QUEUES
 from tasks.storage.backups import holds_mlflow, restore_backup, write_backup
@@ -117,41 +110,3 @@ def restore(file: Path) -> None:
     remark(f"Restored {config.home}. Jobs in it: {count}.")
     if lacking:
         remark(f"Warning: the backup lacks the files of {len(lacking)} of them, such as {lacking[0]}.")
-
-
-@click.command()
-@click.option("--model", help="The model to probe. Default: mBERT.")
-def demo(model: str | None) -> None:
-    """Start the service, probe a generated corpus through it, and stop."""
-    config = Config()
-    port, mlflow_port = usual_or_free_port(API_PORT), usual_or_free_port(MLFLOW_PORT)
-    remark("Starting the API, MLflow and a worker…")
-    stack = Stack(config, port, mlflow_port, config.home / "demo.log")
-    with stack.running():
-        remark(f"POST {stack.api_url}/api/v1/probes")
-        job = Client(stack.api_url).submit("sample", **({"model": model} if model else {}))
-        with show_progress() as progress:
-            while not (status := job.status()).state.is_final:
-                report_status(status, progress)
-                stack.revive()
-                time.sleep(0.25)
-        outcome = job.wait()
-        say()
-        show(outcome)
-    status = job.last_status
-    if status.tracking != "logged":
-        remark(f"Warning: the result is not in MLflow yet. {status.tracking_error or ''}")
-        return
-    say(f"\nTo see the curves, figures and report in MLflow, run\n    {_serve_command(port, mlflow_port)}")
-    say(f"and open\n    {status.mlflow_url}")
-
-
-def _serve_command(port: int, mlflow_port: int) -> str:
-    # `make demo` runs this from a virtual environment that is not on the PATH.
-    installed = Path(sys.executable).with_name("dimprobe")
-    is_on_path = shutil.which("dimprobe") == str(installed) or not installed.exists()
-    words = ["dimprobe" if is_on_path else str(installed), "serve"]
-    if (port, mlflow_port) != (API_PORT, MLFLOW_PORT):
-        words += ["--port", str(port), "--mlflow-port", str(mlflow_port)]
-    home = Environment().home
-    return (f"DIMPROBE_HOME={shlex.quote(str(home))} " if home else "") + shlex.join(words)

@@ -1,5 +1,6 @@
 """`dimprobe serve` starts and stops as one thing, and `dimprobe demo` runs from a wheel."""
 
+import json
 import os
 import re
 import signal
@@ -12,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from tasks.network import answers
-from tests.support.models import MINILM
+from tests.support.models import MINILM, PYTHIA
 from tests.support.served import Serve, assert_behind_login
 from tests.support.servers import wait_for
 
@@ -111,3 +112,36 @@ def test_the_demo_runs_from_a_wheel_though_its_ports_are_taken(tmp_path):
     port = re.search(r"serve --port \d+ --mlflow-port (\d+)", output)[1]
     assert re.search(rf"http://127.0.0.1:{port}/#/experiments/\d+/runs/[0-9a-f]{{32}}", output)
     assert not answers(f"http://127.0.0.1:{port}/health")
+
+
+def test_the_story_goes_from_a_csv_to_a_steered_model(tmp_path):
+    def demo():
+        command = [
+            sys.executable,
+            "-m",
+            "service.cli",
+            "demo",
+            "--model",
+            PYTHIA,
+            "--story",
+            tmp_path / "story",
+        ]
+        home = {"DIMPROBE_HOME": str(tmp_path / "home")}
+        return subprocess.run(command, env=os.environ | home, capture_output=True, text=True)
+
+    done = demo()
+    assert done.returncode == 0, done.stderr
+    reports = re.findall(r"Report: (.*)", done.stdout)
+    assert [Path(each).parent.name for each in reports if Path(each).exists()] == [
+        "neurons",
+        "patched",
+        "steered",
+    ]
+    found = json.loads((tmp_path / "story/neurons/label-joint/result.json").read_text())
+    # The spelling cannot know an adjective that it has not seen, and the model can.
+    assert found["baselines"]["text"]["auroc"] < 0.7 < 0.9 < found["curves"]["auroc"][-1]
+    assert len(found["cards"]) == 20
+    assert "Judged" in done.stdout
+
+    again = demo()
+    assert (again.returncode, "has files already" in again.stderr) == (2, True)
