@@ -135,7 +135,7 @@ class _ProgressLines:
 def _cell(value: object) -> str:
     if value is None:
         return "-"
-    return f"{value:.3f}" if isinstance(value, float) else _printable(str(value))
+    return f"{value:z.3f}" if isinstance(value, float) else _printable(str(value))
 
 
 def _printable(text: str) -> str:

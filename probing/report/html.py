@@ -34,7 +34,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.filters.update(
-        score=lambda number: "–" if number is None else f"{number:.3f}".replace("-", "−"),
+        score=lambda number: "–" if number is None else f"{number:z.3f}".replace("-", "−"),
         brief=lambda number: f"{number:{'z.2f' if abs(number) >= 0.1 else 'z.2g'}}".replace("-", "−"),
         visible=visible,
         in_order=in_order,

@@ -47,6 +47,10 @@ def circuit_sentences(result: PatchResult) -> str:
         sentences.append(
             f"The probe also chose {len(shared)} of them{': ' * bool(shared)}{listing(shared, 5)}"
         )
+    if (probe := result.rankings.get("probe")) and probe.recovery:
+        size = min(len(probe.recovery), len(chance := result.rankings["random"].recovery))
+        own, drawn = (f"{curve[size - 1]:z.2f}" for curve in (probe.recovery, chance))
+        sentences.append(f"Patching the probe's own {size} recovers {own}, and as many at random {drawn}")
     return " ".join(f"{sentence}." for sentence in sentences)
 
 

@@ -110,7 +110,7 @@ def left_out(skipped: Mapping[str, int], unit: str) -> list[str]:
 
 def as_text(cell: Cell) -> str:
     plain = _plain(cell)
-    return "–" if plain is None else f"{plain:.3f}" if isinstance(plain, float) else str(plain)
+    return "–" if plain is None else f"{plain:z.3f}" if isinstance(plain, float) else str(plain)
 
 
 def _plain(cell: Cell) -> str | int | float | None:

@@ -83,7 +83,7 @@ def _print_paired(pairs: Sequence[PairedResult]) -> None:
                     score.label,
                     difference.estimate,
                 ),
-                *(f"{difference.low:.3f} to {difference.high:.3f}", f"{difference.p_value:.4f}"),
+                *(f"{difference.low:z.3f} to {difference.high:z.3f}", f"{difference.p_value:.4f}"),
             ]
             for pair in pairs
             for score in HEADLINES

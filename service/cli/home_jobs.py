@@ -34,9 +34,13 @@ def finished(job_id: str) -> tuple[Job, str]:
         return job, stores.jobs.outcome(job.id)
 
 
-def await_figures(job_id: str) -> None:
+def catch_up(job_id: str, with_mlflow: bool) -> None:
+    """Do what a typed command left to a background process, which may have been killed."""
     with closing(Stores(Config())) as stores:
-        draw_if_undrawn(stores, stores.jobs.find(job_id))
+        job = stores.jobs.find(job_id)
+        draw_if_undrawn(stores, job)
+        if with_mlflow and job.local and job.state.is_final and not job.logged:
+            Tracker(stores).finish(job.id)
 
 
 @contextmanager

@@ -112,9 +112,9 @@ def results(job_id: str, wait: bool, as_csv: bool, url: str | None, out: Path | 
     if as_csv and as_json:
         raise click.UsageError("Choose one of --csv and --json.")
     if is_at_home(url, job_id):
-        from service.cli.home_jobs import await_figures  # noqa: PLC0415 (Flask, Celery and SQLAlchemy)
+        from service.cli.home_jobs import catch_up  # noqa: PLC0415 (Flask, Celery and SQLAlchemy)
 
-        await_figures(job_id)
+        catch_up(job_id, with_mlflow=wait)
     with history(url, job_id) as client:
         job = client.job(job_id)
         outcome = job.wait() if wait else job.results()

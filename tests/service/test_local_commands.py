@@ -15,8 +15,9 @@ from tests.support.servers import free_port
 from tests.support.stack import TELLING_DIMENSION, tiny_request
 
 SMALL = ["-k", 3, "--min-types", 5, "--bootstrap", 0]
-AFTER_THE_ANSWER = {"matplotlib", "jinja2", "pandas", "mlflow", "alembic"}
-NEVER_IN_A_REPEAT = {"torch", "sklearn", "transformers", "numba", "celery"}
+AFTER_THE_ANSWER = {"matplotlib", "jinja2"}
+# Another process loads MLflow meanwhile.
+NEVER_IN_A_REPEAT = {"mlflow", "pandas", "alembic", "torch", "sklearn", "transformers", "numba", "celery"}
 
 
 @pytest.fixture

@@ -17,8 +17,6 @@ from tests.support.servers import free_port, wait_for
 from tests.support.stack import tiny_request
 from tests.support.terminal import terminal
 
-pytestmark = pytest.mark.slow
-
 RUN = ["run", "tiny", "--model", "tiny.npy", "-k", "3", "--min-types", "5", "--bootstrap", "0"]
 TYPED = [sys.executable, "-m", "service.cli", *RUN]
 
@@ -98,6 +96,11 @@ def test_undrawn_results_can_be_used_and_asking_for_them_draws_them(dimprobe, cu
     assert "Report: " in dimprobe("results", cut_short.id[:8], "--out", "later").stderr
     assert Path("later/report.html").exists()
     assert not Path("later/undrawn.json").exists()
+
+
+def test_waiting_for_a_job_that_was_cut_short_finishes_it(stores, dimprobe, cut_short):
+    assert dimprobe("results", cut_short.id, "--wait").exit_code == 0
+    assert_finished(stores, cut_short.id)
 
 
 def test_the_figures_do_not_wait_for_mlflow(stores, monkeypatch):

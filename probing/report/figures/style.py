@@ -112,9 +112,10 @@ def dimension_label(name: str) -> str:
 
 def result_title(result: Result) -> str:
     labels = " (model-labelled)" if result.model_labelled else ""
+    estimator = f", {result.estimator}" if result.values else ""  # Numbers have only one.
     return (
         f"{shorten(result.attribute)} in {shorten(result.dataset)}{labels}\n"
-        f"{shorten(result.model_name)}, {shorten(result.place)}, {result.estimator}"
+        f"{shorten(result.model_name)}, {shorten(result.place)}{estimator}"
     )
 
 

@@ -34,13 +34,14 @@ def probe_view(
         )
     first = results[0]
     labels = f"{settings.label_schema} labels" if settings and unit == "word" else f"labelled {unit}s"
+    method = f"{first.estimator} estimator" if any(result.values for result in results) else "regression"
     checks = [
         _identity(result) | {"Control or ranking": name} | check_cells(check)
         for result in results
         for name, check in checks_of(result).items()
     ]
     return View(
-        f"{first.dataset} · {first.model_name} · {labels} · {first.estimator} estimator",
+        f"{first.dataset} · {first.model_name} · {labels} · {method}",
         [
             scores_table(results),
             *(table for table in (baselines_table(results), Table(checks)) if table.rows),

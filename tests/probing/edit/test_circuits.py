@@ -72,6 +72,7 @@ def test_a_circuit_planted_across_two_layers_is_found_exactly(relay, tmp_path):
     report = (outcome.save(tmp_path) / "report.html").read_text()
     assert report.count('class="card"') == 4
     assert f"The probe also chose {len(shared)} of them" in report
+    assert f"recovers {result.rankings['probe'].recovery[-1]:z.2f}, and as many at random" in report
     assert (report.count("<img"), report.count("3 of them reach 0.8")) == (2, 2)
 
 
