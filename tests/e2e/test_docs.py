@@ -18,18 +18,19 @@ import nbclient
 import nbformat
 import pytest
 
+from probing.data.sample.reviews import write_reviews
 from service.cli import main
 from service.documents import Problem
+from tests.support.models import PYTHIA
 from tests.support.reader import reader_with
 from tests.support.requirements import program
 
 PROJECT = Path(__file__).parents[2]
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
 
-# Of a script with such a line, only the syntax and the names of commands, options, targets and modules are checked.
+# Of a script with such a line, only the syntax and the names of commands, options and targets are checked.
 NOT_RUN = {
     r"make ": "CI itself is `make test`; the other targets install, take an hour or need a GPU",
-    r"python -m benchmarks": "a benchmark takes minutes or hours",
     r"docker ": "there is no Docker here; test_compose.py runs the services and the backup scripts without it",
     r"dimprobe (serve|worker)": "it runs until Ctrl-C, at fixed addresses; these tests start one on free ports",
 }
@@ -51,6 +52,8 @@ SHRUNK = {
     r"--labels-from": r"--min-types 5 \g<0>",
     r"labels_from=": r"min_types=5, \g<0>",
     r"/srv/": "srv/",
+    r"openai-community/gpt2": PYTHIA,
+    r", judge=judge": "",  # The demo runs with its judge, in test_launcher.py.
 }
 
 LINE_START = r"(?m)^\s*(?:[A-Z_]+=\S+ )*"
@@ -96,8 +99,6 @@ def check_without_running(script):
         command.make_context("dimprobe", arguments)
     for target in re.findall(rf"{LINE_START}make (\S+)", script):
         assert f"\n{target}:" in (PROJECT / "Makefile").read_text()
-    for module in re.findall(r"python -m (\S+)", script):
-        assert find_spec(module), module
 
 
 def check_compose_override(file):
@@ -119,6 +120,8 @@ def reader(tmp_path_factory, test_data):
 @each_page
 def test_every_block_works(page, reader, tmp_path):
     shutil.copytree(reader.files, tmp_path, dirs_exist_ok=True)
+    if page.name == "README.md":
+        write_reviews(tmp_path)  # As `make demo` does.
     printed, earlier = "", {job.id for job in reader.service.client.jobs()}
     for language, code in blocks(page):
         match language:
@@ -174,6 +177,12 @@ def test_links_lead_somewhere(page):
             assert anchor in {
                 re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             }
+
+
+@each_page
+def test_the_modules_that_a_page_says_to_run_exist(page):
+    for module in re.findall(r"python -m ([\w.]+)", page.read_text()):
+        assert find_spec(module), module
 
 
 def test_the_notebook_runs_and_shows_a_table_and_a_figure(tmp_path):
