@@ -53,7 +53,8 @@ def differences(
     names = [score.name for score in HEADLINES if score.name in first and score.name in second]
     gaps = np.stack([first[name] - second[name] for name in names])
     # An example that the sample missed may favour either side, by as much as any did or by a score's whole range.
-    reach = abs(gaps).max(1).clip(min=1) * gaps.any(1)
+    # Only a result that is compared with itself can have no such example.
+    reach = abs(gaps).max(1).clip(min=1) * gaps.any()
     [(low, high)] = bounds([Terms(gaps, 1.0, -reach, reach)], groups, resamples, seed=0)
     totals, generator = sentence_totals(gaps, groups), np.random.default_rng(0)
     as_extreme = np.zeros(len(names))

@@ -104,6 +104,12 @@ def test_pairing_finds_a_small_steady_gain_and_none_in_a_copy():
     assert (same.nmi.p_value, same.accuracy.p_value, same.nmi.estimate) == (1, 1, 0)
 
 
+def test_two_results_that_tie_on_one_score_are_not_certain_to():
+    scores = -np.full(60, 0.1)
+    accuracy = paired_test(scored(scores + 0.01), scored(scores)).accuracy
+    assert accuracy.low < accuracy.estimate == 0 < accuracy.high
+
+
 def test_results_on_other_words_cannot_be_paired():
     with pytest.raises(DimprobeError, match="different test words"):
         paired_test(scored(-np.ones(60)), scored(-np.ones(60), word="other"))
