@@ -15,7 +15,7 @@ def write_finding(finding: Finding, root: Path) -> None:
     """Into the result's own folder under `root`."""
     result, folder = finding.result, root / finding.result.folder
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "result.json").write_text(result.model_dump_json(indent=1), encoding="utf-8")
+    write_record(folder / "result.json", result)
     about = {name: str(getattr(result, name)) for name in ("attribute", "model", "model_revision")}
     about |= {"layer": str(result.layer_label), "model_labelled": json.dumps(result.model_labelled)}
     saved.to_file(

@@ -13,7 +13,7 @@ from probing.devices import resolve_device
 from probing.probe.classes.blended import PRIOR_STRENGTH, Blend, Experts, gaussian_per_value
 from probing.probe.classes.experts import Integers, Points, prefix_sizes, softmax_loss
 from probing.probe.classes.imitation import imitations
-from probing.probe.classes.pool import Pool, SeenMoments
+from probing.probe.classes.pool import Pool
 from probing.probe.classes.search import search
 from probing.probe.examples import Examples, outlier_size
 from probing.probe.folds import FOLDS
@@ -57,11 +57,13 @@ class BlendModel:
     def select(self, progress: Progress) -> Blend:
         varies, shortlist = self._train.extent.varies, self._train.shortlist
 
-        def choose(fits: dict[int | None, SeenMoments]) -> list[list[int]]:
+        def candidates(without: int | None) -> NDArray[np.bool_]:
             # A screen is a selection too, so a rehearsal takes the one that did not see its fold.
-            passed = [shortlist.passed[FOLDS if out is None else out] if shortlist else True for out in fits]
-            candidates = [varies & each for each in passed]
-            return search(self._pool, list(zip(fits.values(), candidates, strict=True)), self._options)
+            return varies & (shortlist.passed[FOLDS if without is None else without] if shortlist else True)
+
+        def choose(left_out: list[int | None]) -> list[list[int]]:
+            fits = [(self._pool.moments(without), candidates(without)) for without in left_out]
+            return search(self._pool, fits, self._options)
 
         options, pool = self._options, self._pool
         blend, loss = self._blend(choose, options.k, progress)
@@ -102,7 +104,7 @@ class BlendModel:
 
     def marginal(self, dimensions: list[int]) -> Blend:
         columns = self._train.places(list(dimensions))
-        return self._blend(lambda fits: [columns] * len(fits), len(dimensions), no_progress)[0]
+        return self._blend(lambda left_out: [columns] * len(left_out), len(dimensions), no_progress)[0]
 
     def outline(self, dimensions: list[int]) -> Outline:
         """Of the first expert."""
@@ -113,9 +115,9 @@ class BlendModel:
         return Outline(fit.means, fit.covariances, unmap=pool.squash.take(columns).inverse)
 
     def _blend(
-        self, choose: Callable[[dict[int | None, SeenMoments]], list[list[int]]], k: int, progress: Progress
+        self, choose: Callable[[list[int | None]], list[list[int]]], k: int, progress: Progress
     ) -> tuple[Blend, float]:
-        """With its mean held-out loss, in nats. `choose` is given each fit's moments, by the fold that it lacks."""
+        """With its mean held-out loss, in nats. `choose` is given the fold that each fit lacks."""
         pool, sizes = self._pool, prefix_sizes(min(k, self._pool.width))
         rehearsals = math.ceil(_HELD_OUT * FOLDS / len(pool.labels))
         folds = np.setdiff1d(pool.folds, [FOLDS])[::-1][:rehearsals].tolist()
@@ -131,8 +133,8 @@ class BlendModel:
 
         log_priors, fits = np.log(pool.counts / pool.counts.sum()), []
         with blas().limit(limits=1):
-            selections = choose({without: pool.moments(without) for without in (None, *folds)})
-            for fitted in in_threads(fit, list(zip((None, *folds), selections, strict=True))):
+            left_out = [None, *folds]
+            for fitted in in_threads(fit, list(zip(left_out, choose(left_out), strict=True))):
                 fits.append(fitted)
                 progress("selecting", k * len(fits), k * (1 + len(folds)))
             held_out = np.concatenate([np.flatnonzero(pool.folds == fold) for fold in folds])

@@ -46,9 +46,8 @@ def search(
     ]
     apply = in_threads if pool.width >= _WORTH_THREADS else map
     while wishes := list(filter(None, apply(lambda steps: next(steps, None), searches))):
-        # One pass over dense vectors yields many rows for the price of few, so the runners-up come too.
         in_turns = dict.fromkeys(j for rank in zip_longest(*wishes) for j in rank if j is not None)
-        wanted = list({own[0]: None for own in wishes} if pool.is_sparse else in_turns)[:_ROWS_AT_ONCE]
+        wanted = list(in_turns)[:_ROWS_AT_ONCE]
         products.update(zip(wanted, pool.products.by_fold(wanted), strict=True))
     return selections
 
@@ -75,7 +74,9 @@ def _steps(
             else ranked[0]
         )
         if dimension not in products:
-            yield [dimension, *(rival for rival in ranked if rival not in products)]
+            # One pass over dense vectors yields many rows for the price of few, so the runners-up come too.
+            rivals = [] if pool.is_sparse else [rival for rival in ranked if rival not in products]
+            yield [dimension, *rivals]
         row = moments.covariance_row(dimension, products[dimension])
         remaining &= ~separation.copies(dimension, row)
         remaining[dimension] = False
