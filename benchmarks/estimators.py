@@ -21,7 +21,7 @@ from probing.schema.probe_options import Estimator, ProbeOptions
 
 TUNED_ON = ("Lithuanian", "Belarusian", "Afrikaans", "Turkish")
 UNTOUCHED = ("Hungarian", "Irish", "Latin")
-EVERYTHING = ("blend", "crossfit", "student", "pooled", "map", "regressions")
+EVERYTHING = ("blend", "map", "regressions")
 
 
 def scores(splits: Splits, probes: Sequence[str]) -> Iterator[tuple[str, list[float]]]:

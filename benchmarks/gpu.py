@@ -70,7 +70,6 @@ def _czech_rows(splits: Splits) -> list[Row]:
     for options in (
         ProbeOptions(estimator="map", engine="triton"),
         ProbeOptions(estimator="map", engine="torch"),
-        ProbeOptions(estimator="crossfit", engine="triton"),
         ProbeOptions(estimator="blend", engine="torch"),
     ):
         seconds = _seconds(lambda options=options: select(unmeasured(splits), options))

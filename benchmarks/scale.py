@@ -62,12 +62,9 @@ def _growth(what: str, factor: int, case: Case, **smaller: object) -> Row:
 
 
 def _wide_row() -> Row:
-    (ours, memory), (theirs, _) = (
-        _in_fresh_process(WIDE),
-        _in_fresh_process(replace(WIDE, estimator="crossfit")),
-    )
+    (ours, memory), (theirs, _) = _in_fresh_process(WIDE), _in_fresh_process(replace(WIDE, estimator="map"))
     measured = f"{ours / theirs:.3f} ({ours:.1f} s against {theirs:.0f} s); {memory / 1e9:.2f} GB"
-    return Row(str(WIDE), "0.1 of `crossfit`'s time", measured, ours <= theirs / 10)
+    return Row(str(WIDE), "Half of `map`'s time", measured, ours <= theirs / 2)
 
 
 def _busy_row() -> Row:

@@ -12,7 +12,6 @@ from benchmarks.plain_sweep import plain_fit, plain_sweep
 from benchmarks.problems import as_arrays, random_problem, real_problems, unmeasured
 from probing import select_dimensions
 from probing.probe.gaussian.greedy import choose
-from probing.probe.gaussian.learning import fit
 from probing.probe.selection import select
 from probing.probe.target import Splits
 from probing.schema.probe_options import ProbeOptions

@@ -21,11 +21,15 @@ from probing.encoders.reader import Reader
 from probing.encoders.sae.formats import revision_of
 from probing.errors import DimprobeError
 from probing.io.disk import digest_of
+from probing.probe.screening import SHORTLIST
 from probing.progress import Progress, in_parts, no_progress
 from probing.schema.probe_options import ProbeOptions
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Folds, ProbeOutcome, Result, SaeUse, Software
 from probing.stats.aggregates import dimensions_to_reach
+
+# The paper's estimators see every column of a joint search up to this width, where one covariance takes 1.2 GB.
+_WIDEST_GAUSSIAN = 12_288
 
 
 @dataclass(frozen=True)
@@ -74,10 +78,9 @@ def embed(
     if not experiment.sites:
         return experiment, []
     untrained = encoder.untrained(checks.seed) if "untrained" in checks.controls else None
-    # The Gaussian estimators calibrate on folds of their own, which a screen would have seen.
-    may_screen = experiment.options.estimator == "blend"
+    widest = SHORTLIST if experiment.options.estimator == "blend" else _WIDEST_GAUSSIAN
     searched = [experiment.sites] if experiment.joint else [[site] for site in experiment.sites]
-    reader = Reader(encoder, spans, searched, may_screen, progress)
+    reader = Reader(encoder, spans, searched, widest, progress)
     named = [*also, *_named_dimensions(experiment, reader.layouts)]
     experiment = replace(experiment, dataset=experiment.dataset.without_spans(*reader.without_vectors()))
     if not (tasks := experiment.tasks()):
@@ -88,7 +91,7 @@ def embed(
         for features in reader.features(tasks + variants, named, experiment.options.k, checks.seed)
     ]
     if untrained:
-        controls = Reader(untrained, spans, searched, may_screen, progress).features(
+        controls = Reader(untrained, spans, searched, widest, progress).features(
             tasks + [fold for task in tasks for fold in checks.rounds(task, experiment.dataset).folds],
             (),
             experiment.options.k,

@@ -40,25 +40,23 @@ def plots_of(probed: Probed, pairs: Sequence[tuple[int, int]]) -> Plots:
     return Plots(planes=planes, trends=_trends(fitted))
 
 
-def contour(mean: Floats, covariance: Floats, dof: float | None, mass: float) -> Floats:
-    """The ellipse, or the interval's two ends, that holds `mass` of a Gaussian or a Student-t.
+def contour(mean: Floats, covariance: Floats, mass: float) -> Floats:
+    """The ellipse, or in one dimension the interval's two ends, that holds `mass` of a Gaussian.
 
-    The squared Mahalanobis distance in `t` dimensions is χ²(t) for the one. For the other it is
-    t · F(t, dof) in units of the scale matrix, which is (dof − 2) / dof of the covariance.
+    The squared Mahalanobis distance in `t` dimensions follows χ²(t).
     """
-    t = len(mean)
-    squared_radius = (
-        special.chdtri(t, 1 - mass) if dof is None else t * special.fdtri(t, dof, mass) * (dof - 2) / dof
-    )
+    squared_radius = special.chdtri(len(mean), 1 - mass)
     angles = np.linspace(0, 2 * np.pi, 73)
-    sphere = np.column_stack([np.cos(angles), np.sin(angles)]) if t == 2 else np.array([[-1.0], [1.0]])
+    sphere = (
+        np.column_stack([np.cos(angles), np.sin(angles)]) if len(mean) == 2 else np.array([[-1.0], [1.0]])
+    )
     variances, directions = np.linalg.eigh(covariance)
     return mean + (sphere * np.sqrt(squared_radius * variances.clip(0))) @ directions.T
 
 
 def _contours(fit: Outline, mass: float, points: Floats) -> list[Points]:
     """A blend's ellipses bend on the way back from the mapped dimensions."""
-    lines = [contour(*each, fit.dof, mass) for each in zip(fit.means, fit.covariances, strict=True)]
+    lines = [contour(*each, mass) for each in zip(fit.means, fit.covariances, strict=True)]
     if fit.unmap:
         # A feature that is never negative has no room for a line below zero.
         lines = [fit.unmap(line).clip(np.where(points.min(0) >= 0, 0, -np.inf)) for line in lines]

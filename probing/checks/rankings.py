@@ -84,7 +84,7 @@ def fit_linear(splits: Splits, dimensions: list[int], *, refit_with_dev: bool) -
 def _linear(splits: Splits, dimensions: list[int], options: ProbeOptions) -> tuple[Curves, list[int]]:
     """A linear probe's test scores on these dimensions, and those by the size of their standardised weights."""
     if splits.train.numbers is None:
-        logistic = fit_linear(splits, dimensions, refit_with_dev=options.cross_fitted)
+        logistic = fit_linear(splits, dimensions, refit_with_dev=options.learns_from_dev)
         return logistic.score(splits.test), logistic.ranking()
     train, dev, test = (
         replace(part, vectors=part.columns(dimensions), rows=np.arange(len(part)), shortlist=None)
@@ -151,7 +151,7 @@ def _rivals(
 ) -> Iterator[tuple[str, Splits, Classifier]]:
     splits, model, k = probed.splits, probed.fitted.model, len(probed.fitted.dimensions)
     varying = splits.train.varying.tolist()
-    seen = [splits.train, splits.dev] if probed.options.cross_fitted else [splits.train]
+    seen = [splits.train, splits.dev] if probed.options.learns_from_dev else [splits.train]
     _check_affordable(names, splits.train)
     orders: dict[str, Callable[[], list[int]]] = {
         "random": lambda: splits.train.in_random_order(np.random.default_rng(probed.seed)),

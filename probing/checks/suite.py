@@ -166,7 +166,7 @@ def _scored_on_dev(task: Task) -> Task:
 def _dev_score(probed: Probed) -> float | None:
     """A cross-fitted probe has learnt from dev, so another is selected and fitted without it."""
     splits, probe = probed.features.splits(_scored_on_dev(probed.task)), probed.fitted.probe
-    if probed.options.cross_fitted:
+    if probed.options.learns_from_dev:
         try:
             _, probe = splits.target.learn(splits.train, splits.dev, probed.options)
         except DimprobeError:  # Train is too small by itself.

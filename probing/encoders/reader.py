@@ -36,27 +36,27 @@ _SCREEN_VERSION = 1
 
 
 class Reader:
-    """`searches` are the sites of each selection: one at a time, or all together."""
+    """`searches` lists the sites of each selection. A joint search of more than `widest` columns is prefiltered."""
 
     def __init__(
         self,
         encoder: Encoder,
         spans: Spans,
         searches: Sequence[Sequence[Site]],
-        may_screen: bool,
+        widest: int,
         progress: Progress,
     ) -> None:
         self.encoder, self._spans, self._progress = encoder, spans, progress
         self._sites = sites = [site for search in searches for site in search]
-        may_screen &= len(sites) > len(searches) and not sites[0].sae
+        may_screen = len(sites) > len(searches) and not sites[0].sae
         self._whole = stored_vectors(encoder, spans, sites) if may_screen else None
         widths = encoder.widths(sites, progress) if may_screen and not self._whole else None
         width = sum(widths.values()) if widths else 0
-        if not widths or width <= SHORTLIST or 4 * width * len(spans) <= KEPT_WHOLE_BYTES:
+        if not widths or width <= widest or 4 * width * len(spans) <= KEPT_WHOLE_BYTES:
             self._whole = self._whole or cached_vectors(encoder, spans, sites, progress)
             widths = {site: array.shape[1] for site, array in self._whole.at.items()}
         self.layouts = [Layout({site: widths[site] for site in search}, encoder.namer) for search in searches]
-        self.screens = may_screen and self.layouts[0].width > SHORTLIST
+        self.screens = may_screen and self.layouts[0].width > widest
 
     def without_vectors(self) -> tuple[NDArray[np.bool_], str]:
         """The spans that have no vector, and why."""

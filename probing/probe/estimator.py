@@ -52,7 +52,10 @@ class _Selector(TransformerMixin, BaseEstimator):
 
     @property
     def options(self) -> ProbeOptions:
-        return ProbeOptions(**{name: v for name, v in self.get_params().items() if name != "random_state"})
+        return ProbeOptions(**self._settings())
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: value for name, value in self.get_params().items() if name != "random_state"}
 
     def transform(self, X: Any) -> Any:
         """The selected columns, in the order selected."""
@@ -73,7 +76,7 @@ class _Selector(TransformerMixin, BaseEstimator):
             np.array(getattr(self, "classes_", [])).tolist(),
             getattr(self, "n_features_in_", None),
         )
-        saved.to_file(path, self.probe_, self.options, values, width, metadata or {})
+        saved.to_file(path, self.probe_, self._settings(), values, width, metadata or {})
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
@@ -162,13 +165,6 @@ class DimensionProbe(ClassifierMixin, _Selector):
         self.prior_strength, self.prior_dof, self.criterion = prior_strength, prior_dof, criterion
         self.engine, self.device, self.random_state = engine, device, random_state
 
-    # The record of the public surface lists only what a class itself holds.
-    transform, get_feature_names_out, save = (
-        _Selector.transform,
-        _Selector.get_feature_names_out,
-        _Selector.save,
-    )
-
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """`X` may be memory-mapped or sparse. Rows of one group are always held out together."""
         options = self.options
@@ -177,7 +173,7 @@ class DimensionProbe(ClassifierMixin, _Selector):
         classes, labels = np.unique(y, return_inverse=True)
         examples = self._examples(vectors, labels, groups)
         folds = grouped_folds(labels, np.asarray(examples.groups), _DEV_ONE_IN)
-        in_dev = (folds == _DEV_ONE_IN - 1) & (not options.cross_fitted)
+        in_dev = (folds == _DEV_ONE_IN - 1) & (not options.learns_from_dev)
         train, dev = examples.take(~in_dev), examples.take(in_dev)
         _, probe = Classes(classes.tolist()).learn(train, dev, options)
         for message in cautions([train, dev], probe.dimensions, options):
@@ -211,12 +207,6 @@ class DimensionRegressor(RegressorMixin, _Selector):
 
     def __init__(self, k: int = DEFAULT_K, *, random_state: int | np.random.RandomState | None = 0) -> None:
         self.k, self.random_state = k, random_state
-
-    transform, get_feature_names_out, save = (
-        _Selector.transform,
-        _Selector.get_feature_names_out,
-        _Selector.save,
-    )
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """`X` may be memory-mapped or sparse. Rows of one group are always held out together."""

@@ -154,6 +154,12 @@ class Examples:
         """The dimensions that are not constant, and so can be selected."""
         return self.dimensions[self.extent.varies]
 
+    def candidates(self, without_fold: int | None = None) -> NDArray[np.bool_]:
+        """The columns that a fit may select. The prefilter selects too, so it must not have seen the held-out fold."""
+        if not self.shortlist:
+            return self.extent.varies
+        return self.extent.varies & self.shortlist.passed[-1 if without_fold is None else without_fold]
+
     @property
     def constant_dimensions(self) -> int:
         return self.shortlist.constant_dimensions if self.shortlist else self.width - len(self.varying)

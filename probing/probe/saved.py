@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from probing.errors import DimprobeError
 from probing.probe.classes.blended import Blend
 from probing.probe.numbers.regression import Regression
-from probing.schema.probe_options import ProbeOptions
+from probing.schema.probe_options import DEFAULT_ESTIMATOR
 
 if TYPE_CHECKING:
-    from probing.probe.gaussian.classifier import Probe
+    from probing.probe.gaussian.classifier import GaussianProbe
 
-AnyProbe: TypeAlias = "Probe | Blend | Regression"
+AnyProbe: TypeAlias = "GaussianProbe | Blend | Regression"
 _DAMAGE = (OSError, LookupError, RuntimeError, TypeError, ValueError, safetensors.SafetensorError)
 
 
@@ -33,14 +33,16 @@ def as_bytes(probe: AnyProbe, header: Mapping[str, str]) -> bytes:
 def to_file(
     path: str | PathLike[str],
     probe: AnyProbe,
-    options: ProbeOptions,
+    options: Mapping[str, Any],
     values: list[Any],
     width: int | None,
     metadata: Mapping[str, str],
 ) -> None:
-    own = {"values": values, "options": options.parameters, "width": width}
+    own = {"values": values, "options": dict(options), "width": width}
     header = {key: json.dumps(value, default=np.generic.item) for key, value in own.items()}
-    Path(path).write_bytes(as_bytes(probe, {**metadata, **header, "estimator": options.estimator}))
+    Path(path).write_bytes(
+        as_bytes(probe, {**metadata, **header, "estimator": options.get("estimator", DEFAULT_ESTIMATOR)})
+    )
 
 
 def from_file(path: str | PathLike[str]) -> tuple[AnyProbe, dict[str, str]]:
@@ -53,9 +55,11 @@ def from_file(path: str | PathLike[str]) -> tuple[AnyProbe, dict[str, str]]:
 def from_arrays(
     source: object, version: int, dimensions: list[int], arrays: dict[str, NDArray[Any]]
 ) -> AnyProbe:
-    from probing.probe.gaussian.classifier import Probe  # noqa: PLC0415 (torch, which writing does not need)
+    from probing.probe.gaussian.classifier import GaussianProbe  # noqa: PLC0415 (torch, which writing does not need)
 
-    formats: dict[int, type[AnyProbe]] = {kind.format_version: kind for kind in (Probe, Blend, Regression)}
+    formats: dict[int, type[AnyProbe]] = {
+        kind.format_version: kind for kind in (GaussianProbe, Blend, Regression)
+    }
     if version > max(formats):
         raise DimprobeError(
             f"{source} has format {version}, from a later release. Upgrade dimprobe to read it."

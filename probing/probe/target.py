@@ -18,8 +18,6 @@ class Outline:
 
     means: Floats  # (values, dimensions)
     covariances: Floats  # (values, dimensions, dimensions)
-    dof: float | None = None
-    """A Student-t's degrees of freedom, or None for a Gaussian."""
     unmap: Callable[[Floats], Floats] | None = None
     """The way back to the model's own units, where the fit is to mapped dimensions."""
 

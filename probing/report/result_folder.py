@@ -19,7 +19,12 @@ def write_finding(finding: Finding, root: Path) -> None:
     about = {name: str(getattr(result, name)) for name in ("attribute", "model", "model_revision")}
     about |= {"layer": str(result.layer_label), "model_labelled": json.dumps(result.model_labelled)}
     saved.to_file(
-        folder / "probe.safetensors", finding.fit, finding.options, result.values, result.width, about
+        folder / "probe.safetensors",
+        finding.fit,
+        finding.options.parameters,
+        result.values,
+        result.width,
+        about,
     )
     (folder / BASIS_FILE).write_text(finding.basis.model_dump_json(), encoding="utf-8")
     (folder / DIRECTION_FILE).unlink(missing_ok=True)

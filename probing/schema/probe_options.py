@@ -3,17 +3,33 @@
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BeforeValidator
 
 from probing.errors import DimprobeError
 
-Estimator = Literal["blend", "crossfit", "pooled", "map", "mle", "student"]
+Estimator = Literal["blend", "map", "mle"]
 Criterion = Literal["likelihood", "mi", "accuracy"]
 Engine = Literal["auto", "numba", "torch", "triton"]
 
 DEFAULT_ESTIMATOR: Estimator = "blend"
 DEFAULT_K = 50
-_PRIOR_USERS = {"prior_strength": ("blend", "crossfit", "pooled", "student"), "prior_dof": ("map",)}
+_PRIOR_USERS = {"prior_strength": ("blend",), "prior_dof": ("map",)}
+
+
+REMOVED_ESTIMATORS = ("crossfit", "student", "pooled")
+
+
+def refuse_removed_estimator(name: Any) -> Any:
+    if name in REMOVED_ESTIMATORS:
+        raise DimprobeError(
+            f"The estimator {name} was removed. Use blend, which scores at least as well.", field="estimator"
+        )
+    return name
+
+
+EstimatorField = Annotated[Estimator, BeforeValidator(refuse_removed_estimator)]
 
 
 @dataclass(frozen=True)
@@ -30,9 +46,9 @@ class ProbeOptions:
     """Whether `blend` may imitate a dense probe where labels are noisy. Only the neurons preset sets it."""
 
     @property
-    def cross_fitted(self) -> bool:
+    def learns_from_dev(self) -> bool:
         """Whether train and dev are one pool, so that no dev split is needed."""
-        return self.estimator in ("blend", "crossfit", "student")
+        return self.estimator == "blend"
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -42,6 +58,7 @@ class ProbeOptions:
     def __post_init__(self) -> None:
         if isinstance(self.k, bool) or not isinstance(self.k, Integral) or self.k < 1:
             raise DimprobeError(f"k must be a whole number of at least 1, not {self.k!r}.", field="k")
+        refuse_removed_estimator(self.estimator)
         for field, choices in (("estimator", Estimator), ("criterion", Criterion), ("engine", Engine)):
             if getattr(self, field) not in get_args(choices):
                 listed = ", ".join(get_args(choices))

@@ -30,7 +30,7 @@ from probing.schema.probe_options import (
     DEFAULT_K,
     Criterion,
     Engine,
-    Estimator,
+    EstimatorField,
     ProbeOptions,
 )
 
@@ -202,7 +202,7 @@ class ProbeSettings(EmbeddingSettings, CorpusSettings):
 
     k: Annotated[Count, Field(le=4096)] = DEFAULT_K
     """How many dimensions to select."""
-    estimator: Estimator = DEFAULT_ESTIMATOR
+    estimator: EstimatorField = DEFAULT_ESTIMATOR
     """How each value's distribution is estimated."""
     diagonal: Flag = False
     """Ignore covariance between dimensions."""

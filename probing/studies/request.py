@@ -24,7 +24,7 @@ from probing.schema.fields import (
     documenting,
     parse_settings,
 )
-from probing.schema.probe_options import Estimator
+from probing.schema.probe_options import Estimator, EstimatorField
 from probing.schema.probe_request import MBERT, ProbeSettings, with_implied
 from probing.studies.entries import FOLDER_NAME, Model, ModelEntry, Treebank, TreebankEntry, locate
 
@@ -71,7 +71,7 @@ class StudySettings(_SharedSettings):
     """The title of the report and of the MLflow run."""
     treebanks: list[Treebank] = Field(min_length=1, max_length=500)
     models: list[Model] = Field([ModelEntry(model=MBERT)], min_length=1, max_length=_MOST_MODELS)
-    estimators: list[Estimator] = Field([], max_length=20)
+    estimators: list[EstimatorField] = Field([], max_length=20)
     """Probe with each of these in turn, in place of `estimator`."""
     seeds: list[Seed] = Field([], max_length=50)
     """Repeat every probe with each of these, in place of `seed`. On a dataset's own splits, each learns from

@@ -21,7 +21,7 @@ class StudyKind(Kind[StudySettings, StudyOutcome]):
     name = "study"
     route = "/studies"
     description = "A probe of every dataset with every model, and their comparison."
-    example = {"datasets": ["sample"], "estimators": ["pooled", "map"], "k": 10}
+    example = {"datasets": ["sample"], "estimators": ["blend", "map"], "k": 10}
     settings_model = StudySettings
     outcome_model = StudyOutcome
     resumes = True

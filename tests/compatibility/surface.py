@@ -10,10 +10,11 @@ import click
 from pydantic import BaseModel
 
 import probing
-from probing.api import Outcome, Patched
+from probing.outcomes import Outcome, Patched
 from probing.probe.selection import Selection
 from probing.report.pairing import PairedResult
-from probing.stats.paired import Difference, PairedTest
+from probing.schema.curves import Difference
+from probing.stats.paired import PairedTest
 from service import client
 from service.cli import main
 from service.client.outcomes import Comparison, PatchResults, Predictions, ProbeResults, StudyResults

@@ -176,7 +176,7 @@ def test_a_study_shows_what_ran_in_order_and_links_each_run_to_its_report(served
     models = [{"model": vectors, "name": name} for name in ("planted", "twin")]
     with worker_held(served):
         study = served.client.study(
-            datasets=[treebank], models=models, estimators=["pooled", "map"], **request
+            datasets=[treebank], models=models, estimators=["blend", "map"], **request
         )
         open_run(page, study)
         expect(page.get_by_text("Running").first).to_be_visible()
@@ -187,7 +187,7 @@ def test_a_study_shows_what_ran_in_order_and_links_each_run_to_its_report(served
     newest_first = ["twin, map", "planted, map", "twin, pooled", "planted, pooled"]
     children = page.get_by_role("link", name="Number · layer 0 · tiny")
     expect(children).to_contain_text(newest_first, **PATIENCE)
-    expect(page.get_by_role("row", name="estimators")).to_contain_text('["pooled", "map"]')
+    expect(page.get_by_role("row", name="estimators")).to_contain_text('["blend", "map"]')
     expect(page.get_by_role("cell", name="estimator", exact=True)).to_have_count(0)
     expect(page.get_by_role("status", name="dimprobe.ending")).to_contain_text("succeeded")
     expect(page.get_by_role("status", name="dimprobe.error")).to_have_count(0)

@@ -39,7 +39,7 @@ def test_lithuanian_gives_the_expected_curves_in_the_api_and_in_mlflow(served, p
 
 
 def test_the_pooled_estimator_finds_what_the_papers_misses(served, paper_job, lithuanian):
-    command = [*DIMPROBE, "submit", lithuanian, "--preset", "paper", "--estimator", "pooled"]
+    command = [*DIMPROBE, "submit", lithuanian, "--preset", "paper", "--estimator", "blend"]
     done = subprocess.run([*command, "--url", served.url, "--wait", "--json"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)["results"]

@@ -71,7 +71,7 @@ def test_the_tagger_is_scored_and_tags_an_uploaded_text(served, client, training
 
 
 def test_a_probe_takes_the_tagger_s_labels_and_says_so(served, client, training):
-    small = {"attributes": ["Number"], "k": 3, "min_types": 20, "bootstrap": 0, "estimator": "pooled"}
+    small = {"attributes": ["Number"], "k": 3, "min_types": 20, "bootstrap": 0, "estimator": "blend"}
     job = client.submit("sample", model=MINILM, labels_from=training.id, **small)
     outcome = job.wait()
     (result,) = outcome.results

@@ -50,7 +50,7 @@ def test_the_paper_preset_gives_the_expected_curves(lithuanian, test_data):
 
 def test_the_default_beats_pooled_on_a_small_treebank(lithuanian):
     request = {"treebank": str(lithuanian), "attributes": ["Number"]}
-    default, pooled = (run(**request, **more)[0] for more in ({}, {"estimator": "pooled"}))
+    default, pooled = (run(**request, **more)[0] for more in ({}, {"estimator": "blend"}))
     assert default.curves.nmi[-1] > pooled.curves.nmi[-1] > 0.25
 
 
@@ -136,7 +136,7 @@ def test_noise_that_scores_above_zero_by_luck_gets_a_warning_and_a_finding_gets_
             tmp_path / "noise.npy",
             np.random.default_rng(seed).standard_normal(np.load(planted["model"]).shape),
         )
-        (result,) = run(**planted | {"model": str(tmp_path / "noise.npy"), "estimator": "pooled"})
+        (result,) = run(**planted | {"model": str(tmp_path / "noise.npy"), "estimator": "blend"})
         assert result.intervals.low.nmi[-1] <= 0
         lucky += [result] * (result.curves.lbnmi[-1] > 0)
     assert lucky

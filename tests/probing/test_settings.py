@@ -12,8 +12,8 @@ def parse(**request):
 def test_the_preset_sets_three_options_and_an_explicit_one_beats_it():
     paper = parse(preset="paper")
     assert (paper.label_schema, paper.estimator, paper.long_sentences) == ("unimorph", "map", "drop")
-    mixed = parse(preset="paper", estimator="pooled", schema="ud")
-    assert (mixed.label_schema, mixed.estimator, mixed.long_sentences) == ("ud", "pooled", "drop")
+    mixed = parse(preset="paper", estimator="blend", schema="ud")
+    assert (mixed.label_schema, mixed.estimator, mixed.long_sentences) == ("ud", "blend", "drop")
 
 
 def test_settings_survive_json():
@@ -26,7 +26,7 @@ def test_settings_survive_json():
     [
         ({"estimater": "map"}, "estimater", r"did you mean estimator\?\)\.$"),
         ({"zzz": 1}, "zzz", "The options are .*treebank, "),
-        ({"estimator": "best"}, "estimator", "'pooled', 'map', 'mle'"),
+        ({"estimator": "best"}, "estimator", "'blend', 'map', 'mle'"),
         ({"preset": "fast"}, "preset", "'paper'"),
         ({"k": True}, "k", "integer"),
         ({"k": 0}, "k", "greater than or equal to 1"),

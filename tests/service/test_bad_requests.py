@@ -15,7 +15,7 @@ JSON = {"content_type": "application/json"}
         ({"k": 0}, "k", "greater than or equal to 1"),
         ({"k": "5"}, "k", "integer"),
         ({"k": True}, "k", "integer"),
-        ({"estimator": "best"}, "estimator", "'pooled'"),
+        ({"estimator": "best"}, "estimator", "'blend'"),
         ({"layers": [-1]}, "layers", "'last' or 'all'"),
         ({"atributes": ["Case"]}, "atributes", "did you mean attributes"),
         ({"preset": "paper", "prior_strength": 5}, "prior_strength", "map"),

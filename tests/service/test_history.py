@@ -49,7 +49,7 @@ def test_a_local_run_is_found_repeated_and_deleted_with_no_server(
 ):
     monkeypatch.chdir(tmp_path)
     vectors = tiny_request(tmp_path)["model"]
-    small = ["--min-types", 5, "-k", 3, "--bootstrap", 0, "--estimator", "pooled"]
+    small = ["--min-types", 5, "-k", 3, "--bootstrap", 0, "--estimator", "blend"]
     done = dimprobe(
         "run", "tiny", "--model", vectors, *small, "--name", "first", "--tag", "paper=a=1", "--json"
     )

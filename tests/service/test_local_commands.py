@@ -217,7 +217,7 @@ def test_a_dry_run_of_the_papers_study(dimprobe, test_data):
         ("run sample --attribute Tens", "Tense"),
         ("run tiny --min-types 5 --model ./absent --json", "fasttext:LANG"),
         ("run tiny --min-types 5 --model tiny.npy --layer 3", "only layer is 0"),
-        ("run sample --estimator best", "'pooled'"),
+        ("run sample --estimator best", "'blend'"),
         ("run sample --layer top", "last, all"),
         ("run sample --atribute Tense", "--attribute"),
         ("run sample -k 0", "greater than or equal to 1"),

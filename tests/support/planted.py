@@ -69,7 +69,7 @@ def result_of(nmi=(0.1, 0.4, 0.3), **fields):
         "tokens": {"train": 8, "dev": 8, "test": 8},
         "width": 768,
         "constant_dimensions": 0,
-        "estimator": "pooled",
+        "estimator": "blend",
         "fitted": {},
         "dimensions": list(range(10, 10 + len(nmi))),
         "curves": curves_of(nmi),

@@ -36,7 +36,7 @@ def tiny_request(folder, name="tiny", seed=0):
     vectors = rng.standard_normal((plural.size, 8)).astype(np.float32)
     vectors[:, TELLING_DIMENSION] += 4 * plural.ravel()
     np.save(f"{treebank}.npy", vectors)
-    small = {"k": 3, "min_types": 5, "bootstrap": 0, "estimator": "pooled"}
+    small = {"k": 3, "min_types": 5, "bootstrap": 0, "estimator": "blend"}
     return {"treebank": str(treebank), "model": f"{treebank}.npy", **small}
 
 

@@ -12,8 +12,9 @@ from scipy.special import softmax
 from probing.probe.classes.experts import Integers, softmax_loss
 from probing.probe.threads import in_threads
 from probing.stats.auroc import auroc_contributions, greatest_influence
+from probing.stats.bootstrap import Terms
 from probing.stats.metrics import Floats
-from probing.stats.scores import Scores, Terms
+from probing.stats.scores import Scores
 
 # In calibration: the least slope, which keeps the examples in order, and how hard each parameter is pulled to zero.
 _LEAST_SLOPE, _PULL = 1e-3, 1.0

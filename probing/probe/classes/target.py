@@ -22,11 +22,11 @@ from probing.stats import metrics
 from probing.stats.metrics import Floats
 
 if TYPE_CHECKING:
-    from probing.probe.gaussian.classifier import Probe
+    from probing.probe.gaussian.classifier import GaussianProbe
     from probing.probe.gaussian.model import GaussianModel
 
 ClassFit: TypeAlias = "GaussianModel | BlendModel"
-Classifier: TypeAlias = "Probe | Blend"
+Classifier: TypeAlias = "GaussianProbe | Blend"
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,10 @@ class Classes:
         if options.estimator == "blend":
             blend = BlendModel(train, dev, len(self.values), options)
             return blend, blend.select(progress)
-        from probing.probe.gaussian.learning import learn_gaussians  # noqa: PLC0415 (torch)
+        from probing.probe.gaussian.model import GaussianModel  # noqa: PLC0415 (torch)
 
-        return learn_gaussians(train, dev, self.values, options, progress)
+        gaussians = GaussianModel(train, dev, self.values, options)
+        return gaussians, gaussians.select(progress)
 
     def score(self, probe: Classifier, examples: Examples) -> ClassScores:
         return ClassScores.of(_log_proba(probe, examples), examples.labels)
@@ -109,9 +110,9 @@ def _check_labels(train: Examples, dev: Examples, values: list[Any], options: Pr
             "needs at least 2. Leave that value out (in a request, raise min_types)."
         )
     _check_mixed(train, values)
-    if not options.cross_fitted and not len(dev):
+    if not options.learns_from_dev and not len(dev):
         raise DimprobeError("There are too few examples or groups to set a dev split aside. Add some.")
-    if options.cross_fitted and train.groups is not None and dev.groups is not None:
+    if options.learns_from_dev and train.groups is not None and dev.groups is not None:
         labels = np.concatenate([train.labels, dev.labels])
         groups = np.concatenate([train.groups, dev.groups])
         for index, value in enumerate(values):

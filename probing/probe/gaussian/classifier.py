@@ -5,14 +5,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from probing.probe.gaussian.gaussians import Gaussians, log_density
+from probing.probe.gaussian.gaussians import Gaussians
 from probing.stats.metrics import Floats
 
 
 @dataclass(frozen=True)
-class Probe:
+class GaussianProbe:
     format_version: ClassVar[int] = 1
 
     dimensions: list[int]
@@ -21,7 +20,7 @@ class Probe:
     factors: Floats  # (values, dimensions, dimensions) lower Cholesky factors
     temperatures: Floats  # (dimensions,) what divides the log-densities on each prefix
     dof: float | None = None
-    """A Student-t's degrees of freedom, or None for a Gaussian."""
+    """A Student-t's degrees of freedom. Only stored probes have these, or temperatures other than 1."""
 
     @property
     def covariances(self) -> Floats:
@@ -42,30 +41,28 @@ class Probe:
         return arrays if self.dof is None else {**arrays, "dof": np.array([self.dof])}
 
     @classmethod
-    def from_arrays(cls, dimensions: list[int], arrays: dict[str, Floats]) -> "Probe":
+    def from_arrays(cls, dimensions: list[int], arrays: dict[str, Floats]) -> "GaussianProbe":
         """The inverse of `arrays`. The first release's files have no factors."""
         factors: Any = arrays["factors"] if "factors" in arrays else np.linalg.cholesky(arrays["covariances"])
         dof = arrays["dof"].item() if "dof" in arrays else None
         return cls(dimensions, arrays["log_priors"], arrays["means"], factors, arrays["temperatures"], dof)
 
     def prefix_log_proba(self, points: Floats) -> Floats:
-        """(prefixes, examples, values)"""
-        return self.prefix_log_probabilities(torch.from_numpy(points)).permute(1, 2, 0).numpy()
-
-    def prefix_log_probabilities(self, points: Tensor) -> Tensor:
-        """(values, prefixes, points). A prefix's factor is a corner of the whole, so one solve serves all."""
-        log_priors, means, factors, temperatures = (
-            torch.from_numpy(array).to(points.device)
-            for array in (self.log_priors, self.means, self.factors, self.temperatures)
+        """(prefixes, examples, values). A prefix's factor is a corner of the whole one, so one solve serves all."""
+        log_priors, means, factors, temperatures = map(
+            torch.from_numpy, (self.log_priors, self.means, self.factors, self.temperatures)
         )
-        whitened = torch.linalg.solve_triangular(factors, points.T - means[..., None], upper=False)
+        centred = torch.from_numpy(points).T - means[..., None]
+        distances = torch.linalg.solve_triangular(factors, centred, upper=False).square_().cumsum(1)
+        if self.dof is not None:
+            sizes = torch.arange(1, len(self.dimensions) + 1)[:, None]
+            distances = (distances / (self.dof - 2)).log1p_() * (self.dof + sizes)
         log_determinants = 2 * factors.diagonal(dim1=1, dim2=2).log().cumsum(1)[..., None]
-        sizes = torch.arange(1, len(self.dimensions) + 1, device=points.device)[:, None]
-        logits = log_density(whitened.square_().cumsum(1), log_determinants, sizes, self.dof)
-        return (logits / temperatures[:, None] + log_priors[:, None, None]).log_softmax(0)
+        logits = -0.5 * (distances + log_determinants) / temperatures[:, None] + log_priors[:, None, None]
+        return logits.log_softmax(0).permute(1, 2, 0).numpy()
 
 
-def marginal(gaussians: Gaussians, dimensions: list[int]) -> Probe:
+def marginal(gaussians: Gaussians, dimensions: list[int]) -> GaussianProbe:
     """A marginal is a part of each mean and covariance, so nothing is fitted again."""
     chosen = torch.tensor(dimensions, device=gaussians.means.device)
     rest = gaussians.covariance_rows(chosen)[..., chosen].cpu().numpy()
@@ -78,11 +75,10 @@ def marginal(gaussians: Gaussians, dimensions: list[int]) -> Probe:
         )
         column[:, 0] = column[:, 0].clip(min=floor)
         factors[:, step:, step] = column / np.sqrt(column[:, :1])
-    return Probe(
+    return GaussianProbe(
         dimensions=dimensions,
         log_priors=gaussians.log_priors.cpu().numpy(),
         means=gaussians.means[:, chosen].cpu().numpy(),
         factors=factors,
         temperatures=np.ones(len(dimensions)),
-        dof=gaussians.dof,
     )

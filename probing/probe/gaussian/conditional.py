@@ -10,16 +10,15 @@ import math
 import torch
 from torch import Tensor
 
-from probing.probe.gaussian.gaussians import Gaussians, log_density
+from probing.probe.gaussian.gaussians import Gaussians
 from probing.probe.gaussian.tokens import Tokens
 
 
 class Conditional:
-    def __init__(self, gaussians: Gaussians, tokens: Tokens, steps: int, temperature: float = 1.0) -> None:
+    def __init__(self, gaussians: Gaussians, tokens: Tokens, steps: int) -> None:
         values, width = gaussians.means.shape
         zeros = gaussians.means.new_zeros
         self.gaussians, self.tokens, self.device = gaussians, tokens, tokens.device
-        self.temperature = temperature
         self.size = 0
         self.variances = gaussians.variances().maximum(gaussians.floor)  # (values, width) s
         self.loadings = zeros((values, steps, width))  # the Cholesky factors, transposed
@@ -30,7 +29,7 @@ class Conditional:
 
     def log_joint(self) -> Tensor:
         """(values, tokens), on adding a dimension with `r = 0` and `s = 1`. Up to a constant per token."""
-        density = log_density(self.distances, self._log_determinants, self.size + 1, self.gaussians.dof)
+        density = (self.distances + self._log_determinants).mul_(-0.5)
         return density + self.gaussians.log_priors[:, None]
 
     def losses(self, candidates: Tensor, count_mistakes: bool) -> Tensor:
@@ -46,13 +45,13 @@ class Conditional:
                 self._residuals(candidates, chunk) ** 2,
                 variances.reciprocal(),
             )
-            logits = log_density(distances, constants, self.size + 1, self.gaussians.dof)
+            logits = distances.add_(constants).mul_(-0.5)
             labels = self.tokens.labels[chunk]
             if count_mistakes:
                 losses = (logits.max(0).indices != labels[:, None]).double()
             else:
                 logits -= logits[labels, torch.arange(len(labels), device=self.device)]
-                losses = logits.div_(self.temperature).logsumexp(0) / math.log(2)
+                losses = logits.logsumexp(0) / math.log(2)
             totals += self.tokens.weights[chunk] @ losses
         return totals
 

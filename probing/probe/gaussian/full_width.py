@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from probing.probe.gaussian.gaussians import Gaussians, log_density
-from probing.probe.gaussian.moments import Moments, panels
+from probing.probe.gaussian.gaussians import Gaussians
+from probing.probe.gaussian.moments import panels
 from probing.probe.gaussian.tokens import Tokens, block_length
 
 # Twenty times float32's relative error in a distance, where no dimension is explained by the others.
@@ -31,16 +31,15 @@ def _logits(
     gaussians: Gaussians, tokens: Tokens, chosen: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """These tokens' logits, and how far float32 may be from each: (values, chosen) both."""
-    assert isinstance(gaussians.moments, Moments)
     scatters, varying, spread = gaussians.moments.scatters, gaussians.total_variance > 0, gaussians.spread
     values, width = gaussians.means.shape
-    shares, size = gaussians.own.diag() + gaussians.shared[:, None], int(varying.sum())
+    size = int(varying.sum())
     logits, errors = scatters.new_empty((2, values, len(chosen)))
     parts = chosen.split(block_length(min(width, 768), tokens.device))
     # One matrix, factorised in place for each value: at a width of thousands, more would take gigabytes.
     factor = torch.empty_like(scatters[0]).T
     for value, variances in enumerate(gaussians.variances().maximum(gaussians.floor)):
-        torch.mm(shares[value, None], scatters.flatten(1), out=factor.T.view(1, -1))
+        torch.mul(scatters[value], gaussians.scale[value], out=factor.T)
         factor.diagonal().copy_(variances)
         torch.linalg.cholesky(factor, out=factor)
         if (factor.diagonal() ** 2 < gaussians.floor / 2).any():
@@ -50,7 +49,7 @@ def _logits(
         centred = (tokens.block(part).sub_(gaussians.means[value]) for part in parts)
         distances = torch.cat([_distances(rows.mul_(varying / spread).to(dtype), scaled) for rows in centred])
         pivots = factor.diagonal()[varying]
-        logits[value] = log_density(distances, 2 * pivots.log().sum(), size, gaussians.dof)
+        logits[value] = -0.5 * distances - pivots.log().sum()
         errors[value] = _ROUNDING * (distances + size) / pivots.min().clamp(max=1)
     return logits + gaussians.log_priors[:, None], errors
 

@@ -1,122 +1,101 @@
-"""A fit, with the held-out tokens that judge its candidates and calibrate its probes."""
+"""The paper's probe: fit a Gaussian per value on train, and select dimensions on dev."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import psutil
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
+from probing.devices import resolve_device
+from probing.errors import DimprobeError
 from probing.probe.examples import Examples
-from probing.probe.gaussian.classifier import Probe, marginal
+from probing.probe.gaussian.classifier import GaussianProbe, marginal
 from probing.probe.gaussian.full_width import full_accuracy
-from probing.probe.gaussian.gaussians import Gaussians
+from probing.probe.gaussian.gaussians import Gaussians, maximum_likelihood, posterior_mode
+from probing.probe.gaussian.greedy import choose
+from probing.probe.gaussian.moments import measure
 from probing.probe.gaussian.tokens import Tokens
 from probing.probe.target import Outline
+from probing.progress import Progress
+from probing.schema.probe_options import ProbeOptions
 
-_LOWEST, _HIGHEST = 0.5, 1000.0
-_MAX_STEPS, _TOLERANCE = 30, 1e-3
-
-
-@dataclass(frozen=True)
-class Calibration:
-    inverse_temperatures: Tensor  # (prefixes,)
-    standard_errors: Tensor  # (prefixes,) from the likelihood's curvature
+_SMALLEST = 1e-150
 
 
-def calibrate(odds: Tensor, prior_odds: Tensor, weights: Tensor) -> Calibration:
-    """From log-odds against the true value: (values, prefixes, tokens).
-
-    A temperature divides the evidence and leaves the prior, so that where the evidence is worthless the
-    probe falls back on the label frequencies. The loss is convex in its inverse, which Newton's method finds,
-    with bisection wherever a step would leave the bracket.
-    """
-    evidence = odds - prior_odds
-    inverse = odds.new_ones(odds.shape[1])
-    low, high = inverse / _HIGHEST, inverse / _LOWEST
-    for _ in range(_MAX_STEPS):
-        weighted = torch.addcmul(prior_odds, evidence, inverse[:, None]).softmax(0).mul_(evidence)
-        mean = weighted.sum(0)
-        slope, curvature = mean @ weights, (weighted.mul_(evidence).sum(0) - mean**2) @ weights
-        low, high = torch.where(slope < 0, inverse, low), torch.where(slope > 0, inverse, high)
-        newton = inverse - slope / curvature.clamp(min=1e-300)
-        previous = inverse
-        inverse = torch.where((low <= newton) & (newton <= high), newton, (low * high).sqrt())
-        if ((inverse - previous).abs() < _TOLERANCE).all():
-            break
-    return Calibration(inverse, curvature.clamp(min=1e-300).rsqrt())
-
-
-@dataclass(frozen=True)
-class Fold:
-    gaussians: Gaussians
-    held_out: Tokens
-    """Tokens that `gaussians` has not seen."""
-
-
-@dataclass(frozen=True)
 class GaussianModel:
-    """A probe of every subset of the dimensions."""
+    """A Gaussian's marginal is part of its mean and covariance, so one fit is a probe of every subset of dimensions."""
 
-    gaussians: Gaussians
-    folds: list[Fold]
-    candidates: NDArray[np.bool_]
-    """A mask of the dimensions that vary over train."""
-    settings: dict[str, float]
-    size_in_bytes: int
-    cross_fitted: bool = False
-    """Fitted on train and dev together, and calibrated on the folds."""
-    selection_temperature: float = 1.0
-    rehearsal: "Rehearsal | None" = None
+    def __init__(self, train: Examples, dev: Examples, values: list[Any], options: ProbeOptions) -> None:
+        device = resolve_device(options.device)
+        _check_room(train.width, len(values), options, device)
+        if train.extent.sizes.max() < _SMALLEST:
+            raise DimprobeError(
+                f"No number in the train vectors reaches {_SMALLEST}, so their squares vanish. Scale them up, or "
+                "use estimator 'blend'.",
+                field="estimator",
+            )
+        self._train, self._values, self._options = train, values, options
+        self.device = device.type
+        self.settings: dict[str, float] = {}
+        moments = measure([train], len(values), device)
+        if options.estimator == "map":
+            self.settings["prior_dof"] = options.prior_dof or train.width + 2.0
+            gaussians = posterior_mode(moments, self.settings["prior_dof"])
+        else:
+            gaussians = maximum_likelihood(moments)
+        self.gaussians = gaussians.diagonal() if options.diagonal else gaussians
+        self.dev = Tokens(dev, device)
+        self.dev.pin()
 
-    @property
-    def device(self) -> str:
-        return self.gaussians.means.device.type
+    def select(self, progress: Progress) -> GaussianProbe:
+        candidates = self._train.candidates()
+        steps, columns = min(self._options.k, int(candidates.sum())), []
+        for column in choose(self.gaussians, self.dev, candidates, steps, self._options):
+            columns.append(column)
+            progress("selecting", len(columns), steps)
+        if self._options.estimator == "mle":
+            _check_regular(marginal(self.gaussians, columns), self.gaussians, self._values)
+        return self.marginal(self._train.dimensions[columns].tolist())
+
+    def marginal(self, dimensions: list[int]) -> GaussianProbe:
+        probe = marginal(self.gaussians, self._train.places(list(dimensions)))
+        return replace(probe, dimensions=list(dimensions))
+
+    def outline(self, dimensions: list[int]) -> Outline:
+        probe = self.marginal(dimensions)
+        return Outline(probe.means, probe.covariances)
 
     def full_accuracy(self, test: Examples) -> float | None:
+        """None where only a shortlist of the dimensions was kept."""
+        if test.shortlist:
+            return None
         tokens = Tokens(test, self.gaussians.means.device)
         tokens.pin()
         return full_accuracy(self.gaussians, tokens)
 
-    def outline(self, dimensions: list[int]) -> Outline:
-        probe = marginal(self.gaussians, dimensions)
-        return Outline(probe.means, probe.covariances, probe.dof)
 
-    def marginal(self, dimensions: list[int]) -> Probe:
-        probe = marginal(self.gaussians, list(dimensions))
-        if not self.cross_fitted:
-            return probe
-        inverses = _calibrate(self.folds, probe.dimensions).inverse_temperatures
-        return replace(probe, temperatures=inverses.reciprocal().cpu().numpy())
-
-
-@dataclass(frozen=True)
-class Rehearsal:
-    """The same search with one fold kept out of it altogether.
-
-    Folds flatter the dimensions that were selected on them, so a temperature fitted there is too low.
-    The fold that was kept out shows by how much.
-    """
-
-    model: GaussianModel
-    kept_out: Fold
-
-    def optimism(self, dimensions: list[int]) -> NDArray[np.float64]:
-        """The factor that each prefix's temperature lacks, given the order that `model` selected."""
-        flattered, honest = _calibrate(self.model.folds, dimensions), _calibrate([self.kept_out], dimensions)
-        # One fold is a small sample, so only what exceeds its noise counts.
-        plausible = honest.inverse_temperatures + honest.standard_errors
-        return (flattered.inverse_temperatures / plausible).clamp(min=1).cpu().numpy()
+def _check_regular(probe: GaussianProbe, gaussians: Gaussians, values: list[Any]) -> None:
+    floors = gaussians.floor[probe.dimensions].cpu().numpy()
+    singular = np.argwhere(2 * floors[:, None] > probe.factors.diagonal(axis1=1, axis2=2).T ** 2)
+    if len(singular):
+        step, value = singular[0]
+        raise DimprobeError(
+            f"The mle covariance of value {values[value]!r} ({gaussians.moments.counts[value]:.0f} training "
+            f"examples) is singular at step {step + 1}: dimension {probe.dimensions[step]} is constant there, or "
+            f"follows from those before it. Use estimator 'blend'{f', or k = {step}' if step else ''}.",
+            field="estimator",
+        )
 
 
-def _calibrate(folds: list[Fold], dimensions: list[int]) -> Calibration:
-    odds = []
-    for fold in folds:
-        tokens = fold.held_out
-        points = tokens.columns(torch.tensor(dimensions))
-        scores = marginal(fold.gaussians, dimensions).prefix_log_probabilities(points)
-        odds.append(scores - scores.gather(0, tokens.labels.expand(1, len(dimensions), -1)))
-    weights = torch.cat([fold.held_out.weights for fold in folds])
-    log_priors = folds[0].gaussians.log_priors
-    labels = torch.cat([fold.held_out.labels for fold in folds])
-    return calibrate(torch.cat(odds, 2), (log_priors[:, None] - log_priors[labels])[:, None], weights)
+def _check_room(width: int, values: int, options: ProbeOptions, device: torch.device) -> None:
+    # A scatter for each value, and two more to work in.
+    needed = 8 * (values + 2) * width**2
+    free = psutil.virtual_memory().available if device.type == "cpu" else torch.cuda.mem_get_info(device)[1]
+    if needed > free:
+        raise DimprobeError(
+            f"The {options.estimator} estimator needs {needed / 1e9:,.0f} GB for {values} covariances of "
+            f"{width:,} dimensions, and {free / 1e9:.0f} GB is available. Use estimator 'blend', which forms "
+            "none, or name one layer.",
+            field="estimator",
+        )

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,27 +12,10 @@ from probing.probe.gaussian.tokens import Tokens
 _PANEL = 96
 
 
-class Statistics(Protocol):
-    """What an estimator reads. A scatter is `Σ (x − x̄)(x − x̄)ᵀ` over one value's tokens."""
-
-    @property
-    def counts(self) -> Tensor:
-        """(values,)"""
-
-    @property
-    def means(self) -> Tensor:
-        """(values, width)"""
-
-    @property
-    def diagonals(self) -> Tensor:
-        """Of the scatters: (values, width)."""
-
-    def rows(self, dimensions: Tensor) -> Tensor:
-        """A copy of these rows of every scatter: (values, dimensions, width)."""
-
-
 @dataclass(frozen=True)
 class Moments:
+    """A value's scatter is `Σ (x − x̄)(x − x̄)ᵀ` over its vectors."""
+
     counts: Tensor  # (values,)
     means: Tensor  # (values, width)
     scatters: Tensor  # (values, width, width)

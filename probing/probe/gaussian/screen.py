@@ -1,8 +1,8 @@
-"""A fast float32 estimate of every candidate's loss, from a fused kernel.
+"""Fast lower bounds on every candidate's loss, from a fused float32 kernel.
 
-An estimate may fall short of the loss, but exceeds it only by rounding. Selection therefore needs exact
-scores only for the few candidates whose estimate is near the best. Every wrong value adds to a token's loss,
-so a kernel may also leave out those that are already improbable.
+A bound exceeds the true loss only by rounding, so selection needs exact scores for just the few candidates whose
+bound is near the best. Every wrong value adds to a token's loss, so a kernel may skip the values that are already
+improbable and still give a lower bound.
 """
 
 import math
@@ -19,7 +19,7 @@ from probing.probe.gaussian.tokens import block_length
 _NO_LEAST = -3e38
 
 
-class Screen:
+class LossBounds:
     """Keeps the residuals of as many tokens as fit in `budget` bytes, and rebuilds the rest at each step."""
 
     def __init__(self, state: Conditional, kernel: Kernel, budget: int) -> None:
@@ -64,28 +64,21 @@ class Screen:
 
     def _step(self, slack: float) -> Step:
         state = self._state
-        to_bits = 1 / (state.temperature * math.log(2))
+        to_bits = 1 / math.log(2)
         # Before the first choice this row is still zero, and the update changes nothing.
         latest = max(state.size - 1, 0)
         self._loadings[:, latest] = state.loadings[:, latest] * self._scale
         variances = state.variances * self._scale**2
         log_joint = state.log_joint()
         leads = ((log_joint - log_joint.gather(0, state.tokens.labels[None])) * to_bits).float()
-        if (dof := state.gaussians.dof) is None:
-            tail, softenings = 0.0, leads  # Never read.
-        else:
-            tail = (dof + state.size + 1) / (2 * state.temperature)
-            softenings = (2 / to_bits / (dof - 2 + state.distances)).float()
         return Step(
             whitened=state.whitened,
             loadings=self._loadings,
             leads=leads,
             offsets=((variances / variances[0]).log() * (to_bits / 2)).float(),
             curvatures=(to_bits / 2 / variances).float(),
-            softenings=softenings,
             labels=state.tokens.labels,
             weights=state.tokens.weights,
-            tail=tail,
             updates=state.size,
             least_lead=math.log2(slack / (len(leads) - 1)) if slack else _NO_LEAST,
         )

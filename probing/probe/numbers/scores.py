@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.probe.numbers.regression import Integers
+from probing.stats.bootstrap import Terms
 from probing.stats.metrics import Floats
-from probing.stats.scores import Scores, Terms
+from probing.stats.scores import Scores
 
 
 @dataclass(frozen=True)

@@ -170,7 +170,7 @@ def test_a_value_in_several_clumps_is_read_better_than_by_one_gaussian():
     for size in (1600, 400, 500):
         clumps = generator.integers(6, size=size)
         problem.append(((clumps + generator.normal(0, 0.15, size))[:, None], clumps % 2))
-    assert nmi(problem, k=1)[0] > nmi(problem, k=1, estimator="crossfit")[0] + 0.5
+    assert nmi(problem, k=1)[0] > nmi(problem, k=1, estimator="map")[0] + 0.5
 
 
 @pytest.mark.parametrize("factor", [1e3, 1e30])
@@ -192,9 +192,7 @@ def test_sparse_noise_does_not_pull_the_curve_down():
     curve = nmi(problem, k=50)
     assert curve[1:].min() > curve.max() - 0.03 > 0.55
     with pytest.warns(UserWarning, match="selected dimensions are sparse"):
-        select_dimensions(
-            *[(vectors[:, :100], labels) for vectors, labels in problem], k=20, estimator="crossfit"
-        )
+        select_dimensions(*[(vectors[:, :100], labels) for vectors, labels in problem], k=20, estimator="map")
 
 
 def test_copies_of_a_dimension_are_skipped():
@@ -205,7 +203,7 @@ def test_copies_of_a_dimension_are_skipped():
         chosen = set(select_dimensions(*problem, k=10).dimensions)
     assert len(chosen & {3, 8}) == len(chosen & {7, 9}) == 1
     with pytest.warns(UserWarning, match=r"1 of the selected dimensions are duplicates"):
-        select_dimensions(*problem, k=4, estimator="crossfit")
+        select_dimensions(*problem, k=4, estimator="map")
 
 
 @pytest.mark.parametrize(
@@ -220,11 +218,11 @@ def test_the_gaussian_estimators_warn_or_refuse_by_name():
     with pytest.raises(DimprobeError, match="squares vanish"):
         select_dimensions(*[(x * 1e-200, y) for x, y in problem], k=2, estimator="map")
     problem[0][0][5] *= 1000
-    with pytest.warns(UserWarning, match="can wreck the crossfit estimator"):
-        select_dimensions(*problem, k=2, estimator="crossfit")
+    with pytest.warns(UserWarning, match="can wreck the map estimator"):
+        select_dimensions(*problem, k=2, estimator="map")
     problem[0][0][5] = 1e30
     with pytest.raises(DimprobeError, match=r"orders of magnitude.*'blend'"):
-        select_dimensions(*problem, k=5, estimator="crossfit")
+        select_dimensions(*problem, k=5, estimator="map")
 
 
 def test_wide_sparse_vectors_stay_sparse():
@@ -241,7 +239,7 @@ def test_wide_sparse_vectors_stay_sparse():
     assert min(selection.curves.nmi[-1], selection.full_accuracy) > 0.97
     assert peak < 1500 * 2**18  # A quarter of train's dense form in float32.
     with pytest.raises(DimprobeError, match=r"needs [\d,]+ GB .* 262,144 dimensions.*'blend'"):
-        fitted_selection(*problem, estimator="crossfit")
+        fitted_selection(*problem, estimator="map")
 
 
 def test_a_thinned_pool_keeps_rare_values_and_the_true_prior(monkeypatch):

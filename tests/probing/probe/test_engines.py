@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -12,11 +11,11 @@ import pytest
 import torch
 
 from probing import select_dimensions
-from probing.probe.gaussian import greedy, moments
+from probing.probe.gaussian import moments
 from probing.probe.gaussian import tokens as reading
 from probing.probe.gaussian.conditional import Conditional
-from probing.probe.gaussian.learning import fit
-from probing.probe.gaussian.screen import Screen
+from probing.probe.gaussian.model import GaussianModel
+from probing.probe.gaussian.screen import LossBounds
 from probing.probe.given_arrays import splits_from_arrays
 from probing.schema.probe_options import ProbeOptions
 from tests.support import reference_probe as reference
@@ -38,6 +37,10 @@ def engine(request):
     return request.param
 
 
+def kernel_of(engine):
+    return import_module(f"probing.probe.gaussian.kernels.{engine}_kernel").sweep
+
+
 def assert_matches_reference(problem, engine, k=5, **options):
     dimensions, nmi, accuracy = reference.probe(*problem, k, **options)
     selection = select_dimensions(*problem, k=k, **options, **engine)
@@ -47,7 +50,7 @@ def assert_matches_reference(problem, engine, k=5, **options):
     return selection
 
 
-@pytest.mark.parametrize("estimator", ["map", "pooled", "mle"])
+@pytest.mark.parametrize("estimator", ["map", "mle"])
 @pytest.mark.parametrize(("seed", "values", "diagonal"), [(0, 2, False), (1, 3, False), (2, 5, True)])
 def test_random_problems(engine, estimator, seed, values, diagonal):
     assert_matches_reference(
@@ -58,33 +61,26 @@ def test_random_problems(engine, estimator, seed, values, diagonal):
 @pytest.mark.parametrize("criterion", ["accuracy", "mi"])
 @pytest.mark.parametrize("seed", [3, 4])
 def test_criteria(engine, criterion, seed):
-    assert_matches_reference(random_problem(seed), engine, estimator="pooled", criterion=criterion)
+    assert_matches_reference(random_problem(seed), engine, estimator="map", criterion=criterion)
 
 
-@pytest.mark.parametrize(
-    "options", [{"estimator": "map", "prior_dof": 90}, {"estimator": "pooled", "prior_strength": 7}]
-)
-def test_priors_can_be_overridden(engine, options):
-    assert_matches_reference(random_problem(5), engine, **options)
+def test_the_prior_can_be_overridden(engine):
+    assert_matches_reference(random_problem(5), engine, estimator="map", prior_dof=90)
 
 
-@pytest.mark.parametrize("estimator", ["map", "pooled"])
-def test_constant_and_duplicate_dimensions(engine, estimator):
+def test_constant_and_duplicate_dimensions(engine):
     problem = random_problem(6)
-    best = reference.probe(*problem, 1, estimator)[0][0]
+    best = reference.probe(*problem, 1, "map")[0][0]
     for vectors, _ in problem:
         vectors[:, [2, 11]] = vectors[:, [best]]
     problem[0][0][:, 0] = 0.1
-    selection = assert_matches_reference(problem, engine, k=11, estimator=estimator)
+    selection = assert_matches_reference(problem, engine, k=11, estimator="map")
     assert selection.dimensions[0] == min(best, 2)
     assert selection.constant_dimensions == 1
 
 
-@pytest.mark.parametrize("estimator", ["map", "pooled"])
-def test_fewer_examples_than_dimensions(engine, estimator):
-    assert_matches_reference(
-        random_problem(7, width=37, sizes=(14, 30, 30)), engine, k=7, estimator=estimator
-    )
+def test_fewer_examples_than_dimensions(engine):
+    assert_matches_reference(random_problem(7, width=37, sizes=(14, 30, 30)), engine, k=7, estimator="map")
 
 
 def test_odds_beyond_float32(engine):
@@ -98,7 +94,7 @@ def test_scale_and_offset_of_a_dimension_change_nothing(engine):
     problem = random_problem(9)
     scales = 10.0 ** np.arange(-30, 30, 5)
     moved = [((vectors.astype(np.float64) + 1e5) * scales, labels) for vectors, labels in problem]
-    plain, scaled = (select_dimensions(*p, k=6, estimator="pooled", **engine) for p in (problem, moved))
+    plain, scaled = (select_dimensions(*p, k=6, estimator="map", **engine) for p in (problem, moved))
     assert scaled.dimensions == plain.dimensions
     np.testing.assert_allclose(scaled.curves.nmi, plain.curves.nmi, atol=1e-7)
 
@@ -112,20 +108,22 @@ def test_many_small_blocks(engine, monkeypatch):
 
 
 @pytest.mark.parametrize("kept_tokens", [0, 25, 1000])
-@pytest.mark.parametrize(("count_mistakes", "dof"), [(False, None), (True, None), (False, 7.5)])
-def test_a_kernel_estimates_every_candidates_loss(engine, kept_tokens, count_mistakes, dof):
+@pytest.mark.parametrize("count_mistakes", [False, True])
+def test_a_kernel_estimates_every_candidates_loss(engine, kept_tokens, count_mistakes):
     """Exact rescoring would hide a kernel that merely underestimates, so look at its own output."""
     if engine["engine"] == "torch":
         engine = {**engine, "engine": "numba" if engine["device"] == "cpu" else "triton"}
     splits = splits_from_arrays(*random_problem(11, width=141, sizes=(400, 70, 20)))
     repeated = splits.dev.take(np.repeat(np.arange(70), 1 + np.arange(70) % 3))
     device = torch.device(engine["device"])
-    fold = fit(splits.train, repeated, 3, ProbeOptions(estimator="pooled"), device).folds[0]
-    state = Conditional(replace(fold.gaussians, dof=dof), fold.held_out, steps=3, temperature=1.3)
-    screen = Screen(state, greedy._kernel(engine["engine"], device), budget=kept_tokens * 4 * 3 * 141)
+    model = GaussianModel(
+        splits.train, repeated, list(range(3)), ProbeOptions(estimator="map", device=device.type)
+    )
+    state = Conditional(model.gaussians, model.dev, steps=3)
+    bounds = LossBounds(state, kernel_of(engine["engine"]), budget=kept_tokens * 4 * 3 * 141)
     for dimension in range(3):
         candidates = torch.arange(dimension, 141, device=device)
-        estimates, exact = screen.losses(count_mistakes)[dimension:], state.losses(candidates, count_mistakes)
+        estimates, exact = bounds.losses(count_mistakes)[dimension:], state.losses(candidates, count_mistakes)
         if count_mistakes:
             assert (estimates <= exact).all()
             assert (estimates == exact).double().mean() > 0.85
@@ -135,16 +133,17 @@ def test_a_kernel_estimates_every_candidates_loss(engine, kept_tokens, count_mis
 
 
 @pytest.mark.parametrize("kept_tokens", [0, 1000])
-@pytest.mark.parametrize("dof", [None, 7.5])
-def test_values_that_the_cpu_kernel_leaves_out_lower_its_estimate_and_then_catch_up(kept_tokens, dof):
+def test_values_that_the_cpu_kernel_leaves_out_lower_its_estimate_and_then_catch_up(kept_tokens):
     splits = splits_from_arrays(*random_problem(13, values=4, width=141, sizes=(600, 200, 20)))
     repeated = splits.dev.take(np.repeat(np.arange(200), 1 + np.arange(200) % 3))
     device = torch.device("cpu")
-    fold = fit(splits.train, repeated, 4, ProbeOptions(estimator="pooled"), device).folds[0]
-    state = Conditional(replace(fold.gaussians, dof=dof), fold.held_out, steps=8)
-    screen = Screen(state, greedy._kernel("numba", device), budget=kept_tokens * 4 * 4 * 141)
+    model = GaussianModel(
+        splits.train, repeated, list(range(4)), ProbeOptions(estimator="map", device=device.type)
+    )
+    state = Conditional(model.gaussians, model.dev, steps=8)
+    bounds = LossBounds(state, kernel_of("numba"), budget=kept_tokens * 4 * 4 * 141)
     for dimension, slack in enumerate([0, 0, 1.5, 1.5, 1.5, 0, 1.5, 0]):
-        estimates = screen.losses(False, slack)[dimension:]
+        estimates = bounds.losses(False, slack)[dimension:]
         exact = state.losses(torch.arange(dimension, 141), False)
         if slack:
             assert (estimates < 0.99 * exact).all()
@@ -169,11 +168,13 @@ def test_the_cpu_kernel_scores_capped_odds_in_full():
     train, (vectors, labels), test = random_problem(12, separation=30)
     splits = splits_from_arrays(train, (vectors, np.roll(labels, 1)), test)
     device = torch.device("cpu")
-    fold = fit(splits.train, splits.dev, 3, ProbeOptions(estimator="map"), device).folds[0]
-    state = Conditional(fold.gaussians, fold.held_out, steps=1)
+    model = GaussianModel(
+        splits.train, splits.dev, list(range(3)), ProbeOptions(estimator="map", device=device.type)
+    )
+    state = Conditional(model.gaussians, model.dev, steps=1)
     exact = state.losses(torch.arange(12), False)
     assert exact.max() > 110 * len(labels)
-    estimates = Screen(state, greedy._kernel("numba", device), budget=2**20).losses(False)
+    estimates = LossBounds(state, kernel_of("numba"), budget=2**20).losses(False)
     torch.testing.assert_close(estimates, exact, rtol=1e-5, atol=0)
 
 

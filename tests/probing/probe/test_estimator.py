@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from scipy import sparse
+from scipy.special import softmax
+from scipy.stats import multivariate_t
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -98,14 +100,21 @@ def test_labels_keep_their_type(classes, tmp_path):
     assert repr(DimensionProbe.load(tmp_path / "p").classes_.tolist()) == repr(classes)
 
 
-def test_a_file_of_the_first_release_loads_and_bad_files_are_refused(tmp_path):
+def test_a_stored_student_t_loads_and_bad_files_are_refused(tmp_path):
     vectors, labels = planted()
-    probe, path = DimensionProbe(k=2, estimator="student").fit(vectors, labels), tmp_path / "p"
-    names = "log_priors", "means", "covariances", "temperatures", "dof"
+    probe, path = DimensionProbe(k=2, estimator="map").fit(vectors, labels), tmp_path / "p"
+    names = "log_priors", "means", "covariances"
     arrays = {name: np.ascontiguousarray(probe.probe_.arrays()[name]) for name in names}
+    arrays |= {"temperatures": np.array([1.0, 2.0]), "dof": np.array([6.0])}
     header = {"format_version": "1", "values": "[0, 1, 2]", "dimensions": "[7, 2]", "estimator": "student"}
     safetensors.numpy.save_file(arrays, path, header)
-    assert DimensionProbe.load(path).predict_proba(vectors) == pytest.approx(probe.predict_proba(vectors))
+    fits = zip(arrays["means"], arrays["covariances"] * 4 / 6, strict=True)
+    densities = np.stack([multivariate_t(*fit, df=6).logpdf(vectors[:, [7, 2]]) for fit in fits], 1)
+    expected = softmax(densities / 2 + arrays["log_priors"], axis=1)
+    DimensionProbe.load(path).save(tmp_path / "again")
+    assert DimensionProbe.load(tmp_path / "again").predict_proba(vectors) == pytest.approx(expected)
+    with pytest.raises(DimprobeError, match=r"student was removed\. Use blend"):
+        DimensionProbe.load(path).fit(vectors, labels)
     with pytest.raises(DimprobeError, match="reads dimension 7"):
         DimensionProbe.load(path).predict(vectors[:, :5])
 

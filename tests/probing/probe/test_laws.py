@@ -26,7 +26,7 @@ def problem(seed):
     return splits
 
 
-@pytest.mark.parametrize("estimator", ["blend", "crossfit", "pooled", "map"])
+@pytest.mark.parametrize("estimator", ["blend", "map"])
 @settings(max_examples=8)
 @given(SEEDS, st.permutations(range(WIDTH)), SCALES, st.floats(1e-4, 1e4))
 def test_selection_follows_permuted_and_rescaled_columns(estimator, seed, order, scales, unit):

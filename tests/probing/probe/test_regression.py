@@ -184,7 +184,7 @@ def test_a_saved_regressor_predicts_the_same_and_a_bad_file_is_named(tmp_path):
 
 @pytest.mark.parametrize(
     "estimator",
-    [DimensionRegressor(2), DimensionProbe(2), DimensionProbe(2, estimator="student", engine="torch")],
+    [DimensionRegressor(2), DimensionProbe(2), DimensionProbe(2, estimator="map", engine="torch")],
 )
 def test_a_pickle_names_no_class_of_ours_but_the_estimator(estimator):
     vectors, numbers = planted(200, 25)

@@ -14,7 +14,7 @@ from tests.support import reference_probe as reference
 from tests.support.fitted import fitted_selection
 from tests.support.reference_probe import random_problem
 
-ESTIMATORS = ["blend", "crossfit", "student", "pooled", "map", "mle"]
+ESTIMATORS = ["blend", "map", "mle"]
 pytestmark = pytest.mark.filterwarnings("ignore:NMI is negative")
 
 
@@ -56,7 +56,7 @@ def test_the_test_split_changes_no_fit_setting_or_selection(estimator):
         np.testing.assert_equal(other.probe.arrays(), first.probe.arrays())
 
 
-@pytest.mark.parametrize("estimator", ["pooled", "map", "mle"])
+@pytest.mark.parametrize("estimator", ["map", "mle"])
 def test_shared_rows_count_like_copies(estimator):
     splits = splits_from_arrays(*random_problem(2))
     generator = np.random.default_rng(2)
@@ -114,12 +114,12 @@ def test_selection_stops_when_no_candidate_is_left():
     problem = random_problem(4, width=6)
     problem[0][0][:, [1, 4]] = 0.3
     with pytest.warns(UserWarning, match="stopped at 4 of 50 dimensions"):
-        selection = select_dimensions(*problem, estimator="pooled")
+        selection = select_dimensions(*problem, estimator="map")
     assert (sorted(selection.dimensions), selection.constant_dimensions) == ([0, 2, 3, 5], 2)
     assert selection.full_accuracy == pytest.approx(selection.curves.accuracy[-1])
 
 
-@pytest.mark.parametrize("estimator", ["crossfit", "student", "pooled", "map"])
+@pytest.mark.parametrize("estimator", ["map"])
 def test_a_dimension_constant_within_each_value_is_found(estimator):
     problem = random_problem(5)
     for vectors, labels in problem:
@@ -192,11 +192,11 @@ def test_bad_arrays(split, spoil, message):
     [
         ({"k": 0}, "at least 1"),
         ({"k": 2.5}, "whole number"),
-        ({"estimator": "bayes"}, "Choose from: blend, crossfit, pooled, map, mle, student"),
+        ({"estimator": "bayes"}, "Choose from: blend, map, mle"),
         ({"criterion": "f1"}, "Choose from: likelihood, mi, accuracy"),
         ({"engine": "jax"}, "Choose from: auto, numba, torch, triton"),
         ({"device": "tpu"}, "Choose from: auto, cpu, cuda"),
-        ({"estimator": "pooled", "prior_dof": 5}, "setting of: map"),
+        ({"estimator": "blend", "prior_dof": 5}, "setting of: map"),
         ({"prior_strength": -1}, "positive number"),
         ({"engine": "triton", "device": "cpu"}, "needs Triton and a GPU"),
     ],

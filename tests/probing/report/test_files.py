@@ -58,22 +58,21 @@ def test_the_stored_probe_reproduces_every_test_score(run_planted, estimator):
     assert np.array_equal(found.argmax(2) == true, scores.correct)
 
 
-@pytest.mark.parametrize("estimator", ["crossfit", "student"])
-def test_the_stored_arrays_mean_what_the_docs_say(run_planted, estimator):
+def test_the_stored_arrays_mean_what_the_docs_say(run_planted):
     run = run_planted({"Case": ["Acc", "Gen", "Nom"]}, estimator=estimator)
     with safe_open(run.files / "probe.safetensors", "numpy") as file:
         metadata, arrays = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     scores = read_token_scores((run.files / "test_scores.csv").read_text(encoding="utf-8"))
     index = int(scores.log_probabilities[-1].argmin())
     *_, word, value = scores.tokens[index]
-    point, dof = run.vectors[word][json.loads(metadata["dimensions"])], arrays.get("dof", [np.inf])[0]
+    point = run.vectors[word][json.loads(metadata["dimensions"])]
     densities = [
-        stats.multivariate_t(mean, covariance * (1 - 2 / dof), df=dof).logpdf(point)
+        stats.multivariate_normal(mean, covariance).logpdf(point)
         for mean, covariance in zip(arrays["means"], arrays["covariances"], strict=True)
     ]
     temperature = arrays["temperatures"][-1]
     expected = special.log_softmax(arrays["log_priors"] + np.array(densities) / temperature)
-    assert (metadata["format_version"], abs(temperature - 1) > 0.02) == ("1", True)
+    assert metadata["format_version"] == "1"
     assert scores.log_probabilities[-1, index] == pytest.approx(
         expected[json.loads(metadata["values"]).index(value)], abs=1e-3
     )
@@ -120,18 +119,16 @@ def test_hover_places_lie_on_the_pictures_dots(planted):
     assert np.mean(np.equal(seen, [planted.result.values.index(word.value) for word in hover.words])) > 0.9
 
 
-@pytest.mark.parametrize("dof", [None, 6.0])
 @pytest.mark.parametrize("size", [1, 2])
-def test_a_contour_holds_its_mass(size, dof):
+def test_a_contour_holds_its_mass(size):
     mean, covariance = np.array([1.0, -2.0])[:size], np.array([[2.0, 1.2], [1.2, 1.0]])[:size, :size]
-    scale = covariance * (1 - 2 / (dof or np.inf))
-    draws = stats.multivariate_t(mean, scale, df=dof or np.inf, seed=0).rvs(40_000).reshape(-1, size)
+    draws = stats.multivariate_normal(mean, covariance, seed=0).rvs(40_000).reshape(-1, size)
     assert draws.var(0) == pytest.approx(covariance.diagonal(), rel=0.1)
 
     def distances(points):
         return np.einsum("ni,ij,nj->n", points - mean, np.linalg.inv(covariance), points - mean)
 
-    edge = distances(contour(mean, covariance, dof, 0.9))
+    edge = distances(contour(mean, covariance, 0.9))
     assert edge == pytest.approx(edge[0])
     assert np.mean(distances(draws) < edge[0]) == pytest.approx(0.9, abs=0.005)
 

@@ -16,7 +16,7 @@ def test_members_are_every_combination_and_share_the_other_fields():
     settings = study(
         treebanks=["sample", "UD_Turkish-IMST"],
         models=["org/bert", "fasttext:{language}"],
-        estimators=["map", "pooled"],
+        estimators=["map", "blend"],
         layers=[4, 8],
         k=7,
     )
@@ -28,7 +28,7 @@ def test_members_are_every_combination_and_share_the_other_fields():
     ]
     members = settings.members()
     assert [(each.treebank, each.model, each.layers) for each in members] == once * 2
-    assert [each.estimator for each in members] == ["map"] * 4 + ["pooled"] * 4
+    assert [each.estimator for each in members] == ["map"] * 4 + ["blend"] * 4
     assert {(each.k, each.missing_attributes) for each in members} == {(7, "skip")}
     assert plan_study(settings).embeddings == 4
 
@@ -47,9 +47,9 @@ def test_a_study_of_one_probe_has_a_probes_defaults():
 
 
 def test_an_option_beats_the_preset_and_both_survive_storage():
-    stored = study(preset="paper", estimator="pooled").located().model_dump_json()
+    stored = study(preset="paper", estimator="blend").located().model_dump_json()
     (member,) = StudySettings.model_validate_json(stored).members()
-    assert (member.label_schema, member.long_sentences, member.estimator) == ("unimorph", "drop", "pooled")
+    assert (member.label_schema, member.long_sentences, member.estimator) == ("unimorph", "drop", "blend")
 
 
 def test_entries_override_the_study_and_get_distinct_names(lithuanian):
@@ -81,7 +81,7 @@ def test_entries_override_the_study_and_get_distinct_names(lithuanian):
         ({"models": [3]}, "models", "valid string"),
         ({"treebanks": ["x", "x"]}, "treebanks", "x is listed twice"),
         ({"estimators": ["map", "map"]}, "estimators", "map is listed twice"),
-        ({"estimators": ["map", "pooled"], "prior_dof": 9.0}, "prior_dof", "map"),
+        ({"estimators": ["map", "blend"], "prior_dof": 9.0}, "prior_dof", "map"),
         ({"k": 0}, "k", "greater than"),
         ({"treebanks": list(map(str, range(500))), "models": list("abcde")}, "treebanks", "2500 probes"),
         ({"treebanks": ["UD_Tamil-TTB"], "models": ["fasttext:{language}"]}, "treebanks", 'language = "xx"'),

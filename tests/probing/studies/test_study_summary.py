@@ -43,7 +43,7 @@ def finished(tmp_path_factory):
         ],
         models=[write_vectors(root / "words.vec", vectors)],
         attributes=["number", "Case"],
-        estimator="pooled",
+        estimator="blend",
         k=3,
         min_types=5,
         bootstrap=0,
@@ -134,7 +134,7 @@ def test_overlap_is_tested_only_within_one_model_layer_and_estimator():
     request = {
         "treebanks": list("abc"),
         "models": ["bert", "/v/{treebank}.vec"],
-        "estimators": ["map", "pooled"],
+        "estimators": ["map", "blend"],
     }
     outcome = combined(
         request,

@@ -342,7 +342,7 @@ def test_members_are_told_apart_by_name_and_listed_in_order(tracked, mlflow, suc
         {"model": "bert", "name": "last", "pooling": "last"},
     ]
     study = add_job(
-        tracked, "study", StudySettings(datasets=["sample"], models=models, estimators=["pooled", "map"])
+        tracked, "study", StudySettings(datasets=["sample"], models=models, estimators=["blend", "map"])
     )
     for member in tracked.jobs.members(study.id):
         succeed(member)
@@ -350,7 +350,7 @@ def test_members_are_told_apart_by_name_and_listed_in_order(tracked, mlflow, suc
     (parent,), children = runs_of(mlflow, study.id)
     assert ("estimator" in parent.data.params, parent.data.params["estimators"]) == (
         False,
-        '["pooled", "map"]',
+        '["blend", "map"]',
     )
     names = [child.info.run_name.split(" · ")[3] for child in reversed(children)]
     assert names == ["first piece, pooled", "last, pooled", "first piece, map", "last, map"]

@@ -12,8 +12,7 @@ CLEAR_ODDS = 1e-3
 class Step(NamedTuple):
     """A kernel's input. Each chosen dimension calls for one update, `r -= whitened × loadings`.
 
-    After them all, a value's logit in bits on adding a candidate is `lead − offset − cost`. A Gaussian's cost
-    is `curvature × r²`, and a Student-t's is `tail × log₂(1 + softening × curvature × r²)`.
+    After them all, a value's logit in bits on adding a candidate is `lead − offset − curvature × r²`.
     """
 
     whitened: Tensor  # (values, steps, tokens)
@@ -21,25 +20,21 @@ class Step(NamedTuple):
     leads: Tensor  # (values, tokens) 0 for the true value
     offsets: Tensor  # (values, width)
     curvatures: Tensor  # (values, width)
-    softenings: Tensor  # (values, tokens)
     labels: Tensor  # (tokens,)
     weights: Tensor  # (tokens,)
-    tail: float
-    """0 for a Gaussian."""
     updates: int
     """How many dimensions have been chosen."""
     least_lead: float
     """A value whose lead is below this may be left out."""
 
     def scoring_tensors(self) -> list[Tensor]:
-        parts = self.leads, self.offsets, self.curvatures, self.softenings, self.labels, self.weights
+        parts = self.leads, self.offsets, self.curvatures, self.labels, self.weights
         return [part.contiguous() for part in parts]
 
     def of_tokens(self, tokens: slice) -> "Step":
         return self._replace(
             whitened=self.whitened[..., tokens],
             leads=self.leads[:, tokens],
-            softenings=self.softenings[:, tokens],
             labels=self.labels[tokens],
             weights=self.weights[tokens],
         )

@@ -29,9 +29,6 @@ f32 = np.float32
 _ROUNDER = f32(12582912.0)
 # 2^f on [−½, ½], to within 3e-6, and exactly 1 at 0.
 _C1, _C2, _C3, _C4 = map(f32, (0.69312419, 0.24024099, 0.05590643, 0.00958285))
-# log₂((1 + s) / (1 − s)) as a series in s.
-_L1, _L3, _L5, _L7 = (f32(2 / np.log(2) / power) for power in (1, 3, 5, 7))
-_ROOT_HALF_BITS = 0x3F3504F3
 
 
 @intrinsic
@@ -66,15 +63,6 @@ def exp2(x: np.float32) -> np.float32:
     return from_bits(np.int32(bits(power) + (bits(rounded) << 23)))
 
 
-@inlined
-def log2(x: np.float32) -> np.float32:
-    exponent = np.int32(np.int32(bits(x) - _ROOT_HALF_BITS) >> 23)
-    mantissa = from_bits(np.int32(bits(x) - (exponent << 23)))  # in [√½, √2)
-    s = (mantissa - f32(1)) / (mantissa + f32(1))
-    square = s * s
-    return f32(exponent) + s * (_L1 + square * (_L3 + square * (_L5 + square * _L7)))
-
-
 Cells = NDArray[np.float32]
 Doubles = NDArray[np.float64]
 Integers = NDArray[np.integer]
@@ -89,14 +77,6 @@ _CLEAR_ODDS = f32(CLEAR_ODDS)
 # Arithmetic goes in strips of this many candidates, and fetches a strip of a later row from memory meanwhile.
 _STRIP = 128
 _CELL_BYTES, _LINE_BYTES = 4, 64
-
-
-@inlined
-def _cost(gaussian: np.float32, softening: np.float32, tail: np.float32 | None) -> np.float32:
-    # Numba compiles the two cases apart, so a Gaussian pays nothing for the logarithm.
-    if tail is None:
-        return gaussian
-    return tail * log2(f32(1) + softening * gaussian)
 
 
 @inlined
@@ -125,13 +105,12 @@ def _add_losses(
     updates: Integers,
     step: tuple[Any, ...],
     count_mistakes: bool,
-    tail: np.float32 | None,
     start: int,
     stop: int,
     totals: Doubles,
 ) -> None:
     # A plain tuple, in the order of `Step`: Numba cannot take tensors.
-    whitened, loadings, leads, offsets, curvatures, softenings, labels, weights, due, least_lead = step
+    whitened, loadings, leads, offsets, curvatures, labels, weights, due, least_lead = step
     values, tokens, width = cells.shape
     latest, padded = max(due - 1, 0), -(-width // _STRIP) * _STRIP
     true_cost, odds, mass = np.zeros(padded, f32), np.full(padded, -_ODDS_CAP), np.ones(padded, f32)
@@ -148,15 +127,15 @@ def _add_losses(
                 cells[v, i, j] -= z * loadings[v, missed, j]
         updates[v, i] = due
 
-        z, lead, softening = f32(whitened[v, latest, i]), leads[v, i], softenings[v, i]
+        z, lead = f32(whitened[v, latest, i]), leads[v, i]
         if v == labels[i]:
             for j in range(width):
                 r = cells[v, i, j] = cells[v, i, j] - z * loadings[v, latest, j]
-                true_cost[j] = offsets[v, j] + _cost(curvatures[v, j] * r * r, softening, tail)
+                true_cost[j] = offsets[v, j] + curvatures[v, j] * r * r
             continue
         for j in range(width):
             r = cells[v, i, j] = cells[v, i, j] - z * loadings[v, latest, j]
-            cost = offsets[v, j] + _cost(curvatures[v, j] * r * r, softening, tail)
+            cost = offsets[v, j] + curvatures[v, j] * r * r
             odds[j] = max(min(lead + true_cost[j] - cost, _ODDS_CAP), -_ODDS_CAP)
         if count_mistakes:
             for j in range(width):
@@ -173,7 +152,7 @@ def _add_losses(
                 if mass[j] > _CAPPED_MASS:
                     loss = 0.0
                     for v in range(values):
-                        cost = _cost(curvatures[v, j] * cells[v, i, j] ** 2, softenings[v, i], tail)
+                        cost = curvatures[v, j] * cells[v, i, j] ** 2
                         uncapped = np.float64(leads[v, i] + true_cost[j] - (offsets[v, j] + cost))
                         if leads[v, i] >= least_lead and uncapped > loss - _NEGLIGIBLE_ODDS:
                             loss = np.logaddexp2(loss, uncapped)
@@ -215,13 +194,12 @@ def _sweep(
     updates: Integers,
     step: tuple[Any, ...],
     count_mistakes: bool,
-    tail: np.float32 | None,
     totals: Doubles,
 ) -> None:
     tokens, parts = residuals.shape[1], len(totals)
     for part in numba.prange(parts):
         start, stop = part * tokens // parts, (part + 1) * tokens // parts
-        _add_losses(residuals, updates, step, count_mistakes, tail, start, stop, totals[part])
+        _add_losses(residuals, updates, step, count_mistakes, start, stop, totals[part])
 
 
 def _follow_torchs_threads() -> int:
@@ -237,11 +215,10 @@ def _follow_torchs_threads() -> int:
 def sweep(residuals: Residuals, step: Step, count_mistakes: bool) -> torch.Tensor:
     """Apply the step's update to `residuals`, and return each candidate's total loss."""
     threads = _follow_torchs_threads()
-    tail = f32(step.tail) if step.tail else None
     totals = np.zeros((threads, residuals.cells.shape[2]))
     tensors = step.whitened, step.loadings, *step.scoring_tensors()
     fields = *(tensor.numpy() for tensor in tensors), step.updates, f32(step.least_lead)
-    arguments = residuals.cells.numpy(), residuals.updates.numpy(), fields, count_mistakes, tail, totals
+    arguments = residuals.cells.numpy(), residuals.updates.numpy(), fields, count_mistakes, totals
     try:
         _sweep(*arguments)
     except (EOFError, pickle.UnpicklingError):

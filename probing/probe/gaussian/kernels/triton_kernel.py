@@ -17,13 +17,10 @@ def _sweep(
     leads: tl.tensor,
     offsets: tl.tensor,
     curvatures: tl.tensor,
-    softenings: tl.tensor,
     labels: tl.tensor,
     weights: tl.tensor,
     totals: tl.tensor,
     tokens: tl.tensor,
-    tail: tl.tensor,
-    heavy_tailed: tl.constexpr,
     width: tl.constexpr,
     values: tl.constexpr,
     count_mistakes: tl.constexpr,
@@ -53,8 +50,6 @@ def _sweep(
         offset = tl.load(offsets + column, is_candidate, other=0)[None, :]
         curvature = tl.load(curvatures + column, is_candidate, other=0)[None, :]
         cost = curvature * r * r
-        if heavy_tailed:
-            cost = tail * tl.log2(1 + tl.load(softenings + row, is_token, other=0)[:, None] * cost)
         logit = tl.load(leads + row, is_token, other=0)[:, None] - (offset + cost)
         true_logit = tl.where(label == value, logit, true_logit)
         ratio = tl.exp2(-tl.abs(logit - top))
@@ -79,7 +74,7 @@ def sweep(residuals: Residuals, step: Step, count_mistakes: bool) -> torch.Tenso
     # A total per tile, added up afterwards: atomic additions would make the result vary between runs.
     totals = cells.new_empty((triton.cdiv(tokens, _TOKEN_TILE), width))
     _sweep[(len(totals) * triton.cdiv(width, _WIDTH_TILE),)](
-        cells, *update, *step.scoring_tensors(), totals, tokens, step.tail, bool(step.tail),
+        cells, *update, *step.scoring_tensors(), totals, tokens,
         width, values, count_mistakes, CLEAR_ODDS, _TOKEN_TILE, _WIDTH_TILE, num_warps=_WARPS,
     )  # fmt: skip
     return totals.sum(0, dtype=torch.float64)
