@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-import torch
 
 from benchmarks.harness import Row, best_of_rounds, best_time, print_rows
 from benchmarks.plain_sweep import plain_fit, plain_sweep
 from benchmarks.problems import as_arrays, random_problem, real_problems, unmeasured
 from probing import select_dimensions
 from probing.probe.gaussian.greedy import choose
+from probing.probe.gaussian.model import GaussianModel
 from probing.probe.selection import select
 from probing.probe.target import Splits
 from probing.schema.probe_options import ProbeOptions
@@ -43,12 +43,12 @@ def _ratio_row(work: str, target: int, plain: float, ours: float, same: bool) ->
 
 def _sweep_row(language: str, attribute: str, target: int) -> Row:
     splits = real_problems(f"UD_{language}")[attribute]
-    model = fit(splits.train, splits.dev, len(splits.target.values), PAPER, torch.device("cpu"))
+    model = GaussianModel(splits.train, splits.dev, splits.target.values, PAPER)
     fitted, dev = plain_fit(*as_arrays(splits.train)), as_arrays(splits.dev)
     found = set()
 
     def ours() -> None:
-        found.add(tuple(choose(model, K, PAPER)))
+        found.add(tuple(choose(model.gaussians, model.dev, splits.train.candidates(), K, PAPER)))
 
     seconds = _against(lambda: found.add(tuple(plain_sweep(*fitted, *dev, K))), ours)
     work = f"Selection, {language} {attribute} ({len(splits.target.values)} values, {len(splits.dev):,} dev tokens)"

@@ -13,7 +13,7 @@ from scipy import sparse
 
 from probing.errors import DimprobeError
 from probing.probe.examples import Examples, joined, outlier_size
-from probing.probe.folds import FOLDS, fold_numbers
+from probing.probe.folds import FOLDS, capacity, fold_numbers, held_out_folds
 from probing.probe.ridge import fit_ridge
 from probing.probe.target import Splits
 from probing.probe.threads import chunks
@@ -21,9 +21,9 @@ from probing.stats.metrics import Floats
 from probing.stats.scores import Scores
 
 DIRECTION_FILE = "dense.safetensors"
-MAX_EXAMPLES = 30_000
-# Vectors too wide for that many examples still get the least number.
-_MAX_CELLS, _LEAST_EXAMPLES = 2**28, 4000
+# Folds are held out until they hold this many examples.
+_HELD_OUT = 1000
+
 # A stratum keeps this many examples, however the others are thinned.
 _PER_STRATUM = 100
 # This share of the median variance is added to each column's, so that one which seldom moves is not blown up.
@@ -63,13 +63,14 @@ class LinearProbe:
     def fit(cls, splits: Splits, *, standardise: bool = True) -> Self:
         """On train and dev. The penalty and the calibration come from folds of those, which no shortlist has seen."""
         target, parts = splits.target, [splits.train, splits.dev]
-        room = min(max(int(_MAX_CELLS / max(splits.train.cells_per_row, 1)), _LEAST_EXAMPLES), MAX_EXAMPLES)
+        room = capacity(splits.train)
         examples = joined(parts, even_sample(np.concatenate([part.labels for part in parts]), room))
         if standardise:
             examples = _without_outliers(examples)
         matrix, centres, scales = _standardised(examples) if standardise else (examples.matrix(), 0.0, 1.0)
         usable = examples.shortlist.passed if examples.shortlist else None
-        ridge = fit_ridge(matrix, target.responses(examples), fold_numbers([examples], FOLDS), usable)
+        folds = fold_numbers([examples], FOLDS)
+        ridge = fit_ridge(matrix, target.responses(examples), folds, usable, held_out_folds(folds, _HELD_OUT))
         weights = (ridge.weights.T / scales).T
         used = np.flatnonzero(weights.any(1))
         intercepts = ridge.intercepts - (centres * weights.T).sum(1)

@@ -4,7 +4,6 @@ scikit-learn's solvers either factorise the matrix or start again for each penal
 seconds. Here one pass over the matrix extends a Krylov space for every fold and output, and all penalties share it.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +17,6 @@ from probing.stats.metrics import Floats
 
 PENALTIES = 2.0 ** np.arange(-10, 8)
 """In units of an example's mean squared length."""
-# Folds are held out until they hold this many examples.
-_HELD_OUT = 1000
 # A smaller matrix gets more passes, within these limits.
 _CELLS_IN_ALL_PASSES, _PASSES = 2e8, (16, 48)
 
@@ -34,7 +31,7 @@ class Ridge:
     held_out_outputs: Floats  # (held out, outputs)
     """All about the mean of every response, since the means without each fold err against that fold."""
     outputs: dict[int, Floats]  # (examples, outputs), centred
-    """Of the fit without each rehearsed fold and, under the number `FOLDS`, of the fit to all."""
+    """Of the fit without each inner fold and, under the number `FOLDS`, of the fit to all."""
 
     def __call__(self, matrix: Any) -> Floats:
         return matrix @ self.weights.astype(matrix.dtype) + self.intercepts
@@ -45,15 +42,18 @@ def fit_ridge(
     responses: Floats,
     folds: NDArray[np.int64],
     usable: NDArray[np.bool_] | None,
-    least_held_out: int = _HELD_OUT,
+    inner: list[int],
 ) -> Ridge:
-    """`matrix` is float32, dense or CSR. `usable` is the columns for a fit without each fold, and last with all."""
-    rehearsed = np.setdiff1d(folds, [FOLDS])[::-1][: math.ceil(least_held_out * FOLDS / len(folds))]
+    """Fit on every example, and again without each of the `inner` folds, which choose the penalty.
+
+    `matrix` is float32, dense or CSR. `usable` has a mask of columns for the fit without each fold, and last one for
+    the fit to all.
+    """
     outputs = responses.shape[1]
     # A problem is one output of one fit. The last fit sees every example.
-    seen = np.repeat(folds != np.append(rehearsed, -1)[:, None], outputs, axis=0)
-    columns = True if usable is None else np.repeat(usable[[*rehearsed, FOLDS]], outputs, axis=0)
-    targets = np.tile(responses.T, (len(rehearsed) + 1, 1))
+    seen = np.repeat(folds != np.append(inner, -1)[:, None], outputs, axis=0)
+    columns = True if usable is None else np.repeat(usable[[*inner, FOLDS]], outputs, axis=0)
+    targets = np.tile(responses.T, (len(inner) + 1, 1))
     means = targets.mean(1, where=seen, keepdims=True)
     cells = matrix.data if sparse.issparse(matrix) else matrix.ravel()
     passes = int(np.clip(_CELLS_IN_ALL_PASSES / max(len(cells), 1), *_PASSES))
@@ -65,14 +65,14 @@ def fit_ridge(
         shrunk = (turns.mT @ (own @ targets[..., None])) / (spectrum.clip(min=0)[..., None] + penalties)
         slopes = turns @ shrunk  # (problems, passes, penalties)
         fitted = (features.mT @ slopes).reshape(-1, outputs, len(folds), len(penalties))
-        held_out = np.flatnonzero(np.isin(folds, rehearsed))
-        unseen = fitted[(folds[held_out, None] == rehearsed).argmax(1), :, held_out]
+        held_out = np.flatnonzero(np.isin(folds, inner))
+        unseen = fitted[(folds[held_out, None] == inner).argmax(1), :, held_out]
         best = _most_correlated(unseen, responses[held_out])
         dual = np.einsum("opn,op->on", duals[-outputs:], slopes[-outputs:, :, best])
         weights = (_times(dual, matrix) * (True if usable is None else usable[FOLDS])).T.astype(np.float64)
     centre = means[-outputs:, 0]
     intercepts = centre - (matrix @ weights.astype(np.float32)).mean(0)
-    by_fold = dict(zip([*rehearsed.tolist(), FOLDS], fitted[..., best].mT, strict=True))
+    by_fold = dict(zip([*inner, FOLDS], fitted[..., best].mT, strict=True))
     return Ridge(weights, intercepts, float(penalties[best]), held_out, unseen[..., best] + centre, by_fold)
 
 

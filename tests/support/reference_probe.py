@@ -2,7 +2,7 @@
 
 import numpy as np
 from scipy.special import log_softmax
-from scipy.stats import multivariate_normal, multivariate_t
+from scipy.stats import multivariate_normal
 
 
 def random_problem(seed, *, values=3, width=12, sizes=(150, 70, 60), separation=0.5):
@@ -41,27 +41,24 @@ def fit(vectors, labels, estimator, *, diagonal=False, prior_strength=4000, prio
     return fitted
 
 
-def log_posteriors(fitted, vectors, dimensions, *, dof=None, temperature=1.0):
+def log_posteriors(fitted, vectors, dimensions, *, temperature=1.0):
     columns = []
     for prior, mean, covariance in fitted:
         corner = covariance[np.ix_(dimensions, dimensions)]
-        if dof is None:
-            density = multivariate_normal(mean[dimensions], corner)
-        else:
-            density = multivariate_t(mean[dimensions], corner * (dof - 2) / dof, df=dof)
+        density = multivariate_normal(mean[dimensions], corner)
         columns.append(
             np.log(prior) + density.logpdf(vectors[:, dimensions].astype(np.float64)) / temperature
         )
     return log_softmax(np.stack(columns, 1), axis=1)
 
 
-def greedy(folds, candidates, k, criterion="likelihood", *, dof=None, softness=1.0):
+def greedy(folds, candidates, k, criterion="likelihood"):
     """`folds` are (fitted, vectors, labels)."""
 
     def score(dimensions):
         total = 0
         for fitted, vectors, labels in folds:
-            scores = log_softmax(log_posteriors(fitted, vectors, dimensions, dof=dof) / softness, axis=1)
+            scores = log_posteriors(fitted, vectors, dimensions)
             hits = scores.argmax(1) == labels
             total += hits.sum() if criterion == "accuracy" else scores[np.arange(len(labels)), labels].sum()
         return round(total, 8)

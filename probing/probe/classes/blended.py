@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.probe.classes.experts import Integers, Logistic, Mixture, Points, clustered
-from probing.probe.classes.squash import Squash
+from probing.probe.squash import Squash
 from probing.probe.threads import blas, chunks, in_threads
 from probing.stats.metrics import Floats
 

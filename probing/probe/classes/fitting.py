@@ -1,6 +1,5 @@
-"""Select and fit on the whole pool, and rehearse both without a fold to learn the stacking weights."""
+"""Select and fit on the whole data, and rehearse both without a fold to learn the stacking weights."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -13,18 +12,16 @@ from probing.devices import resolve_device
 from probing.probe.classes.blended import PRIOR_STRENGTH, Blend, Experts, gaussian_per_value
 from probing.probe.classes.experts import Integers, Points, prefix_sizes, softmax_loss
 from probing.probe.classes.imitation import imitations
-from probing.probe.classes.pool import Pool
+from probing.probe.classes.pool import ClassMatrix
 from probing.probe.classes.search import search
 from probing.probe.examples import Examples, outlier_size
-from probing.probe.folds import FOLDS
+from probing.probe.folds import FOLDS, held_out_folds
 from probing.probe.target import Outline
 from probing.probe.threads import blas, chunks, in_threads
 from probing.progress import Progress, no_progress
 from probing.schema.probe_options import ProbeOptions
 from probing.stats.metrics import Floats, entropy
 
-# Folds are rehearsed until they hold this many examples.
-_HELD_OUT = 1500
 _LARGEST_WEIGHT = 4.0
 # The probe answers for numbers up to this many times the largest that it has seen, but for no new outlier.
 _REACH = 3
@@ -45,45 +42,43 @@ class BlendModel:
     def __init__(self, train: Examples, dev: Examples, values: int, options: ProbeOptions) -> None:
         parts = [part for part in (train, dev) if len(part)]
         multiplier = _multiplier(parts, options)
-        self._pool, self._options, self.device = Pool(parts, values, multiplier), options, multiplier or "cpu"
+        self._data, self._options, self.device = (
+            ClassMatrix(parts, values, multiplier),
+            options,
+            multiplier or "cpu",
+        )
         largest = max(part.extent.sizes.max() for part in parts)
         self._reach = float(np.clip(outlier_size(train), largest, _REACH * largest))
         self._train = train
         self.settings = {
             "prior_strength": options.prior_strength or PRIOR_STRENGTH,
-            "examples": len(self._pool.labels),
+            "examples": len(self._data.labels),
         }
 
     def select(self, progress: Progress) -> Blend:
-        varies, shortlist = self._train.extent.varies, self._train.shortlist
-
-        def candidates(without: int | None) -> NDArray[np.bool_]:
-            # A screen is a selection too, so a rehearsal takes the one that did not see its fold.
-            return varies & (shortlist.passed[FOLDS if without is None else without] if shortlist else True)
-
         def choose(left_out: list[int | None]) -> list[list[int]]:
-            fits = [(self._pool.moments(without), candidates(without)) for without in left_out]
-            return search(self._pool, fits, self._options)
+            fits = [(self._data.moments(without), self._train.candidates(without)) for without in left_out]
+            return search(self._data, fits, self._options)
 
-        options, pool = self._options, self._pool
+        options, data = self._options, self._data
         blend, loss = self._blend(choose, options.k, progress)
-        is_noisy = loss > _NOISY * np.log(2) * entropy(pool.counts) and len(pool.labels) <= _FEW_EXAMPLES
+        is_noisy = loss > _NOISY * np.log(2) * entropy(data.counts) and len(data.labels) <= _FEW_EXAMPLES
         if not (options.imitate and is_noisy) or options.diagonal:
             return blend
-        usable = varies & pool.varies & (shortlist.passed if shortlist else np.ones((FOLDS + 1, 1), bool))
+        usable = data.varies & np.stack([self._train.candidates(fold) for fold in (*range(FOLDS), None)])
         return self._imitation(usable, blend, loss) if usable.any(1).all() else blend
 
     def _imitation(self, usable: NDArray[np.bool_], blend: Blend, blend_loss: float) -> Blend:
         """A dense probe's imitation, unless `blend` does clearly better on the same held-out examples."""
-        pool, log_priors = self._pool, blend.log_priors
+        data, log_priors = self._data, blend.log_priors
         with blas().limit(limits=1):
-            *rehearsals, (_, columns, linear) = imitations(pool, usable, self._options.k, _HELD_OUT)
-            sizes, unseen = prefix_sizes(len(columns)), [pool.folds == fold for fold, *_ in rehearsals]
+            *inner_fits, (_, columns, linear) = imitations(data, usable, self._options.k)
+            sizes, unseen = prefix_sizes(len(columns)), [data.folds == fold for fold, *_ in inner_fits]
             blocks = (
-                fit.evidence(pool.points(chosen)[rows], sizes.clip(max=len(chosen)) - 1)
-                for (_, chosen, fit), rows in zip(rehearsals, unseen, strict=True)
+                fit.evidence(data.points(chosen)[rows], sizes.clip(max=len(chosen)) - 1)
+                for (_, chosen, fit), rows in zip(inner_fits, unseen, strict=True)
             )
-            labels = np.concatenate([pool.labels[rows] for rows in unseen])
+            labels = np.concatenate([data.labels[rows] for rows in unseen])
             factors, losses = zip(
                 *(_best_factor(each, log_priors, labels) for each in np.concatenate(list(blocks), -1)),
                 strict=True,
@@ -91,12 +86,12 @@ class BlendModel:
             if (losses[-1] - blend_loss) * len(labels) > _CLEARLY_BETTER:
                 return blend
             strength = self.settings["prior_strength"]
-            experts = Experts.fit(pool.points(columns), pool.labels, pool.ridge[columns], strength, False)
+            experts = Experts.fit(data.points(columns), data.labels, data.ridge[columns], strength, False)
         self.settings["imitated"] = 1
         return replace(
             blend,
             dimensions=self._train.dimensions[columns].tolist(),
-            squash=pool.squash.take(columns),
+            squash=data.squash.take(columns),
             experts=replace(experts, logistic=linear),
             prefix_sizes=sizes,
             stacking_weights=np.outer(factors, [0, 0, 0, 1]),
@@ -108,43 +103,42 @@ class BlendModel:
 
     def outline(self, dimensions: list[int]) -> Outline:
         """Of the first expert."""
-        pool, strength, columns = self._pool, self.settings["prior_strength"], self._train.places(dimensions)
+        data, strength, columns = self._data, self.settings["prior_strength"], self._train.places(dimensions)
         fit = gaussian_per_value(
-            pool.points(columns), pool.labels, pool.ridge[columns], strength, self._options.diagonal
+            data.points(columns), data.labels, data.ridge[columns], strength, self._options.diagonal
         )
-        return Outline(fit.means, fit.covariances, unmap=pool.squash.take(columns).inverse)
+        return Outline(fit.means, fit.covariances, unmap=data.squash.take(columns).inverse)
 
     def _blend(
         self, choose: Callable[[list[int | None]], list[list[int]]], k: int, progress: Progress
     ) -> tuple[Blend, float]:
         """With its mean held-out loss, in nats. `choose` is given the fold that each fit lacks."""
-        pool, sizes = self._pool, prefix_sizes(min(k, self._pool.width))
-        rehearsals = math.ceil(_HELD_OUT * FOLDS / len(pool.labels))
-        folds = np.setdiff1d(pool.folds, [FOLDS])[::-1][:rehearsals].tolist()
+        data, sizes = self._data, prefix_sizes(min(k, self._data.width))
+        folds = held_out_folds(data.folds)
 
         def fit(selection: tuple[int | None, list[int]]) -> tuple[list[int], Experts, list[Points]]:
             without, columns = selection
-            points, seen = pool.points(columns), pool.folds != without
+            points, seen = data.points(columns), data.folds != without
             strength, diagonal = self.settings["prior_strength"], self._options.diagonal
-            experts = Experts.fit(points[seen], pool.labels[seen], pool.ridge[columns], strength, diagonal)
+            experts = Experts.fit(points[seen], data.labels[seen], data.ridge[columns], strength, diagonal)
             unseen, prefixes = points[~seen], sizes.clip(max=len(columns)) - 1
             evidence = [experts.evidence(unseen[chunk], prefixes) for chunk in experts.chunks(len(unseen))]
             return columns, experts, evidence
 
-        log_priors, fits = np.log(pool.counts / pool.counts.sum()), []
+        log_priors, fits = np.log(data.counts / data.counts.sum()), []
         with blas().limit(limits=1):
             left_out = [None, *folds]
             for fitted in in_threads(fit, list(zip(left_out, choose(left_out), strict=True))):
                 fits.append(fitted)
                 progress("selecting", k * len(fits), k * (1 + len(folds)))
-            held_out = np.concatenate([np.flatnonzero(pool.folds == fold) for fold in folds])
+            held_out = np.concatenate([np.flatnonzero(data.folds == fold) for fold in folds])
             evidence = np.concatenate([block for *_, blocks in fits for block in blocks], axis=-1)
             stacking, loss = _stacking_weights(
-                evidence, log_priors, pool.labels[held_out], pool.weights[held_out], self._options.diagonal
+                evidence, log_priors, data.labels[held_out], data.weights[held_out], self._options.diagonal
             )
         columns, experts, _ = fits[0]
-        steps, smoothing = prefix_sizes(len(columns)), 1 / (1 + len(pool.labels))
-        squash = pool.squash.take(columns)
+        steps, smoothing = prefix_sizes(len(columns)), 1 / (1 + len(data.labels))
+        squash = data.squash.take(columns)
         dimensions = self._train.dimensions[columns].tolist()
         return Blend(
             dimensions, squash, experts, steps, stacking[: len(steps)], log_priors, smoothing, self._reach
@@ -155,9 +149,9 @@ class BlendModel:
         if test.shortlist:
             return None
         with blas().limit(limits=1):
-            slopes, intercepts = _discriminant(self._pool, self._options.diagonal)
+            slopes, intercepts = _discriminant(self._data, self._options.diagonal)
             blocks = (test.take(chunk) for chunk in chunks(len(test), test.cells_per_row, 2**23))
-            best = [(self._pool.squash.matrix(block) @ slopes + intercepts).argmax(1) for block in blocks]
+            best = [(self._data.squash.matrix(block) @ slopes + intercepts).argmax(1) for block in blocks]
         return float((np.concatenate(best) == test.labels).mean())
 
 
@@ -170,22 +164,22 @@ def _multiplier(parts: list[Examples], options: ProbeOptions) -> str | None:
     return device if not parts[0].is_sparse and (device != "cpu" or options.engine == "torch") else None
 
 
-def _discriminant(pool: Pool, diagonal: bool) -> tuple[Points, Floats]:
+def _discriminant(data: ClassMatrix, diagonal: bool) -> tuple[Points, Floats]:
     """Slopes (width, values) and intercepts, by conjugate gradients, so that no covariance is formed."""
-    moments, count = pool.moments(), 0 if diagonal else len(pool.labels)
+    moments, count = data.moments(), 0 if diagonal else len(data.labels)
     kept = count / (count + _FULL_WIDTH_UNCORRELATED)
     within, centre = moments.shares @ moments.variances, moments.shares @ moments.means
-    variances, gaps = within + pool.ridge, (moments.means - centre) * pool.varies
+    variances, gaps = within + data.ridge, (moments.means - centre) * data.varies
     slopes, direction = np.zeros((2, *gaps.shape))
     residual, size, dot = gaps.copy(), np.ones((len(gaps), 1)), partial(np.vecdot, keepdims=True)
     for _ in range(_FULL_WIDTH_STEPS):
         size, previous = dot(residual, residual / variances) + 1e-300, size
         direction = residual / variances + size / previous * direction
-        image = kept * pool.covariance_times(direction, moments) + (variances - kept * within) * direction
+        image = kept * data.covariance_times(direction, moments) + (variances - kept * within) * direction
         length = size / np.maximum(dot(direction, image), 1e-6 * size)
         slopes += length * direction
         residual -= length * image
-    intercepts = np.log(pool.counts) - np.vecdot(slopes, centre + gaps / 2)
+    intercepts = np.log(data.counts) - np.vecdot(slopes, centre + gaps / 2)
     return np.ascontiguousarray(slopes.T, np.float32), intercepts
 
 

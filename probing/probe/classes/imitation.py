@@ -4,64 +4,45 @@ That is preconditioning (Paul, Bair, Hastie and Tibshirani, 2008).
 """
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 from scipy.linalg import solve_triangular
 
 from probing.probe.classes.experts import Logistic
-from probing.probe.classes.pool import Pool
-from probing.probe.folds import FOLDS
+from probing.probe.classes.pool import ClassMatrix
+from probing.probe.folds import FOLDS, held_out_folds
+from probing.probe.least_squares import ForwardSelection, Terms
 from probing.probe.ridge import fit_ridge
 from probing.stats.metrics import Floats
 
-# A column is a copy of the chosen ones if they explain all but this share of its variance.
-_COPY = 1e-3
-
 
 def imitations(
-    pool: Pool, usable: NDArray[np.bool_], k: int, held_out: int
+    data: ClassMatrix, usable: NDArray[np.bool_], k: int
 ) -> Iterator[tuple[int, list[int], Logistic]]:
-    """For each rehearsal and then for all the examples: the fold left out, the columns, and their linear evidence.
+    """For each inner fit, and last for the fit to all examples: its held-out fold, its columns and its classifier.
 
-    `usable` is the columns for a fit without each fold, and last with all.
+    `usable` has a mask of columns for the fit without each fold, and last one for the fit to all.
     """
-    matrix, scales = pool.standardised()
-    shares = np.bincount(pool.labels) / len(pool.labels)
-    teacher = fit_ridge(matrix, np.eye(len(shares))[pool.labels], pool.folds, usable, held_out)
+    shares = np.bincount(data.labels) / len(data.labels)
+    responses, held_out = np.eye(len(shares))[data.labels], held_out_folds(data.folds)
+    teacher = fit_ridge(data.standardised(), responses, data.folds, usable, held_out)
+    terms = Terms.of(data.matrix, data.folds)
     for fold, outputs in teacher.outputs.items():
-        seen = np.flatnonzero(pool.folds != fold if fold < FOLDS else np.ones(len(outputs), bool))
-        # A small change of a value's probability, over its share, is a change of its logit.
-        logits = (outputs[seen] - outputs[seen].mean(0)) / shares
-        columns, slopes = _least_squares(matrix[seen], logits / (logits.std() or 1), usable[fold], k)
-        slopes /= scales[columns]
-        yield fold, columns, Logistic(slopes, -slopes @ pool.points(columns)[seen].mean(0))
+        seen = replace(data.without(fold if fold < FOLDS else None), candidates=usable[fold])
+        # A small change of a value's probability, divided by its share, is a change of its logit.
+        logits = seen.centred(outputs) / shares
+        logits /= logits[seen.examples].std() or 1
+        search = ForwardSelection(data, terms, seen, logits, copy_share=1e-3, damped=False)
+        columns = search.select(k, np.ones(len(shares)))
+        points = data.points(columns).astype(np.float64)
+        slopes = _prefix_slopes(seen.centred(points), logits)
+        yield fold, columns, Logistic(slopes, -slopes @ points[seen.examples].mean(0))
 
 
-def _least_squares(
-    matrix: Any, targets: Floats, usable: NDArray[np.bool_], k: int
-) -> tuple[list[int], Floats]:
-    """Greedy selection for centred targets, by pivoted Cholesky, and each prefix's slopes: (k, targets, k)."""
-    means = matrix.mean(0).astype(np.float64)
-    scatter = (matrix * matrix).sum(0) - len(targets) * means**2
-    products, unexplained = (targets.T.astype(np.float32) @ matrix).astype(np.float64), scatter.copy()
-    loadings, gains, chosen = np.zeros((k, len(means))), np.zeros((k, targets.shape[1])), list[int]()
-    while len(chosen) < k and (remaining := usable & (unexplained > _COPY * scatter.clip(min=_COPY))).any():
-        step = len(chosen)
-        best = int(np.where(remaining, (products**2).sum(0) / unexplained.clip(min=1e-12), -1).argmax())
-        column = matrix[:, [best]]
-        row = (column.toarray() if sparse.issparse(column) else column)[:, 0] @ matrix
-        row = row - len(targets) * means[best] * means - loadings[:step, best] @ loadings[:step]
-        loadings[step], gains[step] = (
-            row / unexplained[best] ** 0.5,
-            products[:, best] / unexplained[best] ** 0.5,
-        )
-        products -= gains[step, :, None] * loadings[step]
-        unexplained -= loadings[step] ** 2
-        unexplained[best] = 0
-        chosen.append(best)
-    steps = len(chosen)
-    inverse = solve_triangular(loadings[:steps, chosen], np.eye(steps))
-    return chosen, np.cumsum(gains[:steps, :, None] * inverse.T[:, None], axis=0)
+def _prefix_slopes(points: Floats, targets: Floats) -> Floats:
+    """The least-squares slopes on the first 1, 2, … columns, from one QR factorisation: (k, targets, k)."""
+    basis, triangle = np.linalg.qr(points)
+    inverse = solve_triangular(triangle, np.eye(len(triangle)))
+    return np.cumsum((basis.T @ targets)[:, :, None] * inverse.T[:, None], axis=0)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtr
 
 from probing.probe.classes.experts import Integers
-from probing.probe.classes.pool import Pool, SeenMoments
+from probing.probe.classes.pool import ClassMatrix, ClassMoments
 from probing.probe.threads import in_threads
 from probing.schema.probe_options import ProbeOptions
 from probing.stats.metrics import Floats
@@ -33,7 +33,7 @@ _RESCORING_STRENGTH, _RESCORING_SOFTNESS = 200, 1.4
 
 
 def search(
-    pool: Pool, fits: Sequence[tuple[SeenMoments, NDArray[np.bool_]]], options: ProbeOptions
+    data: ClassMatrix, fits: Sequence[tuple[ClassMoments, NDArray[np.bool_]]], options: ProbeOptions
 ) -> list[list[int]]:
     """For each fit's moments and candidates: up to `k` dimensions, best first, of which none is a copy of another.
 
@@ -42,19 +42,19 @@ def search(
     products: dict[int, NDArray[np.float32]] = {}
     selections: list[list[int]] = [[] for _ in fits]
     searches = [
-        _steps(pool, *fit, options, products, chosen) for fit, chosen in zip(fits, selections, strict=True)
+        _steps(data, *fit, options, products, chosen) for fit, chosen in zip(fits, selections, strict=True)
     ]
-    apply = in_threads if pool.width >= _WORTH_THREADS else map
+    apply = in_threads if data.width >= _WORTH_THREADS else map
     while wishes := list(filter(None, apply(lambda steps: next(steps, None), searches))):
         in_turns = dict.fromkeys(j for rank in zip_longest(*wishes) for j in rank if j is not None)
         wanted = list(in_turns)[:_ROWS_AT_ONCE]
-        products.update(zip(wanted, pool.products.by_fold(wanted), strict=True))
+        products.update(zip(wanted, data.products.by_fold(wanted), strict=True))
     return selections
 
 
 def _steps(
-    pool: Pool,
-    moments: SeenMoments,
+    data: ClassMatrix,
+    moments: ClassMoments,
     candidates: NDArray[np.bool_],
     options: ProbeOptions,
     products: Mapping[int, NDArray[np.float32]],
@@ -63,9 +63,9 @@ def _steps(
     """Fills `chosen`. Where `products` lacks the next dimension, it pauses and yields that, and then its rivals."""
     kept = 0 if options.diagonal else moments.counts.sum() / (moments.counts.sum() + _UNCORRELATED)
     by_accuracy, remaining = options.criterion == "accuracy", candidates.copy()
-    separation = Separation(pool, moments, kept, min(options.k, remaining.sum()))
-    plenty = len(pool.labels) >= max(_RESCORING_EXAMPLES, _RESCORING_PER_VALUE * len(moments.counts))
-    rescoring = Rescoring(pool, moments, kept) if plenty and not by_accuracy else None
+    separation = Separation(data, moments, kept, min(options.k, remaining.sum()))
+    plenty = len(data.labels) >= max(_RESCORING_EXAMPLES, _RESCORING_PER_VALUE * len(moments.counts))
+    rescoring = Rescoring(data, moments, kept) if plenty and not by_accuracy else None
     while len(chosen) < options.k and remaining.any():
         ranked = separation.leaders(remaining, by_accuracy)
         dimension = (
@@ -75,7 +75,7 @@ def _steps(
         )
         if dimension not in products:
             # One pass over dense vectors yields many rows for the price of few, so the runners-up come too.
-            rivals = [] if pool.is_sparse else [rival for rival in ranked if rival not in products]
+            rivals = [] if data.is_sparse else [rival for rival in ranked if rival not in products]
             yield [dimension, *rivals]
         row = moments.covariance_row(dimension, products[dimension])
         remaining &= ~separation.copies(dimension, row)
@@ -91,22 +91,22 @@ class Separation:
     Adding it is one step of a pivoted Cholesky factorisation, which reads one row of the covariance.
     """
 
-    def __init__(self, pool: Pool, moments: SeenMoments, kept: float, steps: int) -> None:
+    def __init__(self, data: ClassMatrix, moments: ClassMoments, kept: float, steps: int) -> None:
         counts, shares = moments.counts[:, None], moments.shares
         within = shares @ moments.variances
         self._shares, self._kept = shares, kept
         self._centred = (moments.means - shares @ moments.means).astype(np.float32)
-        self._total, self._scale = within + shares @ self._centred**2, np.sqrt(within + pool.ridge)
+        self._total, self._scale = within + shares @ self._centred**2, np.sqrt(within + data.ridge)
         self._pairs = np.triu_indices(len(shares), 1)
         self._distances = np.zeros(len(self._pairs[0]))  # d² / 8
         # From here on each dimension is in units of its spread within values.
         self._gaps = (self._centred / self._scale).astype(np.float32)  # what the chosen leave of the means
         self._unexplained = np.ones(len(within), np.float32)
         self._loadings = np.zeros((steps, len(within)), np.float32)
-        relative = (moments.variances + pool.ridge) / self._scale**2
+        relative = (moments.variances + data.ridge) / self._scale**2
         shrunk = (counts * relative + _SHARED_VARIANCE) / (counts + _SHARED_VARIANCE)
         self._variances = shrunk.astype(np.float32)
-        logs, noise = np.log(self._variances), _SPREAD_ERRORS * np.sqrt((pool.kurtosis - 1) / counts)
+        logs, noise = np.log(self._variances), _SPREAD_ERRORS * np.sqrt((data.kurtosis - 1) / counts)
         spreads = (logs - logs.clip(-noise, noise)).astype(np.float32)
         self._spreads, self._uneven = spreads, np.flatnonzero(spreads.any(0))
 
@@ -166,12 +166,12 @@ class Rescoring:
     Their likelihood sees what moments miss: which examples are still confused.
     """
 
-    def __init__(self, pool: Pool, moments: SeenMoments, kept: float) -> None:
+    def __init__(self, data: ClassMatrix, moments: ClassMoments, kept: float) -> None:
         seen = np.flatnonzero(moments.seen)
-        self._order = seen[np.argsort(pool.labels[seen], kind="stable")]
+        self._order = seen[np.argsort(data.labels[seen], kind="stable")]
         ends = moments.counts.cumsum().astype(int)
         self._runs = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
-        self._pool, self._counts, self._kept = pool, moments.counts[:, None, None], kept
+        self._data, self._counts, self._kept = data, moments.counts[:, None, None], kept
         self._logits = np.log(moments.shares).astype(np.float32)[:, None].repeat(len(seen), 1)
         self._chosen: list[int] = []
         self._read: dict[int, NDArray[np.float32]] = {}
@@ -180,9 +180,9 @@ class Rescoring:
         step, values = len(self._chosen), len(self._runs)
         # Most finalists were so at the last step too, and reading a column is slow.
         new = [each for each in finalists if each not in self._read]
-        self._read.update(zip(new, self._pool.points(new).T.take(self._order, axis=1), strict=True))
+        self._read.update(zip(new, self._data.points(new).T.take(self._order, axis=1), strict=True))
         columns = np.stack([self._read[each] for each in self._chosen + finalists])
-        means, covariances = self._moments(columns, self._pool.ridge[self._chosen + finalists])
+        means, covariances = self._moments(columns, self._data.ridge[self._chosen + finalists])
         cross = covariances[:, :step, step:]
         slopes = np.linalg.solve(covariances[:, :step, :step], cross)
         variances = covariances.diagonal(axis1=1, axis2=2)[:, step:] - (slopes * cross).sum(1)

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.probe.classes.squash import Squash
 from probing.probe.examples import Examples
 from probing.probe.numbers.calibration import Calibration
 from probing.probe.numbers.grid import Grid
+from probing.probe.squash import Squash
 from probing.probe.threads import blas, chunks, in_threads
 from probing.stats.metrics import Floats
 

@@ -11,9 +11,9 @@ from typing import Self
 import numpy as np
 from scipy.special import chdtri
 
-from probing.probe.numbers.pool import Pool, Seen
+from probing.probe.folds import Subset
+from probing.probe.numbers.pool import NumberMatrix, SplineSelection
 from probing.probe.numbers.regression import Additive
-from probing.probe.numbers.search import Greedy
 from probing.stats.metrics import Floats
 
 PENALTIES = 2.0 ** np.arange(-6, 9)
@@ -27,20 +27,20 @@ _KRYLOV_STEPS = 8
 
 @dataclass(frozen=True)
 class Teacher:
-    seen: Seen
+    seen: Subset
     plain: list[int]
     curved: list[int]
     estimates: Floats  # (shares × penalties, examples, responses), also of the examples that it has not seen
 
     @classmethod
-    def fit(cls, pool: Pool, seen: Seen) -> Self:
-        plain, responses = _plain_columns(pool, seen), pool.responses
-        curved = _curved(pool, seen, plain) if plain else []
+    def fit(cls, data: NumberMatrix, seen: Subset) -> Self:
+        plain, responses = _plain_columns(data, seen), data.responses
+        curved = _curved(data, seen, plain) if plain else []
         explained = np.zeros_like(responses)
         if plain:
-            explained = _last(fit_additive(pool, seen, plain, plain, curved, responses), pool.points(plain))
+            explained = _last(fit_additive(data, seen, plain, plain, curved, responses), data.points(plain))
         ridge, overlap = np.split(
-            _ridge_path(pool, seen, seen.centred(np.hstack([responses, explained]))), 2, -1
+            _ridge_path(data, seen, seen.centred(np.hstack([responses, explained]))), 2, -1
         )
         return cls(
             seen,
@@ -51,13 +51,13 @@ class Teacher:
 
 
 def fit_additive(
-    pool: Pool, seen: Seen, columns: list[int], plain: list[int], curved: list[int], targets: Floats
+    data: NumberMatrix, seen: Subset, columns: list[int], plain: list[int], curved: list[int], targets: Floats
 ) -> Additive:
     """A column that seldom fires is held back, unless it plainly matters."""
-    knots = [pool.knots(column, column in curved) for column in columns]
+    knots = [data.knots(column, column in curved) for column in columns]
     points, ridge = (
-        pool.points(columns)[seen.examples],
-        pool.straight.rarity[columns] * ~np.isin(columns, plain),
+        data.points(columns)[seen.examples],
+        data.straight.rarity[columns] * ~np.isin(columns, plain),
     )
     return Additive.fit(points, knots, targets[seen.examples], ridge)
 
@@ -66,9 +66,9 @@ def _last(additive: Additive, points: Floats) -> Floats:
     return additive(points)[-1]
 
 
-def _plain_columns(pool: Pool, seen: Seen) -> list[int]:
+def _plain_columns(data: NumberMatrix, seen: Subset) -> list[int]:
     """Those that greedy selection on the labels themselves takes, for as long as chance could not explain it."""
-    greedy, freedom = Greedy(pool, seen, pool.responses, None), 2 * pool.responses.shape[1]
+    greedy, freedom = SplineSelection(data, seen, data.responses, None), 2 * data.responses.shape[1]
     least = chdtri(freedom, _BY_CHANCE / max(seen.candidates.sum(), 1))
     while len(greedy.chosen) < min(_MOST_PLAIN, seen.count // 16):
         column, gain = greedy.best(seen.count / ((greedy.residuals**2).sum(0) + 1e-6 * seen.count))
@@ -78,10 +78,10 @@ def _plain_columns(pool: Pool, seen: Seen) -> list[int]:
     return greedy.chosen
 
 
-def _curved(pool: Pool, seen: Seen, columns: list[int]) -> list[int]:
+def _curved(data: NumberMatrix, seen: Subset, columns: list[int]) -> list[int]:
     """Those whose bends pass a Wald test, for any response, when all are fitted as curves."""
-    fit = fit_additive(pool, seen, columns, columns, columns, pool.responses)
-    residuals = seen.centred(pool.responses - _last(fit, pool.points(columns)))
+    fit = fit_additive(data, seen, columns, columns, columns, data.responses)
+    residuals = seen.centred(data.responses - _last(fit, data.points(columns)))
     noise = (residuals**2).sum(0) / (seen.count - len(fit.owners)) + 1e-9
     slopes, covariance = fit.whitener.T @ fit.loadings, fit.whitener.T @ fit.whitener
 
@@ -93,9 +93,9 @@ def _curved(pool: Pool, seen: Seen, columns: list[int]) -> list[int]:
     return [column for place, column in enumerate(columns) if bends(place)]
 
 
-def _ridge_path(pool: Pool, seen: Seen, targets: Floats) -> Floats:
+def _ridge_path(data: NumberMatrix, seen: Subset, targets: Floats) -> Floats:
     """The dual problem within a block Krylov space, which one pass extends and every penalty shares."""
-    terms = pool.straight
+    terms = data.straight
     scatter = terms.scatter(seen) * (1 + terms.rarity)
     usable = seen.candidates & (scatter > 0)
     scales = seen.count * usable / np.where(usable, scatter, 1) / max(usable.sum(), 1)

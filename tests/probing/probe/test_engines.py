@@ -224,12 +224,11 @@ def test_a_cut_cache_of_the_cpu_kernel_is_compiled_again(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or INTERPRETED, reason="Triton compiles on Linux only")
-@pytest.mark.parametrize(("heavy_tailed", "count_mistakes"), [(False, False), (True, True)])
-def test_the_gpu_kernel_compiles_for_an_h100(heavy_tailed, count_mistakes, tmp_path, monkeypatch):
+@pytest.mark.parametrize("count_mistakes", [False, True])
+def test_the_gpu_kernel_compiles_for_an_h100(count_mistakes, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     triton, module = import_module("triton"), import_module("probing.probe.gaussian.kernels.triton_kernel")
     constants = {
-        "heavy_tailed": heavy_tailed,
         "count_mistakes": count_mistakes,
         "width": 768,
         "values": 6,
@@ -237,9 +236,7 @@ def test_the_gpu_kernel_compiles_for_an_h100(heavy_tailed, count_mistakes, tmp_p
         "token_tile": module._TOKEN_TILE,
         "width_tile": module._WIDTH_TILE,
     }
-    kinds = {"labels": "*i64", "weights": "*fp64", "tokens": "i32", "tail": "fp32"} | dict.fromkeys(
-        constants, "constexpr"
-    )
+    kinds = {"labels": "*i64", "weights": "*fp64", "tokens": "i32"} | dict.fromkeys(constants, "constexpr")
     signature = {name: kinds.get(name, "*fp32") for name in module._sweep.arg_names}
     compiled = triton.compile(
         triton.compiler.ASTSource(module._sweep, signature, constants),

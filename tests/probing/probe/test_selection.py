@@ -146,7 +146,7 @@ def test_a_test_split_that_contradicts_train_gets_a_warning_from_the_default_est
 def test_mle_names_the_value_that_is_singular():
     problem = random_problem(7, values=2, sizes=(8, 30, 30))
     with pytest.raises(
-        DimprobeError, match=r"value [01] \([34] training examples\) is singular at step [34].*pooled"
+        DimprobeError, match=r"value [01] \([34] training examples\) is singular at step [34].*blend"
     ):
         select_dimensions(*problem, k=8, estimator="mle")
     assert select_dimensions(*problem, k=2, estimator="mle").full_accuracy is None

@@ -59,7 +59,7 @@ def test_the_stored_probe_reproduces_every_test_score(run_planted, estimator):
 
 
 def test_the_stored_arrays_mean_what_the_docs_say(run_planted):
-    run = run_planted({"Case": ["Acc", "Gen", "Nom"]}, estimator=estimator)
+    run = run_planted({"Case": ["Acc", "Gen", "Nom"]}, estimator="map")
     with safe_open(run.files / "probe.safetensors", "numpy") as file:
         metadata, arrays = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     scores = read_token_scores((run.files / "test_scores.csv").read_text(encoding="utf-8"))
