@@ -27,8 +27,8 @@ from probing.edit.prompts import Prompter, Trial
 from probing.edit.rankings import Units
 from probing.edit.reruns import Editable
 from probing.encoders.addresses import Layout
+from probing.operations.context import Context
 from probing.progress import no_progress
-from probing.resolve.loader import Loader
 from probing.schema.patches import Position
 from probing.stats.metrics import Floats
 from tests.support.models import PYTHIA
@@ -40,7 +40,7 @@ class Setting:
     """Every layer of one site, with heads as the units at the site attention."""
 
     def __init__(self, name: str, site: str, tables: Tables, position: Position) -> None:
-        encoder, pairs = Loader("cpu").open(name), pairs_in(tables, Columns(), 0, masked=False)
+        encoder, pairs = Context("cpu").open(name), pairs_in(tables, Columns(), 0, masked=False)
         self.model = encoder.language_model(no_progress)
         self.train, self.test = (
             Prompter(self.model).trials(part[:RIVALS_PAIRS], position, Counter())

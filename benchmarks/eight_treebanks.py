@@ -12,10 +12,11 @@ from pathlib import Path
 import fasttext
 
 from benchmarks.harness import hardware, print_table, treebank
-from probing.resolve.loader import Loader, prepare_dataset
+from probing.operations.context import Context
+from probing.operations.inputs import prepare_dataset
+from probing.outcomes.study import StudyOutcome
 from probing.stats.aggregates import group_by, mean_at
 from probing.studies.request import load_study
-from probing.studies.summary import StudyOutcome
 from tasks.config import Config
 from tasks.worker.local import run_locally
 
@@ -52,7 +53,7 @@ def print_tables(outcome: StudyOutcome) -> None:
     print("\nLBNMI at 50 dimensions, mean over attributes:\n")
     series = [means.series for means in outcome.summary.means]
     rows = []
-    for name, results in group_by(outcome.results, lambda result: result.treebank_name).items():
+    for name, results in group_by(outcome.results, lambda result: result.dataset_name).items():
         cells = group_by(results, lambda result: result.series)
         scores = (f"{mean_at(cells[each], 'lbnmi', 50):.3f}" if each in cells else "–" for each in series)
         rows.append([name, len({result.attribute for result in results}), *scores])
@@ -61,15 +62,15 @@ def print_tables(outcome: StudyOutcome) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("treebanks", nargs="*", help="only these, as in UD_Latin")
+    parser.add_argument("datasets", nargs="*", help="only these, as in UD_Latin")
     arguments = parser.parse_args()
 
-    chosen = {"treebanks": arguments.treebanks} if arguments.treebanks else {}
+    chosen = {"datasets": arguments.datasets} if arguments.datasets else {}
     settings = load_study(STUDY, {"ud_folder": str(treebank("UD_Lithuanian").parent), **chosen})
     for member in settings.members():
         if member.model.endswith(".bin") and not Path(member.model).exists():
             print(f"Training {member.model}", file=sys.stderr)
-            dataset = prepare_dataset(member, Loader())
+            dataset = prepare_dataset(member, Context())
             in_train = dataset.split[dataset.spans.text_starts[:-1]] == 0
             sentences = [words for words, kept in zip(dataset.spans.by_text(), in_train, strict=True) if kept]
             train_fasttext(sentences, Path(member.model))
@@ -78,7 +79,7 @@ def main() -> None:
     print_tables(run.outcome)
     print(f"\nThe report: {run.folder / 'report.html'}")
     if omitted := run.outcome.summary.failed + run.outcome.summary.skipped:
-        sys.exit("\n".join(f"No result for {each.treebank}: {each.reason}" for each in omitted))
+        sys.exit("\n".join(f"No result for {each.dataset}: {each.reason}" for each in omitted))
 
 
 if __name__ == "__main__":

@@ -26,9 +26,9 @@ import transformers
 import probing
 from benchmarks.estimators import TUNED_ON, UNTOUCHED
 from benchmarks.harness import Row, best_of_rounds, best_time, peak_megabytes, print_rows, treebank
+from probing.operations.context import Context
+from probing.operations.probe import resolve
 from probing.pipeline import Experiment, embed, findings
-from probing.resolve.loader import Loader
-from probing.resolve.probe import resolve
 from probing.schema.probe_request import MBERT, ProbeSettings
 from probing.schema.results import Result
 from tests.support.wide import WideModel, save_wide_model
@@ -47,7 +47,7 @@ def measure(*names: str) -> Iterator[Row]:
 
 
 def _experiment(name: str, **fields: object) -> Experiment:
-    return resolve(ProbeSettings.model_validate({"dataset": str(treebank(name)), **fields}), Loader())
+    return resolve(ProbeSettings.model_validate({"dataset": str(treebank(name)), **fields}), Context())
 
 
 def _results(experiment: Experiment) -> list[Result]:
@@ -186,7 +186,7 @@ def _search(wide: WideModel) -> tuple[list[str], float, int]:
         threading.Thread(target=watch, daemon=True).start()
         (result,) = probing.run(wide.table, model=wide.folder, preset="neurons", quiet=True).results
         done.set()
-    return result.names[:6], peak_megabytes() * 1e6, max(sizes)
+    return result.dimension_names[:6], peak_megabytes() * 1e6, max(sizes)
 
 
 if __name__ == "__main__":

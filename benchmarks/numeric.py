@@ -18,12 +18,12 @@ from sklearn.preprocessing import StandardScaler
 import probing
 from benchmarks.harness import best_time, data_folder, hardware, print_table
 from probing.data.tables.formats import tables_in_memory
+from probing.operations.context import Context
+from probing.operations.probe import resolve
 from probing.pipeline import embed
 from probing.probe.examples import Examples
 from probing.probe.numbers.target import Numbers
 from probing.probe.selection import select
-from probing.resolve.loader import Loader
-from probing.resolve.probe import resolve
 from probing.schema.probe_options import ProbeOptions
 from probing.schema.probe_request import ProbeSettings
 from probing.stats.quantiles import ranges_of
@@ -42,7 +42,7 @@ def _ours(table: pandas.DataFrame) -> tuple[list[float], float]:
         "label_type": "number",
     }
     tables = tables_in_memory({"train": table[:TRAIN], "test": table[TRAIN:]})
-    experiment, (search,) = embed(resolve(ProbeSettings.model_validate(request), Loader(), tables=tables))
+    experiment, (search,) = embed(resolve(ProbeSettings.model_validate(request), Context(), tables=tables))
     splits, start = search.features.splits(*experiment.tasks()), time.process_time()
     curves = select(splits, experiment.options).curves
     return [curves.r2[step - 1] for step in STEPS], time.process_time() - start

@@ -16,8 +16,8 @@ from probing.edit.patched import Patcher
 from probing.edit.prompts import Prompter, Trial
 from probing.edit.reruns import Editable
 from probing.encoders.encoder import Site
+from probing.operations.context import Context
 from probing.progress import no_progress
-from probing.resolve.loader import Loader
 from tests.support.models import PYTHIA
 
 LAYER, STEPS = 5, 50
@@ -26,7 +26,7 @@ LAYER, STEPS = 5, 50
 def measure() -> list[Row]:
     files = (str(data_folder("pairs/agreement") / f"simple_{split}.json") for split in ("train", "test"))
     pairs = pairs_in(Columns().read_tables(*files), Columns(), 0, masked=False)
-    model = Loader("cpu").open(PYTHIA).language_model(no_progress)
+    model = Context("cpu").open(PYTHIA).language_model(no_progress)
     trials = Prompter(model).trials(pairs.test, "last", Counter())
     trials = [trial for trial in trials if len(trial.prompts[0].tokens) == len(_other(trial)) == 3]
     editable = Editable(model, [Site(LAYER, "mlp")])

@@ -10,12 +10,12 @@ from scipy import sparse
 
 from benchmarks.harness import treebank
 from probing.data.eligibility import build_tasks
+from probing.operations.context import Context
+from probing.operations.probe import resolve
 from probing.pipeline import embed
 from probing.probe.classes.target import Classes
 from probing.probe.examples import Examples
 from probing.probe.target import Splits
-from probing.resolve.loader import Loader
-from probing.resolve.probe import resolve
 from probing.schema.probe_request import ProbeSettings
 
 CZECH_CASE = (670_000, 90_000, 90_000)
@@ -28,8 +28,8 @@ def real_problems(name: str) -> dict[str, Splits]:
 
 def problems(dataset: Path, **fields: object) -> dict[str, Splits]:
     """What a request with one site would probe, by attribute."""
-    request = ProbeSettings.model_validate({"treebank": str(dataset), **fields})
-    experiment, (search,) = embed(resolve(request, Loader()))
+    request = ProbeSettings.model_validate({"dataset": str(dataset), **fields})
+    experiment, (search,) = embed(resolve(request, Context()))
     tasks = build_tasks(experiment.dataset, experiment.wanted)
     return {task.attribute: search.features.splits(task) for task in tasks}
 

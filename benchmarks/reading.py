@@ -9,7 +9,8 @@ import conllu
 from benchmarks.harness import Row, best_of_rounds, best_time, print_rows, treebank
 from probing.data.labels.schemas import single_features
 from probing.data.sources import find_files, paths_of
-from probing.resolve.loader import Loader, prepare_dataset
+from probing.operations.context import Context
+from probing.operations.inputs import prepare_dataset
 from probing.schema.probe_request import ProbeSettings
 
 TARGET = 8
@@ -21,7 +22,7 @@ TREEBANKS = ("UD_English", "UD_Turkish")
 def measure() -> list[Row]:
     rows = []
     for name in TREEBANKS:
-        request = {"treebank": str(treebank(name))}
+        request = {"dataset": str(treebank(name))}
         paths = paths_of(find_files(**request))
         baseline, *ours = best_of_rounds(
             partial(best_time, partial(_parse_with_conllu, paths), 1),
@@ -45,7 +46,7 @@ def measure() -> list[Row]:
 
 def _load(settings: ProbeSettings) -> None:
     single_features.cache_clear()  # a repeat must not profit from the run before it
-    prepare_dataset(settings, Loader())
+    prepare_dataset(settings, Context())
 
 
 def _parse_with_conllu(paths: list[Path]) -> None:

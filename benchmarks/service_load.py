@@ -26,13 +26,14 @@ import requests
 from sqlalchemy import insert
 
 from benchmarks.harness import Row, print_rows
-from probing.schema.patches import PatchOutcome
+from probing.outcomes.patch import PatchOutcome
+from probing.outcomes.probe import ProbeOutcome
 from probing.schema.probe_request import ProbeSettings
-from probing.schema.results import ProbeOutcome, Result
+from probing.schema.results import Result
 from service.client import Client, RemoteJob
 from service.terminal import remark
 from tasks.job import State
-from tasks.kinds.kind import probe_results
+from tasks.kinds import probe_results
 from tasks.queue.backend import Backend
 from tasks.table.schema import jobs as job_table
 from tasks.tracking.mlflow_store import experiment_id, prepare_store
@@ -75,7 +76,7 @@ def _mixture(stack: Stack, request: dict[str, Any]) -> dict[str, Work]:
     steering = {"toward": "see", "strengths": [2], "max_new_tokens": 2}
     probe, neuron_probe = client.submit(**request, upload=False), client.submit(**joint, upload=False)
     probe.wait()
-    names = neuron_probe.wait().results[0].names
+    names = neuron_probe.wait().results[0].dimension_names
 
     def job(
         method: Callable[..., RemoteJob[Any]], *arguments: Any, **fields: Any
@@ -100,7 +101,7 @@ def _mixture(stack: Stack, request: dict[str, Any]) -> dict[str, Work]:
         ),
         "prediction": Work(
             5,
-            job(Client.apply, probe, request["treebank"], model=request["model"]),
+            job(Client.apply, probe, request["dataset"], model=request["model"]),
             lambda got: len(got.predictions) == 360,
         ),
     }
@@ -178,7 +179,7 @@ def _stages(stack: Stack, request: dict[str, Any], parts: dict[str, Process]) ->
         owner, module = {
             "queued": (None, ""),
             "logging": (stack.api, "tasks.queue.tracker"),
-        }.get(stage, (worker, "tasks.worker.runner"))
+        }.get(stage, (worker, "tasks.worker.job_process"))
         held = helper_of(owner.pid, module) if owner else psutil.Process(worker.pid)
         held.suspend()
         jobs.append(client.submit(**request, upload=False, tags={"section": "stages"}))
@@ -303,7 +304,7 @@ def _latency(folder: Path, database: str, new_database: Callable[[], str]) -> li
 
 def _fill(stack: Stack, count: int) -> list[str]:
     """Rows like those of finished jobs, written straight into the table."""
-    settings = ProbeSettings(treebank="sample")
+    settings = ProbeSettings(dataset="sample")
     finished = insert(job_table).values(
         kind="probe",
         state=State.SUCCEEDED,

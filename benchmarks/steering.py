@@ -9,7 +9,7 @@ import transformers
 
 import probing
 from benchmarks.harness import Row, best_of_rounds, best_time, data_folder, print_rows
-from probing.outcomes import Outcome
+from probing.outcomes.base import Outcome
 
 GPT2, JUDGE = "openai-community/gpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SUBJECTS = [

@@ -11,7 +11,8 @@ import pandas
 import psutil
 
 from benchmarks.harness import Row, best_time, print_rows
-from probing.resolve.loader import Loader, inspect_request
+from probing.operations.context import Context
+from probing.operations.inputs import inspect_request
 from probing.schema.probe_request import ProbeSettings
 
 SIZES = (100_000, 1_000_000)
@@ -50,7 +51,7 @@ def measure() -> list[Row]:
 def _inspect(path: Path) -> tuple[float, int]:
     """Seconds, and the most bytes that it added to the process."""
     before = psutil.Process().memory_info().rss
-    seconds = best_time(partial(inspect_request, ProbeSettings(treebank=str(path)), Loader()), 1)
+    seconds = best_time(partial(inspect_request, ProbeSettings(dataset=str(path)), Context()), 1)
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
 
 

@@ -17,9 +17,10 @@ from typing import Any
 from benchmarks.harness import hardware, print_table, treebank
 from benchmarks.udpipe import udpipe_labels
 from probing.io.disk import write_record
+from probing.operations.context import Context
+from probing.outcomes.tagger import TaggerOutcome
 from probing.progress import no_progress
-from probing.resolve.loader import Loader
-from probing.schema.tagger_jobs import RESULT_FILE, Scores, TaggerOutcome, TaggerSettings
+from probing.schema.tagger_jobs import RESULT_FILE, Scores, TaggerSettings
 from probing.tagger.evaluation import score
 from probing.tagger.training import train_tagger
 from probing.tagger.training_data import load_training_data
@@ -45,13 +46,13 @@ def trained(folder: Path, source: str | None, target: str, size: int, **options:
     paths = {"source": source and str(treebank(source)), "target": str(treebank(target))}
     settings, result = TaggerSettings(**paths, target_size=size, **options), folder / RESULT_FILE
     if not result.exists() or TaggerOutcome.model_validate_json(result.read_bytes()).settings != settings:
-        write_record(result, train_tagger(settings, folder, Loader().open))
+        write_record(result, train_tagger(settings, folder, Context().open))
     return TaggerOutcome.model_validate_json(result.read_bytes())
 
 
 def udpipe_scores(target: str, size: int, split: str) -> Scores:
     settings = TaggerSettings(target=str(treebank(target)), target_size=size)
-    data = load_training_data(settings, Loader().open, no_progress)
+    data = load_training_data(settings, Context().open, no_progress)
     sentences = data.parts()[split]
     gold = [bundle for sentence in sentences for bundle in sentence.bundles]
     seen = [bundle for sentence in data.target for bundle in sentence.bundles]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from benchmarks.harness import hardware, print_table
 from benchmarks.tagger import trained, udpipe_scores
-from probing.resolve.loader import Loader
+from probing.operations.context import Context
 from probing.schema.tagger_jobs import EvaluationSettings, Scores
 from probing.tagger.evaluation import evaluate_tagger
 from probing.tagger.network.heads import FactorGraphHead
@@ -99,10 +99,8 @@ def row(name: str, out: Path) -> list[object]:
             "preset",
         }:
             patches.enter_context(patch.object(FactorGraphHead, "predict", predict_seen_bundle))
-            request = EvaluationSettings(
-                tagger=str(out / name), treebank=outcome.settings.target, split="dev"
-            )
-            seen_only = _cell(evaluate_tagger(request, Loader().open).scores)
+            request = EvaluationSettings(tagger=str(out / name), dataset=outcome.settings.target, split="dev")
+            seen_only = _cell(evaluate_tagger(request, Context().open).scores)
     early = max(outcome.epochs[:6], key=lambda epoch: epoch.dev.micro_f1)
     return [
         name,

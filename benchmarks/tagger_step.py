@@ -15,8 +15,8 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.harness import Row, best_time, print_rows, treebank
+from probing.operations.context import Context
 from probing.progress import no_progress
-from probing.resolve.loader import Loader
 from probing.schema.tagger_jobs import TaggerSettings
 from probing.tagger.network.propagation import MAX_ROUNDS, TOLERANCE
 from probing.tagger.network.tagger import load_tagger
@@ -36,7 +36,7 @@ def _measure_on(device: torch.device, trained: Path | None) -> Row:
     source, target = str(treebank("UD_Finnish")), str(treebank("UD_Hungarian"))
     # A tiny learning rate, so that repeated steps do the same work.
     settings = TaggerSettings(source=source, target=target, target_size=100, learning_rate=1e-9)
-    data = load_training_data(settings, Loader().open, no_progress)
+    data = load_training_data(settings, Context().open, no_progress)
     tagger = load_tagger(trained, device) if trained else new_tagger(settings, data).to(device)
     tagger.train()
     trainer = Trainer(tagger, settings.learning_rate)

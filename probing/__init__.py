@@ -8,9 +8,9 @@ from probing.errors import DimprobeError
 
 if TYPE_CHECKING:
     from probing.api import activations, load, patch, run, study
+    from probing.operations.inputs import treebank_sentences
     from probing.probe.estimator import DimensionProbe, DimensionRegressor
     from probing.probe.selection import select_dimensions
-    from probing.resolve.loader import treebank_sentences
 
 __all__ = [
     "DimensionProbe",
@@ -35,7 +35,7 @@ _MODULES = {
     "patch": "probing.api",
     "run": "probing.api",
     "select_dimensions": "probing.probe.selection",
-    "treebank_sentences": "probing.resolve.loader",
+    "treebank_sentences": "probing.operations.inputs",
 }
 
 

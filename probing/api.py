@@ -1,53 +1,31 @@
 """The library's functions: dimprobe from a script or a notebook."""
 
 import os
-import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas
 
-from probing.checks.finding import Finding
+from probing.data.dataset import Spans
 from probing.data.new_text import spans_of_texts
-from probing.data.tables.formats import Tables, tables_in_memory
-from probing.edit.patching import patch_sites
-from probing.encoders.naming import IN_MEMORY, anchored, as_typed
-from probing.encoders.sae.files import sae_as_typed
+from probing.data.tables.formats import tables_in_memory
 from probing.errors import DimprobeError
-from probing.outcomes import Outcome, Patched, Study, progress_bar
-from probing.pipeline import find_all
-from probing.probe.estimator import estimator_around
-from probing.progress import Progress, no_progress
-from probing.report.probe.drawing import draw_probe
-from probing.report.result_folder import write_finding, write_outcome
-from probing.report.stored import read_summary
-from probing.report.study.files import write_study_files
-from probing.resolve.loader import Loader, prepare_dataset
-from probing.resolve.patch import resolve_patching
-from probing.resolve.probe import open_model, resolve
-from probing.resolve.result import FittedResult, Origin, load_results
-from probing.resolve.study import run_study
-from probing.schema.fields import (
-    AnySettings,
-    Input,
-    Role,
-    Settings,
-    advising_on,
-    as_json,
-    parse_settings,
-)
+from probing.operations.activations import Activations, read_activations
+from probing.operations.context import Context
+from probing.operations.inputs import open_model, prepare_dataset
+from probing.operations.probe import probe
+from probing.operations.stored import with_probes
+from probing.operations.study import study as run_study
+from probing.outcomes.folders import read_probe
+from probing.outcomes.patch import PatchOutcome
+from probing.outcomes.probe import ProbeOutcome
+from probing.outcomes.study import StudyOutcome
+from probing.schema.fields import IN_MEMORY, as_json
 from probing.schema.patches import PatchSettings
 from probing.schema.probe_request import MBERT, CorpusSettings, EmbeddingSettings, ProbeSettings
-from probing.schema.results import ProbeOutcome
-from probing.studies.request import StudySettings, load_study
-from probing.vectors import Activations, read_activations
-
-if TYPE_CHECKING:
-    from probing.encoders.hf.borrowed import BorrowedModel
+from probing.schema.signatures import takes
+from probing.studies.request import StudySettings, study_fields
 
 _DECIDE_THE_VECTORS = {
     *EmbeddingSettings.model_fields,
@@ -56,8 +34,10 @@ _DECIDE_THE_VECTORS = {
     "labels_from",
     "min_confidence",
 }
+_ONLY_FOR_PROBING = ProbeSettings.model_fields.keys() - _DECIDE_THE_VECTORS
 
 
+@takes(ProbeSettings, without={"dataset"})
 def run(
     data: Any,
     *,
@@ -65,131 +45,115 @@ def run(
     tokenizer: Any = None,
     allow_pickle: bool = False,
     quiet: bool = False,
-    **fields: Any,
-) -> Outcome:
-    """Probe a dataset in this process. Takes any field of a request.
+    **options: Any,
+) -> ProbeOutcome:
+    """Find the dimensions of a model that encode a dataset's labels.
 
-    `data` is a path or a name, a DataFrame or a Hugging Face dataset, or a mapping from splits to those.
-    `model` is a name, a path, or a Hugging Face model in memory, which then needs its `tokenizer`.
+    With no layer, site or SAE named, it selects 20 from all the MLP neurons, as `preset="neurons"` does.
+
+    Args:
+        data: A path or a name, a DataFrame, a Hugging Face dataset, or a mapping from splits to those.
+        model: A Hugging Face name or folder, a file of vectors, or a Hugging Face model in memory.
+        tokenizer: The tokenizer of a model in memory.
+        allow_pickle: Load pickled weights, which can run any code, if a model has no others.
+        quiet: Show no progress bar.
     """
-    with progress_bar(quiet) as progress, advising_on(ProbeSettings):
-        request, in_memory, tables = _request(
-            ProbeSettings, "treebank", data, _named_or_borrowed(model, tokenizer), fields
-        )
-        loader = Loader(request.device, allow_pickle, progress)
-        experiment, found = find_all(resolve(request, loader, in_memory, tables), progress)
-    record = experiment.outcome(request, [finding.result for finding in found])
-    fitted_on = in_memory and in_memory.fingerprint()
+    context = Context(allow_pickle=allow_pickle)
+    fields = options | {"dataset": data, "model": context.hold_model(model, tokenizer)}
+    with context.python_call(ProbeSettings, fields, quiet) as request:
+        outcome = with_probes(probe(request, context))
 
-    def origin(progress: Progress) -> Origin:
-        now = _named_or_borrowed(model, tokenizer) if in_memory else request.model
-        if not isinstance(now, str) and now.fingerprint() != fitted_on:
-            raise DimprobeError(
-                f"{request.model} has changed since the probe was fitted. Probe it again.", field="model"
-            )
-        return Origin(request, now, replace(loader, progress=progress), dataset=tables)
+    def later() -> Context:
+        held = dict(context.in_memory)
+        if request.model in held:
+            held[request.model] = held[request.model].again()
+        return Context(request.device, allow_pickle, in_memory=held)
 
-    fitted = [
-        FittedResult(
-            **dict(finding.result),
-            probe=estimator_around(
-                finding.fit, finding.options.parameters, finding.result.values, finding.result.width
-            ),
-            kept=finding.basis,
-            dense_direction=finding.direction,
-        )
-        for finding in found
-    ]
-    return Outcome(
-        fitted, request, record.skipped, record.notes, partial(_write_probe, record, found), origin
-    )
+    return outcome.continued_in(later)
 
 
+@takes(ProbeSettings, without={"dataset", *_ONLY_FOR_PROBING})
 def activations(
     data: Any,
     *,
     model: Any = MBERT,
-    tokenizer: Any = None,
     dimensions: Sequence[int | str] = (),
+    tokenizer: Any = None,
     allow_pickle: bool = False,
     quiet: bool = False,
-    **fields: Any,
+    **options: Any,
 ) -> Activations:
-    """The vectors that `run` would probe, with the layers side by side. Takes the fields about data and the model.
+    """The vectors that `run` would probe, with the layers side by side.
 
-    `data` may also be a list of texts. `dimensions` keeps only those, given by name or by number.
+    Args:
+        data: What `run` takes, or a list of texts.
+        dimensions: Keep only these, given by name or by number. Default: all.
+        model: A Hugging Face name or folder, a file of vectors, or a Hugging Face model in memory.
+        tokenizer: The tokenizer of a model in memory.
+        allow_pickle: Load pickled weights, which can run any code, if a model has no others.
+        quiet: Show no progress bar.
     """
-    if idle := sorted(fields.keys() & ProbeSettings.model_fields.keys() - _DECIDE_THE_VECTORS):
-        raise DimprobeError(f"{idle[0]} is for probing, and changes no vector. Leave it out.", field=idle[0])
+    for name in sorted(options.keys() & _ONLY_FOR_PROBING):
+        raise DimprobeError(f"{name} is for probing, and changes no vector. Leave it out.", field=name)
     texts = spans_of_texts(data, "text") if isinstance(data, list | tuple | pandas.Series) else None
     if texts is not None and not len(texts):
         raise DimprobeError("There are no texts. Give at least one.", field="data")
-    with progress_bar(quiet) as progress, advising_on(ProbeSettings):
-        chosen = {"layers": "all" if "preset" in fields else "last", "joint": True} | fields
-        request, in_memory, tables = _request(
-            ProbeSettings,
-            "treebank",
-            IN_MEMORY if texts else data,
-            _named_or_borrowed(model, tokenizer),
-            chosen,
-        )
-        loader = Loader(request.device, allow_pickle, progress)
-        encoder, sites, notes = open_model(request, loader, in_memory)
-        read = texts or prepare_dataset(request, loader, encoder, tables).noting(*notes)
+    context = Context(allow_pickle=allow_pickle)
+    fields = options | {
+        "dataset": IN_MEMORY if texts else data,
+        "model": context.hold_model(model, tokenizer),
+    }
+    with context.python_call(ProbeSettings, fields, quiet) as request:
+        encoder, sites, notes = open_model(request.model_copy(update={"joint": True}), context)
+        read = texts or prepare_dataset(request, context, encoder).noting(*notes)
         given = [dimensions] if isinstance(dimensions, str | int) else as_json({"given": dimensions})["given"]
-        encoder = encoder.reading(texts or read.spans)  # type: ignore[union-attr]
-        return read_activations(read, encoder, sites(), given, progress)
+        encoder = encoder.reading(read if isinstance(read, Spans) else read.spans)
+        return read_activations(read, encoder, sites(), given, context.progress)
 
 
+@takes(StudySettings)
 def study(
     source: str | os.PathLike[str] | None = None,
     *,
+    datasets: Any = None,
     model: Any = None,
     tokenizer: Any = None,
     allow_pickle: bool = False,
     quiet: bool = False,
-    **fields: Any,
-) -> Study:
-    """Probe many datasets with many models in this process, and compare them. Takes any field of a study.
+    **options: Any,
+) -> StudyOutcome:
+    """Probe many datasets with many models, and compare them.
 
-    `source` is a TOML file or a named study, whose fields those given here beat. `datasets` may map names to
-    data, which may then be in memory. `model` stands for `models` of one, and is given as it is to `run`.
+    Args:
+        source: A TOML file or a named study, whose fields those given here beat.
+        datasets: A list of datasets, or a mapping from names to data, which may then be in memory.
+        model: Stands for `models` of one, and may be in memory.
+        tokenizer: The tokenizer of a model in memory.
+        allow_pickle: Load pickled weights, which can run any code, if a model has no others.
+        quiet: Show no progress bar.
     """
-    in_memory: dict[str, Any] = {}
+
+    context = Context(allow_pickle=allow_pickle)
     if model is not None:
-        if "models" in fields:
+        if "models" in options:
             raise DimprobeError("Give model or models, not both.", field="models")
-        if not isinstance(model := _named_or_borrowed(model, tokenizer), str):
-            in_memory[model.name] = model
-        fields["models"] = [model if isinstance(model, str) else model.name]
-    if isinstance(named := fields.get("datasets"), Mapping):
-        fields["datasets"] = []
-        for name, data in named.items():
+        options["models"] = [context.hold_model(model, tokenizer)]
+    if isinstance(datasets, Mapping):
+        options["datasets"] = []
+        for name, data in datasets.items():
             if not isinstance(data, str | os.PathLike):
-                in_memory[f"{name}{IN_MEMORY}"], data = tables_in_memory(data), f"{name}{IN_MEMORY}"
-            fields["datasets"].append({"name": name, "dataset": data})
-    elif any(hasattr(each, "columns") or hasattr(each, "features") for each in named or ()):
+                context.in_memory[f"{name}{IN_MEMORY}"], data = tables_in_memory(data), f"{name}{IN_MEMORY}"
+            options["datasets"].append({"name": name, "dataset": data})
+    elif any(hasattr(each, "columns") or hasattr(each, "features") for each in datasets or ()):
         raise DimprobeError('Name the datasets that are in memory, as in {"en": frame, …}.', field="datasets")
-    with progress_bar(quiet) as progress, advising_on(StudySettings):
-        given = {field: _listed(StudySettings, field, value) for field, value in as_json(fields).items()}
-        settings = load_study(os.fspath(source), given) if source else parse_settings(StudySettings, given)
-        settings = settings.with_inputs(_anchored).located()
-        outcome, members = run_study(settings, Loader(settings.device, allow_pickle, progress), in_memory)
-
-    def write(folder: Path) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            for member, (record, found) in members.items():
-                _write_probe(record, found, Path(scratch, str(member)))
-            write_study_files(
-                outcome,
-                folder,
-                lambda member, name: Path(scratch, str(member), name).read_bytes(),
-                no_progress,
-            )
-
-    return Study.of(outcome, write)
+    elif datasets is not None:
+        options["datasets"] = datasets
+    in_file = study_fields(os.fspath(source)) if source else {}
+    with context.python_call(StudySettings, in_file | options, quiet) as request:
+        return run_study(request.located(), context)
 
 
+@takes(PatchSettings)
 def patch(
     pairs: Any,
     *,
@@ -197,20 +161,23 @@ def patch(
     tokenizer: Any = None,
     allow_pickle: bool = False,
     quiet: bool = False,
-    **fields: Any,
-) -> Patched:
-    """Patch a language model on minimal pairs in this process. Takes any field of a patching request.
+    **options: Any,
+) -> PatchOutcome:
+    """Patch a language model's dimensions on minimal pairs, and see whether its answers follow.
 
-    `pairs` and `model` are given as `data` and `model` are to `run`.
+    Args:
+        pairs: A file or a folder of minimal pairs, or a table in memory.
+        model: A causal or masked Hugging Face model: its name, its folder, or the model in memory.
+        tokenizer: The tokenizer of a model in memory.
+        allow_pickle: Load pickled weights, which can run any code, if a model has no others.
+        quiet: Show no progress bar.
     """
-    with progress_bar(quiet) as progress, advising_on(PatchSettings):
-        request, in_memory, tables = _request(
-            PatchSettings, "pairs", pairs, _named_or_borrowed(model, tokenizer), fields
-        )
-        patching = resolve_patching(
-            request, Loader(request.device, allow_pickle, progress), in_memory, tables
-        )
-        return Patched(**dict(patch_sites(patching, request, progress)))
+    from probing.operations.patch import patch  # noqa: PLC0415 (torch)
+
+    context = Context(allow_pickle=allow_pickle)
+    fields = options | {"pairs": pairs, "model": context.hold_model(model, tokenizer)}
+    with context.python_call(PatchSettings, fields, quiet) as request:
+        return patch(request, context)
 
 
 def load(
@@ -220,75 +187,20 @@ def load(
     tokenizer: Any = None,
     allow_pickle: bool = False,
     device: str = "auto",
-) -> Outcome:
-    """Read a probe's folder, from `Outcome.save`, `--out` or a job's artifacts, or one result's folder in it.
+) -> ProbeOutcome:
+    """Read a probe's results back, with their fitted probes.
 
-    `predict` and `cards` use the model that the results name, unless `model` says where it is now.
+    Args:
+        folder: One that `save`, `--out` or a job's `download` wrote, or one result's folder in it.
+        model: Where the probed model is now, or that model in memory. Default: as the results name it.
+        tokenizer: The tokenizer of a model in memory.
+        allow_pickle: Load pickled weights, which can run any code, if a model has no others.
+        device: Where `predict`, `cards` and `steer` are to compute.
     """
-    path = Path(folder).expanduser().absolute()
-    results, summary = load_results(path), read_summary(path)
 
-    def origin(progress: Progress) -> Origin:
-        now = results[0].model if model is None else _named_or_borrowed(model, tokenizer)
-        return Origin(settings, now, Loader(device, allow_pickle, progress), model is not None)
+    def later() -> Context:
+        context = Context(device, allow_pickle)
+        context.substitute = None if model is None else context.hold_model(model, tokenizer)
+        return context
 
-    def write(target: Path) -> None:
-        if target.resolve().is_relative_to(path.resolve()):
-            raise DimprobeError(f"These results were read from {path}. Choose a folder outside it.")
-        shutil.copytree(path, target, dirs_exist_ok=True)
-
-    settings, skipped, notes = (
-        (summary.settings, summary.skipped, summary.notes) if summary else (None, {}, [])
-    )
-    return Outcome(results, settings, skipped, notes, write, origin)
-
-
-def _write_probe(record: ProbeOutcome, found: Sequence[Finding], folder: Path) -> None:
-    for finding in found:
-        write_finding(finding, folder)
-    write_outcome(record, folder)
-    draw_probe(record, {finding.result.folder: finding.plots for finding in found}, folder)
-
-
-def _anchored(named: Input) -> str:
-    """A folder here is named so that it is not taken for a Hugging Face name."""
-    anchors = {Role.MODEL_PATTERN: as_typed, Role.SAE: sae_as_typed}
-    return anchors.get(named.role, str)(named.text)
-
-
-def _request(
-    kind: type[AnySettings], data_field: str, data: Any, model: "str | BorrowedModel", fields: dict[str, Any]
-) -> "tuple[AnySettings, BorrowedModel | None, Tables | None]":
-    """The request, and the model and the tables in memory, which it only names."""
-    name, in_memory = (model, None) if isinstance(model, str) else (model.name, model)
-    tables = None if isinstance(data, str | os.PathLike) else tables_in_memory(data)
-    if tables and (extra := fields.keys() & {"dev_file", "test_file"}):
-        raise DimprobeError('For splits in memory, give {"train": …, "test": …}.', field=min(extra))
-    data = f"{type(data).__name__}{IN_MEMORY}" if tables else data
-    given = as_json({**fields, data_field: data, "model": name})
-    request = parse_settings(kind, {field: _listed(kind, field, value) for field, value in given.items()})
-    return (
-        request.with_inputs(_anchored),
-        in_memory,
-        tables,
-    )
-
-
-def _listed(kind: type[Settings], field: str, value: Any) -> Any:
-    """One item stands for a list of it, as in `layers=4`. The words that `layers` takes stand alone."""
-    takes_list = field in kind.model_fields and kind.model_fields[field].default == []
-    is_item = isinstance(value, int) if field == "layers" else takes_list and isinstance(value, str | int)
-    return [value] if is_item else value
-
-
-def _named_or_borrowed(model: Any, tokenizer: Any) -> "str | BorrowedModel":
-    if not isinstance(model, str | os.PathLike):
-        from probing.encoders.hf.borrowed import BorrowedModel  # noqa: PLC0415
-
-        return BorrowedModel(model, tokenizer)
-    if tokenizer is not None:
-        raise DimprobeError(
-            f"{model} comes with its own tokenizer. Leave it out, or pass the model in memory too.",
-            field="tokenizer",
-        )
-    return anchored(as_typed(os.fspath(model)))
+    return with_probes(read_probe(Path(folder).expanduser().absolute())).continued_in(later)

@@ -3,9 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-DATASET_FIELD = "treebank"
-"""The dataset's field under its first released name, which errors and stored requests keep."""
-
 
 class DimprobeError(ValueError):
     """A problem the user can fix. The message names the cause, the place and the remedy.
@@ -19,11 +16,11 @@ class DimprobeError(ValueError):
 
 
 def dataset_error(message: str) -> DimprobeError:
-    return DimprobeError(message, field=DATASET_FIELD)
+    return DimprobeError(message, field="dataset")
 
 
 @contextmanager
-def blaming(field: str, instead_of: tuple[str | None, ...] = (DATASET_FIELD,)) -> Iterator[None]:
+def blaming(field: str, instead_of: tuple[str | None, ...] = ("dataset",)) -> Iterator[None]:
     """Make the errors of code that probes share name this request's field."""
     try:
         yield

@@ -6,10 +6,8 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, product
 from typing import Any
 
-from probing.cards.making import cards_of
+from probing.cards.making import brief_cards, cards_of
 from probing.checks.finding import Finding
-from probing.checks.leading import describe_leading
-from probing.checks.precision import exact_sample
 from probing.checks.probed import Probed
 from probing.checks.suite import Checks, Search, checked
 from probing.data.dataset import Dataset, Spans, Task
@@ -21,11 +19,12 @@ from probing.encoders.reader import Reader
 from probing.encoders.sae.formats import revision_of
 from probing.errors import DimprobeError
 from probing.io.disk import digest_of
+from probing.outcomes.probe import ProbeOutcome
 from probing.probe.screening import SHORTLIST
 from probing.progress import Progress, in_parts, no_progress
 from probing.schema.probe_options import ProbeOptions
 from probing.schema.probe_request import ProbeSettings
-from probing.schema.results import Folds, ProbeOutcome, Result, SaeUse, Software
+from probing.schema.results import Folds, Result, SaeUse, Software
 from probing.stats.aggregates import dimensions_to_reach
 
 # The paper's estimators see every column of a joint search up to this width, where one covariance takes 1.2 GB.
@@ -100,11 +99,7 @@ def embed(
         searches = [
             replace(search, untrained=control) for search, control in zip(searches, controls, strict=True)
         ]
-    if in_float32 := encoder.in_float32():
-        sites = [site for search in searches for site in search.features.vectors.at]
-        exact = exact_sample(in_float32, spans, sites, checks.seed, progress)
-        searches = [replace(search, exact=exact.of(list(search.features.vectors.at))) for search in searches]
-    notes = dict.fromkeys(note for search in searches for note in search.features.notes)
+    notes = dict.fromkeys(note for search in searches for note in search.features.vectors.notes)
     notes |= dict.fromkeys(note for task in tasks for note in checks.notes(task, experiment.dataset))
     return replace(experiment, dataset=experiment.dataset.noting(*notes)), searches
 
@@ -131,6 +126,9 @@ def findings(
             _describe(probed, experiment, name, recurrence), probed, checks, search, checking
         )
         checking("checking", 1, 1)
+        result = result.model_copy(
+            update={"cards": brief_cards(result, rounds.task, fitted.splits, layout, dataset.spans)}
+        )
         found = ([layout.find(each) for each in pair] for pair in experiment.plot_pairs)
         yield Finding.of(
             result, probed, direction, [(x, y) for x, y in found if x is not None and y is not None]
@@ -148,14 +146,6 @@ def with_cards(
     probes = [(result, tasks[result.attribute], features[result.layer]) for result in results]
     cards = cards_of(probes, experiment.encoder, experiment.dataset.spans, experiment.card_corpus, progress)
     return [result.model_copy(update={"cards": own}) for result, own in zip(results, cards, strict=True)]
-
-
-def find_all(experiment: Experiment, progress: Progress) -> tuple[Experiment, list[Finding]]:
-    """The whole pipeline, for a caller that keeps everything in memory."""
-    experiment, searches = embed(experiment, progress)
-    found = list(findings(experiment, searches, progress))
-    results = with_cards(experiment, searches, [finding.result for finding in found], progress)
-    return experiment, [replace(each, result=result) for each, result in zip(found, results, strict=True)]
 
 
 def _named_dimensions(experiment: Experiment, layouts: list[Layout]) -> list[int]:
@@ -201,7 +191,7 @@ def _describe(probed: Probed, experiment: Experiment, name: str, recurrence: lis
     )
     scored, folds = probed.rounds.scored.spans, len(probed.rounds.folds)
     return Result(
-        treebank=dataset.name,
+        dataset=dataset.name,
         language=dataset.language,
         model=experiment.model,
         model_revision=experiment.encoder.revision,
@@ -232,7 +222,6 @@ def _describe(probed: Probed, experiment: Experiment, name: str, recurrence: lis
         folds=Folds(count=folds, examples=len(scored), recurrence=recurrence) if folds else None,
         **splits.target.details(fitted),
         dimensions_to_reach=dimensions_to_reach(fitted.curves),
-        extreme_words=describe_leading(probed),
         warnings=[*dataset.warnings, *splits.target.cautions(fitted, probed.options)],
         folder=f"{name}-joint" if is_joint else f"{name}-layer{site.layer}",
     )

@@ -25,3 +25,13 @@ def in_ranges(numbers: Iterable[int]) -> str:
     ordered = enumerate(sorted(numbers))
     runs = ([number for _, number in run] for _, run in groupby(ordered, lambda pair: pair[1] - pair[0]))
     return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+
+
+def counted_as(count: int, noun: str) -> str:
+    """As in "1 neuron" and "3,072 neurons"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def shorten(name: str, limit: int = 40) -> str:
+    """Keep the end, where a path or a model's name says most."""
+    return name if len(name) <= limit else "…" + name[1 - limit :]

@@ -62,9 +62,6 @@ class JobStatus(Document):
     dataset: str | None = None
     dataset_name: str | None = None
     """`dataset`, or the name of the upload that it is the id of."""
-    treebank: str | None
-    treebank_name: str | None
-    """`treebank` and `treebank_name` are other names for `dataset` and `dataset_name`."""
     model: str | None
     settings: dict[str, Any]
     """The request, with every default filled in."""

@@ -15,10 +15,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from probing.progress import Progress, in_words
+from probing.progress import Overall, Progress, in_words
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
-_SECONDS_BETWEEN_LINES = 15
+_SECONDS_BETWEEN_LINES = 60
 
 
 def is_typed_at_a_prompt() -> bool:
@@ -64,8 +64,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 @contextmanager
-def show_progress() -> Iterator[Progress]:
-    """Bars on a terminal, or a line now and then in a log, always on stderr."""
+def show_progress(overall: Overall | None = None) -> Iterator[Progress]:
+    """One bar on a terminal, or a line each minute in a log, always on stderr."""
     if not sys.stderr.isatty():
         yield _ProgressLines()
         return
@@ -74,18 +74,14 @@ def show_progress() -> Iterator[Progress]:
         columns.TextColumn("{task.description}", markup=False),
         columns.BarColumn(),
         columns.TaskProgressColumn(),
-        columns.TimeRemainingColumn(),
+        columns.TimeElapsedColumn(),
         console=Console(stderr=True),
         transient=True,
     )
-    current, bar = "Starting", bars.add_task("Starting", total=None)
+    bar, share = bars.add_task("starting", total=1), overall or Overall()
 
     def advance(stage: str, done: int, total: int) -> None:
-        nonlocal current, bar
-        if stage != current:
-            bars.remove_task(bar)
-            current, bar = stage, bars.add_task(_printable(in_words(stage)), total=None)
-        bars.update(bar, completed=done, total=total or None)
+        bars.update(bar, description=_printable(in_words(stage)), completed=share.advance(stage, done, total))
 
     with bars:
         yield advance
@@ -94,10 +90,13 @@ def show_progress() -> Iterator[Progress]:
 class Working:
     """Shows progress, and keeps what libraries print off stdout, which is for the answer alone."""
 
+    def __init__(self) -> None:
+        self._overall = Overall()
+
     def __enter__(self) -> Self:
         self._shown = ExitStack()
         self._shown.enter_context(redirect_stdout(sys.stderr))
-        self._progress = self._shown.enter_context(show_progress())
+        self._progress = self._shown.enter_context(show_progress(self._overall))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -117,19 +116,15 @@ class Working:
 
 
 class _ProgressLines:
+    """A short job prints none, so that its output begins with its answer."""
+
     def __init__(self) -> None:
-        self.stage = ""
-        self.printed_at = 0.0
+        self._printed_at = time.monotonic()
 
     def __call__(self, stage: str, done: int, total: int) -> None:
-        now = time.monotonic()
-        if stage != self.stage:
-            remark(in_words(stage))
-        elif total and now - self.printed_at > _SECONDS_BETWEEN_LINES:
-            remark(f"{in_words(stage)}: {done / total:.0%}")
-        else:
-            return
-        self.stage, self.printed_at = stage, now
+        if time.monotonic() > self._printed_at + _SECONDS_BETWEEN_LINES:
+            remark(f"{in_words(stage)}: {done / total:.0%}" if total else in_words(stage))
+            self._printed_at = time.monotonic()
 
 
 def _cell(value: object) -> str:

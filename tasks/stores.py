@@ -1,8 +1,6 @@
 """The stores of one installation, and waiting out their outages. A run without the service has them too."""
 
 import logging
-import shutil
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePath
@@ -16,9 +14,7 @@ from probing.errors import DimprobeError
 from probing.schema.fields import Input, Role
 from tasks.config import Config
 from tasks.job import Job, NotFoundError, State, is_job_id
-from tasks.kinds.probe import ProbeKind
-from tasks.kinds.registry import kind_named
-from tasks.kinds.tagger import TrainingKind
+from tasks.kinds import kind_named
 from tasks.storage.artifacts import ArtifactStore
 from tasks.storage.backups import finish_restore
 from tasks.storage.inputs import reference
@@ -65,7 +61,7 @@ class Stores:
     def check_reference(self, named: Input) -> None:
         """Raise if the input names an upload, a trained tagger or a result that is not there."""
         is_result = named.role is Role.RESULT
-        kind, content = (ProbeKind.name, "result") if is_result else (TrainingKind.name, "trained tagger")
+        kind, content = (Probe"tagger", "result") if is_result else ("tagger", "trained tagger")
         name = reference(named)
         try:
             if name and is_upload_id(name):
@@ -119,12 +115,6 @@ class Stores:
         sweep_staging(self.config.home)
         for job_id in self.jobs.removed():
             self.artifacts.discard(job_id)
-        # Earlier releases locked no folder, so theirs go once they are too old to belong to a running job.
-        cutoff = time.time() - self.config.time_limit - 24 * 3600
-        for folder in self.scratch.glob("tmp*"):
-            with suppress(FileNotFoundError):
-                if folder.stat().st_mtime < cutoff:
-                    shutil.rmtree(folder, ignore_errors=True)
 
 
 class ApiDownError(Exception):

@@ -9,15 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.cards.measures import Words, aurocs, spearman, spreads, stand_ins
-from probing.cards.snippets import Range, snippets_of, whole_examples
+from probing.cards.snippets import Range, examples_in_context, snippets_of
 from probing.data.dataset import Spans, Task
-from probing.encoders.addresses import Address
+from probing.encoders.addresses import Address, Layout
 from probing.encoders.encoder import Encoder
 from probing.encoders.features import Features
-from probing.encoders.hf.checkpoint import Checkpoint
-from probing.encoders.hf.transformer import Transformer
 from probing.errors import DimprobeError
 from probing.io.disk import remembered
+from probing.probe.target import Splits
 from probing.progress import Progress
 from probing.schema.cards import MOST_CARDS, MOST_CORPUS_TEXTS, Card, Snippets
 from probing.schema.results import Result
@@ -26,9 +25,20 @@ if TYPE_CHECKING:
     from probing.encoders.hf.lens import Lens
     from probing.encoders.hf.network import LanguageModel
 
-_VOCABULARY = 10
+_VOCABULARY, _BRIEF_CARDS = 10, 5
 # Part of the key of remembered cards. Raise it when what a card shows of the model changes.
-_VERSION = 2
+_VERSION = 3
+
+
+def brief_cards(result: Result, task: Task, splits: Splits, layout: Layout, spans: Spans) -> list[Card]:
+    """Cards for the first few dimensions from the probe's own vectors, with no pass of the model."""
+    addresses = list(map(layout.address, result.dimensions[:_BRIEF_CARDS]))
+    return [
+        Card(name=address.name, brief=True, **fields, **dict(examples_in_context(over, spans)))
+        for address, (over, fields) in zip(
+            addresses, _measured(result, task, splits, addresses, spans), strict=True
+        )
+    ]
 
 
 def cards_of(
@@ -44,8 +54,14 @@ def cards_of(
     measured: list[dict[str, Any]] = []
     for result, task, features in probes:
         progress("cards", 0, 1)
-        own = list(map(features.layout.address, result.dimensions[:MOST_CARDS]))
-        for address, (over, fields) in zip(own, _measured(result, task, features, spans), strict=True):
+        dimensions, splits = result.dimensions[:MOST_CARDS], features.splits(task)
+        own = list(map(features.layout.address, dimensions))
+        measures = _measured(result, task, splits, own, spans)
+        for (_, fields), others in zip(
+            measures, stand_ins(splits.train, dimensions, features.layout), strict=True
+        ):
+            fields["stand_ins"] = others
+        for address, (over, fields) in zip(own, measures, strict=True):
             ranges.append(replace(over, column=len(addresses)))
             addresses.append(address)
             measured.append(fields)
@@ -53,7 +69,7 @@ def cards_of(
     def look(lens: "Lens") -> list[Snippets]:
         return snippets_of(ranges, spans, lens, progress)
 
-    if isinstance(encoder, Transformer) and ranges:
+    if encoder.has_subtokens and ranges:
         examples = hashlib.sha256()
         for each in ranges:
             examples.update(each.examples.tobytes() + each.activations.tobytes())
@@ -61,7 +77,7 @@ def cards_of(
         question += [(task.digest, task.values, task.written(task.test)) for _, task, _ in probes]
         shown = _through_lens(encoder, addresses, question, look, progress)
     else:
-        shown = [whole_examples(each, spans).model_dump() for each in ranges]
+        shown = [examples_in_context(each, spans).model_dump() for each in ranges]
     cards: Iterator[Card] = (
         Card(name=address.name, neuronpedia=_neuronpedia(address), **fields, **seen)
         for address, fields, seen in zip(addresses, measured, shown, strict=True)
@@ -80,11 +96,7 @@ def cards_on(
 ) -> list[Card]:
     """Cards without labels, from whole texts ranked by their highest sub-token."""
     check_corpus(texts, encoder)
-    assert isinstance(encoder, Transformer)
-    if encoder.text_format.template is not None and not texts.has_conversations:
-        # A plain text becomes the user's turn, and has no reply.
-        encoder = replace(encoder, text_format=encoder.text_format.model_copy(update={"tokens": "user"}))
-    encoder = encoder.reading(texts)
+    encoder = encoder.reading_corpus(texts)
 
     def look(lens: "Lens") -> list[Snippets]:
         return _in_corpus(lens, addresses, texts, progress)
@@ -106,7 +118,7 @@ def with_other_text(cards: Sequence[Card], on_other_text: Sequence[Card]) -> lis
 
 
 def check_corpus(texts: Spans, encoder: Encoder) -> None:
-    if not isinstance(encoder, Transformer):
+    if not encoder.has_subtokens:
         raise DimprobeError(
             f"Only a Hugging Face model has sub-tokens to shade in other text. Leave that out for {encoder.name}.",
             field="card_corpus",
@@ -121,10 +133,10 @@ def check_corpus(texts: Spans, encoder: Encoder) -> None:
 
 
 def _measured(
-    result: Result, task: Task, features: Features, spans: Spans
+    result: Result, task: Task, splits: Splits, addresses: Sequence[Address], spans: Spans
 ) -> list[tuple[Range, dict[str, Any]]]:
     """Each dimension's range over all the examples, and the fields of its card that need no model."""
-    splits, dimensions, values = features.splits(task), result.dimensions[:MOST_CARDS], task.values
+    dimensions, values = result.dimensions[: len(addresses)], task.values
     examples, labels = (
         np.concatenate([getattr(p, name) for p in task.parts]) for name in ("spans", "labels")
     )
@@ -133,14 +145,13 @@ def _measured(
     words = None if result.unit == "text" else Words(spans, examples, labels, values)
     named, numbers = [label for part in task.parts for label in task.written(part)], task.test.numbers
     gains = np.diff(getattr(result.curves, result.curves.lead.name), prepend=0)
-    others, found = stand_ins(splits.train, dimensions, features.layout), []
+    found = []
     for place, activations in enumerate(columns):
-        own = _range(features.layout.address(dimensions[place]), place, examples, activations, named)
+        own = _range(addresses[place], place, examples, activations, named)
         fields: dict[str, Any] = {
             "by_value": spreads(activations[test], labels[test], values),
             "added": gains[place],
             "fires": np.mean(activations > 0) if own.has_threshold else None,
-            "stand_ins": others[place],
             **(words.at_the_ends(activations) if words else {}),
         }
         if numbers is None:
@@ -193,7 +204,7 @@ def _in_corpus(
 
 
 def _through_lens(
-    encoder: Transformer,
+    encoder: Encoder,
     addresses: Sequence[Address],
     question: list[Any],
     look: "Callable[[Lens], list[Snippets]]",
@@ -211,7 +222,7 @@ def _through_lens(
 
     where = [(each.name, each.site.component, each.site.sae and each.site.sae.revision) for each in addresses]
     key = ["cards", _VERSION, encoder.identity(), where, question]
-    return remembered(key, answer) if isinstance(encoder.weights, Checkpoint) else answer()
+    return remembered(key, answer) if encoder.is_stored() else answer()
 
 
 def _neuronpedia(address: Address) -> str | None:

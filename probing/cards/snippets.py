@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 _SHOWN = {"top": 5, "middle": 2, "bottom": 2}
 _MOST_TOKENS, _TRIGGERS = 96, 8
+
+_CONTEXT = 60  # characters
 # The model reads again this share of the texts, or if that is more, as many as hold this many examples.
 _SHARE_READ, _EXAMPLES_READ = 1 / 16, 160
 _MOST_READ = 2000
@@ -110,17 +112,20 @@ def snippets_of(ranges: Sequence[Range], spans: Spans, lens: "Lens", progress: P
     ]
 
 
-def whole_examples(own: Range, spans: Spans) -> Snippets:
-    """For vectors that have no sub-tokens: each example is one token."""
+def examples_in_context(own: Range, spans: Spans) -> Snippets:
+    """Unshaded snippets, which need no model: each example between a little of the text around it."""
 
     def snippet(example: int) -> Snippet:
-        span, activation = own.examples[example], float(own.activations[example])
+        span = int(own.examples[example])
+        before, after = spans.context(span)
+        before = before if len(before) <= _CONTEXT else f"…{before[-_CONTEXT:]}"
         return Snippet(
-            tokens=[excerpt(spans.forms[span], LONGEST_SPAN)],
-            activations=[activation],
-            text=int(spans.text_of(span)),
+            tokens=[before, excerpt(spans.forms[span], LONGEST_SPAN), excerpt(after, _CONTEXT)],
+            activations=[],
+            text=int(spans.text_of(own.examples[example])),
+            example=(1, 2) if before or after else None,
             value=own.values[example],
-            activation=activation,
+            activation=float(own.activations[example]),
             rank=own.ranks[example] + 1,
         )
 

@@ -1,7 +1,9 @@
 """What is kept of one attribute in one search once its fit, which may hold gigabytes, is let go."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -9,12 +11,15 @@ import numpy as np
 from probing.checks.plots import plots_of
 from probing.checks.probed import Probed
 from probing.edit.basis import basis_of
+from probing.probe import saved
 from probing.probe.classes.target import Classifier
-from probing.probe.linear import Direction
+from probing.probe.linear import DIRECTION_FILE, Direction
+from probing.probe.saved import PROBE_FILE
+from probing.report.token_scores import write_token_scores
 from probing.schema.plots import Plots
 from probing.schema.probe_options import ProbeOptions
 from probing.schema.results import Result, TokenScores
-from probing.schema.steering import SteeringBasis
+from probing.schema.steering import BASIS_FILE, SteeringBasis
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,20 @@ class Finding:
         basis = basis_of(probed.dataset.spans, probed.task, probed.splits.train, result.dimensions)
         scores, plots = _token_scores(probed), plots_of(probed, plot_pairs)
         return cls(result, probed.options, probed.fitted.probe, scores, plots, basis, direction)
+
+    def write(self, folder: Path) -> None:
+        """The result's files, all but result.json and its figures."""
+        result = self.result
+        about = {name: str(getattr(result, name)) for name in ("attribute", "model", "model_revision")}
+        about |= {"layer": str(result.layer_label), "model_labelled": json.dumps(result.model_labelled)}
+        saved.to_file(
+            folder / PROBE_FILE, self.fit, self.options.parameters, result.values, result.width, about
+        )
+        (folder / BASIS_FILE).write_text(self.basis.model_dump_json(), encoding="utf-8")
+        (folder / DIRECTION_FILE).unlink(missing_ok=True)
+        if self.direction:
+            self.direction.save(folder / DIRECTION_FILE)
+        write_token_scores(self.scores, folder / "test_scores.csv")
 
 
 def _token_scores(probed: Probed) -> TokenScores:

@@ -2,32 +2,30 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from probing.checks.baselines import dense_baseline, text_baseline
 from probing.checks.controls import run_control, with_random_labels
-from probing.checks.precision import precision_effect
 from probing.checks.probed import Probed
 from probing.checks.rounds import Rounds
 from probing.checks.stability import measure_stability
 from probing.data.dataset import Dataset, Task
 from probing.data.tally import numbered
 from probing.encoders.addresses import Layout
-from probing.encoders.encoder import Vectors
 from probing.encoders.features import Features
 from probing.encoders.reader import Reader
 from probing.errors import DimprobeError
 from probing.probe.linear import Direction
 from probing.progress import Progress, in_parts
 from probing.schema.curves import Intervals
-from probing.schema.results import Control, PrecisionEffect, Result, SaeUse
+from probing.schema.results import Control, Result, SaeUse
 from probing.stats.bootstrap import MIN_SENTENCES
 
 _FAIR_RECONSTRUCTION = 0.6
-SMALL_TEST, _PRESET_FOLDS = 200, 5
+SMALL_TEST, _AUTO_FOLDS = 200, 5
 
 
 @dataclass(frozen=True)
@@ -43,13 +41,12 @@ class Checks:
     given_dimensions: Sequence[int | str] = ()
     intervene: int = 0
     baselines: Sequence[str] = ()
-    folds: int | None = None
-    preset: str | None = None
+    folds: int | Literal["auto"] | None = None
     split_by: str = "treebank"
 
     def rounds(self, task: Task, dataset: Dataset) -> Rounds:
-        by_preset = self.preset == "neurons" and dataset.test_is_drawn and len(task.test.spans) < SMALL_TEST
-        count = _PRESET_FOLDS * by_preset if self.folds is None else self.folds
+        is_small = dataset.test_is_drawn and len(task.test.spans) < SMALL_TEST
+        count = (_AUTO_FOLDS if is_small else 0) if self.folds == "auto" else self.folds
         if not count:
             return Rounds(task)
         return Rounds.in_folds(task, count, _kept_together(dataset, self.split_by))
@@ -57,7 +54,7 @@ class Checks:
     def notes(self, task: Task, dataset: Dataset) -> list[str]:
         if count := len(self.rounds(task, dataset).folds):
             return [f"The splits were pooled, and every example was scored, in {count} folds."]
-        if self.folds is None and len(task.test.spans) < SMALL_TEST:
+        if self.folds != 0 and len(task.test.spans) < SMALL_TEST:
             return [
                 f"With under {SMALL_TEST} test examples, intervals are wide. --folds 5 scores every example."
             ]
@@ -80,8 +77,6 @@ class Search:
     reader: Reader
     features: Features
     untrained: Features | None = None
-    exact: Vectors | None = None
-    """Of a sample, in float32."""
 
 
 def checked(
@@ -91,7 +86,7 @@ def checked(
     dataset, task, layout = probed.dataset, probed.task, probed.features.layout
     given = [each for each in map(layout.find, checks.given_dimensions) if each is not None]
     shuffles, ranks = "random_labels" in checks.controls, checks.rankings or given
-    asked = (shuffles, search.untrained, ranks, checks.stability, checks.intervene, search.exact)
+    asked = (shuffles, search.untrained, ranks, checks.stability, checks.intervene)
     parts = in_parts(progress, "checking", sum(map(bool, asked)))
     intervals, warnings = (
         probed.intervals(probed.fitted.scores),
@@ -138,10 +133,6 @@ def checked(
             checks.seed,
             next(parts),
         )
-    if search.exact:
-        next(parts)("comparing with float32", 0, 1)
-        found["precision_effect"], remark = _against_float32(probed, search.exact)
-        warnings.append(remark)
     if checks.dev_score:
         found[f"dev_{result.curves.lead.name}"] = _dev_score(probed)
     baselines, direction = {}, None
@@ -197,15 +188,3 @@ def _interval_doubts(result: Result, intervals: Intervals | None, grouped: bool)
             "running maximum of test scores, so it can be positive by chance: read the raw curve and its interval."
         ]
     return []
-
-
-def _against_float32(probed: Probed, exact: Vectors) -> tuple[PrecisionEffect | None, str]:
-    try:
-        effect = precision_effect(probed, exact)
-    except DimprobeError as error:
-        return None, f"The sample was too small to measure the effect of the precision: {error}"
-    return effect, (
-        f"On {effect.tokens:,} tokens, this precision and float32 agree on the first {effect.same_first} dimensions "
-        f"and share {effect.shared} of {len(probed.fitted.dimensions)}; {probed.fitted.curves.lead.label} moves by "
-        f"{effect.change:+.3f}."
-    )

@@ -1,6 +1,6 @@
 """Labelled text in memory, and the examples that it gives for one attribute."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, pairwise
@@ -70,6 +70,13 @@ class Spans:
     def wanting(self, spans: NDArray[np.int64]) -> Self:
         return replace(self, wanted=np.isin(np.arange(len(self)), spans))
 
+    def blanked(self, texts: Collection[int]) -> "Spans":
+        """Whole texts, with these ones emptied. The others keep their numbers."""
+        gone = set(texts)
+        return Spans.of_whole_texts(
+            ["" if number in gone else text for number, text in enumerate(self.texts())]
+        )
+
     def in_text(self, text: int) -> list[str]:
         return self.forms[self.text_starts[text] : self.text_starts[text + 1]]
 
@@ -78,6 +85,18 @@ class Spans:
 
     def texts(self) -> list[str]:
         return list(map(" ".join, self.by_text())) if self.written is None else self.written
+
+    def context(self, span: int) -> tuple[str, str]:
+        """Its text before it, and after it."""
+        text = int(self.text_of(np.array(span)))
+        if self.written is None or self.offsets is None:
+            before, after = (
+                self.forms[self.text_starts[text] : span],
+                self.forms[span + 1 : self.text_starts[text + 1]],
+            )
+            return "".join(f"{form} " for form in before), "".join(f" {form}" for form in after)
+        start, stop = self.offsets[span]
+        return self.written[text][:start], self.written[text][stop:]
 
     def text_of(self, spans: NDArray[np.int64]) -> NDArray[np.int64]:
         return np.searchsorted(self.text_starts, spans, side="right") - 1

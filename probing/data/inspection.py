@@ -14,7 +14,7 @@ from probing.data.eligibility import (
     why_refused,
 )
 from probing.data.tally import RangeTally, Tallies, Tally
-from probing.schema.fields import DatasetRecord, Record, Unit
+from probing.schema.fields import Record, Unit
 
 
 class Occurrences(Record):
@@ -28,8 +28,10 @@ class Size(Record):
     words: int
 
 
-class Inspection(DatasetRecord):
+class Inspection(Record):
     """What a dataset offers to probe, and why the rest is left out."""
+
+    dataset: str
 
     language: str | None
     data_hash: str
@@ -92,7 +94,7 @@ def inspect_dataset(dataset: Dataset, wanted: Eligibility) -> Inspection:
     elif not eligible:
         notes.append(why_nothing(dataset, tallies, chosen, wanted))
     return Inspection(
-        treebank=dataset.name,
+        dataset=dataset.name,
         language=dataset.language,
         data_hash=dataset.digest,
         unit=dataset.unit,

@@ -8,7 +8,7 @@ from probing.data.folders import Files, data_files, files_in
 from probing.data.remote.hub_datasets import HubDataset
 from probing.data.remote.releases import Release
 from probing.data.sample.grammar import sample_folder
-from probing.errors import DATASET_FIELD, DimprobeError
+from probing.errors import DimprobeError
 from probing.io.downloads import without_password
 from probing.progress import Progress, no_progress
 
@@ -56,7 +56,7 @@ def find_files(
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         _refuse_extra(extra)
         return files_in(path)
-    files = {"train": [_existing_file(location, DATASET_FIELD)], **extra}
+    files = {"train": [_existing_file(location, "dataset")], **extra}
     if len({paths[0].resolve() for paths in files.values()}) < len(files):
         raise DimprobeError(
             "The same file is given for two splits, which would score the probe on its own training data. "
@@ -105,7 +105,7 @@ def _existing_file(text: str, field: str) -> Path:
         " A dataset is a folder, a CoNLL-U file, a table, a UD name (UD_Turkish-IMST, UD_Turkish-IMST@2.1), "
         f"hf:OWNER/NAME on the Hugging Face Hub, an upload's id, or {SAMPLE}."
     )
-    raise DimprobeError(f"{path} does not exist.{hint}{kinds if field == DATASET_FIELD else ''}", field=field)
+    raise DimprobeError(f"{path} does not exist.{hint}{kinds if field == 'dataset' else ''}", field=field)
 
 
 def source_notes(location: str, files: Files) -> list[str]:

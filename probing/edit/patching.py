@@ -22,17 +22,17 @@ from probing.encoders.encoder import Encoder, Site
 from probing.encoders.sae.formats import Sae, revision_of
 from probing.errors import DimprobeError
 from probing.io.disk import digest_of
+from probing.outcomes.patch import PatchOutcome
 from probing.probe.classes.target import Classes
 from probing.progress import Progress, in_parts, no_progress
 from probing.schema.cards import MOST_CARDS
 from probing.schema.patches import (
     MOST_PLACED,
     PatchedRanking,
-    PatchOutcome,
     PatchResult,
     PatchSettings,
+    PatchUnit,
     Position,
-    Unit,
     WholeSite,
 )
 from probing.schema.probe_options import ProbeOptions
@@ -58,7 +58,7 @@ class Patching:
     """For each result, the sites that are ranked and patched together."""
     position: Position
     k: int
-    unit: Unit = "dimension"
+    unit: PatchUnit = "dimension"
     add_space: bool = True
     probed: Mapping[int, list[int]] = field(default_factory=dict)
     """By a result's deepest layer, the dimensions that a stored probe selected."""

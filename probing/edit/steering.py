@@ -31,9 +31,10 @@ from probing.encoders.hf.network import Hooks, Network
 from probing.encoders.hf.subtokens import SpanTokenizer
 from probing.encoders.hf.transformer import Transformer
 from probing.errors import DimprobeError
+from probing.outcomes.steer import SteerOutcome
 from probing.progress import Progress, in_parts, no_progress
 from probing.schema.results import Result, Software
-from probing.schema.steering import Method, SteeringBasis, SteerOutcome, SteerResult, SteerSettings
+from probing.schema.steering import SteeringBasis, SteerMethod, SteerResult, SteerSettings
 from probing.stats.clustered import ratio_interval, share_interval
 from probing.stats.metrics import Floats
 
@@ -129,7 +130,7 @@ class _Edits:
     residual_means: Floats
 
 
-def steer(sweep: Sweep, settings: SteerSettings, progress: Progress) -> tuple[SteerOutcome, Vectors]:
+def run_sweep(sweep: Sweep, settings: SteerSettings, progress: Progress) -> SteerOutcome:
     steerable, judge = sweep.steerable, sweep.judge
     prompts, held_out = _tokenised_prompts(sweep, settings.max_new_tokens), _scored_texts(sweep)
     # Before the model is loaded with its head, since only one copy of it is kept.
@@ -144,7 +145,7 @@ def steer(sweep: Sweep, settings: SteerSettings, progress: Progress) -> tuple[St
         model=steerable.encoder.name,
         model_revision=steerable.encoder.revision,
         software=Software.here(resolve_device(steerable.encoder.device).type),
-        dimension_names=steerable.result.names,
+        dimension_names=steerable.result.dimension_names,
         shift=None if steerable.aim.erases else selected.values.tolist(),
         dense_layer=sweep.dense_site.layer,
         judge_label=judge.label if judge else None,
@@ -155,7 +156,7 @@ def steer(sweep: Sweep, settings: SteerSettings, progress: Progress) -> tuple[St
         results=_judged(results, judge, settings.samples, progress) if judge else results,
         notes=[*sweep.notes, *_doubts(steerable)],
     )
-    return outcome, _vectors(steerable, selected, edits.dense, sweep.dense_site)
+    return outcome.with_vectors(_vectors(steerable, selected, edits.dense, sweep.dense_site))
 
 
 def _results(
@@ -175,7 +176,7 @@ def _results(
     temperature = float(samples > 1) if settings.temperature is None else settings.temperature
     writer = Writer(model, settings.max_new_tokens, temperature, settings.batch_size, settings.seed)
 
-    def hooks(method: Method, strength: float, per_prompt: int, rows: list[int]) -> Hooks:
+    def hooks(method: SteerMethod, strength: float, per_prompt: int, rows: list[int]) -> Hooks:
         if method == "none":
             return {}
         if method == "dense":
@@ -184,8 +185,8 @@ def _results(
         edit = edits.random([row // per_prompt for row in rows]) if method == "random" else edits.selected
         return editor.hooks(replace(edit, strength=strength * edit.strength))
 
-    methods: tuple[Method, ...] = ("selected", "random", "dense")
-    points: list[tuple[Method, float]] = [("none", 0.0), *product(methods, settings.sweep)]
+    methods: tuple[SteerMethod, ...] = ("selected", "random", "dense")
+    points: list[tuple[SteerMethod, float]] = [("none", 0.0), *product(methods, settings.sweep)]
     inputs = [prompt for prompt in prompts for _ in range(samples)]
     tokens, unsteered = (
         np.array([len(places) for _, places in held_out], float),

@@ -10,15 +10,19 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.data.dataset import Spans
+from probing.data.dataset import Dataset, Spans
 from probing.encoders.sae.formats import Sae
 from probing.errors import DimprobeError
 from probing.io.disk import file_digest
 from probing.progress import Progress
 from probing.schema.probe_request import Layers
+from probing.schema.results import Result
 
 if TYPE_CHECKING:
+    from probing.encoders.addresses import Address
+    from probing.encoders.hf.lens import Lens
     from probing.encoders.hf.network import LanguageModel
+    from probing.encoders.hf.transformer import Transformer
 
 NO_VECTOR = -1
 NO_SUBTOKEN = "no sub-token"
@@ -93,11 +97,14 @@ class Store:
 
 
 class Encoder(Protocol):
-    """Turns spans into vectors. Each is a dataclass, and only transformers can do more than `encode`."""
+    """Turns spans into vectors. Each is a dataclass. The defaults are those of a source that can only `encode`."""
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
     reads_text: ClassVar[bool] = True
     """False for vectors that were computed elsewhere, for one dataset."""
+
+    has_subtokens: ClassVar[bool] = False
+    """Whether it runs a model over sub-tokens, and so has pooling, a precision and a `lens`."""
 
     @property
     def name(self) -> str:
@@ -121,6 +128,10 @@ class Encoder(Protocol):
 
     def is_known(self) -> bool:
         """False if the identity cannot tell what the encoder computes. It is then used once, and nothing is kept."""
+        return True
+
+    def is_stored(self) -> bool:
+        """Whether its identity covers the whole model, head included, so that its cards may be cached."""
         return True
 
     def sites(self, layers: Layers, component: str | None = None, sae: Sae | None = None) -> list[Site]:
@@ -147,6 +158,40 @@ class Encoder(Protocol):
         """Itself, ready for these texts, which may be conversations. It refuses those that it cannot read."""
         return self
 
+    def reading_corpus(self, texts: Spans) -> "Encoder":
+        """The same, for text other than the dataset's."""
+        return self.reading(texts)
+
+    def has_neurons(self) -> bool:
+        """Whether every layer has the site mlp."""
+        return False
+
+    def vetted(self, dataset: Dataset) -> Dataset:
+        """The dataset without the examples that this encoder cannot read, and with warnings about the rest."""
+        return dataset
+
+    def showing_input(self, dataset: Dataset) -> Dataset:
+        """The dataset with a note of how the model is given its first example."""
+        return dataset
+
+    def as_recorded(self, result: Result, *, strict: bool) -> "tuple[Encoder, list[str]]":
+        """Itself, reading text as it did for this result, and notes. If `strict`, a change since is refused."""
+        return self, []
+
+    def causal(self) -> "Transformer":
+        """Itself, if it can generate text."""
+        raise DimprobeError(
+            f"Steering needs a causal language model with its head, and {self.name} is none. Probe a model such as "
+            "GPT-2.",
+            field="model",
+        )
+
+    def lens(
+        self, addresses: "Sequence[Address]", progress: Progress, loaded: "LanguageModel | None" = None
+    ) -> "Lens":
+        """For reading these dimensions on every sub-token. A caller that has `loaded` the model passes it."""
+        raise DimprobeError(f"Only a Hugging Face model has sub-tokens to show, and {self.name} is not one.")
+
     def doubts(self, texts: Sequence[str], remedy: str) -> list[str]:
         """Warnings of what it would misread in texts as written."""
         return []
@@ -154,10 +199,6 @@ class Encoder(Protocol):
     def too_long(self, spans: Spans) -> list[int]:
         """The texts that do not fit in one input."""
         return []
-
-    def in_float32(self) -> "Encoder | None":
-        """Its exact counterpart, if it computes in a faster arithmetic."""
-        return None
 
     def untrained(self, seed: int) -> "Encoder":
         raise DimprobeError(

@@ -78,17 +78,6 @@ class Features:
         return matrix
 
     @property
-    def notes(self) -> list[str]:
-        if not self.shortlists:
-            return self.vectors.notes
-        shortlist, _ = next(iter(self.shortlists.values()))
-        screened = (
-            f"For each attribute, the {shortlist.size:,} of {self.layout.width:,} dimensions that vary most with its "
-            "training labels were searched."
-        )
-        return [*self.vectors.notes, screened]
-
-    @property
     def is_sparse(self) -> bool:
         return any(map(sparse.issparse, self.vectors.at.values()))
 

@@ -15,8 +15,6 @@ from probing.io.environment import Environment, cache_folder
 
 SourceType = Literal["transformer", "fasttext", "word_list", "array", "neurox", "tagger"]
 
-IN_MEMORY = " (in memory)"
-"""How the name of a model ends that was never a file."""
 
 CHOICES = (
     "A model is a Hugging Face name (google-bert/bert-base-cased) or folder (./my-model), fasttext:LANG, "

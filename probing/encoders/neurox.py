@@ -20,7 +20,7 @@ from probing.encoders.encoder import Coverage, FileEncoder, Site, Store, Vectors
 from probing.errors import DimprobeError
 from probing.progress import Progress
 
-Activations = Mapping[int, np.ndarray]
+SentenceVectors = Mapping[int, np.ndarray]
 """One sentence: (words, width) for each layer."""
 
 _MAX_SENTENCE_BYTES = 2**31
@@ -30,13 +30,13 @@ _MAX_SENTENCE_BYTES = 2**31
 class NeuroxFile(FileEncoder):
     reads_text = False
 
-    def _sentences(self) -> Generator[Activations]:
+    def _sentences(self) -> Generator[SentenceVectors]:
         return (_read_json_lines if self.path.suffix.lower() in (".json", ".jsonl") else _read_hdf5)(
             self.path
         )
 
     @cached_property
-    def _first(self) -> Activations:
+    def _first(self) -> SentenceVectors:
         with reading(self.name), closing(self._sentences()) as stored:
             if first := next(stored, None):
                 return first
@@ -67,7 +67,7 @@ class NeuroxFile(FileEncoder):
 
 
 def _check_shape(
-    activations: Activations, first: Activations, words: list[str], number: int, path: Path
+    activations: SentenceVectors, first: SentenceVectors, words: list[str], number: int, path: Path
 ) -> None:
     if activations.keys() != first.keys() or any(activations[n].shape[1] != first[n].shape[1] for n in first):
         raise _not_neurox(path, f"sentence {number + 1} has other layers or another width than the first")
@@ -81,7 +81,7 @@ def _check_shape(
             )
 
 
-def _read_hdf5(path: Path) -> Generator[Activations]:
+def _read_hdf5(path: Path) -> Generator[SentenceVectors]:
     try:
         with h5py.File(path, "r") as file:
             for name in map(str, count()):
@@ -102,7 +102,7 @@ def _read_hdf5(path: Path) -> Generator[Activations]:
         raise _not_neurox(path, f"HDF5 cannot read it ({error})") from None
 
 
-def _read_json_lines(path: Path) -> Generator[Activations]:
+def _read_json_lines(path: Path) -> Generator[SentenceVectors]:
     with path.open("rb") as file:
         lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
         for position, (number, line) in enumerate(lines):
@@ -120,7 +120,7 @@ def _read_json_lines(path: Path) -> Generator[Activations]:
             yield activations
 
 
-def _parse_sentence(line: bytes) -> tuple[object, Activations]:
+def _parse_sentence(line: bytes) -> tuple[object, SentenceVectors]:
     sentence = json.loads(line)
     rows: dict[int, list[list[float]]] = {}
     for word in sentence["features"]:

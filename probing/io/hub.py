@@ -9,10 +9,10 @@ from typing import Any, Literal
 import huggingface_hub
 from huggingface_hub import constants
 
-from probing.errors import DATASET_FIELD, DimprobeError, first_line
+from probing.errors import DimprobeError, first_line
 
 _LISTING_SECONDS = 20
-_FIELDS = {"transformers model": "model", "SAE": "sae", "dataset": DATASET_FIELD}
+_FIELDS = {"transformers model": "model", "SAE": "sae", "dataset": "dataset"}
 
 
 @dataclass(frozen=True)

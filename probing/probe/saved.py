@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from probing.probe.gaussian.classifier import GaussianProbe
 
 AnyProbe: TypeAlias = "GaussianProbe | Blend | Regression"
+
+PROBE_FILE = "probe.safetensors"
 _DAMAGE = (OSError, LookupError, RuntimeError, TypeError, ValueError, safetensors.SafetensorError)
 
 

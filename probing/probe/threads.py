@@ -10,13 +10,13 @@ import numpy as np  # noqa: F401 (loads its BLAS)
 from threadpoolctl import ThreadpoolController, threadpool_info
 
 Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
+Returned = TypeVar("Returned")
 blas = cache(lambda: ThreadpoolController().select(user_api="blas"))
 # Read now, since the work itself holds BLAS to one thread. It follows OMP_NUM_THREADS.
 THREADS = min((pool["num_threads"] for pool in threadpool_info()), default=os.cpu_count() or 1)
 
 
-def in_threads(work: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterator[Outcome]:
+def in_threads(work: Callable[[Item], Returned], items: Sequence[Item]) -> Iterator[Returned]:
     """`map`, on as many threads as BLAS would use."""
     threads = min(THREADS, len(items))
     if threads <= 1:

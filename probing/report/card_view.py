@@ -1,7 +1,7 @@
 """A card as its reader sees it, on a page or in a figure: sentences, and texts in shaded runs."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -10,11 +10,8 @@ from statistics import median
 import regex
 
 from probing.data.values import in_order
-from probing.report.rows import Row
-from probing.report.view import Cell, Table, View
-from probing.schema.cards import Card, ResultCards, Snippet, Spread
-from probing.schema.results import Passage, Result
-from probing.wording import excerpt, visible
+from probing.schema.cards import Card, Snippet, Spread
+from probing.schema.results import Result
 
 LEVELS = 5
 _MOST_SPREADS = 8
@@ -39,6 +36,12 @@ class CardView:
     unit: str = "text"
     score: str = ""
     """The label of the score to which the dimension adds."""
+    is_first: bool = True
+
+    @property
+    def adds_nothing(self) -> bool:
+        """Whether its step leaves the score as it was, to two decimals. It then gets a line, and not a card."""
+        return not self.is_first and self.card.added is not None and self.card.added < 0.005
 
     @property
     def verdict(self) -> str:
@@ -127,74 +130,14 @@ class CardView:
         return runs
 
 
-def views_of(result: Result) -> list[CardView]:
-    """Its cards or, where it has none, what every result knows of its leading dimensions."""
-    return [
-        CardView(card, result.unit, result.curves.lead.label) for card in result.cards or _sketches(result)
-    ]
-
-
-def views_in(result: ResultCards) -> list[CardView]:
-    return [CardView(card, result.unit, result.score) for card in result.cards]
-
-
-def title_of(result: ResultCards) -> str:
-    return f"{result.attribute}{' (model-labelled)' * result.model_labelled}, {result.place}"
-
-
-def cards_view(results: Sequence[ResultCards], notes: Sequence[str]) -> View:
-    def row(view: CardView) -> dict[str, Cell]:
-        listed = {"Highest on": view.gist, "Promotes": view.card.promotes}
-        cells: dict[str, Cell] = {"Dimension": view.card.name, "Alone": view.verdict}
-        return cells | {
-            heading: " ".join(visible(excerpt(text, 20)).strip() for text in texts[:4])
-            for heading, texts in listed.items()
-            if texts
-        }
-
-    tables = [Table(list(map(row, views_in(result))), title_of(result)) for result in results]
-    return View(f"{results[0].dataset} · {results[0].model}" if results else "", tables, remarks=list(notes))
-
-
-def card_rows(results: Sequence[ResultCards]) -> list[Row]:
-    scores = {"name", "serves", "auroc", "correlation", "added", "fires", "token_fires"}
-    return [
-        {"attribute": result.attribute, "place": result.place, "step": step}
-        | card.model_dump(include=scores)
-        | {name: " | ".join(getattr(card, name)) for name in ("triggers", "promotes", "suppresses")}
-        for result in results
-        for step, card in enumerate(result.cards, 1)
-    ]
-
-
-def _sketches(result: Result) -> Iterator[Card]:
-    def unshaded(rank: int, passage: Passage) -> Snippet:
-        return Snippet(
-            tokens=[passage.before, passage.span, passage.after],
-            activations=[],
-            text=0,
-            example=None if result.unit == "text" else (1, 2),
-            value=passage.value,
-            activation=passage.activation,
-            rank=rank,
-        )
-
-    scores = [0, *getattr(result.curves, result.curves.lead.name)]
-    for name, ends, (before, after) in zip(
-        result.names, result.extreme_words, pairwise(scores), strict=False
-    ):
-        means = {value: spread.mean for value, spread in ends.by_value.items() if result.values}
-        yield Card(
-            name=name,
-            serves=max(means, key=means.__getitem__, default=None),
-            by_value=ends.by_value,
-            added=after - before,
-            highest=ends.highest * (result.unit != "text"),
-            lowest=ends.lowest * (result.unit != "text"),
-            top=[unshaded(*each) for each in enumerate(ends.highest_passages[:3], 1)],
-            bottom=[unshaded(*each) for each in enumerate(ends.lowest_passages[:2], 1)],
-        )
-
-
 def _share(share: float) -> str:
     return f"{share:.1%}" if 0 < share < 0.095 else f"{share:.0%}"
+
+
+def card_views(cards: Sequence[Card], unit: str = "text", score: str = "") -> list[CardView]:
+    """Of one result's cards, in the order selected."""
+    return [CardView(card, unit, score, is_first=not step) for step, card in enumerate(cards)]
+
+
+def views_of(result: Result) -> list[CardView]:
+    return card_views(result.cards, result.unit, result.curves.lead.label)

@@ -10,12 +10,16 @@ from typing import Any
 import jinja2
 
 from probing.data.values import in_order
-from probing.report.card_view import CardView
+from probing.report.card_view import CardView, card_views
 from probing.wording import visible
 
 
 def write_page(template: str, folder: Path, **content: Any) -> None:
-    page = _templates().get_template(template).render(content)
+    page = (
+        _templates()
+        .get_template(template)
+        .render(content, settings=content["outcome"].settings.model_dump(mode="json"))
+    )
     (folder / "report.html").write_text(page, encoding="utf-8")
 
 
@@ -38,7 +42,7 @@ def _templates() -> jinja2.Environment:
         brief=lambda number: f"{number:{'z.2f' if abs(number) >= 0.1 else 'z.2g'}}".replace("-", "−"),
         visible=visible,
         in_order=in_order,
-        card_view=lambda card: card if isinstance(card, CardView) else CardView(card),
+        card_views=card_views,
         count_of=lambda number: f"{number:,}",
         as_json=lambda value: json.dumps(value, ensure_ascii=False),
         data_url=lambda png: "data:image/png;base64," + base64.b64encode(png).decode(),

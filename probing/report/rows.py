@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from probing.data.values import NUMERAL
-from probing.schema.applications import Prediction
 from probing.schema.curves import Score
-from probing.schema.fields import Unit
 from probing.schema.results import Control, Ranking, Result
 from probing.stats.aggregates import PERCENTAGES
 from probing.stats.replicates import Estimate
@@ -20,8 +18,8 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 
-_IDENTITY = ("treebank", "language", "model", "layer", "attribute", "estimator", "model_labelled", "run_id")
-_STUDY_IDENTITY = ("series", "treebank_name")
+_IDENTITY = ("dataset", "language", "model", "layer", "attribute", "estimator", "model_labelled", "run_id")
+_STUDY_IDENTITY = ("series", "dataset_name")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -38,7 +36,7 @@ def tidy_rows(results: Iterable[Result]) -> list[Row]:
             "dimension": dimension,
             **_scores(result, index),
             "site": result.site,
-            "dimension_name": result.names[index],
+            "dimension_name": result.dimension_names[index],
             **origin_columns(result),
         }
         for result in results
@@ -61,25 +59,9 @@ def summary_rows(results: Iterable[Result]) -> list[Row]:
             "dimensions": " ".join(map(str, result.dimensions)),
             "site": result.site,
             **origin_columns(result),
-            "dimension_names": " ".join(result.names),
+            "dimension_names": " ".join(result.dimension_names),
         }
         for result in results
-    ]
-
-
-def prediction_rows(predictions: Iterable[Prediction], unit: Unit) -> list[Row]:
-    """One row per result and example, with the probability of its value, and a column `p_VALUE` for each.
-
-    `text` has always been a text's number, so a whole text goes by `full_text`.
-    """
-    return [
-        {
-            **{name: cell for name, cell in vars(each).items() if name != "probabilities"},
-            "probability": max(each.probabilities.values(), default=None),
-            **{f"p_{value}": probability for value, probability in each.probabilities.items()},
-            **({"full_text": each.word} if unit == "text" else {}),
-        }
-        for each in predictions
     ]
 
 
@@ -122,7 +104,7 @@ def identity_columns(result: Result) -> Row:
 
 def origin_columns(result: Result) -> Row:
     in_study = ["training_step"] if getattr(result, "training_step", None) is not None else []
-    names = ("dataset", "seed", "split_by", "train_share", "model_revision", "job_id")
+    names = ("seed", "split_by", "train_share", "model_revision", "job_id")
     row = {name: getattr(result, name) for name in names} | {f"dev_{result.curves.lead.name}": result.on_dev}
     return row | {name: getattr(result, name) for name in in_study} | {"values": " ".join(result.values)}
 
@@ -176,3 +158,9 @@ def _checks(result: Result, index: int) -> Row:
         curves |= {f"{name}_{score}": [figure] * level for score, figure in baseline.scores.items()}
     curves |= {"recurrence": result.folds.recurrence} if result.folds else {}
     return {column: curve[index] if index < len(curve) else None for column, curve in curves.items()}
+
+
+def result_name(result: Result, *, with_seed: bool = False) -> str:
+    in_study = [getattr(result, name) for name in ("dataset_name", "series") if hasattr(result, name)]
+    in_study += [f"seed {result.seed}"] if with_seed else []
+    return " · ".join([*in_study, result.attribute, result.place])

@@ -63,45 +63,28 @@ class Table:
 
 @dataclass(frozen=True)
 class View:
+    """An outcome as people read it, in the order of these fields."""
+
+    verdict: list[str]
+    """The answer in a sentence, or one for each attribute."""
     heading: str
     tables: list[Table]
     findings: list[str] = field(default_factory=list)
-    """The part of the answer that is in sentences."""
+    """The rest of the answer that is in sentences."""
     remarks: list[str] = field(default_factory=list)
     """Notes and warnings, which a terminal keeps off stdout."""
-    hint: tuple[str, str] | None = None
-    """The last line, as worded for the command line and for Python."""
-
-    @property
-    def _sentences(self) -> list[str]:
-        return [*self.findings, *self.remarks, *(self.hint or ())[1:]]
 
     def __str__(self) -> str:
-        parts = [self.heading, *map(str, self.tables), "\n".join(self._sentences)]
+        sentences = "\n".join([*self.findings, *self.remarks])
+        parts = ["\n".join(self.verdict), self.heading, *map(str, self.tables), sentences]
         return "\n\n".join(filter(None, parts))
 
     def as_html(self, pictures: Iterable[str] = ()) -> str:
-        """`pictures` are HTML, and follow the tables."""
+        """`pictures` are HTML, and follow the findings."""
+        verdict = (f"<p><strong>{escape(sentence)}</strong></p>" for sentence in self.verdict)
         tables = (table.__html__() for table in self.tables)
-        return "\n".join([paragraphs([self.heading]), *tables, *pictures, paragraphs(self._sentences)])
-
-
-class Viewed:
-    """Shows itself as its view, at a prompt and in a notebook."""
-
-    def _view(self) -> View:
-        raise NotImplementedError
-
-    def _pictures(self) -> list[str]:
-        return []
-
-    def __repr__(self) -> str:
-        return str(self._view())
-
-    __str__ = __repr__
-
-    def _repr_html_(self) -> str:
-        return self._view().as_html(self._pictures())
+        below = [paragraphs(self.findings), *pictures, paragraphs(self.remarks)]
+        return "\n".join([*verdict, paragraphs([self.heading]), *tables, *below])
 
 
 def left_out(skipped: Mapping[str, int], unit: str) -> list[str]:
@@ -128,3 +111,8 @@ def _as_html(cell: Cell) -> str:
 def paragraphs(texts: Iterable[str], kind: str = "") -> str:
     opening = f'<p class="{kind}">' if kind else "<p>"
     return "".join(f"{opening}{escape(text)}</p>" for text in texts if text)
+
+
+def with_bounds(mean: float, interval: tuple[float, float] | None) -> Estimate:
+    low, high = interval or (None, None)
+    return Estimate(mean=mean, low=low, high=high)

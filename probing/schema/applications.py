@@ -1,7 +1,6 @@
 """The request to apply a stored probe to new text, and its outcome."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from pydantic import Field
 
@@ -11,10 +10,9 @@ from probing.schema.fields import (
     Index,
     ModelLocation,
     Name,
-    Record,
     ResultLocation,
     Settings,
-    Unit,
+    last_part,
 )
 
 MAX_PREDICTIONS = 500_000
@@ -39,6 +37,9 @@ class ApplySettings(Settings):
     device: Device = "auto"
     """Where to compute. 'auto' takes a GPU where there is one."""
 
+    def title(self) -> str:
+        return f"predictions · {last_part(self.file)}"
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -54,14 +55,3 @@ class Prediction:
     value: str | float | None
     """The most probable one, or the expected number. None where the model has no vector for the word."""
     probabilities: dict[str, float]
-
-
-class ApplyOutcome(Record):
-    format_version: Literal[1] = 1
-    settings: ApplySettings
-    predictions: list[Prediction]
-    unit: Unit = "word"
-    """What each prediction is of."""
-    notes: list[str]
-    run_id: str | None = None
-    """The MLflow run."""

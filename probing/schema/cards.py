@@ -1,7 +1,5 @@
 """What one dimension does: the format of a card, and the request for a stored probe's cards."""
 
-from typing import Literal
-
 from pydantic import Field
 
 from probing.schema.fields import (
@@ -15,6 +13,7 @@ from probing.schema.fields import (
     ResultLocation,
     Settings,
     Unit,
+    last_part,
 )
 
 MOST_CARDS = 20
@@ -83,6 +82,9 @@ class Card(Snippets):
     """What does not apply is None or empty: all that needs labels, on a card made without them."""
 
     name: str
+
+    brief: bool = False
+    """Whether it was made from the probe's vectors alone, and so has no sub-tokens, vocabulary or stand-ins."""
     serves: str | None = None
     """The value on which it is highest, judged on train and dev."""
     auroc: float | None = None
@@ -128,6 +130,9 @@ class CardsSettings(Settings):
     device: Device = "auto"
     """Where to compute. 'auto' takes a GPU where there is one."""
 
+    def title(self) -> str:
+        return f"cards · {last_part(self.result)}"
+
 
 class ResultCards(Record):
     """One result's cards, with what it takes to show them."""
@@ -142,12 +147,3 @@ class ResultCards(Record):
     """The label of the score to which each card's dimension added."""
     model_labelled: bool
     cards: list[Card]
-
-
-class CardsOutcome(Record):
-    format_version: Literal[1] = 1
-    settings: CardsSettings
-    results: list[ResultCards]
-    notes: list[str]
-    run_id: str | None = None
-    """The MLflow run."""

@@ -26,11 +26,6 @@ class Score:
     chance: float | None = None
     """What a probe that knows nothing scores, where that is the same for every dataset."""
 
-    @property
-    def summary(self) -> "Score":
-        """What stands for the curve where many results are set side by side."""
-        return self.best or self
-
 
 HEADLINES = (
     Score(
@@ -70,7 +65,7 @@ HEADLINES = (
 
 Any other curve, such as `mi`, is only in the rows and in MLflow.
 """
-_RUNNING_MAXIMA = {"lbmi": "mi", "lbnmi": "nmi", "lba": "accuracy"}
+RUNNING_MAXIMA = {"lbmi": "mi", "lbnmi": "nmi", "lba": "accuracy"}
 
 OptionalCurve = Annotated[list[float], Field(exclude_if=lambda curve: not curve)]
 """One that older results, or other kinds of label, lack. JSON then omits it."""
@@ -112,7 +107,7 @@ class Curves:
     def of(cls, curves: Mapping[str, list[float]]) -> Self:
         """With their running maxima. The curves that are not given are empty."""
         found = {name: within_bounds(name, curve) for name, curve in curves.items()}
-        for maximum, name in _RUNNING_MAXIMA.items():
+        for maximum, name in RUNNING_MAXIMA.items():
             found[maximum] = list(accumulate(found.setdefault(name, []), max, initial=0.0))[1:]
         return cls(**found)
 

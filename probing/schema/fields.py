@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import (
@@ -14,16 +15,21 @@ from pydantic import (
     Field,
     StringConstraints,
     ValidationError,
-    computed_field,
     model_validator,
 )
 from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import to_jsonable_python
 
 from probing.errors import DimprobeError
+from probing.schema import migrations
 
 _MOST_FAULTS = 10
 _PRINTABLE = r"^[^\x00-\x1f\x7f]+$"
+
+REPLACED = {"treebank": "dataset", "treebanks": "datasets"}
+"""Options that were removed, and what to give instead."""
+IN_MEMORY = " (in memory)"
+"""How a request's name ends for a model or data that a Python caller holds."""
 Name = Annotated[str, StringConstraints(min_length=1, max_length=200, pattern=_PRINTABLE)]
 LongText = Annotated[str, StringConstraints(min_length=1, max_length=4096, pattern=_PRINTABLE)]
 # Strict, or `true` would be read as 1.
@@ -33,9 +39,11 @@ Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
 Flag = Annotated[bool, Field(strict=True)]
 Strength = Annotated[float, Field(gt=0, le=1e12, strict=True)]
 Device = Literal["auto", "cpu", "cuda"]
+
+Interval = tuple[float, float]
 Unit = Literal["word", "span", "text"]
-LabelType = Literal["class", "number"]
 """What one example is."""
+LabelType = Literal["class", "number"]
 
 
 class Role(StrEnum):
@@ -105,11 +113,26 @@ class Settings(BaseModel):
         self.with_inputs(note)
         return found
 
+    @classmethod
+    def roles(cls) -> dict[str, Role]:
+        """The fields that name something to read."""
+        found = {name: _role_of(info.rebuild_annotation()) for name, info in cls.model_fields.items()}
+        return {name: role for name, role in found.items() if role}
+
+    def title(self) -> str:
+        """The name of the MLflow run, for a job that was given none."""
+        return type(self).__name__.removesuffix("Settings").lower()
+
 
 def _role_of(annotation: Any) -> Role | None:
     if isinstance(annotation, Role):
         return annotation
     return next(filter(None, map(_role_of, get_args(annotation))), None)
+
+
+def last_part(location: str) -> str:
+    """A path's or a model's name, short enough for a title."""
+    return PurePath(location).name[:100]
 
 
 def absent(empty: Callable[[], Any] = lambda: None) -> Any:
@@ -126,67 +149,24 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, defer_build=True)
 
 
-class DatasetRecord(Record):
-    """A record about one dataset, which it reports under both its names."""
+def migrating(*steps: migrations.Step) -> Any:
+    """A validator that brings a stored document up to date. `steps[0]` leads from format 1 to 2, and so on."""
 
-    treebank: str
-    """The same as `dataset`."""
+    def migrate(document: Any) -> Any:
+        if not isinstance(document, dict):
+            return document
+        version = document.get("format_version", len(steps) + 1)
+        for step in steps[version - 1 :] if isinstance(version, int) and version > 0 else ():
+            document = step(document) | {"format_version": (version := version + 1)}
+        return document
 
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def dataset(self) -> str:
-        return self.treebank
-
-
-def also_called(documented: str, stored: str) -> Any:
-    """A validator that takes a field by its documented name too. Requests are stored under the older one."""
-
-    def rename(request: Any) -> Any:
-        if not isinstance(request, Mapping) or documented not in request:
-            return request
-        if request.get(stored, request[documented]) != request[documented]:
-            raise DimprobeError(f"{stored} is another name for {documented}; give only one", field=documented)
-        return {stored if name == documented else name: value for name, value in request.items()}
-
-    return model_validator(mode="before")(rename)
-
-
-def filling_from(presets: Mapping[str, Mapping[str, Any]]) -> Any:
-    """A validator that gives a request its preset's choices wherever it makes none."""
-
-    def fill(request: Any) -> Any:
-        if isinstance(request, Mapping) and isinstance(request.get("preset"), str):
-            return {**presets.get(request["preset"], {}), **request}
-        return request
-
-    return model_validator(mode="before")(fill)
-
-
-def documenting(documented: str, stored: str) -> ConfigDict:
-    """What makes the JSON schema show `also_called`."""
-
-    def add(schema: dict[str, Any]) -> None:
-        field = schema["properties"][stored]
-        schema["properties"] = {documented: {**field, "title": documented.title()}, **schema["properties"]}
-        field["description"] = f"Another name for `{documented}`. Give one of the two."
-        schema["required"].remove(stored)
-        schema["oneOf"] = [{"required": [documented]}, {"required": [stored]}]
-
-    return ConfigDict(json_schema_extra=add)
+    return model_validator(mode="before")(migrate)
 
 
 class AboutDataset(Settings):
-    model_config = documenting("dataset", "treebank")
-
-    treebank: DatasetLocation
+    dataset: DatasetLocation
     """A folder, one file, a UD name (UD_Turkish-IMST, UD_Turkish-IMST@2.1), hf:OWNER/NAME, an upload's id,
     or 'sample'."""
-
-    _take_dataset = also_called("dataset", "treebank")
-
-    @property
-    def dataset(self) -> str:
-        return self.treebank
 
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
@@ -205,10 +185,17 @@ def _plain(value: Any) -> Any:
     return value.tolist()
 
 
-def parse_settings(model: type[AnySettings], request: Any) -> AnySettings:
-    """Validate a request, or raise one message that names each field at fault and what it may be."""
+def parse_settings(model: type[AnySettings], request: Any, *, stored: bool = False) -> AnySettings:
+    """Validate a request, or raise one message that names each field at fault and what it may be.
+
+    A request that was `stored`, perhaps by an earlier release, is migrated first.
+    """
+    if stored:
+        request = migrations.runnable_request(request)
+    elif isinstance(request, Mapping) and (removed := min(REPLACED.keys() & request.keys(), default=None)):
+        raise DimprobeError(f"The option {removed} was removed. Use {REPLACED[removed]}.", field=removed)
     try:
-        return model.model_validate(request)
+        return model.model_validate(request, context={"is_new": not stored})
     except ValidationError as error:
         faults: dict[str | None, list[str]] = {}
         for fault in error.errors(include_url=False, include_input=False)[:_MOST_FAULTS]:
@@ -233,8 +220,6 @@ def _explain(model: type[Settings], fault: Mapping[str, Any]) -> tuple[str | Non
         close = difflib.get_close_matches(field or "", known, n=1)
         hint = f" (did you mean {close[0]}?)" if close else f". The options are {', '.join(known)}"
         return field, f"no such option{hint}"
-    if fault["type"] == "missing" and field in ("treebank", "treebanks"):
-        return field, f"field required, under this name or as {field.replace('treebank', 'dataset')}"
     if fault["type"] == "string_pattern_mismatch" and fault["ctx"]["pattern"] == _PRINTABLE:
         return field, "must not hold control characters"
     return field, fault["msg"][0].lower() + fault["msg"][1:]

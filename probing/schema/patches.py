@@ -12,21 +12,21 @@ from probing.schema.fields import (
     FileLocation,
     Flag,
     Index,
+    Interval,
     ModelLocation,
     Name,
     Record,
     ResultLocation,
     Seed,
+    last_part,
 )
 from probing.schema.probe_options import DEFAULT_K
 from probing.schema.probe_request import SiteSettings
-from probing.schema.results import Software
 from probing.wording import in_ranges
 
 Position = Literal["last", "differing", "all"]
 Method = Literal["interchange", "ablation"]
-Unit = Literal["dimension", "head"]
-Interval = tuple[float, float]
+PatchUnit = Literal["dimension", "head"]
 SCORES = ("recovery", "flipped", "faithfulness")
 MOST_PLACED = 30
 """How many of a circuit's first units are placed by position."""
@@ -59,7 +59,7 @@ class PatchSettings(SiteSettings):
     """A causal or masked Hugging Face model, or its folder."""
     joint: Flag = False
     """Rank and patch the dimensions of all the requested layers together, which by default is then every layer."""
-    unit: Unit = "dimension"
+    unit: PatchUnit = "dimension"
     """What is ranked and patched: single dimensions, or whole attention heads."""
     position: Position | None = None
     """The sub-tokens to patch: the last before the answer (a masked model's mask), those that differ, or all.
@@ -74,6 +74,9 @@ class PatchSettings(SiteSettings):
     """Resamples of the test pairs behind each 95% interval. 0 for no intervals."""
     seed: Seed = 0
     """Seed of the split, the random ranking and the resamples."""
+
+    def title(self) -> str:
+        return f"patching · {last_part(self.pairs)} · {last_part(self.model)}"
 
     @model_validator(mode="after")
     def _check_unit(self) -> Self:
@@ -117,7 +120,7 @@ class PatchResult(Record):
     layer_widths: dict[int, int] = {}
     """Where layers are patched together, each one's width. `dimensions` then counts through them, laid end to end."""
     site: str
-    unit: Unit = "dimension"
+    unit: PatchUnit = "dimension"
     """What `dimensions` and the widths count."""
     sae_revision: str | None
     width: int
@@ -152,24 +155,3 @@ class PatchResult(Record):
     def place(self) -> str:
         site = "SAE features" if self.sae_revision else "heads" if self.unit == "head" else self.site
         return f"layer{'s' * bool(self.layer_widths)} {self.layer_label}, {site}"
-
-
-class PatchOutcome(Record):
-    format_version: Literal[1] = 1
-    settings: PatchSettings
-    name: str
-    """Of the pairs."""
-    data_hash: str
-    model_revision: str
-    software: Software
-    method: Method
-    position: Position
-    train_pairs: int
-    classes: list[str]
-    example: dict[int, str] = {}
-    """One pair's sub-tokens, at the positions that are mapped."""
-    results: list[PatchResult]
-    skipped: dict[str, int]
-    notes: list[str]
-    run_id: str | None = None
-    """The MLflow run."""

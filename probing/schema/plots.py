@@ -1,4 +1,4 @@
-"""What a result's figures show beyond the result itself. It can be stored, so they can be drawn later."""
+"""What a result's figures show beyond the result itself."""
 
 from typing import Literal
 
@@ -39,7 +39,7 @@ class Plots(Record):
 
 
 class Undrawn(Record):
-    """`undrawn.json`, which lies among a probe's files until its figures and its report are all there."""
+    """`undrawn.json`, in which release 0.2 left a probe's figures to be drawn by a background process."""
 
     format_version: Literal[1] = 1
     plots: dict[str, Plots]

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator
 
 from probing.errors import DimprobeError
+from probing.schema.migrations import REMOVED_ESTIMATORS
 
 Estimator = Literal["blend", "map", "mle"]
 Criterion = Literal["likelihood", "mi", "accuracy"]
@@ -16,9 +17,6 @@ Engine = Literal["auto", "numba", "torch", "triton"]
 DEFAULT_ESTIMATOR: Estimator = "blend"
 DEFAULT_K = 50
 _PRIOR_USERS = {"prior_strength": ("blend",), "prior_dof": ("map",)}
-
-
-REMOVED_ESTIMATORS = ("crossfit", "student", "pooled")
 
 
 def refuse_removed_estimator(name: Any) -> Any:
@@ -43,7 +41,7 @@ class ProbeOptions:
     engine: Engine = "auto"
     device: str = "auto"
     imitate: bool = False
-    """Whether `blend` may imitate a dense probe where labels are noisy. Only the neurons preset sets it."""
+    """Whether `blend` may imitate a dense probe where labels are noisy. """
 
     @property
     def learns_from_dev(self) -> bool:
@@ -52,7 +50,7 @@ class ProbeOptions:
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """Those of a `DimensionProbe`. Imitation is a preset's choice, and not among them."""
+        """Those of a `DimensionProbe`. It has no `imitate`."""
         return {name: value for name, value in vars(self).items() if name != "imitate"}
 
     def __post_init__(self) -> None:

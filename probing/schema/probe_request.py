@@ -24,6 +24,7 @@ from probing.schema.fields import (
     Settings,
     Strength,
     TaggerLocation,
+    last_part,
 )
 from probing.schema.probe_options import (
     DEFAULT_ESTIMATOR,
@@ -37,28 +38,43 @@ from probing.schema.probe_options import (
 MBERT = "google-bert/bert-base-multilingual-cased"
 MIN_EXAMPLES = 3
 PRESETS: dict[str, dict[str, object]] = {
-    "paper": {"schema": "unimorph", "estimator": "map", "long_sentences": "drop"},
+    "paper": {
+        "schema": "unimorph",
+        "estimator": "map",
+        "long_sentences": "drop",
+        "drop_as_mbert": True,
+        "lower_bounds": True,
+    },
     "neurons": {
         "site": "mlp",
         "layers": "all",
         "joint": True,
         "k": 20,
+        "imitate": True,
+        "folds": "auto",
         "cards": True,
         "baselines": ["dense", "text"],
     },
 }
 
 
-def with_implied(request: Any) -> Any:
-    """A request with the choices that its preset and `joint` make wherever it makes none."""
+def names_a_place(request: Mapping[str, Any]) -> bool:
+    return any(request.get(field) is not None for field in ("layers", "site", "sae"))
+
+
+def with_implied(request: Any, default_preset: str | None = "neurons") -> Any:
+    """A request with the choices that its preset and its other fields imply, wherever it makes none itself."""
     if not isinstance(request, Mapping):
         return request
+    if request.get("preset") is None and default_preset and not names_a_place(request):
+        request = {name: value for name, value in request.items() if name not in ("layers", "site")}
+        request["preset"] = default_preset
     implied = dict(PRESETS.get(str(request.get("preset")), {}))
     if request.get("joint") is True:
         implied["layers"] = "all"
     if request.get("card_corpus"):
         implied["cards"] = True
-    if request.get("sae"):  # It knows its own site.
+    if request.get("sae"):  # An SAE knows its own site.
         implied.pop("site", None)
     return {**implied, **request}
 
@@ -149,10 +165,11 @@ class SiteSettings(Settings):
     revision: Name | None = None
     """Branch, tag or commit of a Hugging Face model."""
     layers: Layers = "last"
-    """Layer numbers, 'last' or 'all'. Layer 0 is the embedding layer; layer n is the output of block n."""
+    """Layer numbers, 'last' or 'all'. Layer 0 is the embeddings, and layer n is block n. A probe that names no
+    layer, site or SAE searches all MLP neurons."""
     site: Component | None = None
     """Where in a layer to look: residual, mlp (its neurons), attention (the heads' outputs) or module:PATH, in
-    which * stands for each block's number. Default: residual, or where the SAE belongs."""
+    which * stands for each block's number. With a layer alone it is residual, and with an SAE, where that belongs."""
     sae: SaeLocation | None = None
     """Probe the features of this sparse autoencoder: a folder, an upload's id, ORG/REPO or ORG/REPO:FOLDER."""
     start_token: Flag = True
@@ -179,6 +196,9 @@ class EmbeddingSettings(SiteSettings):
     """Whose sub-tokens of a conversation are pooled. 'all' includes the template's own."""
     long_sentences: Literal["window", "drop"] = "window"
     """Embed a sentence that is too long for the model in overlapping windows, or leave it out."""
+
+    drop_as_mbert: Flag = False
+    """Where long sentences are dropped, also drop those too long for mBERT, as the paper does for every model."""
     precision: Precision = "float32"
     """Arithmetic of the forward pass. The faster two can change which dimensions are selected."""
     vectors_type: VectorsType = "float32"
@@ -189,8 +209,8 @@ class ProbeSettings(EmbeddingSettings, CorpusSettings):
     """A probe of one dataset with one model: its estimator, and its checks."""
 
     preset: Literal["paper", "neurons"] | None = None
-    """'neurons' selects 20 from every MLP neuron of the model, with both baselines and cards. 'paper' means
-    the unimorph schema, the map estimator and long sentences dropped. An explicit option beats either."""
+    """'neurons' selects 20 from all the model's MLP neurons, with both baselines and cards. It is the default unless
+    a layer, a site or an SAE is named. 'paper' is the original method. An explicit option beats either."""
     joint: Flag = False
     """Select from all the requested layers together, which by default is then every layer."""
     labels_from: TaggerLocation | None = None
@@ -206,8 +226,11 @@ class ProbeSettings(EmbeddingSettings, CorpusSettings):
     """How each value's distribution is estimated."""
     diagonal: Flag = False
     """Ignore covariance between dimensions."""
+
+    imitate: Flag = False
+    """Where labels are noisy, let blend select against a dense probe's outputs instead."""
     prior_strength: Strength | None = None
-    """m, the weight in tokens of the covariance that the values share. Not for map or mle."""
+    """m, the weight in examples of the covariance that the values share. Only for blend."""
     prior_dof: Strength | None = None
     """ν₀, the degrees of freedom of the map estimator's prior. Default: the width plus 2."""
     criterion: Criterion = "likelihood"
@@ -217,9 +240,12 @@ class ProbeSettings(EmbeddingSettings, CorpusSettings):
 
     bootstrap: Annotated[Index, Field(le=100_000)] = 1000
     """Resamples of the test sentences behind each curve's 95% interval. 0 for no intervals."""
-    folds: Annotated[Index, Field(le=20)] | None = None
-    """Score every example, selecting again without each of this many folds. Default: none, but 5 where the neurons
-    preset would draw a test split of under 200 examples."""
+
+    lower_bounds: Flag = False
+    """Lead with the paper's LBNMI and LBA, the running maxima of NMI and accuracy."""
+    folds: Annotated[Index, Field(le=20)] | Literal["auto"] | None = None
+    """Score every example, selecting again without each of this many folds. 'auto' takes 5 where dimprobe would draw
+    a test split of under 200 examples."""
     baselines: list[Literal["dense", "text"]] = Field([], max_length=2)
     """Also score a linear probe on the whole vector, or on character n-grams with no model."""
     stability: Annotated[Index, Field(le=1000)] = 0
@@ -243,14 +269,16 @@ class ProbeSettings(EmbeddingSettings, CorpusSettings):
     card_corpus: FileLocation | None = None
     """Also show on the cards what each does on this text: CoNLL-U, a table, or one text on each line."""
 
-    @property
-    def imitate(self) -> bool:
-        return self.preset == "neurons"
+    def title(self) -> str:
+        return f"{last_part(self.dataset)} · {last_part(self.model)}"
 
     def probe_options(self) -> ProbeOptions:
         return ProbeOptions(**{option.name: getattr(self, option.name) for option in fields(ProbeOptions)})
 
-    _fill = model_validator(mode="before")(with_implied)
+    @model_validator(mode="before")
+    @classmethod
+    def _fill(cls, request: Any) -> Any:
+        return with_implied(request)
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

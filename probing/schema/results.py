@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import ConfigDict, Field
 
-from probing.schema.cards import Card, ScoredWord, Spread
-from probing.schema.curves import Curves, Difference, Intervals
-from probing.schema.fields import DatasetRecord, LabelType, OptionalScore, Record, Unit, absent
-from probing.schema.probe_request import Pooling, ProbeSettings, TextFormat, WeightsType
+from probing.schema import migrations
+from probing.schema.cards import Card
+from probing.schema.curves import Curves, Difference, Intervals, Score
+from probing.schema.fields import LabelType, OptionalScore, Record, Unit, absent, migrating
+from probing.schema.probe_request import Pooling, TextFormat, WeightsType
 from probing.wording import in_ranges
 
 if TYPE_CHECKING:
@@ -154,51 +155,12 @@ class Intervention(Record):
     effects: list[Effect]
 
 
-class PrecisionEffect(Record):
-    """Selection with tf32 or bfloat16 vectors against selection with float32 ones, on the same sample."""
-
-    tokens: int
-    same_first: int
-    """How many steps agree before the orders part."""
-    shared: int
-    """Dimensions that both select."""
-    nmi_change: OptionalScore = absent()
-    r2_change: OptionalScore = absent()
-    """At the last step."""
-
-    @property
-    def change(self) -> float:
-        """Of the leading score."""
-        return self.nmi_change or self.r2_change or 0.0
-
-
-class Passage(Record):
-    """A test example in its text, which is cut short on both sides."""
-
-    before: str
-    span: str
-    after: str
-    value: str
-    activation: float
-
-
 class SaeUse(Record):
     name: str
     revision: str
     """A hash of its weights and configuration."""
     explained_variance: float | None
     """The share of the site's variance that it reconstructs on this data. None for a transcoder."""
-
-
-class ExtremeWords(Record):
-    """The test words at the two ends of one dimension."""
-
-    dimension: int
-    highest: list[ScoredWord]
-    lowest: list[ScoredWord]
-    by_value: dict[str, Spread] = {}
-    highest_passages: list[Passage] = []
-    lowest_passages: list[Passage] = []
 
 
 class Software(Record):
@@ -227,10 +189,11 @@ def _commit() -> str | None:
     return origin.get("vcs_info", {}).get("commit_id")
 
 
-class Result(DatasetRecord):
+class Result(Record):
     """One attribute at one layer, or in a joint search at several."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[2] = 2
+    dataset: str
     language: str | None
     model: str
     model_revision: str
@@ -285,9 +248,12 @@ class Result(DatasetRecord):
     """The estimator's settings as used, given or chosen by cross-validation."""
     dimensions: list[int]
     """In the order selected, counted from 0."""
-    dimension_names: list[str] = []
-    """The same, as people call them: L5.mlp.1234, L5.head3.17, L4.sae.2048. Older results have none."""
+    dimension_names: list[str]
+    """The same, as people call them: L5.mlp.1234, L5.head3.17, L4.sae.2048."""
     curves: Curves
+    lower_bounds: bool = False
+    """Whether LBNMI and LBA lead its tables and figures."""
+
     intervals: Intervals | None = None
     dev_nmi: float | None = None
     """On dev, with all the dimensions of a probe fitted on train alone. Only if `dev_score` was set."""
@@ -303,9 +269,8 @@ class Result(DatasetRecord):
     """Test tokens by true value (rows) and predicted value (columns), in the order of `values`."""
     dimensions_to_reach: dict[str, int | None] = {}
     """How many dimensions reach "50", "90" and "95" per cent of the best NMI or R². None where that is 0."""
-    extreme_words: list[ExtremeWords] = []
     cards: list[Card] = []
-    """Of the first dimensions, in order, if the request asked for them."""
+    """Of the first dimensions, in order: 20 if the request asked for cards, and otherwise 5 brief ones."""
 
     folds: Folds | None = None
     """With these, the curves and all else that is said of test are of every example."""
@@ -316,7 +281,6 @@ class Result(DatasetRecord):
     """By name. Where there are rivals, "greedy" is the result's own order."""
     stability: Stability | None = None
     intervention: Intervention | None = None
-    precision_effect: PrecisionEffect | None = None
 
     warnings: list[str] = []
     folder: str
@@ -326,6 +290,17 @@ class Result(DatasetRecord):
     run_id: str | None = None
     """The MLflow child run."""
 
+    _migrate = migrating(migrations.result_2)
+
+    @property
+    def headlines(self) -> list[Score]:
+        """The scores that stand for this result, of which the first leads."""
+        return [score.best or score if self.lower_bounds else score for score in self.curves.headlines]
+
+    @property
+    def has_full_cards(self) -> bool:
+        return bool(self.cards) and not self.cards[0].brief
+
     @property
     def model_name(self) -> str:
         return self.model_file or self.model
@@ -334,10 +309,6 @@ class Result(DatasetRecord):
     def scored(self) -> int:
         """How many examples are behind the curves."""
         return self.folds.examples if self.folds else self.tokens["test"]
-
-    @property
-    def names(self) -> list[str]:
-        return self.dimension_names or list(map(str, self.dimensions))
 
     @property
     def on_dev(self) -> float | None:
@@ -374,23 +345,6 @@ class Result(DatasetRecord):
         """For a title."""
         site = "" if self.site == "residual" and not self.sae else f" {self.site}"
         return f"{self.layer_phrase}{site}{' SAE' if self.sae else ''}"
-
-
-class ProbeOutcome(Record):
-    """Everything that one request found."""
-
-    format_version: Literal[1] = 1
-    settings: ProbeSettings
-    results: list[Result]
-    unit: Unit = "word"
-    skipped: dict[str, int] = {}
-    """Examples left out, by reason."""
-    skipped_attributes: dict[str, str] = {}
-    """Why each named attribute that has no result was left out. `notes` says the same."""
-    notes: list[str] = []
-    """What the user should know about the data: splits made here, irregular lines, unknown words."""
-    run_id: str | None = None
-    """The MLflow parent run."""
 
 
 def listed(results: Iterable[Result]) -> str:

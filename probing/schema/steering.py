@@ -11,22 +11,24 @@ from probing.schema.fields import (
     FileLocation,
     Flag,
     Index,
+    Interval,
     ModelLocation,
     Name,
     Record,
     ResultLocation,
     Seed,
     Settings,
+    last_part,
 )
-from probing.schema.results import Software
 
 MAX_PROMPTS = 1000
+
+BASIS_FILE = "steering_basis.json"
 MAX_GENERATED_TOKENS = 2_000_000
 """Over all the methods and strengths of one job, whose outcome is one document."""
 _SWEEP, _ERASING_SWEEP = (1.0, 2.0, 4.0, 8.0, 16.0), (1.0,)
 
-Method = Literal["selected", "random", "dense", "none"]
-Interval = tuple[float, float]
+SteerMethod = Literal["selected", "random", "dense", "none"]
 Toward = Annotated[
     Name, BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)
 ]
@@ -56,10 +58,11 @@ class BlockSettings(AimSettings):
     """Steering around a caller's own passes."""
 
     strength: SteeringStrength = 1.0
+    """A multiple of the gap between the value's mean and the others'."""
 
 
 class SteerSettings(AimSettings):
-    """What is generated, and how it is scored."""
+    """Move a probe's dimensions toward a value while its model writes, beside controls."""
 
     result: ResultLocation
     """A probe's job id, or the folder of its files, or of one of its results."""
@@ -98,6 +101,10 @@ class SteerSettings(AimSettings):
     def sweep(self) -> list[float]:
         return list(dict.fromkeys(self.strengths or (_ERASING_SWEEP if self.erase else _SWEEP)))
 
+    def title(self) -> str:
+        aim = "erased" if self.erase else f"toward {self.toward}"
+        return f"steering · {aim[:100]} · {last_part(self.result)}"
+
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         if self.temperature == 0 and self.samples > 1:
@@ -110,7 +117,7 @@ class SteerSettings(AimSettings):
 class SteerResult(Record):
     """One method at one strength."""
 
-    method: Method
+    method: SteerMethod
     strength: float
     loss_change: float
     """The rise in the loss on held-out text, in nats for each sub-token."""
@@ -122,35 +129,6 @@ class SteerResult(Record):
     """What followed each prompt. A prompt's samples are next to each other."""
     judged: list[float] | None = None
     """For each generation, the judge's probability of its label."""
-
-
-class SteerOutcome(Record):
-    format_version: Literal[1] = 1
-    settings: SteerSettings
-    dataset: str
-    attribute: str
-    model: str
-    model_revision: str
-    software: Software
-    dimension_names: list[str]
-    shift: list[float] | None
-    """What is added to each of those at strength 1. None where they are erased."""
-    dense_layer: int
-    judge_label: str | None
-    judge_revision: str | None
-    prompts: list[str]
-    loss: float
-    """Of the unsteered model on the held-out text, in nats for each sub-token."""
-    loss_tokens: int
-    results: list[SteerResult]
-    """First the unsteered model's."""
-    notes: list[str]
-    run_id: str | None = None
-    """The MLflow run."""
-
-    @property
-    def aim(self) -> str:
-        return f"{self.attribute} {'erased' if self.settings.erase else f'toward {self.settings.toward}'}"
 
 
 class KeptExample(Record):

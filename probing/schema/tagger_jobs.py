@@ -1,6 +1,7 @@
 """The requests to train a tagger, to score it and to tag with it, and their outcomes."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -19,26 +20,25 @@ from probing.schema.fields import (
     Seed,
     Settings,
     TaggerLocation,
-    filling_from,
+    last_part,
 )
 
 Width = Annotated[Count, Field(le=4096)]
 StepSize = Annotated[float, Field(gt=0, le=1, strict=True)]
 # Chosen on the dev sentences of Finnish → Hungarian and Spanish → Portuguese.
-_PRESETS = {
-    "multilingual": {
-        "encoder": "FacebookAI/xlm-roberta-base",
-        "encoder_layer": 6,
-        "hidden_width": 256,
-        "output_layer": "joint",
-        "dropout": 0.3,
-        "source_size": 1000,
-        "epochs": 5,
-        "learning_rate": 0.002,
-        "table_learning_rate": 0.01,
-        "schedule": "linear",
-    }
+_MULTILINGUAL = {
+    "encoder": "FacebookAI/xlm-roberta-base",
+    "encoder_layer": 6,
+    "hidden_width": 256,
+    "output_layer": "joint",
+    "dropout": 0.3,
+    "source_size": 1000,
+    "epochs": 5,
+    "learning_rate": 0.002,
+    "table_learning_rate": 0.01,
+    "schedule": "linear",
 }
+_LSTM_OPTIONS = {"character_width", "lstm_width", "lstm_layers"}
 
 
 class TaggerDesign(Settings):
@@ -80,9 +80,9 @@ class TaggerDesign(Settings):
 class TaggerSettings(TaggerDesign):
     """Train a tagger on a large treebank of a related language and a small one of the target."""
 
-    preset: Literal["multilingual"] | None = None
-    """'multilingual' is the best recipe without a GPU: frozen XLM-R and characters under the factor graph.
-    An explicit option beats it. Default: the paper's model."""
+    preset: Literal["multilingual", "paper"] = "multilingual"
+    """'multilingual' puts the factor graph over frozen XLM-R, and fills the options that it needs. 'paper' is the
+    paper's model, with LSTMs, and is implied by an LSTM's option. An explicit option beats either."""
     target: DatasetLocation
     """The treebank of the language to tag: a folder, one file, a UD name, an upload's id, or 'sample'."""
     source: DatasetLocation | None = None
@@ -114,7 +114,22 @@ class TaggerSettings(TaggerDesign):
     device: Device = "auto"
     """Where to compute. 'auto' takes a GPU where there is one."""
 
-    _apply_preset = filling_from(_PRESETS)
+    @model_validator(mode="before")
+    @classmethod
+    def _fill(cls, request: Any) -> Any:
+        if not isinstance(request, Mapping):
+            return request
+        given = request.get("preset")
+        preset = given or (
+            "paper" if request.keys() & _LSTM_OPTIONS and not request.get("encoder") else "multilingual"
+        )
+        implied = dict(_MULTILINGUAL) if preset == "multilingual" else {}
+        if request.get("encoder") and not given:  # The preset's layer was chosen for XLM-R.
+            del implied["encoder_layer"]
+        return {**implied, **request, "preset": preset}
+
+    def title(self) -> str:
+        return "tagger · " + " → ".join(last_part(each) for each in (self.source, self.target) if each)
 
 
 class TaggerUse(Settings):
@@ -134,6 +149,9 @@ class EvaluationSettings(AboutDataset, TaggerUse):
     split: Literal["train", "dev", "test"] | None = None
     """The split to score. Default: test, or else dev, or else train."""
 
+    def title(self) -> str:
+        return f"tagger's scores · {last_part(self.dataset)}"
+
 
 class TaggingSettings(TaggerUse):
     """Label the words of one file."""
@@ -142,6 +160,9 @@ class TaggingSettings(TaggerUse):
     """CoNLL-U, or one tokenised sentence per line: a file or an upload's id."""
     format: Literal["auto", "conllu", "text"] = "auto"
     """How to read the file. 'auto' goes by its name and its first lines."""
+
+    def title(self) -> str:
+        return f"tagging · {last_part(self.file)}"
 
 
 CONFIDENT = 0.9
@@ -192,50 +213,3 @@ class Epoch(Record):
     """The mean over the epoch's steps, in nats per word."""
     seconds: float
     dev: Scores
-
-
-class TaggerOutcome(Record):
-    """What training found: `result.json` beside the model."""
-
-    format_version: Literal[1] = 1
-    settings: TaggerSettings
-    languages: list[str]
-    """The target comes last."""
-    data_hash: str
-    encoder_revision: str | None
-    sentences: dict[str, int]
-    """In source, target, dev and test."""
-    epochs: list[Epoch]
-    best_epoch: int
-    """The epoch whose weights were kept."""
-    dev: Scores
-    test: Scores | None
-    """None where the target has no test split."""
-    notes: list[str]
-    run_id: str | None = None
-    """The MLflow run."""
-
-    def scores_by_split(self) -> dict[str, Scores]:
-        return {"dev": self.dev, **({"test": self.test} if self.test else {})}
-
-
-class EvaluationOutcome(Record):
-    format_version: Literal[1] = 1
-    settings: EvaluationSettings
-    language: str
-    split: str
-    scores: Scores
-    notes: list[str]
-    run_id: str | None = None
-    """The MLflow run."""
-
-
-class TaggingOutcome(Record):
-    format_version: Literal[1] = 1
-    settings: TaggingSettings
-    language: str
-    sentences: int
-    words: int
-    notes: list[str]
-    run_id: str | None = None
-    """The MLflow run."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.schema.patches import Interval
+from probing.schema.fields import Interval
 from probing.stats.bootstrap import MIN_SENTENCES, QUANTILES, batch_sizes, sentence_totals
 from probing.stats.metrics import Floats
 

@@ -26,12 +26,12 @@ from probing.schema.fields import (
 )
 from probing.schema.probe_request import Component, Layers, Pooling
 
-FOLDER_NAME = re.compile(r"\{(?:dataset|treebank)\}")
+FOLDER_NAME = re.compile(r"\{dataset\}")
 """In a model's name, what stands for each dataset's folder."""
 Step = Annotated[int, Field(ge=0, le=10**15, strict=True)]
 
 
-class TreebankEntry(AboutDataset):
+class DatasetEntry(AboutDataset):
     name: Name | None = None
     """What tables and figures call it. Default: its folder's name, less 'UD_'."""
     language: Name | None = None
@@ -74,9 +74,10 @@ class ModelEntry(Settings):
     layers: Layers | None = None
     """Default: the study's."""
     pooling: Pooling | None = None
-    """Default: the study's, as for `site` and `sae`."""
+    """Default: the study's, as for `site`, `sae` and `joint`."""
     site: Component | None = None
     sae: SaeLocation | None = None
+    joint: Flag | None = None
     step: Step | None = None
     """Where in training this is. Entries with one name and different steps are one model over time."""
     steps: Annotated[list[Step], Field(min_length=1, max_length=100)] | None = None
@@ -131,16 +132,16 @@ def _from_text(entry: type[Settings], key: str) -> Callable[[Any], Settings]:
     return parse
 
 
-Treebank = Annotated[
-    TreebankEntry,
-    BeforeValidator(_from_text(TreebankEntry, "treebank"), json_schema_input_type=LongText | TreebankEntry),
+DatasetField = Annotated[
+    DatasetEntry,
+    BeforeValidator(_from_text(DatasetEntry, "dataset"), json_schema_input_type=LongText | DatasetEntry),
 ]
-Model = Annotated[
+ModelField = Annotated[
     ModelEntry, BeforeValidator(_from_text(ModelEntry, "model"), json_schema_input_type=LongText | ModelEntry)
 ]
 
 
-def locate(entry: TreebankEntry, ud_folder: str | None, *, needs_language: bool) -> TreebankEntry:
+def locate(entry: DatasetEntry, ud_folder: str | None, *, needs_language: bool) -> DatasetEntry:
     """The entry with its place and language filled in, or with the reason to skip it."""
     if ud_folder and not entry.skip and (release := Release.parse(entry.dataset)):
         entry = _look_in(_existing_folder(ud_folder), entry, release)
@@ -158,7 +159,7 @@ def _existing_folder(text: str) -> Path:
     return Path(folder).absolute()
 
 
-def _look_in(folder: Path, entry: TreebankEntry, release: Release) -> TreebankEntry:
+def _look_in(folder: Path, entry: DatasetEntry, release: Release) -> DatasetEntry:
     names = [f"{release.repository}-r{release.number}", release.repository]
     language, _, part = release.repository.removeprefix("UD_").partition("-")
     # The 2.1 bundle calls each language's first treebank by the language alone.
@@ -170,10 +171,10 @@ def _look_in(folder: Path, entry: TreebankEntry, release: Release) -> TreebankEn
     # Dealing a test set into three splits would run, but would not be the treebank that was named.
     if not any(found.glob("*train*.conllu*")):
         return entry.model_copy(update={"skip": f"{found} has no train split"})
-    return entry.model_copy(update={"treebank": str(found)})
+    return entry.model_copy(update={"dataset": str(found)})
 
 
-def _language(entry: TreebankEntry) -> str:
+def _language(entry: DatasetEntry) -> str:
     if entry.language:
         code = language_code(entry.language, [])
     elif entry.dataset == SAMPLE:
@@ -187,6 +188,6 @@ def _language(entry: TreebankEntry) -> str:
         raise DimprobeError(
             f"A model is named by {{language}}, but nothing shows the language of {entry.dataset}. "
             f'List it as {{ dataset = "{entry.dataset}", language = "xx" }}.',
-            field="treebanks",
+            field="datasets",
         )
     return code

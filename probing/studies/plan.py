@@ -4,13 +4,14 @@ from probing.data.sources import pending_download
 from probing.encoders.hf import hub
 from probing.encoders.naming import fasttext_file, fasttext_url, parse_source
 from probing.io.downloads import without_password
-from probing.schema.fields import DatasetRecord, Record
+from probing.schema.fields import Record
 from probing.studies.request import StudySettings
 from probing.studies.summary import Omission, skipped_datasets
 
 
-class PlannedProbe(DatasetRecord):
-    treebank_name: str
+class PlannedProbe(Record):
+    dataset: str
+    dataset_name: str
     series: str
     model: str
     layers: list[int] | str
@@ -37,9 +38,9 @@ def plan_study(settings: StudySettings) -> StudyPlan:
     return StudyPlan(
         probes=[
             PlannedProbe(
-                treebank_name=member.treebank_name,
+                dataset_name=member.dataset_name,
                 series=member.series,
-                **member.settings.model_dump(include={"treebank", "model", "layers", "attributes", "seed"}),
+                **member.settings.model_dump(include={"dataset", "model", "layers", "attributes", "seed"}),
             )
             for member in members
         ],

@@ -1,6 +1,7 @@
 """The request for a study, from TOML or fields, and the probes that it stands for."""
 
 import itertools
+import textwrap
 import tomllib
 from collections import Counter
 from collections.abc import Mapping
@@ -9,30 +10,21 @@ from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import Field, create_model, field_validator, model_validator
+from pydantic import Field, ValidationInfo, create_model, field_validator, model_validator
 
 from probing.data.languages import language_code
 from probing.encoders.naming import parse_source
 from probing.errors import DimprobeError
-from probing.schema.fields import (
-    Flag,
-    FolderLocation,
-    Name,
-    Seed,
-    Settings,
-    also_called,
-    documenting,
-    parse_settings,
-)
+from probing.schema.fields import Flag, FolderLocation, Name, Seed, Settings, parse_settings
 from probing.schema.probe_options import Estimator, EstimatorField
-from probing.schema.probe_request import MBERT, ProbeSettings, with_implied
-from probing.studies.entries import FOLDER_NAME, Model, ModelEntry, Treebank, TreebankEntry, locate
+from probing.schema.probe_request import MBERT, PRESETS, ProbeSettings, names_a_place, with_implied
+from probing.studies.entries import FOLDER_NAME, DatasetEntry, DatasetField, ModelEntry, ModelField, locate
 
 _MOST_MEMBERS = 2000
 _MOST_MODELS = 100
 REPLICATE_SHARE = 0.8
 """What each seed draws of a dataset's own train and dev splits, which no seed would change otherwise."""
-_SET_PER_MEMBER = {"treebank", "dev_file", "test_file", "model", "missing_attributes"}
+_SET_PER_MEMBER = {"dataset", "dev_file", "test_file", "model", "missing_attributes"}
 _SHARED_FIELDS: dict[str, Any] = {
     name: (field.annotation, field)
     for name, field in ProbeSettings.model_fields.items()
@@ -49,51 +41,60 @@ else:
 class Member:
     """One probe of a study, with the names that it goes by there."""
 
-    treebank_name: str
+    dataset_name: str
     series: str
     settings: ProbeSettings
     model: ModelEntry
 
 
-def _with_implied_but_cards(request: Any) -> Any:
-    """A study's report shows no cards, and hundreds of results with them would swell its outcome."""
-    if isinstance(request, Mapping):
-        request = {"cards": bool(request.get("card_corpus")), **request}
-    return with_implied(request)
+_STUDY_PRESETS = {"paper": {"share_values": False}}
+_ALL_NEURONS = {name: PRESETS["neurons"][name] for name in ("site", "layers", "joint")}
+
+
+def _as_mapping(entry: Any) -> dict[str, Any]:
+    return dict(entry) if isinstance(entry, Mapping | ModelEntry) else {"model": entry}
 
 
 class StudySettings(_SharedSettings):
     """Every dataset with every model. Any other field of a probe's request applies to them all."""
 
-    model_config = documenting("datasets", "treebanks")
-
     name: Name = "study"
     """The title of the report and of the MLflow run."""
-    treebanks: list[Treebank] = Field(min_length=1, max_length=500)
-    models: list[Model] = Field([ModelEntry(model=MBERT)], min_length=1, max_length=_MOST_MODELS)
+    datasets: list[DatasetField] = Field(min_length=1, max_length=500)
+    """Each as a probe's dataset is given, or as a table with `dataset` and its own options."""
+    models: list[ModelField] = Field([ModelEntry(model=MBERT)], min_length=1, max_length=_MOST_MODELS)
+    """Each as a probe's model is given, or as a table with `model` and its own options."""
     estimators: list[EstimatorField] = Field([], max_length=20)
     """Probe with each of these in turn, in place of `estimator`."""
     seeds: list[Seed] = Field([], max_length=50)
     """Repeat every probe with each of these, in place of `seed`. On a dataset's own splits, each learns from
     its own 80% of train and dev."""
-    share_values: Flag | None = None
-    """Probe only the values that are eligible in every dataset and with every seed. Default: yes, but not
-    under the paper preset."""
+    share_values: Flag = True
+    """Probe only the values that are eligible in every dataset and with every seed. The paper preset turns it off."""
     transfer: Flag = False
     """Score each dataset's dimensions on every other dataset."""
     ud_folder: FolderLocation | None = None
     """Look for UD names in this folder instead of downloading them, and skip those that it lacks."""
 
-    _fill = model_validator(mode="before")(_with_implied_but_cards)
-    _take_datasets = also_called("datasets", "treebanks")
-
-    @property
-    def datasets(self) -> list[TreebankEntry]:
-        return self.treebanks
-
-    @property
-    def shares_values(self) -> bool:
-        return self.preset != "paper" if self.share_values is None else self.share_values
+    @model_validator(mode="before")
+    @classmethod
+    def _fill(cls, request: Any) -> Any:
+        if not isinstance(request, Mapping):
+            return request
+        # A study's report shows no cards, and hundreds of results with them would swell its outcome.
+        request = {
+            "cards": bool(request.get("card_corpus")),
+            **_STUDY_PRESETS.get(str(request.get("preset")), {}),
+            **request,
+        }
+        given = request.get("models")
+        entries = [_as_mapping(each) for each in given] if isinstance(given, list) else []
+        if not any(map(names_a_place, entries)):
+            return with_implied(request)
+        if request.get("preset") is None and not names_a_place(request):
+            # The other models get the default place. All share the study's k and checks, so that they compare.
+            request["models"] = [each if names_a_place(each) else _ALL_NEURONS | each for each in entries]
+        return with_implied(request, default_preset=None)
 
     @field_validator("models")
     @classmethod
@@ -104,15 +105,17 @@ class StudySettings(_SharedSettings):
         return models
 
     @model_validator(mode="after")
-    def _check_members(self) -> Self:
+    def _check_members(self, info: ValidationInfo) -> Self:
+        # A stored study may list blend twice, in place of two estimators that were removed.
+        is_new = (info.context or {}).get("is_new")
         for field, names in (
-            ("treebanks", _names(self.datasets)),
+            ("datasets", _names(self.datasets)),
             ("models", _names(self.models)),
-            ("estimators", self.estimators),
+            ("estimators", self.estimators if is_new else []),
             ("seeds", list(map(str, self.seeds))),
         ):
             if repeated := [name for name, count in Counter(names).items() if count > 1]:
-                remedy = ", or give each entry its own name" if field in ("treebanks", "models") else ""
+                remedy = ", or give each entry its own name" if field in ("datasets", "models") else ""
                 raise DimprobeError(f"{repeated[0]} is listed twice; list it once{remedy}", field=field)
         if self.seeds and self.seed:
             raise DimprobeError("give seed or seeds, not both", field="seeds")
@@ -122,7 +125,7 @@ class StudySettings(_SharedSettings):
         if count > _MOST_MEMBERS:
             raise DimprobeError(
                 f"this makes {count} probes, and a study holds at most {_MOST_MEMBERS}; split it",
-                field="treebanks",
+                field="datasets",
             )
         for estimator in self._estimators():
             try:
@@ -141,13 +144,19 @@ class StudySettings(_SharedSettings):
         if all(entry.skip for entry in datasets):
             raise DimprobeError(
                 f"Every dataset of this study is skipped. The first, {datasets[0].name}: {datasets[0].skip}.",
-                field="ud_folder" if self.ud_folder else "treebanks",
+                field="ud_folder" if self.ud_folder else "datasets",
             )
-        return self.model_copy(update={"treebanks": datasets, "ud_folder": None})
+        return self.model_copy(update={"datasets": datasets, "ud_folder": None})
 
     def members(self) -> list[ProbeSettings]:
         """The probes to run. Each embeds its dataset once for all its layers and attributes."""
         return [member.settings for member in self.named_members()]
+
+    def title(self) -> str:
+        datasets = ", ".join(each.short_name for each in self.datasets)
+        models = ", ".join(each.short_name for each in self.models)
+        parts = ["study", datasets, models, ", ".join(self.estimators)]
+        return " · ".join(textwrap.shorten(part, 100, placeholder=" …") for part in parts if part)
 
     def named_members(self) -> list[Member]:
         """Seeds and estimators vary slowest, so that a second one finds the first's vectors in the cache."""
@@ -155,7 +164,7 @@ class StudySettings(_SharedSettings):
         models = zip(self.models, _names(self.models), strict=True)
         return [
             Member(
-                treebank_name=dataset.short_name,
+                dataset_name=dataset.short_name,
                 series=f"{name}, {estimator}" if len(self.estimators) > 1 else name,
                 settings=self._probe(dataset, model, estimator, seed),
                 model=model,
@@ -172,32 +181,33 @@ class StudySettings(_SharedSettings):
         return self.estimators or [self.estimator]
 
     def _probe(
-        self, dataset: TreebankEntry, model: ModelEntry, estimator: Estimator, seed: int
+        self, dataset: DatasetEntry, model: ModelEntry, estimator: Estimator, seed: int
     ) -> ProbeSettings:
         shared = self.model_dump(include=set(_SHARED_FIELDS))
         shared |= dataset.model_dump(exclude={"name", "skip"}, exclude_none=True)
         # Not str.format: a path may hold other braces.
         name = model.model.replace("{language}", language_code(shared["language"], []) or "")
         name = FOLDER_NAME.sub(lambda _: dataset.stem, name)
+        own = model.model_dump(exclude={"name", "step"}, exclude_none=True)
         # What a model cannot have is meant for the study's other models.
-        if (kind := parse_source(name).kind) in ("fasttext", "word_list"):
+        kind = parse_source(name).kind
+        if kind in ("fasttext", "word_list"):
             shared["layers"] = "last"
         if kind != "transformer":
             controls = [control for control in self.controls if control != "untrained"]
             shared |= {"revision": None, "intervene": 0, "site": None, "sae": None, "controls": controls}
         if len(self.seeds) > 1 and self.split_by == "treebank" and self.train_share == 1:
             shared["train_share"] = REPLICATE_SHARE
-        if model.sae and self.preset == "neurons":
+        if model.sae and self.joint and self.site == "mlp":  # An SAE knows its own site.
             shared["site"] = None
-        own = model.model_dump(exclude={"name", "step"}, exclude_none=True)
         layers = own.get("layers", shared["layers"])
         has_several = layers == "all" or (layers != "last" and len(layers) > 1)
-        shared["dev_score"] |= has_several and not self.joint
+        shared["dev_score"] |= has_several and not own.get("joint", self.joint)
         own |= {"model": name, "estimator": estimator, "seed": seed, "missing_attributes": "skip"}
         return parse_settings(ProbeSettings, shared | own)
 
 
-def _names(entries: list[TreebankEntry] | list[ModelEntry]) -> list[str]:
+def _names(entries: list[DatasetEntry] | list[ModelEntry]) -> list[str]:
     """Short names, or whole locations where two short names would be the same."""
     counts = Counter(entry.short_name for entry in entries)
     return [
@@ -220,13 +230,14 @@ def named_study(name: str) -> dict[str, Any]:
     return tomllib.loads((_NAMED / f"{name}.toml").read_text(encoding="utf-8"))
 
 
+def study_fields(source: str | Path) -> dict[str, Any]:
+    """Of a named study or a TOML file. Relative paths in it start at the working directory."""
+    is_named = isinstance(source, str) and source in study_names()
+    return named_study(str(source)) if is_named else _read(Path(source).expanduser())
+
+
 def load_study(source: str | Path, overrides: Mapping[str, Any] | None = None) -> StudySettings:
-    """A named study or a TOML file. Relative paths in it start at the working directory."""
-    named = isinstance(source, str) and source in study_names()
-    request = named_study(str(source)) if named else _read(Path(source).expanduser())
-    if {"datasets", "treebanks"} & {*(overrides or ())}:
-        request = {name: value for name, value in request.items() if name not in ("datasets", "treebanks")}
-    return parse_settings(StudySettings, {**request, **(overrides or {})})
+    return parse_settings(StudySettings, {**study_fields(source), **(overrides or {})})
 
 
 def _read(path: Path) -> dict[str, Any]:

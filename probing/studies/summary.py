@@ -3,17 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import combinations, product
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
-from pydantic import computed_field
 from pydantic.json_schema import SkipJsonSchema
 
-from probing.schema.fields import DatasetRecord, OptionalScore, Record, absent
-from probing.schema.results import ProbeOutcome, Result
+from probing.schema.fields import OptionalScore, Record, absent
+from probing.schema.results import Result
 from probing.stats.aggregates import PERCENTAGES, group_by, mean_at, mean_curve, milestones, steps_to_reach
 from probing.stats.overlap import Overlap, corrected, over_seeds, overlap
 from probing.stats.replicates import Estimate, averaged, mean_of
 from probing.studies.request import Member, StudySettings
+
+if TYPE_CHECKING:
+    from probing.outcomes.probe import ProbeOutcome
 
 
 class StudyResult(Result):
@@ -21,7 +23,8 @@ class StudyResult(Result):
 
     member: int
     """Which of the study's probes found it, counted from 0. `folder` is among that probe's artifacts."""
-    treebank_name: str
+    dataset_name: str
+    """What the study calls the dataset."""
     series: str
     """The model's name in the study, with the estimator where several are compared."""
     training_step: int | None = None
@@ -37,12 +40,6 @@ class StudyResult(Result):
     def space(self) -> tuple[str, int, str]:
         """Results can be compared by dimension only within this: Turkish fastText's 7 is not Latin's."""
         return self.series, self.layer, self.model_revision
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def dataset_name(self) -> str:
-        """What the study calls the dataset. `treebank_name` is the same."""
-        return self.treebank_name
 
 
 class SeriesMeans(Record):
@@ -114,8 +111,10 @@ def mean_transfer(transfers: Iterable[Transfer], way: str, score: str | None = N
     return mean_of(map(averaged, seeds.values())) if seeds else None
 
 
-class Omission(DatasetRecord):
+class Omission(Record):
     """Something asked for that has no result."""
+
+    dataset: str
 
     series: str | None = None
     """None where the whole dataset is concerned."""
@@ -134,45 +133,33 @@ class StudySummary(Record):
         return [each for each in self.overlaps if (each.series, each.attribute) == (series, attribute)]
 
 
-class StudyOutcome(Record):
-    """Everything that one study found."""
-
-    format_version: Literal[1] = 1
-    settings: StudySettings
-    results: list[StudyResult]
-    summary: StudySummary
-    run_id: str | None = None
-    """The MLflow parent run."""
-
-
 def skipped_datasets(located: StudySettings) -> list[Omission]:
-    return [
-        Omission(treebank=entry.short_name, reason=entry.skip) for entry in located.datasets if entry.skip
-    ]
+    return [Omission(dataset=entry.short_name, reason=entry.skip) for entry in located.datasets if entry.skip]
 
 
-def combine_runs(settings: StudySettings, runs: Sequence[ProbeOutcome | str]) -> StudyOutcome:
+def combine_runs(
+    settings: StudySettings, runs: "Sequence[ProbeOutcome | str]"
+) -> tuple[list[StudyResult], StudySummary]:
+    """`runs` has each member's outcome, or why it failed."""
     settings = settings.located()
     results, failed = [], []
     skipped = skipped_datasets(settings)
     for index, (member, run) in enumerate(zip(settings.named_members(), runs, strict=True)):
         seed = f"With seed {member.settings.seed}: " if len(settings.seeds) > 1 else ""
         if isinstance(run, str):
-            failed.append(Omission(treebank=member.treebank_name, series=member.series, reason=seed + run))
+            failed.append(Omission(dataset=member.dataset_name, series=member.series, reason=seed + run))
             continue
-        place = {"member": index, "treebank_name": member.treebank_name, "series": member.series}
+        place = {"member": index, "dataset_name": member.dataset_name, "series": member.series}
         place |= member.settings.model_dump(include={"seed", "split_by"})
         if (step := member.model.step) is not None:
             place |= {"training_step": step, "lineage": member.series.replace(f", step {step}", "")}
         results += [StudyResult(**dict(result) | place) for result in run.results]
         # Seeds that keep a dataset's own splits all skip the same.
         seed = "" if settings.split_by == "treebank" else seed
-        omitted = (
-            Omission(treebank=member.treebank_name, reason=seed + why) for why in _absences(member, run)
-        )
+        omitted = (Omission(dataset=member.dataset_name, reason=seed + why) for why in _absences(member, run))
         skipped += [each for each in omitted if each not in skipped]
     summary = StudySummary(means=_means(results), overlaps=_overlaps(results), skipped=skipped, failed=failed)
-    return StudyOutcome(settings=settings, results=results, summary=summary)
+    return results, summary
 
 
 def same_values(results: Iterable[Result]) -> bool:
@@ -181,8 +168,8 @@ def same_values(results: Iterable[Result]) -> bool:
     return len(tasks) == len({attribute for attribute, *_ in tasks})
 
 
-def _absences(member: Member, run: ProbeOutcome) -> list[str]:
-    """A probe of the first release did not record why it skipped an attribute."""
+def _absences(member: Member, run: "ProbeOutcome") -> list[str]:
+    """Why the member has no result for an attribute that was asked for, or none at all."""
     found = {result.attribute.casefold() for result in run.results}
     need = f"two values with {member.settings.min_types} distinct forms in each split"
     if run.unit != "word":
@@ -211,7 +198,7 @@ def _means(results: list[StudyResult]) -> list[SeriesMeans]:
                 scores["majority_accuracy"] = sum(result.majority_accuracy or 0 for result in group) / len(
                     group
                 )
-            curve = mean_curve(group, group[0].curves.lead.summary.name)
+            curve = mean_curve(group, (group[0].curves.lead.best or group[0].curves.lead).name)
             means.append(
                 SeriesMeans(
                     series=series,

@@ -7,9 +7,10 @@ from statistics import fmean
 
 from probing.devices import resolve_device
 from probing.encoders.encoder import OpenEncoder
-from probing.errors import DATASET_FIELD, DimprobeError
+from probing.errors import DimprobeError
+from probing.outcomes.tagger import EvaluationOutcome
 from probing.progress import Progress, no_progress
-from probing.schema.tagger_jobs import CONFIDENT, EvaluationOutcome, EvaluationSettings, Scores
+from probing.schema.tagger_jobs import CONFIDENT, EvaluationSettings, Scores
 from probing.tagger.frozen import as_in_training
 from probing.tagger.network.tagger import Tagger, load_tagger
 from probing.tagger.training_data import read_treebank
@@ -20,7 +21,7 @@ def evaluate_tagger(
     settings: EvaluationSettings, open_encoder: OpenEncoder, progress: Progress = no_progress
 ) -> EvaluationOutcome:
     tagger = load_tagger(Path(settings.tagger), resolve_device(settings.device))
-    treebank = read_treebank(settings.dataset, settings.language, progress, field=DATASET_FIELD)
+    treebank = read_treebank(settings.dataset, settings.language, progress, field="dataset")
     language = tagger.blueprint.vocabulary.choose_language(treebank.language)
     split = settings.split or [*treebank.splits][-1]
     if split not in treebank.splits:

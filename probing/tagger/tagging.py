@@ -11,8 +11,9 @@ from probing.data.lines import MAX_SENTENCE_LINES, fault, read_lines
 from probing.devices import resolve_device
 from probing.encoders.encoder import OpenEncoder
 from probing.errors import blaming
+from probing.outcomes.tagger import TaggingOutcome
 from probing.progress import Progress, no_progress
-from probing.schema.tagger_jobs import TaggingOutcome, TaggingSettings
+from probing.schema.tagger_jobs import TaggingSettings
 from probing.tagger.frozen import as_in_training
 from probing.tagger.network.tagger import Tagger, load_tagger
 from probing.tagger.training_data import word_rows

@@ -13,8 +13,9 @@ from probing.devices import resolve_device
 from probing.encoders.encoder import OpenEncoder
 from probing.encoders.naming import anchored
 from probing.errors import DimprobeError
+from probing.outcomes.tagger import TaggerOutcome
 from probing.progress import Progress, no_progress
-from probing.schema.tagger_jobs import Epoch, TaggerDesign, TaggerOutcome, TaggerSettings
+from probing.schema.tagger_jobs import Epoch, TaggerDesign, TaggerSettings
 from probing.tagger.calibration import fit_calibration
 from probing.tagger.card import Blueprint
 from probing.tagger.evaluation import score_sentences

@@ -29,7 +29,7 @@ from service.api.limits import Limits
 from service.api.problems import answer_errors_with_problems, invalid_parameter
 from service.api.routing import SECURITY_SCHEMES
 from service.documents import Problem
-from tasks.kinds.registry import KINDS
+from tasks.kinds import KINDS
 from tasks.queue.backend import Backend
 
 _PURPOSE = "Find which dimensions of a language model encode a label, and whether the model uses them."
@@ -60,7 +60,6 @@ def create_app(backend: Backend, limits: Limits) -> Flask:
     for blueprint in (
         *map(job_blueprint, KINDS.values()),
         uploads_blueprint("/datasets", "Your own datasets, and files of vectors or text."),
-        uploads_blueprint("/treebanks", "Another name for /datasets."),
         inspections_blueprint(),
         any_job_blueprint(),
         deletions_blueprint(),

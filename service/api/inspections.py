@@ -11,7 +11,7 @@ from probing.data.inspection import Inspection, inspect_dataset
 from probing.data.sources import find_files, paths_of, pending_download
 from probing.data.tables.formats import unpacked_size
 from probing.errors import DimprobeError
-from probing.resolve.dataset import dataset_of, eligibility_of
+from probing.operations.corpus import dataset_of, eligibility_of
 from probing.schema.fields import Input, parse_settings
 from probing.schema.probe_request import CorpusSettings
 from service.api.limits import read_json
@@ -65,7 +65,7 @@ def _small_files(request: CorpusSettings) -> Files:
     if pending_download(request.dataset):
         raise DimprobeError(
             f"This server has not downloaded {request.dataset}, and downloads only for a job. {elsewhere}.",
-            field="treebank",
+            field="dataset",
         )
     files = find_files(request.dataset, request.dev_file, request.test_file)
     megabytes = limits().max_inspect_mb
@@ -74,6 +74,6 @@ def _small_files(request: CorpusSettings) -> Files:
             413,
             f"This route reads at most {megabytes} MB, unpacked. {elsewhere}, or raise DIMPROBE_MAX_INSPECT_MB "
             "on the server.",
-            field="treebank",
+            field="dataset",
         )
     return files

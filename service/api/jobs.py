@@ -1,7 +1,7 @@
 """The routes that every kind of job has, and `/jobs` and `/deletions`, which take a job of any kind."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 from urllib.parse import quote, unquote, urljoin
 
 from flask import Response, current_app, g, request, send_file, url_for
@@ -39,11 +39,10 @@ from service.documents import (
     StageProgress,
 )
 from tasks.job import Job, NotFoundError, State, WrongStateError
-from tasks.kinds.kind import Kind
-from tasks.kinds.planning import Filing, filing_of, split_filing
-from tasks.kinds.registry import kind_named
-from tasks.kinds.repeats import changes, settings_from_anywhere
+from tasks.kinds import Kind, kind_named
+from tasks.planning import Filing, filing_of, split_filing
 from tasks.queue.recorder import outcome_with_ids
+from tasks.reruns import changes, settings_from_anywhere
 from tasks.storage.artifacts import REPORT
 from tasks.storage.links import with_addresses
 
@@ -59,8 +58,6 @@ class JobFilter(Paging):
     state: State | None = None
     dataset: LongText | None = None
     """A dataset, like a `model`, is given as the request named it, or by its upload's, file's or folder's name."""
-    treebank: LongText | None = None
-    """Another name for `dataset`."""
     model: LongText | None = None
     parent_id: Name | None = None
     """Only the members of this study."""
@@ -91,7 +88,7 @@ class ArtifactPath(IdPath):
     name: str
 
 
-def job_blueprint(kind: Kind[Any, Any]) -> APIBlueprint:
+def job_blueprint(kind: Kind) -> APIBlueprint:
     blueprint = api_blueprint(kind.route, kind.description)
     _add_submission(blueprint, kind)
     _add_status_and_deletion(blueprint, kind)
@@ -128,7 +125,7 @@ def deletions_blueprint() -> APIBlueprint:
     return blueprint
 
 
-def _add_submission(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
+def _add_submission(blueprint: APIBlueprint, kind: Kind) -> None:
     body = json_body(blueprint, kind.settings_model, kind.example)
     schema = blueprint.components_schemas[f"{kind.settings_model.__name__}Request"]
     for name, field in Filing.model_json_schema()["properties"].items():
@@ -170,7 +167,7 @@ def _add_submission(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
         return _accepted(job)
 
 
-def _add_status_and_deletion(blueprint: APIBlueprint, kind: Kind[Any, Any] | None) -> None:
+def _add_status_and_deletion(blueprint: APIBlueprint, kind: Kind | None) -> None:
     @blueprint.get("/<id>", responses={200: JobStatus, **problems(404)})
     def status(path: IdPath) -> Response:
         """See where a job stands"""
@@ -182,7 +179,7 @@ def _add_status_and_deletion(blueprint: APIBlueprint, kind: Kind[Any, Any] | Non
         return deleting([_find(kind, path.id).id], dry_run=query.dry_run)
 
 
-def _add_control(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
+def _add_control(blueprint: APIBlueprint, kind: Kind) -> None:
     @blueprint.get("", responses={200: JobPage})
     def list_jobs(query: JobFilter) -> Response:
         """List jobs"""
@@ -199,19 +196,18 @@ def _add_control(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
         return _accepted(backend().retry(_find(kind, path.id).id))
 
 
-def _add_results(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
+def _add_results(blueprint: APIBlueprint, kind: Kind) -> None:
     formats = json_content(blueprint, kind.outcome_model, "serialization")
     formats["text/csv"] = {"schema": {"type": "string"}}
 
     @blueprint.get("/<id>/results", responses={200: {"content": formats}, **problems(404, 409)})
     def results(path: IdPath, query: ResultFormat) -> Response:
         """Get a finished job's results, as JSON or CSV"""
-        document = outcome_with_ids(backend(), _find(kind, path.id))
+        outcome = outcome_with_ids(backend(), _find(kind, path.id))
         accepts_csv = request.accept_mimetypes.best_match(list(formats)) == "text/csv"
         if query.format == "csv" or (query.format is None and accepts_csv):
-            table = to_csv(kind.rows(kind.outcome_model.model_validate_json(document)))
-            return Response(table, mimetype="text/csv", headers={"Vary": "Accept"})
-        return Response(document, mimetype="application/json", headers={"Vary": "Accept"})
+            return Response(to_csv(outcome.rows()), mimetype="text/csv", headers={"Vary": "Accept"})
+        return Response(outcome.model_dump_json(), mimetype="application/json", headers={"Vary": "Accept"})
 
     @blueprint.get("/<id>/changes", responses={200: Changes, **problems(404, 409)})
     def changes_of_rerun(path: IdPath) -> Response:
@@ -242,7 +238,7 @@ def _add_results(blueprint: APIBlueprint, kind: Kind[Any, Any]) -> None:
         return response
 
 
-def _find(kind: Kind[Any, Any] | None, job_id: str) -> Job:
+def _find(kind: Kind | None, job_id: str) -> Job:
     job = backend().jobs.find(job_id)
     g.job_id = job.id
     if kind and job.kind != kind.name:
@@ -291,8 +287,6 @@ def _status_of(job: Job) -> JobStatus:
         **shown_as_stored | {"error": job.error and in_api_words(job.error)},
         progress=StageProgress(done=job.done, total=job.total),
         dataset_name=dataset_name,
-        treebank=job.dataset,
-        treebank_name=dataset_name,
         waiting=backend().waiting_reason(job),
         members={str(state): count for state, count in backend().jobs.member_counts(job.id).items()},
         report_url=_report_url(job),
@@ -311,7 +305,7 @@ def _page_of(kind: str | None, query: JobFilter) -> JobPage:
         kind=kind,
         after=query.cursor,
         tags=tags,
-        dataset=backend().spellings("dataset", query.dataset or query.treebank),
+        dataset=backend().spellings("dataset", query.dataset),
         model=backend().spellings("model", query.model),
         **query.model_dump(include={"limit", "state", "parent_id", "name"}),
     )

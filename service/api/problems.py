@@ -9,11 +9,11 @@ from sqlalchemy.exc import OperationalError
 from werkzeug.exceptions import HTTPException
 
 from probing.errors import DimprobeError
-from probing.schema.fields import in_field_names
+from probing.schema.fields import REPLACED, in_field_names
 from probing.schema.probe_request import ProbeSettings
 from service.documents import Problem
 from tasks.job import LeaseLostError, NotFoundError, QueueFullError, WrongStateError, is_disk_full
-from tasks.kinds.registry import KINDS
+from tasks.kinds import KINDS
 
 MEDIA_TYPE = "application/problem+json"
 _RETRY_SECONDS = "5"
@@ -51,6 +51,8 @@ def invalid_parameter(error: ValidationError) -> Response:
     """The answer to a query, header or form that does not fit its model."""
     fault = error.errors()[0]
     field = str(fault["loc"][0]) if fault["loc"] else None
+    if field in REPLACED:
+        return problem(422, f"The parameter {field} was removed. Use {REPLACED[field]}.", field)
     return problem(422, f"{field}: {fault['msg']}.", field)
 
 
@@ -61,6 +63,8 @@ def in_api_words(message: str) -> str:
 def answer_errors_with_problems(app: Flask) -> None:
     @app.errorhandler(HTTPException)
     def from_flask(error: HTTPException) -> Response:
+        if "/treebanks/" in f"{request.path}/" and error.code == 404:
+            return problem(404, "The route /treebanks was removed. Use /datasets.")
         response = problem(error.code or 500, error.description or error.name)
         response.headers.extend((name, value) for name, value in error.get_headers() if name == "Allow")
         return response

@@ -7,16 +7,16 @@ from typing import Any
 
 import click
 
-from probing.report.pairing import PairedResult, paired_tests
-from probing.report.probe.view import MODEL_LABELLED
+from probing.outcomes.comparison import PairedResult, paired_tests
+from probing.report.tables import MODEL_LABELLED
 from probing.schema.curves import HEADLINES
 from service.cli.options import json_option, url_option
 from service.cli.place import history
-from service.client import Client, find
-from service.client.outcomes import comparison_of, side_of
+from service.client.client import Client, find
+from service.client.comparison import comparison_of, probe_of
 from service.terminal import print_json, print_table, remark, say
 from tasks.job import stands_for_job
-from tasks.kinds.probe import ProbeKind
+from tasks.kinds import PROBE
 
 
 @click.command()
@@ -45,10 +45,10 @@ def compare(
     """
     serving = click.get_current_context().with_resource
     found = [
-        find(serving(history(url, probe)) if stands_for_job(probe) else Client(url), probe, ProbeKind.name)
+        find(serving(history(url, probe)) if stands_for_job(probe) else Client(url), probe, PROBE.name)
         for probe in (first, second)
     ]
-    sides = [side_of(each) for each in found]
+    sides = [probe_of(each) for each in found]
     pairs = paired_tests(sides[0], sides[1], **choices)
     both = comparison_of(found, [result for side in sides for result in side.results])
     if figure:

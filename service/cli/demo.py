@@ -13,7 +13,7 @@ from probing.data.sample.reviews import write_reviews
 from probing.io.environment import Environment
 from service.cli.printers import show
 from service.cli.servers import API_PORT, MLFLOW_PORT
-from service.client import Client
+from service.client.client import Client
 from service.client.handle import RemoteJob, report_status
 from service.launch.server import usual_or_free_port
 from service.launch.stack import Stack
@@ -63,11 +63,10 @@ def _tell_story(stack: Stack, client: Client, model: str, folder: Path) -> Remot
         say(f"Report: {_show_when_done(stack, job).download(folder / name) / 'report.html'}")
         return job
 
-    neurons: dict[str, Any] = {"preset": "neurons", "pooling": "last", "group_column": "adjective"}
     probe = step(
         "Which neurons encode a review's sentiment? The report has a card for each.",
         "neurons",
-        client.submit(folder / "reviews.csv", model=model, **neurons),
+        client.submit(folder / "reviews.csv", model=model, pooling="last", group_column="adjective"),
     )
     patch = client.patch(folder / "pairs.csv", model=model, from_result=probe, k=20)
     step("Does the model use them?", "patched", patch)

@@ -5,7 +5,8 @@ from typing import Any
 import click
 
 from probing.io.environment import home_folder
-from probing.resolve.loader import Loader, inspect_request
+from probing.operations.context import Context, with_folders_anchored
+from probing.operations.inputs import inspect_request
 from probing.schema.applications import ApplySettings
 from probing.schema.cards import CardsSettings
 from probing.schema.fields import Input, Role, parse_settings
@@ -14,16 +15,11 @@ from probing.schema.probe_request import CorpusSettings, ProbeSettings
 from probing.schema.steering import SteerSettings
 from probing.studies.plan import plan_study
 from probing.studies.request import load_study
-from service.cli.options import Sectioned, given, json_option, place_options, settings_options
-from service.cli.place import split_place, with_models_anchored
+from service.cli.options import Abridged, Sectioned, given, json_option, place_options, settings_options
+from service.cli.place import split_place
 from service.cli.printers import show
-from service.client import Client
+from service.client.client import Client
 from service.terminal import Working, remark
-from tasks.kinds.cards import CardsKind
-from tasks.kinds.patch import PatchKind
-from tasks.kinds.probe import ApplyKind, ProbeKind
-from tasks.kinds.steer import SteerKind
-from tasks.kinds.study import StudyKind
 from tasks.storage.uploads import UploadStore, is_upload_id
 
 _DECIDE_THE_WORDS = {
@@ -40,14 +36,14 @@ _DECIDE_THE_WORDS = {
     "schema",
 }
 _NOT_FOR_INSPECTION = {
-    "treebank",
+    "dataset",
     "missing_attributes",
     *(ProbeSettings.model_fields.keys() - CorpusSettings.model_fields.keys() - _DECIDE_THE_WORDS),
 }
 
 
 @click.command()
-@click.argument("treebank", metavar="DATASET")
+@click.argument("dataset", metavar="DATASET")
 @settings_options(ProbeSettings, skip=_NOT_FOR_INSPECTION)
 @json_option
 def inspect(as_json: bool, **options: Any) -> None:
@@ -57,24 +53,24 @@ def inspect(as_json: bool, **options: Any) -> None:
     (UD_Turkish-IMST, UD_Turkish-IMST@2.1), hf:OWNER/NAME, an upload's id, or 'sample'.
     With --model, it also shows the first example's sub-tokens, and marks those that are pooled.
     """
-    settings = with_models_anchored(parse_settings(ProbeSettings, given(options))).with_inputs(_find_upload)
+    settings = with_folders_anchored(parse_settings(ProbeSettings, given(options))).with_inputs(_find_upload)
     with Working() as progress:
-        inspection = inspect_request(settings, Loader(progress=progress))
+        inspection = inspect_request(settings, Context(progress=progress))
     show(inspection, as_json)
 
 
-@click.command(cls=Sectioned)
-@click.argument("treebank", metavar="DATASET")
-@settings_options(ProbeSettings, skip={"treebank"})
+@click.command(cls=Abridged)
+@click.argument("dataset", metavar="DATASET")
+@settings_options(ProbeSettings, skip={"dataset"})
 @place_options(without={"--submit", "--wait", "--url"})
 def run(**options: Any) -> None:
-    """Probe a dataset in this process, and record it in MLflow.
+    """Find the neurons that encode a dataset's labels, in this process, and record them in MLflow.
 
     DATASET is a folder, one file (CoNLL-U, CoNLL columns, CSV, TSV, JSON Lines, Parquet or xlsx), a UD name
     (UD_Turkish-IMST, UD_Turkish-IMST@2.1), hf:OWNER/NAME, an upload's id, or 'sample'.
     """
     place, request = split_place(options)
-    place.run_here(ProbeKind.name, parse_settings(ProbeSettings, request))
+    place.run_here(parse_settings(ProbeSettings, request))
 
 
 @click.command()
@@ -91,7 +87,7 @@ def apply(**options: Any) -> None:
     if place.submit:
         show(Client(place.url).apply(**request).wait(), place.as_json)
     else:
-        place.run_here(ApplyKind.name, parse_settings(ApplySettings, request))
+        place.run_here(parse_settings(ApplySettings, request))
 
 
 @click.command()
@@ -104,7 +100,7 @@ def cards(**options: Any) -> None:
     RESULT is a probe's job id, or the folder of its files. The report has each dimension's shaded texts.
     """
     place, request = split_place(options)
-    place.queue_or_run(CardsKind.name, Client.cards, request)
+    place.queue_or_run(CardsSettings, Client.cards, request)
 
 
 @click.command()
@@ -118,7 +114,7 @@ def patch(**options: Any) -> None:
     answer and other_answer, for interchange; or, for mean ablation, the same without other_prefix, or good and bad.
     """
     place, request = split_place(options)
-    place.queue_or_run(PatchKind.name, Client.patch, request)
+    place.queue_or_run(PatchSettings, Client.patch, request)
 
 
 @click.command(cls=Sectioned)
@@ -132,7 +128,7 @@ def steer(**options: Any) -> None:
     RESULT is a probe's job id, or the folder of its files. PROMPTS has one prompt on each line, or is a table.
     """
     place, request = split_place(options)
-    place.queue_or_run(SteerKind.name, Client.steer, request)
+    place.queue_or_run(SteerSettings, Client.steer, request)
 
 
 @click.command()
@@ -151,10 +147,10 @@ def study(source: str, dry_run: bool, fresh: bool, **options: Any) -> None:
     place.refuse_with_submit("--fresh", fresh)
     if dry_run:
         overrides.pop("tags", None)
-        show(plan_study(with_models_anchored(load_study(source, overrides))), place.as_json)
+        show(plan_study(with_folders_anchored(load_study(source, overrides))), place.as_json)
     elif place.submit:
         place.queue(lambda client: client.study(source, **overrides))
-    elif failed := place.run_here(StudyKind.name, load_study(source, overrides), fresh=fresh).summary.failed:
+    elif failed := place.run_here(load_study(source, overrides), fresh=fresh).summary.failed:
         remark(f"Warning: {len(failed)} of the probes failed. The same command tries them again.")
 
 

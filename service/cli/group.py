@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from probing.errors import DimprobeError
+from probing.schema.fields import REPLACED
 from service.terminal import remark
 from tasks.job import is_disk_full
 
@@ -23,7 +24,7 @@ _FIELD = re.compile(r"(?:^|(?<=\. ))\w+(?=: )|(?<![^ ])[a-z]+_[a-z_]+(?=[.,]?(?:
 _SECTIONS = {
     "Without the service": {
         "inspect": ("experiments", "Show what a dataset offers to probe."),
-        "run": ("experiments", "Probe a dataset, and record it in MLflow."),
+        "run": ("experiments", "Find the neurons that encode a dataset's labels."),
         "apply": ("experiments", "Predict the values of new words with a stored probe."),
         "cards": ("experiments", "Show what the dimensions of a stored probe do."),
         "study": ("experiments", "Probe many datasets with many models."),
@@ -108,6 +109,10 @@ class _Commands(click.Group):
             command = self.get_command(ctx, ctx.invoked_subcommand or "")
             remark(f"Error: {_in_option_names(str(error), command) if command else error}")
             ctx.exit(_SYSTEM_ERROR if is_disk_full(error) else _USERS_ERROR)
+        except click.NoSuchOption as error:
+            if replacement := REPLACED.get(error.option_name.removeprefix("--")):
+                ctx.fail(f"The option {error.option_name} was removed. Use --{replacement}.")
+            raise
         except BrokenPipeError:
             raise  # click ends quietly, as after `| head`.
         except OSError as error:

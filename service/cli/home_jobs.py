@@ -11,7 +11,7 @@ from werkzeug.serving import make_server
 from service.api.app import create_app
 from service.api.jobs import LINKS_TO_FILES
 from service.api.limits import Limits
-from service.client import Client
+from service.client.client import Client
 from service.terminal import remark
 from tasks.config import Config
 from tasks.job import Job, NotFoundError
@@ -35,7 +35,7 @@ def finished(job_id: str) -> tuple[Job, str]:
 
 
 def catch_up(job_id: str, with_mlflow: bool) -> None:
-    """Do what a typed command left to a background process, which may have been killed."""
+    """Finish what a typed command left to a background process, which may have been killed."""
     with closing(Stores(Config())) as stores:
         job = stores.jobs.find(job_id)
         draw_if_undrawn(stores, job)

@@ -9,7 +9,8 @@ import click
 from pydantic.fields import FieldInfo
 
 from probing.schema.fields import Settings
-from probing.schema.probe_request import PRESETS
+from probing.schema.probe_options import refuse_removed_estimator
+from probing.schema.probe_request import PRESETS, ProbeSettings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -26,6 +27,11 @@ _SINGULAR = {
     "strengths",
     "values",
 }
+# What `--help` lists for a probe. `--help-all` has the rest.
+_COMMON = {
+    "dataset", "model", "attributes", "text_column", "label_columns", "label_type", "group_column", "layers", "site",
+    "sae", "pooling", "chat", "preset", "k", "controls", "device", "out", "as_json", "wait", "help", "help_all",
+}  # fmt: skip
 _NONE = "none"
 """Empties a list that a preset fills."""
 _PLAIN_TYPES: dict[type, click.ParamType] = {int: click.INT, float: click.FLOAT}
@@ -100,7 +106,7 @@ def settings_options(model: type[Settings], *, skip: Collection[str] = ()) -> Ca
     def decorate(command: Command) -> Command:
         for name, info in reversed(model.model_fields.items()):
             if (field := info.alias or name) not in skip:
-                command = _option(field, info)(command)
+                command = _option(field, info, model is ProbeSettings)(command)
                 owner = next(each for each in model.__mro__ if name in getattr(each, "__annotations__", ()))
                 command.__click_params__[-1].section = owner.__doc__  # type: ignore[attr-defined]
         return command
@@ -127,10 +133,10 @@ def given(options: Mapping[str, Any]) -> dict[str, Any]:
     return {field: value for field, value in options.items() if value is not None}
 
 
-def _option(field: str, info: FieldInfo) -> Callable[[Command], Command]:
+def _option(field: str, info: FieldInfo, is_probe: bool) -> Callable[[Command], Command]:
     word = (field.removesuffix("s") if field in _SINGULAR else field).replace("_", "-")
     flag = f"-{word}" if len(word) == 1 else f"--{word}"
-    common: dict[str, Any] = {"help": _help(info), "required": info.is_required()}
+    common: dict[str, Any] = {"help": _help(field, info, is_probe), "required": info.is_required()}
     if not info.is_required():
         common["default"] = None
     shapes = list(_alternatives(info.annotation))
@@ -140,7 +146,7 @@ def _option(field: str, info: FieldInfo) -> Callable[[Command], Command]:
         return click.option(flags, field, is_flag=True, **common)
     lists = [shape for shape in shapes if get_origin(shape) is list]
     if not lists:
-        return click.option(flag, field, type=_click_type(shapes[0]), **common)
+        return click.option(flag, field, type=_click_type(info.annotation), **common)
 
     item = get_args(lists[0])[0]
     words = [word for shape in shapes if get_origin(shape) is Literal for word in get_args(shape)]
@@ -166,16 +172,21 @@ def _click_type(annotation: Any) -> click.ParamType:
     shape, *others = _alternatives(annotation)
     if others == [str]:
         return _NumberOrName()
+    if others and get_origin(others[0]) is Literal:
+        return _NumberOrWord(list(get_args(others[0])))
     if get_origin(shape) is Literal:
-        return click.Choice(get_args(shape))
+        return _Choice(get_args(shape))
     if get_origin(shape) is tuple:
         return click.Tuple(list(map(_click_type, get_args(shape))))
     return _PLAIN_TYPES.get(shape, click.STRING)
 
 
-def _help(info: FieldInfo) -> str:
-    text = " ".join((info.description or "").split())
-    default = info.default
+def _help(field: str, info: FieldInfo, is_probe: bool) -> str:
+    text, default = " ".join((info.description or "").split()), info.default
+    if is_probe and field == "layers":  # Its description says what a request without it searches.
+        return text
+    if is_probe and field == "k":
+        return f"{text} Default: {PRESETS['neurons']['k']}, or {default} at a place that you name."
     if info.is_required() or isinstance(default, bool) or default in (None, []):
         return text
     return f"{text} Default: {default}."
@@ -216,3 +227,41 @@ class _NumberOrName(click.ParamType):
             return int(value)
         except ValueError:
             return str(value)
+
+
+class Abridged(Sectioned):
+    """Its `--help` lists only the common options, and `--help-all` lists them all."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.params.append(
+            click.Option(
+                ["--help-all"],
+                is_flag=True,
+                is_eager=True,
+                expose_value=False,
+                callback=self._help_all,
+                help="Show every option and exit.",
+            )
+        )
+
+    @staticmethod
+    def _help_all(context: click.Context, option: click.Parameter, is_set: bool) -> None:
+        if is_set:
+            context.meta["help_all"] = True
+            click.echo(context.get_help())
+            context.exit()
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        if ctx.meta.get("help_all"):
+            return super().format_options(ctx, formatter)
+        common = (each.get_help_record(ctx) for each in self.get_params(ctx) if each.name in _COMMON)
+        with formatter.section("Options"):
+            return formatter.write_dl(list(filter(None, common)), col_max=22)
+
+
+class _Choice(click.Choice):  
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if param and param.name == "estimator":
+            refuse_removed_estimator(value)
+        return super().convert(value, param, ctx)

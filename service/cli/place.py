@@ -9,23 +9,23 @@ from pathlib import Path
 from typing import Any
 
 import click
-from pydantic import BaseModel
 
-from probing.encoders.naming import as_typed
-from probing.encoders.sae.files import sae_as_typed
+from probing.operations.context import with_folders_anchored
+from probing.outcomes.base import Outcome
 from probing.progress import Progress
-from probing.schema.fields import AnySettings, Role, Settings, parse_settings
+from probing.schema.fields import Settings, parse_settings
 from service.cli.group import quick_imports
 from service.cli.options import given
 from service.cli.printers import show
-from service.client import Client, connection
+from service.client import connection
+from service.client.client import Client
 from service.client.handle import RemoteJob
 from service.terminal import Working, is_typed_at_a_prompt, print_json, remark, say
 from tasks.config import Config
 from tasks.job import stands_for_job
-from tasks.kinds.planning import UNFILED, Filing, split_filing
-from tasks.kinds.registry import kind_named
+from tasks.kinds import kind_of
 from tasks.network import answers
+from tasks.planning import UNFILED, Filing, split_filing
 
 
 @dataclass(frozen=True)
@@ -65,23 +65,21 @@ class Place:
         say_where(job, self.out)
 
     def queue_or_run(
-        self, kind: str, submit: Callable[..., RemoteJob[Any]], request: Any, fresh: bool = False
+        self, model: type[Settings], submit: Callable[..., RemoteJob[Any]], request: Any, fresh: bool = False
     ) -> None:
-        """`submit` is the client's method for this kind of job."""
+        """`submit` is the client's method for this kind of request."""
         if self.submit:
             self.queue(partial(submit, **request))
         else:
-            self.run_here(kind, parse_settings(kind_named(kind).settings_model, request), fresh=fresh)
+            self.run_here(parse_settings(model, request), fresh=fresh)
 
-    def run_here(
-        self, kind: str, settings: Settings, *, fresh: bool = False, rerun_of: str | None = None
-    ) -> Any:
+    def run_here(self, settings: Settings, *, fresh: bool = False, rerun_of: str | None = None) -> Any:
         """Run a job without the queue, show its outcome and return it."""
-        config, settings, is_shown = Config(), with_models_anchored(settings), False
+        config, settings, is_shown = Config(), with_folders_anchored(settings), False
         if self.out:
             self.out.mkdir(parents=True, exist_ok=True)  # To fail before the work, not after it.
 
-        def show_early(outcome: BaseModel) -> None:
+        def show_early(outcome: Outcome) -> None:
             nonlocal is_shown
             # A closed pipe must not fail the job. It is met again below, once all is stored.
             with progress.paused(), suppress(OSError, UnicodeError):
@@ -91,12 +89,12 @@ class Place:
         in_background = is_typed_at_a_prompt() and not (self.out or self.as_json)
         with Working() as progress:
             with quick_imports():
-                from tasks.queue.finishing import finish_in_background  # noqa: PLC0415
+                from tasks.queue.finishing import log_in_background  # noqa: PLC0415
                 from tasks.worker.local import run_locally  # noqa: PLC0415 (torch)
 
             done = run_locally(
                 config,
-                kind,
+                kind_of(type(settings)).name,
                 settings,
                 _one_bar_for_members(progress),
                 allow_pickle=self.allow_pickle,
@@ -104,10 +102,10 @@ class Place:
                 filing=self.filing,
                 rerun_of=rerun_of,
                 on_answer=None if self.as_json else show_early,  # JSON has MLflow's run ids, so it waits.
-                unfinished=in_background,
+                log_later=in_background,
             )
         if in_background and not done.job.logged:
-            finish_in_background(done.job.id)
+            log_in_background(done.job.id)
         folder = shutil.copytree(done.folder, self.out, dirs_exist_ok=True) if self.out else done.folder
         if not is_shown:
             show(done.outcome, self.as_json)
@@ -115,7 +113,7 @@ class Place:
         if done.job.tracking_error:
             remark(f"Warning: not in MLflow yet; the next run will add it. {done.job.tracking_error}")
         elif not done.job.logged and in_background:
-            remark("Any figures, and the run in MLflow, follow in a few seconds.")
+            remark("MLflow: its run follows in a few seconds.")
         else:
             link = done.job.mlflow_link(config.mlflow_url)
             remark(f"MLflow: {link or f'run {done.job.run_id}, shown by `dimprobe serve`'}")
@@ -140,11 +138,6 @@ def say_where(job: RemoteJob[Any], out: Path | None) -> None:
         remark(f"MLflow: {job.last_status.mlflow_url}")
     if job.last_status.curves_url:
         remark(f"Curves: {job.last_status.curves_url}")
-
-
-def with_models_anchored(settings: AnySettings) -> AnySettings:
-    anchors = {Role.MODEL: as_typed, Role.MODEL_PATTERN: as_typed, Role.SAE: sae_as_typed}
-    return settings.with_inputs(lambda named: anchors.get(named.role, str)(named.text))
 
 
 def _one_bar_for_members(progress: Progress) -> Progress:

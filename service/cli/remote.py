@@ -10,11 +10,11 @@ import click
 from rich import filesize
 
 from probing.errors import DimprobeError
-from probing.report.stored import read_patching, read_results, read_steering, read_study, read_summary
+from probing.outcomes.folders import read_outcome
+from probing.outcomes.probe import ProbeOutcome
 from probing.schema.probe_request import ProbeSettings
-from probing.schema.results import ProbeOutcome
 from service.cli.options import (
-    Sectioned,
+    Abridged,
     given,
     json_option,
     name_option,
@@ -27,24 +27,20 @@ from service.cli.options import (
 )
 from service.cli.place import Place, history, is_at_home, say_where, split_place
 from service.cli.printers import show
-from service.client import Client
+from service.client.client import Client
 from service.documents import JobStatus
 from service.terminal import print_json, print_table, remark, say
 from tasks.job import State, stands_for_job
-from tasks.kinds.patch import PatchKind
-from tasks.kinds.planning import filing_of
-from tasks.kinds.probe import ProbeKind
-from tasks.kinds.registry import kind_named, settings_of
-from tasks.kinds.repeats import changes, request_behind, settings_from_anywhere
-from tasks.kinds.steer import SteerKind
-from tasks.kinds.study import StudyKind
+from tasks.kinds import kind_named, settings_of
+from tasks.planning import filing_of
+from tasks.reruns import changes, request_behind, settings_from_anywhere
 
 _id_argument = click.argument("job_id", metavar="ID")
 
 
-@click.command(cls=Sectioned)
-@click.argument("treebank", metavar="DATASET")
-@settings_options(ProbeSettings, skip={"treebank"})
+@click.command(cls=Abridged)
+@click.argument("dataset", metavar="DATASET")
+@settings_options(ProbeSettings, skip={"dataset"})
 @click.option(
     "--upload/--no-upload", default=True, help="Send local files, or take every path as the server's."
 )
@@ -71,7 +67,7 @@ def submit(**options: Any) -> None:
 @click.option(
     "--state", type=click.Choice([state.value for state in State]), help="List only jobs in this state."
 )
-@click.option("--dataset", "--treebank", "treebank", help="List only jobs on this dataset.")
+@click.option("--dataset", help="List only jobs on this dataset.")
 @click.option("--model", help="List only jobs on this model.")
 @click.option("--study", "parent_id", metavar="ID", help="List only this study's probes.")
 @click.option("--name", help="List only jobs with this name.")
@@ -176,17 +172,14 @@ def rerun(result: str, url: str | None, **options: Any) -> None:
 
 
 def _rerun_folder(folder: Path, place: Place) -> list[str]:
-    if not (summary := read_summary(folder)):
-        for kind, read in ((StudyKind, read_study), (PatchKind, read_patching), (SteerKind, read_steering)):
-            if stored := read(folder):
-                return changes(stored, place.run_here(kind.name, stored.settings, fresh=True))
+    before = read_outcome(folder)
+    if before is None:
         raise DimprobeError(
             f"{folder} is not a folder that `run`, `study`, `patch` or `steer` wrote with --out. Give one, or a "
             "job's id."
         )
-    results = list(read_results(folder).values())
-    before = ProbeOutcome(settings=summary.settings, results=results, notes=summary.notes)
-    return changes(before, place.run_here(ProbeKind.name, request_behind(before)))
+    request = request_behind(before) if isinstance(before, ProbeOutcome) else before.settings
+    return changes(before, place.run_here(request, fresh=True))
 
 
 def _rerun_here(job_id: str, place: Place) -> list[str]:
@@ -198,7 +191,7 @@ def _rerun_here(job_id: str, place: Place) -> list[str]:
     is_there = job.workdir and Path(job.workdir).is_dir()
     with chdir(job.workdir if job.workdir and is_there else Path.cwd()):
         settings = settings_of(job.kind, job.settings) if is_there else settings_from_anywhere(job)
-        after = place.run_here(job.kind, settings, fresh=True, rerun_of=job.id)
+        after = place.run_here(settings, fresh=True, rerun_of=job.id)
     return changes(before, after)
 
 

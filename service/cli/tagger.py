@@ -6,16 +6,15 @@ from typing import Any
 import click
 
 from probing.errors import DimprobeError
-from probing.resolve.loader import Loader
+from probing.operations.context import Context
 from probing.schema.fields import parse_settings
 from probing.schema.tagger_jobs import TAGGED_FILE, EvaluationSettings, TaggerSettings, TaggingSettings
 from probing.tagger.card import CARD_FILE
 from service.cli.options import place_options, settings_options
 from service.cli.place import split_place
 from service.cli.printers import show
-from service.client import Client
+from service.client.client import Client
 from service.terminal import Working
-from tasks.kinds.tagger import EvaluationKind, TrainingKind
 
 
 @click.group()
@@ -37,13 +36,13 @@ def train(fresh: bool, **options: Any) -> None:
         raise DimprobeError(
             f"{place.out} already holds a tagger. Choose another folder, or replace it with --fresh."
         )
-    place.queue_or_run(TrainingKind.name, Client.train_tagger, request, fresh)
+    place.queue_or_run(TaggerSettings, Client.train_tagger, request, fresh)
 
 
 @tagger.command()
 @click.argument("tagger", metavar="FOLDER")
-@click.argument("treebank", metavar="DATASET")
-@settings_options(EvaluationSettings, skip={"tagger", "treebank"})
+@click.argument("dataset", metavar="DATASET")
+@settings_options(EvaluationSettings, skip={"tagger", "dataset"})
 @place_options(without={"--out"})
 def evaluate(**options: Any) -> None:
     """Score a tagger against a treebank, and record it in MLflow.
@@ -51,7 +50,7 @@ def evaluate(**options: Any) -> None:
     FOLDER is what `train --out` wrote or, with --submit, the id of the job that trained the tagger.
     """
     place, request = split_place(options)
-    place.queue_or_run(EvaluationKind.name, Client.evaluate_tagger, request)
+    place.queue_or_run(EvaluationSettings, Client.evaluate_tagger, request)
 
 
 @tagger.command()
@@ -75,7 +74,7 @@ def tag(**options: Any) -> None:
             from probing.tagger.tagging import tag_file  # noqa: PLC0415 (torch)
 
             outcome = tag_file(
-                settings, text, Loader(settings.device, place.allow_pickle, progress).open, progress
+                settings, text, Context(settings.device, place.allow_pickle, progress).open, progress
             )
         tagged = text.getvalue().encode()
     click.echo(tagged, nl=False)  # As bytes: CoNLL-U is UTF-8 whatever the terminal is.

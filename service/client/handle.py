@@ -3,19 +3,22 @@
 import os
 import time
 from pathlib import Path
-from typing import Generic
+from typing import Generic, TypeVar
 from urllib.parse import quote
 
 from probing.errors import DimprobeError
+from probing.outcomes.base import Outcome, temporary_files
 from probing.progress import Progress
 from service.client.connection import Connection, ServiceError
 from service.documents import API_PREFIX, ArtifactList, Changes, JobStatus
 from tasks.job import State
-from tasks.kinds.kind import Outcome
 from tasks.storage.packing import leaves_its_folder
 
 _LONGEST_PAUSE_SECONDS = 1.0
 _MLFLOW_PATIENCE_SECONDS = 120
+
+
+Found = TypeVar("Found", bound=Outcome)
 
 
 class JobFailedError(DimprobeError):
@@ -27,9 +30,9 @@ class JobFailedError(DimprobeError):
         self.status = status
 
 
-class RemoteJob(Generic[Outcome]):
+class RemoteJob(Generic[Found]):
     def __init__(
-        self, connection: Connection, route: str, outcome_model: type[Outcome], status: JobStatus
+        self, connection: Connection, route: str, outcome_model: type[Found], status: JobStatus
     ) -> None:
         self.id = status.id
         self.last_status = status
@@ -51,7 +54,7 @@ class RemoteJob(Generic[Outcome]):
         """Queue the job again if it failed or was cancelled; of a study, only the probes that did."""
         return self._update("POST", "/retry")
 
-    def wait(self, timeout: float | None = None) -> Outcome:
+    def wait(self, timeout: float | None = None) -> Found:
         """The results, once the job has succeeded. Raises JobFailedError, or TimeoutError.
 
         It also waits until their runs in MLflow are complete, unless MLflow is down.
@@ -76,8 +79,10 @@ class RemoteJob(Generic[Outcome]):
                 status = self.status()
         return self.results()
 
-    def results(self) -> Outcome:
-        return self._connection.document(self._outcome_model, "GET", f"{self._route}/results")
+    def results(self) -> Found:
+        """The same kind of outcome as the library returns. Its files are downloaded if something needs them."""
+        outcome = self._connection.document(self._outcome_model, "GET", f"{self._route}/results")
+        return outcome.stored_in(temporary_files(self.download))
 
     def csv(self) -> str:
         response = self._connection.request("GET", f"{self._route}/results", params={"format": "csv"})

@@ -8,7 +8,7 @@ from functools import cached_property
 from probing.errors import DimprobeError
 from probing.schema.fields import Input, Settings
 from tasks.job import Job, WrongStateError
-from tasks.kinds.planning import UNFILED, Filing, plan
+from tasks.planning import UNFILED, Filing, plan
 from tasks.queue.broker import make_celery
 from tasks.queue.dispatch import Dispatcher
 from tasks.storage.inputs import confined, with_whole_id

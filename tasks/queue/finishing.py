@@ -1,6 +1,6 @@
-"""Drawing a local job's figures and logging it, after its command has returned.
+"""Logging a local job to MLflow after its command has returned.
 
-The outbox holds the job until both are done, so whoever next works through it completes what was cut short.
+The outbox holds the job until that is done, so whoever next works through it completes what was cut short.
 """
 
 import os
@@ -13,7 +13,7 @@ from tasks.queue.tracker import Tracker
 from tasks.stores import Stores
 
 
-def finish_in_background(job_id: str) -> None:
+def log_in_background(job_id: str) -> None:
     """In a process that outlives this one and its terminal, and reads the same environment."""
     silent = subprocess.DEVNULL  # What goes wrong is stored with the job.
     command = [sys.executable, "-P", "-m", __name__, job_id]

@@ -5,22 +5,23 @@ import re
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from probing.io.disk import digest_of, replacing
+from probing.outcomes.base import Outcome
 from probing.schema.results import Result
+from probing.wording import excerpt
 from tasks.job import Job, NotFoundError, State
-from tasks.kinds.kind import Finished, probe_results, with_run_id
-from tasks.kinds.registry import kind_named, settings_of
-from tasks.kinds.run_description import as_markdown, overview
+from tasks.kinds import PROBE, Finished, kind_named, probe_results, settings_of, with_run_id
 from tasks.storage.artifacts import REPORT
 from tasks.storage.packing import staging
 from tasks.stores import Stores
 from tasks.table.leases import Lease
 from tasks.table.outbox import Event, Logged
+from tasks.tracking.descriptions import as_markdown, overview
 from tasks.tracking.runs import ENDING_TAG, JOB_TAG, Run, Session
 
 _STATUSES = {State.SUCCEEDED: "FINISHED", State.FAILED: "FAILED", State.CANCELLED: "KILLED", "lost": "KILLED"}
@@ -32,6 +33,8 @@ _ENDINGS = {
 }
 # A job's run ids are noted beside its files until its stored outcome names them. MLflow has them too.
 _NOTE = "runs.json"
+
+_LONGEST_VERDICT = 1500
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,7 @@ class Recorder:
             return given
         kind, uploads = kind_named(job.kind), self.stores.uploads
         settings = settings_of(job.kind, job.settings).with_inputs(lambda named: uploads.name_of(named.text))
-        return " · ".join(filter(None, [kind.title(settings), kind.variant(settings)]))
+        return " · ".join(filter(None, [settings.title(), kind.variant(settings)]))
 
     def _files_at(self, job: Job) -> str:
         """The folder of the job's report among its run's artifacts, or a member's among its study's."""
@@ -152,11 +155,11 @@ class Recorder:
                 parent.keep_open()
                 self.stores.outbox.amend(self.lease, member.id, logged)
 
-    def _finished(self, job: Job, outcome: Any, folder: Path) -> Finished[Any]:
+    def _finished(self, job: Job, outcome: Any, folder: Path) -> Finished:
         members = [stored for _, stored in self.stores.jobs.members_with_outcomes(job.id)]
         return Finished(outcome, folder, members, self._title(job))
 
-    def _log_children(self, job: Job, finished: Finished[Any], run: Run) -> Any:
+    def _log_children(self, job: Job, finished: Finished, run: Run) -> Any:
         outcome = kind_named(job.kind).log_children(finished, run)
         if not finished.member_outcomes:
             _note_ids(self.stores, job, run.id, probe_results(outcome))
@@ -172,22 +175,24 @@ class Recorder:
         if job.parent_id:
             run.artifacts(finished.folder, subfolders=False, under=files_at)
         else:
-            run.tags({"notes": " ".join(getattr(outcome, "notes", ())) or None})
-            for result in results:
-                run.dataset(result.dataset, result.data_hash, job.dataset or result.dataset)
+            run.tags({"notes": " ".join(outcome.notes) or None, **outcome.tags()})
+            for name, digest in outcome.data_used().items():
+                run.dataset(name, digest, job.dataset or name)
             if results:
-                run.describe(overview(results, self.experiment_id, run.page(REPORT)))
+                links = overview(results, self.experiment_id, run.page(REPORT))
             else:
-                start = f"{report} ·" if self.stores.artifacts.report(job) else "The job succeeded."
-                run.describe(f"{start} {kind_named(job.kind).description}")
-            kind_named(job.kind).log(replace(finished, outcome=outcome), run)
+                links = report if self.stores.artifacts.report(job) else "The job succeeded."
+            run.describe(links, excerpt(as_markdown(" ".join(outcome.verdict.split())), _LONGEST_VERDICT))
+            run.metrics(outcome.metrics())
+            # A probe's results have their folders in their own runs.
+            run.artifacts(finished.folder, subfolders=job.kind != PROBE.name)
         result_runs = [result.run_id for result in results if result.run_id]
-        lead_curve = results[0].curves.lead.summary.name if results else ""
+        lead_curve = results[0].headlines[0].name if results else ""
         return Logged(self.experiment_id, run.id, outcome.model_dump_json(), result_runs, lead_curve)
 
 
 def _input_tags(job: Job) -> dict[str, str | None]:
-    return {"dataset": job.dataset, "treebank": job.dataset, "model": job.model}
+    return {"dataset": job.dataset, "model": job.model}
 
 
 def _describe_ending(run: Run, job: Job, event: Event) -> None:
@@ -206,10 +211,10 @@ def _note_ids(stores: Stores, job: Job, parent_run: str, results: Sequence[Resul
             draft.write_text(json.dumps({_key(parent_run, result): result.run_id for result in results}))
 
 
-def outcome_with_ids(stores: Stores, job: Job) -> str:
-    """The job's outcome as JSON, with the id of every run that exists by now."""
+def outcome_with_ids(stores: Stores, job: Job) -> Outcome:
+    """The job's outcome, with the id of every run that exists by now."""
     if job.logged or not job.run_id:
-        return stores.jobs.outcome(job.id)
+        return stores.outcome(job.id)
 
     @cache
     def noted(job_id: str) -> dict[str, str]:
@@ -223,7 +228,7 @@ def outcome_with_ids(stores: Stores, job: Job) -> str:
         with_run_id(result, noted(result.job_id or job.id).get(_key(job.run_id, result), result.run_id))
         for result in probe_results(outcome)
     ]
-    return outcome.model_copy(update={"results": results} if results else {}).model_dump_json()
+    return outcome.model_copy(update={"results": results} if results else {})
 
 
 def _key(parent_run: str, result: Result) -> str:

@@ -14,7 +14,8 @@ from typing import Any
 from filelock import FileLock
 from sqlalchemy.exc import DBAPIError
 
-from probing.report.stored import UNDRAWN_FILE, read_undrawn
+from probing.outcomes.folders import read_if_there
+from probing.schema.plots import Undrawn
 from tasks.config import Config
 from tasks.job import Job, LeaseLostError, NotFoundError, State
 from tasks.queue.child import Child
@@ -112,16 +113,20 @@ class Tracker:
 
 
 def draw_if_undrawn(stores: Stores, job: Job) -> None:
-    """Draw the figures that a local probe put off, or wait for the process that is drawing them."""
+    """Release 0.2 could end a local probe before its figures were drawn. Draw them now, once."""
     if not (job.local and job.state == State.SUCCEEDED and stores.artifacts.is_reserved(job)):
         return
     folder = stores.artifacts.folder(job)
     with FileLock(stores.artifacts.place(job.id) / "drawing.lock"):
-        if undrawn := read_undrawn(folder):
-            from probing.report.probe.drawing import draw_probe  # noqa: PLC0415 (Matplotlib)
+        if undrawn := read_if_there(Undrawn, folder / "undrawn.json"):
+            from probing.report.probe_page import draw_result  # noqa: PLC0415 (Matplotlib)
 
-            draw_probe(stores.outcome(job.id), undrawn.plots, folder)
-            (folder / UNDRAWN_FILE).unlink()
+            outcome = stores.outcome(job.id)
+            for result in outcome.results:
+                if plots := undrawn.plots.get(result.folder):
+                    draw_result(result, plots, folder / result.folder)
+            outcome.write_report(folder)
+            (folder / "undrawn.json").unlink()
 
 
 def main(config: Config, pipe: Connection) -> None:

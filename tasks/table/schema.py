@@ -11,6 +11,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from probing.schema import migrations
 from tasks.job import Job, State
 from tasks.table.database import NOW
 
@@ -126,6 +127,8 @@ def to_job(row: sa.Row[Any]) -> Job:
     for name in ("created_at", "started_at", "finished_at"):
         if values[name] is not None:
             values[name] = datetime.fromtimestamp(values[name], UTC)
+    values["settings"] = migrations.request(values["settings"])
+    values["error_field"] = migrations.field_name(values["error_field"])
     return Job(**{**values, "state": State(values["state"])})
 
 

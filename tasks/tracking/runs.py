@@ -8,12 +8,13 @@ writes everything again.
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from probing.outcomes.base import Metrics
 from tasks.pages import run_page
 from tasks.storage.links import without_links
 from tasks.storage.packing import files_under
@@ -23,6 +24,9 @@ KEY_TAG = "dimprobe.key"
 JOB_TAG = "dimprobe.job"
 ENDING_TAG = "dimprobe.ending"
 DESCRIPTION = "mlflow.note.content"
+
+# After any verdict, dimprobe's descriptions go on with a link or with "The job". Any other is a user's.
+_OWN_DESCRIPTION = re.compile(r"(\*\*(?P<verdict>.+)\*\*\n\n)?(\[|The job )")
 _PARENT_TAG = "mlflow.parentRunId"
 _LONGEST_KEY = 250
 _LONGEST_TAG = 8000
@@ -49,7 +53,7 @@ class Session:
 class Run:
     """A run has its id at once. Its content is sent by `keep_open` or `ending`, and a child's with its parent's.
 
-    So all of a job's runs exist before the slow part, filling them, begins. Metrics' keys come from `key`.
+    So all of a job's runs exist before the slow part, filling them, begins.
     """
 
     def __init__(
@@ -69,7 +73,7 @@ class Run:
         self._points: list[tuple[str, float, int]] = []
         self._datasets: dict[tuple[str, str], str] = {}
         self._files: dict[PurePosixPath, Path] = {}
-        self._for_children: dict[str, str] = {}
+        self._for_children = ""
         self._ended_children: list[tuple[Run, str]] = []
         client = session.client
         found = self._find(KEY_TAG, key) or (self._find(KEY_TAG, formerly) if formerly else [])
@@ -91,20 +95,21 @@ class Run:
     def page(self, artifact: str) -> str:
         return run_page(self._session.experiment_id, self.id, artifact)
 
-    def describe(self, markdown: str) -> None:
+    def describe(self, markdown: str, verdict: str = "") -> None:
         """Set the run's description, unless a user has written one."""
-        if _may_describe(self._as_found):
-            self._tags[DESCRIPTION] = _text(markdown, _LONGEST_TAG)
+        if _OWN_DESCRIPTION.match(self._as_found.data.tags.get(DESCRIPTION, "[")):
+            self._tags[DESCRIPTION] = _text(_led_by(verdict, markdown), _LONGEST_TAG)
 
     def describe_children(self, markdown: str) -> None:
-        """Set the description of the job's children under this run: those that exist, and those to come."""
-        self._for_children = {DESCRIPTION: markdown}
+        """Set what follows the verdict in the description of each of the job's children, present and to come."""
+        self._for_children = markdown
         for child in self._find(JOB_TAG, self._session.job_id):
             tags = child.data.tags
             is_result = tags.get(_PARENT_TAG) == self.id and ENDING_TAG not in tags
-            if is_result and tags.get(DESCRIPTION) != markdown and _may_describe(child):
+            own = _OWN_DESCRIPTION.match(tags.get(DESCRIPTION, "["))
+            if is_result and own and (new := _led_by(own["verdict"], markdown)) != tags.get(DESCRIPTION):
                 self._session.keep_lease()
-                self._session.client.set_tag(child.info.run_id, DESCRIPTION, markdown)
+                self._session.client.set_tag(child.info.run_id, DESCRIPTION, new)
 
     def dataset(self, name: str, digest: str, location: str) -> None:
         """An input of the run. Lists show the digest beside the name, so it is kept short."""
@@ -115,30 +120,41 @@ class Run:
             self._session.client.delete_tag(self.id, name)
 
     def params(self, values: Mapping[str, Any]) -> None:
-        self._params |= {name: _text(value) for name, value in values.items()}
+        """MLflow refuses to change a param, so one that the run had before an upgrade stays as it is."""
+        had = self._as_found.data.params
+        self._params |= {name: _text(value) for name, value in values.items() if name not in had}
 
     def tags(self, values: Mapping[str, Any]) -> None:
-        texts = {name: _text(value) for name, value in values.items() if value is not None}
+        texts = {
+            name: str(value).lower() if isinstance(value, bool) else _text(value)
+            for name, value in values.items()
+            if value is not None
+        }
         self._tags |= {name: self._session.upload_names.get(text, text) for name, text in texts.items()}
 
-    def metrics(self, values: Mapping[str, float | None]) -> None:
-        self._points += [(name, value, 0) for name, value in values.items() if value is not None]
-
-    def curve(self, name: str, values: Iterable[float], steps: Iterable[int] | None = None) -> None:
-        """Steps count from 1 unless they are given."""
-        points = enumerate(values, 1) if steps is None else zip(steps, values, strict=True)
-        self._points += [(name, value, step) for step, value in points]
+    def metrics(self, values: Metrics) -> None:
+        """A lone number gets step 0, and a list's steps count from 1."""
+        for parts, value in values.items():
+            if isinstance(value, Mapping):
+                points = list(value.items())
+            elif isinstance(value, Sequence):
+                points = list(enumerate(value, 1))
+            else:
+                points = [] if value is None else [(0, value)]
+            self._points += [(key(*parts), figure, step) for step, figure in points]
 
     def artifacts(self, folder: Path, *, subfolders: bool = True, under: str = "") -> None:
         for name, path in files_under(folder).items():
             if subfolders or "/" not in name:
                 self._files[PurePosixPath(under, name)] = path
 
-    def child(self, key: str, name: str, position: int = 0) -> "Run":
+    def child(self, key: str, name: str, position: int = 0, verdict: str = "") -> "Run":
         """`key` tells it from the job's other children, and holds no quote. MLflow lists runs by their start."""
         moment = self._session.ended_ms + position
         session = replace(self._session, started_ms=moment, ended_ms=moment)
-        tags = {_PARENT_TAG: self.id, JOB_TAG: session.job_id, **self._for_children}
+        tags = {_PARENT_TAG: self.id, JOB_TAG: session.job_id}
+        if self._for_children:
+            tags[DESCRIPTION] = _text(_led_by(verdict, self._for_children), _LONGEST_TAG)
         return Run(session, f"{self.id}/{session.job_id}/{key}", name, tags, parent=self)
 
     def children(self) -> set[str]:
@@ -229,9 +245,8 @@ def search(client: Any, experiment_ids: list[str], tag: str, value: str, **optio
             return runs
 
 
-def _may_describe(run: Any) -> bool:
-    """Every description that dimprobe writes starts with a link or with "The job". Any other is a user's."""
-    return bool(run.data.tags.get(DESCRIPTION, "[").startswith(("[", "The job ")))
+def _led_by(verdict: str | None, markdown: str) -> str:
+    return f"**{verdict}**\n\n{markdown}" if verdict else markdown
 
 
 def _text(value: Any, longest: int = _LONGEST_VALUE) -> str:

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 from filelock import AcquireReturnProxy, FileLock, Timeout
-from pydantic import BaseModel
 from sqlalchemy.exc import OperationalError
 
 from probing.errors import DimprobeError
@@ -25,9 +24,8 @@ from probing.progress import Progress, no_progress
 from probing.schema.fields import Input, Settings
 from tasks.config import Config
 from tasks.job import Job, LeaseLostError, NewJob, State, WrongStateError
-from tasks.kinds.planning import UNFILED, Filing, plan
-from tasks.kinds.probe import ProbeKind
-from tasks.kinds.registry import kind_named, settings_of
+from tasks.kinds import kind_named, settings_of
+from tasks.planning import UNFILED, Filing, plan
 from tasks.queue.child import Child
 from tasks.queue.tracker import Tracker, start_tracker
 from tasks.storage.inputs import contents, named_path, with_whole_id
@@ -36,8 +34,7 @@ from tasks.stores import Stores, patiently
 from tasks.table.leases import Position
 from tasks.table.schema import storable
 from tasks.worker.attempts import explain
-from tasks.worker.probe_work import probe
-from tasks.worker.workspace import Work, Workspace
+from tasks.worker.workspace import Workspace
 
 _REPORT_SECONDS = 0.5
 _QUICK_SECONDS = 10
@@ -62,13 +59,13 @@ def run_locally(
     fresh: bool = False,
     filing: Filing = UNFILED,
     rerun_of: str | None = None,
-    on_answer: Callable[[BaseModel], None] | None = None,
-    unfinished: bool = False,
+    on_answer: Callable[[Outcome], None] | None = None,
+    log_later: bool = False,
 ) -> LocalRun:
     """Run a job and log it. A study does only what its last run left undone, unless `fresh` is set.
 
     `on_answer` is given a new outcome before its figures are drawn and MLflow is written, so without run ids.
-    With `unfinished`, MLflow and a probe's figures are left for `finish_in_background`.
+    With `log_later`, MLflow is left to `log_in_background`.
     """
     with closing(Stores(config.model_copy(update={"data_dirs": ()}))) as stores, ExitStack() as held:
 
@@ -92,17 +89,17 @@ def run_locally(
         job = (key and _take_up(stores, key, request, fresh, hold)) or stores.jobs.add(
             request, members, idempotency_key=key, reserve=hold
         )
-        log = held.enter_context(_tracked_meanwhile(stores, job.id, progress, is_awaited=not unfinished))
+        log = held.enter_context(_tracked_meanwhile(stores, job.id, progress, is_awaited=not log_later))
         try:
             _run_members(stores, job, progress, allow_pickle)
-            _run(stores, job, progress, allow_pickle, on_answer, unfinished)
+            _run(stores, job, progress, allow_pickle, on_answer)
         except (KeyboardInterrupt, DimprobeError):
             stores.jobs.end(job.id, State.CANCELLED)
             # A run that is open must not stay so. Otherwise the message is not kept waiting for MLflow.
             if stores.jobs.get(job.id).run_id:
                 log()
             raise
-        if not unfinished:
+        if not log_later:
             log()
         job = stores.jobs.get(job.id)
         outcome = kind_named(kind).outcome_model.model_validate_json(stores.jobs.outcome(job.id))
@@ -165,8 +162,7 @@ def _run(
     job: Job,
     progress: Progress,
     allow_pickle: bool,
-    on_answer: Callable[[BaseModel], None] | None = None,
-    draws_later: bool = False,
+    on_answer: Callable[[Outcome], None] | None = None,
 ) -> None:
     claimed = stores.leases.claim(job.id, "local", local=True)
     if claimed is None:
@@ -185,8 +181,7 @@ def _run(
 
     try:
         with staging(stores.scratch) as scratch:
-            workspace = Workspace(stores, job, lease, scratch, report, allow_pickle, on_answer, draws_later)
-            outcome = workspace.run(_work_of(job))
+            outcome = Workspace(stores, job, lease, scratch, report, allow_pickle, on_answer).run()
     except LeaseLostError:
         raise DimprobeError(f"Job {job.id} was cancelled.") from None
     except Exception as error:
@@ -194,14 +189,6 @@ def _run(
         stores.leases.fail(lease, failure.message, failure.field)
         raise DimprobeError(failure.message, field=failure.field) from error
     patiently(lambda: stores.leases.succeed(lease, outcome))
-
-
-def _work_of(job: Job) -> Work:
-    if job.kind == ProbeKind.name:
-        return probe
-    from tasks.worker.work import work  # noqa: PLC0415 (Matplotlib and scikit-learn)
-
-    return work
 
 
 def _take_up(

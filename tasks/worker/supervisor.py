@@ -177,7 +177,7 @@ class Supervisor:
             self._runner = self._start_runner()
 
     def _start_runner(self) -> Child:
-        return Child("tasks.worker.runner", self._backend.config, self._environment)
+        return Child("tasks.worker.job_process", self._backend.config, self._environment)
 
     def _write(self, step: Callable[[], T]) -> T:
         return patiently(step, give_up=self.stopping.is_set)

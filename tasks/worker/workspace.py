@@ -1,35 +1,44 @@
 """All that a job is given to run with. Its files are on a disk shared with the API, or pass through the API."""
 
+import math
+import pkgutil
 import shutil
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, cast
 
 import requests
 import urllib3
-from pydantic import BaseModel
 
 from probing.errors import DimprobeError
+from probing.operations.context import Context
+from probing.outcomes.base import Outcome
+from probing.outcomes.probe import ProbeOutcome
 from probing.progress import Progress
-from probing.resolve.loader import Loader
-from probing.schema.fields import Input, Settings
+from probing.schema.fields import Input, parse_settings
+from probing.schema.probe_request import ProbeSettings
+from probing.studies.request import StudySettings
 from tasks.config import ApiAccess
-from tasks.job import Job, LeaseLostError, NotFoundError
-from tasks.kinds.registry import settings_of
-from tasks.kinds.repeats import settings_from_anywhere
+from tasks.job import Job, LeaseLostError, NotFoundError, is_job_id
+from tasks.kinds import kind_named, settings_of
 from tasks.network import LEASE_HEADER, session_for
+from tasks.reruns import settings_from_anywhere
 from tasks.storage.inputs import confined, pointing_at, reference
 from tasks.storage.packing import pack, staging, unpack
 from tasks.storage.uploads import is_upload_id, read_upload
 from tasks.stores import ApiDownError, Stores, patiently
 from tasks.table.leases import Lease
 
-Work = Callable[[Any, "Workspace"], BaseModel]
+# A checkpoint is how results reach MLflow early. It copies every file so far, so it gets only a share of the time.
+_CHECKPOINT_SECONDS, _WORK_PER_CHECKPOINT = 3, 20
+# Where somebody waits for the answer, the first checkpoint and its figures may be put off for this long.
+_AWAITED_SECONDS = 60
 
 
-class Workspace:
+class Workspace(Context):
     def __init__(
         self,
         stores: Stores,
@@ -38,44 +47,40 @@ class Workspace:
         scratch: Path,
         progress: Progress,
         allow_pickle: bool = False,
-        on_answer: Callable[[BaseModel], None] | None = None,
-        draws_later: bool = False,
+        on_answer: Callable[[Outcome], None] | None = None,
     ) -> None:
+        super().__init__(job.settings.get("device", "cpu"), allow_pickle, progress, job_id=job.id)
         self.folder = scratch / "files"
         """Empty at first. What is in it at the end becomes the job's artifacts."""
         self.folder.mkdir()
-        self.progress = progress
-        self.loader = Loader(job.settings.get("device", "cpu"), allow_pickle, progress)
         self._stores = stores
         self.job = job
-        self.is_awaited = on_answer is not None
-        self.draws_later = draws_later
-        """Whether a probe may succeed before its figures are drawn."""
+        self._checkpoint_at = math.inf
         self._on_answer = on_answer
         self._lease = lease
         self._fetched: dict[str, Path] = {}
         self._api = None if stores.artifacts.is_reserved(job) else _ThroughApi(stores.config, lease, scratch)
 
-    def run(self, work: Work) -> str:
+    def run(self) -> str:
         """Do the job's work, store its files, and return its outcome as JSON."""
+        operation = pkgutil.resolve_name(kind_named(self.job.kind).operation)
         try:
-            outcome = work(settings_of(self.job.kind, self.job.settings), self)
+            outcome = operation(settings_of(self.job.kind, self.job.settings), self)
+            self.announce(outcome)
+            self.progress("saving", 0, 1)
+            outcome.write(self.folder)
         except DimprobeError as error:
             error.args = (self._in_users_words(str(error)),)
             raise
-        self.announce(outcome)
         self.save_checkpoint()
         return outcome.model_dump_json()
 
-    def announce(self, outcome: BaseModel) -> None:
-        """Only files are left to make. Whoever waits is given the outcome, once."""
+    def announce(self, outcome: Outcome) -> None:
         on_answer, self._on_answer = self._on_answer, None
         if on_answer:
             on_answer(outcome)
-        self.progress("saving", 0, 1)
 
     def locate(self, named: Input) -> str:
-        """An input as the library reads it on this machine. Pass this method to `Settings.with_inputs`."""
         if name := reference(named):
             folder = self.fetch(name)
             return pointing_at(named, read_upload(folder)[1] if is_upload_id(name) else folder)
@@ -84,7 +89,6 @@ class Workspace:
         return confined(named, data_dirs) if data_dirs else named.text
 
     def upload_name(self, text: str) -> str | None:
-        """What the user called this upload. None if `text` is not an upload's id."""
         return read_upload(self.fetch(text))[0].name if is_upload_id(text) else None
 
     def fetch(self, name: str) -> Path:
@@ -97,29 +101,49 @@ class Workspace:
         """Store the folder as it is now, all or nothing, for a later attempt to restore."""
         patiently(lambda: self._api.save(self.folder) if self._api else self._save_on_disk())
 
-    def restore_checkpoint(self) -> None:
-        """Fill the folder with what an earlier attempt saved, if one did."""
+    def restore_checkpoint(self) -> Path:
         if self.job.snapshot:
             shutil.copytree(self.fetch(self.job.id), self.folder, dirs_exist_ok=True)
+        self._checkpoint_at = time.monotonic() + (
+            _AWAITED_SECONDS if self._on_answer else _CHECKPOINT_SECONDS
+        )
+        return self.folder
 
-    def request_of(self, job_id: str) -> Settings:
-        """Another job's, with any relative paths starting where its command ran."""
-        return settings_from_anywhere(patiently(partial(self._stores.jobs.get, job_id)))
+    def offer_checkpoint(self, write: Callable[[Path], object]) -> bool:
+        if time.monotonic() < self._checkpoint_at:
+            return False
+        write(self.folder)
+        started = time.monotonic()
+        self.save_checkpoint()
+        self._checkpoint_at = started + max(
+            _CHECKPOINT_SECONDS, _WORK_PER_CHECKPOINT * (time.monotonic() - started)
+        )
+        return True
 
-    def parent(self) -> Job | None:
-        """The study that the job belongs to, or that the job which it repeats did."""
+    def request_of(self, result: str) -> ProbeSettings | None:
+        if not is_job_id(result):
+            return None
+        request = settings_from_anywhere(patiently(partial(self._stores.jobs.get, result)))
+        return request if isinstance(request, ProbeSettings) else None
+
+    def parent_study(self) -> tuple[str, StudySettings] | None:
+        """A rerun of a member belongs to the study that the original did."""
         job = self.job
         with suppress(NotFoundError):  # The original was deleted.
             while earlier := job.parent_id or job.rerun_of:
                 found = patiently(partial(self._stores.jobs.get, earlier))
                 if job.parent_id:
-                    return found
+                    return found.id, parse_settings(StudySettings, found.settings, stored=True)
                 job = found
         return None
 
-    def members(self) -> list[tuple[Job, str | None]]:
-        """Each member, with its outcome's JSON if it succeeded."""
-        return patiently(lambda: self._stores.jobs.members_with_outcomes(self.job.id))
+    def member_outcomes(self) -> list[ProbeOutcome | DimprobeError]:
+        return [
+            ProbeOutcome.model_validate_json(outcome).stored_in(partial(self.fetch, job.id))
+            if outcome
+            else DimprobeError(job.error or "It was cancelled.", field=job.error_field)
+            for job, outcome in patiently(lambda: self._stores.jobs.members_with_outcomes(self.job.id))
+        ]
 
     def _in_users_words(self, message: str) -> str:
         """The message with uploads and jobs as the user knows them, and not by where this machine keeps them."""

@@ -12,7 +12,7 @@ import pytest
 from mlflow import MlflowClient
 from safetensors.numpy import load
 
-from probing.report.stored import read_token_scores
+from probing.report.token_scores import read_token_scores
 from probing.schema.results import Result
 from service.client import Client
 from tasks.queue.tracker import draw_if_undrawn
@@ -61,7 +61,7 @@ def test_a_probe_and_its_files(old):
 def test_a_stored_probe_predicts_its_own_test_scores(old):
     job = old.stored["probe", "succeeded"]
     (result,), inputs = job.results().results, job.last_status.settings
-    applied = old.client.apply(job, inputs["treebank"], model=inputs["model"])
+    applied = old.client.apply(job, inputs["dataset"], model=inputs["model"])
     old.run(applied.id)
     scores = read_token_scores(job.artifact(f"{result.folder}/test_scores.csv").decode())
     by_place = {(each.text, each.position): each.probabilities for each in applied.results().predictions}

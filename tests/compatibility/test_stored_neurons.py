@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import probing
-from probing.report.stored import read_token_scores
+from probing.report.token_scores import read_token_scores
 from service.client import Client
 from tests.compatibility.test_stored_homes import holds
 from tests.compatibility.write_home import HOMES
@@ -44,8 +44,8 @@ def test_a_joint_result_keeps_its_probe_baselines_cards_and_scores(old, name, tm
         ["the dogs"], model=old.model, site="mlp", layers="all", pooling="last", quiet=True
     )
 
-    assert [read.names[dimension] for dimension in result.dimensions] == result.names
-    assert [card.name for card in result.cards] == result.names
+    assert [read.names[dimension] for dimension in result.dimensions] == result.dimension_names
+    assert [card.name for card in result.cards] == result.dimension_names
     assert list(outcome.predict(["the dogs"]).value) == pytest.approx(list(result.probe.predict(read.array)))
     assert np.any(result.dense_direction.weights)
     assert len(read_token_scores(job.artifact(f"{result.folder}/test_scores.csv").decode()).tokens) > 10

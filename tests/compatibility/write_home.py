@@ -8,7 +8,7 @@ from pathlib import Path
 
 from probing.schema.probe_request import ProbeSettings
 from service.client import Client
-from tasks.kinds.planning import Filing
+from tasks.planning import Filing
 from tasks.queue.tracker import Tracker
 from tasks.worker.local import run_locally
 from tests.support.api import App, serving
@@ -28,8 +28,8 @@ def write_home(folder):
         probe = app.run(client.submit(**request | checks, name="checked", tags={"paper": "one"}).id)
         app.run(client.rerun(probe).id)
         run_locally(app.backend.config, "probe", ProbeSettings(**request))
-        treebank, model = request.pop("treebank"), request.pop("model")
-        study = client.study(treebanks=[treebank], models=[model], **request)
+        treebank, model = request.pop("dataset"), request.pop("model")
+        study = client.study(datasets=[treebank], models=[model], **request)
         for member in client.jobs(parent_id=study.id):
             app.run(member.id)
         app.backend.leases.follow_members()
@@ -47,7 +47,7 @@ def write_home(folder):
         tracker = Tracker(app.backend)
         for job_id in app.backend.outbox.due():
             tracker.catch_up(job_id)
-        typed = ProbeSettings(treebank=treebank, model=model, **request)
+        typed = ProbeSettings(dataset=treebank, model=model, **request)
         run_locally(app.backend.config, "probe", typed, filing=Filing(name="undrawn"), unfinished=True)
         client.submit(treebank, model=model, **request)
     app.backend.close()

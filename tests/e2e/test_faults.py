@@ -87,7 +87,7 @@ def processes(tmp_path_factory):
             worker = stack.add_worker(own_home=True)
             stack.api.start()
             request = tiny_request(stack.data)
-            uploaded = {field: stack.upload(request[field]) for field in ("treebank", "model")}
+            uploaded = {field: stack.upload(request[field]) for field in ("dataset", "model")}
             yield Lab(postgres, redis, relay, mlflow, stack, worker, request | uploaded)
 
 
@@ -128,11 +128,11 @@ def test_a_message_delivered_twice_runs_its_job_once(lab):
     ]
     wait_for(lambda: "same DIMPROBE_DATABASE_URL" in lab.worker.output(), "a warning about the unknown job")
     # Uploads keep their names, wherever the worker put them.
-    assert (outcome["results"][0]["treebank"], outcome["results"][0]["model"]) == (
+    assert (outcome["results"][0]["dataset"], outcome["results"][0]["model"]) == (
         "tiny",
         lab.request["model"],
     )
-    assert outcome["settings"]["treebank"] == lab.request["treebank"]
+    assert outcome["settings"]["dataset"] == lab.request["dataset"]
 
 
 def test_a_users_error_fails_the_job_and_keeps_the_worker_warm(lab):

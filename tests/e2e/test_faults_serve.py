@@ -24,7 +24,7 @@ def test_accepted_jobs_outlast_a_kill_of_the_whole_service(tmp_path):
     serve = Process([*DIMPROBE, "serve", *ports], tmp_path / "serve.log", stack.environment)
     request = tiny_request(stack.data)
     try:
-        helper_of(serve.start().pid, "tasks.worker.runner").suspend()
+        helper_of(serve.start().pid, "tasks.worker.job_process").suspend()
         wait_for(lambda: answers(f"{stack.url}/healthz"), serve.output)
         running, queued = stack.submit(request), stack.submit(request)
         stack.wait(running, state="running")

@@ -35,7 +35,7 @@ def tab(browser, tmp_path):
 @contextmanager
 def worker_held(served):
     """Meanwhile its next job starts, and gets no further."""
-    runner = helper_of(served.pid, "tasks.worker.runner")
+    runner = helper_of(served.pid, "tasks.worker.job_process")
     runner.suspend()
     try:
         yield
@@ -171,7 +171,7 @@ def test_runs_that_differ_in_one_option_differ_in_name(served, tab, tmp_path):
 
 def test_a_study_shows_what_ran_in_order_and_links_each_run_to_its_report(served, tab, tmp_path):
     request, page = tiny_request(tmp_path), tab.page
-    treebank, vectors = request.pop("treebank"), request.pop("model")
+    treebank, vectors = request.pop("dataset"), request.pop("model")
     del request["estimator"]
     models = [{"model": vectors, "name": name} for name in ("planted", "twin")]
     with worker_held(served):

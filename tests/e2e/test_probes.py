@@ -45,7 +45,7 @@ def test_the_pooled_estimator_finds_what_the_papers_misses(served, paper_job, li
     results = json.loads(done.stdout)["results"]
     assert [result["attribute"] for result in results] == ["Case", "Gender", "Number"]
     for result in results:
-        assert result["treebank"] == "UD_Lithuanian"
+        assert result["dataset"] == "UD_Lithuanian"
         lbnmi = curve_in_mlflow(served.mlflow_url, result["run_id"], "lbnmi")
         nmi = curve_in_mlflow(served.mlflow_url, result["run_id"], "nmi")
         assert lbnmi == np.maximum.accumulate(np.maximum(nmi, 0)).tolist() == result["curves"]["lbnmi"]
@@ -88,7 +88,7 @@ def test_whole_texts_at_a_site_or_an_uploaded_sae_run_through_to_mlflow(
     job = served.client.submit(test_data / "labelled/nusax-english", model=PYTHIA, k=10, **where)
     [result] = job.wait().results
 
-    assert (result.width, result.names[0]) == (width, f"{prefix}{result.dimensions[0]}")
+    assert (result.width, result.dimension_names[0]) == (width, f"{prefix}{result.dimensions[0]}")
     assert result.curves.nmi[-1] > 0.2
     assert curve_in_mlflow(served.mlflow_url, result.run_id, "nmi") == result.curves.nmi
     logged = MlflowClient(served.mlflow_url).get_run(result.run_id).data.metrics
@@ -102,7 +102,10 @@ def test_an_uploaded_folder_of_saes_is_searched_jointly_and_predicts(served, tmp
     job, local = served.client.submit("sample", **options), probing.run("sample", **options)
     [result] = job.wait().results
     assert (result.widths, result.sae.name[:7]) == ({1: 32, 2: 32}, "upload-")
-    assert (result.names, result.sae.revision) == (local.results[0].names, local.results[0].sae.revision)
+    assert (result.dimension_names, result.sae.revision) == (
+        local.results[0].dimension_names,
+        local.results[0].sae.revision,
+    )
     (tmp_path / "new.txt").write_text("the dogs\n")
     predicted = served.client.apply(job, tmp_path / "new.txt").wait().to_dataframe()
     assert predicted.p_Plur.tolist() == pytest.approx(local.predict("the dogs").p_Plur.tolist(), abs=1e-3)
@@ -145,7 +148,7 @@ def test_a_decoder_runs_through_to_mlflow(served):
 @pytest.mark.parametrize(
     ("field", "value", "available"),
     [
-        ("treebank", "tinny", "Did you mean"),
+        ("dataset", "tinny", "Did you mean"),
         ("attributes", ["Tense"], "Number"),
         ("model", "./absent", "fasttext:LANG"),
     ],

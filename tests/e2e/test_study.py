@@ -17,7 +17,7 @@ def test_a_study_outlasts_a_killed_worker_a_restart_and_a_failed_member(tmp_path
 
         def members():
             found = stack.call("GET", "/probes", params={"parent_id": study}).json()["items"]
-            return {member["treebank"][-1]: member for member in found}
+            return {member["dataset"][-1]: member for member in found}
 
         (held,) = wait_for(
             lambda: [name for name, each in members().items() if doomed.ran(each)], "a held member"
@@ -32,7 +32,7 @@ def test_a_study_outlasts_a_killed_worker_a_restart_and_a_failed_member(tmp_path
         before = members()
         assert (before[held]["attempts"], survivor.ran(before[held])) == (2, True)
         (failed,) = stack.call("GET", f"/studies/{study}/results").json()["summary"]["failed"]
-        assert failed["treebank"] == "d"
+        assert failed["dataset"] == "d"
         assert "d.npy" in failed["reason"]
 
         hidden.rename(stack.data / "d.npy")
@@ -41,7 +41,7 @@ def test_a_study_outlasts_a_killed_worker_a_restart_and_a_failed_member(tmp_path
         assert [name for name, member in members().items() if member != before[name]] == ["d"]
 
         outcome = stack.call("GET", f"/studies/{study}/results").json()
-        assert [(result["treebank_name"], result["dimensions"][0]) for result in outcome["results"]] == [
+        assert [(result["dataset_name"], result["dimensions"][0]) for result in outcome["results"]] == [
             (name, TELLING_DIMENSION) for name in "abcd"
         ]
         assert "planted" in stack.call("GET", f"/studies/{study}/artifacts/report.html").text

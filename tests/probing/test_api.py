@@ -15,7 +15,7 @@ import transformers
 import probing
 from probing import DimprobeError
 from probing.data.new_text import spans_of_texts
-from probing.report.stored import read_token_scores
+from probing.report.token_scores import read_token_scores
 from tests.support.embedding import reference_vectors, run_python
 from tests.support.models import save_tiny_model
 from tests.support.planted import write_treebank, write_vectors
@@ -27,7 +27,7 @@ TEXT = [["the", "dogs", "see", "a", "bird"], ["cats"]]
 
 @pytest.fixture(scope="module")
 def treebank(tmp_path_factory):
-    random, folder = np.random.default_rng(0), tmp_path_factory.mktemp("treebank")
+    random, folder = np.random.default_rng(0), tmp_path_factory.mktemp("dataset")
     nouns = {
         noun + ending: number
         for noun in ("dog", "cat", "bird")

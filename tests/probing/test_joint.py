@@ -69,7 +69,7 @@ def test_every_way_of_reading_finds_the_planted_neurons_and_repeats_from_the_cac
         assert not texts_run
 
     result = found["whole"]
-    assert sorted(result.names[:3]) == wide.planted
+    assert sorted(result.dimension_names[:3]) == wide.planted
     assert sorted(result.dimension_layers[:3]) == [1, 2, 3]
     assert (result.widths, result.width, result.shortlist) == ({1: 1500, 2: 1500, 3: 1500}, 4500, SHORTLIST)
     for way in ("held", "streamed"):
@@ -86,7 +86,7 @@ def test_only_the_sample_and_the_labelled_texts_are_run(wide, monkeypatch, texts
 
     (result,) = search(wide, table, values=["a", "b"]).results
 
-    assert sorted(result.names[:3]) == wide.planted
+    assert sorted(result.dimension_names[:3]) == wide.planted
     assert sum(texts_run) == pytest.approx(700 + 300, abs=2)
 
 
@@ -133,7 +133,7 @@ def test_an_interrupted_search_goes_on_where_it_stopped(wide, way, monkeypatch, 
             search(wide)
     texts_run.clear()
 
-    assert sorted(search(wide).results[0].names[:3]) == wide.planted
+    assert sorted(search(wide).results[0].dimension_names[:3]) == wide.planted
     assert sum(texts_run) <= 400
 
 
@@ -165,7 +165,7 @@ def test_a_saved_joint_probe_predicts_from_its_neurons_alone(wide, tmp_path):
     predicted = loaded.predict(texts)
 
     (result,) = loaded.results
-    assert [read.names[dimension] for dimension in result.dimensions] == result.names
+    assert [read.names[dimension] for dimension in result.dimensions] == result.dimension_names
     assert predicted.p_a.to_numpy() == pytest.approx(result.probe.predict_proba(read.array)[:, 0], abs=1e-5)
     assert (predicted.value == wide.table.label[:200]).mean() > 0.8
 

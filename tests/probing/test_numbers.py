@@ -11,7 +11,7 @@ from sklearn.metrics import r2_score
 
 import probing
 from probing.errors import DimprobeError
-from probing.report.pairing import paired_tests, side_in_folder
+from probing.outcomes.comparison import paired_tests
 from tests.support.wide import save_wide_model
 
 CLASS_FIELDS = {"entropy", "majority_accuracy", "per_value", "confusion"}
@@ -49,7 +49,7 @@ def test_a_joint_search_with_every_check_is_saved_loaded_and_applied(wide, table
     checks = {"controls": ["random_labels"], "rankings": rankings, "stability": 2, "dev_score": True}
     outcome = run(wide, table, preset="neurons", folds=3, **checks)
     (result,) = outcome.results
-    assert set(result.names) == set(wide.planted)
+    assert set(result.dimension_names) == set(wide.planted)
     assert result.intervals.low.r2[-1] > 0.75 < result.dev_r2
     assert result.folds.recurrence == result.stability.frequency == [1, 1, 1]
     assert abs(result.controls["random_labels"].curves.r2[-1]) < 0.03

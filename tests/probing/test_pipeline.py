@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 from benchmarks.expected_curves import departures
-from probing.checks import precision
 from probing.errors import DimprobeError
+from probing.operations.context import Context
+from probing.operations.probe import resolve
 from probing.pipeline import embed, findings
 from probing.progress import no_progress
-from probing.resolve.loader import Loader
-from probing.resolve.probe import resolve
 from probing.schema.fields import parse_settings
 from probing.schema.probe_request import ProbeSettings
 from tests.support.models import MINILM, save_tiny_model
@@ -20,7 +19,7 @@ PLANTED = [3, 17, 20]
 
 def run(progress=no_progress, **request):
     experiment, vectors = embed(
-        resolve(parse_settings(ProbeSettings, request), Loader(progress=progress)), progress
+        resolve(parse_settings(ProbeSettings, request), Context(progress=progress)), progress
     )
     return [finding.result for finding in findings(experiment, vectors, progress)]
 
@@ -34,11 +33,11 @@ def planted(tmp_path_factory):
     vectors[:, PLANTED] += 1.6 * plural[:, None]
     file = tmp_path_factory.mktemp("planted") / "vectors.npy"
     np.save(file, vectors)
-    return {"treebank": "sample", "model": str(file), "attributes": ["number"], "k": 3}
+    return {"dataset": "sample", "model": str(file), "attributes": ["number"], "k": 3}
 
 
 def test_the_paper_preset_gives_the_expected_curves(lithuanian, test_data):
-    results = run(treebank=str(lithuanian), preset="paper")
+    results = run(dataset=str(lithuanian), preset="paper")
     assert (
         departures(
             [result.model_dump() for result in results], test_data / "expected/curves/UD_Lithuanian.json"
@@ -49,7 +48,7 @@ def test_the_paper_preset_gives_the_expected_curves(lithuanian, test_data):
 
 
 def test_the_default_beats_pooled_on_a_small_treebank(lithuanian):
-    request = {"treebank": str(lithuanian), "attributes": ["Number"]}
+    request = {"dataset": str(lithuanian), "attributes": ["Number"]}
     default, pooled = (run(**request, **more)[0] for more in ({}, {"estimator": "blend"}))
     assert default.curves.nmi[-1] > pooled.curves.nmi[-1] > 0.25
 
@@ -112,7 +111,7 @@ def test_the_control_task_exposes_a_probe_that_memorises_forms(planted, tmp_path
 
 
 def test_an_untrained_model_holds_less():
-    request = {"treebank": "sample", "model": MINILM, "layers": [2], "attributes": ["Tense"], "k": 10}
+    request = {"dataset": "sample", "model": MINILM, "layers": [2], "attributes": ["Tense"], "k": 10}
     (result,) = run(**request, controls=["untrained"])
     assert result.controls["untrained"].intervals.high.nmi[-1] < result.intervals.low.nmi[-1]
 
@@ -120,7 +119,7 @@ def test_an_untrained_model_holds_less():
 def test_the_effect_of_bfloat16_on_the_selection_is_measured(tmp_path, monkeypatch):
     monkeypatch.setattr(precision, "SAMPLE_WORDS", 5000)
     model = save_tiny_model(tmp_path / "model", max_position_embeddings=256)
-    request = {"treebank": "sample", "model": model, "layers": [1], "attributes": ["Number"], "k": 10}
+    request = {"dataset": "sample", "model": model, "layers": [1], "attributes": ["Number"], "k": 10}
     (result,) = run(**request, precision="bfloat16")
     effect = result.precision_effect
     assert 0.4 < effect.tokens / sum(result.tokens.values()) < 0.7
@@ -148,7 +147,7 @@ def test_noise_that_scores_above_zero_by_luck_gets_a_warning_and_a_finding_gets_
 def test_a_precision_that_has_no_effect_says_so(planted, tmp_path, precomputed, note):
     model = planted["model"] if precomputed else save_tiny_model(tmp_path)
     experiment = resolve(
-        ProbeSettings(**planted | {"model": model, "precision": "tf32", "device": "cpu"}), Loader()
+        ProbeSettings(**planted | {"model": model, "precision": "tf32", "device": "cpu"}), Context()
     )
     assert note in experiment.dataset.notes[-1]
     assert experiment.encoder.in_float32() is None
@@ -161,7 +160,7 @@ def test_bfloat16_on_a_cpu_without_it_warns_before_the_work(
 ):
     request = planted | {"model": save_tiny_model(tmp_path), option: "bfloat16", "device": "cpu"}
     monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {instructions: True})
-    experiment = resolve(ProbeSettings(**request), Loader())
+    experiment = resolve(ProbeSettings(**request), Context())
     assert experiment.encoder.identity()[option] == "bfloat16"
     for said in (caplog.text, " ".join(experiment.dataset.notes)):
         assert ("no bfloat16 instructions" in said) == (instructions == "avx2")
@@ -191,6 +190,6 @@ def test_a_skipped_attribute_is_reported(planted):
     request = parse_settings(
         ProbeSettings, planted | {"attributes": ["Number", "Tennse", "Case"], "missing_attributes": "skip"}
     )
-    outcome = resolve(request, Loader()).outcome(request, [])
+    outcome = resolve(request, Context()).outcome(request, [])
     assert list(outcome.skipped_attributes) == ["Tennse", "Case"]
     assert any("Did you mean Tense?" in note for note in outcome.notes)

@@ -6,7 +6,7 @@ from probing.schema.probe_request import ProbeSettings
 
 
 def parse(**request):
-    return parse_settings(ProbeSettings, {"treebank": "sample", **request})
+    return parse_settings(ProbeSettings, {"dataset": "sample", **request})
 
 
 def test_the_preset_sets_three_options_and_an_explicit_one_beats_it():

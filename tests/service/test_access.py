@@ -68,12 +68,12 @@ def test_without_a_token_other_machines_are_refused_even_through_a_proxy(idle_ap
 )
 def test_without_a_token_other_sites_cannot_post(idle_app, headers):
     for route in ("/probes", "/treebanks", "/probes/x/cancel"):
-        assert_problem(idle_app.post(route, {"treebank": "sample"}, headers=headers), 403, field="Origin")
+        assert_problem(idle_app.post(route, {"dataset": "sample"}, headers=headers), 403, field="Origin")
 
 
 def test_the_docs_page_can_post_to_its_own_origin(app):
     headers = {"Origin": "http://localhost", "Sec-Fetch-Site": "same-origin"}
-    assert app.post("/probes", {"treebank": "sample"}, headers=headers).status_code == 202
+    assert app.post("/probes", {"dataset": "sample"}, headers=headers).status_code == 202
 
 
 def test_a_password_that_mlflow_would_refuse_is_refused_at_once(make_app):

@@ -10,7 +10,6 @@ from click.testing import CliRunner
 import probing
 from service.cli import main
 from service.client import Client
-from tasks.worker import work
 from tests.support.api import App, assert_problem, serving
 from tests.support.planted import write_treebank, write_vectors
 

@@ -8,10 +8,10 @@ JSON = {"content_type": "application/json"}
 @pytest.mark.parametrize(
     ("change", "field", "words"),
     [
-        ({"treebank": ""}, "treebank", "at least 1 character"),
-        ({"treebank": "a\0b"}, "treebank", "control characters"),
-        ({"treebank": "\ud800"}, "treebank", "unicode"),
-        ({"treebank": "upload-" + "0" * 32}, "treebank", "no upload"),
+        ({"dataset": ""}, "dataset", "at least 1 character"),
+        ({"dataset": "a\0b"}, "dataset", "control characters"),
+        ({"dataset": "\ud800"}, "dataset", "unicode"),
+        ({"dataset": "upload-" + "0" * 32}, "dataset", "no upload"),
         ({"k": 0}, "k", "greater than or equal to 1"),
         ({"k": "5"}, "k", "integer"),
         ({"k": True}, "k", "integer"),
@@ -24,18 +24,18 @@ JSON = {"content_type": "application/json"}
     ],
 )
 def test_a_wrong_field_is_named_with_what_it_may_be(idle_app, change, field, words):
-    assert_problem(idle_app.post("/probes", {"treebank": "sample", **change}), 422, words, field=field)
+    assert_problem(idle_app.post("/probes", {"dataset": "sample", **change}), 422, words, field=field)
 
 
 @pytest.mark.parametrize(
     ("body", "status", "field", "words"),
     [
         (b"", 400, None, "not valid JSON"),
-        (b'{"treebank": ', 400, None, "line 1 column 14"),
-        (b'{"treebank": "\xff"}', 400, None, "not valid JSON"),
+        (b'{"dataset": ', 400, None, "line 1 column 14"),
+        (b'{"dataset": "\xff"}', 400, None, "not valid JSON"),
         (b"[]", 422, None, "dictionary"),
-        (b"{}", 422, "treebank", "required"),
-        (b'{"treebank": "sample", "k": 1, "k": 2}', 422, "k", "twice"),
+        (b"{}", 422, "dataset", "required"),
+        (b'{"dataset": "sample", "k": 1, "k": 2}', 422, "k", "twice"),
         (b"[" * 16 + b"]" * 16, 422, None, "dictionary"),
         (b"[" * 17 + b"]" * 17, 422, None, "more than 16 levels"),
         (b"[" * 200_000, 422, None, "more than 16 levels"),
@@ -49,7 +49,7 @@ def test_a_body_that_cannot_be_a_request(idle_app, body, status, field, words):
 
 
 def test_a_form_is_told_to_be_json(idle_app):
-    response = idle_app.post("/probes", data={"treebank": "sample"})
+    response = idle_app.post("/probes", data={"dataset": "sample"})
     assert_problem(response, 415, "application/json", field="Content-Type")
 
 
@@ -77,15 +77,15 @@ def test_unknown_routes_and_methods_are_problem_documents_too(idle_app):
 
 def test_a_time_limit_cannot_pass_the_servers(make_app):
     app = make_app(DIMPROBE_TIME_LIMIT="60")
-    assert_problem(app.post("/probes?time_limit=61", {"treebank": "sample"}), 422, "60", field="time_limit")
-    accepted = app.post("/probes?time_limit=5", {"treebank": "sample"})
+    assert_problem(app.post("/probes?time_limit=61", {"dataset": "sample"}), 422, "60", field="time_limit")
+    accepted = app.post("/probes?time_limit=5", {"dataset": "sample"})
     assert app.backend.jobs.get(accepted.json["id"]).time_limit == 5
 
 
 def test_a_full_queue_says_when_to_come_back(make_app):
     app = make_app(DIMPROBE_MAX_QUEUED="1")
     first = app.submit()
-    response = app.post("/probes", {"treebank": "sample"})
+    response = app.post("/probes", {"dataset": "sample"})
     assert_problem(response, 429, "DIMPROBE_MAX_QUEUED")
     assert int(response.headers["Retry-After"]) > 0
     app.post(f"/probes/{first}/cancel")

@@ -26,29 +26,29 @@ def test_local_files_are_uploaded_once_and_probed(app, tmp_path, capsys):
     with serving(counting) as url:
         job = Client(url).submit(**request)
         assert "uploading" in capsys.readouterr().err
-        assert Client(url).submit(**request).last_status.treebank == job.last_status.treebank
+        assert Client(url).submit(**request).last_status.dataset == job.last_status.dataset
         assert posts.count(("POST", "/api/v1/datasets")) == 2  # The treebank and the vectors.
         app.run(job.id)
         # No sweeper runs here, so MLflow never catches up.
         results = job.wait(timeout=0)
-    assert results.results[0].treebank == 'Čia "mano"'
+    assert results.results[0].dataset == 'Čia "mano"'
     frame = results.to_dataframe()
     assert (frame["step"].tolist(), frame["dimension"][0]) == ([1, 2, 3], TELLING_DIMENSION)
 
 
 def test_three_files_or_an_archive_are_uploaded(app, client, tmp_path):
-    folder = Path(tiny_request(tmp_path)["treebank"])
+    folder = Path(tiny_request(tmp_path)["dataset"])
     train, dev, test = (folder / f"en-ud-{split}.conllu" for split in ("train", "dev", "test"))
     stored = client.submit(train, dev_file=dev, test_file=test).last_status.settings
-    for field, path in (("treebank", train), ("dev_file", dev), ("test_file", test)):
+    for field, path in (("dataset", train), ("dev_file", dev), ("test_file", test)):
         assert app.backend.uploads.path(stored[field]).read_bytes() == path.read_bytes()
     archive = shutil.make_archive(tmp_path / "packed", "gztar", tmp_path, folder.name)
-    assert client.submit(archive).last_status.treebank == client.upload(folder).id
+    assert client.submit(archive).last_status.dataset == client.upload(folder).id
 
 
 def test_a_path_on_the_server_need_not_be_uploaded(app, client):
     request = tiny_request(app.data)
-    assert client.submit(**request, upload=False).last_status.treebank == request["treebank"]
+    assert client.submit(**request, upload=False).last_status.dataset == request["dataset"]
     assert app.backend.uploads.all() == []
 
 
@@ -56,8 +56,8 @@ def test_a_study_uploads_what_a_local_ud_folder_has(client, tmp_path):
     tiny_request(tmp_path, name="UD_English")
     study = client.study("paper", ud_folder=tmp_path, k=np.int64(3), layers=range(2))
     settings = study.last_status.settings
-    [english] = [entry for entry in settings["treebanks"] if not entry["skip"]]
-    assert (english["name"], english["treebank"]) == ("English", client.upload(tmp_path / "UD_English").id)
+    [english] = [entry for entry in settings["datasets"] if not entry["skip"]]
+    assert (english["name"], english["dataset"]) == ("English", client.upload(tmp_path / "UD_English").id)
     assert (settings["k"], settings["layers"], settings["estimator"]) == (3, [0, 1], "map")
     models = {job.last_status.model for job in client.jobs(parent_id=study.id)}
     assert models == {"google-bert/bert-base-multilingual-cased", "fasttext:en"}
@@ -75,7 +75,7 @@ def test_a_lost_answer_is_retried_and_makes_no_second_job(app, tmp_path):
         return []
 
     with serving(lose_every_other_answer) as url:
-        job = Client(url, quiet=True).submit(tiny_request(tmp_path)["treebank"])
+        job = Client(url, quiet=True).submit(tiny_request(tmp_path)["dataset"])
     assert (answered.count("/api/v1/datasets"), answered.count("/api/v1/probes")) == (2, 2)
     assert [stored.id for stored in app.backend.jobs.page().jobs] == [job.id]
 
@@ -95,14 +95,14 @@ def test_waiting_says_how_a_job_ended(app, client):
 
 def test_a_wrong_field_is_refused_before_anything_is_uploaded(app, client, tmp_path):
     with pytest.raises(DimprobeError, match="did you mean estimator"):
-        client.submit(tiny_request(tmp_path)["treebank"], estimater="map")
+        client.submit(tiny_request(tmp_path)["dataset"], estimater="map")
     assert app.backend.uploads.all() == []
 
 
 def test_a_mistyped_local_path_is_said_to_be_missing_here(client, tmp_path):
     with pytest.raises(ServiceError, match="nothing on this machine") as refusal:
         client.submit(tmp_path / "UD_Mistyped")
-    assert (refusal.value.status, refusal.value.field) == (422, "treebank")
+    assert (refusal.value.status, refusal.value.field) == (422, "dataset")
 
 
 def test_the_token_comes_from_the_environment(make_app, monkeypatch):
@@ -134,7 +134,7 @@ def test_a_wrong_address_is_explained():
 
 
 def test_listing_follows_the_pages(app, client):
-    study = client.study(treebanks=["sample"], models=[f"lab/model-{number}" for number in range(60)])
+    study = client.study(datasets=["sample"], models=[f"lab/model-{number}" for number in range(60)])
     assert len({job.id for job in client.jobs("probe", state="queued")}) == 60
     assert [job.id for job in client.jobs("study")] == [study.id]
 
@@ -157,7 +157,7 @@ def test_comparing_a_study_and_its_members_fetches_each_result_once(app, tmp_pat
         return app.flask(environ, respond)
 
     request = tiny_request(tmp_path)
-    datasets, models = [request.pop("treebank")], [request.pop("model")]
+    datasets, models = [request.pop("dataset")], [request.pop("model")]
     with serving(counting) as url:
         client = Client(url, quiet=True)
         study = client.study(datasets=datasets, models=models, seeds=[0, 1], **request)

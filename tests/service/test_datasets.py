@@ -41,7 +41,7 @@ def test_the_route_and_the_command_inspect_alike(app, client, dimprobe, tmp_path
         dimprobe("inspect", tmp_path / "moods.csv", "--text-column", "review", "--json").stdout
     )
     assert client.inspect(tmp_path / "moods.csv", text_column="review").model_dump() == printed
-    assert (printed["dataset"], printed["treebank"], printed["unit"]) == ("moods.csv", "moods.csv", "text")
+    assert (printed["dataset"], printed["dataset"], printed["unit"]) == ("moods.csv", "moods.csv", "text")
     assert [split["tokens"] for split in printed["counts"]["mood"]["calm"].values()] == [28, 4, 4]
     assert client.inspect(FRAME, text_column="review").data_hash == printed["data_hash"]
     assert app.job_count() == 0
@@ -65,21 +65,21 @@ def test_the_route_is_guarded_and_bounded(make_app, tmp_path, monkeypatch):
     (app.data / "large.csv.gz").write_bytes(gzip.compress(b"a b,x\n" * 200_000))
     FRAME.to_csv(app.data / "moods.csv")
     for dataset, status, words, field in [
-        (str(tmp_path / "other.csv"), 422, "outside the folders", "treebank"),
-        ("large.csv.gz", 413, "at most 1 MB", "treebank"),
-        ("hf:lab/moods", 422, "has not downloaded", "treebank"),
+        (str(tmp_path / "other.csv"), 422, "outside the folders", "dataset"),
+        ("large.csv.gz", 413, "at most 1 MB", "dataset"),
+        ("hf:lab/moods", 422, "has not downloaded", "dataset"),
         ("moods.csv", 422, "review or title", "text_column"),
     ]:
         assert_problem(app.post("/inspections", {"dataset": dataset}), status, words, field=field)
 
 
 def test_a_dataset_has_two_names(app):
-    for request in ({"dataset": "sample"}, {"treebank": "sample"}):
+    for request in ({"dataset": "sample"}, {"dataset": "sample"}):
         status = app.get(f"/probes/{app.submit(**request)}").json
-        assert (status["dataset"], status["treebank"], status["settings"]["treebank"]) == ("sample",) * 3
+        assert (status["dataset"], status["dataset"], status["settings"]["dataset"]) == ("sample",) * 3
     assert [len(app.get(f"/probes?dataset={name}").json["items"]) for name in ("sample", "other")] == [2, 0]
     assert_problem(
-        app.post("/probes", {"dataset": "sample", "treebank": "a"}), 422, "only one", field="dataset"
+        app.post("/probes", {"dataset": "sample", "dataset": "a"}), 422, "only one", field="dataset"
     )
 
 

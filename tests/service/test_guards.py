@@ -6,31 +6,31 @@ from tests.support.api import assert_problem, serving
 from tests.support.stack import tiny_request
 
 PLACES = {
-    "treebank": ("/probes", lambda path: {"treebank": path}),
-    "dev_file": ("/probes", lambda path: {"treebank": "sample", "dev_file": path}),
-    "test_file": ("/probes", lambda path: {"treebank": "sample", "test_file": path}),
-    "model": ("/probes", lambda path: {"treebank": "sample", "model": path}),
-    "model as a tagger": ("/probes", lambda path: {"treebank": "sample", "model": f"tagger:{path}"}),
-    "labels_from": ("/probes", lambda path: {"treebank": "sample", "labels_from": path}),
-    "treebanks": ("/studies", lambda path: {"treebanks": ["sample", path]}),
+    "dataset": ("/probes", lambda path: {"dataset": path}),
+    "dev_file": ("/probes", lambda path: {"dataset": "sample", "dev_file": path}),
+    "test_file": ("/probes", lambda path: {"dataset": "sample", "test_file": path}),
+    "model": ("/probes", lambda path: {"dataset": "sample", "model": path}),
+    "model as a tagger": ("/probes", lambda path: {"dataset": "sample", "model": f"tagger:{path}"}),
+    "labels_from": ("/probes", lambda path: {"dataset": "sample", "labels_from": path}),
+    "datasets": ("/studies", lambda path: {"datasets": ["sample", path]}),
     "treebanks by dev file": (
         "/studies",
-        lambda path: {"treebanks": [{"treebank": "sample", "dev_file": path}]},
+        lambda path: {"datasets": [{"dataset": "sample", "dev_file": path}]},
     ),
-    "model of a study": ("/studies", lambda path: {"treebanks": ["sample"], "models": [path]}),
+    "model of a study": ("/studies", lambda path: {"datasets": ["sample"], "models": [path]}),
     "model as a pattern": (
         "/studies",
-        lambda path: {"treebanks": ["sample"], "models": [path + "/{language}.vec"]},
+        lambda path: {"datasets": ["sample"], "models": [path + "/{language}.vec"]},
     ),
-    "labels_from in a study": ("/studies", lambda path: {"treebanks": ["sample"], "labels_from": path}),
+    "labels_from in a study": ("/studies", lambda path: {"datasets": ["sample"], "labels_from": path}),
     "target": ("/taggers", lambda path: {"target": path}),
     "source": ("/taggers", lambda path: {"target": "sample", "source": path}),
     "encoder": ("/taggers", lambda path: {"target": "sample", "encoder": path}),
-    "tagger to score": ("/taggers/evaluations", lambda path: {"tagger": path, "treebank": "sample"}),
-    "treebank to score on": ("/taggers/evaluations", lambda path: {"tagger": "inside", "treebank": path}),
+    "tagger to score": ("/taggers/evaluations", lambda path: {"tagger": path, "dataset": "sample"}),
+    "treebank to score on": ("/taggers/evaluations", lambda path: {"tagger": "inside", "dataset": path}),
     "tagger to tag with": ("/taggers/taggings", lambda path: {"tagger": path, "file": "inside"}),
     "file": ("/taggers/taggings", lambda path: {"tagger": "inside", "file": path}),
-    "ud_folder": ("/studies", lambda path: {"treebanks": ["UD_Turkish-IMST"], "ud_folder": path}),
+    "ud_folder": ("/studies", lambda path: {"datasets": ["UD_Turkish-IMST"], "ud_folder": path}),
 }
 
 
@@ -70,26 +70,26 @@ def test_a_link_inside_a_named_folder_cannot_lead_out(app, tmp_path):
     assert app.post("/probes", request).status_code == 202
     dev = app.data / "tiny/en-ud-dev.conllu"
     dev.symlink_to(dev.rename(tmp_path / "private.conllu"))
-    assert_problem(app.post("/probes", request), 422, "is a link", field="treebank")
+    assert_problem(app.post("/probes", request), 422, "is a link", field="dataset")
     assert_problem(
-        app.post("/studies", {"treebanks": [request["treebank"]]}), 422, "is a link", field="treebanks"
+        app.post("/studies", {"datasets": [request["dataset"]]}), 422, "is a link", field="datasets"
     )
 
 
 def test_with_no_data_folders_no_path_is_accepted(make_app):
     app = make_app(DIMPROBE_DATA_DIRS="")
-    assert_problem(app.post("/probes", tiny_request(app.data)), 422, "reads no paths", field="treebank")
-    app.submit(treebank="sample")
+    assert_problem(app.post("/probes", tiny_request(app.data)), 422, "reads no paths", field="dataset")
+    app.submit(dataset="sample")
 
 
 def test_the_list_of_allowed_models_holds_for_every_kind_of_job(make_app):
     app = make_app(DIMPROBE_ALLOWED_MODELS="lab/*, fasttext:en")
-    app.submit(treebank="sample", model="lab/small")
-    app.submit("/studies", treebanks=["sample"], models=["fasttext:{language}"])
+    app.submit(dataset="sample", model="lab/small")
+    app.submit("/studies", datasets=["sample"], models=["fasttext:{language}"])
     for route, request in (
-        ("/probes", {"treebank": "sample"}),
-        ("/probes", {"treebank": "sample", "model": "other/lab"}),
-        ("/studies", {"treebanks": ["sample"], "models": ["lab/small", "other/large"]}),
+        ("/probes", {"dataset": "sample"}),
+        ("/probes", {"dataset": "sample", "model": "other/lab"}),
+        ("/studies", {"datasets": ["sample"], "models": ["lab/small", "other/large"]}),
     ):
         assert_problem(app.post(route, request), 422, "lab/*, fasttext:en", field="model")
     assert_problem(app.post("/taggers", {"target": "sample", "encoder": "other/lab"}), 422, field="encoder")

@@ -18,7 +18,7 @@ from sqlalchemy import update
 from probing.errors import DimprobeError
 from probing.schema.probe_request import ProbeSettings
 from service.client import Client, ServiceError
-from tasks.kinds.planning import plan
+from tasks.planning import plan
 from tasks.queue.tracker import Tracker
 from tasks.table.schema import jobs
 from tasks.tracking.mlflow_store import prepare_store
@@ -130,7 +130,7 @@ def test_patching_is_repeated_from_its_folder(app, dimprobe, tmp_path, monkeypat
 
 def test_no_worker_gets_a_local_job_and_a_killed_command_fails_it(app):
     stores = app.backend
-    request, _ = plan("probe", ProbeSettings(treebank="/private"), 60, lambda named: named.text, local=True)
+    request, _ = plan("probe", ProbeSettings(dataset="/private"), 60, lambda named: named.text, local=True)
     job = stores.jobs.add(request, reserve=stores.artifacts.reserve)
     with stores.command_lock(job.id):
         stores.end_abandoned()
@@ -153,7 +153,7 @@ def test_a_rerun_reads_the_file_that_the_job_read_and_no_other_of_its_name(
     app, client, dimprobe, monkeypatch
 ):
     def run_in(folder, seed):
-        request = tiny_request(folder, seed=seed) | {"treebank": "tiny", "model": "tiny.npy"}
+        request = tiny_request(folder, seed=seed) | {"dataset": "tiny", "model": "tiny.npy"}
         monkeypatch.chdir(folder)
         return run_locally(app.backend.config, "probe", ProbeSettings(**request)).job.id
 
@@ -175,8 +175,8 @@ def test_the_start_of_an_id_will_do_and_a_status_links_to_the_report(app, client
     assert requests.get(client.job(start).last_status.report_url, timeout=60).text.count("<h1") == 1
     with_no_server = json.loads(dimprobe("status", start, "--json").stdout)["report_url"]
     assert with_no_server == app.backend.artifacts.report(job).as_uri()
-    assert dimprobe("apply", start, request["treebank"], "--model", request["model"]).exit_code == 0
-    queued = client.apply(start, request["treebank"]).cancel()
+    assert dimprobe("apply", start, request["dataset"], "--model", request["model"]).exit_code == 0
+    queued = client.apply(start, request["dataset"]).cancel()
     assert (queued.settings["result"], queued.report_url) == (job.id, None)
 
     with app.backend.engine.begin() as connection:
@@ -195,8 +195,8 @@ def test_an_error_calls_an_upload_by_its_name(app, client, tmp_path):
     (tmp_path / "mine.conllu").write_text("1\tone column short\n")
     (tmp_path / "mine.npy").write_text("no array")
     for request in (
-        {"treebank": tmp_path / "mine.conllu"},
-        {"treebank": "sample", "model": tmp_path / "mine.npy"},
+        {"dataset": tmp_path / "mine.conllu"},
+        {"dataset": "sample", "model": tmp_path / "mine.npy"},
     ):
         with pytest.raises(DimprobeError, match=r"mine\.(conllu|npy)") as failure:
             app.run(client.submit(**request).id)
@@ -206,7 +206,7 @@ def test_an_error_calls_an_upload_by_its_name(app, client, tmp_path):
 def test_the_service_finds_uploads_by_name_and_repeats_a_job(app, client, tmp_path):
     job = client.submit(**tiny_request(tmp_path), name="é", tags={"set": "1"})
     client.submit("sample", tags={"set": "2"})
-    for wanted in ({"treebank": "tiny"}, {"model": "tiny.npy"}, {"name": "é"}, {"tags": {"set": "1"}}):
+    for wanted in ({"dataset": "tiny"}, {"model": "tiny.npy"}, {"name": "é"}, {"tags": {"set": "1"}}):
         assert [each.id for each in client.jobs(**wanted)] == [job.id], wanted
     assert list(client.jobs(dataset="tin")) == []
     for query in ("tag=set", 'tag=a"b=1', "tag=set=1&tag=set=2"):

@@ -7,7 +7,7 @@ import pytest
 from tests.support.api import assert_problem
 from tests.support.stack import TELLING_DIMENSION
 
-KINDS = [("/probes", {"treebank": "sample"}), ("/studies", {"treebanks": ["sample"]})]
+KINDS = [("/probes", {"dataset": "sample"}), ("/studies", {"datasets": ["sample"]})]
 
 
 @pytest.mark.parametrize(("route", "request_"), KINDS)
@@ -39,9 +39,9 @@ def test_one_key_makes_one_job(app, route, request_):
 
 
 def test_lists_are_filtered_and_paged(app):
-    ids = [app.submit(treebank="sample", model=f"lab/model-{number % 2}") for number in range(5)]
+    ids = [app.submit(dataset="sample", model=f"lab/model-{number % 2}") for number in range(5)]
     app.fail(ids[0], "No such attribute.", "attributes")
-    study = app.submit("/studies", treebanks=["sample"], models=["lab/a", "lab/b"])
+    study = app.submit("/studies", datasets=["sample"], models=["lab/a", "lab/b"])
 
     def listed(route):
         return [job["id"] for job in app.get(route).json["items"]]

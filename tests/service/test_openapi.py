@@ -30,14 +30,14 @@ def stocked(tmp_path_factory):
     app = App(tmp_path_factory.mktemp("openapi"), DIMPROBE_LEASE_SECONDS="3600")
     request = tiny_request(app.data)
     study = app.submit(
-        "/studies", treebanks=[request.pop("treebank")], models=[request.pop("model")], **request
+        "/studies", datasets=[request.pop("dataset")], models=[request.pop("model")], **request
     )
     [probe] = app.backend.jobs.members(study)
     app.run(probe.id)
     app.backend.leases.follow_members()
     app.run(study)
     upload = app.post("/treebanks", data={"files": (io.BytesIO(b"x"), "x.conllu")}).json["id"]
-    app.ids = {"probes": probe.id, "studies": study, "jobs": study, "treebanks": upload}
+    app.ids = {"probes": probe.id, "studies": study, "jobs": study, "datasets": upload}
     with serving(app.flask) as app.url:
         yield app
     app.backend.close()

@@ -11,7 +11,7 @@ from service.terminal import print_table
 
 def request_from(line):
     @click.command()
-    @settings_options(ProbeSettings, skip={"treebank"})
+    @settings_options(ProbeSettings, skip={"dataset"})
     def command(**options):
         return given(options)
 
@@ -36,7 +36,7 @@ def request_from(line):
 )
 def test_only_what_was_typed_reaches_the_request(line, expected):
     assert request_from(line) == expected
-    ProbeSettings(treebank="sample", **expected)
+    ProbeSettings(dataset="sample", **expected)
 
 
 def test_a_word_for_layers_stands_alone():

@@ -45,5 +45,5 @@ def test_a_run_on_a_full_disk_exits_1(dimprobe, tmp_path, monkeypatch):
     monkeypatch.setenv("DIMPROBE_HOME", str(tmp_path / "home"))
     monkeypatch.setattr("tasks.worker.probe_work.write_finding", fill_the_disk)
     request = tiny_request(tmp_path)
-    done = dimprobe("run", request["treebank"], "--model", request["model"], "--min-types", 5, "-k", 2)
+    done = dimprobe("run", request["dataset"], "--model", request["model"], "--min-types", 5, "-k", 2)
     assert (done.exit_code, "disk is full" in done.stderr) == (1, True)

@@ -8,11 +8,11 @@ from tests.support.stack import TELLING_DIMENSION, tiny_request
 
 def test_submit_status_cancel_and_retry(app, url, dimprobe, tmp_path, monkeypatch):
     monkeypatch.setenv("DIMPROBE_URL", url)
-    command = ["submit", tiny_request(tmp_path)["treebank"], "--preset", "paper", "--idempotency-key", "één"]
+    command = ["submit", tiny_request(tmp_path)["dataset"], "--preset", "paper", "--idempotency-key", "één"]
     job_id = dimprobe(*command).stdout.strip()
     status = json.loads(dimprobe(*command, "--json").stdout)
     assert (status["id"], status["settings"]["estimator"]) == (job_id, "map")
-    assert status["treebank"].startswith("upload-")
+    assert status["dataset"].startswith("upload-")
     assert " tiny " in dimprobe("status").stdout
 
     assert "No worker is running" in dimprobe("status", job_id).stdout
@@ -37,8 +37,8 @@ def test_a_running_jobs_stage_is_shown_in_words(app, url, dimprobe):
 
 def test_an_upload_can_be_inspected_beside_the_service(app, url, dimprobe, tmp_path, monkeypatch):
     monkeypatch.setenv("DIMPROBE_HOME", str(app.home))
-    status = json.loads(dimprobe("submit", tiny_request(tmp_path)["treebank"], "--url", url, "--json").stdout)
-    assert "Eligible: Number" in dimprobe("inspect", status["treebank"], "--min-types", 5).stdout
+    status = json.loads(dimprobe("submit", tiny_request(tmp_path)["dataset"], "--url", url, "--json").stdout)
+    assert "Eligible: Number" in dimprobe("inspect", status["dataset"], "--min-types", 5).stdout
 
 
 def test_results_as_a_table_json_csv_or_files(finished, dimprobe, tmp_path):

@@ -36,7 +36,7 @@ def cut_short(stores, dimprobe, monkeypatch):
     """A job whose background process never came to anything."""
     with monkeypatch.context() as typed:
         typed.setattr("service.cli.place.is_typed_at_a_prompt", lambda: True)
-        typed.setattr("tasks.queue.finishing.finish_in_background", Mock())
+        typed.setattr("tasks.queue.finishing.log_in_background", Mock())
         job = job_named_in(dimprobe(*RUN).stderr, stores)
     assert (job.state, job.logged, stores.artifacts.report(job)) == ("succeeded", False, None)
     return job

@@ -129,7 +129,7 @@ def test_sizes_are_limited_packed_and_unpacked(make_app):
 
 
 def test_an_upload_needs_files(idle_app):
-    assert_problem(idle_app.post("/treebanks", {"treebank": "sample"}), 422, "required", field="files")
+    assert_problem(idle_app.post("/treebanks", {"dataset": "sample"}), 422, "required", field="files")
 
 
 def test_uploads_are_listed_newest_first_in_pages(app):

@@ -34,13 +34,12 @@ class App:
         return self.http.post(f"/api/v1{route}", **({} if json is None else {"json": json}), **options)
 
     def submit(self, route="/probes", **request):
-        response = self.post(route, request or {"treebank": "sample"})
+        response = self.post(route, request or {"dataset": "sample"})
         assert response.status_code == 202, response.text
         return response.json["id"]
 
     def run(self, job_id):
         """Do a worker's part, with the real pipeline."""
-        from tasks.worker.work import work  # Loads torch, which a test of the API alone must not.
 
         job, lease = self.backend.leases.claim(job_id, "test")
         with staging(self.backend.scratch) as scratch:

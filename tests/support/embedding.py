@@ -9,9 +9,9 @@ import numpy as np
 from probing.data.dataset import Spans
 from probing.encoders.cache.filling import cached_vectors
 from probing.encoders.sae.formats import read_saes
+from probing.operations.context import Context
+from probing.operations.inputs import sites_of
 from probing.progress import no_progress
-from probing.resolve.loader import Loader
-from probing.resolve.sites import sites_of
 
 POOL = {
     "mean": lambda rows: rows.mean(0),
@@ -24,7 +24,7 @@ POOL = {
 def encoder_for(
     model, *, progress=no_progress, allow_pickle=False, untrained_seed=None, device="cpu", **recipe
 ):
-    encoder = Loader(device, allow_pickle, progress).open(str(model), **recipe)
+    encoder = Context(device, allow_pickle, progress).open(str(model), **recipe)
     return encoder if untrained_seed is None else encoder.untrained(untrained_seed)
 
 

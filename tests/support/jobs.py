@@ -10,7 +10,7 @@ import pytest
 from probing.schema.probe_request import ProbeSettings
 from probing.studies.request import StudySettings
 from tasks.config import Config
-from tasks.kinds.planning import plan
+from tasks.planning import plan
 from tasks.queue.backend import Backend
 from tasks.table.leases import LeaseStore
 
@@ -31,12 +31,12 @@ def make_backend(home, **environment):
 
 def add_job(backend, kind="probe", settings=None, **options):
     """Store a job without telling a broker."""
-    request, members = plan(kind, settings or ProbeSettings(treebank="sample"), 60, lambda named: named.text)
+    request, members = plan(kind, settings or ProbeSettings(dataset="sample"), 60, lambda named: named.text)
     return backend.jobs.add(request, members, reserve=backend.artifacts.reserve, **options)
 
 
 def add_study(backend, members=3):
-    settings = StudySettings(treebanks=["sample"], models=[f"model-{number}" for number in range(members)])
+    settings = StudySettings(datasets=["sample"], models=[f"model-{number}" for number in range(members)])
     study = add_job(backend, "study", settings)
     return study, backend.jobs.members(study.id)
 

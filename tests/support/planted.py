@@ -3,8 +3,9 @@
 import numpy as np
 
 import probing
+from probing.outcomes.probe import ProbeOutcome
 from probing.schema.curves import Curves
-from probing.schema.results import ProbeOutcome, Result, ValueScores
+from probing.schema.results import Result, ValueScores
 
 WIDTH = 24
 PLANTED = {"Number": 3, "Case": 7}
@@ -58,7 +59,7 @@ def result_of(nmi=(0.1, 0.4, 0.3), **fields):
     """A result written by hand, for code that only reads results."""
     scores = ValueScores(precision=0.75, recall=0.75, f1=0.75, tokens=4)
     defaults = {
-        "treebank": "UD_Test",
+        "dataset": "UD_Test",
         "language": "xx",
         "model": "model",
         "model_revision": "abc",
@@ -86,7 +87,7 @@ def result_of(nmi=(0.1, 0.4, 0.3), **fields):
 def run_into(folder, settings):
     """Probe in this process, and leave the files in `folder`. Returns the outcome as a job would store it."""
     request = settings.model_dump()
-    outcome = probing.run(request.pop("treebank"), quiet=True, **request)
+    outcome = probing.run(request.pop("dataset"), quiet=True, **request)
     outcome.save(folder)
     results = [Result(**result.model_dump()) for result in outcome.results]
     return ProbeOutcome(settings=settings, results=results, skipped=outcome.skipped, notes=outcome.notes)

@@ -37,15 +37,15 @@ def tiny_request(folder, name="tiny", seed=0):
     vectors[:, TELLING_DIMENSION] += 4 * plural.ravel()
     np.save(f"{treebank}.npy", vectors)
     small = {"k": 3, "min_types": 5, "bootstrap": 0, "estimator": "blend"}
-    return {"treebank": str(treebank), "model": f"{treebank}.npy", **small}
+    return {"dataset": str(treebank), "model": f"{treebank}.npy", **small}
 
 
 def tiny_study(folder, names):
     """A study of one tiny treebank for each name."""
     probes = [tiny_request(folder, name, seed) for seed, name in enumerate(names)]
     return {
-        **{field: value for field, value in probes[0].items() if field not in ("treebank", "model")},
-        "treebanks": [probe["treebank"] for probe in probes],
+        **{field: value for field, value in probes[0].items() if field not in ("dataset", "model")},
+        "datasets": [probe["dataset"] for probe in probes],
         "models": [{"model": f"{folder}/{{treebank}}.npy", "name": "planted"}],
     }
 
@@ -79,7 +79,7 @@ class Worker(Process):
 
     def runner(self):
         """The process in which its jobs run. Suspended, it is a job inside one endless call."""
-        return helper_of(self.pid, "tasks.worker.runner")
+        return helper_of(self.pid, "tasks.worker.job_process")
 
     def ran(self, status):
         return status["worker"] is not None and f":{self.pid}:" in status["worker"]

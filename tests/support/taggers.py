@@ -3,8 +3,8 @@
 import random
 from itertools import product
 
+from probing.operations.context import Context
 from probing.progress import no_progress
-from probing.resolve.loader import Loader
 from probing.schema.tagger_jobs import TaggerSettings
 from probing.tagger.evaluation import evaluate_tagger
 from probing.tagger.tagging import tag_file
@@ -69,12 +69,12 @@ def toy_settings(folder, **changes):
 
 
 def train(settings, folder, progress=no_progress):
-    return train_tagger(settings, folder, Loader(settings.device).open, progress)
+    return train_tagger(settings, folder, Context(settings.device).open, progress)
 
 
 def evaluate(settings):
-    return evaluate_tagger(settings, Loader(settings.device).open)
+    return evaluate_tagger(settings, Context(settings.device).open)
 
 
 def tag_into(settings, output):
-    return tag_file(settings, output, Loader(settings.device).open)
+    return tag_file(settings, output, Context(settings.device).open)

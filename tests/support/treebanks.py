@@ -4,7 +4,8 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from probing.resolve.loader import Loader, prepare_dataset
+from probing.operations.context import Context
+from probing.operations.inputs import prepare_dataset
 from probing.schema.probe_request import ProbeSettings
 
 
@@ -29,11 +30,11 @@ def write(folder, content, name="words.conllu"):
 
 
 def settings_for(treebank, **options):
-    return ProbeSettings(treebank=str(treebank), **options)
+    return ProbeSettings(dataset=str(treebank), **options)
 
 
 def load(treebank, **options):
-    return prepare_dataset(settings_for(treebank, **options), Loader())
+    return prepare_dataset(settings_for(treebank, **options), Context())
 
 
 def reading_of(dataset):

@@ -7,8 +7,7 @@ from pydantic import StringConstraints
 
 from probing.schema.fields import LongText, Role, Settings, parse_settings
 from service.cli.printers import print_for_people
-from tasks.kinds.registry import KINDS
-from tasks.worker.work import work
+from tasks.kinds import KINDS
 
 every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=list(KINDS))
 
@@ -34,7 +33,7 @@ def unmarked_text(model):
 
 @every_kind
 def test_every_long_text_says_what_it_names(kind):
-    assert set(unmarked_text(kind.settings_model)) <= {"TreebankEntry.skip"}
+    assert set(unmarked_text(kind.settings_model)) <= {"DatasetEntry.skip"}
 
 
 def test_a_forgotten_role_would_be_found():

@@ -43,6 +43,15 @@ def projection(stack: nn.Module, block: nn.Module | None, branch: str) -> nn.Mod
     )
 
 
+def has_neurons(stack: nn.Module, depth: int) -> bool:
+    """False for a model that has no MLP, that reuses one block, or that routes every token to experts."""
+    blocks = next(iter(block_lists(stack, depth).values()), None)
+    return bool(blocks) and all(
+        any(_PROJECTIONS["mlp"].fullmatch(path) for path, _ in block.named_modules())
+        for block in blocks or ()
+    )
+
+
 def branch_end(stack: nn.Module, block: nn.Module | None, branch: str) -> nn.Module:
     """The module whose output the branch adds to the residual stream."""
     return (

@@ -16,10 +16,10 @@ from torch import nn
 from probing.encoders.encoder import Objective
 from probing.encoders.hf.models import Model, below_head, explained, text_stack
 from probing.encoders.hf.network import LanguageModel, Network, weights_kept
-from probing.encoders.naming import IN_MEMORY
 from probing.errors import DimprobeError
 from probing.io.disk import digest_of
 from probing.progress import Progress
+from probing.schema.fields import IN_MEMORY
 
 # Code from anywhere else may read state that no inspection of the model would find.
 _KNOWN_CODE = ("torch.", "transformers.", "kernels.", "peft.")
@@ -30,6 +30,7 @@ class BorrowedModel(Model):
     """Works on a copy of the modules that shares their weights, so the caller's modes and hooks are untouched."""
 
     def __init__(self, model: object, tokenizer: Any) -> None:
+        self._given = model, tokenizer
         original = _transformer_in(model)
         if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
             raise DimprobeError(
@@ -50,13 +51,20 @@ class BorrowedModel(Model):
             self._network = Network(self._stack, self.depth)
             self.revision = digest_of([_weights_digest(self._stack), self.tokenizer().description()])
             self.is_known = structure is not None
-            self.cache_key = digest_of([self.fingerprint(), structure or uuid.uuid4().hex])
+            # The weights and one output, which a switched-off adapter changes. That alone cannot key the cache.
+            self._fingerprint = digest_of([self.revision, self._network.sample_output().tolist()])
+            self.cache_key = digest_of([self._fingerprint, structure or uuid.uuid4().hex])
         if self._model.get_output_embeddings() is None:
             self.predicts = None
 
-    def fingerprint(self) -> str:
-        """The weights and one output, which a switched-off adapter changes. That is too little to key the cache."""
-        return digest_of([self.revision, self._network.sample_output().tolist()])
+    def again(self) -> "BorrowedModel":
+        """The caller's model as it is now, which must compute what it did."""
+        now = BorrowedModel(*self._given)
+        if now._fingerprint != self._fingerprint:
+            raise DimprobeError(
+                f"{self.name} has changed since the probe was fitted. Probe it again.", field="model"
+            )
+        return now
 
     def template_revision(self) -> str:
         return self._template_revision

@@ -19,7 +19,7 @@ from transformers.utils import logging as transformers_logging
 
 from probing.devices import resolve_device, warn_if_too_large
 from probing.encoders.encoder import Objective
-from probing.encoders.hf.anatomy import block_lists, head_width, layer_of
+from probing.encoders.hf.anatomy import block_lists, has_neurons, head_width, layer_of
 from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.direct_path import stored_unembedding
 from probing.encoders.hf.network import LanguageModel, Network
@@ -61,6 +61,9 @@ class Model(ABC):
 
     def layer_of(self, path: str) -> int:
         return layer_of(self._stack, self.depth, path)
+
+    def has_neurons(self) -> bool:
+        return has_neurons(self._stack, self.depth)
 
     def tokenizer(self, start_token: bool = True) -> SpanTokenizer:
         return self._started if start_token else self._bare

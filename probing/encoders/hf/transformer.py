@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from probing.data.dataset import Spans
+import numpy as np
+
+from probing.data.dataset import UNUSED, Dataset, Spans
 from probing.devices import suggest_bfloat16
 from probing.encoders.addresses import Address
 from probing.encoders.encoder import Encoder, Objective, Site, Store, Vectors, choose_layers
@@ -15,6 +17,7 @@ from probing.io.disk import Answer, digest_of, remembered
 from probing.probe.screening import RunningSums
 from probing.progress import Progress
 from probing.schema.probe_request import Layers, Pooling, Precision, TextFormat, VectorsType, WeightsType
+from probing.schema.results import Result
 from probing.wording import listing
 
 if TYPE_CHECKING:
@@ -34,11 +37,12 @@ class Transformer(Encoder):
     start_token: bool = True
     weights_type: WeightsType = "float32"
     vectors_type: VectorsType = "float32"
-    text_format: TextFormat = field(default=TextFormat(), compare=False)
-    """It counts in `identity` only where it is not the default, so that older keys stay as they were."""
+    text_format: TextFormat = field(default_factory=TextFormat)
     untrained_seed: int | None = None
     """With a seed, the weights are random."""
     device: str = field(default="auto", compare=False)
+
+    has_subtokens: ClassVar[bool] = True
 
     @property
     def name(self) -> str:
@@ -54,10 +58,16 @@ class Transformer(Encoder):
 
     def identity(self) -> dict[str, Any]:
         key = self.weights.fingerprint() if isinstance(self.weights, Checkpoint) else self.weights.cache_key
-        return {**super().identity(), **self._format, "revision": key}
+        return {**super().identity(), "text_format": self.text_format.model_dump(), "revision": key}
 
     def is_known(self) -> bool:
         return isinstance(self.weights, Checkpoint) or self.weights.is_known
+
+    def is_stored(self) -> bool:
+        return isinstance(self.weights, Checkpoint)
+
+    def has_neurons(self) -> bool:
+        return self._fact("has neurons", lambda model: model.has_neurons())
 
     def recorded(self) -> dict[str, Any]:
         return {
@@ -122,6 +132,14 @@ class Transformer(Encoder):
         template = self.weights.template_revision()
         return replace(self, text_format=self.text_format.model_copy(update={"template": template}))
 
+    def reading_corpus(self, texts: Spans) -> "Transformer":
+        # For a probe of conversations, a plain text becomes the user's turn, and has no reply to pool.
+        if self.text_format.template is None or texts.has_conversations:
+            return self.reading(texts)
+        return replace(self, text_format=self.text_format.model_copy(update={"tokens": "user"})).reading(
+            texts
+        )
+
     def reading(self, spans: Spans) -> "Transformer":
         asked = self.text_format
         if not (asked.chat or spans.has_conversations or asked.template is not None):
@@ -157,16 +175,45 @@ class Transformer(Encoder):
         spelt = f"The texts spell out {sum(counts.values()):,} special tokens ({listing(list(counts), 3)})"
         return [f"{spelt}, which are read as ordinary characters. {remedy}"] * bool(counts)
 
-    def marked(self, spans: Spans, span: int) -> str:
-        return self._fact(
-            ["marked", self.start_token, self.pooling, spans.digest, span],
-            lambda _: self.tokenizer().marked(spans, span, self.pooling),
-        )
+    def vetted(self, dataset: Dataset) -> Dataset:
+        if self.text_format.template is not None:
+            dataset = self._without_silent_conversations(dataset)
+        doubts = self.doubts(dataset.spans.written or (), "To read them as special, add --special-tokens.")
+        dataset = replace(dataset, warnings=(*dataset.warnings, *doubts))
+        return dataset if self.text_format == TextFormat() else self.showing_input(dataset)
 
-    def in_float32(self) -> Encoder | None:
-        # Halved weights have none: the whole ones may not fit.
-        has_one = self.precision != "float32" and self.weights_type == "float32"
-        return replace(self, precision="float32") if has_one else None
+    def _without_silent_conversations(self, dataset: Dataset) -> Dataset:
+        if any(reason.endswith("too long for the model") for reason in dataset.skipped):
+            # A conversation cannot be read in windows, so the model must not meet those that were dropped.
+            dataset = replace(dataset, spans=dataset.spans.blanked(self.too_long(dataset.spans)))
+        speaker = self.text_format.tokens
+        silent = np.isin(np.arange(len(dataset.spans)), self.without_subtokens(dataset.spans))
+        if silent.all() and speaker != "all":
+            raise DimprobeError(
+                f"No conversation has a turn by the {speaker}. Choose other tokens, or add --chat for the place where "
+                "an answer would begin.",
+                field="tokens",
+            )
+        return dataset.without_spans(silent, f"no turn by the {speaker}")
+
+    def showing_input(self, dataset: Dataset) -> Dataset:
+        spans, first = dataset.spans, int(np.argmax(dataset.split != UNUSED))
+        marked = self._fact(
+            ["marked", self.start_token, self.pooling, spans.digest, first],
+            lambda _: self.tokenizer().marked(spans, first, self.pooling),
+        )
+        note = f"The first example's sub-tokens, with those that are pooled in ⟦ ⟧: {marked}"
+        return dataset if note in dataset.notes else dataset.noting(note)
+
+    def as_recorded(self, result: Result, *, strict: bool) -> tuple[Encoder, list[str]]:
+        encoder = self if result.text_format.template is None else self.in_conversation()
+        if strict and encoder.text_format != result.text_format:
+            raise DimprobeError(
+                f"The chat template of {self.name} has changed since the probe was fitted. Restore it, or probe again.",
+                field="model",
+            )
+        assumed = "The result does not record its pooling, so the default, mean, was assumed."
+        return encoder, [] if result.pooling else [assumed]
 
     def untrained(self, seed: int) -> Encoder:
         return replace(self, untrained_seed=seed)
@@ -182,7 +229,6 @@ class Transformer(Encoder):
     def lens(
         self, addresses: Sequence[Address], progress: Progress, loaded: "LanguageModel | None" = None
     ) -> "Lens":
-        """A caller that has `loaded` the model with its head spares it a second loading."""
         from probing.encoders.hf.lens import Lens  # noqa: PLC0415
 
         model = self._model()
@@ -190,9 +236,8 @@ class Transformer(Encoder):
         tokenizer = self.tokenizer()
         return Lens(addresses, network, tokenizer, model.unembedding(network, progress), self.precision)
 
-    @property
-    def is_causal(self) -> bool:
-        return self._model().predicts == "causal"
+    def causal(self) -> "Transformer":
+        return self if self._model().predicts == "causal" else super().causal()
 
     def generator(self, progress: Progress) -> "LanguageModel":
         """The language model with its own settings for `generate`, which only this needs to download."""
@@ -260,13 +305,9 @@ class Transformer(Encoder):
             raise DimprobeError(f"{place}. Leave out the site and the layer.", field="sae")
         return Site(own[0], component, sae)
 
-    @property
-    def _format(self) -> dict[str, Any]:
-        return self.text_format.model_dump(exclude_defaults=True)
-
     def _fact(self, question: object, of: "Callable[[Model], Answer]") -> Answer:
         key = self.revision if isinstance(self.weights, Checkpoint) else self.weights.cache_key
-        return remembered([question, key, *self._format.items()], lambda: of(self._model()))
+        return remembered([question, key, self.text_format.model_dump()], lambda: of(self._model()))
 
     def _model(self) -> "Model":
         from probing.encoders.hf.models import stored_model  # noqa: PLC0415

@@ -136,7 +136,7 @@ def find_saes(location: str, layers: Layers, *, joint: bool, site: str | None = 
     """One for each layer asked for, ascending. Where there are several, `site` narrows the choice."""
     repository = _REPOSITORY.fullmatch(location)
     found = (
-        _in_repository(repository[1], (repository[2] or "").strip("/"), layers)
+        _in_repository(repository[1], (repository[2] or "").strip("/"))
         if repository
         else _in_folder(location)
     )
@@ -235,7 +235,7 @@ def _in_folder(location: str) -> list[SaeFiles]:
     return [SaeFiles(source, name) for name in _weights_among(names, within, location)]
 
 
-def _in_repository(repository: str, folder: str, layers: Layers) -> list[SaeFiles]:
+def _in_repository(repository: str, folder: str) -> list[SaeFiles]:
     """As with a model, what was fetched once is not looked up again."""
     hub = Repository(repository, "SAE", advice=lambda: f"Write ./{repository} for a folder.")
     location, key = f"{repository}:{folder}".rstrip(":"), [constants.ENDPOINT, repository, folder]
@@ -245,7 +245,6 @@ def _in_repository(repository: str, folder: str, layers: Layers) -> list[SaeFile
         _weights_among(files, folder, location)  # A refusal is not remembered.
         return commit, list(files)
 
-    # All layers come from one commit, except those that an earlier release fetched and remembered by themselves.
-    commit, names = remembered([*key, layers], lambda: remembered(key, look_up))
+    commit, names = remembered(key, look_up)
     source = _Source(location, PurePosixPath(repository), set(names), partial(hub.download, commit=commit))
     return [SaeFiles(source, name) for name in _weights_among(names, folder, location)]

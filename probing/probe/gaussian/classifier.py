@@ -1,12 +1,13 @@
 """The fitted probe on a few dimensions, which is a classifier for every prefix of them too."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
 
 from probing.probe.gaussian.gaussians import Gaussians
+from probing.schema import migrations
 from probing.stats.metrics import Floats
 
 
@@ -42,10 +43,11 @@ class GaussianProbe:
 
     @classmethod
     def from_arrays(cls, dimensions: list[int], arrays: dict[str, Floats]) -> "GaussianProbe":
-        """The inverse of `arrays`. The first release's files have no factors."""
-        factors: Any = arrays["factors"] if "factors" in arrays else np.linalg.cholesky(arrays["covariances"])
+        arrays = migrations.gaussian_arrays(arrays)
         dof = arrays["dof"].item() if "dof" in arrays else None
-        return cls(dimensions, arrays["log_priors"], arrays["means"], factors, arrays["temperatures"], dof)
+        return cls(
+            dimensions, arrays["log_priors"], arrays["means"], arrays["factors"], arrays["temperatures"], dof
+        )
 
     def prefix_log_proba(self, points: Floats) -> Floats:
         """(prefixes, examples, values). A prefix's factor is a corner of the whole one, so one solve serves all."""

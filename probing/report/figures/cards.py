@@ -18,7 +18,6 @@ from probing.report.figures.plots import draw_spreads
 from probing.report.figures.style import COLOURS, GREY, dimension_label
 from probing.wording import excerpt, visible
 
-MOST_DRAWN = 3
 _TEXTS, _ELSEWHERE, _ENTRIES = 4, 2, 6
 # A line is this many cells of a monospaced font, whose letters are 0.6 of its size wide.
 _CELLS, _SIZE = 76, 6.5
@@ -51,7 +50,7 @@ def _block(view: CardView) -> Block:
     ]
     shares = (_TEXT_WIDTH, _SPREAD_WIDTH)[: len(panels)]
     height, width = 0.15 * max(len(lines), len(view.spreads), 1), fmean(shares)
-    return Block(panels, height=height, width=width, widest=width, shares=shares)
+    return Block(panels, height=height, width=width, shares=shares)
 
 
 def _texts(title: str, lines: list[list[Run]], axes: Axes) -> None:

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from pathlib import Path, PurePath
-from typing import TypeVar
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,13 +12,11 @@ from matplotlib.figure import Figure
 
 from probing.errors import DimprobeError
 from probing.report.figures.layout import COLUMN, PAGE, Block, Panel, compose
-from probing.report.figures.plots import draw_curve, draw_estimates, draw_matrix, score_axes, step_axes
-from probing.report.figures.style import line_style, marker, save_as, shorten
+from probing.report.figures.plots import draw_curve, draw_matrix, step_axes
+from probing.report.figures.style import line_style, save_as
 from probing.schema.results import Result
 from probing.stats.aggregates import group_by, leading, mean_at, most_steps
-from probing.stats.replicates import estimate
-
-AnyResult = TypeVar("AnyResult", bound=Result)
+from probing.wording import shorten
 
 _PRINT_DPI = 300
 _DIFFERENCES: tuple[Callable[[Result], str], ...] = (
@@ -53,24 +51,11 @@ def draw_comparison(results: Sequence[Result], path: Path) -> None:
     save_as(comparison_figure(results), path, dpi=_PRINT_DPI)
 
 
-def by_layer_figure(results: Sequence[Result], title: str) -> Figure:
-    """One probe's leading score with all its dimensions, and its controls': a panel for each attribute."""
-
-    def panel(group: list[Result], axes: Axes) -> None:
-        controls, lead = list(group[0].controls), group[0].curves.lead
-        for index, name in enumerate(["the result" * bool(controls), *controls]):
-            scored = {each.layer: each.controls[name] if index else each for each in group}
-            last = {layer: estimate(each.curves, each.intervals, lead.name) for layer, each in scored.items()}
-            draw_estimates(axes, last, **line_style(index, name.replace("_", " ")), marker=marker(index))
-        score_axes(axes, "Layer", f"{lead.label} at {most_steps(results)} dimensions")
-        axes.set_title(shorten(group[0].attribute, 24))
-
-    groups = group_by(results, lambda result: result.attribute).values()
-    return _side_by_side(title, [partial(panel, group) for group in groups])
-
-
-def layer_map_figure(results: Sequence[AnyResult], title: str, row_of: Callable[[AnyResult], str]) -> Figure:
-    """The leading score by layer, averaged over the results that share a cell. Dev scores mark a row's best."""
+def layer_map_figure(results: Sequence[Result]) -> Figure:
+    """The leading score of each attribute at each layer. Dev scores mark an attribute's best."""
+    first, row_of = results[0], attrgetter("attribute")
+    labels = " (model-labelled)" if first.model_labelled else ""
+    title = f"{shorten(first.dataset)}{labels}\n{shorten(first.model_name)}"
     steps, rows = most_steps(results), sorted(set(map(row_of, results)))
     layers = sorted({result.layer for result in results})
     cells = np.full((len(rows), len(layers)), np.nan)

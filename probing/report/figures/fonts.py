@@ -27,7 +27,7 @@ def supply_fonts(figure: Figure) -> None:
         remark = f"No font here has U+{ord(min(lacking)):04X}"
         warnings.warn(f"{remark} ({min(lacking)}), so figures show boxes. {_ADVICE}", stacklevel=1)
         if not any(text.get_gid() == "fonts" for text in figure.texts):
-            note = f"{remark}: install one, or open the SVG."
+            note = f"{remark}: install one that has."
             figure.text(0.995, 0.002, note, ha="right", va="bottom", size=6, color="#D55E00", gid="fonts")
 
 

@@ -10,11 +10,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
 from probing.report.figures.layout import Block, compose
-from probing.report.figures.style import GREY, colour, dimension_label, result_title, shorten
+from probing.report.figures.style import GREY, colour, dimension_label, result_title
 from probing.schema.plots import Trends
 from probing.schema.results import Result
 from probing.stats.metrics import Floats
 from probing.stats.quantiles import quantile_edges
+from probing.wording import shorten
 
 _MOST_POINTS, _MOST_BINS, _LEAST_PER_BIN = 1500, 12, 15
 # A tail is heavy if the whole range is this many times the middle 80%.
@@ -45,7 +46,10 @@ def number_figures(result: Result, trends: Trends) -> Iterator[tuple[str, Figure
         return f"{'All' if count <= _MOST_POINTS else f'{_MOST_POINTS:,} of the'} {count:,} held-out {result.unit}s."
 
     yield "predicted", page(Block([predicted], height=3, cut=False, note=note(len(truths))), width=4.2)
-    panels = [partial(trend, *pair) for pair in zip(result.names, np.array(trends.activations), strict=False)]
+    panels = [
+        partial(trend, *pair)
+        for pair in zip(result.dimension_names, np.array(trends.activations), strict=False)
+    ]
     yield "trends", page(Block(panels, 3, 1.4, cut=False, note=note(len(numbers))))
 
 

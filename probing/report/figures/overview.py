@@ -20,13 +20,14 @@ from probing.report.figures.pair_maps import (
     most_shared,
 )
 from probing.report.figures.plots import draw_estimates, score_axes, step_axes
-from probing.report.figures.style import GREY, colour, line_style, shorten
+from probing.report.figures.style import GREY, colour, line_style
 from probing.report.rows import probed_at
 from probing.stats.aggregates import group_by, most_steps
 from probing.stats.overlap import SIGNIFICANCE, Overlap, overlap
 from probing.stats.replicates import Estimate, estimate, mean_of
 from probing.studies.layer_choice import at_last_step, common_layer, paired_with_last_step
 from probing.studies.summary import StudyResult, StudySummary, Transfer, mean_transfer, same_values
+from probing.wording import shorten
 
 _MOST_LINES = 3
 _RING: dict[str, Any] = {"ls": "", "marker": "o", "ms": 7, "mfc": "none"}

@@ -2,22 +2,20 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from functools import partial
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from probing.report.figures.layout import COLUMN, PAGE, Block, Panel, compose
+from probing.report.figures.layout import Block, Panel
 from probing.report.figures.plots import draw_matrix
-from probing.report.figures.style import shorten
 from probing.schema.curves import Score
 from probing.stats.aggregates import group_by
 from probing.stats.overlap import SIGNIFICANCE, Overlap
 from probing.studies.summary import OverlapFamily, Transfer, mean_transfer
+from probing.wording import shorten
 
 _MOST_WRITTEN_CELLS = 12
 
@@ -56,16 +54,10 @@ def draw_shared(pairs: Sequence[Overlap], title: str, most: float, axes: Axes) -
     axes.set(title=title, xlabel=f"Chance: {chance:.1f}.  * Holm p < {SIGNIFICANCE}")
 
 
-def overlap_map_figure(pairs: Sequence[Overlap], title: str, most: float) -> Figure:
-    datasets = len({name for pair in pairs for name in (pair.first, pair.second)})
-    block = block_of_maps([partial(draw_shared, pairs, "", most)], datasets)
-    return compose(title, block, width=COLUMN if block.columns > 1 else PAGE)
-
-
 def block_of_maps(maps: list[Panel], datasets: int) -> Block:
     if datasets > _MOST_WRITTEN_CELLS:
         return Block(maps, columns=1, height=min(4.4, 0.5 + 0.13 * datasets))
-    return Block(maps, height=0.7 + 0.13 * datasets, widest=1 + 0.2 * datasets)
+    return Block(maps, height=0.7 + 0.13 * datasets)
 
 
 def draw_transferred(

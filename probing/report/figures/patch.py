@@ -1,6 +1,7 @@
 """Figures of patching: what each ranking encodes beside what it does, and where in the model the effect lies."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -8,8 +9,12 @@ from matplotlib.figure import Figure
 
 from probing.report.figures.layout import COLUMN, Block, compose
 from probing.report.figures.plots import draw_line, draw_matrix, step_axes
-from probing.report.figures.style import GREY, line_style, shorten, text_width
-from probing.schema.patches import PatchOutcome, PatchResult
+from probing.report.figures.style import GREY, line_style, text_width
+from probing.schema.patches import PatchResult
+from probing.wording import shorten
+
+if TYPE_CHECKING:
+    from probing.outcomes.patch import PatchOutcome
 
 RANKING_NAMES = {
     "effect": "By effect",
@@ -19,7 +24,7 @@ RANKING_NAMES = {
 }
 
 
-def curves_figure(outcome: PatchOutcome, result: PatchResult) -> Figure:
+def curves_figure(outcome: "PatchOutcome", result: PatchResult) -> Figure:
     has_nmi = any(ranking.nmi for ranking in result.rankings.values())
     shown = {"nmi": ("What they encode", "NMI")} if has_nmi else {}
     shown |= {
@@ -48,7 +53,7 @@ def curves_figure(outcome: PatchOutcome, result: PatchResult) -> Figure:
     return compose(_title(outcome, result.place), Block(panels, 2 if len(panels) == 4 else 3))
 
 
-def map_figure(outcome: PatchOutcome) -> Figure:
+def map_figure(outcome: "PatchOutcome") -> Figure:
     """By layer and position: a circuit's units, or else each layer's whole site."""
     first = outcome.results[0]
     if first.layer_widths:
@@ -96,6 +101,6 @@ def map_figure(outcome: PatchOutcome) -> Figure:
     return compose(title, Block([panel], 1, height, width, cut=False, note=note), width=COLUMN)
 
 
-def _title(outcome: PatchOutcome, place: str, *, with_position: bool = True) -> str:
+def _title(outcome: "PatchOutcome", place: str, *, with_position: bool = True) -> str:
     how = f"{outcome.method}, position: {outcome.position}" if with_position else outcome.method
     return f"{shorten(outcome.name, 50)} ({how})\n{shorten(outcome.settings.model)}, {shorten(place, 60)}"

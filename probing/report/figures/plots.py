@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
-from matplotlib.transforms import Bbox
 from numpy.typing import NDArray
 
-from probing.report.figures.style import colour, shorten
+from probing.report.figures.style import colour
 from probing.schema.cards import Spread
 from probing.schema.curves import Score
 from probing.schema.results import Control, Ranking, Result
 from probing.stats.replicates import Estimate
+from probing.wording import shorten
 
 _MOST_DOTS = 5
 _MOST_VECTOR_CELLS = 2000
@@ -92,14 +92,12 @@ def draw_matrix(
     mesh = axes.pcolormesh(across, down, cells, cmap="RdBu_r" if low < 0 else "cividis", vmin=low, vmax=high)
     mesh.set_rasterized(cells.size > _MOST_VECTOR_CELLS)
     name_rows(axes, rows)
-    axes.set_xticks(
-        range(len(columns)), columns, rotation=rotation, ha="right" if 0 < rotation < 90 else "center"
-    )
+    axes.tick_params(axis="x", rotation=rotation)
+    axes.set_xticks(range(len(columns)), columns, ha="right" if 0 < rotation < 90 else "center")
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    beside = axes.inset_axes((1, 0, 1, 1))
-    beside.set_axes_locator(lambda *_: _colour_bar_box(axes))
-    axes.figure.colorbar(mesh, cax=beside, label=label, extend="min" if (cells < low).any() else "neither")
+    axes.set_gid("matrix")
+    axes.figure.colorbar(mesh, ax=axes, label=label, extend="min" if (cells < low).any() else "neither")
     for (row, column), cell in np.ndenumerate(cells) if text else ():
         if text and not np.isnan(cell) and (written := text(row, column).replace("-", "−")):
             is_dark = abs(cell) > 0.6 * high if low < 0 else cell <= (low + high) / 2
@@ -112,9 +110,3 @@ def draw_matrix(
                 size=6.5,
                 color="white" if is_dark else "black",
             )
-
-
-def _colour_bar_box(axes: Axes) -> Bbox:
-    """As wide beside a large matrix as beside a small one."""
-    box, inch = axes.get_position(), axes.figure.dpi / axes.figure.bbox.width
-    return Bbox.from_bounds(box.x1 + 0.08 * inch, box.y0, 0.1 * inch, box.height)

@@ -9,31 +9,27 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from probing.report.card_view import CardView, views_of
 from probing.report.figures.layout import Block, Panel, compose
 from probing.report.figures.plots import (
     draw_curve,
     draw_estimates,
     draw_line,
-    draw_spreads,
     score_axes,
     step_axes,
 )
 from probing.report.figures.style import (
     GREY,
     colour,
-    dimension_label,
     line_style,
     marker,
     result_title,
-    shorten,
-    text_width,
 )
 from probing.report.rows import linear_curves
-from probing.schema.curves import Score
+from probing.schema.curves import RUNNING_MAXIMA, Score
 from probing.schema.results import Result, Stability
 from probing.stats.aggregates import group_by, leading, most_steps
 from probing.stats.replicates import estimate
+from probing.wording import shorten
 
 _MOST_NAMED_DIMENSIONS = 60
 _MOST_LAYER_TICKS = 12
@@ -49,8 +45,6 @@ def result_figures(result: Result) -> Iterator[tuple[str, Figure]]:
 
     bands = "Bands: 95% intervals" * bool(result.intervals)
     yield "curves", page(Block(by_score(_curve), 3, 1.9, cut=False, note=bands))
-    if any(each.by_value for each in result.extreme_words):
-        yield "dimensions", page(_spreads(result))
     if result.controls:
         selective = any(control.selectivity for control in result.controls.values())
         yield "controls", page(Block(by_score(_controls) + [partial(_selectivity, result)] * selective, 4))
@@ -65,7 +59,7 @@ def answer_figure(results: Sequence[Result]) -> Figure:
     panels: list[Panel] = []
     for group in group_by(results, lambda result: result.attribute).values():
         best = leading(group)
-        lead, *others = best.curves.headlines
+        lead, *others = best.headlines
         panels.append(partial(_against_baselines, best, lead))
         if best.layer_widths or group[1:]:
             panels.append(partial(_places, best) if best.layer_widths else partial(_by_layer, group))
@@ -85,7 +79,9 @@ def _against_baselines(result: Result, score: Score, axes: Axes) -> None:
     draw_curve(axes, result, score, **line_style(0, "Selected dimensions"))
     for index, (name, label) in enumerate(_BASELINES.items(), 1):
         if baseline := result.baselines.get(name):
-            axes.axhline(baseline.scores[score.name], **line_style(index, label))
+            axes.axhline(
+                baseline.scores[RUNNING_MAXIMA.get(score.name, score.name)], **line_style(index, label)
+            )
     if score.chance is not None:
         axes.axhline(score.chance, color=GREY, lw=0.6)
     step_axes(axes, len(result.dimensions), score.label)
@@ -113,6 +109,10 @@ def _by_layer(layers: Sequence[Result], axes: Axes) -> None:
             each.layer: each.baselines[name].scores[lead.name] for each in layers if name in each.baselines
         }:
             axes.plot(list(scores), list(scores.values()), **line_style(index))
+    for index, name in enumerate(layers[0].controls, 1 + len(_BASELINES)):
+        controls = {each.layer: each.controls[name] for each in layers}
+        scored = {layer: estimate(each.curves, each.intervals, lead.name) for layer, each in controls.items()}
+        draw_estimates(axes, scored, **line_style(index, f"Control: {name.replace('_', ' ')}"))
     score_axes(axes, "Layer", lead.label)
     axes.set_title(f"Each layer, with {most_steps(layers)} dimensions")
 
@@ -159,23 +159,6 @@ def _stability(result: Result, stability: Stability, axes: Axes) -> None:
     score_axes(axes, "Step of selection", f"Share of {stability.resamples} resamples")
     axes.set(ylim=(0, 1), xlim=(0, len(steps) + 1))
     if len(steps) <= _MOST_NAMED_DIMENSIONS:
-        axes.set_xticks(steps, [shorten(name, 24) for name in result.names], rotation=90)
+        axes.set_xticks(steps, [shorten(name, 24) for name in result.dimension_names])
+        axes.tick_params(axis="x", rotation=90)
         axes.set_xlabel("Dimension, in the order selected")
-
-
-def _spreads(result: Result) -> Block:
-    """A panel for each leading dimension."""
-
-    def panel(view: CardView, axes: Axes) -> None:
-        draw_spreads(axes, view.spreads)
-        axes.set_title(dimension_label(view.card.name))
-
-    views = views_of(result)[: len(result.extreme_words)]
-    alike = len({tuple(view.spreads) for view in views}) == 1
-    note = "Test examples: the median, the middle 50% and the middle 90%."
-    height, least = (
-        0.18 * len(views[0].spreads) + 0.1,
-        text_width([dimension_label(v.card.name) for v in views]),
-    )
-    panels = [partial(panel, view) for view in views]
-    return Block(panels, len(panels) if alike else 2, height, least, shared=alike, note=note)

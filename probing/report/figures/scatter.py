@@ -1,6 +1,5 @@
 """Test words on two dimensions, under the probe's contours, and where each sits in the picture."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
@@ -12,17 +11,11 @@ from matplotlib.ticker import MaxNLocator
 
 from probing.data.values import in_order
 from probing.report.figures.layout import Block, compose
-from probing.report.figures.style import (
-    colour,
-    dimension_label,
-    marker,
-    result_title,
-    save,
-    shorten,
-)
+from probing.report.figures.style import colour, dimension_label, marker, result_title, save_as
 from probing.schema.fields import Record
 from probing.schema.plots import MASSES, Plane
 from probing.schema.results import Result
+from probing.wording import shorten
 
 
 class HoverWord(Record):
@@ -51,8 +44,9 @@ class Scatter:
     hover: HoverMap
 
     @classmethod
-    def read(cls, read: Callable[[str], bytes], name: str) -> Self:
-        return cls(read(f"{name}.png"), HoverMap.model_validate_json(read(f"{name}.json")))
+    def read(cls, folder: Path, name: str = "scatter") -> Self:
+        hover = HoverMap.model_validate_json((folder / f"{name}.json").read_bytes())
+        return cls((folder / f"{name}.png").read_bytes(), hover)
 
 
 def draw_scatter(result: Result, plane: Plane, folder: Path, name: str) -> None:
@@ -77,7 +71,7 @@ def draw_scatter(result: Result, plane: Plane, folder: Path, name: str) -> None:
 
     figure = compose(result_title(result), Block([panel], height=3.4, cut=False, note=note), width=4.6)
     (axes,) = figure.axes
-    save(figure, folder, name)
+    save_as(figure, folder / f"{name}.png")
 
     width, height = int(figure.bbox.width), int(figure.bbox.height)
     places = axes.transData.transform(points).tolist()

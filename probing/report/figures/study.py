@@ -10,10 +10,11 @@ from matplotlib.figure import Figure
 
 from probing.report.figures.layout import Block, compose
 from probing.report.figures.plots import draw_line, name_rows, step_axes
-from probing.report.figures.style import GREY, colour, line_style, shorten
+from probing.report.figures.style import GREY, colour, line_style
 from probing.schema.curves import Score, with_maxima
 from probing.stats.aggregates import group_by, mean_at, mean_curve, milestones, most_steps
 from probing.studies.summary import StudyResult, same_values
+from probing.wording import shorten
 
 _THINNEST_BAR = 0.005
 
@@ -29,18 +30,18 @@ def mean_curves_figure(results: Sequence[StudyResult]) -> Figure:
 
     def panel(score: Score, axes: Axes) -> None:
         for index, (label, group) in enumerate(_by_series(results).items()):
-            draw_line(axes, mean_curve(group, score.summary.name), **line_style(index, label))
-        step_axes(axes, most_steps(results), score.summary.label)
-        if not score.reference:
+            draw_line(axes, mean_curve(group, score.name), **line_style(index, label))
+        step_axes(axes, most_steps(results), score.label)
+        if score.name not in ("accuracy", "lba"):
             axes.axhline(0, color=GREY, lw=0.5)
 
-    panels = [partial(panel, score) for score in results[0].curves.headlines]
+    panels = [partial(panel, score) for score in results[0].headlines]
     return compose(titled("Mean over datasets and attributes", results), Block(panels, 3, 1.9))
 
 
 def bars_figure(results: Sequence[StudyResult], by: Callable[[StudyResult], str], title: str) -> Figure:
     """The leading score's mean per group, at 2, 10 and 50 dimensions. A panel per series, a row per group."""
-    series, steps, score = _by_series(results), milestones(results), results[0].curves.lead.summary
+    series, steps, score = _by_series(results), milestones(results), results[0].headlines[0]
     groups = group_by(results, by)
     order = sorted(groups, key=lambda group: -mean_at(groups[group], score.name, steps[-1]))
 

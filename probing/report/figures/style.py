@@ -1,8 +1,9 @@
 """What all figures share: colours, type, titles and saving."""
 
+import base64
 import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from matplotlib.figure import Figure
 from probing.errors import DimprobeError
 from probing.report.figures.fonts import supply_fonts
 from probing.schema.results import Result
+from probing.wording import shorten
 
 # Okabe and Ito's palette for colour-blind readers, less its yellow, which is too faint for a line.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -29,7 +31,7 @@ _STYLE: dict[Any, Any] = {
     "axes.titlesize": 8,
     "axes.titlelocation": "left",
     "axes.titlepad": 4,
-    "axes.titley": 1.0,  # Or matplotlib measures every label to place the title.
+    "axes.titley": 1.0,  # This spares Matplotlib measuring every label to place the title.
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.axisbelow": True,
@@ -71,14 +73,6 @@ class NotebookFigure(Figure):
         return as_png(self)
 
 
-@house_style()
-def as_png(figure: Figure) -> bytes:
-    picture = io.BytesIO()
-    supply_fonts(figure)
-    figure.savefig(picture, format="png")
-    return picture.getvalue()
-
-
 def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
@@ -101,11 +95,6 @@ def text_width(labels: Sequence[str]) -> float:
     )
 
 
-def shorten(name: str, limit: int = 40) -> str:
-    """Keep the end, where a path or a model's name says most."""
-    return name if len(name) <= limit else "…" + name[1 - limit :]
-
-
 def dimension_label(name: str) -> str:
     return f"Dimension {name}" if name.isdigit() else shorten(name)
 
@@ -119,16 +108,40 @@ def result_title(result: Result) -> str:
     )
 
 
-def save(figure: Figure, folder: Path, name: str, *, pdf: bool = False) -> None:
-    """PNG and SVG. A PDF takes as long as both, to embed its font, so only summaries get one."""
-    save_as(figure, *(folder / f"{name}.{suffix}" for suffix in ["png", "svg", *["pdf"] * pdf]))
+def as_png(figure: Figure) -> bytes:
+    picture = io.BytesIO()
+    _render(figure, picture, ".png", DPI)
+    return picture.getvalue()
+
+
+def as_html(figure: Figure) -> str:
+    picture = base64.b64encode(as_png(figure)).decode()
+    return f'<img alt="A figure of the results" src="data:image/png;base64,{picture}">'
+
+
+def save_as(figure: Figure, path: Path, dpi: int = DPI) -> None:
+    """In the format that the path's suffix names."""
+    if path.suffix.lower() not in _SAVING:
+        raise DimprobeError(f"Cannot tell a format from {path.name}. End it in {', '.join(_SAVING)}.")
+    _render(figure, path, path.suffix.lower(), dpi)
+
+
+def save_figures(figures: Mapping[str, Figure], folder: Path) -> dict[str, bytes]:
+    """Write each figure under its name, in one format. Returns each as a PNG for a page, by its name's stem."""
+    pictures = {}
+    for name, figure in figures.items():
+        path = folder / name
+        path.parent.mkdir(exist_ok=True)
+        save_as(figure, path)
+        pictures[path.stem] = path.read_bytes() if path.suffix == ".png" else as_png(figure)
+    return pictures
 
 
 @house_style()
-def save_as(figure: Figure, *paths: Path, dpi: int = DPI) -> None:
-    """In the format that each path's suffix names."""
+def _render(figure: Figure, target: Path | io.BytesIO, suffix: str, dpi: int) -> None:
     supply_fonts(figure)
-    for path in paths:
-        if path.suffix.lower() not in _SAVING:
-            raise DimprobeError(f"Cannot tell a format from {path.name}. End it in {', '.join(_SAVING)}.")
-        figure.savefig(path, dpi=dpi, **_SAVING[path.suffix.lower()])
+    if layout := figure.get_layout_engine():
+        # Left to `savefig`, the layout would take a whole extra drawing of the figure, for each format.
+        layout.execute(figure)
+        figure.set_layout_engine(None)
+    figure.savefig(target, format=suffix[1:], dpi=dpi, **_SAVING[suffix])

@@ -4,16 +4,20 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import TYPE_CHECKING
 
-from probing.report.probe.view import listed_values, with_values
 from probing.report.rows import Row, estimate_columns
+from probing.report.tables import listed_values, with_values
 from probing.schema.curves import Score
 from probing.stats.aggregates import group_by, most_steps
 from probing.stats.overlap import SIGNIFICANCE, Overlap
 from probing.stats.replicates import Estimate, estimate, mean_of
 from probing.studies.layer_choice import at_chosen_layers, at_last_step, common_layer
-from probing.studies.summary import StudyOutcome, StudyResult, Transfer, mean_transfer, same_values
+from probing.studies.summary import StudyResult, Transfer, mean_transfer, same_values
 from probing.wording import in_ranges
+
+if TYPE_CHECKING:
+    from probing.outcomes.study import StudyOutcome
 
 _FEW_SEEDS = 4
 _TRANSFERS = ("unchanged", "refitted", "random")
@@ -48,7 +52,7 @@ class Line:
 
 
 class MainTable:
-    def __init__(self, outcome: StudyOutcome) -> None:
+    def __init__(self, outcome: "StudyOutcome") -> None:
         self.outcome, self.chosen = outcome, at_chosen_layers(outcome.results)
         summary, named = outcome.summary, [name.casefold() for name in outcome.settings.attributes]
         by_attribute = group_by(self.chosen, lambda each: each.attribute)

@@ -1,10 +1,9 @@
-"""A study's CSV and JSON files, which need no matplotlib."""
+"""A study's CSV files, as rows."""
 
 from collections.abc import Iterator
 from itertools import product
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-from probing.io.disk import replacing
 from probing.report.rows import (
     Row,
     estimate_columns,
@@ -13,36 +12,27 @@ from probing.report.rows import (
     probed_at,
     summary_rows,
     tidy_rows,
-    to_csv,
 )
 from probing.stats.overlap import overlap
 from probing.stats.replicates import estimate
 from probing.studies.layer_choice import paired_with_last_step
-from probing.studies.summary import StudyOutcome, StudyResult, Transfer
+from probing.studies.summary import StudyResult, Transfer
 
-STUDY_FILE = "study.json"
+if TYPE_CHECKING:
+    from probing.outcomes.study import StudyOutcome
 
 
-def write_study_tables(outcome: StudyOutcome, folder: Path) -> None:
-    """Each is replaced in one step, since somebody may be reading the one before."""
-    tables = {
+def study_tables(outcome: "StudyOutcome") -> dict[str, list[Row]]:
+    return {
         "curves": tidy_rows(outcome.results),
         "results": summary_rows(outcome.results),
         "overlap": list(_overlap_rows(outcome)),
         "transfer": [_transfer_row(each, outcome) for each in outcome.summary.transfers],
         "training": [_training_row(*pair) for pair in paired_with_last_step(outcome.results)],
     }
-    texts = {f"{name}.csv": to_csv(rows) for name, rows in tables.items() if rows}
-    texts |= {
-        "summary.json": outcome.summary.model_dump_json(indent=1),
-        STUDY_FILE: outcome.model_dump_json(),
-    }
-    for name, text in texts.items():
-        with replacing(folder / name, alone=True) as draft:
-            draft.write_text(text, encoding="utf-8", newline="")
 
 
-def _overlap_rows(outcome: StudyOutcome) -> Iterator[Row]:
+def _overlap_rows(outcome: "StudyOutcome") -> Iterator[Row]:
     values = {(r.series, r.attribute, r.dataset_name): " ".join(r.values) for r in reversed(outcome.results)}
     for family in outcome.summary.overlaps:
         layer = probed_at(outcome.results, family.series, family.layer).layer_label
@@ -60,7 +50,7 @@ def _overlap_rows(outcome: StudyOutcome) -> Iterator[Row]:
             }
 
 
-def _transfer_row(transfer: Transfer, outcome: StudyOutcome) -> Row:
+def _transfer_row(transfer: Transfer, outcome: "StudyOutcome") -> Row:
     ways = ("unchanged", "refitted", "own", "random")
     row = transfer.model_dump(exclude={*ways, "further"}) | {"values": " ".join(transfer.values)}
     row["layer"] = probed_at(outcome.results, transfer.series, transfer.layer).layer_label

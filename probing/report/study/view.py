@@ -1,46 +1,22 @@
 """A study's outcome as tables and remarks."""
 
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
-from probing.report.probe.view import (
-    EARLY_STEPS,
-    MODEL_LABELLED,
-    explained,
-    listed_values,
-    score_cells,
-    with_values,
-)
 from probing.report.rows import probed_at
 from probing.report.study.main_table import MainTable
-from probing.report.view import Cell, Link, Table, View
+from probing.report.tables import explained, listed_values, score_cells, with_values
+from probing.report.verdict import sufficient
+from probing.report.view import Cell, Link, Table
 from probing.schema.curves import HEADLINES, Score, with_maxima
 from probing.stats.aggregates import group_by, most_steps, steps_up_to
-from probing.studies.summary import Omission, SeriesMeans, StudyOutcome, StudyResult, mean_transfer
+from probing.studies.summary import Omission, SeriesMeans, StudyResult, mean_transfer
+
+if TYPE_CHECKING:
+    from probing.outcomes.study import StudyOutcome
 
 
-def study_view(outcome: StudyOutcome) -> View:
-    main, summary = MainTable(outcome), outcome.summary
-    headings = [name for _, names in main.column_groups for name in names]
-    tables = [
-        Table(
-            [dict(zip(headings, main.cells(line), strict=True)) for line in block],
-            title=main.heading(block),
-            caption=main.caption if block is main.blocks[-1] else "",
-        )
-        for block in main.blocks
-    ]
-    warned = sum(bool(result.warnings) for result in outcome.results)
-    return View(
-        f"{outcome.settings.name}: {len(outcome.results)} results",
-        [*tables, *transfer_tables(main), means_table(outcome)] if outcome.results else [],
-        [
-            *(text for attribute in main.attributes for text in main.findings(attribute)),
-            *[MODEL_LABELLED] * any(result.model_labelled for result in outcome.results),
-            *omitted("Skipped", summary.skipped),
-            *omitted("Failed", summary.failed),
-        ],
-        [f"Warning: {warned} of the results have warnings, which the report lists."] * bool(warned),
-    )
+EARLY_STEPS = (2, 10)
 
 
 def transfer_tables(main: MainTable) -> Iterator[Table]:
@@ -63,7 +39,7 @@ def transfer_tables(main: MainTable) -> Iterator[Table]:
             )
 
 
-def means_table(outcome: StudyOutcome, *, wide: bool = False) -> Table:
+def means_table(outcome: "StudyOutcome", *, wide: bool = False) -> Table:
     """The leading score of each series and layer. A wide table has every mean."""
     rows = []
     for means in outcome.summary.means:
@@ -74,7 +50,10 @@ def means_table(outcome: StudyOutcome, *, wide: bool = False) -> Table:
             "Results": means.results,
         }
         curves = mean_curves(means)
-        lead = next(iter(curves)).summary
+        shown = next(
+            each for each in outcome.results if each.series == means.series and each.curves.lead in curves
+        )
+        lead = shown.headlines[0]
         last = max(curves[lead])
         row |= {f"{lead.label}@{step}": curves[lead].get(step) for step in steps_up_to(last, EARLY_STEPS)}
         if (zeros := getattr(means, f"zero_{lead.name}", None)) is not None:
@@ -82,18 +61,18 @@ def means_table(outcome: StudyOutcome, *, wide: bool = False) -> Table:
         if wide:
             row |= {f"{score.label}@{last}": curve[last] for score, curve in curves.items()}
             references = (
-                score.reference for score in HEADLINES if score.reference and score.summary in curves
+                score.reference for score in HEADLINES if score.reference and (score.best in curves)
             )
             row |= {each.label: getattr(means, each.name) for each in references}
             reached = ", ".join(str(count) for count in means.dimensions_to_reach.values() if count)
-            row[f"Dimensions for 50, 90, 95% of {lead.label}"] = reached or None
+            row["Dimensions for 50, 90, 95% of the best"] = reached or None
         rows.append(row)
     return Table(
-        rows, caption="\n".join(map(explained, dict.fromkeys(r.curves.lead for r in outcome.results)))
+        rows, caption="\n".join(map(explained, dict.fromkeys(r.headlines[0] for r in outcome.results)))
     )
 
 
-def results_tables(outcome: StudyOutcome, reports: dict[int, str]) -> dict[str, Table]:
+def results_tables(outcome: "StudyOutcome", reports: dict[int, str]) -> dict[str, Table]:
     """Every result, by series. `reports` has the address of each member's own."""
     steps = most_steps(outcome.results)
 
@@ -104,6 +83,8 @@ def results_tables(outcome: StudyOutcome, reports: dict[int, str]) -> dict[str, 
             + ", model-labelled" * result.model_labelled,
             "Seed": result.seed,
             "Layer": result.layer_label,
+            "First": result.dimension_names[0],
+            "Suffice": sufficient(result),
             **score_cells(result, steps),
         }
 

@@ -185,7 +185,7 @@ def test_a_masked_models_words_are_read_in_their_whole_sentences(tmp_path):
     (result,) = probing.run(
         "sample", model=name, site="mlp", joint=True, attributes="Tense", k=22, **QUICK
     ).results
-    assert [card.name for card in result.cards] == result.names[:20]
+    assert [card.name for card in result.cards] == result.dimension_names[:20]
     assert [card.added for card in result.cards] == pytest.approx(np.diff(result.curves.nmi, prepend=0)[:20])
     for card in result.cards:
         assert len(card.promotes) == len(card.highest) == 10
@@ -280,6 +280,6 @@ def test_a_dimensions_own_scores_match_scikit_learn_and_scipy_with_ties():
 
 def test_the_preset_asks_for_cards_except_in_a_study():
     request = {"preset": "neurons"}
-    assert ProbeSettings(treebank="sample", **request).cards
-    studies = (StudySettings(treebanks=["sample"], **request, **more) for more in ({}, {"cards": True}))
+    assert ProbeSettings(dataset="sample", **request).cards
+    studies = (StudySettings(datasets=["sample"], **request, **more) for more in ({}, {"cards": True}))
     assert [study.members()[0].cards for study in studies] == [False, True]

@@ -15,9 +15,9 @@ from probing.probe.given_arrays import splits_from_arrays
 from probing.probe.linear import LinearProbe
 from probing.probe.ridge import fit_ridge
 from probing.probe.selection import select
-from probing.report.probe.answer import answer
-from probing.report.stored import read_token_scores
+from probing.report.token_scores import read_token_scores
 from probing.schema.probe_options import ProbeOptions
+from tests.support.warm import answer
 from tests.support.wide import save_wide_model
 
 BOTH = ["dense", "text"]

@@ -5,8 +5,9 @@ import pytest
 from probing.data.eligibility import Eligibility, build_tasks
 from probing.data.inspection import inspect_dataset
 from probing.errors import DimprobeError
-from probing.resolve.dataset import eligibility_of
-from probing.resolve.loader import Loader, inspect_request
+from probing.operations.context import Context
+from probing.operations.corpus import eligibility_of
+from probing.operations.inputs import inspect_request
 from tests.support.treebanks import conllu, load, row, settings_for, write
 
 
@@ -15,7 +16,7 @@ def tasks_of(treebank, **options):
 
 
 def inspection_of(treebank, **options):
-    return inspect_request(settings_for(treebank, **options), Loader())
+    return inspect_request(settings_for(treebank, **options), Context())
 
 
 def refusal(treebank, **options):

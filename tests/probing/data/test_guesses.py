@@ -13,7 +13,8 @@ import probing
 from probing.data.dataset import UNUSED
 from probing.data.tables import formats
 from probing.errors import DimprobeError
-from probing.resolve.loader import Loader, inspect_request
+from probing.operations.context import Context
+from probing.operations.inputs import inspect_request
 from tests.probing.data.test_tables import FRAME, MOODS, TEXTS, load_in_memory, saved, values
 from tests.support.treebanks import load, reading_of, settings_for, write
 
@@ -155,7 +156,7 @@ def test_a_test_split_of_minus_ones_is_unlabelled_unless_that_is_a_class(tmp_pat
     for split, labels in {"train": classes * 15, "test": [-1] * 4}.items():
         rows = (json.dumps({"text": f"{split} {n}", "label": label}) for n, label in enumerate(labels))
         write(tmp_path, "\n".join(rows), f"{split}.jsonl")
-    inspection = inspect_request(settings_for(tmp_path), Loader())
+    inspection = inspect_request(settings_for(tmp_path), Context())
     assert (inspection.skipped, inspection.eligible) == (skipped, {"label": ["0", "1"]} if skipped else {})
 
 
@@ -172,7 +173,7 @@ def test_groups_that_differ_in_case_are_one():
 )
 def test_a_minimum_of_examples_is_obeyed(tmp_path, options, minimum):
     assert (
-        inspect_request(settings_for(write(tmp_path, saved(), "a.csv"), **options), Loader()).min_types
+        inspect_request(settings_for(write(tmp_path, saved(), "a.csv"), **options), Context()).min_types
         == minimum
     )
 

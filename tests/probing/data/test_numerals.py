@@ -7,7 +7,8 @@ import pytest
 from probing.data.eligibility import Eligibility, build_tasks
 from probing.data.inspection import inspect_dataset
 from probing.errors import DimprobeError
-from probing.resolve.loader import Loader, prepare_dataset
+from probing.operations.context import Context
+from probing.operations.inputs import prepare_dataset
 from probing.schema.fields import parse_settings
 from probing.schema.probe_request import ProbeSettings
 
@@ -20,7 +21,7 @@ def read(tmp_path):
         texts = [text.format(row) for row in range(len(cells))]
         pandas.DataFrame({"place": texts, heading: cells}).to_csv(tmp_path / "places.csv", index=False)
         request = parse_settings(ProbeSettings, {"dataset": str(tmp_path / "places.csv"), **fields})
-        return prepare_dataset(request, Loader())
+        return prepare_dataset(request, Context())
 
     return dataset
 
@@ -111,7 +112,7 @@ def test_what_cannot_be_numbers_is_refused(read):
         build_tasks(read([7] * 50, "label", label_type="number"), Eligibility())
     with pytest.raises(DimprobeError, match="CoNLL-U"):
         prepare_dataset(
-            parse_settings(ProbeSettings, {"dataset": "sample", "label_type": "number"}), Loader()
+            parse_settings(ProbeSettings, {"dataset": "sample", "label_type": "number"}), Context()
         )
 
 

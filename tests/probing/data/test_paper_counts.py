@@ -6,7 +6,8 @@ import pytest
 
 from probing.data.eligibility import Eligibility, build_tasks
 from probing.data.languages import PAPER_LANGUAGES
-from probing.resolve.loader import Loader, inspect_request
+from probing.operations.context import Context
+from probing.operations.inputs import inspect_request
 from tests.support.treebanks import load, settings_for
 
 COMPLETE = {"Afrikaans", "Belarusian", "English", "Hungarian", "Irish", "Latin", "Lithuanian", "Turkish"}
@@ -28,7 +29,7 @@ def test_the_languages_are_the_papers(appendix):
 def test_counts_match(name, appendix, test_data):
     dropping = {"long_sentences": "drop"} if name == "Irish" else {}
     inspection = inspect_request(
-        settings_for(test_data / f"ud/r2.1/UD_{name}", schema="unimorph", **dropping), Loader()
+        settings_for(test_data / f"ud/r2.1/UD_{name}", schema="unimorph", **dropping), Context()
     )
 
     splits = ("train", "dev") if name in COMPLETE else ("dev",)

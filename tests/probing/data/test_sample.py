@@ -19,7 +19,7 @@ from tests.support.treebanks import load
 def test_it_can_be_probed_and_says_that_it_is_generated(schema, eligible):
     inspection = inspect_dataset(load("sample", schema=schema), Eligibility())
     assert inspection.eligible == eligible
-    assert (inspection.treebank, inspection.language) == ("sample", "en")
+    assert (inspection.dataset, inspection.language) == ("sample", "en")
     assert "generated" in inspection.notes[0]
 
 

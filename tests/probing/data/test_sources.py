@@ -61,8 +61,8 @@ def mirror(tmp_path, monkeypatch):
     ],
 )
 def test_the_files_of_a_folder(tmp_path, names, expected):
-    paths = [write(tmp_path / "treebank", "", name) for name in names.split()]
-    files = find_files(str(tmp_path / "treebank"))
+    paths = [write(tmp_path / "dataset", "", name) for name in names.split()]
+    files = find_files(str(tmp_path / "dataset"))
     assert files == {split: [paths[number] for number in numbers] for split, numbers in expected.items()}
 
 
@@ -87,15 +87,15 @@ def test_three_explicit_files(tmp_path):
 @pytest.mark.parametrize(
     ("request_", "field", "message"),
     [
-        ({"treebank": "two/en-trian.conllu"}, "treebank", "Did you mean two/en-train.conllu.*a UD name"),
-        ({"treebank": "x" * 3000}, "treebank", "does not exist"),
-        ({"treebank": "."}, "treebank", "holds no .conllu or .tsv file.*It holds two"),
-        ({"treebank": "two"}, "treebank", "Cannot tell .* en-train.conllu, fr-train.conllu"),
-        ({"treebank": "two", "dev_file": "two/en-train.conllu"}, "dev_file", "goes with a single train file"),
-        ({"treebank": "two/en-train.conllu", "test_file": "nothing"}, "test_file", "nothing does not exist"),
-        ({"treebank": "two/en-train.conllu", "dev_file": "two"}, "dev_file", "not a regular file"),
+        ({"dataset": "two/en-trian.conllu"}, "dataset", "Did you mean two/en-train.conllu.*a UD name"),
+        ({"dataset": "x" * 3000}, "dataset", "does not exist"),
+        ({"dataset": "."}, "dataset", "holds no .conllu or .tsv file.*It holds two"),
+        ({"dataset": "two"}, "dataset", "Cannot tell .* en-train.conllu, fr-train.conllu"),
+        ({"dataset": "two", "dev_file": "two/en-train.conllu"}, "dev_file", "goes with a single train file"),
+        ({"dataset": "two/en-train.conllu", "test_file": "nothing"}, "test_file", "nothing does not exist"),
+        ({"dataset": "two/en-train.conllu", "dev_file": "two"}, "dev_file", "not a regular file"),
         (
-            {"treebank": "two/en-train.conllu", "test_file": "./two/en-train.conllu"},
+            {"dataset": "two/en-train.conllu", "test_file": "./two/en-train.conllu"},
             "test_file",
             "two splits",
         ),
@@ -157,7 +157,7 @@ def test_an_unknown_name():
         DimprobeError, match=r"no UD_Klingon-KLI in UD 2\.17.*look like UD_Turkish-IMST"
     ) as caught:
         load("UD_Klingon-KLI")
-    assert caught.value.field == "treebank"
+    assert caught.value.field == "dataset"
 
 
 @pytest.mark.parametrize("name", ["UD_Turkish", "sample"])

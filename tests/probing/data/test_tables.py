@@ -13,8 +13,9 @@ import pytest
 from probing.data.eligibility import build_tasks
 from probing.data.tables import formats
 from probing.errors import DimprobeError
-from probing.resolve.dataset import eligibility_of
-from probing.resolve.loader import Loader, inspect_request, prepare_dataset
+from probing.operations.context import Context
+from probing.operations.corpus import eligibility_of
+from probing.operations.inputs import inspect_request, prepare_dataset
 from tests.support.treebanks import load, reading_of, settings_for, write
 
 TEXTS = [f"Text {n}, with a comma; and more" for n in range(28)] + ['"Quoted," she said.', "Two\nlines here"]
@@ -39,7 +40,9 @@ def sizes(dataset):
 
 
 def load_in_memory(data, **options):
-    return prepare_dataset(settings_for("memory", **options), Loader(), tables=formats.tables_in_memory(data))
+    return prepare_dataset(
+        settings_for("memory", **options), Context(), tables=formats.tables_in_memory(data)
+    )
 
 
 @pytest.fixture
@@ -248,11 +251,12 @@ def test_spellings_of_a_value(tmp_path):
 
 def test_only_named_values_are_probed(tmp_path):
     path = write(tmp_path, FRAME.assign(label=list("abc") * 10).to_csv(), "a.csv")
-    assert inspect_request(settings_for(path, values=["A", "c"]), Loader()).eligible == {"label": ["a", "c"]}
+    assert inspect_request(settings_for(path, values=["A", "c"]), Context()).eligible == {"label": ["a", "c"]}
     with pytest.raises(DimprobeError, match="no value d"):
-        inspect_request(settings_for(path, values=["a", "d"]), Loader())
+        inspect_request(settings_for(path, values=["a", "d"]), Context())
     assert (
-        "--min-examples 3 would do" in inspect_request(settings_for(path, min_examples=4), Loader()).notes[-1]
+        "--min-examples 3 would do"
+        in inspect_request(settings_for(path, min_examples=4), Context()).notes[-1]
     )
 
 

@@ -4,8 +4,9 @@ import pytest
 
 from probing.data.eligibility import build_tasks
 from probing.errors import DimprobeError
-from probing.resolve.dataset import eligibility_of
-from probing.resolve.loader import Loader, prepare_dataset
+from probing.operations.context import Context
+from probing.operations.corpus import eligibility_of
+from probing.operations.inputs import prepare_dataset
 from tests.support.treebanks import conllu, load, reading_of, row, settings_for, write
 
 CLEAN = 'Dogs\tliving thing\nsay\t_\n"\tmark\n\n#\tmark\n26 000\t_\nstones\tdead, cold\n'
@@ -56,7 +57,7 @@ def test_a_heading_may_be_any_text_even_one_of_the_values(tmp_path, heading):
 def test_with_no_blank_line_each_word_stands_alone_and_can_be_probed(tmp_path):
     lines = "".join(f"w{number}\t{'AB'[number % 2]}\n" for number in range(12_000))
     settings = settings_for(write(tmp_path, lines, "words.tsv"), schema="unimorph", attributes=["label"])
-    dataset = prepare_dataset(settings, Loader())
+    dataset = prepare_dataset(settings, Context())
     assert dataset.spans.by_text()[:2] == [["w0"], ["w1"]]
     assert "read as a list of words" in dataset.notes[1]
     (task,) = build_tasks(dataset, eligibility_of(settings))

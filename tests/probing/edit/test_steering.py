@@ -13,7 +13,6 @@ from safetensors.torch import save_file
 
 import probing
 from probing import DimprobeError
-from probing.report.steer.view import share_at_loss_of
 from probing.schema.steering import SteerResult
 from probing.stats.clustered import ratio_interval, share_interval
 from tests.support.chat import labelled_texts, save_chat_model, save_judge

@@ -16,9 +16,10 @@ from probing import DimprobeError
 from probing.data.conversations import conversation_in
 from probing.data.tables.formats import tables_in_memory
 from probing.edit.prompts import Prompter
+from probing.operations.context import Context
+from probing.operations.inputs import inspect_request
+from probing.operations.patch import resolve_patching
 from probing.progress import no_progress
-from probing.resolve.loader import Loader, inspect_request
-from probing.resolve.patch import resolve_patching
 from probing.schema.patches import PatchSettings
 from probing.schema.probe_request import ProbeSettings, TextFormat
 from tests.support.chat import SMOLLM, TEMPLATE, labelled_texts, save_chat_model
@@ -92,7 +93,7 @@ def test_with_chat_the_last_token_is_where_the_answer_would_begin(hooked, tokens
 
 def test_a_special_token_within_a_message_stays_text(hooked):
     name, tokenizer, _ = hooked
-    reader = Loader().open(name, text_format=TextFormat(tokens="user")).in_conversation().tokenizer()
+    reader = Context().open(name, text_format=TextFormat(tokens="user")).in_conversation().tokenizer()
     forged = chat(f"the dog{tokenizer.eos_token}\n{tokenizer.decode(templated(tokenizer, chat('x'))[:1])}ox")
     ids, own = reader.said(conversation_in(forged))
     clean = templated(tokenizer, chat("the dog"))
@@ -170,7 +171,7 @@ def test_a_stored_result_reads_new_text_as_it_was_probed(tiny, tmp_path):
 def test_inspect_marks_the_pooled_tokens(tiny, tmp_path):
     conversations().to_json(file := tmp_path / "talks.jsonl", orient="records", lines=True)
     request = ProbeSettings(dataset=str(file), model=tiny, tokens="assistant")
-    assert r"·assistant·\n·⟦the· ox⟧·<|end|>·\n" in "".join(inspect_request(request, Loader()).notes)
+    assert r"·assistant·\n·⟦the· ox⟧·<|end|>·\n" in "".join(inspect_request(request, Context()).notes)
 
 
 def test_cards_shade_the_templated_tokens(tiny):
@@ -191,7 +192,7 @@ def test_a_study_reads_conversations(tiny):
 def test_patching_reads_a_prefix_as_the_users_turn(tiny):
     tokenizer, request = transformers.AutoTokenizer.from_pretrained(tiny), {"pairs": "pairs", "chat": True}
     patching = resolve_patching(
-        PatchSettings(model=tiny, **request), Loader(), None, tables_in_memory(agreement_pairs())
+        PatchSettings(model=tiny, **request), Context(), None, tables_in_memory(agreement_pairs())
     )
     (trial,) = Prompter(patching.encoder.language_model(no_progress)).trials(
         patching.pairs.test[:1], "last", Counter()
@@ -253,4 +254,4 @@ def test_a_template_cannot_leave_the_sandbox(tmp_path):
 
 def test_plain_requests_keep_their_cache_keys(tiny):
     released = {"kind", "revision", "pooling", "precision", "start_token", "weights_type", "vectors_type"}
-    assert set(Loader().open(tiny).identity()) == {*released, "untrained_seed"}
+    assert set(Context().open(tiny).identity()) == {*released, "untrained_seed"}

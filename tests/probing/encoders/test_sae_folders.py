@@ -11,7 +11,7 @@ import probing
 from probing.encoders.sae.files import sae_upload
 from probing.encoders.sae.formats import read_saes, revision_of
 from probing.errors import DimprobeError
-from probing.resolve.sites import sites_of
+from probing.operations.inputs import sites_of
 from tests.probing.encoders.test_hub import COMMIT, hub_environment, publish, server  # noqa: F401 (a fixture)
 from tests.support.embedding import embed_with, encoder_for, run_python
 from tests.support.models import save_tiny_model, word_vectors
@@ -64,7 +64,10 @@ def test_a_joint_search_of_saes_predicts_from_the_features_that_it_names(tmp_pat
     options = {"model": encoder.name, "sae": tmp_path / "saes", "attributes": ["Number"], "quiet": True}
     outcome = probing.run("sample", joint=True, k=12, bootstrap=0, **options)
     (result,) = outcome.results
-    assert (result.widths, {name[:7] for name in result.names}) == ({1: 32, 3: 32}, {"L1.sae.", "L3.sae."})
+    assert (result.widths, {name[:7] for name in result.dimension_names}) == (
+        {1: 32, 3: 32},
+        {"L1.sae.", "L3.sae."},
+    )
 
     alone = [
         word_vectors(embed_with(encoder.name, [["the", "dogs"]], layers=[layer], sae=options["sae"]), layer)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from probing.encoders.sae.dictionary import Dictionary
 from probing.encoders.sae.formats import read_saes
 from probing.errors import DimprobeError
-from probing.resolve.sites import sites_of
+from probing.operations.inputs import sites_of
 from tests.support.embedding import encoder_for
 from tests.support.models import save_tiny_model
 

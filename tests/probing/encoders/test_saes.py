@@ -22,9 +22,9 @@ from probing.encoders.hf.pooling import FeaturePool
 from probing.encoders.sae.dictionary import Dictionary
 from probing.encoders.sae.formats import read_saes
 from probing.errors import DimprobeError
-from probing.resolve.loader import Loader
-from probing.resolve.probe import resolve
-from probing.resolve.sites import sites_of
+from probing.operations.context import Context
+from probing.operations.inputs import sites_of
+from probing.operations.probe import resolve
 from probing.schema.probe_request import ProbeSettings
 from tests.support.embedding import POOL, assert_close, embed_with, encoder_for, largest_error
 from tests.support.models import PYTHIA, random_sentences, save_tiny_model, word_vectors
@@ -303,10 +303,10 @@ def test_an_sae_of_another_model_is_refused_by_name():
 
 def test_the_sae_decides_the_start_token(model, tmp_path):
     request = ProbeSettings(
-        treebank="sample", model=model, sae=str(edited(tmp_path, metadata={"prepend_bos": False}))
+        dataset="sample", model=model, sae=str(edited(tmp_path, metadata={"prepend_bos": False}))
     )
-    assert not resolve(request, Loader()).encoder.start_token
+    assert not resolve(request, Context()).encoder.start_token
     with pytest.raises(DimprobeError, match="trained with a start token"):
         resolve(
-            request.model_copy(update={"sae": str(HERE / "saelens/topk"), "start_token": False}), Loader()
+            request.model_copy(update={"sae": str(HERE / "saelens/topk"), "start_token": False}), Context()
         )

@@ -58,7 +58,7 @@ def test_a_binary_model_that_is_cut_short_is_refused(binary, tmp_path, kept, mes
 
 
 def test_official_vectors_are_fetched_once(binary, monkeypatch):
-    study = StudySettings(treebanks=["sample"], models=["fasttext:lt"])
+    study = StudySettings(datasets=["sample"], models=["fasttext:lt"])
     archive = gzip.compress(binary.read_bytes(), 1)
     with file_server({"/cc.lt.300.bin.gz": [archive[:-100], archive]}) as (url, asked):
         monkeypatch.setenv("DIMPROBE_FASTTEXT_URL", url)

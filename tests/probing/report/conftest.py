@@ -15,7 +15,7 @@ def run_planted(tmp_path_factory):
         vectors = write_treebank(root / "<i>bank", attributes, words_per_value=words_per_value)
         model = write_vectors(root / "words.vec", vectors)
         defaults = {"k": 4, "min_types": 5, "estimator": "blend", "bootstrap": 50}
-        settings = ProbeSettings(treebank=str(root / "<i>bank"), model=model, **defaults | request)
+        settings = ProbeSettings(dataset=str(root / "<i>bank"), model=model, **defaults | request)
         outcome = run_into(root / "files", settings)
         result = outcome.results[0]
         return SimpleNamespace(

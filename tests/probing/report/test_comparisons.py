@@ -2,7 +2,7 @@ import pytest
 from matplotlib.image import imread
 
 from probing.errors import DimprobeError
-from probing.report.figures.comparisons import by_layer_figure, comparison_figure, draw_comparison
+from probing.report.figures.comparisons import comparison_figure, draw_comparison
 from probing.schema.curves import Intervals
 from probing.schema.results import Control
 from tests.support.planted import curves_of, result_of

@@ -14,7 +14,7 @@ from probing.checks.plots import contour
 from probing.errors import DimprobeError
 from probing.report.figures.scatter import HoverMap
 from probing.report.figures.style import colour, marker
-from probing.report.stored import read_token_scores
+from probing.report.token_scores import read_token_scores
 from probing.schema.probe_options import Estimator
 from probing.schema.results import Result
 from tests.support.planted import HOSTILE_WORDS, PLANTED

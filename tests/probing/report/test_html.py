@@ -3,8 +3,7 @@ import shutil
 
 import pytest
 
-from probing.report.probe.drawing import draw_result
-from probing.report.probe.page import write_probe_report
+from probing.report.probe_page import draw_result
 from probing.schema.plots import Plots
 from probing.schema.results import Effect, Intervention
 from tests.support.browser import open_tab

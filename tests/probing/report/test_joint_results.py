@@ -4,14 +4,12 @@ import re
 
 import pytest
 
+from probing.outcomes.probe import ProbeOutcome
 from probing.progress import no_progress
 from probing.report.figures.result import answer_figure
-from probing.report.probe.view import probe_view
 from probing.report.rows import summary_rows, tidy_rows
-from probing.report.study.files import write_study_files
-from probing.report.study.view import study_view
 from probing.schema.probe_request import ProbeSettings
-from probing.schema.results import Baseline, ProbeOutcome
+from probing.schema.results import Baseline
 from probing.stats.replicates import Estimate
 from probing.studies.request import StudySettings
 from probing.studies.summary import Transfer, combine_runs
@@ -43,7 +41,7 @@ def test_the_figure_has_the_curve_its_baselines_and_where_each_dimension_lies():
 
 
 def test_nothing_of_a_study_names_the_deepest_layer_alone(planted, tmp_path):
-    settings = StudySettings(treebanks=list("abc"))
+    settings = StudySettings(datasets=list("abc"))
     results = [joint(folder=planted.result.folder, warnings=["Few examples."])]
     outcome = combine_runs(
         settings, [ProbeOutcome(settings=each, results=results) for each in settings.members()]
@@ -84,7 +82,7 @@ def test_nothing_of_a_study_names_the_deepest_layer_alone(planted, tmp_path):
 )
 def test_only_a_request_that_left_the_place_to_the_defaults_ends_by_pointing_to_the_preset(request_, hinted):
     view = probe_view(
-        [result_of(warnings=["Few."])], ProbeSettings(treebank="sample", **request_), {}, [], "word"
+        [result_of(warnings=["Few."])], ProbeSettings(dataset="sample", **request_), {}, [], "word"
     )
     assert ('preset="neurons"' in str(view).splitlines()[-1]) == hinted
     assert ("preset=&quot;neurons&quot;" in view.as_html()) == hinted

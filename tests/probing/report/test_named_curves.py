@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
+from probing.outcomes.probe import ProbeOutcome
 from probing.report.figures.comparisons import comparison_figure
-from probing.report.probe.drawing import draw_result
-from probing.report.probe.page import write_probe_report
+from probing.report.probe_page import draw_result
 from probing.report.rows import tidy_rows
 from probing.schema import curves
 from probing.schema.plots import Plots
 from probing.schema.probe_request import ProbeSettings
-from probing.schema.results import Control, ProbeOutcome
-from tasks.kinds.run_description import overview
+from probing.schema.results import Control
+from tasks.tracking.descriptions import overview
 from tests.support.planted import result_of
 
 
@@ -32,7 +32,7 @@ def test_a_score_that_no_report_knows_of_is_shown_everywhere(monkeypatch, tmp_pa
     ]
     (tmp_path / "1").mkdir()
     draw_result(results[0], Plots(), tmp_path / "1")
-    outcome = ProbeOutcome(settings=ProbeSettings(treebank="sample"), results=[])
+    outcome = ProbeOutcome(settings=ProbeSettings(dataset="sample"), results=[])
     write_probe_report(outcome.model_copy(update={"results": results}), tmp_path)
 
     files = ("report.html", "fit_by_layer.svg", "layers.svg", "1/curves.svg", "1/controls.svg")

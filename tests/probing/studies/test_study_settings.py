@@ -9,12 +9,12 @@ from probing.studies.request import StudySettings, load_study, named_study
 
 
 def study(**request):
-    return parse_settings(StudySettings, {"treebanks": ["sample"], **request})
+    return parse_settings(StudySettings, {"datasets": ["sample"], **request})
 
 
 def test_members_are_every_combination_and_share_the_other_fields():
     settings = study(
-        treebanks=["sample", "UD_Turkish-IMST"],
+        datasets=["sample", "UD_Turkish-IMST"],
         models=["org/bert", "fasttext:{language}"],
         estimators=["map", "blend"],
         layers=[4, 8],
@@ -27,7 +27,7 @@ def test_members_are_every_combination_and_share_the_other_fields():
         ("UD_Turkish-IMST", "fasttext:tr", "last"),
     ]
     members = settings.members()
-    assert [(each.treebank, each.model, each.layers) for each in members] == once * 2
+    assert [(each.dataset, each.model, each.layers) for each in members] == once * 2
     assert [each.estimator for each in members] == ["map"] * 4 + ["blend"] * 4
     assert {(each.k, each.missing_attributes) for each in members} == {(7, "skip")}
     assert plan_study(settings).embeddings == 4
@@ -43,7 +43,7 @@ def test_checks_that_need_a_transformer_do_not_fail_the_other_models():
 
 
 def test_a_study_of_one_probe_has_a_probes_defaults():
-    assert study().members() == [ProbeSettings(treebank="sample", missing_attributes="skip")]
+    assert study().members() == [ProbeSettings(dataset="sample", missing_attributes="skip")]
 
 
 def test_an_option_beats_the_preset_and_both_survive_storage():
@@ -54,12 +54,12 @@ def test_an_option_beats_the_preset_and_both_survive_storage():
 
 def test_entries_override_the_study_and_get_distinct_names(lithuanian):
     settings = study(
-        treebanks=["a/data", {"treebank": "b/data", "language": "fi"}, str(lithuanian)],
+        datasets=["a/data", {"dataset": "b/data", "language": "fi"}, str(lithuanian)],
         models=[{"model": "/v/{treebank}{x}.npy", "name": "mine", "layers": [0]}],
         layers="all",
     )
     members = settings.named_members()
-    assert [member.treebank_name for member in members] == ["a/data", "b/data", "Lithuanian"]
+    assert [member.dataset_name for member in members] == ["a/data", "b/data", "Lithuanian"]
     assert members[1].settings.language == "fi"
     last = members[2]
     assert (last.series, last.settings.model, last.settings.layers) == (
@@ -68,25 +68,25 @@ def test_entries_override_the_study_and_get_distinct_names(lithuanian):
         [0],
     )
     assert (
-        study(treebanks=[str(lithuanian)], models=["fasttext:{language}"]).members()[0].model == "fasttext:lt"
+        study(datasets=[str(lithuanian)], models=["fasttext:{language}"]).members()[0].model == "fasttext:lt"
     )
 
 
 @pytest.mark.parametrize(
     ("request_", "field", "message"),
     [
-        ({"treebanks": []}, "treebanks", "at least 1"),
+        ({"datasets": []}, "datasets", "at least 1"),
         ({"model": "gpt2"}, "model", "did you mean models"),
-        ({"treebanks": [{"treebank": "x", "nam": "y"}]}, "treebanks", "did you mean name"),
+        ({"datasets": [{"dataset": "x", "nam": "y"}]}, "datasets", "did you mean name"),
         ({"models": [3]}, "models", "valid string"),
-        ({"treebanks": ["x", "x"]}, "treebanks", "x is listed twice"),
+        ({"datasets": ["x", "x"]}, "datasets", "x is listed twice"),
         ({"estimators": ["map", "map"]}, "estimators", "map is listed twice"),
         ({"estimators": ["map", "blend"], "prior_dof": 9.0}, "prior_dof", "map"),
         ({"k": 0}, "k", "greater than"),
-        ({"treebanks": list(map(str, range(500))), "models": list("abcde")}, "treebanks", "2500 probes"),
-        ({"treebanks": ["UD_Tamil-TTB"], "models": ["fasttext:{language}"]}, "treebanks", 'language = "xx"'),
-        ({"treebanks": ["UD_Latin"], "ud_folder": "/no/such/folder"}, "ud_folder", "not a folder"),
-        ({"treebanks": [{"treebank": "x", "skip": "too big"}]}, "treebanks", "Every dataset .* too big"),
+        ({"datasets": list(map(str, range(500))), "models": list("abcde")}, "datasets", "2500 probes"),
+        ({"datasets": ["UD_Tamil-TTB"], "models": ["fasttext:{language}"]}, "datasets", 'language = "xx"'),
+        ({"datasets": ["UD_Latin"], "ud_folder": "/no/such/folder"}, "ud_folder", "not a folder"),
+        ({"datasets": [{"dataset": "x", "skip": "too big"}]}, "datasets", "Every dataset .* too big"),
     ],
 )
 def test_a_bad_request_names_its_field(request_, field, message):
@@ -118,7 +118,7 @@ def test_the_papers_dry_run_lists_its_work_and_downloads(monkeypatch, tmp_path):
     monkeypatch.setenv("DIMPROBE_CACHE", str(tmp_path))
     settings = load_study("paper")
     plan = plan_study(settings)
-    assert [(probe.treebank, probe.model) for probe in plan.probes] == [
+    assert [(probe.dataset, probe.model) for probe in plan.probes] == [
         (f"UD_{language.name}-{language.treebank}@2.1", model or f"fasttext:{language.code}")
         for model in (MBERT, None)
         for language in PAPER_LANGUAGES
@@ -130,7 +130,7 @@ def test_the_papers_dry_run_lists_its_work_and_downloads(monkeypatch, tmp_path):
 
 def test_a_ud_folder_replaces_downloads_and_what_it_lacks_is_skipped(test_data):
     plan = plan_study(load_study("paper", {"ud_folder": str(test_data / "ud/r2.1")}))
-    reasons = {each.treebank: each.reason for each in plan.skipped}
+    reasons = {each.dataset: each.reason for each in plan.skipped}
     assert (len(plan.probes), len(reasons)) == (16, 28)
     assert "has no UD_Czech-PDT or UD_Czech" in reasons["Czech"]
     assert "has no train split" in reasons["Basque"]
@@ -138,8 +138,8 @@ def test_a_ud_folder_replaces_downloads_and_what_it_lacks_is_skipped(test_data):
 
 
 def test_another_treebank_of_the_language_never_stands_in(test_data):
-    settings = study(treebanks=["UD_English-GUM", "UD_English-EWT"], ud_folder=str(test_data / "ud/r2.1"))
-    assert [member.treebank_name for member in settings.named_members()] == ["English-EWT"]
+    settings = study(datasets=["UD_English-GUM", "UD_English-EWT"], ud_folder=str(test_data / "ud/r2.1"))
+    assert [member.dataset_name for member in settings.named_members()] == ["English-EWT"]
 
 
 def test_steps_become_entries_that_survive_storage():

@@ -4,18 +4,19 @@ from types import SimpleNamespace
 
 import pytest
 from matplotlib.image import imread
+from safetensors.numpy import save
 
 from probing.errors import DimprobeError
+from probing.outcomes.probe import ProbeOutcome
+from probing.outcomes.study import StudyOutcome
 from probing.progress import no_progress
 from probing.report.figures.overview import Overview
 from probing.report.figures.study import bars_figure
-from probing.report.figures.style import DPI, save
-from probing.report.study.files import write_study_files
+from probing.report.figures.style import DPI
 from probing.report.study.latex import as_latex
 from probing.report.study.main_table import MainTable
-from probing.schema.results import ProbeOutcome
 from probing.studies.request import StudySettings
-from probing.studies.summary import StudyOutcome, combine_runs
+from probing.studies.summary import combine_runs
 from tests.support.browser import open_tab
 from tests.support.planted import PLANTED, result_of, run_into, write_treebank, write_vectors
 
@@ -35,11 +36,11 @@ def finished(tmp_path_factory):
     vectors |= write_treebank(root / "two", number, seed=1)
     settings = StudySettings(
         name="<b>Числа",
-        treebanks=[
-            {"treebank": str(root / "one"), "name": "$one_$"},
-            {"treebank": str(root / "two"), "name": "=<script>"},
+        datasets=[
+            {"dataset": str(root / "one"), "name": "$one_$"},
+            {"dataset": str(root / "two"), "name": "=<script>"},
             str(root / "absent"),
-            {"treebank": "other", "skip": "not annotated yet"},
+            {"dataset": "other", "skip": "not annotated yet"},
         ],
         models=[write_vectors(root / "words.vec", vectors)],
         attributes=["number", "Case"],
@@ -68,11 +69,11 @@ def combined(request, results_of):
 
 def test_what_is_missing_is_reported_and_the_rest_is_averaged(finished):
     summary, results = finished.outcome.summary, finished.outcome.results
-    assert [(each.treebank, each.reason[:25]) for each in summary.skipped] == [
+    assert [(each.dataset, each.reason[:25]) for each in summary.skipped] == [
         ("other", "not annotated yet"),
         ("=<script>", "Case does not have two va"),
     ]
-    assert [(each.treebank, "does not exist" in each.reason) for each in summary.failed] == [("absent", True)]
+    assert [(each.dataset, "does not exist" in each.reason) for each in summary.failed] == [("absent", True)]
     (means,) = summary.means
     assert means.results == 3
     assert means.lbnmi[2] == pytest.approx(fmean(result.curves.lbnmi[1] for result in results))
@@ -106,7 +107,7 @@ def test_every_figure_comes_in_three_formats(finished):
 
 def test_the_tidy_table_names_each_results_place_in_the_study(finished):
     with (finished.files / "curves.csv").open(encoding="utf-8") as file:
-        places = [(row["series"], row["treebank_name"]) for row in csv.DictReader(file)]
+        places = [(row["series"], row["dataset_name"]) for row in csv.DictReader(file)]
     assert places == [("words.vec", "$one_$")] * 6 + [("words.vec", "'=<script>")] * 3
 
 
@@ -132,7 +133,7 @@ def test_the_report_in_a_browser(finished):
 
 def test_overlap_is_tested_only_within_one_model_layer_and_estimator():
     request = {
-        "treebanks": list("abc"),
+        "datasets": list("abc"),
         "models": ["bert", "/v/{treebank}.vec"],
         "estimators": ["map", "blend"],
     }
@@ -151,7 +152,7 @@ def test_overlap_is_tested_only_within_one_model_layer_and_estimator():
 
 def test_the_correction_is_over_every_layer_and_attribute():
     places = [{"layer": layer, "attribute": name} for layer in range(13) for name in ("Case", "Number")]
-    outcome = combined({"treebanks": ["a", "b"]}, lambda _: [result_of(**place) for place in places])
+    outcome = combined({"datasets": ["a", "b"]}, lambda _: [result_of(**place) for place in places])
     pairs = [pair for family in outcome.summary.overlaps for pair in family.pairs]
     assert [pair.p_holm / pair.p_value for pair in pairs] == pytest.approx([26] * 26)
     # Both attributes chose the same dimensions, so the overlap says nothing of either.
@@ -163,17 +164,17 @@ def test_a_p_value_too_small_for_a_float_is_still_reported():
         result_of([0.5] * 600, attribute=name, dimensions=list(range(start, start + 600)), width=4096)
         for name, start in (("Case", 0), ("Number", 600))
     ]
-    outcome = combined({"treebanks": ["a", "b"]}, lambda _: results)
+    outcome = combined({"datasets": ["a", "b"]}, lambda _: results)
     assert outcome.summary.overlaps[0].pairs[0].p_favoured == 0
     assert "any attribute favours: at layer 1." in next(MainTable(outcome).findings("Case"))
 
 
 def test_each_dataset_gets_the_layer_that_is_best_on_dev_not_on_test():
     def results(member):
-        dev = {"a": [0.5, 0.1, 0.2], "b": [0.1, 0.5, 0.2], "old": [None] * 3}[member.treebank]
+        dev = {"a": [0.5, 0.1, 0.2], "b": [0.1, 0.5, 0.2], "old": [None] * 3}[member.dataset]
         return [result_of([0.1 + n / 4], layer=n, dev_nmi=score) for n, score in enumerate(dev)]
 
-    table = MainTable(combined({"treebanks": ["a", "b", "old"]}, results))
+    table = MainTable(combined({"datasets": ["a", "b", "old"]}, results))
     assert [(row["layer"], row["nmi"]) for row in table.rows()] == [("0", 0.1), ("1", 0.35), ("2", 0.6)]
 
 
@@ -183,12 +184,12 @@ def test_seeds_choose_a_layer_together_only_on_one_test_split(tests, layers):
         dev = [[0.5, 0.4], [0.1, 0.6]][member.seed]
         return [result_of(layer=n, dev_nmi=dev[n], test_hash=tests[member.seed]) for n in (0, 1)]
 
-    (row,) = MainTable(combined({"treebanks": ["a"], "seeds": [0, 1]}, results)).rows()
+    (row,) = MainTable(combined({"datasets": ["a"], "seeds": [0, 1]}, results)).rows()
     assert (row["layer"], row["seeds"]) == (layers, 2)
 
 
 def test_unlike_values_are_marked_wherever_they_are_compared(tmp_path):
-    outcome = combined({"treebanks": ["a", "b"]}, lambda m: [result_of(values=["Gen", m.treebank])])
+    outcome = combined({"datasets": ["a", "b"]}, lambda m: [result_of(values=["Gen", m.dataset])])
     table = MainTable(outcome)
     assert outcome.summary.means[0].same_values is outcome.summary.overlaps[0].pairs[0].same_values is False
     assert [(row["values"], row["same_values"]) for row in table.rows()] == [
@@ -207,7 +208,7 @@ def test_a_name_stays_text_in_latex(finished):
 
 def test_thirty_datasets_fit_a_page(tmp_path):
     names = [f"language{number:02}" for number in range(30)]
-    outcome = combined({"treebanks": names}, lambda _: [result_of(layer=n, dev_nmi=n) for n in range(3)])
+    outcome = combined({"datasets": names}, lambda _: [result_of(layer=n, dev_nmi=n) for n in range(3)])
     save(Overview(outcome.results, MainTable(outcome).chosen, outcome.summary).figure(), tmp_path, "x")
     height, width = (side / DPI for side in imread(tmp_path / "x.png").shape[:2])
     assert width == 6.3
@@ -219,16 +220,16 @@ def test_thirty_datasets_fit_a_page(tmp_path):
 def test_bars_name_all_36_languages_best_first(tmp_path):
     names = [f"language{number:02}" for number in range(36)]
     outcome = combined(
-        {"treebanks": names},
-        lambda member: [result_of([int(member.treebank[-2:]) / 40], model_labelled=True)],
+        {"datasets": names},
+        lambda member: [result_of([int(member.dataset[-2:]) / 40], model_labelled=True)],
     )
-    save(bars_figure(outcome.results, lambda result: result.treebank_name, "Bars"), tmp_path, "bars")
+    save(bars_figure(outcome.results, lambda result: result.dataset_name, "Bars"), tmp_path, "bars")
     figure = (tmp_path / "bars.svg").read_text(encoding="utf-8")
     assert sorted(names, key=figure.index) == names[::-1]
     assert "Bars (model-labelled)" in figure
 
 
 def test_a_study_in_which_everything_failed_still_says_why(tmp_path):
-    outcome = summarise_study(StudySettings(treebanks=["a"]), ["out of memory"], tmp_path, read_artifact=None)
+    outcome = summarise_study(StudySettings(datasets=["a"]), ["out of memory"], tmp_path, read_artifact=None)
     assert outcome.results == []
     assert "out of memory" in (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -1,15 +1,15 @@
 import pytest
 
 from probing.errors import DimprobeError
+from probing.operations.context import Context
 from probing.progress import no_progress
-from probing.resolve.loader import Loader
 from probing.schema.tagger_jobs import TaggerSettings
 from probing.tagger.training_data import load_training_data
 from tests.support.taggers import conllu, write_treebank
 
 
 def load(**request):
-    return load_training_data(TaggerSettings(**request), Loader().open, no_progress)
+    return load_training_data(TaggerSettings(**request), Context().open, no_progress)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from tests.support.taggers import SMALL, conllu, evaluate, train
 
 def test_a_frozen_transformer_stands_in_for_the_lstms(frozen):
     assert frozen.outcome.test.micro_f1 > 0.85
-    again = evaluate(EvaluationSettings(tagger=str(frozen.folder), treebank="sample", device="cpu"))
+    again = evaluate(EvaluationSettings(tagger=str(frozen.folder), dataset="sample", device="cpu"))
     assert again.scores.headline() == pytest.approx(frozen.outcome.test.headline(), abs=0.005)
 
 
@@ -33,6 +33,6 @@ def test_a_file_of_vectors_must_stay_the_same_or_be_enclosed(tmp_path):
     enclose_encoder(shutil.copytree(folder, tmp_path / "enclosed"))
     moved = (tmp_path / "enclosed").rename(tmp_path / "moved")
     vectors.write_text("2 2\ndog 0 1\nran 1 0\n")
-    assert evaluate(EvaluationSettings(tagger=str(moved), treebank=str(treebank))).scores.accuracy == 1
+    assert evaluate(EvaluationSettings(tagger=str(moved), dataset=str(treebank))).scores.accuracy == 1
     with pytest.raises(DimprobeError, match=r"words\.vec, has changed since training"):
-        evaluate(EvaluationSettings(tagger=str(folder), treebank=str(treebank)))
+        evaluate(EvaluationSettings(tagger=str(folder), dataset=str(treebank)))

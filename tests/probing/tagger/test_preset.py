@@ -45,7 +45,7 @@ def test_affixes_tell_what_the_vectors_do_not(over_useless_vectors, tmp_path):
     assert outcome.test.category_f1["Case"] > 0.95
     assert without.test.category_f1["Case"] < 0.5
     assert without.test.confident_share < 0.5 < outcome.test.confident_share
-    again = evaluate(EvaluationSettings(tagger=str(tmp_path / "with"), treebank=outcome.settings.target))
+    again = evaluate(EvaluationSettings(tagger=str(tmp_path / "with"), dataset=outcome.settings.target))
     assert again.scores.headline() == pytest.approx(outcome.test.headline())
 
 

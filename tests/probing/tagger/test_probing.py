@@ -11,7 +11,8 @@ import torch
 
 from probing.data.dataset import UNUSED
 from probing.errors import DimprobeError
-from probing.resolve.loader import Loader, prepare_dataset
+from probing.operations.context import Context
+from probing.operations.inputs import prepare_dataset
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.tagger_jobs import TaggingSettings
 from probing.tagger.network.tagger import load_tagger
@@ -22,9 +23,9 @@ from tests.support.taggers import tag_into
 from tests.support.treebanks import load
 
 
-def relabelled(trained, treebank="sample", **request):
-    request = {"treebank": str(treebank), "labels_from": str(trained.folder), "device": "cpu", **request}
-    settings, loader = ProbeSettings(**request), Loader("cpu")
+def relabelled(trained, dataset="sample", **request):
+    request = {"dataset": str(treebank), "labels_from": str(trained.folder), "device": "cpu", **request}
+    settings, loader = ProbeSettings(**request), Context("cpu")
     return prepare_dataset(settings, loader, loader.open(settings.model) if "model" in request else None)
 
 

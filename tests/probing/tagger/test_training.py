@@ -4,8 +4,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from probing.errors import DimprobeError
-from probing.report.figures.tagger import draw_tagger
 from probing.schema.tagger_jobs import EvaluationSettings, TaggerSettings
+from probing.tagger.figures import draw_tagger
 from probing.tagger.network.tagger import load_tagger
 from probing.tagger.training import CHECKPOINT_FILE
 from probing.tagger.vocabulary import Sentence
@@ -58,12 +58,12 @@ def test_the_folder_holds_the_model_and_its_figures(toy):
 
 
 def test_evaluating_the_saved_tagger_repeats_training_s_scores(toy):
-    request = {"tagger": str(toy.folder), "treebank": toy.settings.target, "device": "cpu"}
+    request = {"tagger": str(toy.folder), "dataset": toy.settings.target, "device": "cpu"}
     assert evaluate(EvaluationSettings(**request)).scores == toy.outcome.test
     assert evaluate(EvaluationSettings(**request, split="dev")).scores == toy.outcome.dev
-    assert evaluate(EvaluationSettings(**request | {"treebank": toy.settings.source})).language == "xs"
+    assert evaluate(EvaluationSettings(**request | {"dataset": toy.settings.source})).language == "xs"
     with pytest.raises(DimprobeError, match=r"no labelled test split\. It has: train"):
-        evaluate(EvaluationSettings(**request | {"treebank": toy.settings.source}, split="test"))
+        evaluate(EvaluationSettings(**request | {"dataset": toy.settings.source}, split="test"))
 
 
 def test_training_stops_early_and_keeps_the_best_epoch(tmp_path):
@@ -103,7 +103,7 @@ def test_a_tagger_trained_on_a_gpu_scores_the_same_on_a_cpu(tmp_path):
     settings = toy_settings(tmp_path, device="cuda")
     outcome = train(settings, tmp_path / "tagger")
     on_cpu = evaluate(
-        EvaluationSettings(tagger=str(tmp_path / "tagger"), treebank=settings.target, device="cpu")
+        EvaluationSettings(tagger=str(tmp_path / "tagger"), dataset=settings.target, device="cpu")
     )
     assert outcome.dev.accuracy > 0.9
     assert on_cpu.scores.headline() == pytest.approx(outcome.test.headline(), abs=0.02)

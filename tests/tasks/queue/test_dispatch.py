@@ -39,7 +39,7 @@ def take(backend, queue, most=100):
 
 
 def submit(backend, **fields):
-    return backend.submit("probe", ProbeSettings(treebank="sample", **fields)).id
+    return backend.submit("probe", ProbeSettings(dataset="sample", **fields)).id
 
 
 def test_only_lost_messages_are_sent_again(brokered):

@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from probing.outcomes.probe import ProbeOutcome
 from probing.schema.probe_request import ProbeSettings
-from probing.schema.results import Effect, Intervention, ProbeOutcome
+from probing.schema.results import Effect, Intervention
 from probing.studies.request import StudySettings
 from probing.studies.summary import combine_runs
-from tasks.kinds.kind import with_run_id
+from tasks.kinds import with_run_id
 from tasks.queue.recorder import outcome_with_ids
 from tasks.queue.tracker import Tracker
 from tests.support.jobs import add_job, add_study, claim, history, runs_of, statuses

@@ -7,7 +7,6 @@ from probing.io.disk import write_record
 from probing.schema.probe_request import ProbeSettings
 from probing.studies.request import StudySettings
 from probing.tagger.card import CARD_FILE, TaggerCard
-from tasks.worker.work import work
 from tasks.worker.workspace import Workspace
 from tests.support.jobs import add_job, claim, make_backend
 
@@ -25,10 +24,10 @@ def data(backend, tmp_path):
 
 
 def submit(backend, **fields):
-    return backend.submit("probe", ProbeSettings(**{"treebank": "sample", **fields}))
+    return backend.submit("probe", ProbeSettings(**{"dataset": "sample", **fields}))
 
 
-@pytest.mark.parametrize("field", ["treebank", "dev_file", "test_file", "model", "labels_from"])
+@pytest.mark.parametrize("field", ["dataset", "dev_file", "test_file", "model", "labels_from"])
 @pytest.mark.parametrize("path", ["../private", "link", "link/secret.conllu", "leaky", "../data-too"])
 def test_no_field_leads_out_of_the_data_folders(backend, data, field, path):
     with pytest.raises(DimprobeError, match="outside") as raised:
@@ -48,23 +47,23 @@ def test_a_refusal_does_not_tell_whether_the_path_exists(backend, data):
 
 def test_names_pass_and_relative_paths_are_found_in_the_data_folders(backend, data):
     (data / "good/loop").symlink_to(data / "good")
-    job = submit(backend, treebank="good", model="tagger:good")
+    job = submit(backend, dataset="good", model="tagger:good")
     assert (job.dataset, job.model) == (f"{data}/good", f"tagger:{data}/good")
-    job = submit(backend, treebank="UD_Turkish-IMST@2.1", model="org/name")
+    job = submit(backend, dataset="UD_Turkish-IMST@2.1", model="org/name")
     assert (job.dataset, job.model) == ("UD_Turkish-IMST@2.1", "org/name")
 
 
 def test_without_data_folders_no_path_is_read(tmp_path):
     with closing(make_backend(tmp_path)) as backend, pytest.raises(DimprobeError, match="reads no paths"):
-        submit(backend, treebank=str(tmp_path))
+        submit(backend, dataset=str(tmp_path))
 
 
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"treebank": "https://example.invalid/x.conllu"}, "is a URL"),
+        ({"dataset": "https://example.invalid/x.conllu"}, "is a URL"),
         ({"model": "tagger:s3://bucket/x"}, "is a URL"),
-        ({"treebank": "upload-" + "0" * 32}, "no upload"),
+        ({"dataset": "upload-" + "0" * 32}, "no upload"),
         ({"labels_from": "0" * 32}, "no job"),
         ({"model": "tagger:" + "0" * 32}, "no job"),
     ],
@@ -83,11 +82,11 @@ def test_a_job_that_trained_no_tagger_is_refused(backend):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"treebanks": ["sample", "link"]},
-        {"treebanks": [{"treebank": "good", "dev_file": "link/secret.conllu"}]},
-        {"treebanks": ["UD_Turkish-IMST"], "ud_folder": "link"},
-        {"treebanks": ["sample"], "models": ["../private/{language}.vec"]},
-        {"treebanks": ["sample"], "labels_from": "link"},
+        {"datasets": ["sample", "link"]},
+        {"datasets": [{"dataset": "good", "dev_file": "link/secret.conllu"}]},
+        {"datasets": ["UD_Turkish-IMST"], "ud_folder": "link"},
+        {"datasets": ["sample"], "models": ["../private/{language}.vec"]},
+        {"datasets": ["sample"], "labels_from": "link"},
     ],
 )
 def test_a_study_is_guarded_like_its_members(backend, data, fields, monkeypatch):
@@ -100,13 +99,13 @@ def test_a_study_is_guarded_like_its_members(backend, data, fields, monkeypatch)
 def test_the_caller_vets_the_models_of_a_study(backend):
     seen = []
     backend.submit(
-        "study", StudySettings(treebanks=["sample"], models=["fasttext:{language}"]), vet=seen.append
+        "study", StudySettings(datasets=["sample"], models=["fasttext:{language}"]), vet=seen.append
     )
     assert [named.text for named in seen if named.role == "model"] == ["fasttext:en"]
 
 
 def test_a_worker_checks_again_what_changed_while_the_job_waited(backend, data, tmp_path):
-    job = submit(backend, treebank="good")
+    job = submit(backend, dataset="good")
     (data / "good/en-train.conllu").symlink_to(tmp_path / "private/secret.conllu")
     workspace = Workspace(backend, job, claim(backend, job), tmp_path, lambda *_: None)
     with pytest.raises(DimprobeError, match="link to somewhere outside"):

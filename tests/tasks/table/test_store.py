@@ -5,7 +5,7 @@ import pytest
 from probing.errors import DimprobeError
 from probing.schema.probe_request import ProbeSettings
 from tasks.job import KeyReusedError, LeaseLostError, NotFoundError, QueueFullError, State, WrongStateError
-from tasks.kinds.planning import Filing, plan
+from tasks.planning import Filing, plan
 from tests.support.jobs import add_job, add_study, claim
 
 
@@ -14,7 +14,7 @@ def test_a_key_makes_one_job_however_many_send_it(either_backend):
         jobs = list(pool.map(lambda _: add_job(either_backend, idempotency_key="k"), range(6)))
     assert len({job.id for job in jobs}) == either_backend.jobs.queue_length() == 1
     with pytest.raises(KeyReusedError, match=jobs[0].id):
-        add_job(either_backend, settings=ProbeSettings(treebank="sample", k=2), idempotency_key="k")
+        add_job(either_backend, settings=ProbeSettings(dataset="sample", k=2), idempotency_key="k")
 
 
 def test_a_full_queue_takes_nothing_new_but_answers_a_replay(either_backend):
@@ -28,9 +28,9 @@ def test_a_full_queue_takes_nothing_new_but_answers_a_replay(either_backend):
 def test_pages_are_filtered_and_do_not_shift(either_backend):
     store = either_backend.jobs
     quoted = "it's 100%"
-    jobs = [add_job(either_backend, settings=ProbeSettings(treebank=name)) for name in [quoted, "b"] * 3]
+    jobs = [add_job(either_backend, settings=ProbeSettings(dataset=name)) for name in [quoted, "b"] * 3]
     first = store.page(dataset=quoted, limit=2)
-    add_job(either_backend, settings=ProbeSettings(treebank=quoted))
+    add_job(either_backend, settings=ProbeSettings(dataset=quoted))
     second = store.page(dataset=quoted, limit=2, after=first.next_cursor)
     assert first.jobs + second.jobs == jobs[4::-2]
     assert second.next_cursor is None
@@ -113,7 +113,7 @@ def test_a_cancelled_study_retries_only_what_did_not_succeed(either_backend):
 def test_only_an_unsuccessful_job_can_be_retried(either_backend):
     store, leases = either_backend.jobs, either_backend.leases
     job = add_job(either_backend)
-    leases.fail(claim(either_backend, job), "a NUL \0 and a lone surrogate \udc80", "treebank")
+    leases.fail(claim(either_backend, job), "a NUL \0 and a lone surrogate \udc80", "dataset")
     assert store.get(job.id).error == r"a NUL \0 and a lone surrogate \udc80"
 
     assert store.retry(job.id) == job
@@ -126,7 +126,7 @@ def test_only_an_unsuccessful_job_can_be_retried(either_backend):
 def test_jobs_are_found_by_their_tags_and_removed_with_their_members(either_backend):
     jobs, (study, members) = either_backend.jobs, add_study(either_backend)
     request, _ = plan(
-        "probe", ProbeSettings(treebank="sample"), 60, lambda named: named.text, Filing(tags={"a.b": "é'1"})
+        "probe", ProbeSettings(dataset="sample"), 60, lambda named: named.text, Filing(tags={"a.b": "é'1"})
     )
     tagged = jobs.add(request, reserve=either_backend.artifacts.reserve)
     assert (jobs.page(tags={"a.b": "é'1"}).jobs, jobs.page(tags={"a": "é'1"}).jobs) == ([tagged], [])

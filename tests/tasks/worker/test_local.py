@@ -35,7 +35,7 @@ def test_a_probe_is_logged_in_full(tracked, mlflow, tmp_path):
     assert (params["k"], params["schema"], params["layer"]) == ("6", "ud", "0")
     assert json.loads(params["dimensions"]) == result.dimensions
     assert result.dimensions[0] == TELLING_DIMENSION
-    for name in ("language", "treebank", "model", "layer", "attribute", "data_hash", "model_revision"):
+    for name in ("language", "dataset", "model", "layer", "attribute", "data_hash", "model_revision"):
         assert tags[name] == str(getattr(result, name))
     assert (metrics["lbnmi_at_2"], metrics["lba_at_6"]) == (result.curves.lbnmi[1], result.curves.lba[5])
     assert "lbnmi_at_10" not in metrics
@@ -123,7 +123,7 @@ def test_a_study_does_only_what_its_last_run_left_undone(tracked, mlflow, tmp_pa
         run(interrupt_at=2)
     partial, probed = run()
     assert probed == {2}
-    assert [each.treebank for each in partial.outcome.summary.failed] == ["a"]
+    assert [each.dataset for each in partial.outcome.summary.failed] == ["a"]
 
     hidden.rename(tmp_path / "a.npy")
     whole, probed = run()
@@ -151,6 +151,6 @@ def test_a_study_does_only_what_its_last_run_left_undone(tracked, mlflow, tmp_pa
 
 
 def test_a_study_fails_only_when_every_member_does(tracked, tmp_path):
-    settings = StudySettings(treebanks=[str(tmp_path / "nowhere")])
+    settings = StudySettings(datasets=[str(tmp_path / "nowhere")])
     with pytest.raises(DimprobeError, match=r"None of the study's 1 probes succeeded.*does not exist"):
         run_locally(tracked.config, "study", settings)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from probing.checks import rounds
-from tasks.worker import probe_work
 from tests.support.api import App
 from tests.support.stack import tiny_request
 

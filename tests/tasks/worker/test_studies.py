@@ -34,7 +34,7 @@ def study(tracked, tmp_path):
             own = write_treebank(tmp_path / name, attributes, seed=seed)
             vectors |= {word: change(name, vector) for word, vector in own.items()}
         request = {"models": [write_vectors(tmp_path / "words.vec", vectors)], **SMALL, **fields}
-        settings = StudySettings(treebanks=[str(tmp_path / name) for name in treebanks], **request)
+        settings = StudySettings(datasets=[str(tmp_path / name) for name in treebanks], **request)
         return run_locally(tracked.config, "study", settings)
 
     return run
@@ -118,7 +118,7 @@ def test_a_study_of_uploads_has_short_names_that_differ(tracked, mlflow, tmp_pat
             return tracked.uploads.add(folder, name).id
 
     request = tiny_request(tmp_path)
-    files, vectors = sorted(Path(request.pop("treebank")).iterdir()), Path(request.pop("model"))
+    files, vectors = sorted(Path(request.pop("dataset")).iterdir()), Path(request.pop("model"))
     models = [upload("mine", vectors), upload("mine", shutil.copy(vectors, tmp_path / "twin.npy"))]
     settings = StudySettings(datasets=[upload("words", *files)], models=models, seeds=[0, 1], **request)
     done = run_locally(tracked.config, "study", settings)
@@ -160,7 +160,7 @@ def test_seeds_are_real_replicates_on_a_treebanks_own_splits(study):
 
     frame = Client().compare([done.folder]).summary()
     assert frame[["seed", "split_by", "values"]].to_numpy().tolist() == [
-        [seed, "treebank", "Acc Nom"] for seed in range(3)
+        [seed, "dataset", "Acc Nom"] for seed in range(3)
     ]
     assert (frame.job_id.nunique(), frame.model_revision.nunique()) == (3, 1)
 
@@ -216,7 +216,7 @@ def test_checkpoints_are_an_axis(tracked, tmp_path):
         write_vectors(tmp_path / f"run-{step}.vec", vectors)
     model = {"model": f"{tmp_path}/run-{{step}}.vec", "steps": [0, 10, 1000]}
     done = run_locally(
-        tracked.config, "study", StudySettings(treebanks=[str(tmp_path / "a")], models=[model], **SMALL)
+        tracked.config, "study", StudySettings(datasets=[str(tmp_path / "a")], models=[model], **SMALL)
     )
     found = [
         (r["training_step"], r["shared_with_last_step"], float(r["nmi"]) > 0.3)

@@ -1,0 +1,189 @@
+"""From a stored probe to its results, its model and its sites."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ConfigDict, Field, InstanceOf
+
+from probing.data.dataset import Spans
+from probing.encoders.addresses import Layout
+from probing.encoders.encoder import Encoder, Site, Store
+from probing.encoders.features import Features, features_at
+from probing.encoders.naming import parse_source
+from probing.encoders.sae.formats import read_saes, revision_of
+from probing.errors import DimprobeError, blaming
+from probing.operations.context import Context
+from probing.operations.inputs import sites_of
+from probing.outcomes.folders import read_probe
+from probing.outcomes.probe import SUMMARY_FILE, ProbeOutcome
+from probing.probe.estimator import AnyEstimator, estimator_around, load_estimator
+from probing.probe.linear import DIRECTION_FILE, Direction
+from probing.probe.saved import PROBE_FILE
+from probing.progress import Progress
+from probing.schema.fields import IN_MEMORY, Input, Role
+from probing.schema.results import Result, listed
+from probing.schema.steering import SteeringBasis
+
+
+class FittedResult(Result):
+    """A result with its probe."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    probe: AnyEstimator = Field(exclude=True, repr=False)
+    basis: SteeringBasis | Path = Field(exclude=True, repr=False)
+    """What steering needs, or the folder from which to read it."""
+    dense_direction: InstanceOf[Direction] | None = Field(None, exclude=True, repr=False)
+    """The weights of the dense baseline, if it was run."""
+
+
+def with_probes(outcome: ProbeOutcome) -> ProbeOutcome:
+    """The outcome, with each result's probe taken from memory or read from its folder."""
+
+    def fitted(result: Result) -> FittedResult:
+        if isinstance(result, FittedResult):
+            return result
+        if finding := outcome.findings.get(result.folder):
+            probe = estimator_around(finding.fit, finding.options.parameters, result.values, result.width)
+            return FittedResult(
+                **dict(result), probe=probe, basis=finding.basis, dense_direction=finding.direction
+            )
+        folder = outcome.files_of(result)
+        probe, direction = load_estimator(folder / PROBE_FILE), Direction.load(folder / DIRECTION_FILE)
+        return FittedResult(**dict(result), probe=probe, basis=folder, dense_direction=direction)
+
+    return outcome.model_copy(update={"results": list(map(fitted, outcome.results))})
+
+
+def open_probe(location: str, context: Context) -> ProbeOutcome:
+    """The probe that a request's `result` names: a job, a folder, or an outcome in memory."""
+    if location in context.in_memory:
+        return context.in_memory[location]
+    with blaming("result", (None,)):
+        folder = Path(context.locate(Input("result", location, Role.RESULT))).expanduser()
+        has_request = os.path.isfile(folder / SUMMARY_FILE)  # noqa: PTH113 (never raises)
+        return read_probe(folder, None if has_request else context.request_of(location))
+
+
+def fitted_results(
+    outcome: ProbeOutcome, attributes: Sequence[str], layers: Sequence[int], context: Context
+) -> list[FittedResult]:
+    """Those for these attributes and layers, or all. Their SAE is named as this machine finds it."""
+    with blaming("result", (None,)):
+        chosen = outcome.model_copy(update={"results": choose_results(outcome.results, attributes, layers)})
+        results = cast(list[FittedResult], with_probes(chosen).results)
+    if sae := results[0].sae:
+        name = context.locate(Input("result", sae.name, Role.SAE))
+        return [
+            each.model_copy(update={"sae": each.sae and each.sae.model_copy(update={"name": name})})
+            for each in results
+        ]
+    return results
+
+
+def model_of(result: Result, context: Context, substitute: str | None) -> tuple[str, bool]:
+    """The result's model as this machine finds it, and whether the user named another in its place."""
+    if substitute := substitute or context.substitute:
+        return context.locate(Input("model", substitute, Role.MODEL)), True
+    # What a stored result names is guarded like what a request does.
+    return context.locate(Input("result", result.model, Role.MODEL)), False
+
+
+def probed_encoder(
+    result: Result, context: Context, substitute: str | None = None
+) -> tuple[Encoder, list[str]]:
+    """The model that gave a result its vectors, and notes. Only a substitute may differ from what it was then."""
+    model, is_substitute = model_of(result, context, substitute)
+    if model.endswith(IN_MEMORY) and model not in context.in_memory:
+        raise DimprobeError(
+            f"This probe was fitted on {model}. Give that model, or the folder in which it is saved, as `model`.",
+            field="model",
+        )
+    pinned = parse_source(model).on_hub and not is_substitute
+    encoder, notes = context.open(
+        model,
+        result.model_revision if pinned else None,
+        pooling=result.pooling or "mean",
+        start_token=result.start_token,
+        weights_type=result.weights_type,
+        text_format=result.text_format,
+    ).as_recorded(result, strict=not is_substitute)
+    if not encoder.reads_text:
+        if not is_substitute:
+            raise DimprobeError(
+                "This probe was fitted on precomputed vectors. Compute those of the new text in the same way, and "
+                "give their file as `model`.",
+                field="model",
+            )
+    elif encoder.revision != result.model_revision:
+        now, then = encoder.revision[:12], result.model_revision[:12]
+        change = f"{encoder.name} has revision {now}, and the probe was fitted on {then}."
+        if not is_substitute:
+            raise DimprobeError(f"{change} Restore the model as it was, or probe it again.", field="model")
+        notes.append(f"{change} Unless the weights are the same, the predictions mean nothing.")
+    return encoder, notes
+
+
+def choose_results(
+    results: Sequence[Result], attributes: Sequence[str], layers: Sequence[int]
+) -> list[Result]:
+    named = {name.casefold() for name in attributes}
+    chosen = [
+        result
+        for result in results
+        if (not named or result.attribute.casefold() in named)
+        and (not layers or result.widths.keys() & layers)
+    ]
+    lacks_attribute = named - {each.attribute.casefold() for each in chosen}
+    if not chosen or lacks_attribute or set(layers) - {layer for each in chosen for layer in each.widths}:
+        raise DimprobeError(
+            f"Not all of that was probed. There are results for: {listed(results)}.",
+            field="attributes" if named else "layers",
+        )
+    return chosen
+
+
+def probed_sites(results: Sequence[Result], encoder: Encoder) -> list[Site]:
+    layers, site, used = (
+        sorted({layer for result in results for layer in result.widths}),
+        results[0].site,
+        results[0].sae,
+    )
+    if not encoder.reads_text:
+        return encoder.sites(layers)
+    saes = read_saes(used.name, layers, joint=len(layers) > 1, site=site) if used else []
+    if used and revision_of(saes) != used.revision:
+        raise DimprobeError(
+            f"{used.name} has changed since the probe was fitted. Restore it, or probe it again.", field="sae"
+        )
+    return sites_of(encoder, layers, site, saes)
+
+
+def dimensions_in(layout: Layout, result: Result, model: str) -> NDArray[np.int64]:
+    """A result's dimensions, as a layout that has its sites numbers them."""
+    sites = [site for site in layout.sites if site.layer in result.widths]
+    if [layout.widths[site] for site in sites] != list(result.widths.values()):
+        raise DimprobeError(
+            f"{model} has {sum(map(layout.widths.__getitem__, sites))} dimensions, and the probe was fitted on "
+            f"{result.width}. Give the model that was probed.",
+            field="model",
+        )
+    return layout.starts[sites[0]] + np.array(result.dimensions)
+
+
+def selected_features(
+    results: Sequence[Result], encoder: Encoder, spans: Spans, progress: Progress
+) -> Features:
+    """The results' selected dimensions, computed for new text."""
+    features, _ = features_at(
+        encoder,
+        probed_sites(results, encoder),
+        lambda sites: encoder.encode(spans, sites, Store(), progress),
+        lambda layout: np.concatenate([dimensions_in(layout, result, encoder.name) for result in results]),
+        progress,
+    )
+    return features

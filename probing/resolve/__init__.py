@@ -1,1 +1,0 @@
-"""From a request to objects. Nothing below this takes a request."""
