@@ -49,7 +49,7 @@ class Setting:
         editable = Editable(self.model, encoder.sites("all", site))
         layout = Layout(editable.widths, encoder.namer)
         self.units = (
-            Units.heads_of(layout, self.model.network) if site == "attention" else Units.dimensions_of(layout)
+            Units.heads_of(layout, self.model.runner) if site == "attention" else Units.dimensions_of(layout)
         )
         self.patcher = Patcher(editable, self.train, position)
 

@@ -71,7 +71,7 @@ def main() -> None:
         if member.model.endswith(".bin") and not Path(member.model).exists():
             print(f"Training {member.model}", file=sys.stderr)
             dataset = prepare_dataset(member, Context())
-            in_train = dataset.split[dataset.spans.text_starts[:-1]] == 0
+            in_train = dataset.split[dataset.spans.starts[:-1]] == 0
             sentences = [words for words, kept in zip(dataset.spans.by_text(), in_train, strict=True) if kept]
             train_fasttext(sentences, Path(member.model))
 

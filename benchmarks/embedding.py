@@ -28,7 +28,7 @@ import probing
 from benchmarks.harness import Row, best_of_rounds, best_time, peak_megabytes, print_rows, treebank
 from probing.devices import warn_of_slow_bfloat16
 from probing.encoders.hf.checkpoint import Checkpoint
-from probing.encoders.hf.network import Network
+from probing.encoders.hf.runner import Runner
 from probing.encoders.naming import parse_source
 from probing.schema.probe_request import MBERT
 from tests.support.embedding import embed_with, encoder_for
@@ -82,10 +82,10 @@ def measure_cuda() -> list[Row]:
 
 def _share_of_the_limit() -> Iterator[Row]:
     """Large products run between the passes, so that both meet the same spells of a shared machine."""
-    sentences, read = _sentences("UD_Lithuanian"), Network.read
+    sentences, read = _sentences("UD_Lithuanian"), Runner.read
     masks: list[torch.Tensor] = []
 
-    def read_and_count(network: Network, ids: torch.Tensor, mask: torch.Tensor, *rest: Any) -> Any:
+    def read_and_count(network: Runner, ids: torch.Tensor, mask: torch.Tensor, *rest: Any) -> Any:
         masks.append(mask)
         return read(network, ids, mask, *rest)
 
@@ -96,7 +96,7 @@ def _share_of_the_limit() -> Iterator[Row]:
         return [best_time(lambda: torch.mm(matrix, matrix, out=product), 1) for _ in range(30)]
 
     seconds, products = 0.0, multiply()
-    with patch.object(Network, "read", read_and_count):
+    with patch.object(Runner, "read", read_and_count):
         for _ in range(4):
             seconds += _embedding_time(sentences, device="cpu")
             products += multiply()
@@ -158,7 +158,7 @@ def _without_the_model() -> Iterator[Row]:
     sentences, state, tokens = _sentences("UD_Turkish"), torch.randn(2**13, 4096), []
     _embedding_time(sentences[:2], device="cpu")
 
-    def read(_: Network, ids: torch.Tensor, mask: torch.Tensor, sites: Any, take: Any) -> Any:
+    def read(_: Runner, ids: torch.Tensor, mask: torch.Tensor, sites: Any, take: Any) -> Any:
         tokens.append(int(mask.sum()))
         return [take(site, state[: ids.numel()].view(*ids.shape, -1)) for site in sites]
 
@@ -169,8 +169,8 @@ def _without_the_model() -> Iterator[Row]:
             return best_time(lambda: (file.writelines(blocks), os.fsync(file.fileno())), 1)
 
     with (
-        patch.object(Network, "read", read),
-        patch.object(Network, "widths", lambda _, sites: dict.fromkeys(sites, state.shape[1])),
+        patch.object(Runner, "read", read),
+        patch.object(Runner, "widths", lambda _, sites: dict.fromkeys(sites, state.shape[1])),
     ):
         seconds, disk = best_of_rounds(partial(_embedding_time, sentences, device="cpu"), write_as_much)
     rate = sum(tokens) / 3 / seconds

@@ -23,7 +23,7 @@ def main() -> None:
     for language in languages.index:
         if (source := folder / f"UD_{language}").is_dir():
             dataset = load(str(source))
-            in_dev = dataset.split[dataset.spans.text_starts[:-1]] == SPLITS.index("dev")
+            in_dev = dataset.split[dataset.spans.starts[:-1]] == SPLITS.index("dev")
             dev = [words for words, wanted in zip(dataset.spans.by_text(), in_dev, strict=True) if wanted]
             labelled = languages.loc[language, "dev"]
             languages.loc[language, "words"] = sum(map(len, dev)) / labelled

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas
 
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.data.new_text import spans_of_texts
 from probing.data.tables.formats import tables_in_memory
 from probing.errors import DimprobeError

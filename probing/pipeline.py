@@ -10,8 +10,9 @@ from probing.cards.making import brief_cards, cards_of
 from probing.checks.finding import Finding
 from probing.checks.probed import Probed
 from probing.checks.suite import Checks, Search, checked
-from probing.data.dataset import Dataset, Spans, Task
+from probing.data.dataset import Dataset, Task
 from probing.data.eligibility import Eligibility, build_tasks, rare_examples, skipped_attributes
+from probing.data.inputs import Spans
 from probing.data.splitting import thinned
 from probing.encoders.addresses import Layout, missing_from
 from probing.encoders.encoder import Encoder, Site

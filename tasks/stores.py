@@ -61,7 +61,7 @@ class Stores:
     def check_reference(self, named: Input) -> None:
         """Raise if the input names an upload, a trained tagger or a result that is not there."""
         is_result = named.role is Role.RESULT
-        kind, content = (Probe"tagger", "result") if is_result else ("tagger", "trained tagger")
+        kind, content = ("probe", "result") if is_result else ("tagger", "trained tagger")
         name = reference(named)
         try:
             if name and is_upload_id(name):

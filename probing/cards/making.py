@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from probing.cards.measures import Words, aurocs, spearman, spreads, stand_ins
 from probing.cards.snippets import Range, examples_in_context, snippets_of
-from probing.data.dataset import Spans, Task
+from probing.data.dataset import Task
+from probing.data.inputs import Spans
 from probing.encoders.addresses import Address, Layout
 from probing.encoders.encoder import Encoder
 from probing.encoders.features import Features
@@ -23,11 +24,11 @@ from probing.schema.results import Result
 
 if TYPE_CHECKING:
     from probing.encoders.hf.lens import Lens
-    from probing.encoders.hf.network import LanguageModel
+    from probing.encoders.hf.models import LanguageModel
 
 _VOCABULARY, _BRIEF_CARDS = 10, 5
 # Part of the key of remembered cards. Raise it when what a card shows of the model changes.
-_VERSION = 3
+_VERSION = 4
 
 
 def brief_cards(result: Result, task: Task, splits: Splits, layout: Layout, spans: Spans) -> list[Card]:
@@ -125,9 +126,9 @@ def check_corpus(texts: Spans, encoder: Encoder) -> None:
         )
     if not any(map(str.strip, texts.forms)):
         raise DimprobeError("There is no text for the cards. Give at least one.", field="card_corpus")
-    if texts.text_count > MOST_CORPUS_TEXTS:
+    if texts.input_count > MOST_CORPUS_TEXTS:
         raise DimprobeError(
-            f"Cards read at most {MOST_CORPUS_TEXTS:,} texts, and there are {texts.text_count:,}. Give a sample.",
+            f"Cards read at most {MOST_CORPUS_TEXTS:,} texts, and there are {texts.input_count:,}. Give a sample.",
             field="card_corpus",
         )
 
@@ -181,18 +182,17 @@ def _in_corpus(
     lens: "Lens", addresses: Sequence[Address], texts: Spans, progress: Progress
 ) -> list[Snippets]:
     """One pass keeps only each text's peaks, and a second reads the few texts that are shown."""
-    peaks = np.full((texts.text_count, len(addresses)), np.nan, np.float32)
+    peaks = np.full((texts.input_count, len(addresses)), np.nan, np.float32)
     tokens, firing = 0, np.zeros(len(addresses))
-    for trace in lens.traces(texts, range(texts.text_count)):
-        for _, start, stop, _ in trace.tokenised.pooled("mean"):
-            rows = trace.activations[start:stop]
+    for trace in lens.traces(texts, range(texts.input_count)):
+        if len(rows := trace.activations[trace.tokenised.in_examples()]):
             peaks[trace.text] = np.fmax(peaks[trace.text], rows.max(0))
             tokens, firing = tokens + len(rows), firing + (rows > 0).sum(0)
-        progress("cards", trace.text + 1, texts.text_count)
+        progress("cards", trace.text + 1, texts.input_count)
     if not tokens:
         raise DimprobeError("The model finds no sub-token in the cards' text. Check it.", field="card_corpus")
     read = np.flatnonzero(~np.isnan(peaks[:, 0]))
-    examples, unlabelled = texts.text_starts[read], [None] * len(read)
+    examples, unlabelled = texts.starts[read], [None] * len(read)
     ranges = [
         _range(address, place, examples, peaks[read, place], unlabelled)
         for place, address in enumerate(addresses)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.data.tally import numbered
 from probing.encoders.addresses import Layout
 from probing.probe.examples import Examples

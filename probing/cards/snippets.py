@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,7 +11,7 @@ import regex
 from numpy.typing import NDArray
 
 from probing.cards.measures import LONGEST_SPAN
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.progress import Progress
 from probing.schema.cards import Snippet, Snippets
 from probing.wording import excerpt
@@ -55,7 +56,7 @@ class Range:
 
         No text comes twice, nor any word: one common word would fill the card.
         """
-        text_of, activations = spans.text_of(self.examples), self.activations
+        text_of, activations = spans.input_of(self.examples), self.activations
         at_hand = np.arange(len(text_of)) if texts is None else np.flatnonzero(np.isin(text_of, list(texts)))
         down, median = at_hand[np.argsort(self.ranks[at_hand])], np.median(activations)
         candidates = {
@@ -88,13 +89,16 @@ def snippets_of(ranges: Sequence[Range], spans: Spans, lens: "Lens", progress: P
         traces[trace.text] = trace
         progress("cards", len(traces), len(texts))
     spelt = cache(lambda text: lens.speller.spelt(spans, text, traces[text].tokenised.tokens))
-    tokens = [token.strip() for text in texts for token in _in_their_words(spelt(text))]
-    everywhere = np.concatenate([trace.activations for trace in traces.values()])
-    sampled = np.concatenate([everywhere[:0], *(traces[text].activations for text in sample)])
+    probed = {text: trace.tokenised.in_examples() for text, trace in traces.items()}
+    tokens = [
+        token.strip() for text in texts for token in compress(_in_their_words(spelt(text)), probed[text])
+    ]
+    everywhere = np.concatenate([traces[text].activations[probed[text]] for text in texts])
+    sampled = np.concatenate([everywhere[:0], *(traces[text].activations[probed[text]] for text in sample)])
 
     def snippet(own: Range, part: str, example: int) -> Snippet:
-        trace = traces[int(spans.text_of(own.examples[example]))]
-        return _snippet(own, example, trace, spelt(trace.text), is_low=part == "bottom")
+        trace = traces[int(spans.input_of(own.examples[example]))]
+        return _snippet(own, example, trace, spelt(trace.text), lens.pooling, is_low=part == "bottom")
 
     return [
         Snippets(
@@ -122,7 +126,7 @@ def examples_in_context(own: Range, spans: Spans) -> Snippets:
         return Snippet(
             tokens=[before, excerpt(spans.forms[span], LONGEST_SPAN), excerpt(after, _CONTEXT)],
             activations=[],
-            text=int(spans.text_of(own.examples[example])),
+            text=int(spans.input_of(own.examples[example])),
             example=(1, 2) if before or after else None,
             value=own.values[example],
             activation=float(own.activations[example]),
@@ -139,20 +143,20 @@ def _worth_reading(ranges: Sequence[Range], spans: Spans) -> set[int]:
     A later dimension still finds texts near its ends among those. A sparse feature would not, so it gets its own.
     """
     examples = np.unique(np.concatenate([own.examples for own in ranges]))
-    per_text = len(examples) / len(np.unique(spans.text_of(examples)))
-    allowance = min(_MOST_READ, max(_SHARE_READ * spans.text_count, _EXAMPLES_READ / per_text))
+    per_text = len(examples) / len(np.unique(spans.input_of(examples)))
+    allowance = min(_MOST_READ, max(_SHARE_READ * spans.input_count, _EXAMPLES_READ / per_text))
     lateness = {"top": 1, "bottom": 3, "middle": 9}
     wishes = sorted(
         (
             (own.place + 1) * (turn + 1) * lateness[part],
-            int(spans.text_of(own.examples[example])),
+            int(spans.input_of(own.examples[example])),
             own.is_sparse,
         )
         for own in ranges
         for part, shown in own.shown(spans).items()
         for turn, example in enumerate(shown)
     )
-    texts = {int(spans.text_of(examples[0]))} if not wishes else set()
+    texts = {int(spans.input_of(examples[0]))} if not wishes else set()
     for _, text, is_sparse in wishes:
         if is_sparse or len(texts) < allowance:
             texts.add(text)
@@ -161,18 +165,24 @@ def _worth_reading(ranges: Sequence[Range], spans: Spans) -> set[int]:
 
 def _sample(ranges: Sequence[Range], spans: Spans) -> list[int]:
     """Texts that no dimension chose. A word's own activation tells how often it fires, but a text's mean does not."""
-    if len(spans) > spans.text_count or not any(own.has_threshold and not own.is_sparse for own in ranges):
+    if len(spans) > spans.input_count or not any(own.has_threshold and not own.is_sparse for own in ranges):
         return []
-    texts = np.unique(spans.text_of(np.concatenate([own.examples for own in ranges])))
+    texts = np.unique(spans.input_of(np.concatenate([own.examples for own in ranges])))
     return np.random.default_rng(0).permutation(texts)[:_SAMPLED_TEXTS].tolist()
 
 
-def _snippet(own: Range, example: int, trace: "Trace", tokens: list[str], *, is_low: bool) -> Snippet:
+def _snippet(
+    own: Range, example: int, trace: "Trace", tokens: list[str], pooling: str, *, is_low: bool
+) -> Snippet:
+    """The sub-tokens around the example's peak, which is sought only among those that the probe read."""
     activations = trace.activations[:, own.column]
-    first, stop = trace.tokenised.ranges[own.examples[example] - trace.tokenised.first_span]
-    peak = first + int(np.argmax(activations[first:stop] * (-1 if is_low else 1)))
-    start = max(0, min(peak - _MOST_TOKENS // 2, len(tokens) - _MOST_TOKENS))
-    while start and not tokens[start]:
+    text, span = trace.tokenised, own.examples[example]
+    first, stop = text.ranges[span - text.first_span]
+    read = [at for pooled, low, high, _ in text.pooled(pooling) if pooled == span for at in range(low, high)]
+    read = [at for at in read if at >= text.preamble] or [text.preamble]
+    peak = read[np.argmin(activations[read]) if is_low else np.argmax(activations[read])]
+    start = max(text.preamble, min(peak - _MOST_TOKENS // 2, len(tokens) - _MOST_TOKENS))
+    while start > text.preamble and not tokens[start]:  # An empty sub-token is the rest of a character.
         start -= 1
     end = min(start + _MOST_TOKENS, len(tokens))
     return Snippet(

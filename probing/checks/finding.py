@@ -62,12 +62,12 @@ class Finding:
 
 def _token_scores(probed: Probed) -> TokenScores:
     dataset, test = probed.dataset, probed.rounds.scored
-    texts = dataset.spans.text_of(test.spans)
-    positions = test.spans - dataset.spans.text_starts[texts] + 1
+    texts = dataset.spans.input_of(test.spans)
+    positions = test.spans - dataset.spans.starts[texts] + 1
     rows = np.column_stack([texts, positions, test.spans]).tolist()
     return TokenScores(
         tokens=[
-            (dataset.text_ids[text], str(position), dataset.spans.forms[span], label)
+            (dataset.text_ids[text], str(position), dataset.spans.preview(span), label)
             for (text, position, span), label in zip(rows, probed.task.written(test), strict=True)
         ],
         sentences=dataset.group_of(test.spans),

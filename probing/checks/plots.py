@@ -22,7 +22,7 @@ _HOVER_CHARACTERS = 50
 
 def plots_of(probed: Probed, pairs: Sequence[tuple[int, int]]) -> Plots:
     fitted, shown = probed.fitted, _sample(probed.splits.test.labels)
-    test, forms = probed.splits.test.take(shown), probed.dataset.spans.forms
+    test, preview = probed.splits.test.take(shown), probed.dataset.spans.preview
     is_outlined = len(probed.splits.target.values) <= _MOST_OUTLINED_VALUES
 
     def plane(dimensions: list[int]) -> Plane:
@@ -30,7 +30,7 @@ def plots_of(probed: Probed, pairs: Sequence[tuple[int, int]]) -> Plots:
         return Plane(
             dimensions=dimensions,
             names=probed.features.layout.names(dimensions),
-            forms=[excerpt(forms[span], _HOVER_CHARACTERS) for span in probed.task.test.spans[shown]],
+            forms=[excerpt(preview(span), _HOVER_CHARACTERS) for span in probed.task.test.spans[shown]],
             labels=test.labels.tolist(),
             points=points.tolist(),
             contours=[_contours(outline, mass, points) for mass in MASSES] if outline else [],

@@ -3,9 +3,10 @@
 import ast
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,21 +29,19 @@ class Message(NamedTuple):
     content: str
 
 
-class Conversation(str):
-    """Its text is a transcript, for whatever shows, groups or counts texts. A model is given its `messages`."""
-
-    __slots__ = ("messages",)
+@dataclass(frozen=True)
+class Conversation:
     messages: tuple[Message, ...]
 
-    @classmethod
-    def of(cls, messages: Iterable[Message]) -> Self:
-        messages = tuple(messages)
-        conversation = cls("\n".join(f"{role}: {content}" for role, content in messages))
-        conversation.messages = messages
-        return conversation
+    def __str__(self) -> str:
+        """A transcript, for whatever shows, groups or counts texts. A model is given the messages."""
+        return "\n".join(f"{role}: {content}" for role, content in self.messages)
 
 
-def messages_of(text: str) -> tuple[Message, ...]:
+Text = str | Conversation
+
+
+def messages_of(text: Text) -> tuple[Message, ...]:
     """A plain text is the user's turn."""
     return text.messages if isinstance(text, Conversation) else (Message("user", text),)
 
@@ -60,7 +59,7 @@ def conversation_in(cell: Any) -> Conversation:
         raise DimprobeError(f"{cell!r:.40} is not a conversation. Give a list of messages like {_EXAMPLE}.")
     if len(cell) > MAX_MESSAGES:
         raise DimprobeError(f"this conversation is over the limit of {MAX_MESSAGES} messages. Split it.")
-    return Conversation.of(_message(entry, number) for number, entry in enumerate(cell, 1))
+    return Conversation(tuple(_message(entry, number) for number, entry in enumerate(cell, 1)))
 
 
 def _parsed(cell: Any) -> Any:

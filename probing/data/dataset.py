@@ -1,117 +1,19 @@
 """Labelled text in memory, and the examples that it gives for one attribute."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, pairwise
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.data.conversations import Conversation
+from probing.data.inputs import Spans
 from probing.io.disk import digest_of
 from probing.schema.fields import Unit
 
 SPLITS = ("train", "dev", "test")
 UNUSED = -1
-
-
-@dataclass(frozen=True)
-class Spans:
-    """Texts, and the stretches of them that get a vector each. This is all that an encoder sees."""
-
-    forms: list[str]  # (spans,) the text of each
-    text_starts: NDArray[np.int64]  # (texts + 1,) each text's first span, and last the number of spans
-    written: list[str] | None = None
-    """The texts, to be tokenised as written. None where a text is just its spans, which are then words."""
-    offsets: NDArray[np.int64] | None = None
-    """With `written`: each span's first character and the one after its last, (spans, 2). Spans may overlap."""
-
-    wanted: NDArray[np.bool_] | None = None  # (spans,)
-    """Where only some need a vector. A transformer then reads the others as context, and skips texts with none."""
-
-    @classmethod
-    def of_words(cls, sentences: Iterable[Sequence[str]]) -> Self:
-        sentences = list(sentences)
-        return cls(list(chain.from_iterable(sentences)), np.cumsum([0, *map(len, sentences)]))
-
-    @classmethod
-    def of_whole_texts(cls, texts: list[str]) -> Self:
-        offsets = np.zeros((len(texts), 2), np.int64)
-        offsets[:, 1] = list(map(len, texts))
-        return cls(texts, np.arange(len(texts) + 1), texts, offsets)
-
-    @classmethod
-    def within(cls, texts: list[str], offsets: Sequence[Sequence[tuple[int, int]]]) -> Self:
-        """Each text comes with the starts and ends of its spans."""
-        forms = [text[start:end] for text, spans in zip(texts, offsets, strict=True) for start, end in spans]
-        flat = np.array(list(chain.from_iterable(offsets)), np.int64).reshape(-1, 2)
-        return cls(forms, np.cumsum([0, *map(len, offsets)]), texts, flat)
-
-    def __len__(self) -> int:
-        return len(self.forms)
-
-    @property
-    def text_count(self) -> int:
-        return len(self.text_starts) - 1
-
-    @cached_property
-    def digest(self) -> str:
-        content = self.forms if self.offsets is None else [self.written, self.offsets.tolist()]
-        wanted = [] if self.wanted is None else [np.flatnonzero(self.wanted).tolist()]
-        messages = [text.messages for text in self.written or () if isinstance(text, Conversation)]
-        return digest_of([content, self.text_starts.tolist(), *wanted, *messages])
-
-    @cached_property
-    def has_conversations(self) -> bool:
-        return any(isinstance(text, Conversation) for text in self.written or ())
-
-    def wanting(self, spans: NDArray[np.int64]) -> Self:
-        return replace(self, wanted=np.isin(np.arange(len(self)), spans))
-
-    def blanked(self, texts: Collection[int]) -> "Spans":
-        """Whole texts, with these ones emptied. The others keep their numbers."""
-        gone = set(texts)
-        return Spans.of_whole_texts(
-            ["" if number in gone else text for number, text in enumerate(self.texts())]
-        )
-
-    def in_text(self, text: int) -> list[str]:
-        return self.forms[self.text_starts[text] : self.text_starts[text + 1]]
-
-    def by_text(self) -> list[list[str]]:
-        return [self.forms[start:stop] for start, stop in pairwise(self.text_starts.tolist())]
-
-    def texts(self) -> list[str]:
-        return list(map(" ".join, self.by_text())) if self.written is None else self.written
-
-    def context(self, span: int) -> tuple[str, str]:
-        """Its text before it, and after it."""
-        text = int(self.text_of(np.array(span)))
-        if self.written is None or self.offsets is None:
-            before, after = (
-                self.forms[self.text_starts[text] : span],
-                self.forms[span + 1 : self.text_starts[text + 1]],
-            )
-            return "".join(f"{form} " for form in before), "".join(f" {form}" for form in after)
-        start, stop = self.offsets[span]
-        return self.written[text][:start], self.written[text][stop:]
-
-    def text_of(self, spans: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.searchsorted(self.text_starts, spans, side="right") - 1
-
-    def spread(self, by_text: NDArray[Any]) -> NDArray[Any]:
-        """Give each span its text's entry."""
-        return np.repeat(by_text, np.diff(self.text_starts))
-
-    def of_texts(self, texts: NDArray[np.int64]) -> "Spans":
-        """Only these, which are in ascending order."""
-        chosen = Spans.of_words(map(self.in_text, texts))
-        if self.written is None or self.offsets is None:
-            return chosen
-        kept = self.spread(np.isin(np.arange(self.text_count), texts))
-        return replace(chosen, written=[self.written[text] for text in texts], offsets=self.offsets[kept])
 
 
 @dataclass(frozen=True)
@@ -161,7 +63,7 @@ class Dataset:
 
     def group_of(self, spans: NDArray[np.int64]) -> NDArray[np.int64]:
         """Examples in one group are not independent, so they are resampled together. By default, a text's."""
-        texts = self.spans.text_of(spans)
+        texts = self.spans.input_of(spans)
         return texts if self.groups is None else self.groups[texts]
 
     def noting(self, *notes: str) -> Self:

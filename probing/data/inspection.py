@@ -113,7 +113,7 @@ def inspect_dataset(dataset: Dataset, wanted: Eligibility) -> Inspection:
 def _sizes(dataset: Dataset) -> dict[str, Size]:
     words = {split: np.flatnonzero(dataset.split == number) for number, split in enumerate(SPLITS)}
     return {
-        split: Size(sentences=len(np.unique(dataset.spans.text_of(numbers))), words=len(numbers))
+        split: Size(sentences=len(np.unique(dataset.spans.input_of(numbers))), words=len(numbers))
         for split, numbers in words.items()
         if len(numbers)
     }

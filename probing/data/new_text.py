@@ -7,9 +7,9 @@ import numpy as np
 import regex
 
 from probing.data.conllu.syntax import looks_like_conllu
-from probing.data.conversations import conversation_in, holds_messages
-from probing.data.dataset import Spans
+from probing.data.conversations import Text, conversation_in, holds_messages
 from probing.data.folders import suffix_of
+from probing.data.inputs import Spans
 from probing.data.labels.labelling import Labeller
 from probing.data.lines import read_lines
 from probing.data.reading import holds_conllu, read_dataset, read_table_files
@@ -40,20 +40,20 @@ def spans_of_texts(texts: Iterable[Any], unit: Unit = "word") -> Spans:
         columns = {name: [text[at] for text in texts] for at, name in enumerate(("text", "start", "end"))}
         return spans_in_tables({"train": [Table("The list", columns, range(1, len(texts) + 1))]}, unit)
     for number, text in enumerate(texts, 1):
-        if unit == "text" and not isinstance(text, str) and holds_messages(text):
+        if unit == "text" and not isinstance(text, Text) and holds_messages(text):
             try:
                 texts[number - 1] = conversation_in(text)
             except DimprobeError as error:
                 raise DimprobeError(f"Text {number}: {error}") from None
             continue
         is_words = isinstance(text, list | tuple | np.ndarray) and all(isinstance(word, str) for word in text)
-        if not (isinstance(text, str) or is_words):
+        if not (isinstance(text, Text) or is_words):
             raise DimprobeError(
                 f"Text {number} is {text!r:.40}. Give a string, or a list of its words or messages."
             )
     if unit == "text":
-        return Spans.of_whole_texts([text if isinstance(text, str) else " ".join(text) for text in texts])
-    return Spans.of_words(_WORD.findall(text) if isinstance(text, str) else text for text in texts)
+        return Spans.of_whole_texts([text if isinstance(text, Text) else " ".join(text) for text in texts])
+    return Spans.of_words(_WORD.findall(str(text)) if isinstance(text, Text) else text for text in texts)
 
 
 def spans_in_tables(

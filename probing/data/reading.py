@@ -7,8 +7,9 @@ import numpy as np
 
 from probing.data.conllu.blocks import read_blocks
 from probing.data.conllu.syntax import is_conllu
-from probing.data.dataset import SPLITS, Dataset, Spans
+from probing.data.dataset import SPLITS, Dataset
 from probing.data.folders import Files, suffix_of
+from probing.data.inputs import Spans
 from probing.data.labels.labelling import Labeller, label_words, words_for
 from probing.data.sources import dataset_name, paths_of, source_notes
 from probing.data.splitting import Splitter, leaks, without_hidden_test
@@ -58,7 +59,7 @@ def split_tables(
     if dataset.unit != "word":
         return replace(dataset, warnings=(*dataset.warnings, *leaks(dataset)))
     # Running text repeats its short sentences, and a list of words has none.
-    return dataset.noting(*leaks(dataset)) if len(dataset.spans) > dataset.spans.text_count else dataset
+    return dataset.noting(*leaks(dataset)) if len(dataset.spans) > dataset.spans.input_count else dataset
 
 
 def read_table_files(files: Files, choices: Choices, progress: Progress) -> Tables:

@@ -33,7 +33,7 @@ class Splitter:
     def split(self, dataset: Dataset) -> Dataset:
         if dataset.groups is not None:
             # Folds are dealt by a group's number, which must then owe nothing to the order of the rows.
-            shuffled = np.random.default_rng(self.seed).permutation(dataset.spans.text_count)
+            shuffled = np.random.default_rng(self.seed).permutation(dataset.spans.input_count)
             dataset = replace(dataset, groups=shuffled[dataset.groups])
         if not self.deals_types:
             return fill_missing_splits(_with_whole_groups(dataset), self.seed)
@@ -75,7 +75,7 @@ def leaks(dataset: Dataset) -> list[str]:
     """A remark on the texts that are in two splits, if any are."""
     used = np.flatnonzero(dataset.split != UNUSED)
     texts = text_numbers(dataset.spans)
-    count = _in_several(texts[dataset.spans.text_of(used)], dataset.split[used])
+    count = _in_several(texts[dataset.spans.input_of(used)], dataset.split[used])
     remark = f"Texts that are in more than one split: {count:,}. Such a leak can raise the scores: remove the copies."
     return [remark] if count else []
 
@@ -97,7 +97,7 @@ def fill_missing_splits(dataset: Dataset, seed: int) -> Dataset:
         dealt = _deal_strata(_strata(dataset, train, group_of), missing, enough, seed)
     split = dataset.split.copy()
     split[train] = dealt[group_of]
-    _, firsts = np.unique(dataset.spans.text_of(train), return_index=True)
+    _, firsts = np.unique(dataset.spans.input_of(train), return_index=True)
     made = " and ".join(
         f"{np.count_nonzero(split[train[firsts]] == SPLITS.index(name)):,} became {name}" for name in missing
     )
@@ -182,7 +182,7 @@ def _deal(items: int, shares: Mapping[str, float], seed: int) -> NDArray[np.int8
 
 def thinned(task: Task, dataset: Dataset, share: float, seed: int) -> Task:
     """With a share of the groups of train, and of dev. A value keeps at least two groups in each."""
-    lots = np.random.default_rng(seed).random(dataset.spans.text_count)
+    lots = np.random.default_rng(seed).random(dataset.spans.input_count)
 
     def thin(part: LabelledSpans) -> LabelledSpans:
         lot = lots[dataset.group_of(part.spans)]

@@ -10,7 +10,8 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.data.dataset import SPLITS, UNUSED, Dataset, Spans
+from probing.data.dataset import SPLITS, UNUSED, Dataset
+from probing.data.inputs import Spans
 from probing.stats.quantiles import range_names, ranges_of
 
 UNLABELLED = -1
@@ -116,5 +117,5 @@ def value_key(label: str) -> str:
 def text_numbers(spans: Spans) -> NDArray[np.int64]:
     """Texts that differ only in spacing, letter case or Unicode form get one number."""
     return numbered(
-        " ".join(unicodedata.normalize("NFKC", text).casefold().split()) for text in spans.texts()
+        " ".join(unicodedata.normalize("NFKC", str(text)).casefold().split()) for text in spans.texts()
     )

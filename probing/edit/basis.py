@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.data.conversations import Conversation, Message
-from probing.data.dataset import LabelledSpans, Spans, Task
+from probing.data.conversations import Conversation, Message, Text
+from probing.data.dataset import LabelledSpans, Task
+from probing.data.inputs import Spans
 from probing.probe.examples import Examples
 from probing.schema.steering import KeptExample, SteeringBasis
 
@@ -19,7 +20,7 @@ def basis_of(spans: Spans, task: Task, train: Examples, dimensions: list[int]) -
     generator, values = np.random.default_rng(0), len(task.values)
     members = [generator.permutation(np.flatnonzero(task.train.labels == value)) for value in range(values)]
     means = [train.take(np.sort(own[:_EXAMPLES_IN_A_MEAN])).columns(dimensions).mean(0) for own in members]
-    test_texts = np.unique(spans.text_of(task.test.spans), return_index=True)[1]
+    test_texts = np.unique(spans.input_of(task.test.spans), return_index=True)[1]
     return SteeringBasis(
         counts=list(map(len, members)),
         means=np.array(means).tolist(),
@@ -39,29 +40,27 @@ def basis_of(spans: Spans, task: Task, train: Examples, dimensions: list[int]) -
 def _kept(spans: Spans, chosen: LabelledSpans, characters: int) -> list[KeptExample]:
     """The first examples whose texts have about this many characters in all."""
     kept = []
-    texts = spans.text_of(chosen.spans).tolist()
+    texts = spans.input_of(chosen.spans).tolist()
     for span, text, value in zip(chosen.spans.tolist(), texts, chosen.labels.tolist(), strict=True):
         if characters <= 0:
             break
         if spans.written is None or spans.offsets is None:
-            example = KeptExample(
-                text=spans.in_text(text), place=span - int(spans.text_starts[text]), value=value
-            )
+            example = KeptExample(text=spans.in_text(text), place=span - int(spans.starts[text]), value=value)
         else:
-            written = spans.written[text]
+            written = spans.text(text)
             stored = list(written.messages) if isinstance(written, Conversation) else written
             example = KeptExample(text=stored, place=spans.offsets[span].tolist(), value=value)
         kept.append(example)
-        characters -= len(text_of(example))
+        characters -= len(str(text_of(example)))
     return kept
 
 
-def text_of(example: KeptExample) -> str:
+def text_of(example: KeptExample) -> Text:
     if isinstance(example.text, str):
         return example.text
     if isinstance(example.place, int):
         return " ".join(map(str, example.text))
-    return Conversation.of(Message(*message) for message in example.text)
+    return Conversation(tuple(Message(*message) for message in example.text))
 
 
 def spans_of(examples: Sequence[KeptExample]) -> tuple[Spans, NDArray[np.int64]]:
@@ -70,4 +69,4 @@ def spans_of(examples: Sequence[KeptExample]) -> tuple[Spans, NDArray[np.int64]]
     if offsets := [[place] for place in places if not isinstance(place, int)]:
         return Spans.within(list(map(text_of, examples)), offsets), np.arange(len(examples))
     spans = Spans.of_words(list(map(str, example.text)) for example in examples)
-    return spans, spans.text_starts[:-1] + np.array(places)
+    return spans, spans.starts[:-1] + np.array(places)

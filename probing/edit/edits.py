@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from probing.encoders.encoder import Site
-from probing.encoders.hf.network import Hooks, Network
-from probing.encoders.sae.dictionary import Dictionary
+from probing.encoders.hf.hooks import Hooks
+from probing.encoders.hf.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,9 @@ class Edit:
 class Editor:
     """Reads and edits the dimensions of some sites, which ascend by layer. An SAE's dimensions are its features."""
 
-    def __init__(self, network: Network, sites: Sequence[Site]) -> None:
-        self._network, widths = network, network.widths(sites)
-        self._dictionaries = {
-            site: Dictionary(site.sae, widths[site], network.device, network.has_layer_norm)
-            for site in sites
-            if site.sae
-        }
+    def __init__(self, runner: Runner, sites: Sequence[Site]) -> None:
+        self._runner, widths = runner, runner.widths(sites)
+        self._dictionaries = runner.dictionaries(sites)
         self.widths = widths | {site: each.width for site, each in self._dictionaries.items()}
 
     def read(self, site: Site, states: Tensor) -> Tensor:
@@ -50,11 +46,11 @@ class Editor:
 
     def applying(self, edit: Edit) -> AbstractContextManager[None]:
         """While this lasts, every pass of the model is edited."""
-        return self._network.editing(self.hooks(edit))
+        return self._runner.editing(self.hooks(edit))
 
     def hooks(self, edit: Edit) -> Hooks:
         hooks: dict[Site, Callable[[Tensor], Tensor]] = {}
-        start, device = 0, self._network.device
+        start, device = 0, self._runner.device
         chosen = None if edit.dimensions is None else torch.tensor(edit.dimensions, dtype=torch.long)
         for site, width in self.widths.items():
             columns: Any = slice(start, start + width)

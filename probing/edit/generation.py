@@ -1,10 +1,11 @@
 """A causal model that generates, and predicts held-out text, with an edit at every position but the first."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby, takewhile
+from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from probing.devices import arithmetic
-from probing.encoders.hf.models import quietly
-from probing.encoders.hf.network import Hooks, LanguageModel, Network
-from probing.errors import DimprobeError
+from probing.encoders.hf.hooks import Hooks
+from probing.encoders.hf.models import LanguageModel
+from probing.encoders.hf.runner import Runner, pack
 from probing.progress import Progress
 from probing.stats.metrics import Floats
 
 # Each has a logit for the whole vocabulary.
 _LOSS_BATCH_TOKENS = 1024
+
+# Generation takes one step for a whole batch, so it gains from more rows than a pass over whole texts does.
+_GENERATION_BATCH_TOKENS = 16_384
 _RECURRENT_STATES = ("cache", "cache_params", "state")
 
 HooksFor = Callable[[list[int]], Hooks]
@@ -30,7 +33,7 @@ Scored = tuple[list[int], list[int]]
 
 
 @contextmanager
-def steered(network: Network, hooks: Hooks) -> Iterator[None]:
+def steered(runner: Runner, hooks: Hooks) -> Iterator[None]:
     """A decoder parks its attention on the first position, so a change there would disturb everything after it."""
     first: Tensor | None = None
 
@@ -43,8 +46,8 @@ def steered(network: Network, hooks: Hooks) -> Iterator[None]:
         return edited if first is None else torch.where(first.to(state.device)[..., None], state, edited)
 
     with (
-        network.stack.register_forward_pre_hook(note_first, with_kwargs=True),
-        network.editing({site: partial(sparing_first, hook) for site, hook in hooks.items()}),
+        runner.stack.register_forward_pre_hook(note_first, with_kwargs=True),
+        runner.editing({site: partial(sparing_first, hook) for site, hook in hooks.items()}),
     ):
         yield
 
@@ -78,44 +81,66 @@ class Writer:
 
     def generate(self, prompts: Sequence[list[int]], hooks: HooksFor, progress: Progress) -> list[str]:
         """What follows each prompt. Every call draws the same random numbers, so that only the edit differs."""
-        model, texts = self.model.model, [""] * len(prompts)
-        ends = np.ravel(model.generation_config.eos_token_id).tolist()
+        runner, texts, seeds = self.model.runner, {}, count(self.seed << 20)
+        ends = np.ravel(self.model.model.generation_config.eos_token_id).tolist()
         options = (
             {"do_sample": True, "temperature": self.temperature} if self.temperature else {"do_sample": False}
         )
-        with torch.random.fork_rng(devices=range(torch.cuda.device_count() * (model.device.type == "cuda"))):
-            for number, batch in enumerate(batches := list(self._batches(prompts, self.batch_size))):
-                progress("generating", number, len(batches))
-                torch.manual_seed((self.seed << 20) + number)
-                tokens, mask = self._padded([prompts[row] for row in batch], "left")
-                with self._running(hooks(batch)), quietly():
-                    output = model.generate(
-                        input_ids=tokens,
-                        attention_mask=mask,
-                        max_new_tokens=self.max_new_tokens,
-                        pad_token_id=self.model.tokenizer.padding,
-                        use_cache=True,
-                        num_beams=1,
-                        num_return_sequences=1,
-                        return_dict_in_generate=False,
-                        **options,
-                    )
-                for row, new in zip(batch, output[:, tokens.shape[1] :].tolist(), strict=True):
-                    texts[row] = self._continuation(
-                        prompts[row], list(takewhile(lambda t: t not in ends, new))
-                    )
-        return texts
+
+        def length(row: int) -> int:
+            return len(prompts[row]) + self.max_new_tokens
+
+        def write(runner: Runner, rows: list[int]) -> dict[int, str]:
+            torch.manual_seed(next(seeds))
+            with steered(runner, hooks(rows)):
+                output = runner.generate(
+                    runner.collate([prompts[row] for row in rows], "left"),
+                    max_new_tokens=self.max_new_tokens,
+                    pad_token_id=self.model.tokenizer.padding,
+                    use_cache=True,
+                    num_beams=1,
+                    num_return_sequences=1,
+                    return_dict_in_generate=False,
+                    **options,
+                )
+            written = output[:, max(len(prompts[row]) for row in rows) :].tolist()
+            return {
+                row: self._continuation(prompts[row], list(takewhile(lambda token: token not in ends, new)))
+                for row, new in zip(rows, written, strict=True)
+            }
+
+        padding = sys.maxsize if runner.ignores_padding else 0
+        batches = pack(
+            range(len(prompts)), length, _GENERATION_BATCH_TOKENS, padding, max_load=self.batch_size
+        )
+        progress("generating", 0, len(prompts))
+        with torch.random.fork_rng(
+            devices=range(torch.cuda.device_count()) if runner.device.type == "cuda" else []
+        ):
+            for written in runner.map(write, batches, length):
+                texts.update(written)
+                progress("generating", len(texts), len(prompts))
+        return [texts[row] for row in range(len(prompts))]
 
     def losses(self, texts: Sequence[Scored], hooks: HooksFor) -> Floats:
-        """Each text's sum, in nats."""
-        inputs, sums = [tokens for tokens, _ in texts], np.zeros(len(texts))
-        for batch in self._batches(inputs, max(1, _LOSS_BATCH_TOKENS // max(map(len, inputs)))):
-            tokens, mask = self._padded([inputs[row] for row in batch], "right")
-            with self._running(hooks(batch)):
-                logits = self.model.model(input_ids=tokens, attention_mask=mask, use_cache=False).logits
-            for row, own, predicted in zip(batch, tokens.to(logits.device), logits, strict=True):
-                places = torch.tensor(texts[row][1], device=logits.device)
-                sums[row] = float(cross_entropy(predicted[places - 1].float(), own[places], reduction="sum"))
+        """Each text's summed loss, in nats."""
+        runner, sums = self.model.runner, np.zeros(len(texts))
+
+        def length(row: int) -> int:
+            return len(texts[row][0])
+
+        def score(runner: Runner, rows: list[int]) -> None:
+            with steered(runner, hooks(rows)):
+                logits = runner.logits(runner.collate([texts[row][0] for row in rows]) | {"use_cache": False})
+            for row, predicted in zip(rows, logits, strict=True):
+                tokens, places = (torch.tensor(each, device=logits.device) for each in texts[row])
+                sums[row] = float(
+                    cross_entropy(predicted[places - 1].float(), tokens[places], reduction="sum")
+                )
+
+        list(
+            runner.map(score, pack(range(len(texts)), length, _LOSS_BATCH_TOKENS, runner.max_padding), length)
+        )
         return sums
 
     def _continuation(self, prompt: list[int], new: list[int]) -> str:
@@ -123,28 +148,3 @@ class Writer:
         decode = partial(self.model.tokenizer.decode, special_tokens=False)
         before, whole = decode(prompt[-1:]), decode([*prompt[-1:], *new])
         return whole[len(before) :] if whole.startswith(before) else decode(new)
-
-    def _batches(self, inputs: Sequence[list[int]], size: int) -> Iterator[list[int]]:
-        """Of like length, the longest first; and of one length for a model that padding would change."""
-        order = sorted(range(len(inputs)), key=lambda row: -len(inputs[row]))
-        for _, rows in groupby(order, lambda row: self.model.network.ignores_padding or -len(inputs[row])):
-            run = list(rows)
-            yield from (run[start : start + size] for start in range(0, len(run), size))
-
-    def _padded(self, inputs: list[list[int]], side: str) -> tuple[Tensor, Tensor]:
-        pad = partial(nn.utils.rnn.pad_sequence, batch_first=True, padding_side=side)
-        rows, device = list(map(torch.tensor, inputs)), self.model.network.device
-        tokens = pad(rows, padding_value=self.model.tokenizer.padding)
-        return tokens.to(device), pad(list(map(torch.ones_like, rows))).to(device)
-
-    @contextmanager
-    def _running(self, hooks: Hooks) -> Iterator[None]:
-        network = self.model.network
-        try:
-            with torch.no_grad(), arithmetic("float32", network.device), steered(network, hooks):
-                yield
-        except torch.OutOfMemoryError:
-            raise DimprobeError(
-                f"The GPU has too little free memory for {self.batch_size} generations at once. Lower --batch-size.",
-                field="batch_size",
-            ) from None

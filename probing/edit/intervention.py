@@ -76,9 +76,15 @@ def intervene(
             yield run.logits(replace(edits[change], strength=strengths[which]))
 
     outcomes: list[NDArray[np.float64]] = []
-    for batch in editable.batches(usable if masked else usable[:words], lambda word: (1, len(word.tokens))):
+    measure = _new_predictions if masked else _loss_changes
+    progress("intervening", 0, 1)
+    for batch in editable.batches(
+        lambda batch: list(measure(batch, logits)),
+        usable if masked else usable[:words],
+        lambda word: len(word.tokens),
+    ):
         progress("intervening", len(outcomes), min(words, len(usable)))
-        for outcome in (_new_predictions if masked else _loss_changes)(batch, logits):
+        for outcome in batch:
             if outcome is not None and len(outcomes) < words:
                 outcomes.append(outcome)
             elif len(outcomes) < words:

@@ -1,5 +1,6 @@
 """A text classifier that scores what a steered model wrote. It shares nothing with the probe."""
 
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,12 +8,13 @@ import torch
 
 from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.models import StoredModel
+from probing.encoders.hf.runner import Runner, pack
 from probing.errors import DimprobeError, blaming
 from probing.progress import Progress
 from probing.stats.metrics import Floats
 from probing.wording import listing
 
-_BATCH_TEXTS, _MOST_LISTED = 64, 20
+_MOST_LISTED = 20
 
 
 class Judge:
@@ -43,27 +45,30 @@ class Judge:
         """For each text, the label's probability, and 1 if it is the likeliest label."""
         with blaming("judge", ("model",)):
             classifier = self._model.classifier(self._device, progress)
-        tokenizer, distinct = self._model.tokenizer(start_token=False), list(dict.fromkeys(texts))
-        by_length: dict[int, list[tuple[str, list[int]]]] = {}
-        for text, tokens in zip(distinct, tokenizer.encode(map(str.strip, distinct)), strict=True):
-            whole = [*tokenizer.opening, *tokens[: tokenizer.capacity], *tokenizer.closing] or [
-                tokenizer.padding
-            ]
-            by_length.setdefault(len(whole), []).append((text, whole))
-        # A classifier with no padding token takes only one text at a time.
-        size = 1 if classifier.config.get_text_config().pad_token_id is None else _BATCH_TEXTS
+        tokenizer, config = self._model.tokenizer(start_token=False), self._model.config
+        distinct = list(dict.fromkeys(texts))
+        inputs = {
+            text: [*tokenizer.opening, *tokens[: tokenizer.capacity], *tokenizer.closing]
+            or [tokenizer.padding]
+            for text, tokens in zip(distinct, tokenizer.encode(map(str.strip, distinct)), strict=True)
+        }
+
+        def length(text: str) -> int:
+            return len(inputs[text])
+
+        def classify(runner: Runner, batch: list[str]) -> dict[str, list[float]]:
+            logits = runner.logits(runner.collate([inputs[text] for text in batch]))
+            return dict(zip(batch, logits.float().tolist(), strict=True))
+
+        # A decoder's head looks for its own padding token, so there is no padding, and without one no batch either.
+        most = 1 if config.get_text_config().pad_token_id is None else sys.maxsize
+        batches = pack(distinct, length, classifier.batch_tokens(), max_padding=0, max_load=most)
         found: dict[str, list[float]] = {}
-        for alike in by_length.values():
-            for start in range(0, len(alike), size):
-                progress("judging", len(found), len(distinct))
-                batch, inputs = zip(*alike[start : start + size], strict=True)
-                with torch.no_grad():
-                    logits = classifier(
-                        input_ids=torch.tensor(inputs, device=classifier.device)
-                    ).logits.float()
-                found.update(zip(batch, logits.tolist(), strict=True))
+        for logits in classifier.map(classify, batches, length):
+            found |= logits
+            progress("judging", len(found), len(distinct))
         scores, place = torch.tensor([found[text] for text in texts]), self._labels.index(self.label)
-        if classifier.config.problem_type == "multi_label_classification":
+        if config.problem_type == "multi_label_classification":
             chances, verdicts = scores[:, place].sigmoid(), scores[:, place] > 0
         else:
             chances, verdicts = scores.softmax(1)[:, place], scores.argmax(1) == place

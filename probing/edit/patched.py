@@ -5,6 +5,7 @@ the sum of its members'.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain, groupby
 
 import numpy as np
@@ -125,13 +126,16 @@ class Patcher:
 
     def batches(self, trials: Sequence[Trial]) -> Iterator[PatchedBatch]:
         """Of like length, and so not in the order given."""
-        for _, alike in groupby(sorted(trials, key=_size), lambda trial: len(trial.prompts)):
-            for batch in self._editable.batches(alike, _size):
-                yield PatchedBatch(self._editable, batch, self._position, self._mean)
+        for _, alike in groupby(
+            sorted(trials, key=lambda trial: (len(trial.prompts), _longest(trial))),
+            lambda trial: len(trial.prompts),
+        ):
+            patched = partial(PatchedBatch, self._editable, position=self._position, mean=self._mean)
+            yield from self._editable.batches(patched, alike, _longest, lambda trial: len(trial.prompts))
 
 
-def _size(trial: Trial) -> tuple[int, int]:
-    return len(trial.prompts), max(len(prompt.tokens) for prompt in trial.prompts)
+def _longest(trial: Trial) -> int:
+    return max(len(prompt.tokens) for prompt in trial.prompts)
 
 
 def _array(tensor: Tensor) -> Floats:

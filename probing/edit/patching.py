@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from probing.cards.making import cards_on
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.data.tally import numbered
 from probing.edit.pairs import Pairs, check_enough
 from probing.edit.patched import PatchedBatch, Patcher
@@ -73,7 +73,7 @@ def patch_sites(patching: Patching, shown: PatchSettings, progress: Progress = n
     prompter, skipped = Prompter(model, add_space=patching.add_space), Counter(pairs.skipped)
     train, test = (prompter.trials(part, patching.position, skipped) for part in (pairs.train, pairs.test))
     check_enough(train, test, skipped)
-    notes = [*pairs.notes, *prompter.notes(train), *model.network.notes(patching.searches[0][0])]
+    notes = [*pairs.notes, *prompter.notes(train), *model.runner.notes(patching.searches[0][0])]
     joint = len(patching.searches[0]) > 1
     if joint and len(train) > _JOINT_PAIRS:
         notes.append(f"The rankings come from an even sample of the {len(train):,} training pairs.")
@@ -86,7 +86,7 @@ def patch_sites(patching: Patching, shown: PatchSettings, progress: Progress = n
         editable = Editable(model, sites)
         layout = Layout(editable.widths, patching.encoder.namer)
         units = (
-            Units.heads_of(layout, model.network) if patching.unit == "head" else Units.dimensions_of(layout)
+            Units.heads_of(layout, model.runner) if patching.unit == "head" else Units.dimensions_of(layout)
         )
         # A causal model's states are the same in both runs until the prefixes part.
         onward = (
@@ -123,7 +123,7 @@ def patch_sites(patching: Patching, shown: PatchSettings, progress: Progress = n
         name=patching.name,
         data_hash=digest_of([list(map(astuple, part)) for part in (pairs.train, pairs.test)]),
         model_revision=patching.encoder.revision,
-        software=Software.here(model.network.device.type),
+        software=Software.here(model.runner.device.type),
         method=pairs.method,
         position=patching.position,
         train_pairs=len(train),

@@ -9,7 +9,7 @@ from itertools import takewhile
 from typing import Literal
 
 from probing.edit.pair_tables import Answer, Pair
-from probing.encoders.hf.network import LanguageModel
+from probing.encoders.hf.models import LanguageModel
 from probing.errors import DimprobeError
 from probing.schema.patches import Position
 

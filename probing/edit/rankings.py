@@ -11,7 +11,7 @@ from scipy import sparse
 from probing.data.tally import numbered
 from probing.edit.patched import PatchedBatch
 from probing.encoders.addresses import Layout
-from probing.encoders.hf.network import Network
+from probing.encoders.hf.runner import Runner
 from probing.errors import DimprobeError
 from probing.probe.classes.target import Classes, ClassFit
 from probing.probe.examples import Examples
@@ -33,8 +33,8 @@ class Units:
         return cls(layout, np.arange(layout.width))
 
     @classmethod
-    def heads_of(cls, layout: Layout, network: Network) -> "Units":
-        counts = {site: width // network.head_width(site) for site, width in layout.widths.items()}
+    def heads_of(cls, layout: Layout, runner: Runner) -> "Units":
+        counts = {site: width // runner.head_width(site) for site, width in layout.widths.items()}
         widths = [layout.widths[site] // count for site, count in counts.items() for _ in range(count)]
         heads = Layout(counts, lambda site: f"L{site.layer}.head{{}}".format)
         return cls(heads, np.repeat(np.arange(heads.width), widths))

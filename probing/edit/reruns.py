@@ -15,18 +15,17 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
-from probing.devices import arithmetic
 from probing.edit.edits import Edit, Editor
 from probing.encoders.encoder import Site
-from probing.encoders.hf.network import Hooks, LanguageModel
+from probing.encoders.hf.hooks import Hooks
+from probing.encoders.hf.models import LanguageModel
+from probing.encoders.hf.runner import pack
 from probing.errors import DimprobeError
 
-# A CPU gains nothing from larger batches, and has no figure for its free memory that holds in a container.
-_CPU_TOKENS, _CPU_BYTES, _GPU_TOKENS = 1024, 2**31, 16_384
-
 Item = TypeVar("Item")
+
+Found = TypeVar("Found")
 Place = tuple[int, int]
 """An input of the batch, and a position in it."""
 
@@ -35,15 +34,16 @@ class Editable(Editor):
     """Sites of a language model. Each shortcut is taken only if it gives what the plain pass does."""
 
     def __init__(self, model: LanguageModel, sites: Sequence[Site]) -> None:
-        super().__init__(model.network, sites)
-        if not model.network.ignores_padding:
+        super().__init__(model.runner, sites)
+        if not model.runner.ignores_padding:
             raise DimprobeError(
                 f"Padding changes what {model.name} computes, so it cannot be edited in batches. Use another model.",
                 field="model",
             )
-        self.model, network = model, model.network
-        hidden = network.width(Site(network.depth))
-        self._batch_tokens = batch_tokens(network.device, network.depth, hidden, sum(self.widths.values()))
+        self.model, runner = model, model.runner
+        hidden = runner.width(Site(runner.depth))
+        # A gradient keeps about 40 residual widths of each block, and an edit makes a few copies of the dimensions.
+        self._batch_tokens = runner.batch_tokens(40 * runner.depth * hidden + 6 * sum(self.widths.values()))
         self.below: list[nn.Module] = []
         self.narrows = self.caches = False
         places, negation = [(0, 1), (0, 3), (1, 2)], Edit("set", None, torch.tensor(0.0), 2.0)
@@ -63,19 +63,16 @@ class Editable(Editor):
         if not agrees():  # Some blocks leave more behind than their output.
             self.below = []
 
-    def batches(self, items: Iterable[Item], size: Callable[[Item], tuple[int, int]]) -> Iterator[list[Item]]:
-        """In order. `size` is an item's count of inputs, and the length of its longest."""
-        batch: list[Item] = []
-        rows = longest = 0
-        for item in items:
-            count, length = size(item)
-            if batch and (rows + count) * max(longest, length) > self._batch_tokens:
-                yield batch
-                batch, rows, longest = [], 0, 0
-            batch.append(item)
-            rows, longest = rows + count, max(longest, length)
-        if batch:
-            yield batch
+    def batches(
+        self,
+        work: Callable[[list[Item]], Found],
+        items: Iterable[Item],
+        length: Callable[[Item], int],
+        rows: Callable[[Item], int] = lambda _: 1,
+    ) -> Iterator[Found]:
+        """What `work` makes of the items, a batch at a time and in order. An item is `rows` inputs of that `length`."""
+        batches = pack(items, length, self._batch_tokens, rows=rows, in_order=True)
+        return self.model.runner.map(lambda _, batch: work(batch), batches, length)
 
     def _finished_before(self, site: Site, run: "Rerun") -> list[nn.Module]:
         """The outermost modules that do, of those that run only once in a pass."""
@@ -103,17 +100,15 @@ class Rerun:
         words: list[int] | None = None,
     ) -> None:
         self._editable, self._words = editable, words
-        model, self.device = editable.model, editable.model.network.device
-        rows = [torch.tensor(tokens, device=self.device) for tokens in inputs]
-        tokens = pad_sequence(rows, batch_first=True, padding_value=model.tokenizer.padding)
+        model, self.device = editable.model, editable.model.runner.device
         start = min(at for _, at in (*spots, *places)) if editable.caches else 0
         self._spots, self._places = (
             tuple((torch.tensor(each) - torch.tensor([0, start])).T) for each in (spots, places)
         )
-        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-        self._inputs: dict[str, Any] = {"input_ids": tokens[:, start:], "attention_mask": mask}
+        self._inputs = model.runner.collate(inputs)
         if start:
-            self._inputs |= {"use_cache": True, **model.network.past(tokens[:, :start])}
+            cache = model.runner.cache_after(model.runner.collate([tokens[:start] for tokens in inputs]))
+            self._inputs |= {"input_ids": self._inputs["input_ids"][:, start:], "use_cache": True, **cache}
         self._outputs: dict[nn.Module, Any] = {}
         recorded: dict[nn.Module, Any] = {}
         seen: dict[Site, Tensor] = {}
@@ -125,7 +120,7 @@ class Rerun:
         def record(module: nn.Module, _inputs: Any, output: Any) -> None:
             recorded[module] = copy.deepcopy(output)
 
-        with model.network.one_pass_at_a_time, ExitStack() as hooks:
+        with model.runner.one_pass_at_a_time, ExitStack() as hooks:
             for module in editable.below:
                 hooks.enter_context(module.register_forward_hook(record, prepend=True))
             self.unchanged = self.hooked({site: partial(keep, site) for site in editable.widths})
@@ -139,15 +134,8 @@ class Rerun:
 
     def hooked(self, hooks: Hooks, *, with_gradient: bool = False) -> Tensor:
         model = self._editable.model
-        network, narrow = model.network, self._words is not None and self._editable.narrows
-        with (
-            torch.set_grad_enabled(with_gradient),
-            arithmetic("float32", self.device),
-            network.editing(hooks),
-            # The head is the costliest layer, so it gets only the places that are read.
-            network.editing({Site(network.depth): lambda state: state[self._places][None]}),
-            ExitStack() as changes,
-        ):
+        runner, narrow = model.runner, self._words is not None and self._editable.narrows
+        with runner.one_pass_at_a_time, ExitStack() as changes:
             for module, output in self._outputs.items():
                 changes.enter_context(_replacing_forward(module, partial(_play_back, output)))
             if narrow:
@@ -155,19 +143,14 @@ class Rerun:
                 bias = None if head.bias is None else head.bias[self._words]
                 few_words = partial(nn.functional.linear, weight=head.weight[self._words], bias=bias)
                 changes.enter_context(_replacing_forward(head, few_words))
-            logits = model.model(**copy.deepcopy(self._inputs)).logits  # A pass adds to its cache.
+            # The head is the costliest layer, so it gets only the places that are read.
+            only_places = {Site(runner.depth): lambda state: state[self._places][None]}
+            inputs = copy.deepcopy(self._inputs)  # A pass adds to its cache.
+            logits = runner.logits(inputs, hooks, only_places, gradient=with_gradient)
         if logits.shape[:2] != (1, len(self._places[0])):
             raise DimprobeError(f"{model.name} cannot be edited. Use another model.", field="model")
         wanted = logits[0] if narrow or self._words is None else logits[0][:, self._words]
         return wanted.to(self.device, torch.float32)
-
-
-def batch_tokens(device: torch.device, depth: int, hidden: int, dimensions: int) -> int:
-    """As many as fit, with what a gradient keeps of each block and a few copies of the dimensions, in float32."""
-    bytes_each = 4 * (40 * depth * hidden + 6 * dimensions)
-    if device.type != "cuda":
-        return min(_CPU_TOKENS, _CPU_BYTES // bytes_each)
-    return min(_GPU_TOKENS, torch.cuda.mem_get_info(device)[0] // 2 // bytes_each)
 
 
 def _play_back(output: Any, *_args: Any, **_kwargs: Any) -> Any:

@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from probing.data.conversations import Text
 from probing.devices import resolve_device
 from probing.edit.aims import Aim
 from probing.edit.basis import HELD_OUT_TEXTS, spans_of
@@ -27,7 +28,8 @@ from probing.encoders.addresses import Layout
 from probing.encoders.cache.filling import cached_vectors
 from probing.encoders.encoder import NO_VECTOR, Site
 from probing.encoders.features import features_at
-from probing.encoders.hf.network import Hooks, Network
+from probing.encoders.hf.hooks import Hooks
+from probing.encoders.hf.runner import Runner
 from probing.encoders.hf.subtokens import SpanTokenizer
 from probing.encoders.hf.transformer import Transformer
 from probing.errors import DimprobeError
@@ -85,10 +87,10 @@ class Steerable:
             [points[values == value].mean(0, dtype=float) for value in range(len(self.basis.counts))]
         )
 
-    def editor(self, network: Network) -> Editor:
+    def editor(self, runner: Runner) -> Editor:
         if (
-            network.depth < self.result.layer
-            or (editor := Editor(network, self.sites)).widths != self.layout.widths
+            runner.depth < self.result.layer
+            or (editor := Editor(runner, self.sites)).widths != self.layout.widths
         ):
             raise DimprobeError(
                 f"This model has another shape than {self.result.model}. Give the one that was probed.",
@@ -98,7 +100,7 @@ class Steerable:
 
 
 def steering(
-    steerable: Steerable, strength: float, twin: Network, own: Network
+    steerable: Steerable, strength: float, twin: Runner, own: Runner
 ) -> AbstractContextManager[None]:
     """Around the caller's passes of their `own` model, whose `twin` is what gets measured."""
     return steered(
@@ -113,8 +115,8 @@ class Sweep:
     steerable: Steerable
     tokenizer: SpanTokenizer
     """As the prompts and the held-out texts are read."""
-    prompts: list[str]
-    held_out: list[str]
+    prompts: list[Text]
+    held_out: list[Text]
     dense_site: Site
     judge: Judge | None
     notes: list[str]
@@ -150,7 +152,7 @@ def run_sweep(sweep: Sweep, settings: SteerSettings, progress: Progress) -> Stee
         dense_layer=sweep.dense_site.layer,
         judge_label=judge.label if judge else None,
         judge_revision=judge.revision if judge else None,
-        prompts=sweep.prompts,
+        prompts=list(map(str, sweep.prompts)),
         loss=loss,
         loss_tokens=sum(len(places) for _, places in held_out),
         results=_judged(results, judge, settings.samples, progress) if judge else results,
@@ -172,7 +174,7 @@ def _results(
         replace(sweep.steerable.encoder.generator(progress), tokenizer=sweep.tokenizer),
         settings.samples,
     )
-    editor, residual = sweep.steerable.editor(model.network), Editor(model.network, [sweep.dense_site])
+    editor, residual = sweep.steerable.editor(model.runner), Editor(model.runner, [sweep.dense_site])
     temperature = float(samples > 1) if settings.temperature is None else settings.temperature
     writer = Writer(model, settings.max_new_tokens, temperature, settings.batch_size, settings.seed)
 
@@ -271,7 +273,9 @@ def _tokenised_prompts(sweep: Sweep, new_tokens: int) -> list[list[int]]:
 def _scored_texts(sweep: Sweep) -> list[Scored]:
     """The start of each. The second sub-token is predicted at the first position, which is never steered."""
     texts, positions = [], sweep.tokenizer.positions or np.inf
-    for tokens, own in map(sweep.tokenizer.said, islice(filter(str.strip, sweep.held_out), HELD_OUT_TEXTS)):
+    for tokens, own in map(
+        sweep.tokenizer.said, islice((text for text in sweep.held_out if str(text).strip()), HELD_OUT_TEXTS)
+    ):
         if places := [at for at in own if 2 <= at < positions][:_SCORED_TOKENS]:
             texts.append((tokens[: places[-1] + 1], places))
     if not texts:

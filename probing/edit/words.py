@@ -6,8 +6,8 @@ from itertools import chain
 
 from probing.data.conllu.words import NO_VALUE
 from probing.data.dataset import Dataset, Task
-from probing.encoders.hf.batches import windows
 from probing.encoders.hf.subtokens import Pieces, SpanTokenizer
+from probing.encoders.hf.text_windows import windows_of
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Words:
 
     def of(self, example: int) -> Word | str:
         word, value = int(self._task.test.spans[example]), int(self._task.test.labels[example])
-        sentence = int(self._dataset.spans.text_of(self._task.test.spans[example]))
+        sentence = int(self._dataset.spans.input_of(self._task.test.spans[example]))
         self._tokenizer.learn(self._dataset.spans.in_text(sentence), self._pieces)
         own = self._pieces[self._dataset.spans.forms[word]]
         if not own:
@@ -60,10 +60,10 @@ class Words:
 
         (text,) = self._tokenizer.tokenise(self._dataset.spans, [sentence], self._pieces)
         tokens, (_, start, stop, _) = next(
-            (window.tokens, piece)
-            for window in windows(text, self._tokenizer)
+            (window.content, piece)
+            for window in windows_of(text, self._tokenizer)
             for piece in window.pieces
-            if piece.span == word
+            if piece.example == word
         )
         if not self._masked:
             tokens = tokens[: len(tokens) - len(self._tokenizer.closing)]

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.encoders.encoder import Coverage, FileEncoder, Site, Store, Vectors, check_finite, reading
 from probing.errors import DimprobeError
 from probing.progress import Progress

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.data.dataset import Dataset, Spans
+from probing.data.dataset import Dataset
+from probing.data.inputs import Inputs, Spans
 from probing.encoders.sae.formats import Sae
 from probing.errors import DimprobeError
 from probing.io.disk import file_digest
@@ -21,7 +22,7 @@ from probing.schema.results import Result
 if TYPE_CHECKING:
     from probing.encoders.addresses import Address
     from probing.encoders.hf.lens import Lens
-    from probing.encoders.hf.network import LanguageModel
+    from probing.encoders.hf.models import LanguageModel
     from probing.encoders.hf.transformer import Transformer
 
 NO_VECTOR = -1
@@ -118,8 +119,8 @@ class Encoder(Protocol):
     def layers(self) -> list[int]:
         """All that it has, ascending."""
 
-    def encode(self, spans: Spans, sites: Sequence[Site], store: Store, progress: Progress) -> Vectors:
-        """Vectors that are computed go through the store."""
+    def encode(self, spans: Any, sites: Sequence[Site], store: Store, progress: Progress) -> Vectors:
+        """`spans` are the kind of `Inputs` that it reads. Vectors that are computed go through the store."""
 
     def identity(self) -> dict[str, Any]:
         """All that decides the vectors. A field counts unless it is marked `compare=False`."""
@@ -257,14 +258,14 @@ def check_finite(
     span_of_row: Any,
     model: str,
     site: Site,
-    spans: Spans,
+    spans: Inputs,
     remedy: str,
 ) -> None:
     if not (finite := np.isfinite(rows).all(axis=1)).all():
         span = int(span_of_row[finite.argmin()])
         raise DimprobeError(
-            f"{model} has a NaN or infinite value at layer {site.layer} for the word {spans.forms[span][:80]!r} in "
-            f"sentence {spans.text_of(np.array(span)) + 1}, and no Gaussian can be fitted to that. {remedy}",
+            f"{model} has a NaN or infinite value at layer {site.layer} for the word {spans.preview(span)[:80]!r} in "
+            f"sentence {spans.input_of(np.array(span)) + 1}, and no probe can be fitted to that. {remedy}",
             field="model",
         )
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.encoders.arrays import WORD_ORDER
 from probing.encoders.encoder import Coverage, FileEncoder, Site, Store, Vectors, check_finite, reading
 from probing.errors import DimprobeError
@@ -53,11 +53,11 @@ class NeuroxFile(FileEncoder):
                 if words is None or activations is None:
                     held = number + (activations is not None) + sum(1 for _ in stored)
                     raise DimprobeError(
-                        f"{self.path} has {held:,} sentences, and the treebank has {spans.text_count:,}. {WORD_ORDER}",
+                        f"{self.path} has {held:,} sentences, and the treebank has {spans.input_count:,}. {WORD_ORDER}",
                         field="model",
                     )
                 _check_shape(activations, self._first, words, number, self.path)
-                row = int(spans.text_starts[number])
+                row = int(spans.starts[number])
                 for site in sites:
                     rows = activations[site.layer]
                     check_finite(rows, range(row, len(spans)), self.name, site, spans, "Extract them again.")

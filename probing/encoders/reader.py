@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from probing.data.dataset import Spans, Task
+from probing.data.dataset import Task
+from probing.data.inputs import Inputs
 from probing.encoders.addresses import Layout
 from probing.encoders.cache.entry import Entry
 from probing.encoders.cache.filling import cached_vectors, stored_vectors
@@ -41,7 +42,7 @@ class Reader:
     def __init__(
         self,
         encoder: Encoder,
-        spans: Spans,
+        spans: Inputs,
         searches: Sequence[Sequence[Site]],
         widest: int,
         progress: Progress,
@@ -128,7 +129,7 @@ class Reader:
         ]
         examples = joined(parts, np.arange(sum(map(len, parts))))
         # Lots go by text, so that the samples of all tasks lie in the same few texts.
-        lots = np.random.default_rng(0).random(self._spans.text_count)[self._spans.text_of(examples.rows)]
+        lots = np.random.default_rng(0).random(self._spans.input_count)[self._spans.input_of(examples.rows)]
         return Screen.of(examples, lots)
 
     def _screened(self, screens: list[Screen], held: Vectors | None) -> Iterable[dict[str, Any]]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.data.new_text import spans_of_texts
 from probing.encoders.encoder import NO_VECTOR, Coverage, FileEncoder, Site, Store, Vectors, check_finite
 from probing.errors import DimprobeError
@@ -60,7 +60,7 @@ class StaticVectors(FileEncoder):
         forms, form_of_word = np.unique(np.array(words.forms, object), return_inverse=True)
         found = self.look_up(forms.tolist(), progress)
         counts = csr_array(
-            (found.has_vector[form_of_word].astype(np.float32), form_of_word, words.text_starts),
+            (found.has_vector[form_of_word].astype(np.float32), form_of_word, words.starts),
             (len(phrases), len(forms)),
         )
         sizes = counts.sum(axis=1)

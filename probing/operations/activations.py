@@ -8,7 +8,8 @@ import numpy as np
 import pandas
 from numpy.typing import NDArray
 
-from probing.data.dataset import SPLITS, UNUSED, Dataset, Spans
+from probing.data.dataset import SPLITS, UNUSED, Dataset
+from probing.data.inputs import Spans
 from probing.encoders.addresses import Layout, missing_from
 from probing.encoders.cache.filling import cached_vectors
 from probing.encoders.encoder import NO_VECTOR, Encoder, Site, Vectors
@@ -79,13 +80,13 @@ def read_activations(
 
 
 def _examples(dataset: Dataset, kept: NDArray[np.int64]) -> pandas.DataFrame:
-    spans, texts = dataset.spans, dataset.spans.text_of(kept)
-    whole = spans.texts()
+    spans, texts = dataset.spans, dataset.spans.input_of(kept)
+    whole = list(map(str, spans.texts()))
     columns: dict[str, Any] = {"text": [whole[text] for text in texts]}
     if dataset.unit != "text":
         columns |= {
             dataset.unit: [spans.forms[span] for span in kept],
-            "position": kept - spans.text_starts[texts] + 1,
+            "position": kept - spans.starts[texts] + 1,
         }
     columns |= {"split": np.array(SPLITS)[dataset.split[kept]], "group": dataset.group_of(kept)}
     labels = pandas.DataFrame([dict(dataset.labels[span]) for span in kept])

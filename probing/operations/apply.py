@@ -34,8 +34,8 @@ def apply(request: ApplySettings, context: Context) -> ApplyOutcome:
     features = selected_features(results, encoder, spans, context.progress)
     vectors = features.vectors
     has_vector = vectors.row_of_span != NO_VECTOR
-    texts = spans.text_of(np.arange(len(spans)))
-    places = np.column_stack([texts, np.arange(len(spans)) - spans.text_starts[texts]]) + 1
+    texts = spans.input_of(np.arange(len(spans)))
+    places = np.column_stack([texts, np.arange(len(spans)) - spans.starts[texts]]) + 1
 
     predictions = []
     for result in results:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.data.new_text import spans_in_file, spans_in_tables, spans_of_texts
 from probing.data.tables.formats import Tables, tables_in_memory
 from probing.encoders.arrays import ArrayFile

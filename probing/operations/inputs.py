@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from probing.data.dataset import Dataset, Spans
+from probing.data.dataset import Dataset
+from probing.data.inputs import Spans
 from probing.data.inspection import Inspection, inspect_dataset
 from probing.data.sources import find_files
 from probing.devices import resolve_device, warn_of_slow_bfloat16
@@ -78,7 +79,7 @@ def prepare_dataset(request: ProbeSettings, context: Context, encoder: Encoder |
         too_long = (encoder or context.open(request.model, request.revision)).too_long(dataset.spans)
         if request.drop_as_mbert and request.model != MBERT:
             too_long += context.open(MBERT).too_long(dataset.spans)
-        unwanted = dataset.spans.spread(np.isin(np.arange(dataset.spans.text_count), too_long))
+        unwanted = dataset.spans.spread(np.isin(np.arange(dataset.spans.input_count), too_long))
         reason = f"in a {'sentence' if dataset.unit == 'word' else 'text'} too long for the model"
         dataset = dataset.without_spans(unwanted, reason)
     return encoder.vetted(dataset) if encoder else dataset

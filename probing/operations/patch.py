@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path, PurePath
 
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.devices import warn_of_slow_bfloat16
 from probing.edit.pair_tables import Columns
 from probing.edit.pairs import pairs_in

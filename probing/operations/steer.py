@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from probing.data.conversations import Conversation, messages_of
+from probing.data.conversations import Conversation, Text, messages_of
 from probing.edit.aims import Aim
 from probing.edit.basis import text_of
 from probing.edit.judge import Judge
 from probing.edit.steering import Steerable, Sweep, run_sweep, steering
-from probing.encoders.hf.borrowed import networks_of
+from probing.encoders.hf.borrowed import runners_of
 from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.naming import parse_source
 from probing.errors import DimprobeError, blaming
@@ -57,7 +57,7 @@ def steering_block(
 ) -> AbstractContextManager[None]:
     """Steers the caller's own passes of a model in memory."""
     steerable, _ = _steerable(outcome, request, context)
-    return steering(steerable, request.strength, *networks_of(model))
+    return steering(steerable, request.strength, *runners_of(model))
 
 
 def _steerable(
@@ -87,7 +87,7 @@ def resolve_sweep(
     """No weights are loaded here, so a mistake in the request shows at once."""
     encoder, result = steerable.encoder, steerable.result
     given = _texts_in(request.prompts, request.text_column, "prompts", context)
-    prompts = [text for text in given if text.strip()]
+    prompts = [text for text in given if str(text).strip()]
     _check_prompts(prompts, request)
     if request.loss_text:
         held_out = _texts_in(request.loss_text, None, "loss_text", context)
@@ -110,16 +110,18 @@ def resolve_sweep(
         remarks.append(_FROM_TEST_SCORES)
     if blank := len(given) - len(prompts):
         remarks.append(f"Blank prompts left out: {blank:,}.")
-    remarks += reader.doubts(prompts, remedy="Give the prompts as messages, or probe with --special-tokens.")
+    remarks += reader.doubts(
+        list(map(str, prompts)), remedy="Give the prompts as messages, or probe with --special-tokens."
+    )
     return Sweep(steerable, reader.tokenizer(), prompts, held_out, dense_site, judge, remarks)
 
 
-def _texts_in(location: str, column: str | None, field: str, context: Context) -> list[str]:
+def _texts_in(location: str, column: str | None, field: str, context: Context) -> list[Text]:
     with blaming(field, ("file", None)):
         return context.texts(location, "text", column, "prompt").texts()
 
 
-def _check_prompts(prompts: list[str], request: SteerSettings) -> None:
+def _check_prompts(prompts: list[Text], request: SteerSettings) -> None:
     if not 0 < len(prompts) <= MAX_PROMPTS:
         raise DimprobeError(
             f"There are {len(prompts):,} prompts. Give 1 to {MAX_PROMPTS:,}.", field="prompts"

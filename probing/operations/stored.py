@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ConfigDict, Field, InstanceOf
 
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.encoders.addresses import Layout
 from probing.encoders.encoder import Encoder, Site, Store
 from probing.encoders.features import Features, features_at

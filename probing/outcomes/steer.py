@@ -126,7 +126,9 @@ class SteerOutcome(Outcome):
 
     def at_equal_loss(self) -> Table:
         """Each judged strength of the selected dimensions, beside what the controls would give at its loss."""
-        lines: list[dict[str, Any]] = [{"Strength": f"{each.strength:g}",
+        lines: list[dict[str, Any]] = [
+            {
+                "Strength": f"{each.strength:g}",
                 "Loss\nchange": each.loss_change,
                 "Selected": each.judged_share,
             }

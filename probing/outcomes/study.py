@@ -1,5 +1,6 @@
 """What a study found: its probes' results, and how they compare."""
 
+from collections.abc import Sized
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -75,7 +76,11 @@ class StudyOutcome(Outcome):
 
     def metrics(self) -> Metrics:
         summary = self.summary
-        counts: dict[str, Sized] = {"results": self.results, "failed": summary.failed, "skipped": summary.skipped}
+        counts: dict[str, Sized] = {
+            "results": self.results,
+            "failed": summary.failed,
+            "skipped": summary.skipped,
+        }
         found: Metrics = {(name,): len(each) for name, each in counts.items()}
         for means in summary.means:
             layer = layer_key(probed_at(self.results, means.series, means.layer))

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from probing.io.disk import write_record
 from probing.outcomes.base import Metrics, Outcome
 from probing.report.rows import Row
-from probing.report.view import Cell, Table, View
+from probing.report.view import Table, View
 from probing.schema import migrations
 from probing.schema.fields import migrating
 from probing.schema.tagger_jobs import (

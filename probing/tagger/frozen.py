@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.encoders.cache.filling import cached_vectors
 from probing.encoders.encoder import NO_VECTOR, OpenEncoder
 from probing.encoders.naming import parse_source
@@ -41,9 +41,7 @@ def add_vectors(
         notes.append(f"Words given the mean vector ({vectors.coverage.missing_reason}): {missing:,}.")
     embedded = [
         replace(sentence, vectors=partial(_look_up, table, rows))
-        for sentence, rows in zip(
-            sentences, np.split(vectors.row_of_span, spans.text_starts[1:-1]), strict=True
-        )
+        for sentence, rows in zip(sentences, np.split(vectors.row_of_span, spans.starts[1:-1]), strict=True)
     ]
     return (
         embedded,

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.devices import arithmetic, resolve_device
 from probing.encoders.encoder import Coverage, Encoder, Site, Store, Vectors
 from probing.errors import DimprobeError

@@ -260,7 +260,7 @@ class Abridged(Sectioned):
             return formatter.write_dl(list(filter(None, common)), col_max=22)
 
 
-class _Choice(click.Choice):  
+class _Choice(click.Choice):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if param and param.name == "estimator":
             refuse_removed_estimator(value)

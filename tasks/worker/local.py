@@ -20,6 +20,7 @@ from sqlalchemy.exc import OperationalError
 
 from probing.errors import DimprobeError
 from probing.io.disk import digest_of
+from probing.outcomes.base import Outcome
 from probing.progress import Progress, no_progress
 from probing.schema.fields import Input, Settings
 from tasks.config import Config

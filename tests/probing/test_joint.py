@@ -8,7 +8,7 @@ import probing
 from probing.encoders import reader
 from probing.encoders.cache.space import list_entries
 from probing.encoders.hf import streaming
-from probing.encoders.hf.network import Network
+from probing.encoders.hf.runner import Runner
 from probing.errors import DimprobeError
 from probing.probe import screening
 from tests.support.embedding import network_checks_itself
@@ -40,13 +40,13 @@ def read_by(way, monkeypatch):
 @pytest.fixture
 def texts_run(monkeypatch):
     """How many texts each batch that reaches the model holds."""
-    counts, read = [], Network.read
+    counts, read = [], Runner.read
 
     def recorded(network, tokens, *rest):
         counts.extend([] if network_checks_itself(tokens) else [len(tokens)])
         return read(network, tokens, *rest)
 
-    monkeypatch.setattr(Network, "read", recorded)
+    monkeypatch.setattr(Runner, "read", recorded)
     return counts
 
 

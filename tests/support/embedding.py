@@ -6,7 +6,7 @@ import textwrap
 
 import numpy as np
 
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.encoders.cache.filling import cached_vectors
 from probing.encoders.sae.formats import read_saes
 from probing.operations.context import Context

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.data.conllu.words import NO_VALUE
-from probing.data.dataset import SPLITS, UNUSED, Dataset, Spans
+from probing.data.dataset import SPLITS, UNUSED, Dataset
 from probing.data.folders import SPLIT_CODES, split_named
+from probing.data.inputs import Spans
 from probing.data.tables.examples_in_rows import Found, examples_in
 from probing.data.tables.formats import Tables
 from probing.data.tables.numerals import read_numerals
@@ -64,7 +65,7 @@ def dataset_of_tables(name: str, tables: Tables, choices: Choices, *, labelled: 
         packed_lemmas=[NO_VALUE] * len(found.spans),
         labels=_mappings(found),
         split=found.spans.spread(split.clip(0)),
-        text_ids=[str(number) for number in range(1, found.spans.text_count + 1)],
+        text_ids=[str(number) for number in range(1, found.spans.input_count + 1)],
         notes=(*notes, *regrouped),
         warnings=(*warnings, *numerals.warnings),
         numeric=tuple(name for name in numerals.columns if name in found.labels),
@@ -119,7 +120,7 @@ def _whole_entities(rows: Rows, found: Found, tags: dict[str, list[str]]) -> Fou
     if not tags:
         raise DimprobeError(f"{rows.source} has no BIO tags. Leave out --entities.", field="entities")
     texts, offsets, kept, entities = [], [], [], []
-    for text, (first, stop) in enumerate(pairwise(found.spans.text_starts.tolist())):
+    for text, (first, stop) in enumerate(pairwise(found.spans.starts.tolist())):
         by_place: defaultdict[tuple[int, int], dict[str, str]] = defaultdict(dict)
         for attribute, column in tags.items():
             types = found.labels[attribute][first:stop]
@@ -175,7 +176,7 @@ def _digest(found: Found, split: NDArray[np.int8], groups: NDArray[np.int64] | N
     """Of the spans, labels, splits and groups: not of the format, the headings or the order of the columns."""
     spans, digest = found.spans, hashlib.sha256()
     labels = [[label or NO_VALUE for label in found.labels[name]] for name in sorted(found.labels)]
-    columns, starts = [spans.forms, *labels], spans.text_starts.tolist()
+    columns, starts = [spans.forms, *labels], spans.starts.tolist()
     for number in np.unique(split):
         for text in np.flatnonzero(split == number).tolist():
             cells = [cell for column in columns for cell in column[starts[text] : starts[text + 1]]]

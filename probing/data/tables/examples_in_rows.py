@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.data.conllu.words import NO_VALUE
-from probing.data.conversations import conversation_in, holds_messages
-from probing.data.dataset import Spans
+from probing.data.conversations import Conversation, Text, conversation_in, holds_messages
+from probing.data.inputs import Spans
 from probing.data.lines import MAX_LINE_CHARACTERS, MAX_SENTENCE_LINES
 from probing.data.tables.roles import ENDS, STARTS, Roles
 from probing.data.tables.table import Rows, as_text
@@ -105,19 +105,19 @@ def _token_lists(rows: Rows, roles: Roles) -> Found:
     return Found(Spans.of_words(sentences[row] for row in kept), labels, np.array(kept, np.int64), notes)
 
 
-def _written(rows: Rows, heading: str) -> list[str]:
+def _written(rows: Rows, heading: str) -> list[Text]:
     texts: list[Any] = [cell if isinstance(cell, Sized) else as_text(cell) for cell in rows[heading]]
     if holds_messages(rows.first(heading)):
         texts = [_conversation(rows, row, cell) for row, cell in enumerate(texts)]
     for row, text in enumerate(texts):
-        if not isinstance(text, str):
+        if not isinstance(text, Text):
             raise rows.fault(row, f"{heading} is {text!r:.40}. Give a text.")
-        if len(text) > MAX_LINE_CHARACTERS:
+        if len(str(text)) > MAX_LINE_CHARACTERS:
             raise rows.fault(row, f"over the limit of {MAX_LINE_CHARACTERS:,} characters. Split this text.")
     return texts
 
 
-def _conversation(rows: Rows, row: int, cell: Any) -> str:
+def _conversation(rows: Rows, row: int, cell: Any) -> Conversation:
     try:
         return conversation_in(cell or [])
     except DimprobeError as error:
@@ -131,7 +131,8 @@ def _texts(rows: Rows, roles: Roles) -> Found:
         for heading, cells in columns.items()
         if (several := sum(isinstance(cell, list) and len(cell) > 1 for cell in cells))
     ]
-    texts = _written(rows, roles.text)
+    spans = Spans.of_whole_texts(_written(rows, roles.text))
+    texts = spans.forms
     oddities = {
         "begin or end with white space": sum(text != text.strip() for text in texts),
         "are not in Unicode's composed form (NFC)": sum(not is_normalized("NFC", text) for text in texts),
@@ -140,7 +141,7 @@ def _texts(rows: Rows, roles: Roles) -> Found:
         f"Texts that {odd}, and are read as written: {count:,}." for odd, count in oddities.items() if count
     ]
     labels = {heading: _labels(cells) for heading, cells in columns.items()}
-    return Found(Spans.of_whole_texts(texts), labels, np.arange(len(rows)), notes)
+    return Found(spans, labels, np.arange(len(rows)), notes)
 
 
 def _offsets(rows: Rows, row: int, text: str, start: Any, end: Any) -> tuple[int, int]:
@@ -156,7 +157,7 @@ def _offsets(rows: Rows, row: int, text: str, start: Any, end: Any) -> tuple[int
 def _span_rows(rows: Rows, roles: Roles) -> Found:
     """Each row stays a text of its own, since it has its own split and group."""
     texts = _written(rows, roles.text)
-    places = zip(texts, rows[roles.places[0]], rows[roles.places[1]], strict=True)
+    places = zip(map(str, texts), rows[roles.places[0]], rows[roles.places[1]], strict=True)
     offsets = [[_offsets(rows, row, *place)] for row, place in enumerate(places)]
     labels = {heading: _labels(rows[heading]) for heading in roles.labels}
     return Found(Spans.within(texts, offsets), labels, np.arange(len(rows)))
@@ -165,7 +166,7 @@ def _span_rows(rows: Rows, roles: Roles) -> Found:
 def _span_lists(rows: Rows, roles: Roles) -> Found:
     texts, offsets, labels = _written(rows, roles.text), [], []
     for row, (text, cell) in enumerate(zip(texts, rows[roles.places[0]], strict=True)):
-        spans = sorted(_listed_spans(rows, row, text, cell), key=lambda span: span[0])
+        spans = sorted(_listed_spans(rows, row, str(text), cell), key=lambda span: span[0])
         offsets.append([place for place, _ in spans])
         labels.append([label for _, label in spans])
     kept = [row for row, places in enumerate(offsets) if places]

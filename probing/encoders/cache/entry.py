@@ -25,7 +25,7 @@ import scipy.sparse
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
-from probing.data.dataset import Spans
+from probing.data.inputs import Inputs
 from probing.encoders.encoder import Coverage, Encoder, Site, Vectors
 from probing.io.disk import digest_of, replacing
 from probing.io.environment import cache_folder
@@ -57,7 +57,7 @@ class Entry:
     folder: Path
 
     @classmethod
-    def of(cls, encoder: Encoder, spans: Spans, sites: Sequence[Site]) -> Self:
+    def of(cls, encoder: Encoder, spans: Inputs, sites: Sequence[Site]) -> Self:
         """Whole sites share an entry with their other layers. SAEs and chosen columns have one to themselves."""
         saes = [[site.sae.revision, site.layer, site.sae.context_size] for site in sites if site.sae]
         columns = [[site.layer, site.columns] for site in sites if site.columns]

@@ -11,7 +11,7 @@ import scipy.sparse
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from probing.data.dataset import Spans
+from probing.data.inputs import Inputs
 from probing.encoders.cache.entry import Entry, Manifest, map_array, vectors_folder
 from probing.encoders.cache.space import make_room
 from probing.encoders.encoder import Coverage, Encoder, Site, Store, Vectors, reading
@@ -26,7 +26,7 @@ _HEADER_BYTES = 128
 
 def cached_vectors(
     encoder: Encoder,
-    spans: Spans,
+    spans: Inputs,
     sites: Sequence[Site],
     progress: Progress = no_progress,
     wider: Vectors | None = None,
@@ -57,7 +57,7 @@ def cached_vectors(
             return encoder.encode(spans, entry.missing(sites), store, progress)
 
 
-def stored_vectors(encoder: Encoder, spans: Spans, sites: Sequence[Site]) -> Vectors | None:
+def stored_vectors(encoder: Encoder, spans: Inputs, sites: Sequence[Site]) -> Vectors | None:
     with reading(encoder.name):
         return Entry.of(encoder, spans, sites).read(sites)
 

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import threading
 import uuid
 from enum import Enum
 from pathlib import PurePath
@@ -14,8 +13,9 @@ import transformers
 from torch import nn
 
 from probing.encoders.encoder import Objective
-from probing.encoders.hf.models import Model, below_head, explained, text_stack
-from probing.encoders.hf.network import LanguageModel, Network, weights_kept
+from probing.encoders.hf.models import LanguageModel, Model, below_head, explained, text_stack
+from probing.encoders.hf.runner import Runner, weights_kept
+from probing.encoders.hf.text_windows import TokenCollator
 from probing.errors import DimprobeError
 from probing.io.disk import digest_of
 from probing.progress import Progress
@@ -48,11 +48,11 @@ class BorrowedModel(Model):
             structure = _structure(self._stack)
             super().__init__(name, "", self._model.config, tokenizer, self._stack)
             self._template_revision = digest_of(tokenizer.chat_template)
-            self._network = Network(self._stack, self.depth)
+            self._runner = self._runner_of(self._stack)
             self.revision = digest_of([_weights_digest(self._stack), self.tokenizer().description()])
             self.is_known = structure is not None
             # The weights and one output, which a switched-off adapter changes. That alone cannot key the cache.
-            self._fingerprint = digest_of([self.revision, self._network.sample_output().tolist()])
+            self._fingerprint = digest_of([self.revision, self._runner.sample_output().tolist()])
             self.cache_key = digest_of([self._fingerprint, structure or uuid.uuid4().hex])
         if self._model.get_output_embeddings() is None:
             self.predicts = None
@@ -69,9 +69,9 @@ class BorrowedModel(Model):
     def template_revision(self) -> str:
         return self._template_revision
 
-    def network(self, device: str, dtype: str, progress: Progress, layer: int) -> Network:
+    def runner(self, device: str, dtype: str, progress: Progress, layer: int) -> Runner:
         """It stays on its own device, in its own type."""
-        return self._network
+        return self._runner
 
     def language_model(self, kind: Objective, device: str, dtype: str, progress: Progress) -> LanguageModel:
         return self._with_head(kind, self._model)
@@ -80,7 +80,7 @@ class BorrowedModel(Model):
         return getattr(self._model.get_output_embeddings(), "weight", None)
 
 
-def networks_of(model: object) -> tuple[Network, Network]:
+def runners_of(model: object) -> tuple[Runner, Runner]:
     """One on a copy of the caller's modules, to take measurements with, and one on those modules, to edit them.
 
     Measuring runs the model and sets options, and transformers leaves hooks behind when asked for hidden states.
@@ -88,11 +88,10 @@ def networks_of(model: object) -> tuple[Network, Network]:
     original = _transformer_in(model)
     with explained(type(original).__name__):
         twin = copy.deepcopy(original, weights_kept(original)).eval()
-        measured = Network(stack := below_head(twin), stack.config.get_text_config().num_hidden_layers)
+        stack = below_head(twin)
+        measured = Runner(stack, stack.config.get_text_config().num_hidden_layers, TokenCollator())
     originals = dict(zip(map(id, twin.modules()), original.modules(), strict=True))
-    return measured, copy.deepcopy(
-        measured, {**originals, id(measured.one_pass_at_a_time): threading.RLock()}
-    )
+    return measured, measured.copy_with(originals)
 
 
 def _transformer_in(model: object) -> Any:

@@ -12,23 +12,23 @@ from torch import Tensor, nn
 from probing.encoders.encoder import Site
 from probing.encoders.hf.anatomy import block_lists, branch_end, projection
 from probing.encoders.hf.hub import shards
-from probing.encoders.hf.network import Network
+from probing.encoders.hf.runner import Runner
 
 _HEAD = re.compile(r"(.*\.)?(lm_head|embed_out|decoder|vocab_projector)\.weight|(output|head)\.weight")
 
 
-def at_the_head(network: Network, site: Site, changes: Tensor, norm: nn.Module | None) -> Tensor | None:
+def at_the_head(runner: Runner, site: Site, changes: Tensor, norm: nn.Module | None) -> Tensor | None:
     """What these changes to the site's state add to the head's input, each up to a positive factor."""
-    stack, kind = network.stack, site.component
+    stack, kind = runner.stack, site.component
     steps: list[nn.Module] = []
     if site.sae and not site.sae.reconstructs:
         pass  # A transcoder writes what the MLP would have.
     elif ":" in kind:
         return None
     elif kind in ("mlp", "attention"):
-        block = next(iter(block_lists(stack, network.depth).values()))[site.layer - 1]
+        block = next(iter(block_lists(stack, runner.depth).values()))[site.layer - 1]
         steps += dict.fromkeys([projection(stack, block, kind), branch_end(stack, block, kind)])
-    if norm and site != Site(network.depth):  # The last residual is read after the final norm.
+    if norm and site != Site(runner.depth):  # The last residual is read after the final norm.
         steps.append(norm)
     for step in steps:
         # Taking away what 0 gives leaves out a bias. A norm then only centres, scales and applies its gain.
@@ -52,12 +52,12 @@ def stored_unembedding(weights: Path) -> Tensor | None:
     return None
 
 
-def final_norm(network: Network) -> nn.Module | None:
+def final_norm(runner: Runner) -> nn.Module | None:
     """The last to run, which is not the last that every model lists."""
     run: list[nn.Module] = []
-    with network.one_pass_at_a_time, ExitStack() as hooks:
-        for module in network.stack.modules():
+    with runner.one_pass_at_a_time, ExitStack() as hooks:
+        for module in runner.stack.modules():
             if type(module).__name__.endswith("Norm"):
                 hooks.enter_context(module.register_forward_pre_hook(lambda norm, _: run.append(norm)))
-        network.sample_output()
+        runner.sample_output()
     return run[-1] if run else None

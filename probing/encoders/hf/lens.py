@@ -2,26 +2,26 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from probing.data.dataset import Spans
-from probing.devices import arithmetic
+from probing.data.inputs import Spans
 from probing.encoders.addresses import Address
 from probing.encoders.encoder import Site
-from probing.encoders.hf.batches import Window, collate, pack, windows
 from probing.encoders.hf.direct_path import at_the_head, final_norm
-from probing.encoders.hf.network import Network
+from probing.encoders.hf.preprocessing import Window
+from probing.encoders.hf.runner import Runner, pack
 from probing.encoders.hf.spelling import Speller
-from probing.encoders.hf.streaming import PACES
 from probing.encoders.hf.subtokens import SpanTokenizer, Tokenised
-from probing.encoders.sae.dictionary import Dictionary
+from probing.encoders.hf.text_windows import TextPreprocessor, windows_of
 from probing.errors import DimprobeError
 
 _TEXTS_AT_ONCE = 256
+_RANDOM_DIRECTIONS = 200
 
 
 @dataclass(frozen=True)
@@ -31,80 +31,96 @@ class Trace:
     activations: NDArray[np.float32]  # (sub-tokens, addresses)
 
 
+class _Part(NamedTuple):
+    """A window of a text, and the rows of that text's activations that it gives."""
+
+    window: Window
+    rows: NDArray[np.float32]
+
+    def length(self) -> int:
+        return self.window.length
+
+
 class Lens:
     """`unembedding` is the head's weights, (vocabulary, width), or None for a model without them."""
 
     def __init__(
         self,
         addresses: Sequence[Address],
-        network: Network,
+        runner: Runner,
         tokenizer: SpanTokenizer,
+        pooling: str,
         unembedding: Tensor | None,
-        precision: str = "float32",
     ) -> None:
-        self._network, self._unembedding, self._precision = network, unembedding, precision
+        self._runner, self._unembedding = runner, unembedding
+        self._tokenizer, self.pooling = tokenizer, pooling
         self._count = len(addresses)
         self._places: dict[Site, list[int]] = {}
         for place, address in enumerate(addresses):
             self._places.setdefault(address.site, []).append(place)
         self._indices = {
-            site: torch.tensor([addresses[place].index for place in places], device=network.device)
+            site: torch.tensor([addresses[place].index for place in places], device=runner.device)
             for site, places in self._places.items()
         }
-        self._widths = network.widths(list(self._places))
-        self._dictionaries = {
-            site: Dictionary(site.sae, width, network.device, network.has_layer_norm)
-            for site, width in self._widths.items()
-            if site.sae
-        }
-        sizes = [site.sae.context_size for site in self._places if site.sae and site.sae.context_size]
-        self._tokenizer = tokenizer.within(min(sizes)) if sizes else tokenizer
+        self._widths = runner.widths(list(self._places))
+        self._dictionaries = runner.dictionaries(list(self._places))
         self.speller = Speller(tokenizer)
 
     def traces(self, spans: Spans, texts: Sequence[int]) -> Iterator[Trace]:
         """Each text is read in the windows that probing reads it in, and only a few are held at a time."""
-        pace = PACES.get(self._network.device.type, PACES["cpu"])
-        max_padding = pace.max_padding if self._network.ignores_padding else 0
+        runner, preprocessor = (
+            self._runner,
+            TextPreprocessor(spans, self._tokenizer, self.pooling, list(self._places)),
+        )
         for first in range(0, len(texts), _TEXTS_AT_ONCE):
             chunk = texts[first : first + _TEXTS_AT_ONCE]
-            tokenised = self._tokenizer.tokenise(spans, chunk, {})
+            tokenised = preprocessor.tokenised(chunk)
             found = [np.empty((len(text.tokens), self._count), np.float32) for text in tokenised]
-            inputs, targets = [], {}
+            parts: list[_Part] = []
             for text, activations in zip(tokenised, found, strict=True):
-                done = 0
-                for window in windows(
-                    replace(text, ranges=[(0, len(text.tokens))], turns=()), self._tokenizer
-                ):
+                as_one_span, done = replace(text, ranges=[(0, len(text.tokens))], turns=()), 0
+                for window in windows_of(as_one_span, preprocessor.tokenizer):
                     (piece,) = window.pieces
-                    inputs.append(window)
-                    targets[id(window)] = activations[done : (done := done + piece.stop - piece.start)]
-            for batch in pack(inputs, pace.batch_tokens, max_padding):
-                for window, rows in zip(batch, self._read(batch), strict=True):
-                    targets[id(window)][:] = rows[window.pieces[0].start : window.pieces[0].stop]
+                    parts.append(_Part(window, activations[done : (done := done + piece.stop - piece.start)]))
+            batches = pack(parts, _Part.length, runner.batch_tokens(), runner.max_padding)
+            list(runner.map(self._fill, batches, _Part.length))
             yield from map(Trace, chunk, tokenised, found)
 
     @torch.inference_mode()
     def vocabulary(self, count: int) -> list[tuple[list[str], list[str]]]:
-        """For each address, what it promotes and what it suppresses. Empty where no direct path is known."""
+        """For each address, the `count` sub-tokens that it promotes and those that it suppresses, by its direct path.
+
+        Any direction has highest logits, so a list is given only if they stand out further, in standard deviations,
+        than those of 99% of random directions. It is also empty where no direct path is known.
+        """
         ends: list[tuple[list[str], list[str]]] = [([], [])] * self._count
         if (unembedding := self._unembedding) is None:
             return ends
-        norm = final_norm(self._network)
+        norm = final_norm(self._runner)
         written: dict[int, Tensor] = {}
         for site, places in self._places.items():
-            changes = at_the_head(self._network, site, self._directions(site), norm)
+            changes = at_the_head(self._runner, site, self._directions(site), norm)
             if changes is not None and changes.shape[1] == unembedding.shape[1]:
                 written |= dict(zip(places, changes, strict=True))
         if not written:
             return ends
         vectors = torch.stack(list(written.values())).to(unembedding.device, torch.float32)
+        seeded = torch.Generator().manual_seed(0)
+        random = torch.randn(_RANDOM_DIRECTIONS, vectors.shape[1], generator=seeded).to(vectors.device)
+        directions = torch.cat([vectors, random])
         # A head often has spare rows, which no token has trained.
         blocks = unembedding[: self.speller.size].split(2**14)
-        logits = torch.cat([vectors @ block.float().T for block in blocks], 1)
-        for place, row in zip(written, logits, strict=True):
-            if row.max() > row.min():
-                top, bottom = (side.topk(min(count, len(row) // 2)).indices.tolist() for side in (row, -row))
-                ends[place] = list(map(self.speller.entry, top)), list(map(self.speller.entry, bottom))
+        logits = torch.cat([directions @ block.float().T for block in blocks], 1)
+        scores = (logits - logits.mean(1, keepdim=True)) / logits.std(1, keepdim=True)
+        count = min(count, scores.shape[1] // 2)
+        by_chance = scores[len(vectors) :].topk(count).values.mean(1).quantile(0.99)
+
+        def standing_out(row: Tensor) -> list[str]:
+            highest, tokens = row.topk(count)
+            return list(map(self.speller.entry, tokens.tolist())) if highest.mean() > by_chance else []
+
+        for place, row in zip(written, scores[: len(vectors)], strict=True):
+            ends[place] = standing_out(row), standing_out(-row)
         return ends
 
     def _directions(self, site: Site) -> Tensor:
@@ -116,21 +132,20 @@ class Lens:
             return dictionary.decode_change(units, indices, any_input)
         return torch.nn.functional.one_hot(indices, width).float()
 
-    def _read(self, inputs: list[Window]) -> NDArray[np.float32]:
-        """(inputs, tokens, addresses)."""
-        batch, sites = collate(inputs, self._tokenizer.padding), list(self._places)
-        with arithmetic(self._precision, self._network.device):
-            columns = self._network.read(batch.tokens, batch.mask, sites, self._columns)
-        rows = np.empty((*batch.tokens.shape, self._count), np.float32)
+    def _fill(self, runner: Runner, parts: list[_Part]) -> None:
+        sites = list(self._places)
+        columns = runner.read(runner.collate([part.window.content for part in parts]), sites, self._columns)
+        batch = np.empty((*columns[0].shape[:2], self._count), np.float32)
         for site, own in zip(sites, columns, strict=True):
-            rows[..., self._places[site]] = own.cpu().numpy()
-        if not np.isfinite(rows[batch.mask.numpy() > 0]).all():
-            raise DimprobeError(
-                "The model gives a NaN or an infinite value on one of the cards' texts. Check its weights, and use "
-                "precision 'float32'.",
-                field="model",
-            )
-        return rows
+            batch[..., self._places[site]] = own.cpu().numpy()
+        for (window, rows), read in zip(parts, batch, strict=True):
+            rows[:] = read[window.pieces[0].start : window.pieces[0].stop]
+            if not np.isfinite(rows).all():
+                raise DimprobeError(
+                    "The model gives a NaN or an infinite value on one of the cards' texts. Check its weights, and use "
+                    "precision 'float32'.",
+                    field="model",
+                )
 
     def _columns(self, site: Site, state: Tensor) -> Tensor:
         indices, dictionary = self._indices[site], self._dictionaries.get(site)

@@ -8,6 +8,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,15 +16,15 @@ from typing import Any, TypeVar
 import torch
 import transformers
 from accelerate import dispatch_model, infer_auto_device_map
-from transformers.utils import logging as transformers_logging
 
 from probing.devices import resolve_device, warn_if_too_large
 from probing.encoders.encoder import Objective
 from probing.encoders.hf.anatomy import block_lists, has_neurons, head_width, layer_of
 from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.direct_path import stored_unembedding
-from probing.encoders.hf.network import LanguageModel, Network
+from probing.encoders.hf.runner import Runner, quietly
 from probing.encoders.hf.subtokens import SpanTokenizer
+from probing.encoders.hf.text_windows import TokenCollator
 from probing.errors import DimprobeError, first_line
 from probing.progress import Progress
 
@@ -40,6 +41,19 @@ Loaded = TypeVar("Loaded")
 
 _last_model: dict[Hashable, Any] = {}
 _last_model_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    name: str
+    kind: Objective
+    runner: Runner
+    """Of the model with its head."""
+    tokenizer: SpanTokenizer
+
+    @property
+    def model(self) -> Any:
+        return self.runner.model
 
 
 class Model(ABC):
@@ -69,7 +83,7 @@ class Model(ABC):
         return self._started if start_token else self._bare
 
     @abstractmethod
-    def network(self, device: str, dtype: str, progress: Progress, layer: int) -> Network:
+    def runner(self, device: str, dtype: str, progress: Progress, layer: int) -> Runner:
         """The model without its head, at least as far up as this layer."""
 
     @abstractmethod
@@ -80,21 +94,21 @@ class Model(ABC):
     def untied_head(self, progress: Progress) -> torch.Tensor | None:
         """The head's own matrix, (vocabulary, width), if there is one."""
 
-    def unembedding(self, network: Network, progress: Progress) -> torch.Tensor | None:
+    def unembedding(self, runner: Runner, progress: Progress) -> torch.Tensor | None:
         """Without loading the model a second time, with its head."""
         if _prediction(self.config) is None:
             return None
         is_tied = getattr(self.config.get_text_config(), "tie_word_embeddings", False)
-        return network.stack.get_input_embeddings().weight if is_tied else self.untied_head(progress)
+        return runner.stack.get_input_embeddings().weight if is_tied else self.untied_head(progress)
 
-    def untrained_network(self, seed: int, device: str, dtype: str, progress: Progress) -> Network:
-        def load() -> Network:
+    def untrained_runner(self, seed: int, device: str, dtype: str, progress: Progress) -> Runner:
+        def load() -> Runner:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed)
                 model = _base_class(self.config).from_config(
                     self.config, dtype=dtype, trust_remote_code=False
                 )
-            return Network(text_stack(_placed(model.eval().requires_grad_(False), device)), self.depth)
+            return self._runner_of(text_stack(_placed(model.eval().requires_grad_(False), device)))
 
         return self._kept((device, dtype, seed), load, progress)
 
@@ -110,8 +124,13 @@ class Model(ABC):
                 progress("loading the model", 1, 1)
             return _last_model[key]
 
+    def _runner_of(self, stack: Any, depth: int | None = None, model: Any = None) -> Runner:
+        return Runner(stack, depth or self.depth, TokenCollator(self._bare.padding), model)
+
     def _with_head(self, kind: Objective, model: Any) -> LanguageModel:
-        return LanguageModel(self.name, kind, model, Network(below_head(model), self.depth), self.tokenizer())
+        return LanguageModel(
+            self.name, kind, self._runner_of(below_head(model), model=model), self.tokenizer()
+        )
 
 
 class StoredModel(Model):
@@ -129,7 +148,7 @@ class StoredModel(Model):
                 raise ValueError("it has no tokenizer files; save the tokenizer beside the model")
             super().__init__(checkpoint.name, checkpoint.revision, config, tokenizer, text_stack(skeleton))
 
-    def network(self, device: str, dtype: str, progress: Progress, layer: int) -> Network:
+    def runner(self, device: str, dtype: str, progress: Progress, layer: int) -> Runner:
         # One block more, since the last one's output is read after the final norm.
         blocks, kept = min(layer + 1, self.depth), _last_model.get((self.revision, (device, dtype)))
         if kept and kept.depth >= blocks:
@@ -143,9 +162,9 @@ class StoredModel(Model):
         warn_if_too_large(self.name, self._bytes(dtype, blocks), dtype, device)
         weights = self._checkpoint.fetch_weights(progress)
 
-        def load() -> Network:
+        def load() -> Runner:
             kind = _base_class(self.config) if blocks == self.depth else _cut_to(blocks, self._class, *lists)
-            return Network(text_stack(self._pretrained(kind, weights, device, dtype, blocks)), blocks)
+            return self._runner_of(text_stack(self._pretrained(kind, weights, device, dtype, blocks)), blocks)
 
         return self._kept((device, dtype), load, progress)
 
@@ -162,15 +181,16 @@ class StoredModel(Model):
         with explained(self.name):
             return stored_unembedding(self._checkpoint.folder / self._checkpoint.fetch_weights(progress))
 
-    def classifier(self, device: str, progress: Progress) -> Any:
+    def classifier(self, device: str, progress: Progress) -> Runner:
         """The model with a head that sorts texts into classes."""
         weights = self._checkpoint.fetch_weights(progress)
         auto_class = transformers.AutoModelForSequenceClassification
 
-        def load() -> Any:
-            return self._pretrained(auto_class, weights, device, "float32", self.depth)
+        def load() -> Runner:
+            model = self._pretrained(auto_class, weights, device, "float32", self.depth)
+            return self._runner_of(text_stack(model.base_model), model=model)
 
-        return self._kept((device, "classifier"), load, progress)
+        return self._kept((device, "classifier"), load, progress).at("float32")
 
     def _bytes(self, dtype: str, blocks: int) -> int:
         """Of the weights, with only the lowest `blocks`."""
@@ -304,20 +324,6 @@ def _positions(stack: Any) -> int | None:
     if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None:
         return table.num_embeddings - table.padding_idx - 1  # RoBERTa counts from after the padding's.
     return getattr(stack.config.get_text_config(), "max_position_embeddings", None)
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Silence transformers' reports and bars."""
-    verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
-    transformers_logging.set_verbosity(transformers_logging.CRITICAL)
-    transformers_logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        transformers_logging.set_verbosity(verbosity)
-        if bars:
-            transformers_logging.enable_progress_bar()
 
 
 @contextmanager

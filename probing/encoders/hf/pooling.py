@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from probing.encoders.encoder import Site, Store
-from probing.encoders.hf.batches import Batch
+from probing.encoders.hf.preprocessing import Batch
 from probing.encoders.sae.dictionary import Dictionary
 from probing.probe.screening import RunningSums
 

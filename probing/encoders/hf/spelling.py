@@ -2,7 +2,7 @@
 
 from itertools import accumulate, pairwise
 
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.encoders.hf.subtokens import SpanTokenizer
 
 _LONGEST_CHARACTER = 4  # bytes

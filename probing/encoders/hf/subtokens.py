@@ -15,9 +15,10 @@ from itertools import accumulate, chain, groupby, pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from probing.data.conversations import messages_of
-from probing.data.dataset import Spans
+from probing.data.conversations import Text, messages_of
+from probing.data.inputs import Spans
 from probing.encoders.hf.chat import ChatTemplate, Stretch
 from probing.errors import DimprobeError, dataset_error
 from probing.schema.probe_request import TextFormat
@@ -42,6 +43,15 @@ class Tokenised:
     """Where the text may be cut into windows, from 0 to its length."""
     turns: Sequence[Stretch] = ()
     """Of a conversation, the stretches of its one range that are pooled."""
+    preamble: int = 0
+    """How many sub-tokens of a conversation are its system prompt and the template's opening."""
+
+    def in_examples(self) -> NDArray[np.bool_]:
+        """Marks the sub-tokens of the words, spans or turns that are probed, without any preamble."""
+        marked = np.zeros(len(self.tokens), bool)
+        for _, start, stop, _ in self.pooled("mean"):
+            marked[max(start, self.preamble) : stop] = True
+        return marked
 
     def pooled(self, pooling: str) -> Iterator[tuple[int, int, int, int]]:
         """Each stretch that is pooled: its span, its start and stop, and how many sub-tokens the span pools in all."""
@@ -138,13 +148,13 @@ class SpanTokenizer:
             tokens, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
         )
 
-    def prompt(self, text: str) -> list[int]:
+    def prompt(self, text: Text) -> list[int]:
         """The whole input after which a causal model goes on with this text, or in a chat answers it."""
         if self._template:
             return self._template.encode(messages_of(text), prompted=True)[0]
-        return [*self.opening, *(token for token, _, _ in self._plain([text])[0])]
+        return [*self.opening, *(token for token, _, _ in self._plain([str(text)])[0])]
 
-    def said(self, text: str) -> tuple[list[int], Sequence[int]]:
+    def said(self, text: Text) -> tuple[list[int], Sequence[int]]:
         """An input, and the places in it of what the text says. In a chat that is the replies, if it has any."""
         if not self._template:
             tokens = self.prompt(text)
@@ -178,7 +188,7 @@ class SpanTokenizer:
         """`pieces` remembers words from one call to the next. A word longer than an input is cut short."""
         if self._template:
             return [self._whole_conversation(spans, text) for text in texts]
-        if spans.has_conversations:
+        if spans.conversations:
             raise DimprobeError(
                 "These texts are conversations, and the probe was fitted on plain texts. Give plain texts, or probe "
                 "again with --chat."
@@ -193,14 +203,14 @@ class SpanTokenizer:
             cuts = [0, *accumulate(map(len, words))]
             tokenised.append(
                 Tokenised(
-                    list(chain.from_iterable(words)), int(spans.text_starts[text]), list(pairwise(cuts)), cuts
+                    list(chain.from_iterable(words)), int(spans.starts[text]), list(pairwise(cuts)), cuts
                 )
             )
         return tokenised
 
     def too_long(self, spans: Spans) -> list[int]:
         if self._template:
-            lengths = [len(self._conversation(spans, text).tokens) for text in range(spans.text_count)]
+            lengths = [len(self._conversation(spans, text).tokens) for text in range(spans.input_count)]
         elif spans.written is None:
             pieces = self.learn(spans.forms, {})
             lengths = [sum(len(pieces[form]) for form in words) for words in spans.by_text()]
@@ -212,7 +222,7 @@ class SpanTokenizer:
         pieces: Pieces = {}
         return [
             span
-            for texts in np.array_split(np.arange(spans.text_count), spans.text_count // 1000 + 1)
+            for texts in np.array_split(np.arange(spans.input_count), spans.input_count // 1000 + 1)
             for text in self.tokenise(spans, texts.tolist(), pieces)
             for span, (start, stop) in enumerate(text.ranges, text.first_span)
             if start >= stop
@@ -229,7 +239,7 @@ class SpanTokenizer:
 
     def marked(self, spans: Spans, span: int, pooling: str) -> str:
         """The span's text as the model is given it: a dot between sub-tokens, and ⟦ ⟧ around those that are pooled."""
-        (text,) = self.tokenise(spans, [int(spans.text_of(np.array(span)))], {})
+        (text,) = self.tokenise(spans, [int(spans.input_of(np.array(span)))], {})
         pooled = {
             len(self.opening) + at
             for own, start, stop, _ in text.pooled(pooling)
@@ -250,19 +260,20 @@ class SpanTokenizer:
     def _conversation(self, spans: Spans, text: int) -> Tokenised:
         assert self._template
         assert spans.written is not None
-        messages, speaker = messages_of(spans.written[text]), self._format.tokens
+        messages, speaker = messages_of(spans.text(text)), self._format.tokens
         if not spans.written[text].strip():
             return Tokenised([], text, [(0, 0)], [0])
         prompted = self._format.chat and messages[-1].role != "assistant"
         tokens, contents = self._template.encode(messages, prompted=prompted)
-        said = zip(messages, contents, strict=True)
+        said = list(zip(messages, contents, strict=True))
         turns = [(start, stop) for message, (start, stop) in said if message.role == speaker and start < stop]
         if speaker == "all":
             turns = [(0, len(tokens))]
         elif speaker == "assistant" and prompted:
             turns.append((len(tokens) - 1, len(tokens)))  # Where the answer would begin.
         whole = (turns[0][0], turns[-1][1]) if turns else (0, 0)
-        return Tokenised(tokens, text, [whole], [0, len(tokens)], turns)
+        spoken = (start for message, (start, stop) in said if message.role != "system" and start < stop)
+        return Tokenised(tokens, text, [whole], [0, len(tokens)], turns, next(spoken, 0))
 
     def _whole_conversation(self, spans: Spans, text: int) -> Tokenised:
         tokenised = self._conversation(spans, text)
@@ -296,8 +307,11 @@ class SpanTokenizer:
         spellings, texts = self._spellings if as_text else {}, []
         for ids, places in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
             # A text that brings its own opening or closing does not get a second.
-            start = len(self.opening) * (not as_text and ids[: len(self.opening)] == self.opening)
-            stop = len(ids) - len(self.closing) * (not as_text and ids[-len(self.closing) :] == self.closing)
+            start, stop = 0, len(ids)
+            if not as_text and ids[: len(self.opening)] == self.opening:
+                start += len(self.opening)
+            if not as_text and ids[-len(self.closing) :] == self.closing:
+                stop -= len(self.closing)
             own = zip(ids[start:stop], places[start:stop], strict=True)
             texts.append(
                 [(piece, low, high) for token, (low, high) in own for piece in spellings.get(token, [token])]
@@ -313,7 +327,7 @@ class SpanTokenizer:
             tokens, starts, ends = (
                 map(list, zip(*spelt, strict=True)) if spelt and string.strip() else ([], [], [])
             )
-            first, stop = spans.text_starts[text : text + 2].tolist()
+            first, stop = spans.starts[text : text + 2].tolist()
             # A sub-token of white space may have no width, and belongs to a whole text all the same.
             ranges = [
                 (0, len(tokens))

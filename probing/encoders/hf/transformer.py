@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from probing.data.dataset import UNUSED, Dataset, Spans
+from probing.data.dataset import UNUSED, Dataset
+from probing.data.inputs import Spans
 from probing.devices import suggest_bfloat16
 from probing.encoders.addresses import Address
 from probing.encoders.encoder import Encoder, Objective, Site, Store, Vectors, choose_layers
@@ -23,8 +24,8 @@ from probing.wording import listing
 if TYPE_CHECKING:
     from probing.encoders.hf.borrowed import BorrowedModel
     from probing.encoders.hf.lens import Lens
-    from probing.encoders.hf.models import Model
-    from probing.encoders.hf.network import LanguageModel, Network
+    from probing.encoders.hf.models import LanguageModel, Model
+    from probing.encoders.hf.runner import Runner
     from probing.encoders.hf.streaming import Stream
     from probing.encoders.hf.subtokens import SpanTokenizer
 
@@ -96,9 +97,7 @@ class Transformer(Encoder):
     def encode(self, spans: Spans, sites: Sequence[Site], store: Store, progress: Progress) -> Vectors:
         return self._stream(spans, sites, progress).encode(store, progress)
 
-    def sums(
-        self, spans: Spans, sites: Sequence[Site], weights: Any, progress: Progress
-    ) -> list[RunningSums]:
+    def sums(self, spans: Any, sites: Sequence[Site], weights: Any, progress: Progress) -> list[RunningSums]:
         """For each site, under sparse `weights` of (spans, cells). No vector leaves the model's device."""
         return self._stream(spans.wanting(weights.nonzero()[0]), sites, progress).sum(weights, progress)
 
@@ -107,11 +106,11 @@ class Transformer(Encoder):
             return None
         widths = self._fact(
             ["widths", [(site.component, site.layer) for site in sites]],
-            lambda _: list(self._network(sites, progress).widths(sites).values()),
+            lambda _: list(self._runner(sites, progress).widths(sites).values()),
         )
         return dict(zip(sites, widths, strict=True))
 
-    def without_subtokens(self, spans: Spans) -> list[int]:
+    def without_subtokens(self, spans: Any) -> list[int]:
         """The spans that would get no vector."""
         return self._fact(
             ["without sub-tokens", spans.digest], lambda _: self.tokenizer().without_subtokens(spans)
@@ -134,7 +133,7 @@ class Transformer(Encoder):
 
     def reading_corpus(self, texts: Spans) -> "Transformer":
         # For a probe of conversations, a plain text becomes the user's turn, and has no reply to pool.
-        if self.text_format.template is None or texts.has_conversations:
+        if self.text_format.template is None or texts.conversations:
             return self.reading(texts)
         return replace(self, text_format=self.text_format.model_copy(update={"tokens": "user"})).reading(
             texts
@@ -142,7 +141,7 @@ class Transformer(Encoder):
 
     def reading(self, spans: Spans) -> "Transformer":
         asked = self.text_format
-        if not (asked.chat or spans.has_conversations or asked.template is not None):
+        if not (asked.chat or spans.conversations or asked.template is not None):
             if asked.tokens != "all":
                 raise DimprobeError(
                     "Only a conversation has speakers. Add --chat, or give a column of messages.",
@@ -224,7 +223,7 @@ class Transformer(Encoder):
     def language_model(self, progress: Progress) -> "LanguageModel":
         model = self._model()
         loaded = model.language_model(self.objective(), self.device, self.weights_type, progress)
-        return replace(loaded, tokenizer=self.tokenizer())
+        return replace(loaded, runner=loaded.runner.at("float32"), tokenizer=self.tokenizer())
 
     def lens(
         self, addresses: Sequence[Address], progress: Progress, loaded: "LanguageModel | None" = None
@@ -232,9 +231,11 @@ class Transformer(Encoder):
         from probing.encoders.hf.lens import Lens  # noqa: PLC0415
 
         model = self._model()
-        network = loaded.network if loaded else self._network([each.site for each in addresses], progress)
+        runner = loaded.runner if loaded else self._runner([each.site for each in addresses], progress)
         tokenizer = self.tokenizer()
-        return Lens(addresses, network, tokenizer, model.unembedding(network, progress), self.precision)
+        return Lens(
+            addresses, runner.at(self.precision), tokenizer, self.pooling, model.unembedding(runner, progress)
+        )
 
     def causal(self) -> "Transformer":
         return self if self._model().predicts == "causal" else super().causal()
@@ -255,28 +256,31 @@ class Transformer(Encoder):
                 )
         return loaded
 
-    def _network(self, sites: Sequence[Site], progress: Progress) -> "Network":
+    def _runner(self, sites: Sequence[Site], progress: Progress) -> "Runner":
         deepest = max((site.layer for site in sites), default=0)
-        return self._model().network(self.device, self.weights_type, progress, deepest)
+        return self._model().runner(self.device, self.weights_type, progress, deepest)
 
     def _stream(self, spans: Spans, sites: Sequence[Site], progress: Progress) -> "Stream":
         from probing.encoders.hf.streaming import Stream  # noqa: PLC0415
+        from probing.encoders.hf.text_windows import TextPreprocessor  # noqa: PLC0415
 
-        model, seed, loading = self._model(), self.untrained_seed, (self.device, self.weights_type, progress)
-        if self.weights_type == self.precision == "float32" and isinstance(self.weights, Checkpoint):
+        if self.weights_type == self.precision == "float32" and self.is_stored():
             suggest_bfloat16(self.device, sum(map(len, spans.forms)))
-        network = self._network(sites, progress) if seed is None else model.untrained_network(seed, *loading)
-        tokenizer = self.tokenizer()
+        if self.untrained_seed is None:
+            runner = self._runner(sites, progress)
+        else:
+            runner = self._model().untrained_runner(
+                self.untrained_seed, self.device, self.weights_type, progress
+            )
+        preprocessor = TextPreprocessor(spans, self.tokenizer(), self.pooling, sites)
         return Stream(
             self.name,
-            spans,
+            runner.at(self.precision),
+            preprocessor,
             sites,
-            tokenizer,
-            network,
             self.pooling,
-            self.precision,
             self.vectors_type,
-            may_overlap=isinstance(self.weights, Checkpoint),
+            may_overlap=self.is_stored(),
         )
 
     def _layers_of(self, component: str) -> list[int]:

@@ -16,7 +16,7 @@ from sklearn.metrics import roc_auc_score
 import probing
 from probing.cards.making import cards_on
 from probing.cards.measures import aurocs, spearman
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.encoders.addresses import Address
 from probing.encoders.encoder import Site
 from probing.encoders.hf.transformer import Transformer

@@ -2,7 +2,7 @@
 
 import pytest
 
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.encoders.hf.spelling import Speller
 from probing.report.card_view import CardView
 from probing.report.figures.cards import cards_figure

@@ -41,7 +41,7 @@ def test_some_forms_need_their_context(attribute, forms):
 
 def test_no_test_sentence_is_in_train():
     dataset = load("sample")
-    splits = dataset.split[dataset.spans.text_starts[:-1]]
+    splits = dataset.split[dataset.spans.starts[:-1]]
     train, _, test = (
         {tuple(words) for words, at in zip(dataset.spans.by_text(), splits, strict=True) if at == split}
         for split in range(3)

@@ -9,8 +9,8 @@ from tests.support.treebanks import conllu, load, row, write
 
 
 def sentences_per_split(dataset):
-    by_sentence = dataset.split[dataset.spans.text_starts[:-1]]
-    assert np.array_equal(np.repeat(by_sentence, np.diff(dataset.spans.text_starts)), dataset.split)
+    by_sentence = dataset.split[dataset.spans.starts[:-1]]
+    assert np.array_equal(np.repeat(by_sentence, np.diff(dataset.spans.starts)), dataset.split)
     return np.bincount(by_sentence).tolist()
 
 

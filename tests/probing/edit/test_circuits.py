@@ -12,7 +12,6 @@ from safetensors.torch import save_file
 
 import probing
 from probing.edit.patching import _doubts
-from probing.edit.reruns import batch_tokens
 from probing.errors import DimprobeError
 from probing.schema.patches import WholeSite
 from tests.support.circuit import COLUMNS, USED, agreement_pairs, save_circuit

@@ -20,7 +20,7 @@ def test_an_edit_of_two_layers_holds_while_a_model_generates_with_its_cache(
         tmp_path, family, head="AutoModelForCausalLM", initializer_range=0.3, init_std=0.3, ffn_dim=64
     )
     held = encoder_for(folder).language_model(no_progress)
-    editor = Editor(held.network, [Site(1, "mlp"), Site(3, "mlp")])
+    editor = Editor(held.runner, [Site(1, "mlp"), Site(3, "mlp")])
     prompts, values = torch.tensor([[2, 5, 6], [2, 8, 9]]), torch.tensor([9.0, -7, 5])
 
     def scores(use_cache):

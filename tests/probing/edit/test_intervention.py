@@ -5,7 +5,8 @@ import pytest
 import torch
 import transformers
 
-from probing.data.dataset import Dataset, LabelledSpans, Spans, Task
+from probing.data.dataset import Dataset, LabelledSpans, Task
+from probing.data.inputs import Spans
 from probing.edit.intervention import intervene
 from probing.encoders.addresses import Layout
 from probing.encoders.encoder import Site

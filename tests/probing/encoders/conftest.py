@@ -1,6 +1,6 @@
 import pytest
 
-from probing.encoders.hf.network import Network
+from probing.encoders.hf.runner import Runner
 from tests.support.embedding import network_checks_itself
 from tests.support.models import save_tiny_model
 
@@ -20,12 +20,12 @@ def tiny_bert(tmp_path_factory):
 def passes(monkeypatch):
     """The layers and the shape of every batch that reaches a model."""
     seen = []
-    read = Network.read
+    read = Runner.read
 
     def recorded(network, tokens, mask, sites, take):
         if not network_checks_itself(tokens):
             seen.append(([site.layer for site in sites], tuple(tokens.shape)))
         return read(network, tokens, mask, sites, take)
 
-    monkeypatch.setattr(Network, "read", recorded)
+    monkeypatch.setattr(Runner, "read", recorded)
     return seen

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.encoders.encoder import NO_VECTOR
 from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.models import StoredModel

@@ -4,7 +4,8 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from probing.encoders.hf.batches import Piece, Window, pack, windows
+from probing.encoders.hf.preprocessing import Piece, Window
+from probing.encoders.hf.runner import pack
 from probing.encoders.hf.subtokens import Tokenised
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.encoders.hf import pooling, streaming
-from probing.encoders.hf.network import Network
+from probing.encoders.hf.runner import Runner
 from probing.probe.screening import membership
 from probing.progress import no_progress
 from tests.support.embedding import embed_with, encoder_for, network_checks_itself
@@ -44,13 +44,13 @@ def device(monkeypatch):
             result = super().__torch_function__(function, types, args, kwargs)
             return result.as_subclass(torch.Tensor) if copies or name == "cpu" else result
 
-    def read(network, tokens, mask, sites, take, read=Network.read):
+    def read(network, tokens, mask, sites, take, read=Runner.read):
         if network_checks_itself(tokens):
             return read(network, tokens, mask, sites, take)
         seen.batches += 1
         return read(network, tokens, mask, sites, lambda site, state: take(site, state.as_subclass(OnDevice)))
 
-    monkeypatch.setattr(Network, "read", read)
+    monkeypatch.setattr(Runner, "read", read)
     monkeypatch.setitem(streaming.PACES, "cpu", streaming.Pace(10_000, 64, 16))
     return seen
 

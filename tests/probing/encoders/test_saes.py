@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import probing
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.encoders.cache.filling import cached_vectors
 from probing.encoders.encoder import Site
-from probing.encoders.hf.batches import Piece, Window, collate
-from probing.encoders.hf.network import Network
 from probing.encoders.hf.pooling import FeaturePool
+from probing.encoders.hf.preprocessing import Piece, Window
+from probing.encoders.hf.runner import Runner
 from probing.encoders.sae.dictionary import Dictionary
 from probing.encoders.sae.formats import read_saes
 from probing.errors import DimprobeError
@@ -176,7 +176,7 @@ def test_sites_that_only_saes_ask_for_are_transformer_lenss(tmp_path, hook, site
 def test_an_edit_between_a_blocks_branches_stays_in_the_residual(tmp_path):
     stack = transformers.AutoModel.from_pretrained(save_tiny_model(tmp_path, "llama")).requires_grad_(False)
     stack.layers[1].mlp.down_proj.weight.zero_()
-    network, tokens = Network(stack, 3), torch.tensor([[7, 8, 9]])
+    network, tokens = Runner(stack, 3), torch.tensor([[7, 8, 9]])
     with network.editing({Site(2, "residual_mid"): torch.ones_like}):
         (after,) = network.read(tokens, torch.ones_like(tokens), [Site(2)], lambda _, state: state)
     torch.testing.assert_close(after, torch.ones_like(after))

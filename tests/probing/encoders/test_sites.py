@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.devices import arithmetic
 from probing.encoders.encoder import NO_VECTOR
 from probing.encoders.hf import models, streaming

@@ -5,7 +5,7 @@ import fasttext
 import numpy as np
 import pytest
 
-from probing.data.dataset import Spans
+from probing.data.inputs import Spans
 from probing.data.languages import language_code
 from probing.encoders import word_list
 from probing.encoders.encoder import NO_VECTOR

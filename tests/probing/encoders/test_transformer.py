@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers.models.bert.modeling_bert import BertLayer
 
 from probing.encoders.hf import streaming
-from probing.encoders.hf.network import Network
+from probing.encoders.hf.runner import Runner
 from probing.errors import DimprobeError
 from tests.support.embedding import (
     assert_close,
@@ -53,9 +53,9 @@ def test_each_layer_alone_is_what_the_model_reports(model_type, tmp_path):
 @pytest.fixture
 def networks_used(monkeypatch):
     """On two threads, with many small batches."""
-    threads, used, read = torch.get_num_threads(), set(), Network.read
+    threads, used, read = torch.get_num_threads(), set(), Runner.read
     monkeypatch.setitem(streaming.PACES, "cpu", streaming.Pace(1000, 40, 16))
-    monkeypatch.setattr(Network, "read", lambda self, *rest: used.add(self) or read(self, *rest))
+    monkeypatch.setattr(Runner, "read", lambda self, *rest: used.add(self) or read(self, *rest))
     torch.set_num_threads(2)
     yield used
     torch.set_num_threads(threads)
@@ -154,7 +154,7 @@ def test_the_error_of_bfloat16_is_measured(tiny_bert):
 
 def run_out_of_memory_above(most_tokens, monkeypatch):
     failures = []
-    read = Network.read
+    read = Runner.read
 
     def limited(network, tokens, *rest):
         if tokens.numel() > most_tokens and not network_checks_itself(tokens):
@@ -162,7 +162,7 @@ def run_out_of_memory_above(most_tokens, monkeypatch):
             raise torch.OutOfMemoryError
         return read(network, tokens, *rest)
 
-    monkeypatch.setattr(Network, "read", limited)
+    monkeypatch.setattr(Runner, "read", limited)
     return failures
 
 

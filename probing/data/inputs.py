@@ -1,0 +1,151 @@
+"""What a model is given, without labels: any kind of input, and texts as one such kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain, pairwise
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from probing.data.conversations import Conversation, Text
+from probing.io.disk import digest_of
+
+
+class Inputs(ABC):
+    """Some inputs of a model, each with one or more examples that get a vector.
+
+    The cache, the prefilter and the `Runner` know no more than this. A new kind of input subclasses it.
+    """
+
+    starts: NDArray[np.int64]
+    """Each input's first example, and last the number of examples: (inputs + 1,)."""
+    wanted: NDArray[np.bool_] | None
+    """Where only some examples need a vector, a mask of those. An input with none of them is not read."""
+
+    @property
+    @abstractmethod
+    def digest(self) -> str:
+        """A hash of all that decides the vectors."""
+
+    @abstractmethod
+    def take(self, inputs: NDArray[np.int64]) -> "Inputs":
+        """Only these inputs, which are in ascending order."""
+
+    @abstractmethod
+    def preview(self, example: int) -> str:
+        """What messages, tables and figures show of an example."""
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    @property
+    def input_count(self) -> int:
+        return len(self.starts) - 1
+
+    def input_of(self, examples: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.searchsorted(self.starts, examples, side="right") - 1
+
+    def spread(self, by_input: NDArray[Any]) -> NDArray[Any]:
+        """Give each example its input's entry."""
+        return np.repeat(by_input, np.diff(self.starts))
+
+    def wanting(self, examples: NDArray[np.int64]) -> Self:
+        """A copy in which only these examples need a vector."""
+        return replace(self, wanted=np.isin(np.arange(len(self)), examples))  # type: ignore[type-var]
+
+
+@dataclass(frozen=True)
+class Spans(Inputs):
+    """Texts, whose examples are stretches of them: words, marked spans, or each text whole."""
+
+    forms: list[str]  # (spans,) the text of each
+    starts: NDArray[np.int64]  # (texts + 1,) each text's first span, and last the number of spans
+    written: list[str] | None = None
+    """The texts, to be tokenised as written. None where a text is just its spans, which are then words."""
+    offsets: NDArray[np.int64] | None = None
+    """With `written`: each span's first character and the one after its last, (spans, 2). Spans may overlap."""
+
+    wanted: NDArray[np.bool_] | None = None
+    conversations: Mapping[int, Conversation] = field(default_factory=dict)
+    """The texts that are conversations, by number. `written` has their transcripts."""
+
+    @classmethod
+    def of_words(cls, sentences: Iterable[Sequence[str]]) -> Self:
+        sentences = list(sentences)
+        return cls(list(chain.from_iterable(sentences)), np.cumsum([0, *map(len, sentences)]))
+
+    @classmethod
+    def of_whole_texts(cls, texts: Sequence[Text]) -> Self:
+        written, offsets = list(map(str, texts)), np.zeros((len(texts), 2), np.int64)
+        offsets[:, 1] = list(map(len, written))
+        return cls(
+            written, np.arange(len(texts) + 1), written, offsets, conversations=_conversations_in(texts)
+        )
+
+    @classmethod
+    def within(cls, texts: Sequence[Text], offsets: Sequence[Sequence[tuple[int, int]]]) -> Self:
+        """Each text comes with the starts and ends of its spans."""
+        written = list(map(str, texts))
+        forms = [
+            text[start:end] for text, spans in zip(written, offsets, strict=True) for start, end in spans
+        ]
+        flat = np.array(list(chain.from_iterable(offsets)), np.int64).reshape(-1, 2)
+        return cls(
+            forms, np.cumsum([0, *map(len, offsets)]), written, flat, conversations=_conversations_in(texts)
+        )
+
+    @cached_property
+    def digest(self) -> str:
+        content = self.forms if self.offsets is None else [self.written, self.offsets.tolist()]
+        wanted = [] if self.wanted is None else [np.flatnonzero(self.wanted).tolist()]
+        messages = [each.messages for each in self.conversations.values()]
+        return digest_of([content, self.starts.tolist(), *wanted, *messages])
+
+    def blanked(self, texts: Collection[int]) -> "Spans":
+        """Whole texts, with these ones emptied. The others keep their numbers."""
+        gone = set(texts)
+        return Spans.of_whole_texts(
+            ["" if number in gone else text for number, text in enumerate(self.texts())]
+        )
+
+    def in_text(self, text: int) -> list[str]:
+        return self.forms[self.starts[text] : self.starts[text + 1]]
+
+    def by_text(self) -> list[list[str]]:
+        return [self.forms[start:stop] for start, stop in pairwise(self.starts.tolist())]
+
+    def text(self, number: int) -> Text:
+        if self.written is None:
+            return " ".join(self.in_text(number))
+        return self.conversations.get(number, self.written[number])
+
+    def texts(self) -> list[Text]:
+        return list(map(self.text, range(self.input_count)))
+
+    def preview(self, example: int) -> str:
+        return self.forms[example]
+
+    def context(self, span: int) -> tuple[str, str]:
+        """Its text before it, and after it."""
+        text = int(self.input_of(np.array(span)))
+        if self.written is None or self.offsets is None:
+            before, after = (
+                self.forms[self.starts[text] : span],
+                self.forms[span + 1 : self.starts[text + 1]],
+            )
+            return "".join(f"{form} " for form in before), "".join(f" {form}" for form in after)
+        start, stop = self.offsets[span]
+        return self.written[text][:start], self.written[text][stop:]
+
+    def take(self, inputs: NDArray[np.int64]) -> "Spans":
+        if self.offsets is None:
+            return Spans.of_words(map(self.in_text, inputs))
+        places = [self.offsets[self.starts[text] : self.starts[text + 1]].tolist() for text in inputs]
+        return Spans.within([self.text(int(text)) for text in inputs], places)
+
+
+def _conversations_in(texts: Sequence[Text]) -> dict[int, Conversation]:
+    return {number: text for number, text in enumerate(texts) if isinstance(text, Conversation)}
