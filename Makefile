@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint requir
 # pip would do this on one core. Some packages hold files that are not meant to compile.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 
-.PHONY: demo install test test-fast lint benchmark gpu
+.PHONY: demo install test test-fast lint stubs benchmark gpu
 
 demo: .venv/installed
 	rm -rf build/demo
@@ -23,6 +23,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+stubs: .venv/installed-dev
+	$(BIN)/python .ci/stubs.py
 
 benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks

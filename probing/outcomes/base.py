@@ -15,7 +15,7 @@ from probing.errors import DimprobeError
 from probing.report.rows import Row, to_dataframe
 from probing.report.view import View
 from probing.schema.fields import Record, Settings, in_field_names
-from service.cli.cache import cache
+from functools import cache
 
 if TYPE_CHECKING:
     import pandas

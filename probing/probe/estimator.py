@@ -144,8 +144,18 @@ class _Selector(TransformerMixin, BaseEstimator):
 class DimensionProbe(ClassifierMixin, _Selector):
     """Selects the `k` dimensions that best predict a label, and classifies from those alone.
 
-    The options are those of a request; `random_state` seeds the folds and the dev split that `fit` draws.
     Once fitted, it has `dimensions_`, in the order selected, and `classes_`.
+
+    Args:
+        k: How many dimensions to select.
+        estimator: "blend", or the paper's Gaussian probe with "map" or "mle" estimates.
+        diagonal: Give the Gaussians no covariance between dimensions.
+        prior_strength: For "blend", the weight in examples of the covariance that the values share.
+        prior_dof: For "map", the prior's degrees of freedom. Default: the width plus 2.
+        criterion: What a Gaussian probe's selection maximises on the dev split.
+        engine: Which kernel scores a Gaussian probe's candidates.
+        device: "cpu", "cuda", or "auto" for a GPU where there is one.
+        random_state: Seeds the folds and the dev split that `fit` draws.
     """
 
     def __init__(
@@ -202,7 +212,11 @@ class DimensionProbe(ClassifierMixin, _Selector):
 class DimensionRegressor(RegressorMixin, _Selector):
     """Selects the `k` dimensions that best predict a number, and predicts it from those alone.
 
-    `random_state` seeds the folds that `fit` draws. Once fitted, it has `dimensions_`, in the order selected.
+    Once fitted, it has `dimensions_`, in the order selected.
+
+    Args:
+        k: How many dimensions to select.
+        random_state: Seeds the folds that `fit` draws.
     """
 
     def __init__(self, k: int = DEFAULT_K, *, random_state: int | np.random.RandomState | None = 0) -> None:

@@ -62,8 +62,20 @@ def select_dimensions(
 ) -> Selection:
     """Greedily select the `k` dimensions that best predict the labels.
 
-    Each split is a pair `(X, y)`: vectors of shape (examples, dimensions), which may be memory-mapped, and
-    one label for each. The options are those of a request. Bad input raises `DimprobeError`.
+    Bad input raises `DimprobeError`.
+
+    Args:
+        train: A pair `(X, y)`: vectors of shape (examples, dimensions), which may be memory-mapped, and their labels.
+        dev: The same, for the examples on which dimensions are chosen.
+        test: The same, for those on which the curves are measured.
+        k: How many dimensions to select.
+        estimator: "blend", or the paper's Gaussian probe with "map" or "mle" estimates.
+        diagonal: Give the Gaussians no covariance between dimensions.
+        prior_strength: For "blend", the weight in examples of the covariance that the values share.
+        prior_dof: For "map", the prior's degrees of freedom. Default: the width plus 2.
+        criterion: What a Gaussian probe's selection maximises on the dev split.
+        engine: Which kernel scores a Gaussian probe's candidates.
+        device: "cpu", "cuda", or "auto" for a GPU where there is one.
     """
     options = ProbeOptions(k, estimator, diagonal, prior_strength, prior_dof, criterion, engine, device)
     selection = selection_of(select(splits_from_arrays(train, dev, test), options), options)

@@ -9,6 +9,7 @@ from types import UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 from probing.schema.fields import Settings
+from probing.schema.probe_request import PRESETS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -25,11 +26,14 @@ def takes(*models: type[Settings], without: Collection[str] = ()) -> Callable[[F
             name: each for name, each in signature.parameters.items() if each.kind != each.VAR_KEYWORD
         }
         lines = [inspect.cleandoc(function.__doc__ or "")]
-        for name, info in (pair for model in models for pair in model.model_fields.items()):
+        fields = {name: info for model in models for name, info in model.model_fields.items()}
+        for name, info in fields.items():
             # `from` is a field's name over HTTP, but cannot be an argument's.
             name = info.alias if info.alias and not keyword.iskeyword(info.alias) else name
             if name not in parameters and name not in without:
                 default = None if info.is_required() else info.default
+                if "preset" in fields and name in PRESETS["neurons"]:
+                    default = ...  # It depends on the preset, so no one value would be true.
                 parameters[name] = inspect.Parameter(
                     name,
                     inspect.Parameter.KEYWORD_ONLY,

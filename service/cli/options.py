@@ -255,7 +255,8 @@ class Abridged(Sectioned):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         if ctx.meta.get("help_all"):
             return super().format_options(ctx, formatter)
-        common = (each.get_help_record(ctx) for each in self.get_params(ctx) if each.name in _COMMON)
+        options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
+        common = (each.get_help_record(ctx) for each in options if each.name in _COMMON)
         with formatter.section("Options"):
             return formatter.write_dl(list(filter(None, common)), col_max=22)
 

@@ -1,5 +1,6 @@
 """A Hugging Face model's files, whether they come from the Hub or from a folder."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -65,11 +66,12 @@ class Checkpoint:
 
     def fetch_tokenizer(self) -> None:
         if self.source.path is None:
-            hub.fetch_tokenizer(self.name, self.folder)
+            hub.fetch_small_files(self.name, self.folder, hub.TOKENIZER_FILES)
 
     def optional_file(self, name: str) -> Path | None:
         if self.source.path is None:
-            hub.fetch_if_there(self.name, self.folder, name)
+            with suppress(DimprobeError):
+                hub.fetch_small_files(self.name, self.folder, [name])
         return self.folder / name if (self.folder / name).is_file() else None
 
     def template_revision(self) -> str:

@@ -4,13 +4,13 @@ transformers is given the snapshot's folder, never the name: it would prefer a l
 name, and would ask the Hub about each optional file on every load.
 """
 
+import io
 import json
-import re
 import threading
 from collections.abc import Collection
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants
@@ -18,18 +18,20 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from probing.encoders.naming import CHOICES
 from probing.errors import DimprobeError
-from probing.io.disk import remembered
 from probing.io.hub import Repository
 from probing.progress import Progress
 
 SAFE = ("model.safetensors", "model.safetensors.index.json")
 PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-_TOKENIZER_FILE = re.compile(r"[\w.-]*(token|vocab|merges)[\w.-]*\.(json|txt)|[\w.-]+\.(model|codes|spm)")
+TOKENIZER_FILES = (
+    *(f"*{stem}*.{suffix}" for stem in ("token", "vocab", "merges") for suffix in ("json", "txt")),
+    *("*.model", "*.codes", "*.spm"),
+)
 
 
 class _Silent(tqdm):
-    def __init__(self, **_: object) -> None:
-        super().__init__(disable=True)
+    def __init__(self, *iterable: Any, **options: Any) -> None:
+        super().__init__(*iterable, total=options.get("total"), file=io.StringIO())
 
 
 def choose_weights(model: str, files: Collection[str], allow_pickle: bool) -> str:
@@ -94,28 +96,16 @@ def find_snapshot(name: str, revision: str | None) -> Path:
     return _download(name, revision, "config.json").parent
 
 
-def fetch_tokenizer(name: str, snapshot: Path) -> None:
-    has_vocabulary = any((snapshot / file).exists() for file in ("tokenizer.json", "vocab.txt"))
-    if has_vocabulary and (snapshot / "tokenizer_config.json").exists():
-        return
-    try:
-        files = _repository(name, snapshot.name).listing()[1]
-    except DimprobeError:
-        if any(_TOKENIZER_FILE.fullmatch(path.name) for path in snapshot.iterdir()):
-            return  # Offline, with a model that may simply have no more files than these.
-        raise
-    # The file that marks the set as complete comes last.
-    for file in sorted(filter(_TOKENIZER_FILE.fullmatch, files), key="tokenizer_config.json".__eq__):
-        _download(name, snapshot.name, file)
-
-
-def fetch_if_there(name: str, snapshot: Path, file: str) -> None:
-    """For a file that only some models have, and only some work needs. Offline, the model is taken to lack it."""
-    with suppress(DimprobeError):
-        if not (snapshot / file).exists():
-            listing = _repository(name, snapshot.name).listing
-            if file in remembered(["files of", name, snapshot.name], lambda: list(listing()[1])):
-                _download(name, snapshot.name, file)
+def fetch_small_files(name: str, snapshot: Path, patterns: Collection[str]) -> None:
+    """Those of the model's files that match. Offline, it is taken to have no more than are here."""
+    with _repository(name, snapshot.name).explained():
+        huggingface_hub.snapshot_download(
+            name,
+            revision=snapshot.name,
+            allow_patterns=["config.json", *patterns],
+            ignore_patterns="*/*",
+            tqdm_class=_Silent,
+        )
 
 
 def fetch_weights(name: str, snapshot: Path, allow_pickle: bool, progress: Progress) -> None:
@@ -128,7 +118,10 @@ def fetch_weights(name: str, snapshot: Path, allow_pickle: bool, progress: Progr
 
 
 def _download_reporting(name: str, commit: str, file: str, progress: Progress) -> None:
-    """Download in a thread, so that `progress` is called from ours, and can raise to stop the wait."""
+    """Download in a daemon thread, so that `progress` can raise to stop the wait.
+
+    `snapshot_download` would not do for weights: a cancelled job could not exit until its threads had finished.
+    """
     counts = {"done": 0, "total": 0}
     outcome: Future[Path] = Future()
 

@@ -63,6 +63,10 @@ def publish(server, name, files, branch="main"):
     files = {"config.json": b"{}", "tokenizer.json": b"[]", "tokenizer_config.json": b"{ }", **files}
     listing = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
     server.replies[f"/api/models/{name}/revision/{COMMIT}"] = (200, {}, json.dumps(listing).encode())
+    tree = [
+        {"type": "file", "path": file, "size": len(body), "oid": "0" * 40} for file, body in files.items()
+    ]
+    server.replies[f"/api/models/{name}/tree/{COMMIT}"] = (200, {}, json.dumps(tree).encode())
     for file, body in files.items():
         headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}
         for revision in (branch, COMMIT):
