@@ -42,7 +42,9 @@ def _ours(table: pandas.DataFrame) -> tuple[list[float], float]:
         "label_type": "number",
     }
     tables = tables_in_memory({"train": table[:TRAIN], "test": table[TRAIN:]})
-    experiment, (search,) = embed(resolve(ProbeSettings.model_validate(request), Context(), tables=tables))
+    experiment, (search,) = embed(
+        resolve(ProbeSettings.model_validate(request), Context(in_memory={request["dataset"]: tables}))
+    )
     splits, start = search.features.splits(*experiment.tasks()), time.process_time()
     curves = select(splits, experiment.options).curves
     return [curves.r2[step - 1] for step in STEPS], time.process_time() - start

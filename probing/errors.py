@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+REPLACED = {"treebank": "dataset", "treebanks": "datasets"}
+"""Options that were removed, and what to give instead."""
+
 
 class DimprobeError(ValueError):
     """A problem the user can fix. The message names the cause, the place and the remedy.

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _VOCABULARY, _BRIEF_CARDS = 10, 5
 # Part of the key of remembered cards. Raise it when what a card shows of the model changes.
-_VERSION = 4
+_VERSION = 5
 
 
 def brief_cards(result: Result, task: Task, splits: Splits, layout: Layout, spans: Spans) -> list[Card]:

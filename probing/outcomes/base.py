@@ -6,6 +6,7 @@ import tempfile
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,7 +16,6 @@ from probing.errors import DimprobeError
 from probing.report.rows import Row, to_dataframe
 from probing.report.view import View
 from probing.schema.fields import Record, Settings, in_field_names
-from functools import cache
 
 if TYPE_CHECKING:
     import pandas

@@ -82,7 +82,7 @@ class ProbeOutcome(Outcome):
         verdicts, findings = [], []
         for attribute, layers in groups.items():
             prefix = f"{attribute}: " if len(groups) > 1 else ""
-            verdicts.append(prefix + verdict(leading(layers), len(layers)))
+            verdicts.append(prefix + verdict(leading(layers)))
             findings.append(prefix + in_context(leading(layers), len(layers)))
         first = results[0]
         if first.sae and (share := first.sae.explained_variance) is not None:

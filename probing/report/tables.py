@@ -87,28 +87,40 @@ def _identity(result: Result) -> dict[str, Cell]:
 
 
 def scores_table(results: Sequence[Result]) -> Table:
-    """A row for each result, followed by its baselines and checks. A lone result also gets its first dimensions."""
-    rows = []
-    for result in results:
-        total = len(result.dimensions)
-        counts = dict.fromkeys([1, sufficient(result), total]) if len(results) == 1 else [total]
-        own = [{"Probe on": _first(result, count)} | score_cells(result, count) for count in counts]
-        for name, baseline in result.baselines.items():
-            lead = result.curves.lead.name
-            scores = {shown.label: baseline.scores[raw.name] for raw, shown in _shown(result)}
-            own.append(
-                {"Probe on": _BASELINES[name], **scores, _INTERVAL: _range(*baseline.intervals.get(lead, ()))}
-            )
-        for name, check in checks_of(result).items():
-            if name != "greedy":
-                own.append({"Probe on": name.replace("_", " ")} | _cells(check, result.headlines, total))
-        rows += own if len(results) == 1 else [_identity(result) | row for row in own]
+    """A lone result has rows for its first dimensions, its baselines and its checks. Several have a row each."""
+    rows = _rows_of(results[0]) if len(results) == 1 else list(map(_row_among_others, results))
     in_folds = {bool(each.folds) for each in results}
     where = "On every example, in folds" if in_folds == {True} else "On the test split"
     if len(in_folds) > 1:
         where += " or in folds"
     leads = dict.fromkeys(each for result in results for each in (result.curves.lead, result.headlines[0]))
     return Table(rows, caption=" ".join([f"{where}.", *map(explained, leads)]))
+
+
+def _rows_of(result: Result) -> list[dict[str, Cell]]:
+    total, lead = len(result.dimensions), result.curves.lead.name
+    counts = dict.fromkeys([1, sufficient(result), total])
+    rows = [{"Probe on": _first(result, count)} | score_cells(result, count) for count in counts]
+    for name, baseline in result.baselines.items():
+        scores = {shown.label: baseline.scores[raw.name] for raw, shown in _shown(result)}
+        rows.append(
+            {"Probe on": _BASELINES[name], **scores, _INTERVAL: _range(*baseline.intervals.get(lead, ()))}
+        )
+    for name, check in checks_of(result).items():
+        if name != "greedy":
+            rows.append({"Probe on": name.replace("_", " ")} | _cells(check, result.headlines, total))
+    return rows
+
+
+def _row_among_others(result: Result) -> dict[str, Cell]:
+    """Each baseline and control is a column, of its leading score."""
+    total, lead = len(result.dimensions), result.curves.lead
+    row = _identity(result) | {"Probe on": _first(result, total)} | score_cells(result, total)
+    for name, baseline in result.baselines.items():
+        row[f"{name.capitalize()} {lead.label}"] = baseline.scores[lead.name]
+    for name, control in result.controls.items():
+        row[f"{name.replace('_', ' ').capitalize()} {lead.label}"] = getattr(control.curves, lead.name)[-1]
+    return row
 
 
 def score_cells(result: Result, count: int) -> dict[str, Cell]:

@@ -21,19 +21,15 @@ def sufficient(result: Result) -> int:
     return next(count for count, score in enumerate(curve, 1) if score >= _SUFFICIENT * curve[-1])
 
 
-def verdict(result: Result, among: int = 1) -> str:
-    """How few dimensions hold the label, and which is first. `among` counts the layers of which this is the best."""
+def verdict(result: Result) -> str:
+    """How few dimensions hold the label, and which is first."""
     total, noun, first = len(result.dimensions), noun_of(result), result.dimension_names[0]
     scores = [each for each in result.headlines if each.name in ("lbnmi", "lba")] or result.headlines[:1]
     curve, doubt = getattr(result.curves, scores[0].name), _against_chance(result)
     count = total if doubt else sufficient(result)
-    # A bare number does not say where a dimension lies, and of several layers the reader must know which.
-    place = f" of {result.layer_phrase}" if among > 1 or first.isdigit() else ""
-    subject = (
-        f"One {noun}{place}, {first}, gives"
-        if count == 1
-        else f"{count} {noun}s{place}, led by {first}, give"
-    )
+    if first.isdigit():
+        first = f"number {first} of {result.layer_phrase}"
+    subject = f"One {noun}, {first}, gives" if count == 1 else f"{count} {noun}s, led by {first}, give"
     figures = " and ".join(
         f"{each.label} {getattr(result.curves, each.name)[count - 1]:z.2f}" for each in scores
     )

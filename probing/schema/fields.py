@@ -20,14 +20,12 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import to_jsonable_python
 
-from probing.errors import DimprobeError
+from probing.errors import REPLACED, DimprobeError
 from probing.schema import migrations
 
 _MOST_FAULTS = 10
 _PRINTABLE = r"^[^\x00-\x1f\x7f]+$"
 
-REPLACED = {"treebank": "dataset", "treebanks": "datasets"}
-"""Options that were removed, and what to give instead."""
 IN_MEMORY = " (in memory)"
 """How a request's name ends for a model or data that a Python caller holds."""
 Name = Annotated[str, StringConstraints(min_length=1, max_length=200, pattern=_PRINTABLE)]

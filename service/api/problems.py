@@ -8,8 +8,8 @@ from pydantic import ValidationError
 from sqlalchemy.exc import OperationalError
 from werkzeug.exceptions import HTTPException
 
-from probing.errors import DimprobeError
-from probing.schema.fields import REPLACED, in_field_names
+from probing.errors import REPLACED, DimprobeError
+from probing.schema.fields import in_field_names
 from probing.schema.probe_request import ProbeSettings
 from service.documents import Problem
 from tasks.job import LeaseLostError, NotFoundError, QueueFullError, WrongStateError, is_disk_full

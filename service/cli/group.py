@@ -9,8 +9,7 @@ from typing import Any
 
 import click
 
-from probing.errors import DimprobeError
-from probing.schema.fields import REPLACED
+from probing.errors import REPLACED, DimprobeError
 from service.terminal import remark
 from tasks.job import is_disk_full
 

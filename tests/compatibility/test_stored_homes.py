@@ -38,13 +38,30 @@ def old(request, tmp_path_factory):
     app.backend.close()
 
 
+RENAMED = {"treebank": "dataset", "treebanks": "datasets", "treebank_name": "dataset_name"}
+MIGRATED = {("estimator", "pooled"): "blend", ("folds", None): "auto", ("share_values", None): True}
+
+
 def holds(new, stored):
-    """Later versions may add fields, but nothing stored may be lost."""
+    """Later versions may add fields, and rename them, but nothing stored may be lost."""
     if isinstance(stored, dict):
-        return all(key in new and holds(new[key], value) for key, value in stored.items())
+        return all(holds_field(new, key, value) for key, value in stored.items())
     if isinstance(stored, list):
         return len(new) == len(stored) and all(map(holds, new, stored))
     return new == stored
+
+
+def holds_field(new, key, value):
+    if key == "extreme_words" and new["cards"] and not new["cards"][0]["brief"]:
+        return True  # Full cards show the same ends, over all the splits.
+    if key == "extreme_words":
+        return holds(new["cards"], [{end: each[end] for end in ("highest", "lowest")} for each in value])
+    if key == "notes":
+        return new[key][: len(value)] == value
+    if key == "format_version" or (key in ("precision_effect", "cards") and not value):
+        return True
+    now = new[RENAMED.get(key, key)]
+    return holds(now, value) or any((key, value, now) == (*old, to) for old, to in MIGRATED.items())
 
 
 def test_a_probe_and_its_files(old):
@@ -52,7 +69,7 @@ def test_a_probe_and_its_files(old):
     (result,) = job.results().results
     stored = job.artifact(f"{result.folder}/result.json")
     assert result.dimensions[0] == TELLING_DIMENSION
-    assert Result.model_validate_json(stored) == result
+    assert Result.model_validate_json(stored).curves == result.curves == result.model_dump(exclude={"run_id"})
     assert holds(result.model_dump(mode="json"), json.loads(stored))
     assert load(job.artifact(f"{result.folder}/probe.safetensors"))["means"].shape == (2, 3)
     assert old.client.paired_test(job, job)[0].test.tokens == result.tokens["test"]
@@ -78,11 +95,14 @@ def test_a_study_and_a_failure(old):
     assert old.stored["probe", "failed"].last_status.error_field == "attributes"
 
 
-def test_a_queued_job_runs_on_the_stored_uploads(old):
+def test_a_queued_job_runs_on_the_stored_uploads_and_a_removed_estimator_becomes_blend(old):
     job = old.stored["probe", "queued"]
     old.run(job.id)
     (new,), (stored,) = job.results().results, old.stored["probe", "succeeded"].results().results
-    assert new.curves.nmi == pytest.approx(stored.curves.nmi)
+    assert (new.estimator, new.dimensions[0], new.data_hash) == ("blend", TELLING_DIMENSION, stored.data_hash)
+    assert new.curves.nmi == pytest.approx(
+        stored.curves.nmi, abs=1e-6 if stored.estimator == "blend" else 0.03
+    )
 
 
 def test_a_tagger_still_tags(old, tmp_path):

@@ -11,7 +11,7 @@ from probing.encoders.hf import streaming
 from probing.encoders.hf.runner import Runner
 from probing.errors import DimprobeError
 from probing.probe import screening
-from tests.support.embedding import network_checks_itself
+from tests.support.embedding import is_sample, set_pace
 from tests.support.models import save_tiny_model
 from tests.support.wide import save_wide_model
 
@@ -42,9 +42,9 @@ def texts_run(monkeypatch):
     """How many texts each batch that reaches the model holds."""
     counts, read = [], Runner.read
 
-    def recorded(network, tokens, *rest):
-        counts.extend([] if network_checks_itself(tokens) else [len(tokens)])
-        return read(network, tokens, *rest)
+    def recorded(runner, keywords, *rest):
+        counts.extend([] if is_sample(keywords) else [len(keywords["input_ids"])])
+        return read(runner, keywords, *rest)
 
     monkeypatch.setattr(Runner, "read", recorded)
     return counts
@@ -118,7 +118,7 @@ def test_the_shortlist_has_not_seen_what_calibrates_or_scores_the_probe(tmp_path
 @pytest.mark.parametrize("way", ["held", "streamed"])
 def test_an_interrupted_search_goes_on_where_it_stopped(wide, way, monkeypatch, texts_run):
     read_by(way, monkeypatch)
-    monkeypatch.setitem(streaming.PACES, "cpu", streaming.Pace(100, 64, 16))
+    set_pace(monkeypatch, 100, 64, 16)
     batches = streaming.Stream._batches
 
     def failing(stream, texts):

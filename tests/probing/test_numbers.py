@@ -75,7 +75,7 @@ def test_a_joint_search_with_every_check_is_saved_loaded_and_applied(wide, table
 
 
 def test_compare_finds_the_better_of_two_and_no_difference_from_itself(wide, table, tmp_path):
-    few, all_three = (side_in_folder(run(wide, table, **fields).save(tmp_path / name)) for name, fields in
+    few, all_three = (probing.load(run(wide, table, **fields).save(tmp_path / name)) for name, fields in
                       (("few", {"layers": 1, "joint": False}), ("all", {})))  # fmt: skip
     (better,), (same,) = paired_tests(all_three, few), paired_tests(few, few)
     gap = all_three.results[0].curves.r2[-1] - few.results[0].curves.r2[-1]

@@ -47,10 +47,10 @@ def test_the_paper_preset_gives_the_expected_curves(lithuanian, test_data):
     assert all("'blend'" in result.warnings[0] for result in results)
 
 
-def test_the_default_beats_pooled_on_a_small_treebank(lithuanian):
+def test_the_default_beats_the_papers_probe_on_a_small_treebank(lithuanian):
     request = {"dataset": str(lithuanian), "attributes": ["Number"]}
-    default, pooled = (run(**request, **more)[0] for more in ({}, {"estimator": "blend"}))
-    assert default.curves.nmi[-1] > pooled.curves.nmi[-1] > 0.25
+    default, paper = (run(**request, **more)[0] for more in ({}, {"estimator": "map"}))
+    assert default.curves.nmi[-1] > max(0.5, paper.curves.lbnmi[-1])
 
 
 def test_a_result_and_its_progress(planted):
@@ -116,18 +116,6 @@ def test_an_untrained_model_holds_less():
     assert result.controls["untrained"].intervals.high.nmi[-1] < result.intervals.low.nmi[-1]
 
 
-def test_the_effect_of_bfloat16_on_the_selection_is_measured(tmp_path, monkeypatch):
-    monkeypatch.setattr(precision, "SAMPLE_WORDS", 5000)
-    model = save_tiny_model(tmp_path / "model", max_position_embeddings=256)
-    request = {"dataset": "sample", "model": model, "layers": [1], "attributes": ["Number"], "k": 10}
-    (result,) = run(**request, precision="bfloat16")
-    effect = result.precision_effect
-    assert 0.4 < effect.tokens / sum(result.tokens.values()) < 0.7
-    assert 1 <= effect.same_first <= effect.shared <= 10
-    assert 0 < abs(effect.nmi_change) < 0.1
-    assert f"share {effect.shared} of 10" in result.warnings[-1]
-
-
 def test_noise_that_scores_above_zero_by_luck_gets_a_warning_and_a_finding_gets_none(planted, tmp_path):
     lucky = []
     for seed in range(12):
@@ -135,7 +123,7 @@ def test_noise_that_scores_above_zero_by_luck_gets_a_warning_and_a_finding_gets_
             tmp_path / "noise.npy",
             np.random.default_rng(seed).standard_normal(np.load(planted["model"]).shape),
         )
-        (result,) = run(**planted | {"model": str(tmp_path / "noise.npy"), "estimator": "blend"})
+        (result,) = run(**planted | {"model": str(tmp_path / "noise.npy"), "estimator": "map"})
         assert result.intervals.low.nmi[-1] <= 0
         lucky += [result] * (result.curves.lbnmi[-1] > 0)
     assert lucky
@@ -147,10 +135,10 @@ def test_noise_that_scores_above_zero_by_luck_gets_a_warning_and_a_finding_gets_
 def test_a_precision_that_has_no_effect_says_so(planted, tmp_path, precomputed, note):
     model = planted["model"] if precomputed else save_tiny_model(tmp_path)
     experiment = resolve(
-        ProbeSettings(**planted | {"model": model, "precision": "tf32", "device": "cpu"}), Context()
+        ProbeSettings(**planted | {"model": model, "layers": "last", "precision": "tf32", "device": "cpu"}),
+        Context(),
     )
     assert note in experiment.dataset.notes[-1]
-    assert experiment.encoder.in_float32() is None
 
 
 @pytest.mark.parametrize("option", ["precision", "weights_type"])

@@ -25,8 +25,8 @@ def test_settings_survive_json():
     ("fields", "field", "message"),
     [
         ({"estimater": "map"}, "estimater", r"did you mean estimator\?\)\.$"),
-        ({"zzz": 1}, "zzz", "The options are .*treebank, "),
-        ({"estimator": "best"}, "estimator", "'blend', 'map', 'mle'"),
+        ({"zzz": 1}, "zzz", "The options are dataset, "),
+        ({"estimator": "best"}, "estimator", "'blend', 'map' or 'mle'"),
         ({"preset": "fast"}, "preset", "'paper'"),
         ({"k": True}, "k", "integer"),
         ({"k": 0}, "k", "greater than or equal to 1"),

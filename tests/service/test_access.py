@@ -67,7 +67,7 @@ def test_without_a_token_other_machines_are_refused_even_through_a_proxy(idle_ap
     ],
 )
 def test_without_a_token_other_sites_cannot_post(idle_app, headers):
-    for route in ("/probes", "/treebanks", "/probes/x/cancel"):
+    for route in ("/probes", "/datasets", "/probes/x/cancel"):
         assert_problem(idle_app.post(route, {"dataset": "sample"}, headers=headers), 403, field="Origin")
 
 

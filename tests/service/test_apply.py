@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 import probing
+from probing.operations import apply
 from service.cli import main
 from service.client import Client
 from tests.support.api import App, assert_problem, serving
@@ -81,6 +82,6 @@ def test_a_stored_result_cannot_name_a_model_outside_the_data_folders(lab):
 
 
 def test_too_many_predictions_are_refused_before_embedding(lab, monkeypatch):
-    monkeypatch.setattr(work, "MAX_PREDICTIONS", 5)
+    monkeypatch.setattr(apply, "MAX_PREDICTIONS", 5)
     with pytest.raises(probing.DimprobeError, match="3 words and 2 results make more than the 5"):
         lab.run(lab.client.apply(lab.probe, lab.text).id)

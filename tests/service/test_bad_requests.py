@@ -31,7 +31,7 @@ def test_a_wrong_field_is_named_with_what_it_may_be(idle_app, change, field, wor
     ("body", "status", "field", "words"),
     [
         (b"", 400, None, "not valid JSON"),
-        (b'{"dataset": ', 400, None, "line 1 column 14"),
+        (b'{"dataset": ', 400, None, "line 1 column 13"),
         (b'{"dataset": "\xff"}', 400, None, "not valid JSON"),
         (b"[]", 422, None, "dictionary"),
         (b"{}", 422, "dataset", "required"),

@@ -31,7 +31,7 @@ def test_a_released_job_gets_its_cards(archive, tmp_path):
         job = client.cards(probe)
         app.run(job.id)
         (result,), (stored,) = job.results().results, probe.results().results
-        assert [card.name for card in result.cards] == stored.names
+        assert [card.name for card in result.cards] == stored.dimension_names
         assert (result.cards[0].name, result.cards[0].auroc > 0.9) == (str(TELLING_DIMENSION), True)
         assert result.cards[0].highest[0].form in job.artifact("report.html").decode()
         assert job.csv() == job.artifact("cards.csv").decode()
@@ -47,17 +47,28 @@ def test_the_command_makes_cards_with_a_run_or_later_from_its_folder(tmp_path, m
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other.csv").write_text("text\nthe dog sees\ncats see birds\n")
     model = save_tiny_model(tmp_path / "model", "gpt2")
-    request = ["sample", "--model", model, "--attribute", "Tense", "-k", "2", "--card-corpus", "other.csv"]
+    request = [
+        "sample",
+        "--model",
+        model,
+        "--attribute",
+        "Tense",
+        "--layer",
+        "3",
+        "-k",
+        "2",
+        "--card-corpus",
+        "other.csv",
+    ]
     (result,) = json.loads(dimprobe("run", *request, "--json", "--out", "with"))["results"]
     assert len(result["cards"][0]["elsewhere"]["top"]) == 1
     assert (
         json.loads((tmp_path / "with" / result["folder"] / "result.json").read_text())["cards"]
         == result["cards"]
     )
-    assert (tmp_path / "with" / result["folder"] / "cards.pdf").exists()
     assert "In other text" in (tmp_path / "with/report.html").read_text()
 
-    probing.run("sample", model=model, attributes="Tense", k=2, quiet=True).save("without")
+    probing.run("sample", model=model, attributes="Tense", layers=3, k=2, quiet=True).save("without")
     (tmp_path / "without/outcome.json").unlink()  # As in the first release.
     later = ["cards", "without", "--dataset", "sample", "--card-corpus", "other.csv"]
     assert json.loads(dimprobe(*later, "--json"))["results"][0]["cards"] == result["cards"]

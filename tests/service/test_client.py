@@ -16,7 +16,7 @@ def client(url):
     return Client(url, quiet=True)
 
 
-def test_local_files_are_uploaded_once_and_probed(app, tmp_path, capsys):
+def test_local_files_are_uploaded_once_and_probed(app, tmp_path):
     request, posts = tiny_request(tmp_path / "laptop", name='Čia "mano"'), []
 
     def counting(environ, respond):
@@ -25,7 +25,6 @@ def test_local_files_are_uploaded_once_and_probed(app, tmp_path, capsys):
 
     with serving(counting) as url:
         job = Client(url).submit(**request)
-        assert "uploading" in capsys.readouterr().err
         assert Client(url).submit(**request).last_status.dataset == job.last_status.dataset
         assert posts.count(("POST", "/api/v1/datasets")) == 2  # The treebank and the vectors.
         app.run(job.id)

@@ -73,14 +73,12 @@ def test_the_route_is_guarded_and_bounded(make_app, tmp_path, monkeypatch):
         assert_problem(app.post("/inspections", {"dataset": dataset}), status, words, field=field)
 
 
-def test_a_dataset_has_two_names(app):
-    for request in ({"dataset": "sample"}, {"dataset": "sample"}):
-        status = app.get(f"/probes/{app.submit(**request)}").json
-        assert (status["dataset"], status["dataset"], status["settings"]["dataset"]) == ("sample",) * 3
-    assert [len(app.get(f"/probes?dataset={name}").json["items"]) for name in ("sample", "other")] == [2, 0]
-    assert_problem(
-        app.post("/probes", {"dataset": "sample", "dataset": "a"}), 422, "only one", field="dataset"
-    )
+def test_jobs_are_listed_by_dataset_and_its_old_name_is_pointed_to_it(app):
+    status = app.get(f"/probes/{app.submit(dataset='sample')}").json
+    assert (status["dataset"], status["settings"]["dataset"]) == ("sample", "sample")
+    assert [len(app.get(f"/probes?dataset={name}").json["items"]) for name in ("sample", "other")] == [1, 0]
+    assert_problem(app.post("/probes", {"treebank": "sample"}), 422, "dataset", field="treebank")
+    assert_problem(app.post("/treebanks"), 404, "/datasets")
 
 
 def test_a_study_of_tables_with_columns_of_their_own(app, client, tmp_path):

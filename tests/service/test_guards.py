@@ -13,7 +13,7 @@ PLACES = {
     "model as a tagger": ("/probes", lambda path: {"dataset": "sample", "model": f"tagger:{path}"}),
     "labels_from": ("/probes", lambda path: {"dataset": "sample", "labels_from": path}),
     "datasets": ("/studies", lambda path: {"datasets": ["sample", path]}),
-    "treebanks by dev file": (
+    "datasets by dev file": (
         "/studies",
         lambda path: {"datasets": [{"dataset": "sample", "dev_file": path}]},
     ),
@@ -27,7 +27,7 @@ PLACES = {
     "source": ("/taggers", lambda path: {"target": "sample", "source": path}),
     "encoder": ("/taggers", lambda path: {"target": "sample", "encoder": path}),
     "tagger to score": ("/taggers/evaluations", lambda path: {"tagger": path, "dataset": "sample"}),
-    "treebank to score on": ("/taggers/evaluations", lambda path: {"tagger": "inside", "dataset": path}),
+    "dataset to score on": ("/taggers/evaluations", lambda path: {"tagger": "inside", "dataset": path}),
     "tagger to tag with": ("/taggers/taggings", lambda path: {"tagger": path, "file": "inside"}),
     "file": ("/taggers/taggings", lambda path: {"tagger": "inside", "file": path}),
     "ud_folder": ("/studies", lambda path: {"datasets": ["UD_Turkish-IMST"], "ud_folder": path}),

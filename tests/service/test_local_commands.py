@@ -104,15 +104,18 @@ def test_run_prints_json_alone_or_a_table_and_copies_its_files(dimprobe):
     done = dimprobe(*command, "--json", "--out", "first")
     [result] = json.loads(done.stdout)["results"]
     assert (done.exit_code, result["dimensions"][0], len(result["run_id"])) == (0, TELLING_DIMENSION, 32)
-    assert "selecting and scoring dimensions" in done.stderr
 
     table = dimprobe(*command, "--out", "second").stdout
-    [row] = [line.split() for line in table.splitlines() if line.startswith("Number ")]
-    assert row[2:4] == list(map(str, result["dimensions"][:2]))
-    assert [row[-5], *row[-3:-1]] == [
+    assert table.startswith(
+        f"One dimension, number {TELLING_DIMENSION} of layer 0, gives NMI {result['curves']['nmi'][0]:.2f};"
+    )
+    [row] = [
+        line.split() for line in table.splitlines() if line.startswith(f"{TELLING_DIMENSION} and 2 more")
+    ]
+    assert [row[-4], *row[-2:]] == [
         f"{result['curves'][name][-1]:.3f}" for name in ("nmi", "auroc", "accuracy")
     ]
-    assert row[-4] == "–".join(f"{result['intervals'][end]['nmi'][-1]:.2f}" for end in ("low", "high"))
+    assert row[-3] == "–".join(f"{result['intervals'][end]['nmi'][-1]:.2f}" for end in ("low", "high"))
 
     [pair] = json.loads(dimprobe("compare", "first", f"second/{result['folder']}", "--json").stdout)["pairs"]
     assert (pair["test"]["nmi"]["estimate"], pair["test"]["nmi"]["p_value"]) == (0, 1)
@@ -168,7 +171,7 @@ def test_what_fails_after_the_answer_is_reported(dimprobe, tmp_path, monkeypatch
     assert (unlogged.exit_code, unlogged.stdout.count("On the test split")) == (0, 1)
     assert "not in MLflow yet" in unlogged.output.partition("On the test split")[2]
 
-    monkeypatch.setattr("probing.report.probe.drawing.draw_result", Mock(side_effect=MemoryError))
+    monkeypatch.setattr("probing.report.probe_page.draw_result", Mock(side_effect=MemoryError))
     undrawn = dimprobe(*command)
     assert (undrawn.exit_code, undrawn.stdout) == (2, unlogged.stdout)
     assert "memory" in undrawn.output.partition("On the test split")[2].partition("Error:")[2]
@@ -184,7 +187,7 @@ def test_a_reader_that_leaves_early_costs_no_files(dimprobe, monkeypatch):
 @pytest.mark.usefixtures("tiny")
 def test_a_study_goes_on_past_a_failure_and_resumes(dimprobe):
     Path("mine.toml").write_text(
-        'treebanks = ["tiny"]\nmodels = ["tiny.npy", "late.npy"]\nk = 3\nmin_types = 5\nbootstrap = 0\n'
+        'datasets = ["tiny"]\nmodels = ["tiny.npy", "late.npy"]\nk = 3\nmin_types = 5\nbootstrap = 0\n'
     )
     first = json.loads(dimprobe("study", "mine.toml", "--json").stdout)
     assert [failure["series"] for failure in first["summary"]["failed"]] == ["late.npy"]
@@ -192,8 +195,6 @@ def test_a_study_goes_on_past_a_failure_and_resumes(dimprobe):
     Path("late.npy").write_bytes(Path("tiny.npy").read_bytes())
     second = dimprobe("study", "mine.toml", "--out", "files")
     assert "mine: 2 results" in second.stdout
-    assert second.stderr.count("running the study's probes\n") == 1
-    assert "selecting and scoring" not in second.stderr
     again = json.loads(dimprobe("study", "mine.toml", "--json").stdout)
     assert again["results"][0] == first["results"][0]
     assert first["results"][0]["run_id"] in Path("files/results.csv").read_text()

@@ -36,7 +36,7 @@ def stocked(tmp_path_factory):
     app.run(probe.id)
     app.backend.leases.follow_members()
     app.run(study)
-    upload = app.post("/treebanks", data={"files": (io.BytesIO(b"x"), "x.conllu")}).json["id"]
+    upload = app.post("/datasets", data={"files": (io.BytesIO(b"x"), "x.conllu")}).json["id"]
     app.ids = {"probes": probe.id, "studies": study, "jobs": study, "datasets": upload}
     with serving(app.flask) as app.url:
         yield app

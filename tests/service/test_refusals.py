@@ -43,7 +43,7 @@ def test_an_upload_to_a_full_disk_says_so_and_leaves_nothing(app, monkeypatch):
 @needs_full_device
 def test_a_run_on_a_full_disk_exits_1(dimprobe, tmp_path, monkeypatch):
     monkeypatch.setenv("DIMPROBE_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr("tasks.worker.probe_work.write_finding", fill_the_disk)
+    monkeypatch.setattr("probing.checks.finding.Finding.write", fill_the_disk)
     request = tiny_request(tmp_path)
     done = dimprobe("run", request["dataset"], "--model", request["model"], "--min-types", 5, "-k", 2)
     assert (done.exit_code, "disk is full" in done.stderr) == (1, True)

@@ -78,7 +78,9 @@ def test_the_command_prints_the_sweep_and_records_it_in_mlflow(lab, tmp_path):
         1: selected[-2]["loss_change"],
         2: selected[1]["loss_change"],
     }
-    assert "judged SEE, at equal loss" in for_people.stdout
+    assert for_people.stdout.startswith(
+        "Moving 1 dimension toward see at strength 1 takes the share judged SEE"
+    )
     assert "&lt;b&gt;the dog" in (tmp_path / "out/report.html").read_text()
     again = CliRunner().invoke(
         main, ["rerun", str(tmp_path / "out")], env={"DIMPROBE_HOME": str(tmp_path / "home")}

@@ -1,17 +1,15 @@
-"""On a terminal, the figures and MLflow are finished behind the prompt, and nothing is lost if that is cut short."""
+"""On a terminal, MLflow is written to behind the prompt, and nothing is lost if that is cut short."""
 
 import re
 import shlex
 import sys
 from contextlib import closing
-from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 from mlflow import MlflowClient
 
 from tasks.config import Config
-from tasks.storage.packing import files_under
 from tasks.stores import Stores
 from tests.support.servers import free_port, wait_for
 from tests.support.stack import tiny_request
@@ -38,7 +36,7 @@ def cut_short(stores, dimprobe, monkeypatch):
         typed.setattr("service.cli.place.is_typed_at_a_prompt", lambda: True)
         typed.setattr("tasks.queue.finishing.log_in_background", Mock())
         job = job_named_in(dimprobe(*RUN).stderr, stores)
-    assert (job.state, job.logged, stores.artifacts.report(job)) == ("succeeded", False, None)
+    assert (job.state, job.logged, stores.artifacts.report(job).exists()) == ("succeeded", False, True)
     return job
 
 
@@ -46,18 +44,9 @@ def job_named_in(output, stores):
     return stores.jobs.get(re.search(r"Job: (\w+)", output)[1])
 
 
-def pictures(folder):
-    return {
-        name: path.read_bytes()
-        for name, path in files_under(folder).items()
-        if name.endswith((".png", ".svg"))
-    }
-
-
 def assert_finished(stores, job_id):
     job = stores.jobs.get(job_id)
     assert job.logged
-    assert "undrawn.json" not in stores.artifacts.names(job)
     assert "report.html" in {each.path for each in MlflowClient().list_artifacts(job.run_id)}
     (result,) = stores.outcome(job_id).results
     assert "scatter.png" in {each.path for each in MlflowClient().list_artifacts(result.run_id)}
@@ -66,7 +55,7 @@ def assert_finished(stores, job_id):
 def test_a_typed_run_is_finished_after_its_terminal_has_closed(stores):
     with terminal(TYPED) as screen:
         output = "".join(screen)
-    assert "follow in a few seconds" in output
+    assert "follows in a few seconds" in output
     job = job_named_in(output, stores)
     wait_for(lambda: stores.jobs.get(job.id).logged, "MLflow")
     assert_finished(stores, job.id)
@@ -80,22 +69,13 @@ def test_a_typed_run_is_finished_after_its_terminal_has_closed(stores):
 def test_a_script_on_a_terminal_and_out_leave_everything_in_place(stores, command):
     with terminal(command) as screen:
         output = "".join(screen)
-    assert "follow in a few seconds" not in output
+    assert "follows in a few seconds" not in output
     assert_finished(stores, job_named_in(output, stores).id)
 
 
-def test_the_next_run_finishes_one_that_was_cut_short_with_the_same_figures(stores, dimprobe, cut_short):
-    (stores.artifacts.folder(cut_short) / "Number-layer0/scatter.png").write_bytes(b"half of a picture")
+def test_the_next_run_logs_one_that_was_cut_short(stores, dimprobe, cut_short):
     assert dimprobe(*RUN, "--out", "at-once").exit_code == 0
     assert_finished(stores, cut_short.id)
-    assert pictures(stores.artifacts.folder(cut_short)) == pictures(Path("at-once")) != {}
-
-
-def test_undrawn_results_can_be_used_and_asking_for_them_draws_them(dimprobe, cut_short):
-    assert dimprobe("compare", cut_short.id, cut_short.id).exit_code == 0
-    assert "Report: " in dimprobe("results", cut_short.id[:8], "--out", "later").stderr
-    assert Path("later/report.html").exists()
-    assert not Path("later/undrawn.json").exists()
 
 
 def test_waiting_for_a_job_that_was_cut_short_finishes_it(stores, dimprobe, cut_short):

@@ -40,7 +40,7 @@ def zip_link():
 
 def upload(app, files, query=""):
     return app.post(
-        f"/treebanks{query}", data={"files": [(io.BytesIO(data), name) for name, data in files.items()]}
+        f"/datasets{query}", data={"files": [(io.BytesIO(data), name) for name, data in files.items()]}
     )
 
 
@@ -129,12 +129,12 @@ def test_sizes_are_limited_packed_and_unpacked(make_app):
 
 
 def test_an_upload_needs_files(idle_app):
-    assert_problem(idle_app.post("/treebanks", {"dataset": "sample"}), 422, "required", field="files")
+    assert_problem(idle_app.post("/datasets", {"dataset": "sample"}), 422, "required", field="files")
 
 
 def test_uploads_are_listed_newest_first_in_pages(app):
     ids = [upload(app, {"a.conllu": bytes([number])}).json["id"] for number in range(3)]
-    first = app.get("/treebanks?limit=2").json
-    second = app.get(f"/treebanks?limit=2&cursor={first['next_cursor']}").json
+    first = app.get("/datasets?limit=2").json
+    second = app.get(f"/datasets?limit=2&cursor={first['next_cursor']}").json
     assert [item["id"] for item in first["items"] + second["items"]] == ids[::-1]
     assert second["next_cursor"] is None

@@ -43,7 +43,7 @@ class App:
 
         job, lease = self.backend.leases.claim(job_id, "test")
         with staging(self.backend.scratch) as scratch:
-            outcome = Workspace(self.backend, job, lease, scratch, no_progress).run(work)
+            outcome = Workspace(self.backend, job, lease, scratch, no_progress).run()
         self.backend.leases.succeed(lease, outcome)
         return job_id
 

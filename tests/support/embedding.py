@@ -95,6 +95,18 @@ def run_python(code, *arguments, **options):
     return printed
 
 
-def network_checks_itself(tokens):
-    """Whether this is the fixed input with which a network is examined, and not a batch of text."""
-    return tokens[0, :3].tolist() == [5, 6, 7]
+def is_sample(keywords):
+    """Whether this is the fixed input with which a model is examined, and not a batch of text."""
+    return keywords["input_ids"][0, :3].tolist() == [5, 6, 7]
+
+
+def set_pace(monkeypatch, chunk_words, batch_tokens, max_padding, hardware="cpu"):
+    """Make a small text take several chunks and batches."""
+    from probing.encoders.hf import (  # Some tests check that this module loads no transformers.
+        runner,
+        streaming,
+    )
+
+    monkeypatch.setitem(streaming._CHUNK_WORDS, hardware, chunk_words)
+    monkeypatch.setitem(runner._BATCH_TOKENS, hardware, batch_tokens)
+    monkeypatch.setitem(runner._MAX_PADDING, hardware, max_padding)

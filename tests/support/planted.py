@@ -1,11 +1,19 @@
 """Tiny generated treebanks, with word vectors in which known dimensions carry each attribute."""
 
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
 import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 import probing
 from probing.outcomes.probe import ProbeOutcome
+from probing.outcomes.study import StudyOutcome
 from probing.schema.curves import Curves
 from probing.schema.results import Result, ValueScores
+from probing.studies.summary import combine_runs
 
 WIDTH = 24
 PLANTED = {"Number": 3, "Case": 7}
@@ -81,7 +89,8 @@ def result_of(nmi=(0.1, 0.4, 0.3), **fields):
         "confusion": [[3, 1], [1, 3]],
         "folder": "Number-layer1",
     }
-    return Result(**defaults | fields)
+    fields = defaults | fields
+    return Result(**{"dimension_names": list(map(str, fields["dimensions"])), **fields})
 
 
 def run_into(folder, settings):
@@ -90,4 +99,31 @@ def run_into(folder, settings):
     outcome = probing.run(request.pop("dataset"), quiet=True, **request)
     outcome.save(folder)
     results = [Result(**result.model_dump()) for result in outcome.results]
-    return ProbeOutcome(settings=settings, results=results, skipped=outcome.skipped, notes=outcome.notes)
+    return ProbeOutcome(
+        settings=settings, results=results, skipped=outcome.skipped, notes=outcome.notes
+    ).stored_in(lambda: folder)
+
+
+def text_in(figure):
+    """All that is written on a Matplotlib figure."""
+    return " ".join(text.get_text() for text in figure.findobj(Text))
+
+
+@contextmanager
+def saved_figures():
+    """The texts on each figure that is saved to a file meanwhile, by the file's name."""
+    texts, savefig = {}, Figure.savefig
+
+    def recorded(figure, target, **options):
+        savefig(figure, target, **options)
+        if isinstance(target, Path):
+            texts[target.name] = {text.get_text() for text in figure.findobj(Text)}
+
+    with mock.patch.object(Figure, "savefig", recorded):
+        yield texts
+
+
+def study_of(settings, runs):
+    """The outcome of a study whose members gave these outcomes, or failed for these reasons."""
+    results, summary = combine_runs(settings, runs)
+    return StudyOutcome(settings=settings, results=results, summary=summary)

@@ -46,7 +46,7 @@ def tiny_study(folder, names):
     return {
         **{field: value for field, value in probes[0].items() if field not in ("dataset", "model")},
         "datasets": [probe["dataset"] for probe in probes],
-        "models": [{"model": f"{folder}/{{treebank}}.npy", "name": "planted"}],
+        "models": [{"model": f"{folder}/{{dataset}}.npy", "name": "planted"}],
     }
 
 
@@ -125,7 +125,7 @@ class Stack(ExitStack):
     def upload(self, path):
         paths = sorted(Path(path).iterdir()) if Path(path).is_dir() else [Path(path)]
         files = [("files", (each.name, each.read_bytes())) for each in paths]
-        return self.call("POST", "/treebanks", files=files, params={"name": Path(path).name}).json()["id"]
+        return self.call("POST", "/datasets", files=files, params={"name": Path(path).name}).json()["id"]
 
     def status(self, job_id):
         return self.call("GET", f"/jobs/{job_id}").json()

@@ -33,8 +33,8 @@ def settings_for(treebank, **options):
     return ProbeSettings(dataset=str(treebank), **options)
 
 
-def load(treebank, **options):
-    return prepare_dataset(settings_for(treebank, **options), Context())
+def load(dataset, **options):
+    return prepare_dataset(settings_for(dataset, **options), Context())
 
 
 def reading_of(dataset):

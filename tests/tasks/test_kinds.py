@@ -1,12 +1,13 @@
 """Nothing that a kind of job needs can be forgotten."""
 
+import inspect
+import pkgutil
 from typing import get_args
 
 import pytest
 from pydantic import StringConstraints
 
 from probing.schema.fields import LongText, Role, Settings, parse_settings
-from service.cli.printers import print_for_people
 from tasks.kinds import KINDS
 
 every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=list(KINDS))
@@ -48,7 +49,8 @@ def test_a_forgotten_role_would_be_found():
 
 
 @every_kind
-def test_a_kind_has_work_a_printer_and_a_valid_example(kind):
-    assert kind.settings_model in work.registry
-    assert kind.outcome_model in print_for_people.registry
+def test_a_kind_has_an_operation_a_whole_outcome_and_a_valid_example(kind):
+    operation = pkgutil.resolve_name(kind.operation)
+    assert inspect.signature(operation).return_annotation is kind.outcome_model
+    assert not inspect.isabstract(kind.outcome_model)
     assert parse_settings(kind.settings_model, kind.example).inputs()

@@ -1,5 +1,6 @@
 """A close look at a few dimensions: their activation on every sub-token, and the vocabulary that they write."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -21,7 +22,6 @@ from probing.encoders.hf.text_windows import TextPreprocessor, windows_of
 from probing.errors import DimprobeError
 
 _TEXTS_AT_ONCE = 256
-_RANDOM_DIRECTIONS = 200
 
 
 @dataclass(frozen=True)
@@ -88,10 +88,11 @@ class Lens:
 
     @torch.inference_mode()
     def vocabulary(self, count: int) -> list[tuple[list[str], list[str]]]:
-        """For each address, the `count` sub-tokens that it promotes and those that it suppresses, by its direct path.
+        """For each address, at most `count` sub-tokens that it promotes and as many that it suppresses.
 
-        Any direction has highest logits, so a list is given only if they stand out further, in standard deviations,
-        than those of 99% of random directions. It is also empty where no direct path is known.
+        Any direction has highest logits. A sub-token is listed only if its row of the head is nearer to the
+        direction than any row would be to a random one, 99 times in 100. Among V rows of width d, that takes a
+        cosine above sqrt(2 ln(100 V) / d). Both lists are empty where no direct path is known.
         """
         ends: list[tuple[list[str], list[str]]] = [([], [])] * self._count
         if (unembedding := self._unembedding) is None:
@@ -105,22 +106,18 @@ class Lens:
         if not written:
             return ends
         vectors = torch.stack(list(written.values())).to(unembedding.device, torch.float32)
-        seeded = torch.Generator().manual_seed(0)
-        random = torch.randn(_RANDOM_DIRECTIONS, vectors.shape[1], generator=seeded).to(vectors.device)
-        directions = torch.cat([vectors, random])
-        # A head often has spare rows, which no token has trained.
-        blocks = unembedding[: self.speller.size].split(2**14)
-        logits = torch.cat([directions @ block.float().T for block in blocks], 1)
-        scores = (logits - logits.mean(1, keepdim=True)) / logits.std(1, keepdim=True)
-        count = min(count, scores.shape[1] // 2)
-        by_chance = scores[len(vectors) :].topk(count).values.mean(1).quantile(0.99)
+        rows = unembedding[: self.speller.size]  # A head often has spare rows, which no token has trained.
+        mean = rows.mean(0, dtype=torch.float32)  # Raising every logit alike changes no prediction.
+        logits = torch.cat([vectors @ (block.float() - mean).T for block in rows.split(2**14)], 1)
+        by_chance = math.sqrt(2 * math.log(100 * len(rows)) / rows.shape[1])
 
-        def standing_out(row: Tensor) -> list[str]:
-            highest, tokens = row.topk(count)
-            return list(map(self.speller.entry, tokens.tolist())) if highest.mean() > by_chance else []
+        def standing_out(vector: Tensor, logits: Tensor) -> list[str]:
+            tokens = logits.topk(min(count, len(rows) // 2)).indices
+            cosines = torch.cosine_similarity(rows[tokens].float() - mean, vector[None])
+            return list(map(self.speller.entry, tokens[cosines > by_chance].tolist()))
 
-        for place, row in zip(written, scores[: len(vectors)], strict=True):
-            ends[place] = standing_out(row), standing_out(-row)
+        for place, vector, own in zip(written, vectors, logits, strict=True):
+            ends[place] = standing_out(vector, own), standing_out(-vector, -own)
         return ends
 
     def _directions(self, site: Site) -> Tensor:

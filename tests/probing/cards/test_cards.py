@@ -26,7 +26,7 @@ from probing.schema.probe_request import ProbeSettings
 from probing.studies.request import StudySettings
 from tests.support.embedding import encoder_for
 from tests.support.models import PYTHIA, random_sentences, save_tiny_model
-from tests.support.planted import write_treebank, write_vectors
+from tests.support.planted import text_in, write_treebank, write_vectors
 
 GPT2 = "openai-community/gpt2"
 TEXTS = [
@@ -71,12 +71,9 @@ def logits_of(model, written):
 def assert_vocabulary(card, logits, tokenizer):
     for entries, signed in ((card.promotes, logits), (card.suppresses, -logits)):
         tokens = signed[: len(tokenizer)].topk(10).indices.tolist()
-        for entry, token in zip(entries, tokens, strict=True):
-            spellings = (
-                tokenizer.decode([token], clean_up_tokenization_spaces=False),
-                tokenizer.convert_ids_to_tokens(token),
-            )
-            assert entry.strip() in {each.strip().removeprefix("##") for each in spellings}
+        spellings = [tokenizer.decode([token], clean_up_tokenization_spaces=False) for token in tokens]
+        spellings += tokenizer.convert_ids_to_tokens(tokens)
+        assert {entry.strip() for entry in entries} <= {each.strip().removeprefix("##") for each in spellings}
 
 
 @pytest.mark.parametrize("name", [GPT2, PYTHIA, "llama"])
@@ -109,6 +106,30 @@ def test_activations_match_a_plain_hook_and_vocabulary_matches_plain_algebra(nam
             weight = model.base_model.get_submodule(path).weight
             written = weight[index] if name == GPT2 else weight[:, index]
         assert_vocabulary(card, logits_of(model, written), tokenizer)
+
+
+def test_vocabulary_is_listed_for_many_late_neurons_and_for_few_that_write_noise(tmp_path):
+    def share_listed(name):
+        addresses = [Address(Site(6, "mlp"), index, str(index)) for index in range(200)]
+        return np.mean(
+            [bool(promoted) for promoted, _ in encoder_for(name).lens(addresses, no_progress).vocabulary(10)]
+        )
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(PYTHIA)
+    noise = torch.Generator().manual_seed(1)
+    model.base_model.layers[5].mlp.dense_4h_to_h.weight.data.normal_(generator=noise)
+    model.save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(PYTHIA).save_pretrained(tmp_path)
+    # The comparison with plain algebra is empty where nothing is listed, so it is made on these too.
+    trained = transformers.AutoModelForCausalLM.from_pretrained(PYTHIA, dtype="float32").requires_grad_(False)
+    addresses = [Address(Site(6, "mlp"), index, str(index)) for index in range(50)]
+    cards = cards_on(addresses, encoder_for(PYTHIA), Spans.of_whole_texts(TEXTS), no_progress)
+    assert any(card.promotes for card in cards)
+    for card, written in zip(cards, trained.base_model.layers[5].mlp.dense_4h_to_h.weight.T, strict=False):
+        assert_vocabulary(
+            card, logits_of(trained, written), transformers.AutoTokenizer.from_pretrained(PYTHIA)
+        )
+    assert share_listed(PYTHIA) > 0.1 > 0.02 > share_listed(str(tmp_path))
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +178,7 @@ def test_a_planted_neurons_card_shows_its_trigger_however_late_in_the_text(zoo, 
 
 def test_a_repeat_needs_no_model_and_cards_made_later_are_the_same(zoo, tmp_path, monkeypatch):
     without = probing.run(**zoo | {"cards": False})
-    assert without.results[0].cards == []
+    assert all(card.brief for card in without.results[0].cards)
     later = list(probing.load(without.save(tmp_path)).cards())
     monkeypatch.setattr(Transformer, "_model", None)
     assert later == probing.run(**zoo).results[0].cards == list(without.cards())
@@ -177,7 +198,8 @@ def test_later_cards_need_the_probed_data_or_other_text(zoo, tmp_path):
     unlabelled = loaded.cards(["the dog", "<b> bird"])
     assert (unlabelled[0].serves, unlabelled[0].triggers) == (None, ["bird"])
     assert "&lt;b&gt;" in unlabelled._repr_html_()
-    assert "L1.mlp." in (unlabelled.save(tmp_path / "cards") / "label-layer1.svg").read_text()
+    assert "L1.mlp." in text_in(unlabelled.plot())
+    assert (unlabelled.save(tmp_path / "cards") / "label-layer1.pdf").exists()
 
 
 def test_a_masked_models_words_are_read_in_their_whole_sentences(tmp_path):
@@ -188,7 +210,7 @@ def test_a_masked_models_words_are_read_in_their_whole_sentences(tmp_path):
     assert [card.name for card in result.cards] == result.dimension_names[:20]
     assert [card.added for card in result.cards] == pytest.approx(np.diff(result.curves.nmi, prepend=0)[:20])
     for card in result.cards:
-        assert len(card.promotes) == len(card.highest) == 10
+        assert len(card.highest) == 10
         assert card.top[0].activation > card.middle[0].activation > card.bottom[0].activation
         for snippet in (each for each in card.top if each.example[0]):
             assert np.mean(snippet.activations[slice(*snippet.example)]) == pytest.approx(
@@ -263,7 +285,7 @@ def test_static_vectors_get_what_applies_to_them(tmp_path):
     )
     request = {"data": tmp_path / "bank", "model": model, "min_types": 5, "k": 2, **QUICK}
     card = probing.run(**request).results[0].cards[0]
-    assert (card.top[0].tokens, card.promotes, card.fires) == ([card.highest[0].form], [], None)
+    assert (card.top[0].tokens[1], card.promotes, card.fires) == (card.highest[0].form, [], None)
     assert card.auroc > 0.9
     with pytest.raises(DimprobeError, match="Only a Hugging Face model has sub-tokens"):
         probing.run(**request, card_corpus=model)

@@ -16,8 +16,8 @@ from probing.probe.linear import LinearProbe
 from probing.probe.ridge import fit_ridge
 from probing.probe.selection import select
 from probing.report.token_scores import read_token_scores
+from probing.report.verdict import in_context, verdict
 from probing.schema.probe_options import ProbeOptions
-from tests.support.warm import answer
 from tests.support.wide import save_wide_model
 
 BOTH = ["dense", "text"]
@@ -46,7 +46,7 @@ def test_the_ridge_regression_is_scikit_learns_and_holds_its_folds_out(form):
     matrix = generator.normal(1, size=(300, 200)).astype(np.float32)
     responses = matrix @ generator.normal(size=(200, 2)) + generator.normal(0, 12, (300, 2))
     folds, usable = np.arange(300) % 5, generator.random((6, 200)) < 0.9
-    ridge = fit_ridge(form(matrix), responses, folds, usable)
+    ridge = fit_ridge(form(matrix), responses, folds, usable, list(range(5)))
 
     def theirs(fold):
         columns = matrix[:, usable[fold]]
@@ -63,9 +63,9 @@ def test_dense_wins_where_the_label_is_spread_out_and_its_direction_is_kept(tmp_
     dense, text = result.baselines.values()
     assert (dense.differences["nmi"].sign, text.differences["nmi"].sign) == (-1, 1)
     assert text.intervals["auroc"][0] < 0.5 < text.intervals["auroc"][1]
-    assert "worse than a linear probe on the whole vector" in answer(result)
-    assert "better than the spelling alone" in answer(result)
-    assert answer(result) in str(outcome)
+    assert "worse than a linear probe on the whole vector" in in_context(result)
+    assert "better than the spelling alone" in in_context(result)
+    assert in_context(result) in str(outcome)
     written = json.loads((tmp_path / "out" / result.folder / "result.json").read_text())["baselines"]["dense"]
     assert (written["nmi"], written["auroc"]) == (dense.nmi, dense.auroc)
 
@@ -95,8 +95,8 @@ def test_the_spelling_wins_where_the_vectors_are_noise(tmp_path):
     (result,) = run(*generated(tmp_path, 1000, spelt=True), baselines=BOTH).results
     assert result.baselines["text"].nmi > 0.9
     assert abs(result.baselines["dense"].nmi) < 0.05
-    assert "not clearly above chance" in answer(result)
-    assert "worse than the spelling alone" in answer(result)
+    assert "not clearly above chance" in verdict(result)
+    assert "worse than the spelling alone" in in_context(result)
 
 
 def test_folds_score_every_example_and_count_what_recurs(tmp_path):

@@ -41,7 +41,7 @@ def sizes(dataset):
 
 def load_in_memory(data, **options):
     return prepare_dataset(
-        settings_for("memory", **options), Context(), tables=formats.tables_in_memory(data)
+        settings_for("memory", **options), Context(in_memory={"memory": formats.tables_in_memory(data)})
     )
 
 

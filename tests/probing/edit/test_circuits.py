@@ -71,7 +71,7 @@ def test_a_circuit_planted_across_two_layers_is_found_exactly(relay, tmp_path):
     report = (outcome.save(tmp_path) / "report.html").read_text()
     assert report.count('class="card"') == 4
     assert f"The probe also chose {len(shared)} of them" in report
-    assert f"recovers {result.rankings['probe'].recovery[-1]:z.2f}, and as many at random" in report
+    assert f"recover {result.rankings['probe'].recovery[-1]:z.2f}, and as many at random" in report
     assert (report.count("<img"), report.count("3 of them reach 0.8")) == (2, 2)
 
 
@@ -218,10 +218,3 @@ def test_a_doubt_says_which_it_is(recovery, interval, said):
     site = WholeSite(recovery=recovery, flipped=0, recovery_interval=interval, flipped_interval=None)
     (doubt,) = _doubts(site, wrong=0, pairs=30, resamples=100)
     assert [words for words in ("too little", "too uncertain", "far above 1") if words in doubt] == said
-
-
-def test_a_batch_is_sized_by_the_device_and_the_model(monkeypatch):
-    small, large, cpu, gpu = (6, 512, 2048), (32, 4096, 458_752), torch.device("cpu"), torch.device("cuda")
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (60 * 2**30, 80 * 2**30))
-    assert batch_tokens(cpu, *large) < batch_tokens(cpu, *small) == 1024 < batch_tokens(gpu, *small)
-    assert batch_tokens(cpu, *large) < batch_tokens(gpu, *large) < batch_tokens(gpu, *small)

@@ -8,6 +8,7 @@ from probing.edit.edits import Edit
 from probing.edit.reruns import Editable, Rerun
 from probing.encoders.encoder import Site
 from probing.encoders.hf.runner import Runner
+from probing.encoders.hf.text_windows import TokenCollator
 from probing.progress import no_progress
 from tests.support.embedding import embed_with, encoder_for
 from tests.support.models import SENTENCES, save_tiny_model, save_tiny_tokenizer
@@ -84,4 +85,4 @@ def test_rounding_in_a_deep_bfloat16_model_is_no_leak_of_padding(family, ignores
     )
     torch.manual_seed(0)
     model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval()
-    assert Runner(model, 32).ignores_padding == ignores
+    assert Runner(model, 32, TokenCollator()).ignores_padding == ignores

@@ -363,10 +363,10 @@ def test_a_control_is_read_off_at_equal_loss(lab):
     # The dense effect is 0.1 a unit of strength, and its loss 0.01 a unit squared.
     results = [point("none", 0, 0, 0.4), point("dense", 4, 0.16, 0.8), point("dense", 1, 0.01, 0.5)]
     outcome = lab.steer(toward="cat", strengths=[1])[0].model_copy(update={"results": results})
-    assert share_at_loss_of(point("selected", 9, 0.04, 0), "dense", outcome) == pytest.approx(0.6)
-    assert share_at_loss_of(point("selected", 9, 0.2, 0), "dense", outcome) is None
+    assert outcome.share_at_loss_of(point("selected", 9, 0.04, 0), "dense") == pytest.approx(0.6)
+    assert outcome.share_at_loss_of(point("selected", 9, 0.2, 0), "dense") is None
     results[1] = point("dense", 16, 2.56, 1)
-    assert share_at_loss_of(point("selected", 9, 0.04, 0), "dense", outcome) is None
+    assert outcome.share_at_loss_of(point("selected", 9, 0.04, 0), "dense") is None
 
 
 @pytest.mark.parametrize("concentration", [0.5, 1000])

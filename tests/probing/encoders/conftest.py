@@ -1,7 +1,7 @@
 import pytest
 
 from probing.encoders.hf.runner import Runner
-from tests.support.embedding import network_checks_itself
+from tests.support.embedding import is_sample
 from tests.support.models import save_tiny_model
 
 
@@ -22,10 +22,10 @@ def passes(monkeypatch):
     seen = []
     read = Runner.read
 
-    def recorded(network, tokens, mask, sites, take):
-        if not network_checks_itself(tokens):
-            seen.append(([site.layer for site in sites], tuple(tokens.shape)))
-        return read(network, tokens, mask, sites, take)
+    def recorded(runner, keywords, sites, take):
+        if not is_sample(keywords):
+            seen.append(([site.layer for site in sites], tuple(keywords["input_ids"].shape)))
+        return read(runner, keywords, sites, take)
 
     monkeypatch.setattr(Runner, "read", recorded)
     return seen

@@ -6,13 +6,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from probing.data.inputs import Spans
 from probing.encoders.hf import pooling, streaming
 from probing.encoders.hf.runner import Runner
+from probing.encoders.hf.text_windows import TokenCollator
 from probing.probe.screening import membership
 from probing.progress import no_progress
-from tests.support.embedding import embed_with, encoder_for, network_checks_itself
+from tests.support.embedding import embed_with, encoder_for, is_sample, set_pace
 from tests.support.models import random_sentences
 
 SENTENCES = random_sentences(60)
@@ -44,14 +46,14 @@ def device(monkeypatch):
             result = super().__torch_function__(function, types, args, kwargs)
             return result.as_subclass(torch.Tensor) if copies or name == "cpu" else result
 
-    def read(network, tokens, mask, sites, take, read=Runner.read):
-        if network_checks_itself(tokens):
-            return read(network, tokens, mask, sites, take)
+    def read(runner, keywords, sites, take, read=Runner.read):
+        if is_sample(keywords):
+            return read(runner, keywords, sites, take)
         seen.batches += 1
-        return read(network, tokens, mask, sites, lambda site, state: take(site, state.as_subclass(OnDevice)))
+        return read(runner, keywords, sites, lambda site, state: take(site, state.as_subclass(OnDevice)))
 
     monkeypatch.setattr(Runner, "read", read)
-    monkeypatch.setitem(streaming.PACES, "cpu", streaming.Pace(10_000, 64, 16))
+    set_pace(monkeypatch, 10_000, 64, 16)
     return seen
 
 
@@ -83,7 +85,9 @@ def test_a_batch_of_wide_rows_is_limited_in_bytes(tiny_bert, passes, monkeypatch
 
 
 @pytest.mark.parametrize(("free", "tokens"), [(80e9, 32_768), (4e9, 3814), (1e6, 1)])
-def test_a_batch_is_sized_by_the_gpus_free_memory(monkeypatch, free, tokens):
+def test_a_batch_is_sized_by_the_gpus_free_memory(tiny_bert, monkeypatch, free, tokens):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (int(free), None))
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: None)
-    assert streaming.batch_tokens(torch.device("cuda"), width=4096) == tokens
+    runner = Runner(transformers.AutoModel.from_pretrained(tiny_bert), 3, TokenCollator())
+    runner._hardware = "cuda"
+    assert runner.batch_tokens(floats_per_token=32 * 4096) == tokens

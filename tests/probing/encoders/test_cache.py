@@ -10,7 +10,6 @@ import pytest
 from probing.encoders.cache import space as cache
 from probing.encoders.cache.entry import Entry, vectors_folder
 from probing.encoders.hf import models as loading
-from probing.encoders.hf import streaming
 from probing.errors import DimprobeError
 from tests.support.embedding import (
     assert_close,
@@ -18,6 +17,7 @@ from tests.support.embedding import (
     layers_of,
     reference_vectors,
     run_python,
+    set_pace,
     start_python,
     too_long,
 )
@@ -89,9 +89,10 @@ def test_a_killed_run_frees_its_lock_and_is_resumed(tiny_bert):
     words = sum(map(len, sentences))
     code = f"""
         import time
-        from probing.encoders.hf import streaming
-        from tests.support.embedding import embed_with
-        streaming.PACES["cpu"] = streaming.Pace(100, 64, 3)
+        from pytest import MonkeyPatch
+        from tests.support.embedding import embed_with, set_pace
+
+        set_pace(MonkeyPatch(), 100, 64, 3)
         def progress(stage, done, total):
             if stage == "embedding" and done > total / 2:
                 print("half", flush=True)
@@ -115,7 +116,7 @@ def test_a_killed_run_frees_its_lock_and_is_resumed(tiny_bert):
 
 
 def test_a_new_layer_beside_a_cancelled_one_starts_from_the_beginning(tiny_bert, monkeypatch):
-    monkeypatch.setitem(streaming.PACES, "cpu", streaming.Pace(50, 64, 3))
+    set_pace(monkeypatch, 50, 64, 3)
     sentences = random_sentences(60)
 
     def cancel(stage, done, total):

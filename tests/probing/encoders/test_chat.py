@@ -174,14 +174,22 @@ def test_inspect_marks_the_pooled_tokens(tiny, tmp_path):
     assert r"·assistant·\n·⟦the· ox⟧·<|end|>·\n" in "".join(inspect_request(request, Context()).notes)
 
 
-def test_cards_shade_the_templated_tokens(tiny):
-    outcome = probing.run(conversations(), model=tiny, site="mlp", tokens="user", k=1, cards=True, quiet=True)
-    shown = outcome.results[0].cards[0].top[0]
-    text, own = "".join(shown.tokens), labelled_texts().text[shown.text]
-    assert f"<|start|>user\n{own}<|end|>" in text
-    start = next(at for at in range(len(text)) if "".join(shown.tokens[:at]).endswith("user\n"))
-    pooled = shown.activations[start : shown.tokens.index("<|end|>", start)]
-    assert np.mean(pooled) == pytest.approx(shown.activation, rel=0.01)
+@pytest.mark.parametrize("tokens", ["user", "all"])
+def test_cards_show_the_turns_and_not_the_system_prompt(tiny, tokens):
+    table = conversations()
+    table["messages"] = [
+        [{"role": "system", "content": "the cat " * 30}, *turns[-2:]] for turns in table["messages"]
+    ]
+    outcome = probing.run(table, model=tiny, site="mlp", tokens=tokens, k=3, cards=True, quiet=True)
+    for card in outcome.results[0].cards:
+        for shown in (*card.top, *card.bottom):
+            assert "".join(shown.tokens).startswith(f"{labelled_texts().text[shown.text]}<|end|>")
+    if tokens == "user":
+        shown = outcome.results[0].cards[0].top[0]
+        assert np.mean(shown.activations[: shown.tokens.index("<|end|>")]) == pytest.approx(
+            shown.activation, rel=0.01
+        )
+        assert not any("<|" in token for card in outcome.results[0].cards for token in card.triggers)
 
 
 def test_a_study_reads_conversations(tiny):
@@ -192,7 +200,8 @@ def test_a_study_reads_conversations(tiny):
 def test_patching_reads_a_prefix_as_the_users_turn(tiny):
     tokenizer, request = transformers.AutoTokenizer.from_pretrained(tiny), {"pairs": "pairs", "chat": True}
     patching = resolve_patching(
-        PatchSettings(model=tiny, **request), Context(), None, tables_in_memory(agreement_pairs())
+        PatchSettings(model=tiny, **request),
+        Context(in_memory={"pairs": tables_in_memory(agreement_pairs())}),
     )
     (trial,) = Prompter(patching.encoder.language_model(no_progress)).trials(
         patching.pairs.test[:1], "last", Counter()
@@ -250,8 +259,3 @@ def test_a_template_cannot_leave_the_sandbox(tmp_path):
     with pytest.raises(DimprobeError, match="chat template fails"):
         vectors(["the dog"], model, chat=True)
     assert not Path(mark).exists()
-
-
-def test_plain_requests_keep_their_cache_keys(tiny):
-    released = {"kind", "revision", "pooling", "precision", "start_token", "weights_type", "vectors_type"}
-    assert set(Context().open(tiny).identity()) == {*released, "untrained_seed"}

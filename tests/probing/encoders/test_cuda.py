@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from probing.encoders.cache import space as cache
-from probing.encoders.hf import streaming
-from tests.support.embedding import assert_close, embed_with, layers_of
+from tests.support.embedding import assert_close, embed_with, layers_of, set_pace
 from tests.support.models import random_sentences, save_tiny_model, word_vectors
 
 pytestmark = pytest.mark.cuda
@@ -24,7 +23,7 @@ def all_layers(model, sentences, **settings):
 @pytest.mark.parametrize("pooling", ["mean", "first", "last"])
 @pytest.mark.parametrize("model_type", ["bert", "llama"])
 def test_cuda_agrees_with_the_cpu(model_type, pooling, tmp_path, monkeypatch):
-    monkeypatch.setitem(streaming.PACES, "cuda", streaming.Pace(2000, 512, 100))
+    set_pace(monkeypatch, 2000, 512, 100, "cuda")
     model = save_tiny_model(tmp_path / "model", model_type)
     sentences = random_sentences(400, longest=60)  # Some need windows.
     on_cpu, on_gpu = (

@@ -17,8 +17,9 @@ from probing.data.inputs import Spans
 from probing.encoders.cache.filling import cached_vectors
 from probing.encoders.encoder import Site
 from probing.encoders.hf.pooling import FeaturePool
-from probing.encoders.hf.preprocessing import Piece, Window
+from probing.encoders.hf.preprocessing import Batch, Piece, Window
 from probing.encoders.hf.runner import Runner
+from probing.encoders.hf.text_windows import TokenCollator
 from probing.encoders.sae.dictionary import Dictionary
 from probing.encoders.sae.formats import read_saes
 from probing.errors import DimprobeError
@@ -176,9 +177,9 @@ def test_sites_that_only_saes_ask_for_are_transformer_lenss(tmp_path, hook, site
 def test_an_edit_between_a_blocks_branches_stays_in_the_residual(tmp_path):
     stack = transformers.AutoModel.from_pretrained(save_tiny_model(tmp_path, "llama")).requires_grad_(False)
     stack.layers[1].mlp.down_proj.weight.zero_()
-    network, tokens = Runner(stack, 3), torch.tensor([[7, 8, 9]])
-    with network.editing({Site(2, "residual_mid"): torch.ones_like}):
-        (after,) = network.read(tokens, torch.ones_like(tokens), [Site(2)], lambda _, state: state)
+    runner = Runner(stack, 3, TokenCollator())
+    with runner.editing({Site(2, "residual_mid"): torch.ones_like}):
+        (after,) = runner.read(runner.collate([[7, 8, 9]]), [Site(2)], lambda _, state: state)
     torch.testing.assert_close(after, torch.ones_like(after))
 
 
@@ -199,7 +200,7 @@ def test_pooling_waits_for_the_device_only_to_count_features(folder, waits):
 
     dictionary, seen = dictionary_in(folder), []
     dictionary.block_rows, inputs = 4, EXPECTED["inputs"] + 100
-    batch = collate([Window(list(range(12)), [Piece(0, 0, 5, 5), Piece(1, 5, 12, 7)])], 0)
+    batch = Batch.of([Window(None, 12, [Piece(0, 0, 5, 5), Piece(1, 5, 12, 7)])])
     pool = FeaturePool(dictionary, "mean", 2)
     with Watching():
         rows = pool.pool(inputs[None], batch)

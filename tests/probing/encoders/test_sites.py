@@ -11,9 +11,9 @@ import transformers
 from probing.data.inputs import Spans
 from probing.devices import arithmetic
 from probing.encoders.encoder import NO_VECTOR
-from probing.encoders.hf import models, streaming
+from probing.encoders.hf import models
 from probing.errors import DimprobeError
-from tests.support.embedding import POOL, assert_close, embed_with, encoder_for, reference_vectors
+from tests.support.embedding import POOL, assert_close, embed_with, encoder_for, reference_vectors, set_pace
 from tests.support.models import random_sentences, save_tiny_model, save_tiny_tokenizer, word_vectors
 
 GROUPED = {"num_key_value_heads": 1, "head_dim": 24}
@@ -71,7 +71,7 @@ def input_of(path):
 def test_each_site_is_what_a_hook_sees_whatever_the_batch(family, tmp_path, monkeypatch):
     options, block, neurons, heads = FAMILIES[family]
     folder = save_tiny_model(tmp_path / "model", family, **options)
-    monkeypatch.setitem(streaming.PACES, "cpu", streaming.Pace(100, 200, 180))
+    set_pace(monkeypatch, 100, 200, 180)
     for site, layers, tap in (
         ("residual", [1, 2], outputs_of),
         ("mlp", [1, 3], lambda block: outputs_of(*(f"{block}.{path}" for path in neurons))),
@@ -149,13 +149,13 @@ def test_recurrent_models_count_layers_from_their_embedding(family, blocks, tmp_
 
 @pytest.mark.parametrize("family", ["convbert", "fnet"])
 def test_padding_never_reaches_a_vector(family, tmp_path, monkeypatch):
-    monkeypatch.setitem(streaming.PACES, "cpu", streaming.Pace(1000, 1000, 900))
+    set_pace(monkeypatch, 1000, 1000, 900)
     folder = save_tiny_model(tmp_path / "model", family, embedding_size=32, initializer_range=0.2)
     assert_close(word_vectors(embed_with(folder, TEXTS), 3), reference_vectors(folder, TEXTS)[3])
 
 
 def test_padding_is_used_where_it_is_harmless(tiny_bert, passes, monkeypatch):
-    monkeypatch.setitem(streaming.PACES, "cpu", streaming.Pace(1000, 1000, 900))
+    set_pace(monkeypatch, 1000, 1000, 900)
     embed_with(tiny_bert, TEXTS)
     assert len(passes) == 1
 
@@ -214,7 +214,7 @@ COMPOSITES = {
 
 @pytest.mark.parametrize("family", COMPOSITES)
 def test_the_text_model_of_a_composite_loads(family, tmp_path, monkeypatch):
-    monkeypatch.setitem(streaming.PACES, "cpu", streaming.Pace(1000, 1000, 900))
+    set_pace(monkeypatch, 1000, 1000, 900)
     head, path, options = COMPOSITES[family]
     whole = (
         getattr(transformers, head).from_config(transformers.AutoConfig.for_model(family, **options)).eval()

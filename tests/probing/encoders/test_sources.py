@@ -68,7 +68,7 @@ def test_only_transformers_have_a_length_limit_and_asking_downloads_nothing():
 
 def test_what_the_api_and_the_cli_import_is_light():
     code = """
-        import sys, probing.resolve.loader
+        import sys, probing.operations.context
         print(sorted({"torch", "transformers"} & set(sys.modules)))
     """
     assert run_python(code) == "[]\n"

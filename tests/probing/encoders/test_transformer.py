@@ -11,15 +11,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.models.bert.modeling_bert import BertLayer
 
-from probing.encoders.hf import streaming
 from probing.encoders.hf.runner import Runner
 from probing.errors import DimprobeError
 from tests.support.embedding import (
     assert_close,
     embed_with,
+    is_sample,
     layers_of,
-    network_checks_itself,
     reference_vectors,
+    set_pace,
     too_long,
 )
 from tests.support.models import SENTENCES, random_sentences, save_tiny_model, word_vectors
@@ -51,10 +51,10 @@ def test_each_layer_alone_is_what_the_model_reports(model_type, tmp_path):
 
 
 @pytest.fixture
-def networks_used(monkeypatch):
+def runners_used(monkeypatch):
     """On two threads, with many small batches."""
     threads, used, read = torch.get_num_threads(), set(), Runner.read
-    monkeypatch.setitem(streaming.PACES, "cpu", streaming.Pace(1000, 40, 16))
+    set_pace(monkeypatch, 1000, 40, 16)
     monkeypatch.setattr(Runner, "read", lambda self, *rest: used.add(self) or read(self, *rest))
     torch.set_num_threads(2)
     yield used
@@ -62,16 +62,16 @@ def networks_used(monkeypatch):
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
-def test_batches_side_by_side_give_what_the_model_reports(model_type, tmp_path, networks_used):
+def test_batches_side_by_side_give_what_the_model_reports(model_type, tmp_path, runners_used):
     model = save_tiny_model(tmp_path / "model", model_type, **ARCHITECTURES[model_type])
     sentences = random_sentences(100)
     embedding = embed_with(model, sentences, layers="all")
-    assert len(networks_used) > 1
+    assert len(runners_used) > 1
     for layer, expected in enumerate(reference_vectors(model, sentences)):
         assert_close(word_vectors(embedding, layer), expected)
 
 
-def test_a_failure_side_by_side_leaves_the_threads_as_they_were(tiny_bert, networks_used, monkeypatch):
+def test_a_failure_side_by_side_leaves_the_threads_as_they_were(tiny_bert, runners_used, monkeypatch):
     run_out_of_memory_above(3, monkeypatch)
     with pytest.raises(DimprobeError, match="too little free memory"):
         embed_with(tiny_bert, random_sentences(100))
@@ -156,11 +156,11 @@ def run_out_of_memory_above(most_tokens, monkeypatch):
     failures = []
     read = Runner.read
 
-    def limited(network, tokens, *rest):
-        if tokens.numel() > most_tokens and not network_checks_itself(tokens):
-            failures.append(tokens.numel())
+    def limited(runner, keywords, *rest):
+        if keywords["input_ids"].numel() > most_tokens and not is_sample(keywords):
+            failures.append(keywords["input_ids"].numel())
             raise torch.OutOfMemoryError
-        return read(network, tokens, *rest)
+        return read(runner, keywords, *rest)
 
     monkeypatch.setattr(Runner, "read", limited)
     return failures

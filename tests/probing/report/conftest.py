@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from probing.schema.probe_request import ProbeSettings
-from tests.support.planted import run_into, write_treebank, write_vectors
+from tests.support.planted import run_into, saved_figures, write_treebank, write_vectors
 
 
 @pytest.fixture(scope="session")
@@ -16,12 +16,14 @@ def run_planted(tmp_path_factory):
         model = write_vectors(root / "words.vec", vectors)
         defaults = {"k": 4, "min_types": 5, "estimator": "blend", "bootstrap": 50}
         settings = ProbeSettings(dataset=str(root / "<i>bank"), model=model, **defaults | request)
-        outcome = run_into(root / "files", settings)
+        with saved_figures() as figures:
+            outcome = run_into(root / "files", settings)
         result = outcome.results[0]
         return SimpleNamespace(
             outcome=outcome,
             result=result,
             vectors=vectors,
+            figures=figures,
             root=root / "files",
             files=root / "files" / result.folder,
         )

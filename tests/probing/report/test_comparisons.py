@@ -1,11 +1,10 @@
 import pytest
 from matplotlib.image import imread
+from matplotlib.legend import Legend
 
 from probing.errors import DimprobeError
 from probing.report.figures.comparisons import comparison_figure, draw_comparison
-from probing.schema.curves import Intervals
-from probing.schema.results import Control
-from tests.support.planted import curves_of, result_of
+from tests.support.planted import result_of
 
 
 def test_a_model_keeps_its_colour_in_every_panel():
@@ -16,31 +15,11 @@ def test_a_model_keeps_its_colour_in_every_panel():
     ]
     figure = comparison_figure(results)
     case, number = figure.axes
-    assert [text.get_text() for text in figure.legends[0].texts] == ["one, layer 1", "two, layer 1"]
+    assert [text.get_text() for text in figure.findobj(Legend)[0].texts] == ["one, layer 1", "two, layer 1"]
     assert [list(line.get_ydata()) for line in case.lines] == [[0.1, 0.2], [0.3, 0.4]]
     assert case.lines[0].get_color() != case.lines[1].get_color() == number.lines[0].get_color()
     assert case.get_ylim() == number.get_ylim()
     assert ["model-labelled" in axes.get_title("left") for axes in figure.axes] == [False, True]
-
-
-def test_layers_are_drawn_with_their_intervals_and_controls():
-    control = Control(dimensions=[1], curves=curves_of([0.05]), majority_accuracy=0.5, selectivity=[0.1])
-    intervals = Intervals(low=curves_of([0.2]), high=curves_of([0.4]), resamples=9)
-    results = [
-        result_of([0.3], layer=4, intervals=intervals, controls={"untrained": control}),
-        result_of([0.6], layer=8, intervals=intervals, controls={"untrained": control}),
-    ]
-    [axes] = by_layer_figure(results, "title").axes
-    assert [line.get_xydata().tolist() for line in axes.lines] == [
-        [[4, 0.3], [8, 0.6]],
-        [[4, 0.05], [8, 0.05]],
-    ]
-    assert {*map(tuple, axes.collections[0].get_paths()[0].vertices.tolist())} == {
-        (4, 0.2),
-        (4, 0.4),
-        (8, 0.2),
-        (8, 0.4),
-    }
 
 
 def test_the_suffix_chooses_the_format(tmp_path):
@@ -57,5 +36,5 @@ def test_the_suffix_chooses_the_format(tmp_path):
 
 def test_replicates_are_named_by_what_differs():
     results = [result_of(seed=seed, model="upload-8e30", model_file="mine.npy") for seed in (0, 1)]
-    names = [text.get_text() for text in comparison_figure(results).legends[0].texts]
+    names = [text.get_text() for text in comparison_figure(results).findobj(Legend)[0].texts]
     assert names == ["mine.npy, layer 1, seed 0", "mine.npy, layer 1, seed 1"]

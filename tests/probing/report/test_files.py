@@ -1,6 +1,5 @@
 import json
 from typing import get_args
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -17,13 +16,7 @@ from probing.report.figures.style import colour, marker
 from probing.report.token_scores import read_token_scores
 from probing.schema.probe_options import Estimator
 from probing.schema.results import Result
-from tests.support.planted import HOSTILE_WORDS, PLANTED
-
-
-def texts_in(svg):
-    return {
-        "".join(node.itertext()) for node in ElementTree.parse(svg).iter("{http://www.w3.org/2000/svg}text")
-    }
+from tests.support.planted import PLANTED
 
 
 def test_result_json_reads_back(planted):
@@ -78,13 +71,11 @@ def test_the_stored_arrays_mean_what_the_docs_say(run_planted):
     )
 
 
-def test_extreme_words_are_the_ends_of_the_planted_dimension(planted):
-    ends = planted.result.extreme_words[0]
-    activations = {form: vector[ends.dimension] for form, vector in planted.vectors.items()}
-    ascending = sorted(
-        (form for form in activations if "test" in form or form in HOSTILE_WORDS), key=activations.get
-    )
-    assert ends.dimension == PLANTED["Number"]
+def test_a_brief_card_has_the_words_at_the_ends_of_the_planted_dimension(planted):
+    ends = planted.result.cards[0]
+    activations = {form: vector[PLANTED["Number"]] for form, vector in planted.vectors.items()}
+    ascending = sorted(activations, key=activations.get)
+    assert ends.name == str(PLANTED["Number"])
     assert [word.form for word in ends.lowest] == ascending[:10]
     assert [word.form for word in ends.highest] == ascending[::-1][:10]
     assert ends.highest[0].activation == pytest.approx(activations[ascending[-1]], abs=1e-4)
@@ -95,14 +86,15 @@ def test_extreme_words_are_the_ends_of_the_planted_dimension(planted):
     [
         ("curves", {"NMI", "Best so far (LBNMI, LBA)", "Majority", "Bands: 95% intervals"}),
         ("controls", {"random labels", "Selectivity"}),
-        ("rankings", {"greedy", "random", "probeless", "pooled probe", "linear probe"}),
+        ("rankings", {"greedy", "random", "probeless", "blend probe", "linear probe"}),
         ("stability", {"Share of 2 resamples"}),
         ("scatter", {"Dimension 3", "$\\bad{$", "_Sing"}),
         ("scatter_5_3", {"Dimension 5", "Dimension 3"}),
     ],
 )
-def test_each_figure_is_a_png_and_an_svg_with_its_labels(planted, name, labels):
-    assert labels <= texts_in(planted.files / f"{name}.svg")
+def test_each_figure_is_saved_once_with_its_labels(planted, name, labels):
+    assert labels <= planted.figures[f"{name}.png"]
+    assert not {".svg", ".pdf"} & {path.suffix for path in planted.files.iterdir()}
     assert imread(planted.files / f"{name}.png").std() > 0
 
 
@@ -136,7 +128,7 @@ def test_a_contour_holds_its_mass(size):
 def test_one_dimension_and_forty_values_are_drawn_from_a_stated_sample(run_planted):
     values = [f"V{number:02}" for number in range(40)]
     run = run_planted({"Case": values}, k=1)
-    texts = texts_in(run.files / "scatter.svg")
+    texts = run.figures["scatter.png"]
     assert set(values) <= texts
     assert any(text.startswith("A sample of 800 of the 1,200 test words") for text in texts)
     assert len({(colour(index), marker(index)) for index in range(40)}) == 40

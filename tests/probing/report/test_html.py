@@ -3,11 +3,11 @@ import shutil
 
 import pytest
 
-from probing.report.probe_page import draw_result
-from probing.schema.plots import Plots
+from probing.report.figures.comparisons import layer_map_figure
+from probing.report.figures.result import answer_figure, result_figures
 from probing.schema.results import Effect, Intervention
 from tests.support.browser import open_tab
-from tests.support.planted import HOSTILE_WORDS
+from tests.support.planted import HOSTILE_WORDS, text_in
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +19,7 @@ def tab():
 def report_of(planted, folder, results):
     """The report of other results that have the planted one's files."""
     shutil.copytree(planted.files, folder / planted.result.folder)
-    write_probe_report(planted.outcome.model_copy(update={"results": results}), folder)
+    planted.outcome.model_copy(update={"results": results}).write_report(folder)
     return (folder / "report.html").read_text(encoding="utf-8")
 
 
@@ -71,9 +71,8 @@ def test_labels_from_a_tagger_are_marked(planted, tmp_path):
     assert "model-labelled" not in (planted.root / "report.html").read_text(encoding="utf-8")
     result = planted.result.model_copy(update={"model_labelled": True, "rankings": {}, "controls": {}})
     assert "Number (model-labelled)" in report_of(planted, tmp_path, [result])
-    draw_result(result, Plots(), tmp_path)
-    for figure in ("answer.svg", "curves.svg"):
-        assert "(model-labelled)" in (tmp_path / figure).read_text(encoding="utf-8")
+    for figure in (answer_figure([result]), dict(result_figures(result))["curves"]):
+        assert "(model-labelled)" in text_in(figure)
 
 
 def test_the_page_leads_with_the_answer_and_of_many_layers_shows_the_best_and_lists_the_rest(
@@ -84,10 +83,10 @@ def test_the_page_leads_with_the_answer_and_of_many_layers_shows_the_best_and_li
     report = report_of(planted, tmp_path, results)
     assert len(report) < 1.2 * len((planted.root / "report.html").read_text(encoding="utf-8"))
     tab.page.set_content(report)
-    assert "layer 7, the best of 25 on test" in tab.page.inner_text(".answer")
+    assert tab.page.inner_text(".answer").startswith("One dimension, number 3 of layer 7, gives NMI")
+    assert "the best of 25 layers on test" in tab.page.inner_text("body")
     parts = (".answer", "img", ".card", ".controls", "#overview")
     tops = [tab.page.locator(part).first.bounding_box()["y"] for part in parts]
     assert tops == sorted(tops)
     assert tab.page.locator("#overview table").first.locator("tbody tr").count() == 25
-    heat_map = (tmp_path / "layers.svg").read_text(encoding="utf-8")
-    assert heat_map.count(f">{planted.result.curves.nmi[-1]:.2f}<") == 1
+    assert text_in(layer_map_figure(results)).split().count(f"{planted.result.curves.nmi[-1]:.2f}") == 1

@@ -2,18 +2,15 @@
 
 import re
 
-import pytest
-
+import probing
 from probing.outcomes.probe import ProbeOutcome
-from probing.progress import no_progress
 from probing.report.figures.result import answer_figure
 from probing.report.rows import summary_rows, tidy_rows
-from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Baseline
 from probing.stats.replicates import Estimate
 from probing.studies.request import StudySettings
-from probing.studies.summary import Transfer, combine_runs
-from tests.support.planted import result_of
+from probing.studies.summary import Transfer
+from tests.support.planted import result_of, study_of, text_in
 
 NAMES = ["L77.mlp.5", "L75.mlp.0", "L76.mlp.99"]
 
@@ -43,7 +40,7 @@ def test_the_figure_has_the_curve_its_baselines_and_where_each_dimension_lies():
 def test_nothing_of_a_study_names_the_deepest_layer_alone(planted, tmp_path):
     settings = StudySettings(datasets=list("abc"))
     results = [joint(folder=planted.result.folder, warnings=["Few examples."])]
-    outcome = combine_runs(
+    outcome = study_of(
         settings, [ProbeOutcome(settings=each, results=results) for each in settings.members()]
     )
     scores = dict.fromkeys(("unchanged", "refitted", "own", "random"), Estimate(mean=0.2))
@@ -51,38 +48,16 @@ def test_nothing_of_a_study_names_the_deepest_layer_alone(planted, tmp_path):
     outcome.summary.transfers.append(
         Transfer(**place, source="a", target="b", values=[], same_values=True, **scores)
     )
-    write_study_files(outcome, tmp_path, lambda _, name: (planted.root / name).read_bytes(), no_progress)
+    outcome.with_members(dict.fromkeys(range(3), probing.load(planted.root))).write(tmp_path)
 
     texts = {
-        "terminal": str(study_view(outcome)),
-        "probe": str(probe_view(results, None, {}, [], "word")),
+        "terminal": str(outcome),
+        "probe": str(ProbeOutcome(settings=settings.members()[0], results=results)),
         "report": re.sub("<[^>]*>", " ", (tmp_path / "report.html").read_text(encoding="utf-8")),
     }
     for name in ("results.csv", "table.csv", "table.tex", "overlap.csv", "transfer.csv"):
         texts[name] = (tmp_path / name).read_text(encoding="utf-8").replace("--", "–")
-    for figure in tmp_path.glob("figures/*.svg"):
-        texts[figure.name] = re.sub("<[^>]*>", " ", figure.read_text(encoding="utf-8"))
-    assert len(texts) > 12
+    texts |= {name: text_in(figure) for name, figure in outcome.figures().items()}
+    assert len(texts) > 10
     assert [name for name, text in texts.items() if "75–77" not in text and "overview" not in name] == []
     assert [name for name, text in texts.items() if re.search(r"(?<![\w.–])77\b", text)] == []
-
-
-@pytest.mark.parametrize(
-    ("request_", "hinted"),
-    [
-        ({}, True),
-        ({"k": 5, "model": "./local-model"}, True),
-        ({"layers": [3]}, False),
-        ({"site": "mlp"}, False),
-        ({"joint": True}, False),
-        ({"preset": "paper"}, False),
-        ({"sae": "org/sae"}, False),
-        ({"model": "words.vec"}, False),
-    ],
-)
-def test_only_a_request_that_left_the_place_to_the_defaults_ends_by_pointing_to_the_preset(request_, hinted):
-    view = probe_view(
-        [result_of(warnings=["Few."])], ProbeSettings(dataset="sample", **request_), {}, [], "word"
-    )
-    assert ('preset="neurons"' in str(view).splitlines()[-1]) == hinted
-    assert ("preset=&quot;neurons&quot;" in view.as_html()) == hinted

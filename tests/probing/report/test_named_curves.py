@@ -10,8 +10,7 @@ from probing.schema import curves
 from probing.schema.plots import Plots
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Control
-from tasks.tracking.descriptions import overview
-from tests.support.planted import result_of
+from tests.support.planted import result_of, text_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,11 +32,11 @@ def test_a_score_that_no_report_knows_of_is_shown_everywhere(monkeypatch, tmp_pa
     (tmp_path / "1").mkdir()
     draw_result(results[0], Plots(), tmp_path / "1")
     outcome = ProbeOutcome(settings=ProbeSettings(dataset="sample"), results=[])
-    write_probe_report(outcome.model_copy(update={"results": results}), tmp_path)
+    outcome = outcome.model_copy(update={"results": results})
+    outcome.write_report(tmp_path)
 
-    files = ("report.html", "fit_by_layer.svg", "layers.svg", "1/curves.svg", "1/controls.svg")
-    texts = [(tmp_path / name).read_text(encoding="utf-8").replace("base64,", "\n#") for name in files]
-    for text in (*texts, overview(results, "1", "report")):
+    texts = [(tmp_path / "report.html").read_text(encoding="utf-8").replace("base64,", "\n#"), str(outcome)]
+    for text in (*texts, *map(text_in, outcome.figures().values())):
         shown = "".join(line for line in text.splitlines() if not line.startswith("#"))
         assert ("Fit" in shown, "NMI" in shown, "Majority" in shown) == (True, False, False)
     assert comparison_figure(results).axes[0].get_ylabel() == "Fit"

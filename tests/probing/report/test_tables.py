@@ -61,7 +61,7 @@ def test_csv_keeps_text_as_text_and_numbers_as_numbers(name, cell):
 
 def test_tables_and_study_requests_import_nothing_heavy():
     code = (
-        "import sys, probing.report.rows, probing.report.stored, probing.studies.summary, probing.studies.plan;"
+        "import sys, probing.report.rows, probing.outcomes.folders, probing.studies.summary, probing.studies.plan;"
         "print(*{'torch', 'matplotlib', 'pandas', 'scipy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []

@@ -43,7 +43,11 @@ def test_checks_that_need_a_transformer_do_not_fail_the_other_models():
 
 
 def test_a_study_of_one_probe_has_a_probes_defaults():
-    assert study().members() == [ProbeSettings(dataset="sample", missing_attributes="skip")]
+    (member,) = study().members()
+    assert (
+        member.model_dump()
+        == ProbeSettings(dataset="sample", missing_attributes="skip", cards=False).model_dump()
+    )
 
 
 def test_an_option_beats_the_preset_and_both_survive_storage():
@@ -55,7 +59,7 @@ def test_an_option_beats_the_preset_and_both_survive_storage():
 def test_entries_override_the_study_and_get_distinct_names(lithuanian):
     settings = study(
         datasets=["a/data", {"dataset": "b/data", "language": "fi"}, str(lithuanian)],
-        models=[{"model": "/v/{treebank}{x}.npy", "name": "mine", "layers": [0]}],
+        models=[{"model": "/v/{dataset}{x}.npy", "name": "mine", "layers": [0]}],
         layers="all",
     )
     members = settings.named_members()
@@ -97,7 +101,7 @@ def test_a_bad_request_names_its_field(request_, field, message):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "named study: paper"), (b"treebanks = [", "not valid TOML"), (b"\xff\xfe", "not valid TOML")],
+    [(None, "named study: paper"), (b"datasets = [", "not valid TOML"), (b"\xff\xfe", "not valid TOML")],
 )
 def test_a_bad_file_is_explained(tmp_path, content, message):
     if content:
@@ -107,7 +111,7 @@ def test_a_bad_file_is_explained(tmp_path, content, message):
 
 
 def test_a_file_names_its_study_and_yields_to_overrides(tmp_path):
-    (tmp_path / "tense.toml").write_text('treebanks = ["sample"]\nk = 3\nschema = "unimorph"')
+    (tmp_path / "tense.toml").write_text('datasets = ["sample"]\nk = 3\nschema = "unimorph"')
     settings = load_study(str(tmp_path / "tense.toml"), {"k": 5})
     assert (settings.name, settings.k, settings.label_schema) == ("tense", 5, "unimorph")
     with pytest.raises(DimprobeError, match="The named studies are: paper"):

@@ -4,26 +4,32 @@ from types import SimpleNamespace
 
 import pytest
 from matplotlib.image import imread
-from safetensors.numpy import save
 
+import probing
 from probing.errors import DimprobeError
 from probing.outcomes.probe import ProbeOutcome
-from probing.outcomes.study import StudyOutcome
-from probing.progress import no_progress
 from probing.report.figures.overview import Overview
 from probing.report.figures.study import bars_figure
-from probing.report.figures.style import DPI
+from probing.report.figures.style import DPI, save_as
 from probing.report.study.latex import as_latex
 from probing.report.study.main_table import MainTable
 from probing.studies.request import StudySettings
-from probing.studies.summary import combine_runs
 from tests.support.browser import open_tab
-from tests.support.planted import PLANTED, result_of, run_into, write_treebank, write_vectors
+from tests.support.planted import (
+    PLANTED,
+    result_of,
+    run_into,
+    study_of,
+    text_in,
+    write_treebank,
+    write_vectors,
+)
 
 
-def summarise_study(settings, runs, folder, read_artifact):
-    outcome = combine_runs(settings, runs)
-    write_study_files(outcome, folder, read_artifact, no_progress)
+def summarise_study(settings, runs, folder):
+    members = {number: run for number, run in enumerate(runs) if not isinstance(run, str)}
+    outcome = study_of(settings, runs).with_members(members)
+    outcome.save(folder)
     return outcome
 
 
@@ -55,16 +61,14 @@ def finished(tmp_path_factory):
             runs.append(run_into(root / str(index), member))
         except DimprobeError as error:
             runs.append(str(error))
-    outcome = summarise_study(
-        settings, runs, root / "files", lambda i, name: (root / str(i) / name).read_bytes()
-    )
+    outcome = summarise_study(settings, runs, root / "files")
     return SimpleNamespace(outcome=outcome, files=root / "files")
 
 
 def combined(request, results_of):
     settings = StudySettings(**request)
     runs = [ProbeOutcome(settings=member, results=results_of(member)) for member in settings.members()]
-    return combine_runs(settings, runs)
+    return study_of(settings, runs)
 
 
 def test_what_is_missing_is_reported_and_the_rest_is_averaged(finished):
@@ -77,7 +81,7 @@ def test_what_is_missing_is_reported_and_the_rest_is_averaged(finished):
     (means,) = summary.means
     assert means.results == 3
     assert means.lbnmi[2] == pytest.approx(fmean(result.curves.lbnmi[1] for result in results))
-    assert StudyOutcome.model_validate_json(finished.outcome.model_dump_json()) == finished.outcome
+    assert probing.load(finished.files).model_dump() == finished.outcome.model_dump()
 
 
 def test_both_treebanks_find_the_planted_dimension(finished):
@@ -89,20 +93,16 @@ def test_both_treebanks_find_the_planted_dimension(finished):
     assert (row["second"], float(row["p_holm"])) == ("'=<script>", family.pairs[0].p_holm)
 
 
-def test_every_figure_comes_in_three_formats(finished):
+def test_each_figure_is_one_pdf_and_none_is_a_mean_over_one_thing(finished):
     names = [
         "overview_number",
         "overview_case",
         "mean_curves",
         "by_attribute",
-        "by_treebank",
-        "raw_nmi_words_vec",
-        "overlap_words_vec_number_layer_0",
+        "by_dataset",
     ]
-    assert {path.name for path in (finished.files / "figures").iterdir()} == {
-        f"{name}.{kind}" for name in names for kind in ("png", "svg", "pdf")
-    }
-    assert ">$one_$<" in (finished.files / "figures/by_treebank.svg").read_text(encoding="utf-8")
+    assert {path.name for path in (finished.files / "figures").iterdir()} == {f"{name}.pdf" for name in names}
+    assert "$one_$" in text_in(finished.outcome.figures()["figures/by_dataset.pdf"])
 
 
 def test_the_tidy_table_names_each_results_place_in_the_study(finished):
@@ -124,7 +124,7 @@ def test_the_report_in_a_browser(finished):
         assert all((finished.files / link).is_file() for link in links if link != "#reports")
         assert len({link for link in links if link.startswith("probes/")}) == 2
         assert page.locator("script, b").count() == 0
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
         word = page.locator(".word", has_text="слово").last
         word.locator("circle").hover()
         assert word.locator("text").is_visible()
@@ -134,7 +134,7 @@ def test_the_report_in_a_browser(finished):
 def test_overlap_is_tested_only_within_one_model_layer_and_estimator():
     request = {
         "datasets": list("abc"),
-        "models": ["bert", "/v/{treebank}.vec"],
+        "models": ["bert", "/v/{dataset}.vec"],
         "estimators": ["map", "blend"],
     }
     outcome = combined(
@@ -144,8 +144,8 @@ def test_overlap_is_tested_only_within_one_model_layer_and_estimator():
     assert [(each.series, each.layer, len(each.pairs)) for each in outcome.summary.overlaps] == [
         ("bert, map", 1, 3),
         ("bert, map", 2, 3),
-        ("bert, pooled", 1, 3),
-        ("bert, pooled", 2, 3),
+        ("bert, blend", 1, 3),
+        ("bert, blend", 2, 3),
     ]
     assert len(outcome.summary.means) == 8
 
@@ -198,8 +198,9 @@ def test_unlike_values_are_marked_wherever_they_are_compared(tmp_path):
     ]
     assert "values differ" in as_latex(table)
     assert "b (Gen, b) &" in as_latex(table)
-    save(Overview(outcome.results, table.chosen, outcome.summary).figure(), tmp_path, "x")
-    assert "Overlap, values differ" in (tmp_path / "x.svg").read_text(encoding="utf-8")
+    assert "Overlap, values differ" in text_in(
+        Overview(outcome.results, table.chosen, outcome.summary).figure()
+    )
 
 
 def test_a_name_stays_text_in_latex(finished):
@@ -209,12 +210,12 @@ def test_a_name_stays_text_in_latex(finished):
 def test_thirty_datasets_fit_a_page(tmp_path):
     names = [f"language{number:02}" for number in range(30)]
     outcome = combined({"datasets": names}, lambda _: [result_of(layer=n, dev_nmi=n) for n in range(3)])
-    save(Overview(outcome.results, MainTable(outcome).chosen, outcome.summary).figure(), tmp_path, "x")
+    figure = Overview(outcome.results, MainTable(outcome).chosen, outcome.summary).figure()
+    save_as(figure, tmp_path / "x.png")
     height, width = (side / DPI for side in imread(tmp_path / "x.png").shape[:2])
     assert width == 6.3
     assert height < 9
-    figure = (tmp_path / "x.svg").read_text(encoding="utf-8")
-    assert [name for name in names if f">{name}<" not in figure] == []
+    assert set(names) <= set(text_in(figure).split())
 
 
 def test_bars_name_all_36_languages_best_first(tmp_path):
@@ -223,13 +224,13 @@ def test_bars_name_all_36_languages_best_first(tmp_path):
         {"datasets": names},
         lambda member: [result_of([int(member.dataset[-2:]) / 40], model_labelled=True)],
     )
-    save(bars_figure(outcome.results, lambda result: result.dataset_name, "Bars"), tmp_path, "bars")
+    save_as(bars_figure(outcome.results, lambda result: result.dataset_name, "Bars"), tmp_path / "bars.svg")
     figure = (tmp_path / "bars.svg").read_text(encoding="utf-8")
     assert sorted(names, key=figure.index) == names[::-1]
     assert "Bars (model-labelled)" in figure
 
 
 def test_a_study_in_which_everything_failed_still_says_why(tmp_path):
-    outcome = summarise_study(StudySettings(datasets=["a"]), ["out of memory"], tmp_path, read_artifact=None)
+    outcome = summarise_study(StudySettings(datasets=["a"]), ["out of memory"], tmp_path)
     assert outcome.results == []
     assert "out of memory" in (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -7,7 +7,7 @@ import pytest
 import probing
 from probing.errors import DimprobeError
 from probing.stats.replicates import Estimate, mean_of
-from tests.support.planted import WIDTH, write_vectors
+from tests.support.planted import WIDTH, text_in, write_vectors
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def test_a_study_shows_a_label_that_inverts(data, tmp_path):
     assert "AUROC of each dataset's probe, unchanged" in str(outcome)
     folder = outcome.save(tmp_path)
     assert pandas.read_csv(folder / "transfer.csv").unchanged_auroc.max() < 0.1
-    assert "AUROC" in (folder / "figures" / "pairs_label.svg").read_text()
+    assert "AUROC" in text_in(outcome.figures()["figures/pairs_label.pdf"])
 
 
 def test_near_duplicates_share_nothing_where_nothing_is_encoded(data):

@@ -9,7 +9,7 @@ from tests.support.taggers import conllu, write_treebank
 
 
 def load(**request):
-    return load_training_data(TaggerSettings(**request), Context().open, no_progress)
+    return load_training_data(TaggerSettings(**{"preset": "paper", **request}), Context().open, no_progress)
 
 
 @pytest.mark.parametrize(

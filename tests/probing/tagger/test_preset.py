@@ -29,14 +29,14 @@ def over_useless_vectors(tmp_path):
     return {"preset": "multilingual", "target": target, "hidden_width": 64, "device": "cpu", **encoder}
 
 
-def test_an_explicit_option_beats_the_preset_and_none_means_the_paper_s_model():
-    preset = TaggerSettings(target="sample", preset="multilingual", epochs=2)
+def test_an_explicit_option_beats_the_preset_and_the_default_is_multilingual():
+    preset = TaggerSettings(target="sample", epochs=2)
     assert (preset.encoder, preset.encoder_layer, preset.epochs) == ("FacebookAI/xlm-roberta-base", 6, 2)
     assert TaggerSettings.model_validate_json(preset.model_dump_json()) == preset
-    paper = TaggerSettings(target="sample")
+    paper = TaggerSettings(target="sample", preset="paper")
     assert (paper.encoder, paper.hidden_width, paper.output_layer) == (None, None, "paper")
     with pytest.raises(DimprobeError, match="hidden_width: only a frozen encoder has this setting"):
-        parse_settings(TaggerSettings, {"target": "sample", "hidden_width": 8})
+        parse_settings(TaggerSettings, {"target": "sample", "preset": "paper", "hidden_width": 8})
 
 
 def test_affixes_tell_what_the_vectors_do_not(over_useless_vectors, tmp_path):

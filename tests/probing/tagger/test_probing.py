@@ -24,7 +24,7 @@ from tests.support.treebanks import load
 
 
 def relabelled(trained, dataset="sample", **request):
-    request = {"dataset": str(treebank), "labels_from": str(trained.folder), "device": "cpu", **request}
+    request = {"dataset": str(dataset), "labels_from": str(trained.folder), "device": "cpu", **request}
     settings, loader = ProbeSettings(**request), Context("cpu")
     return prepare_dataset(settings, loader, loader.open(settings.model) if "model" in request else None)
 

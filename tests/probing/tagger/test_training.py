@@ -9,6 +9,7 @@ from probing.tagger.figures import draw_tagger
 from probing.tagger.network.tagger import load_tagger
 from probing.tagger.training import CHECKPOINT_FILE
 from probing.tagger.vocabulary import Sentence
+from tests.support.planted import saved_figures
 from tests.support.taggers import HELD_OUT, conllu, evaluate, noun, toy_settings, train
 
 QUICK = {"source_size": 32, "upsample": 1, "lstm_layers": 2, "epochs": 3}
@@ -44,16 +45,15 @@ def test_the_baseline_learns_the_seen_bundles_and_no_other(tmp_path):
 
 
 def test_the_folder_holds_the_model_and_its_figures(toy):
-    draw_tagger(toy.outcome, toy.folder)
-    figures = {
-        f"{name}.{kind}" for name in ("learning", "pairwise", "transitions") for kind in ("png", "svg")
-    }
+    with saved_figures() as figures:
+        draw_tagger(toy.outcome, toy.folder)
+    assert set(figures) == {"learning.png", "pairwise.png", "transitions.png"}
     assert {path.name for path in toy.folder.iterdir()} == {
         "model.safetensors",
         "tagger.json",
         *figures,
     }
-    assert "Person[psor]=2" in (toy.folder / "pairwise.svg").read_text()
+    assert "Person[psor]=2" in figures["pairwise.png"]
     assert toy.outcome.epochs[-1].loss < toy.outcome.epochs[0].loss / 5
 
 

@@ -1,4 +1,4 @@
-import json
+import re
 import shutil
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +9,11 @@ from probing.outcomes.probe import ProbeOutcome
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Effect, Intervention
 from probing.studies.request import StudySettings
-from probing.studies.summary import combine_runs
 from tasks.kinds import with_run_id
 from tasks.queue.recorder import outcome_with_ids
 from tasks.queue.tracker import Tracker
 from tests.support.jobs import add_job, add_study, claim, history, runs_of, statuses
-from tests.support.planted import run_into
+from tests.support.planted import run_into, study_of
 from tests.support.servers import wait_for
 from tests.support.stack import tiny_request
 
@@ -244,8 +243,8 @@ def test_a_run_appears_at_the_start_and_a_result_at_its_checkpoint(tracked, mlfl
 
 
 def served_ids(backend, job):
-    outcome = json.loads(outcome_with_ids(backend, backend.jobs.get(job.id)))
-    return [each["run_id"] for each in (outcome, *outcome["results"])]
+    outcome = outcome_with_ids(backend, backend.jobs.get(job.id))
+    return [each.run_id for each in (outcome, *outcome.results)]
 
 
 def test_results_name_the_runs_that_exist_before_any_more_is_logged(tracked, mlflow, probed, monkeypatch):
@@ -280,7 +279,7 @@ def test_a_studys_results_name_the_runs_that_its_members_have(tracked, mlflow, s
     unlogged = [tracked.outcome(member.id) for member in members]
     unlogged[0] = unlogged[0].model_copy(update={"results": [with_run_id(unlogged[0].results[0], None)]})
     tracked.leases.follow_members()
-    summary = combine_runs(StudySettings(**study.settings), unlogged)
+    summary = study_of(StudySettings(**study.settings), unlogged)
     tracked.leases.succeed(claim(tracked, study), summary.model_dump_json())
     assert served_ids(tracked, study) == [parent.info.run_id, child.info.run_id, None]
 
@@ -311,7 +310,9 @@ def test_a_child_whose_logging_was_cut_off_ends_with_its_job(tracked, mlflow, pr
 def test_each_run_says_what_became_of_its_job(tracked, mlflow, probed, ending, of_job, of_result):
     def descriptions():
         assert Tracker(tracked).catch_up(job.id)
-        return [run.data.tags["mlflow.note.content"] for (run,) in runs_of(mlflow, job.id)]
+        notes = [run.data.tags["mlflow.note.content"] for (run,) in runs_of(mlflow, job.id)]
+        assert notes[1].startswith("**One dimension, number 5 of layer 0, gives NMI")
+        return [re.sub(r"^\*\*One dimension.*\n\n", "", note) for note in notes]
 
     job = add_job(tracked, settings=probed[0].settings)
     lease = claim(tracked, job)
@@ -354,4 +355,4 @@ def test_members_are_told_apart_by_name_and_listed_in_order(tracked, mlflow, suc
         '["blend", "map"]',
     )
     names = [child.info.run_name.split(" · ")[3] for child in reversed(children)]
-    assert names == ["first piece, pooled", "last, pooled", "first piece, map", "last, map"]
+    assert names == ["first piece, blend", "last, blend", "first piece, map", "last, map"]

@@ -109,7 +109,7 @@ def test_a_worker_checks_again_what_changed_while_the_job_waited(backend, data, 
     (data / "good/en-train.conllu").symlink_to(tmp_path / "private/secret.conllu")
     workspace = Workspace(backend, job, claim(backend, job), tmp_path, lambda *_: None)
     with pytest.raises(DimprobeError, match="link to somewhere outside"):
-        workspace.run(work)
+        workspace.run()
 
 
 def test_a_worker_with_another_home_needs_the_address_of_the_api(backend, tmp_path):

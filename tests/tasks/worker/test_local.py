@@ -57,7 +57,7 @@ def test_a_probe_is_logged_in_full(tracked, mlflow, tmp_path):
     artifacts = {each.path for each in mlflow.list_artifacts(result.run_id)}
     assert {"result.json", "probe.safetensors", "test_scores.csv", "curves.png", "scatter.png"} <= artifacts
     assert [each.path for each in mlflow.list_artifacts(run.outcome.run_id)] == [
-        *(f"answer.{suffix}" for suffix in ("pdf", "png", "svg")),
+        "answer.pdf",
         "outcome.json",
         "report.html",
     ]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from probing.checks import rounds
+from tasks.worker import workspace
 from tests.support.api import App
 from tests.support.stack import tiny_request
 
@@ -23,8 +24,8 @@ def test_a_new_attempt_does_only_the_rest_unless_an_input_has_changed(tmp_path, 
             raise KeyboardInterrupt
         return select(*arguments)
 
-    monkeypatch.setattr(probe_work, "_CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(probe_work, "_WORK_PER_CHECKPOINT", 0)
+    monkeypatch.setattr(workspace, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(workspace, "_WORK_PER_CHECKPOINT", 0)
     monkeypatch.setattr(rounds, "select", stopping_at_the_third)
     with pytest.raises(KeyboardInterrupt):
         app.run(job_id)

@@ -18,7 +18,7 @@ from service.client import Client
 from tasks.storage.packing import staging
 from tasks.worker.local import run_locally
 from tests.support.jobs import runs_of
-from tests.support.planted import PLANTED, WIDTH, write_treebank, write_vectors
+from tests.support.planted import PLANTED, WIDTH, text_in, write_treebank, write_vectors
 from tests.support.stack import tiny_request, tiny_study
 
 SMALL = {"k": 2, "min_types": 5, "bootstrap": 50}
@@ -160,7 +160,7 @@ def test_seeds_are_real_replicates_on_a_treebanks_own_splits(study):
 
     frame = Client().compare([done.folder]).summary()
     assert frame[["seed", "split_by", "values"]].to_numpy().tolist() == [
-        [seed, "dataset", "Acc Nom"] for seed in range(3)
+        [seed, "treebank", "Acc Nom"] for seed in range(3)
     ]
     assert (frame.job_id.nunique(), frame.model_revision.nunique()) == (3, 1)
 
@@ -223,4 +223,4 @@ def test_checkpoints_are_an_axis(tracked, tmp_path):
         for r in rows(done, "training.csv")
     ]
     assert found == [("0", "0", False), ("10", "2", True), ("1000", "2", True)]
-    assert "Training step" in (done.folder / "figures/overview_case.svg").read_text(encoding="utf-8")
+    assert "Training step" in text_in(done.outcome.plot())
