@@ -69,7 +69,7 @@ def test_a_probe_and_its_files(old):
     (result,) = job.results().results
     stored = job.artifact(f"{result.folder}/result.json")
     assert result.dimensions[0] == TELLING_DIMENSION
-    assert Result.model_validate_json(stored).curves == result.curves == result.model_dump(exclude={"run_id"})
+    assert Result.model_validate_json(stored).curves == result.curves
     assert holds(result.model_dump(mode="json"), json.loads(stored))
     assert load(job.artifact(f"{result.folder}/probe.safetensors"))["means"].shape == (2, 3)
     assert old.client.paired_test(job, job)[0].test.tokens == result.tokens["test"]

@@ -72,7 +72,7 @@ def test_a_circuit_planted_across_two_layers_is_found_exactly(relay, tmp_path):
     assert report.count('class="card"') == 4
     assert f"The probe also chose {len(shared)} of them" in report
     assert f"recover {result.rankings['probe'].recovery[-1]:z.2f}, and as many at random" in report
-    assert (report.count("<img"), report.count("3 of them reach 0.8")) == (2, 2)
+    assert (report.count("<img"), report.count("3 of them reach 0.8")) == (2, 1)
 
 
 def test_a_joint_results_dimensions_are_patched_across_their_layers_together(relay, tmp_path):

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 from matplotlib.image import imread
 
-import probing
 from probing.errors import DimprobeError
 from probing.outcomes.probe import ProbeOutcome
+from probing.outcomes.study import StudyOutcome
 from probing.report.figures.overview import Overview
 from probing.report.figures.study import bars_figure
 from probing.report.figures.style import DPI, save_as
@@ -81,7 +81,10 @@ def test_what_is_missing_is_reported_and_the_rest_is_averaged(finished):
     (means,) = summary.means
     assert means.results == 3
     assert means.lbnmi[2] == pytest.approx(fmean(result.curves.lbnmi[1] for result in results))
-    assert probing.load(finished.files).model_dump() == finished.outcome.model_dump()
+    assert (
+        StudyOutcome.model_validate_json((finished.files / "study.json").read_text()).model_dump()
+        == finished.outcome.model_dump()
+    )
 
 
 def test_both_treebanks_find_the_planted_dimension(finished):
