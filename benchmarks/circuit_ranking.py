@@ -30,7 +30,7 @@ from probing.encoders.addresses import Layout
 from probing.operations.context import Context
 from probing.progress import no_progress
 from probing.schema.patches import Position
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 from tests.support.models import PYTHIA
 
 PAIRS, RIVALS_PAIRS, STEPS = 12, 100, 4

@@ -11,7 +11,7 @@ from probing.encoders.addresses import Layout
 from probing.probe.examples import Examples
 from probing.probe.threads import chunks
 from probing.schema.cards import ScoredWord, Spread, StandIn
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 from probing.wording import excerpt
 
 _STAND_INS, _STAND_IN_EXAMPLES = 3, 2000

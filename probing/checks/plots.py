@@ -10,7 +10,7 @@ from probing.checks.probed import Probed
 from probing.probe.numbers.scores import NumberScores
 from probing.probe.target import Fitted, Outline
 from probing.schema.plots import MASSES, Plane, Plots, Points, Trends
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 from probing.wording import excerpt
 
 _TRENDS = 6

@@ -26,7 +26,7 @@ from probing.schema.curves import Curves
 from probing.schema.probe_options import ProbeOptions
 from probing.schema.results import Ranking
 from probing.stats.aggregates import steps_up_to
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 MAX_EXAMPLES = 50_000
 _INVERSE_PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0)

@@ -10,7 +10,7 @@ import torch
 from probing.edit.edits import Edit
 from probing.errors import DimprobeError
 from probing.schema.results import Result
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 from probing.wording import listing
 
 _MOST_LISTED = 20

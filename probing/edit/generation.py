@@ -17,7 +17,7 @@ from probing.encoders.hf.hooks import Hooks
 from probing.encoders.hf.models import LanguageModel
 from probing.encoders.hf.runner import Runner, pack
 from probing.progress import Progress
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 # Each has a logit for the whole vocabulary.
 _LOSS_BATCH_TOKENS = 1024

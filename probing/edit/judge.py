@@ -11,7 +11,7 @@ from probing.encoders.hf.models import StoredModel
 from probing.encoders.hf.runner import Runner, pack
 from probing.errors import DimprobeError, blaming
 from probing.progress import Progress
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 from probing.wording import listing
 
 _MOST_LISTED = 20

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from probing.edit.edits import Edit
 from probing.edit.prompts import Prompt, Trial, Where
 from probing.edit.reruns import Editable, Place, Rerun
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 
 class _Scored:

@@ -37,8 +37,7 @@ from probing.schema.patches import (
 )
 from probing.schema.probe_options import ProbeOptions
 from probing.schema.results import Software
-from probing.stats.bootstrap import MIN_SENTENCES
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import MIN_SENTENCES, Floats
 from probing.stats.recovery import Resampling, Shares
 
 _WEAK, _OVERSHOOT, _ENOUGH = 0.1, 2.0, 0.8

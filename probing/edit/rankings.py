@@ -17,7 +17,7 @@ from probing.probe.classes.target import Classes, ClassFit
 from probing.probe.examples import Examples
 from probing.probe.mean_gaps import by_mean_difference
 from probing.schema.probe_options import ProbeOptions
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 
 @dataclass(frozen=True)

@@ -37,8 +37,8 @@ from probing.outcomes.steer import SteerOutcome
 from probing.progress import Progress, in_parts, no_progress
 from probing.schema.results import Result, Software
 from probing.schema.steering import SteeringBasis, SteerMethod, SteerResult, SteerSettings
+from probing.stats.bootstrap import Floats
 from probing.stats.clustered import ratio_interval, share_interval
-from probing.stats.metrics import Floats
 
 _RANDOM_DRAWS = 32
 _SCORED_TOKENS = 64

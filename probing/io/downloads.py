@@ -136,3 +136,8 @@ def list_downloads() -> list[Download]:
                 Download(path, sum(file.st_size for file in files), datetime.fromtimestamp(used, UTC))
             )
     return sorted(found, key=lambda each: each.last_used, reverse=True)
+
+
+def stored_folder(name: str) -> Path:
+    """Where a downloaded or generated treebank is kept."""
+    return cache_folder() / "treebanks-v1" / name

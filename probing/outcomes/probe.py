@@ -161,10 +161,10 @@ class ProbeOutcome(Outcome):
         self.write_report(folder)
 
     def write_report(self, folder: Path) -> None:
-        from probing.report.probe_page import page_content  # noqa: PLC0415 (Matplotlib)
+        from probing.report.probe_page import probe_page  # noqa: PLC0415 (Matplotlib)
 
         name = self.results[0].dataset if self.results else self.settings.dataset
-        self._write_report("probe.html", folder, f"Probe of {name}", **page_content(self, folder))
+        self._write_report("probe.html", folder, f"Probe of {name}", **probe_page(self, folder))
 
     def predict(
         self,

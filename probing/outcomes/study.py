@@ -104,14 +104,14 @@ class StudyOutcome(Outcome):
         return self._members[member].files()
 
     def write(self, folder: Path) -> None:
-        from probing.report.study.page import page_content  # noqa: PLC0415 (Matplotlib)
+        from probing.report.study.page import study_page  # noqa: PLC0415 (Matplotlib)
 
         self.write_tables(folder)
         if self.results:
             table = MainTable(self)
             write_csv(folder / "table.csv", list(table.rows()))
             (folder / "table.tex").write_text(as_latex(table), encoding="utf-8")
-        self._write_report("study.html", folder, f"Study: {self.settings.name}", **page_content(self, folder))
+        self._write_report("study.html", folder, f"Study: {self.settings.name}", **study_page(self, folder))
 
     def write_tables(self, folder: Path) -> None:
         """The files that hold MLflow's run ids. Each is replaced in one step, since somebody may be reading it."""

@@ -12,7 +12,7 @@ from scipy import sparse
 
 from probing.errors import DimprobeError
 from probing.probe.threads import chunks, in_threads
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 # Anything larger could overflow once squared.
 _LARGEST = 1e100

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from probing.probe.folds import FOLDS, RARE, FoldedMatrix, Subset
 from probing.probe.threads import chunks
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 
 @dataclass(frozen=True)

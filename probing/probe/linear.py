@@ -17,7 +17,7 @@ from probing.probe.folds import FOLDS, capacity, fold_numbers, held_out_folds
 from probing.probe.ridge import fit_ridge
 from probing.probe.target import Splits
 from probing.probe.threads import chunks
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 from probing.stats.scores import Scores
 
 DIRECTION_FILE = "dense.safetensors"

@@ -13,7 +13,7 @@ from scipy import sparse
 
 from probing.probe.folds import FOLDS
 from probing.probe.threads import blas, chunks, in_threads
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 PENALTIES = 2.0 ** np.arange(-10, 8)
 """In units of an example's mean squared length."""

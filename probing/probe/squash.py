@@ -13,7 +13,7 @@ from scipy import sparse
 
 from probing.probe.examples import Examples, outlier_size
 from probing.probe.threads import chunks, in_threads
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 _SAMPLE = 512
 # A symmetric dimension's knee, in interquartile ranges.

@@ -8,7 +8,7 @@ from probing.probe.examples import Examples
 from probing.progress import Progress, no_progress
 from probing.schema.curves import Curves
 from probing.schema.probe_options import ProbeOptions
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 from probing.stats.scores import Scores
 
 

@@ -46,7 +46,7 @@ def draw_result(result: Result, plots: Plots, folder: Path) -> None:
         )
 
 
-def page_content(outcome: "ProbeOutcome", root: Path) -> dict[str, Any]:
+def probe_page(outcome: "ProbeOutcome", root: Path) -> dict[str, Any]:
     """What probe.html needs, from the results' folders under `root`."""
     groups = group_by(outcome.results, lambda result: result.attribute).values()
     return {

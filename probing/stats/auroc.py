@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 
 def auroc_contributions(log_proba: Floats, labels: NDArray[np.int64]) -> Floats:

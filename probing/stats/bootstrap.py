@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from probing.stats.metrics import Floats
+Floats = NDArray[np.float64]
 
 MIN_SENTENCES = 10
 QUANTILES = (0.025, 0.975)
@@ -36,7 +36,7 @@ def resampled_totals(totals: Floats, resamples: int, generator: np.random.Genera
 
 
 @dataclass(frozen=True)
-class Terms:
+class ScoreTerms:
     """A score at each step, as the sum of the numerators over the sum of the denominators."""
 
     numerators: Floats  # (steps, examples)
@@ -58,7 +58,7 @@ class Terms:
 
 
 def bounds(
-    scores: Sequence[Terms], groups: NDArray[np.int64], resamples: int, seed: int
+    scores: Sequence[ScoreTerms], groups: NDArray[np.int64], resamples: int, seed: int
 ) -> list[tuple[Floats, Floats]]:
     """Each score's 95% interval at each step, by a Bayesian bootstrap over groups with one example added (Gaffke).
 
@@ -88,7 +88,7 @@ def bounds(
     return found
 
 
-def _design_effect(terms: Terms, groups: NDArray[np.int64]) -> Floats:
+def _design_effect(terms: ScoreTerms, groups: NDArray[np.int64]) -> Floats:
     """How many examples move as one, at each step. Where none differs from another, a whole group might."""
     residuals = terms.numerators - terms.estimates[:, None] * terms.denominators
     totals = sentence_totals(residuals, groups)

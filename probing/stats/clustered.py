@@ -4,7 +4,7 @@ from math import sqrt
 
 from scipy.special import stdtrit
 
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 _FEWEST_GROUPS = 5
 

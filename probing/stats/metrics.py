@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from scipy.special import entr
 
 from probing.schema.results import ValueScores
+from probing.stats.bootstrap import Floats
 
-Floats = NDArray[np.float64]
 Value = TypeVar("Value")
 
 

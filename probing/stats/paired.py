@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from probing.errors import DimprobeError
 from probing.schema.curves import HEADLINES, Difference
 from probing.schema.results import TokenScores
-from probing.stats.bootstrap import MIN_SENTENCES, Terms, batch_sizes, bounds, sentence_totals
-from probing.stats.metrics import Floats, entropy
+from probing.stats.bootstrap import MIN_SENTENCES, Floats, ScoreTerms, batch_sizes, bounds, sentence_totals
+from probing.stats.metrics import entropy
 
 _RESAMPLES = 9999
 
@@ -55,7 +55,7 @@ def differences(
     # An example that the sample missed may favour either side, by as much as any did or by a score's whole range.
     # Only a result that is compared with itself can have no such example.
     reach = abs(gaps).max(1).clip(min=1) * gaps.any()
-    [(low, high)] = bounds([Terms(gaps, 1.0, -reach, reach)], groups, resamples, seed=0)
+    [(low, high)] = bounds([ScoreTerms(gaps, 1.0, -reach, reach)], groups, resamples, seed=0)
     totals, generator = sentence_totals(gaps, groups), np.random.default_rng(0)
     as_extreme = np.zeros(len(names))
     for size in batch_sizes(resamples, len(totals)):

@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.schema.fields import Interval
-from probing.stats.bootstrap import MIN_SENTENCES, QUANTILES, batch_sizes, sentence_totals
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import MIN_SENTENCES, QUANTILES, Floats, batch_sizes, sentence_totals
 
 Shares = tuple[list[float], list[Interval] | None]
 

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.schema.curves import Curves, Intervals
-from probing.stats.bootstrap import MIN_SENTENCES, Terms, bounds
+from probing.stats.bootstrap import MIN_SENTENCES, ScoreTerms, bounds
 
-__all__ = ["Scores", "Terms"]
+__all__ = ["ScoreTerms", "Scores"]
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Scores(ABC):
     labels: NDArray[Any]
 
     @abstractmethod
-    def terms(self) -> dict[str, Terms]:
+    def terms(self) -> dict[str, ScoreTerms]:
         """By the name of the curve. Running maxima follow from these."""
 
     def curves(self) -> Curves:

@@ -15,7 +15,9 @@ from probing.io.hub import Repository
 from probing.progress import Progress
 
 _PART = r"\w[\w.-]{0,95}"
-_NAME = re.compile(rf"hf:({_PART}/{_PART})((?:/{_PART}){{0,4}})(?:@({_PART}(?:/{_PART}){{0,3}}))?", re.ASCII)
+_HUB_NAME = re.compile(
+    rf"hf:({_PART}/{_PART})((?:/{_PART}){{0,4}})(?:@({_PART}(?:/{_PART}){{0,3}}))?", re.ASCII
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class HubDataset:
     @classmethod
     def parse(cls, text: str) -> Self | None:
         """`hf:OWNER/NAME`, then perhaps `/SUBSET` and `@REVISION`."""
-        found = _NAME.fullmatch(text)
+        found = _HUB_NAME.fullmatch(text)
         return cls(found[1], found[2].lstrip("/"), found[3]) if found else None
 
     def __str__(self) -> str:

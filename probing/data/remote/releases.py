@@ -13,21 +13,18 @@ from probing.data.languages import find_language
 from probing.data.lines import MAX_FILE_BYTES
 from probing.errors import dataset_error
 from probing.io.disk import caching, replacing
-from probing.io.downloads import NoSuchDownloadError, download, without_password
-from probing.io.environment import Environment, cache_folder
+from probing.io.downloads import NoSuchDownloadError, download, stored_folder, without_password
+from probing.io.environment import Environment
 from probing.progress import Progress
 
 DEFAULT_RELEASE = "2.17"
 PAPER_RELEASE = "2.1"
 _RENAMED = {"UD_Czech-PDT": "UD_Czech-PDTC"}
-_NAME = re.compile(r"UD_(?P<language>[A-Za-z_]+)(?P<part>-[A-Za-z0-9_]+)?(?:@r?(?P<release>[0-9]+\.[0-9]+))?")
+_UD_NAME = re.compile(
+    r"UD_(?P<language>[A-Za-z_]+)(?P<part>-[A-Za-z0-9_]+)?(?:@r?(?P<release>[0-9]+\.[0-9]+))?"
+)
 _WANTED_MEMBER = re.compile(r"\w[\w.-]*\.conllu|(?:README|LICENSE)(?:\.\w+)?", re.ASCII)
 _MAX_UNPACKED_BYTES = 4 * MAX_FILE_BYTES
-
-
-def stored_folder(name: str) -> Path:
-    """Where a downloaded or generated treebank is kept."""
-    return cache_folder() / "treebanks-v1" / name
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class Release:
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
-        if not (name := _NAME.fullmatch(text)):
+        if not (name := _UD_NAME.fullmatch(text)):
             return None
         if name["part"]:
             return cls(f"UD_{name['language']}{name['part']}", name["release"] or DEFAULT_RELEASE)

@@ -8,10 +8,10 @@ from pathlib import Path
 from random import Random
 from typing import Self, TypeVar
 
-from probing.data.remote.releases import stored_folder
 from probing.data.sample import lexicon
 from probing.data.sample.lexicon import Lexeme
 from probing.io.disk import caching, replacing
+from probing.io.downloads import stored_folder
 
 
 @dataclass(eq=False)

@@ -5,8 +5,6 @@ import random
 from itertools import product
 from pathlib import Path
 
-import pandas
-
 _THINGS = "film hotel food book room trip staff music soup show game class view meal service party".split()
 _ADJECTIVES = {
     "positive": """
@@ -44,6 +42,8 @@ def write_reviews(folder: Path) -> None:
         for prefix, thing in product(_PREFIXES * 2, _THINGS)
     ]
     folder.mkdir(parents=True, exist_ok=True)
+    import pandas  # noqa: PLC0415 (slow to import)
+
     pandas.DataFrame(reviews, columns=["text", "label", "adjective"]).to_csv(
         folder / "reviews.csv", index=False
     )

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from probing.probe.classes.experts import Integers, Logistic, Mixture, Points, clustered
 from probing.probe.squash import Squash
 from probing.probe.threads import blas, chunks, in_threads
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 # In examples: how far a covariance shrinks towards the shared one, and correlations towards none.
-PRIOR_STRENGTH, _UNCORRELATED = 1000.0, 1500
+PRIOR_STRENGTH, _MIXTURE_UNCORRELATED = 1000.0, 1500
 _CLUSTER_STRENGTH, _CLUSTER_UNCORRELATED = 100.0, 300
 # The names under which a saved probe has these fields.
 _SAVED_AS = {
@@ -30,7 +30,7 @@ def gaussian_per_value(
 ) -> Mixture:
     count = 0 if diagonal else len(labels)
     own = [[points[labels == value]] for value in range(labels.max() + 1)]
-    return Mixture.fit(own, strength, count / (count + _UNCORRELATED), ridge)
+    return Mixture.fit(own, strength, count / (count + _MIXTURE_UNCORRELATED), ridge)
 
 
 @dataclass(frozen=True)

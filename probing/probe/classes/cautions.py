@@ -10,7 +10,8 @@ from probing.probe.examples import OUTLIER, Examples, outlier_size
 from probing.probe.target import Splits
 from probing.schema.curves import Curves
 from probing.schema.probe_options import ProbeOptions
-from probing.stats.metrics import Floats, entropy
+from probing.stats.bootstrap import Floats
+from probing.stats.metrics import entropy
 
 _SAMPLED = 2000
 _CLEARLY_NEGATIVE = -0.05

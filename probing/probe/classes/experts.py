@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy.linalg.lapack import dtrtri
 from scipy.optimize import minimize
 
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 Points = NDArray[np.floating]  # (examples, dimensions)
 Integers = NDArray[np.int64]

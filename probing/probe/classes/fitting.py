@@ -20,7 +20,8 @@ from probing.probe.target import Outline
 from probing.probe.threads import blas, chunks, in_threads
 from probing.progress import Progress, no_progress
 from probing.schema.probe_options import ProbeOptions
-from probing.stats.metrics import Floats, entropy
+from probing.stats.bootstrap import Floats
+from probing.stats.metrics import entropy
 
 _LARGEST_WEIGHT = 4.0
 # The probe answers for numbers up to this many times the largest that it has seen, but for no new outlier.

@@ -15,7 +15,7 @@ from probing.probe.classes.pool import ClassMatrix
 from probing.probe.folds import FOLDS, held_out_folds
 from probing.probe.least_squares import ForwardSelection, Terms
 from probing.probe.ridge import fit_ridge
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 
 def imitations(

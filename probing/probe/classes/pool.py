@@ -11,7 +11,7 @@ from probing.probe.classes.products import products_of
 from probing.probe.examples import Examples, joined
 from probing.probe.folds import FOLDS, RARE, FoldedMatrix, capacity, fold_numbers
 from probing.probe.threads import chunks, in_threads
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 _LEAST_VARIANCE = 1e-4
 

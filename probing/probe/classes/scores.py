@@ -12,8 +12,7 @@ from scipy.special import softmax
 from probing.probe.classes.experts import Integers, softmax_loss
 from probing.probe.threads import in_threads
 from probing.stats.auroc import auroc_contributions, greatest_influence
-from probing.stats.bootstrap import Terms
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats, ScoreTerms
 from probing.stats.scores import Scores
 
 # In calibration: the least slope, which keeps the examples in order, and how hard each parameter is pulled to zero.
@@ -37,7 +36,7 @@ class ClassScores(Scores):
         true = log_proba[:, np.arange(len(labels)), labels]
         return cls(labels, true, log_proba.min(2), log_proba.argmax(2), np.stack(list(auroc)))
 
-    def terms(self) -> dict[str, Terms]:
+    def terms(self) -> dict[str, ScoreTerms]:
         counts, examples = np.bincount(self.labels), len(self.labels)
         surprisals = -np.log2(counts[self.labels] / examples)
         gains, entropy = self.log_probabilities / np.log(2) + surprisals, surprisals.mean()
@@ -51,10 +50,10 @@ class ClassScores(Scores):
         lost = 1 - gains.mean(1) / entropy
         area, reach = self.auroc.mean(1), greatest_influence(self.labels)
         return {
-            "mi": Terms(gains, 1.0, worst, best, bias=shortfall),
-            "nmi": Terms(gains, surprisals, worst, best, bias=lost * shortfall / (entropy + shortfall)),
-            "accuracy": Terms((self.predictions == self.labels).astype(np.float64), 1.0, 0.0, 1.0),
-            "auroc": Terms(self.auroc, 1.0, area - area * reach, area + (1 - area) * reach),
+            "mi": ScoreTerms(gains, 1.0, worst, best, bias=shortfall),
+            "nmi": ScoreTerms(gains, surprisals, worst, best, bias=lost * shortfall / (entropy + shortfall)),
+            "accuracy": ScoreTerms((self.predictions == self.labels).astype(np.float64), 1.0, 0.0, 1.0),
+            "auroc": ScoreTerms(self.auroc, 1.0, area - area * reach, area + (1 - area) * reach),
         }
 
     def stored(self) -> dict[str, NDArray[Any]]:

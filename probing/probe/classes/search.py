@@ -11,7 +11,7 @@ from probing.probe.classes.experts import Integers
 from probing.probe.classes.pool import ClassMatrix, ClassMoments
 from probing.probe.threads import in_threads
 from probing.schema.probe_options import ProbeOptions
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 # Correlations shrink as if this many examples had shown none.
 _UNCORRELATED = 500

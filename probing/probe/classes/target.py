@@ -19,7 +19,7 @@ from probing.probe.target import Fitted
 from probing.progress import Progress, no_progress
 from probing.schema.probe_options import Engine, ProbeOptions
 from probing.stats import metrics
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 if TYPE_CHECKING:
     from probing.probe.gaussian.classifier import GaussianProbe

@@ -8,7 +8,7 @@ import torch
 
 from probing.probe.gaussian.gaussians import Gaussians
 from probing.schema import migrations
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 
 @dataclass(frozen=True)

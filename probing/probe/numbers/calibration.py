@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.probe.numbers.grid import Grid
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 # An estimate counts only beyond this many squared standard errors of held-out evidence. It is high because
 # folds are not independent: a fluke in two of them is counted from both sides.

@@ -13,7 +13,7 @@ from probing.probe.numbers.regression import Additive, Regression
 from probing.probe.numbers.teacher import PENALTIES, Teacher, fit_additive
 from probing.probe.threads import blas, in_threads
 from probing.progress import Progress, no_progress
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 # What a wave of the label counts for in selection, beside the label itself.
 _WAVE_WEIGHT = 0.25

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtr, ndtri
 
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 from probing.stats.quantiles import quantile_edges
 
 _CELLS, _MOST_BINS, _WAVES = 128, 32, 4

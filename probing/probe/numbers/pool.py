@@ -12,7 +12,7 @@ from probing.probe.least_squares import ForwardSelection, Terms
 from probing.probe.numbers.grid import Grid
 from probing.probe.numbers.regression import STRAIGHT
 from probing.probe.threads import chunks
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 _KNOTS = np.array([0.02, 0.08, 0.2, 0.32, 0.44, 0.56, 0.68, 0.8, 0.92, 0.98])
 

@@ -11,7 +11,7 @@ from probing.probe.numbers.calibration import Calibration
 from probing.probe.numbers.grid import Grid
 from probing.probe.squash import Squash
 from probing.probe.threads import blas, chunks, in_threads
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 Integers = NDArray[np.int64]
 STRAIGHT = -1.0

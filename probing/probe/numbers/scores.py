@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.probe.numbers.regression import Integers
-from probing.stats.bootstrap import Terms
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats, ScoreTerms
 from probing.stats.scores import Scores
 
 
@@ -28,7 +27,7 @@ class NumberScores(Scores):
         nats = log_probabilities - np.log(counts[bins] / len(bins)) + shortfall
         return cls(labels, numbers, expected, nats / np.log(2))
 
-    def terms(self) -> dict[str, Terms]:
+    def terms(self) -> dict[str, ScoreTerms]:
         spread = self.numbers.std()
         deviations, errors = (
             ((each - self.numbers) / spread) ** 2 for each in (self.numbers.mean(), self.predictions)
@@ -45,11 +44,11 @@ class NumberScores(Scores):
         return {"predicted": self.predictions, **super().stored()}
 
 
-def _with_extremes(numerators: Floats, denominators: Floats | float = 1.0, least: float = 0.0) -> Terms:
+def _with_extremes(numerators: Floats, denominators: Floats | float = 1.0, least: float = 0.0) -> ScoreTerms:
     """No bound holds a number's error. An example that test missed is as extreme as any that it has, or as `least`."""
     usual = numerators.mean(1)
     pulls = numerators - usual[:, None] * denominators / np.mean(denominators)
-    return Terms(
+    return ScoreTerms(
         numerators, denominators, (usual + pulls.min(1)).clip(max=least), (usual + pulls.max(1)).clip(min=1)
     )
 

@@ -18,7 +18,7 @@ from probing.probe.target import Fitted
 from probing.progress import Progress, no_progress
 from probing.schema.probe_options import ProbeOptions
 from probing.schema.results import Range
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 # A tail is heavy if this share of the examples holds most of the variance.
 _TAIL = 0.02

@@ -14,7 +14,7 @@ from scipy.special import chdtri
 from probing.probe.folds import Subset
 from probing.probe.numbers.pool import NumberMatrix, SplineSelection
 from probing.probe.numbers.regression import Additive
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 
 PENALTIES = 2.0 ** np.arange(-6, 9)
 """In units of the mean variance of an example, summed over the columns."""

@@ -13,7 +13,7 @@ from probing.report.figures.layout import Block, compose
 from probing.report.figures.style import GREY, colour, dimension_label, result_title
 from probing.schema.plots import Trends
 from probing.schema.results import Result
-from probing.stats.metrics import Floats
+from probing.stats.bootstrap import Floats
 from probing.stats.quantiles import quantile_edges
 from probing.wording import shorten
 

@@ -46,7 +46,7 @@ def study_pictures(table: MainTable) -> dict[str, Picture]:
     return pictures
 
 
-def page_content(outcome: "StudyOutcome", folder: Path) -> dict[str, Any]:
+def study_page(outcome: "StudyOutcome", folder: Path) -> dict[str, Any]:
     """What study.html needs. This also copies each probe's own report into the folder."""
     table = MainTable(outcome)
     return {
