@@ -19,7 +19,7 @@ import probing
 from benchmarks.estimators import TUNED_ON, UNTOUCHED
 from benchmarks.harness import Row, best_of_rounds, best_time, print_rows, treebank
 from benchmarks.problems import real_problems
-from probing.io.environment import cache_folder
+from probing.io.disk import cache_folder
 
 PROJECT = Path(__file__).parents[1]
 _RELEASE = "d6dfa5b"

@@ -20,17 +20,15 @@ from benchmarks.circuits import GPT2, PUBLISHED_HEADS, indirect_objects
 from benchmarks.harness import Row, best_time, data_folder, print_rows, print_table
 from probing.data.tables.formats import Tables, tables_in_memory
 from probing.edit.edits import Edit
-from probing.edit.pair_tables import Columns
-from probing.edit.pairs import pairs_in
-from probing.edit.patched import Patcher
+from probing.edit.pairs import Columns, pairs_in
+from probing.edit.patching import Units
 from probing.edit.prompts import Prompter, Trial
-from probing.edit.rankings import Units
-from probing.edit.reruns import Editable
-from probing.encoders.addresses import Layout
+from probing.edit.reruns import Editable, Patcher
+from probing.encoders.encoder import Layout
 from probing.operations.context import Context
 from probing.progress import no_progress
-from probing.schema.patches import Position
-from probing.stats.bootstrap import Floats
+from probing.schema.edits import Position
+from probing.stats.intervals import Floats
 from tests.support.models import PYTHIA
 
 PAIRS, RIVALS_PAIRS, STEPS = 12, 100, 4

@@ -7,7 +7,7 @@ import pandas
 
 import probing
 from benchmarks.harness import Row, data_folder, print_rows
-from probing.schema.patches import PatchResult
+from probing.schema.edits import PatchResult
 from tests.support.models import PYTHIA
 
 GPT2 = "openai-community/gpt2"

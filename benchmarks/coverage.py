@@ -8,14 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from benchmarks.harness import print_table
-from probing.probe.classes.scores import ClassScores
-from probing.probe.classes.target import Classes
+from probing.probe.classes.target import Classes, ClassScores
 from probing.probe.examples import Examples
 from probing.probe.folds import grouped_folds
-from probing.schema.probe_options import ProbeOptions
-from probing.stats.bootstrap import QUANTILES, resampled_totals, sentence_totals
-from probing.stats.metrics import entropy
-from probing.stats.paired import differences
+from probing.schema.probe_request import ProbeOptions
+from probing.stats.intervals import QUANTILES, resampled_totals, sentence_totals
+from probing.stats.scores import differences, entropy
 
 WIDTH, K, POPULATION, RESAMPLES, TESTS_PER_PROBE = 50, 5, 20_000, 1000, 10
 SCORES = ("nmi", "auroc", "accuracy")

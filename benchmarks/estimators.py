@@ -14,10 +14,10 @@ import numpy as np
 from benchmarks.harness import hardware, print_table
 from benchmarks.problems import random_problem, real_problems, unmeasured
 from probing.checks.rankings import fit_linear
-from probing.probe.mean_gaps import by_mean_difference, one_against_the_rest
+from probing.probe.examples import Splits
+from probing.probe.prefilter import by_mean_difference, one_against_the_rest
 from probing.probe.selection import select
-from probing.probe.target import Splits
-from probing.schema.probe_options import Estimator, ProbeOptions
+from probing.schema.probe_request import Estimator, ProbeOptions
 
 TUNED_ON = ("Lithuanian", "Belarusian", "Afrikaans", "Turkish")
 UNTOUCHED = ("Hungarian", "Irish", "Latin")

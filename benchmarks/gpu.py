@@ -11,11 +11,11 @@ from benchmarks.embedding import measure_cuda
 from benchmarks.harness import Row, best_time, print_rows
 from benchmarks.plain_sweep import plain_fit, plain_sweep
 from benchmarks.problems import CZECH_CASE, as_arrays, random_problem, unmeasured
-from probing.probe.gaussian.kernels import triton_kernel
-from probing.probe.gaussian.kernels.contract import Residuals, Step
+from probing.probe.examples import Splits
+from probing.probe.gaussian import triton_kernel
+from probing.probe.gaussian.kernel import Residuals, Step
 from probing.probe.selection import select
-from probing.probe.target import Splits
-from probing.schema.probe_options import ProbeOptions
+from probing.schema.probe_request import ProbeOptions
 
 _LAUNCHES = 20
 

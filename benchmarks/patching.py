@@ -10,11 +10,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from benchmarks.harness import Row, best_of_rounds, data_folder, print_rows
-from probing.edit.pair_tables import Columns
-from probing.edit.pairs import pairs_in
-from probing.edit.patched import Patcher
+from probing.edit.pairs import Columns, pairs_in
 from probing.edit.prompts import Prompter, Trial
-from probing.edit.reruns import Editable
+from probing.edit.reruns import Editable, Patcher
 from probing.encoders.encoder import Site
 from probing.operations.context import Context
 from probing.progress import no_progress

@@ -14,8 +14,7 @@ from probing.operations.context import Context
 from probing.operations.probe import resolve
 from probing.pipeline import embed
 from probing.probe.classes.target import Classes
-from probing.probe.examples import Examples
-from probing.probe.target import Splits
+from probing.probe.examples import Examples, Splits
 from probing.schema.probe_request import ProbeSettings
 
 CZECH_CASE = (670_000, 90_000, 90_000)

@@ -7,7 +7,7 @@ from pathlib import Path
 import conllu
 
 from benchmarks.harness import Row, best_of_rounds, best_time, print_rows, treebank
-from probing.data.labels.schemas import single_features
+from probing.data.labels import single_features
 from probing.data.sources import find_files, paths_of
 from probing.operations.context import Context
 from probing.operations.inputs import prepare_dataset

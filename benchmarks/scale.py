@@ -15,7 +15,7 @@ import psutil
 from benchmarks.harness import Row, best_time, print_rows
 from benchmarks.problems import CZECH_CASE, random_problem, sparse_problem
 from probing.probe.selection import select
-from probing.schema.probe_options import Estimator, ProbeOptions
+from probing.schema.probe_request import Estimator, ProbeOptions
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,10 @@ from benchmarks.harness import Row, best_of_rounds, best_time, print_rows
 from benchmarks.plain_sweep import plain_fit, plain_sweep
 from benchmarks.problems import as_arrays, random_problem, real_problems, unmeasured
 from probing import select_dimensions
-from probing.probe.gaussian.greedy import choose
-from probing.probe.gaussian.model import GaussianModel
+from probing.probe.examples import Splits
+from probing.probe.gaussian.model import GaussianModel, choose
 from probing.probe.selection import select
-from probing.probe.target import Splits
-from probing.schema.probe_options import ProbeOptions
+from probing.schema.probe_request import ProbeOptions
 
 K = 50
 PAPER = ProbeOptions(k=K, estimator="map", device="cpu")

@@ -35,9 +35,8 @@ from service.terminal import remark
 from tasks.job import State
 from tasks.kinds import probe_results
 from tasks.queue.backend import Backend
-from tasks.table.schema import jobs as job_table
-from tasks.tracking.mlflow_store import experiment_id, prepare_store
-from tasks.tracking.runs import search
+from tasks.table.database import jobs as job_table
+from tasks.tracking.runs import experiment_id, prepare_store, search
 from tests.support.circuit import USED, agreement_pairs, save_circuit
 from tests.support.planted import run_into
 from tests.support.servers import MlflowServer, Postgres, Process, Redis, wait_for

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import numpy as np
 
 from benchmarks.harness import Row, best_of_rounds, print_rows, treebank
-from probing.io.environment import cache_folder
+from probing.io.disk import cache_folder
 from tasks.config import Config
 from tasks.stores import Stores
 from tests.support.servers import wait_for

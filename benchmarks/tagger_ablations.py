@@ -17,10 +17,9 @@ from benchmarks.harness import hardware, print_table
 from benchmarks.tagger import trained, udpipe_scores
 from probing.operations.context import Context
 from probing.schema.tagger_jobs import EvaluationSettings, Scores
+from probing.tagger.card import Sentence
 from probing.tagger.evaluation import evaluate_tagger
-from probing.tagger.network.heads import FactorGraphHead
-from probing.tagger.network.propagation import log_beliefs, propagate
-from probing.tagger.vocabulary import Sentence
+from probing.tagger.factor_graph import FactorGraphHead, log_beliefs, propagate
 
 PAIR = {"source": "UD_Finnish", "target": "UD_Hungarian", "size": 100}
 SMALL = {

@@ -18,10 +18,9 @@ from benchmarks.harness import Row, best_time, print_rows, treebank
 from probing.operations.context import Context
 from probing.progress import no_progress
 from probing.schema.tagger_jobs import TaggerSettings
-from probing.tagger.network.propagation import MAX_ROUNDS, TOLERANCE
-from probing.tagger.network.tagger import load_tagger
-from probing.tagger.trainer import Trainer
-from probing.tagger.training import new_tagger, shuffled_batches
+from probing.tagger.factor_graph import MAX_ROUNDS, TOLERANCE
+from probing.tagger.network import load_tagger
+from probing.tagger.training import Trainer, new_tagger, shuffled_batches
 from probing.tagger.training_data import load_training_data
 
 BATCHES = {"cpu": 4, "cuda": 20}
@@ -57,7 +56,7 @@ def _measure_on(device: torch.device, trained: Path | None) -> Row:
     def milliseconds(work: Callable[[], None]) -> float:
         return 1000 * best_time(work) / len(batches)
 
-    with patch("probing.tagger.network.propagation.TOLERANCE", TOLERANCE if trained else -1):
+    with patch("probing.tagger.factor_graph.TOLERANCE", TOLERANCE if trained else -1):
         step, part = milliseconds(steps), milliseconds(propagation)
     where = (
         torch.cuda.get_device_name() if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"

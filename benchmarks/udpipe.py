@@ -6,12 +6,10 @@ from pathlib import Path
 
 from ufal import udpipe
 
-from probing.data.conllu.blocks import read_sentences
-from probing.data.conllu.syntax import FEATS, FORM, UPOS
-from probing.data.conllu.words import NO_VALUE
+from probing.data.conllu import FEATS, FORM, NO_VALUE, UPOS, read_sentences
 from probing.data.sources import find_files, paths_of
+from probing.tagger.card import Bundle, Sentence
 from probing.tagger.training_data import TrainingData, bundle_of, word_rows
-from probing.tagger.vocabulary import Bundle, Sentence
 
 LEMMA = 2
 

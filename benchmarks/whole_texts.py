@@ -26,10 +26,10 @@ from benchmarks.harness import best_time, data_folder, hardware, print_table
 from benchmarks.problems import problems, unmeasured
 from benchmarks.small_sae import LAYER, MODEL, write_small_sae
 from probing.checks.rankings import fit_linear
-from probing.probe.mean_gaps import one_against_the_rest
+from probing.probe.examples import Splits
+from probing.probe.prefilter import one_against_the_rest
 from probing.probe.selection import select
-from probing.probe.target import Splits
-from probing.schema.probe_options import ProbeOptions
+from probing.schema.probe_request import ProbeOptions
 
 DATASETS = {"NusaX": "nusax-english", "SIB-200": "sib200-english"}
 STEPS, SEEDS = (2, 5, 10, 20), (0, 1, 2)

@@ -8,7 +8,7 @@ from typing import Any
 import pandas
 
 from probing.data.inputs import Spans
-from probing.data.new_text import spans_of_texts
+from probing.data.reading import spans_of_texts
 from probing.data.tables.formats import tables_in_memory
 from probing.errors import DimprobeError
 from probing.operations.activations import Activations, read_activations
@@ -21,8 +21,8 @@ from probing.outcomes.folders import read_probe
 from probing.outcomes.patch import PatchOutcome
 from probing.outcomes.probe import ProbeOutcome
 from probing.outcomes.study import StudyOutcome
+from probing.schema.edits import PatchSettings
 from probing.schema.fields import IN_MEMORY, as_json
-from probing.schema.patches import PatchSettings
 from probing.schema.probe_request import MBERT, CorpusSettings, EmbeddingSettings, ProbeSettings
 from probing.schema.signatures import takes
 from probing.studies.request import StudySettings, study_fields

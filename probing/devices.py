@@ -1,16 +1,22 @@
-"""Where torch computes, and in what arithmetic. Only a call loads it, since an answer from the cache needs none."""
+"""Choosing a device, its arithmetic, and threads that do not spin."""
 
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np  # noqa: F401 (loads its BLAS)
 import psutil
+from threadpoolctl import ThreadpoolController, threadpool_info
 
 from probing.errors import DimprobeError
 
 if TYPE_CHECKING:
     import torch
+
 
 log = logging.getLogger(__name__)
 
@@ -92,3 +98,26 @@ def warn_if_too_large(model: str, size: int, dtype: str, device: str) -> None:
             "Warning: %s takes %.1f GB in %s, and there is room for %.1f GB. Use %s, or lower layers.",
             *(model, size / 1e9, dtype, room / 1e9, remedy),
         )
+
+
+Item = TypeVar("Item")
+Returned = TypeVar("Returned")
+blas = cache(lambda: ThreadpoolController().select(user_api="blas"))
+# Read now, since the work itself holds BLAS to one thread. It follows OMP_NUM_THREADS.
+THREADS = min((pool["num_threads"] for pool in threadpool_info()), default=os.cpu_count() or 1)
+
+
+def in_threads(work: Callable[[Item], Returned], items: Sequence[Item]) -> Iterator[Returned]:
+    """`map`, on as many threads as BLAS would use."""
+    threads = min(THREADS, len(items))
+    if threads <= 1:
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(threads) as executor:
+        yield from executor.map(work, items)
+
+
+def chunks(rows: int, cells_per_row: float, cells: int = 2**18) -> list[slice]:
+    """Runs of rows with about this many cells each: by default, what stays in a core's cache."""
+    length = max(16, int(cells / max(cells_per_row, 1)))
+    return [slice(start, start + length) for start in range(0, rows, length)]

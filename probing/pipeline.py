@@ -6,27 +6,25 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, product
 from typing import Any
 
-from probing.cards.making import brief_cards, cards_of
+from probing.cards import brief_cards, cards_of
 from probing.checks.finding import Finding
-from probing.checks.probed import Probed
+from probing.checks.rounds import Probed
 from probing.checks.suite import Checks, Search, checked
 from probing.data.dataset import Dataset, Task
 from probing.data.eligibility import Eligibility, build_tasks, rare_examples, skipped_attributes
 from probing.data.inputs import Spans
 from probing.data.splitting import thinned
-from probing.encoders.addresses import Layout, missing_from
-from probing.encoders.encoder import Encoder, Site
+from probing.encoders.encoder import Encoder, Layout, Site, missing_from
 from probing.encoders.reader import Reader
-from probing.encoders.sae.formats import revision_of
+from probing.encoders.sae.files import revision_of
 from probing.errors import DimprobeError
 from probing.io.disk import digest_of
 from probing.outcomes.probe import ProbeOutcome
-from probing.probe.screening import SHORTLIST
+from probing.probe.prefilter import SHORTLIST
 from probing.progress import Progress, in_parts, no_progress
-from probing.schema.probe_options import ProbeOptions
-from probing.schema.probe_request import ProbeSettings
+from probing.schema.probe_request import ProbeOptions, ProbeSettings
 from probing.schema.results import Folds, Result, SaeUse, Software
-from probing.stats.aggregates import dimensions_to_reach
+from probing.stats.scores import dimensions_to_reach
 
 # The paper's estimators see every column of a joint search up to this width, where one covariance takes 1.2 GB.
 _WIDEST_GAUSSIAN = 12_288

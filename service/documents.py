@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from probing.errors import DimprobeError
 from probing.schema.fields import Flag, Name, Settings
 from tasks.job import Removed, State
-from tasks.storage.uploads import Upload
+from tasks.storage.inputs import Upload
 
 API_PREFIX = "/api/v1"
 

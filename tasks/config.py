@@ -1,15 +1,18 @@
-"""What the API, the sweeper, the workers and the client read from the environment."""
+"""What the API, the sweeper, the workers and the client read from the environment, and how they log."""
 
+import json
+import logging
 import math
 import os
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, PositiveFloat, field_validator
 from pydantic_settings import NoDecode
 
+from probing.io.disk import Folder, Variables, home_folder
 from probing.io.downloads import without_password
-from probing.io.environment import Folder, Variables, home_folder
 
 MLFLOW_USER = "dimprobe"
 
@@ -77,3 +80,38 @@ class Config(ApiAccess):
     def tracks_on_server(self) -> bool:
         """Whether MLflow is reached over HTTP, and not as a database."""
         return _is_server(self.tracking_uri)
+
+
+_BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+
+
+class JsonFormatter(logging.Formatter):
+    """Whatever a call passes as `extra`, such as `job_id`, becomes a field."""
+
+    def __init__(self, fields: dict[str, str]) -> None:
+        super().__init__()
+        self._fields = fields
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "process": record.process,
+            "message": record.getMessage(),
+            **self._fields,
+            **{name: value for name, value in vars(record).items() if name not in _BUILT_IN},
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line, default=str)
+
+
+def configure_logs(**fields: str) -> None:
+    """Every line from now on carries `fields`."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter(fields))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    for package in ("probing", "tasks", "service"):
+        logging.getLogger(package).setLevel(logging.INFO)

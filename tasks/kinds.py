@@ -25,15 +25,13 @@ from probing.outcomes.tagger import EvaluationOutcome, TaggerOutcome, TaggingOut
 from probing.report.verdict import verdict
 from probing.schema.applications import ApplySettings
 from probing.schema.cards import CardsSettings
+from probing.schema.edits import PatchSettings, SteerSettings
 from probing.schema.fields import Settings, parse_settings
-from probing.schema.patches import PatchSettings
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Result
-from probing.schema.steering import SteerSettings
 from probing.schema.tagger_jobs import EvaluationSettings, TaggerSettings, TaggingSettings
 from probing.studies.request import StudySettings
-from tasks.tracking.descriptions import as_markdown
-from tasks.tracking.runs import Run, key
+from tasks.tracking.runs import Run, as_markdown, key
 
 _SOME_ID = "0" * 32
 _SOME_UPLOAD = f"upload-{_SOME_ID}"
@@ -274,7 +272,7 @@ KINDS: dict[str, Kind] = {
             "/taggers",
             TaggerSettings,
             TaggerOutcome,
-            "tasks.worker.tagger_jobs:train",
+            "tasks.worker.workspace:train",
             {"target": "sample", "preset": "paper", "epochs": 2, "lstm_width": 32},
             resumes=True,
         ),
@@ -283,7 +281,7 @@ KINDS: dict[str, Kind] = {
             "/taggers/evaluations",
             EvaluationSettings,
             EvaluationOutcome,
-            "tasks.worker.tagger_jobs:evaluate",
+            "tasks.worker.workspace:evaluate",
             {"tagger": _SOME_ID, "dataset": "sample"},
         ),
         Kind(
@@ -291,7 +289,7 @@ KINDS: dict[str, Kind] = {
             "/taggers/taggings",
             TaggingSettings,
             TaggingOutcome,
-            "tasks.worker.tagger_jobs:tag",
+            "tasks.worker.workspace:tag",
             {"tagger": _SOME_ID, "file": _SOME_UPLOAD},
         ),
     )

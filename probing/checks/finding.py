@@ -7,19 +7,93 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy import special
 
-from probing.checks.plots import plots_of
-from probing.checks.probed import Probed
+from probing.checks.rounds import Probed
 from probing.edit.basis import basis_of
 from probing.probe import saved
 from probing.probe.classes.target import Classifier
+from probing.probe.examples import Fitted, Outline
 from probing.probe.linear import DIRECTION_FILE, Direction
+from probing.probe.numbers.fitting import NumberScores
 from probing.probe.saved import PROBE_FILE
-from probing.report.token_scores import write_token_scores
-from probing.schema.plots import Plots
-from probing.schema.probe_options import ProbeOptions
-from probing.schema.results import Result, TokenScores
-from probing.schema.steering import BASIS_FILE, SteeringBasis
+from probing.report.rows import write_token_scores
+from probing.schema.edits import BASIS_FILE, SteeringBasis
+from probing.schema.probe_request import ProbeOptions
+from probing.schema.results import MASSES, Plane, Plots, Points, Result, TokenScores, Trends
+from probing.stats.intervals import Floats
+from probing.wording import excerpt
+
+_TRENDS = 6
+_POINTS = 800
+_POINTS_PER_RARE_VALUE = 20
+_MOST_OUTLINED_VALUES = 20  # More would hide the dots.
+_HOVER_CHARACTERS = 50
+
+
+def plots_of(probed: Probed, pairs: Sequence[tuple[int, int]]) -> Plots:
+    fitted, shown = probed.fitted, _sample(probed.splits.test.labels)
+    test, preview = probed.splits.test.take(shown), probed.dataset.spans.preview
+    is_outlined = len(probed.splits.target.values) <= _MOST_OUTLINED_VALUES
+
+    def plane(dimensions: list[int]) -> Plane:
+        points, outline = test.columns(dimensions), is_outlined and fitted.model.outline(dimensions)
+        return Plane(
+            dimensions=dimensions,
+            names=probed.features.layout.names(dimensions),
+            forms=[excerpt(preview(span), _HOVER_CHARACTERS) for span in probed.task.test.spans[shown]],
+            labels=test.labels.tolist(),
+            points=points.tolist(),
+            contours=[_contours(outline, mass, points) for mass in MASSES] if outline else [],
+        )
+
+    planes = [plane(list(dimensions)) for dimensions in (fitted.dimensions[:2], *pairs)]
+    return Plots(planes=planes, trends=_trends(fitted))
+
+
+def contour(mean: Floats, covariance: Floats, mass: float) -> Floats:
+    """The ellipse, or in one dimension the interval's two ends, that holds `mass` of a Gaussian.
+
+    The squared Mahalanobis distance in `t` dimensions follows χ²(t).
+    """
+    squared_radius = special.chdtri(len(mean), 1 - mass)
+    angles = np.linspace(0, 2 * np.pi, 73)
+    sphere = (
+        np.column_stack([np.cos(angles), np.sin(angles)]) if len(mean) == 2 else np.array([[-1.0], [1.0]])
+    )
+    variances, directions = np.linalg.eigh(covariance)
+    return mean + (sphere * np.sqrt(squared_radius * variances.clip(0))) @ directions.T
+
+
+def _contours(fit: Outline, mass: float, points: Floats) -> list[Points]:
+    """A blend's ellipses bend on the way back from the mapped dimensions."""
+    lines = [contour(*each, mass) for each in zip(fit.means, fit.covariances, strict=True)]
+    if fit.unmap:
+        # A feature that is never negative has no room for a line below zero.
+        lines = [fit.unmap(line).clip(np.where(points.min(0) >= 0, 0, -np.inf)) for line in lines]
+    return [line.tolist() for line in lines]
+
+
+def _trends(fitted: Fitted) -> Trends | None:
+    if not isinstance(scores := fitted.scores, NumberScores):
+        return None
+    return Trends(
+        truths=scores.numbers.tolist(),
+        predictions=scores.predictions[-1].tolist(),
+        numbers=fitted.splits.test.quantities.tolist(),
+        activations=fitted.splits.test.columns(fitted.dimensions[:_TRENDS]).T.tolist(),
+    )
+
+
+def _sample(labels: NDArray[np.int64]) -> NDArray[np.int64]:
+    """In proportion to the values' frequencies, but without losing the rare ones."""
+    generator = np.random.default_rng(0)
+    chosen = []
+    for label in np.unique(labels):
+        members = generator.permutation(np.flatnonzero(labels == label))
+        chosen.append(members[: max(_POINTS_PER_RARE_VALUE, _POINTS * len(members) // len(labels))])
+    return np.sort(np.concatenate(chosen))
 
 
 @dataclass(frozen=True)

@@ -12,21 +12,19 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
-from probing.checks.probed import Probed
-from probing.encoders.features import scratch_matrix
+from probing.checks.rounds import Probed
+from probing.encoders.reader import scratch_matrix
 from probing.errors import DimprobeError
-from probing.probe.classes.scores import ClassScores
-from probing.probe.classes.target import Classifier
-from probing.probe.examples import Examples
+from probing.probe.classes.target import Classifier, ClassScores
+from probing.probe.examples import Examples, Splits
 from probing.probe.linear import LinearProbe as RidgeProbe
-from probing.probe.mean_gaps import by_mean_difference, one_against_the_rest
-from probing.probe.target import Splits
+from probing.probe.prefilter import by_mean_difference, one_against_the_rest
 from probing.progress import Progress
 from probing.schema.curves import Curves
-from probing.schema.probe_options import ProbeOptions
+from probing.schema.probe_request import ProbeOptions
 from probing.schema.results import Ranking
-from probing.stats.aggregates import steps_up_to
-from probing.stats.bootstrap import Floats
+from probing.stats.intervals import Floats
+from probing.stats.scores import steps_up_to
 
 MAX_EXAMPLES = 50_000
 _INVERSE_PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0)

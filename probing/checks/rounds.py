@@ -1,4 +1,4 @@
-"""Which examples are scored: the test split, or with folds every one, each by a probe that was selected without it."""
+"""Which examples are scored: the test split, or with folds every one, each by a probe selected without it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,14 +8,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.data.dataset import LabelledSpans, Task
-from probing.encoders.features import Features
+from probing.data.dataset import Dataset, LabelledSpans, Task
+from probing.encoders.reader import Features
 from probing.errors import DimprobeError
+from probing.probe.examples import Fitted, Splits
 from probing.probe.folds import grouped_folds
 from probing.probe.selection import select
-from probing.probe.target import Fitted
 from probing.progress import Progress, in_parts
-from probing.schema.probe_options import ProbeOptions
+from probing.schema.curves import Intervals
+from probing.schema.probe_request import ProbeOptions
 from probing.stats.scores import Scores
 
 # Of the groups outside a fold, one in this many is its dev split.
@@ -90,3 +91,32 @@ def pooled_spans(parts: Sequence[LabelledSpans]) -> LabelledSpans:
     return LabelledSpans(
         **{name: np.concatenate([getattr(part, name) for part in parts])[order] for name in given}
     )
+
+
+@dataclass(frozen=True)
+class Probed:
+    dataset: Dataset
+    rounds: Rounds
+    features: Features
+    options: ProbeOptions
+    fitted: Fitted
+    resamples: int
+    seed: int
+
+    @property
+    def splits(self) -> Splits:
+        return self.fitted.splits
+
+    @property
+    def task(self) -> Task:
+        return self.rounds.task
+
+    @property
+    def groups(self) -> NDArray[np.int64]:
+        """Of the examples that are scored."""
+        return self.dataset.group_of(self.rounds.scored.spans)
+
+    def intervals(self, scores: Scores, *, on_test: bool = False) -> Intervals | None:
+        """For any probe's scores on those examples, or on the test split. Every curve gets the same resamples."""
+        groups = self.dataset.group_of(self.task.test.spans) if on_test else self.groups
+        return scores.intervals(groups, self.resamples, self.seed)

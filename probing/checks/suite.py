@@ -1,28 +1,159 @@
-"""Running the checks that were asked for, and saying what a reader must know of them."""
+"""The checks that follow a selection: baselines, controls and stability."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
-from probing.checks.baselines import dense_baseline, text_baseline
-from probing.checks.controls import run_control, with_random_labels
-from probing.checks.probed import Probed
-from probing.checks.rounds import Rounds
-from probing.checks.stability import measure_stability
-from probing.data.dataset import Dataset, Task
-from probing.data.tally import numbered
-from probing.encoders.addresses import Layout
-from probing.encoders.features import Features
-from probing.encoders.reader import Reader
+from probing.checks.rounds import Probed, Rounds
+from probing.data.dataset import Dataset, LabelledSpans, Task
+from probing.data.eligibility import numbered
+from probing.encoders.encoder import Layout
+from probing.encoders.reader import Features, Reader
 from probing.errors import DimprobeError
-from probing.probe.linear import Direction
+from probing.probe.examples import Examples, Splits, Target
+from probing.probe.linear import Direction, LinearProbe, even_sample
 from probing.progress import Progress, in_parts
 from probing.schema.curves import Intervals
-from probing.schema.results import Control, Result, SaeUse
-from probing.stats.bootstrap import MIN_SENTENCES
+from probing.schema.results import Baseline, Control, Result, SaeUse, Stability
+from probing.stats.intervals import MIN_SENTENCES
+from probing.stats.scores import Scores, differences
+
+# The text baseline learns from a sample with about this many characters, which take some seconds.
+_MOST_CHARACTERS = 3_000_000
+
+
+def dense_baseline(probed: Probed) -> tuple[Baseline, Direction]:
+    """With the direction of the probe that learnt from train and dev."""
+    probe, rounds = LinearProbe.fit(probed.splits), probed.rounds
+    folds = map(probed.features.splits, rounds.folds)
+    scores = [LinearProbe.fit(fold).score(fold.test) for fold in folds] or [probe.score(probed.splits.test)]
+    return _against(probed, rounds.pooled(scores, 1), probe.examples), probe.direction
+
+
+def text_baseline(probed: Probed) -> Baseline:
+    rounds = probed.rounds
+    if "text" not in rounds.memo:
+        spelt = (_spelt(probed.splits.target, task, probed.dataset.spans.forms) for task in rounds.tasks)
+        fits = [(probe := LinearProbe.fit(each, standardise=False), probe.score(each.test)) for each in spelt]
+        rounds.memo["text"] = rounds.pooled([scores for _, scores in fits], 1), fits[0][0].examples
+    return _against(probed, *rounds.memo["text"])
+
+
+def _spelt(target: Target, task: Task, forms: Sequence[str]) -> Splits:
+    """The task with, for vectors, the TF-IDF of the character n-grams of each example's own word, span or text."""
+    characters = sum(len(forms[span]) for part in task.parts[:2] for span in part.spans.tolist())
+    train, dev = (
+        part.take(even_sample(part.labels, len(part.spans) * _MOST_CHARACTERS // max(characters, 1)))
+        for part in task.parts[:2]
+    )
+    parts = train, dev, task.test
+    texts = [forms[span] for part in parts for span in part.spans.tolist()]
+    rows = np.split(numbered(texts), np.cumsum([len(train.spans), len(dev.spans)]))
+    matrix = _ngrams(list(dict.fromkeys(texts)), learnt=np.concatenate(rows[:2]).max() + 1)
+    examples = (
+        Examples(matrix, own, part.labels, groups=part.groups, numbers=part.numbers)
+        for own, part in zip(rows, parts, strict=True)
+    )
+    return Splits(target, *examples)
+
+
+def _ngrams(texts: list[str], learnt: int) -> sparse.csr_array:
+    """The vocabulary and its weights come from the first `learnt` texts alone."""
+    from sklearn.feature_extraction.text import TfidfVectorizer  # noqa: PLC0415 (slow to import)
+
+    vectoriser = TfidfVectorizer(
+        analyzer="char_wb", ngram_range=(1, 5), lowercase=False, sublinear_tf=True, dtype=np.float32
+    )
+    # The empty text is there since scikit-learn refuses to transform none.
+    blocks = vectoriser.fit_transform(texts[:learnt]), vectoriser.transform([*texts[learnt:], ""])
+    return sparse.csr_array(sparse.vstack(blocks))
+
+
+def _against(probed: Probed, scores: Scores, examples: int) -> Baseline:
+    curves, intervals = scores.curves(), probed.intervals(scores)
+    names = [score.name for score in curves.headlines]
+    found: dict[str, Any] = {name: getattr(curves, name)[0] for name in names}
+    if intervals:
+        sides = (
+            {name: terms.contributions[-1] for name, terms in side.terms().items()}
+            for side in (probed.fitted.scores, scores)
+        )
+        found["intervals"] = {
+            name: (*getattr(intervals.low, name), *getattr(intervals.high, name)) for name in names
+        }
+        found["differences"] = differences(next(sides), next(sides), probed.groups, probed.resamples)
+    return Baseline(examples=examples, **found)
+
+
+def with_random_labels(task: Task, dataset: Dataset, seed: int) -> Task:
+    """Hewitt and Liang's control task: each form keeps one label, drawn from those of train."""
+    ordered = task.train.take(np.argsort(task.train.labels, kind="stable"))
+
+    def relabelled(part: LabelledSpans) -> LabelledSpans:
+        # A hash, so that a form's label does not depend on which other forms there are.
+        keys = (
+            f"{seed}\t{task.attribute}\t{dataset.spans.forms[span]}".encode() for span in part.spans.tolist()
+        )
+        draws = (int.from_bytes(hashlib.blake2b(key, digest_size=6).digest()) for key in keys)
+        drawn = ordered.take(np.array([draw * len(ordered.spans) >> 48 for draw in draws], np.int64))
+        return replace(drawn, spans=part.spans, groups=part.groups)
+
+    return task.with_parts(*map(relabelled, task.parts))
+
+
+def run_control(name: str, rounds: Rounds, features: Features, probed: Probed, progress: Progress) -> Control:
+    try:
+        control, _ = rounds.select(features, probed.options, progress)
+    except DimprobeError as error:
+        raise DimprobeError(f"In the {name} control: {error}", field="controls") from None
+    pairs = zip(*(each.accuracy or each.r2 for each in (probed.fitted.curves, control.curves)), strict=False)
+    majority = np.bincount(rounds.scored.labels).max() / len(rounds.scored.labels)
+    return Control(
+        dimensions=control.dimensions,
+        curves=control.curves,
+        intervals=probed.intervals(control.scores),
+        majority_accuracy=majority if control.curves.accuracy else None,
+        selectivity=[real - fake for real, fake in pairs],
+    )
+
+
+_MAX_DRAWS = 100
+
+
+def measure_stability(probed: Probed, resamples: int, progress: Progress) -> Stability:
+    """Fit and select again on train and dev sentences drawn with replacement."""
+    generator = np.random.default_rng(probed.seed)
+    splits, task, group_of = probed.splits, probed.task, probed.dataset.group_of
+    chosen_again = np.zeros(len(probed.fitted.dimensions))
+    for done in range(resamples):
+        progress("resampling", done, resamples)
+        train = _resample(splits.train, group_of(task.train.spans), generator)
+        dev = _resample(splits.dev, group_of(task.dev.spans), generator)
+        _, probe = splits.target.learn(train, dev, probed.options)
+        chosen_again += np.isin(probed.fitted.dimensions, probe.dimensions)
+    progress("resampling", resamples, resamples)
+    return Stability(resamples=resamples, frequency=(chosen_again / resamples).tolist())
+
+
+def _resample(examples: Examples, sentences: NDArray[np.int64], generator: np.random.Generator) -> Examples:
+    """Copies stay side by side, so that cross-fitting keeps them in one fold."""
+    distinct, index = np.unique(sentences, return_inverse=True)
+    needed = np.bincount(examples.labels).clip(max=2)
+    for _ in range(_MAX_DRAWS):
+        copies = np.bincount(generator.integers(len(distinct), size=len(distinct)), minlength=len(distinct))
+        drawn = np.repeat(np.arange(len(examples)), copies[index])
+        if (np.bincount(examples.labels[drawn], minlength=len(needed)) >= needed).all():
+            return examples.take(drawn)
+    raise DimprobeError(
+        f"Resamples of the {examples.name} split keep losing a value. Raise min_types or min_examples.",
+        field="stability",
+    )
+
 
 _FAIR_RECONSTRUCTION = 0.6
 SMALL_TEST, _AUTO_FOLDS = 200, 5

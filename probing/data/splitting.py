@@ -8,9 +8,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.data.conllu.words import NO_VALUE
+from probing.data.conllu import NO_VALUE
 from probing.data.dataset import SPLITS, UNUSED, Dataset, LabelledSpans, Task
-from probing.data.tally import Tallies, numbered, text_numbers
+from probing.data.eligibility import Tallies, numbered, text_numbers
 from probing.errors import DimprobeError
 from probing.schema.probe_request import MIN_EXAMPLES
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.data.tally import numbered, value_key
+from probing.data.eligibility import numbered, value_key
 from probing.wording import listing
 
 OUTSIDE = "O"

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.data.conversations import Conversation, Message, Text
 from probing.data.dataset import LabelledSpans, Task
-from probing.data.inputs import Spans
+from probing.data.inputs import Conversation, Message, Spans, Text
 from probing.probe.examples import Examples
-from probing.schema.steering import KeptExample, SteeringBasis
+from probing.schema.edits import KeptExample, SteeringBasis
 
 HELD_OUT_TEXTS = 64
 _EXAMPLES, _CHARACTERS = 600, 150_000

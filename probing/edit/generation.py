@@ -1,4 +1,4 @@
-"""A causal model that generates, and predicts held-out text, with an edit at every position but the first."""
+"""Generating text with an edit at every position, and scoring it with a classifier."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -13,11 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.hooks import Hooks
-from probing.encoders.hf.models import LanguageModel
+from probing.encoders.hf.models import LanguageModel, StoredModel
 from probing.encoders.hf.runner import Runner, pack
+from probing.errors import DimprobeError, blaming
 from probing.progress import Progress
-from probing.stats.bootstrap import Floats
+from probing.stats.intervals import Floats
+from probing.wording import listing
 
 # Each has a logit for the whole vocabulary.
 _LOSS_BATCH_TOKENS = 1024
@@ -148,3 +151,64 @@ class Writer:
         decode = partial(self.model.tokenizer.decode, special_tokens=False)
         before, whole = decode(prompt[-1:]), decode([*prompt[-1:], *new])
         return whole[len(before) :] if whole.startswith(before) else decode(new)
+
+
+_MOST_LISTED = 20
+
+
+class Judge:
+    """A judge that cannot serve is refused at once, before anything is generated."""
+
+    def __init__(self, checkpoint: Checkpoint, label: str | None, device: str, progress: Progress) -> None:
+        self._device = device
+        with blaming("judge", ("model",)):
+            self._model = StoredModel(checkpoint)
+            config = self._model.config
+            self._labels = [str(config.id2label[number]) for number in range(config.num_labels)]
+            if len(self._labels) < 2 or "ForSequenceClassification" not in str(config.architectures):
+                raise DimprobeError(
+                    f"{checkpoint.name} does not sort texts into classes. Give a model for text classification.",
+                    field="judge",
+                )
+            alike = [each for each in self._labels if each.casefold() == (label or "").casefold()]
+            if not alike:
+                raise DimprobeError(
+                    f"The judge's labels are {listing(self._labels, _MOST_LISTED)}. Say which to count, with "
+                    "--judge-label.",
+                    field="judge_label",
+                )
+            checkpoint.fetch_weights(progress)
+        self.label, self.revision = alike[0], checkpoint.revision
+
+    def verdicts(self, texts: Sequence[str], progress: Progress) -> tuple[Floats, Floats]:
+        """For each text, the label's probability, and 1 if it is the likeliest label."""
+        with blaming("judge", ("model",)):
+            classifier = self._model.classifier(self._device, progress)
+        tokenizer, config = self._model.tokenizer(start_token=False), self._model.config
+        distinct = list(dict.fromkeys(texts))
+        inputs = {
+            text: [*tokenizer.opening, *tokens[: tokenizer.capacity], *tokenizer.closing]
+            or [tokenizer.padding]
+            for text, tokens in zip(distinct, tokenizer.encode(map(str.strip, distinct)), strict=True)
+        }
+
+        def length(text: str) -> int:
+            return len(inputs[text])
+
+        def classify(runner: Runner, batch: list[str]) -> dict[str, list[float]]:
+            logits = runner.logits(runner.collate([inputs[text] for text in batch]))
+            return dict(zip(batch, logits.float().tolist(), strict=True))
+
+        # A decoder's head looks for its own padding token, so there is no padding, and without one no batch either.
+        most = 1 if config.get_text_config().pad_token_id is None else sys.maxsize
+        batches = pack(distinct, length, classifier.batch_tokens(), max_padding=0, max_load=most)
+        found: dict[str, list[float]] = {}
+        for logits in classifier.map(classify, batches, length):
+            found |= logits
+            progress("judging", len(found), len(distinct))
+        scores, place = torch.tensor([found[text] for text in texts]), self._labels.index(self.label)
+        if config.problem_type == "multi_label_classification":
+            chances, verdicts = scores[:, place].sigmoid(), scores[:, place] > 0
+        else:
+            chances, verdicts = scores.softmax(1)[:, place], scores.argmax(1) == place
+        return np.array(chances.tolist()), np.array(verdicts.tolist(), float)

@@ -1,32 +1,34 @@
-"""Pairs → rankings from the training pairs → each patched on the test pairs. Does the model use what it encodes?"""
+"""Activation patching: rank dimensions on the training pairs, then patch each ranking on the test pairs."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
 
-from probing.cards.making import cards_on
+from probing.cards import cards_on
+from probing.data.eligibility import numbered
 from probing.data.inputs import Spans
-from probing.data.tally import numbered
 from probing.edit.pairs import Pairs, check_enough
-from probing.edit.patched import PatchedBatch, Patcher
-from probing.edit.positions import circuit_by_position, example_of, whole_by_position
 from probing.edit.prompts import Prompter, Trial
-from probing.edit.rankings import Ranked, Seen, Units, rank
-from probing.edit.reruns import Editable
-from probing.encoders.addresses import Layout
-from probing.encoders.encoder import Encoder, Site
-from probing.encoders.sae.formats import Sae, revision_of
+from probing.edit.reruns import Editable, PatchedBatch, Patcher
+from probing.encoders.encoder import Encoder, Layout, Site
+from probing.encoders.hf.runner import Runner
+from probing.encoders.hf.subtokens import SpanTokenizer
+from probing.encoders.sae.files import Sae, revision_of
 from probing.errors import DimprobeError
 from probing.io.disk import digest_of
 from probing.outcomes.patch import PatchOutcome
-from probing.probe.classes.target import Classes
+from probing.probe.classes.target import Classes, ClassFit
+from probing.probe.examples import Examples
+from probing.probe.prefilter import by_mean_difference
 from probing.progress import Progress, in_parts, no_progress
 from probing.schema.cards import MOST_CARDS
-from probing.schema.patches import (
+from probing.schema.edits import (
     MOST_PLACED,
     PatchedRanking,
     PatchResult,
@@ -35,10 +37,165 @@ from probing.schema.patches import (
     Position,
     WholeSite,
 )
-from probing.schema.probe_options import ProbeOptions
+from probing.schema.probe_request import ProbeOptions
 from probing.schema.results import Software
-from probing.stats.bootstrap import MIN_SENTENCES, Floats
-from probing.stats.recovery import Resampling, Shares
+from probing.stats.intervals import MIN_SENTENCES, Floats, Resampling, Shares
+
+
+@dataclass(frozen=True)
+class Units:
+    """What is ranked and patched whole: dimensions, or attention heads."""
+
+    layout: Layout
+    """It counts and names the units."""
+    owners: NDArray[np.int64]  # (dimensions,) the unit of each
+
+    @classmethod
+    def dimensions_of(cls, layout: Layout) -> "Units":
+        return cls(layout, np.arange(layout.width))
+
+    @classmethod
+    def heads_of(cls, layout: Layout, runner: Runner) -> "Units":
+        counts = {site: width // runner.head_width(site) for site, width in layout.widths.items()}
+        widths = [layout.widths[site] // count for site, count in counts.items() for _ in range(count)]
+        heads = Layout(counts, lambda site: f"L{site.layer}.head{{}}".format)
+        return cls(heads, np.repeat(np.arange(heads.width), widths))
+
+    def dimensions(self, units: Sequence[int]) -> list[int]:
+        return np.flatnonzero(np.isin(self.owners, units)).tolist()
+
+    def holding(self, dimensions: Sequence[int]) -> list[int]:
+        """In the order in which their first dimensions come."""
+        return list(dict.fromkeys(self.owners[list(dimensions)].tolist()))
+
+    def totals(self, by_dimension: Floats) -> Floats:
+        return np.bincount(self.owners, by_dimension).astype(np.float64)
+
+
+@dataclass
+class Seen:
+    """The patched positions' vectors, as a probe's examples. Under interchange each prefix of a pair gives one."""
+
+    classes: list[str]
+    name: str
+    is_sparse: bool
+    kept: NDArray[np.bool_] | bool = True
+    """The dimensions that will be read. Sparse vectors store no others."""
+    _vectors: list[Any] = field(default_factory=list)
+    _rows: list[tuple[int, bool, frozenset[str]]] = field(default_factory=list)
+
+    def add(self, batch: PatchedBatch) -> None:
+        if not self.classes:
+            return
+        pairs = [trial.pair for trial in batch.trials]
+        sides = (batch.values, batch.sources) if pairs[0].other_prefix else (batch.values,)
+        for is_other, vectors in enumerate(map(batch.pooled, sides)):
+            self._vectors.append(sparse.csr_array(vectors * self.kept) if self.is_sparse else vectors)
+            self._rows += [
+                (self.classes.index(str(pair.label)) ^ is_other, bool(is_other), pair.group) for pair in pairs
+            ]
+
+    def examples(self, *, others_are_neutral: bool) -> Examples:
+        """A neutral prefix has no class, unless all the first prefixes have the same."""
+        vectors = sparse.vstack(self._vectors, "csr") if self.is_sparse else np.vstack(self._vectors)
+        labels, is_other, groups = zip(*self._rows, strict=True)
+        examples = Examples(vectors, np.arange(len(labels)), np.array(labels), self.name, numbered(groups))
+        first = examples.take(~np.array(is_other))
+        return first if others_are_neutral and np.ptp(first.labels) else examples
+
+
+@dataclass(frozen=True)
+class Ranked:
+    orders: dict[str, list[int]]
+    """Of units, by the ranking's name."""
+    others_are_neutral: bool
+    """Whether the other prefixes fail to turn the model's preference around."""
+    fit: "ClassFit | None"
+    """To the pairs' classes. It can score any dimensions."""
+    warnings: list[str]
+
+
+def rank(
+    batches: Iterable[PatchedBatch],
+    units: Units,
+    seen: Seen,
+    probed: list[int] | None,
+    options: ProbeOptions,
+    seed: int,
+) -> Ranked:
+    """`probed` are a stored probe's dimensions, which stand in for those of the probe fitted here."""
+    effects, changed, clean, other = np.zeros(len(units.owners)), np.zeros(len(units.owners)), 0.0, 0.0
+    for batch in batches:
+        effects += batch.effects()
+        changed += batch.movable()
+        clean, other = clean + batch.clean.sum(), other + batch.other.sum()
+        seen.add(batch)
+    neutral = bool(batch.trials[0].pair.other_prefix and other > -clean / 4)
+    # Random units are drawn from these too: a feature that never fires would be no control.
+    candidates = np.flatnonzero(units.totals(changed) + (not changed.any()))
+    orders = {"effect": candidates[np.argsort(-units.totals(effects)[candidates], kind="stable")].tolist()}
+    fit, warnings = None, []
+    if seen.classes:
+        examples = seen.examples(others_are_neutral=neutral)
+        try:
+            fit, probe = Classes(seen.classes).learn(examples, examples.take(slice(0)), options)
+            orders["probe"] = units.holding(probe.dimensions)
+            orders["mean_difference"] = units.holding(by_mean_difference([examples]))
+        except DimprobeError as error:
+            warnings.append(f"No probe could be fitted on the pairs. {error}")
+    if probed:
+        orders["probe"] = units.holding(probed)
+    orders["random"] = np.random.default_rng(seed).permutation(candidates).tolist()
+    return Ranked({name: order[: options.k] for name, order in orders.items()}, neutral, fit, warnings)
+
+
+_MOST_POSITIONS = 14
+
+
+def example_of(trials: Sequence[Trial], tokenizer: SpanTokenizer) -> dict[int, str]:
+    """The positions to map, which are those near `last` that half the pairs have, with one pair's sub-tokens."""
+    prompts = [trial.prompts[0] for trial in trials]
+    counts = Counter(at - prompt.last for prompt in prompts for at in prompt.own)
+    common = [offset for offset, count in counts.items() if 2 * count >= len(trials)]
+    offsets = sorted(common, key=abs)[:_MOST_POSITIONS]
+    shown = min(prompts, key=lambda prompt: len(set(offsets) ^ {at - prompt.last for at in prompt.own}))
+    return {
+        offset: "".join(tokenizer.spelling(shown.tokens[at]) for at in shown.positions(offset))
+        for offset in sorted(offsets)
+    }
+
+
+def whole_by_position(
+    offsets: Collection[int], editable: Editable, trials: Sequence[Trial]
+) -> dict[int, float]:
+    """Recovery with the whole site patched at one sub-token."""
+    recoveries = {}
+    for offset in offsets:
+        having = [trial for trial in trials if trial.prompts[0].positions(offset)]
+        moved = gap = 0.0
+        for batch in Patcher(editable, having, offset).batches(having):
+            moved += (batch.clean - batch.patched()).sum()
+            gap += (batch.clean - batch.other).sum()
+        if gap > 0:
+            recoveries[offset] = moved / gap
+    return recoveries
+
+
+def circuit_by_position(
+    circuit: list[int], units: Units, patcher: Patcher, trials: Sequence[Trial]
+) -> list[dict[int, float]]:
+    """For each unit, the recovery that patching it alone at one position would give, to first order."""
+    dimensions, gap = units.dimensions(circuit), 0.0
+    membership = units.owners[dimensions][:, None] == np.array(circuit)
+    effects: list[Counter[int]] = [Counter() for _ in circuit]
+    for batch in patcher.batches(trials):
+        gap += (batch.clean - batch.other).sum()
+        by_spot, offsets = batch.effects_by_spot(dimensions) @ membership, np.array(batch.offsets)
+        for offset in set(batch.offsets):
+            for own, effect in zip(effects, by_spot[offsets == offset].sum(0), strict=True):
+                own[offset] += effect
+    return [{offset: own[offset] / gap for offset in sorted(own)} for own in effects] if gap > 0 else []
+
 
 _WEAK, _OVERSHOOT, _ENOUGH = 0.1, 2.0, 0.8
 _MAPPED_PAIRS, _JOINT_PAIRS = 200, 500

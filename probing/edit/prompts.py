@@ -8,10 +8,10 @@ from difflib import SequenceMatcher
 from itertools import takewhile
 from typing import Literal
 
-from probing.edit.pair_tables import Answer, Pair
+from probing.edit.pairs import Answer, Pair
 from probing.encoders.hf.models import LanguageModel
 from probing.errors import DimprobeError
-from probing.schema.patches import Position
+from probing.schema.edits import Position
 
 _GAP = re.compile(r"\[MASK\]|<mask>")
 # Closing punctuation and English clitics follow a word with no space.

@@ -6,39 +6,96 @@ dense:     the same difference of means, over the whole residual at one layer
 none:      the model as it is
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, product
+from typing import Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from probing.data.conversations import Text
+from probing.data.inputs import Text
 from probing.devices import resolve_device
-from probing.edit.aims import Aim
 from probing.edit.basis import HELD_OUT_TEXTS, spans_of
 from probing.edit.edits import Edit, Editor
-from probing.edit.generation import Scored, Writer, steered
-from probing.edit.judge import Judge
-from probing.encoders.addresses import Layout
-from probing.encoders.cache.filling import cached_vectors
-from probing.encoders.encoder import NO_VECTOR, Site
-from probing.encoders.features import features_at
+from probing.edit.generation import Judge, Scored, Writer, steered
+from probing.encoders.cache import cached_vectors
+from probing.encoders.encoder import NO_VECTOR, Layout, Site
 from probing.encoders.hf.hooks import Hooks
 from probing.encoders.hf.runner import Runner
 from probing.encoders.hf.subtokens import SpanTokenizer
 from probing.encoders.hf.transformer import Transformer
+from probing.encoders.reader import features_at
 from probing.errors import DimprobeError
 from probing.outcomes.steer import SteerOutcome
 from probing.progress import Progress, in_parts, no_progress
+from probing.schema.edits import SteeringBasis, SteerMethod, SteerResult, SteerSettings
 from probing.schema.results import Result, Software
-from probing.schema.steering import SteeringBasis, SteerMethod, SteerResult, SteerSettings
-from probing.stats.bootstrap import Floats
-from probing.stats.clustered import ratio_interval, share_interval
+from probing.stats.intervals import Floats, ratio_interval, share_interval
+from probing.wording import listing
+
+_MOST_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Aim:
+    """A weighted sum of the values' means: the shift to add, or to erase, the point to set the dimensions to."""
+
+    weights: Floats  # (values,)
+    erases: bool = False
+
+    @classmethod
+    def of(cls, toward: str | None, result: Result, counts: list[int]) -> Self:
+        """With no value, it erases."""
+        shares = np.array(counts) / sum(counts)
+        if toward is None:
+            return cls(shares, erases=True)
+        if not result.values and toward.casefold() not in ("low", "high"):
+            return cls(_along_the_line(toward, result, shares))
+        value = _place_of(toward, result)
+        weights = -shares / (1 - shares[value])
+        weights[value] = 1
+        return cls(weights)
+
+    def edit(self, dimensions: list[int] | None, means: Floats) -> Edit:
+        """At strength 1. `means` is (values, dimensions)."""
+        return Edit("set" if self.erases else "add", dimensions, torch.tensor(self.weights @ means).float())
+
+
+def _place_of(toward: str, result: Result) -> int:
+    if not result.values:
+        return 0 if toward.casefold() == "low" else -1
+    alike = [value for value in result.values if value.casefold() == toward.casefold()]
+    if toward not in result.values and len(alike) != 1:
+        raise DimprobeError(
+            f"{result.attribute} has no value {toward!r}. Its values are {listing(result.values, _MOST_LISTED)}.",
+            field="toward",
+        )
+    return result.values.index(toward if toward in result.values else alike[0])
+
+
+def _along_the_line(toward: str, result: Result, shares: Floats) -> Floats:
+    """From the mean label to this one, on the least-squares line through the ranges' means."""
+    try:
+        number = float(toward)
+    except ValueError:
+        number = math.nan
+    low, high = result.ranges[0].low, result.ranges[-1].high
+    if not low <= number <= high:
+        raise DimprobeError(
+            f"{result.attribute} is a number from {low:g} to {high:g}. Give one of those, high or low; to go "
+            "further, raise the strength.",
+            field="toward",
+        )
+    labels = np.array([each.mean for each in result.ranges])
+    centred = labels - shares @ labels
+    return (number - shares @ labels) * shares * centred / (shares @ centred**2)
+
 
 _RANDOM_DRAWS = 32
 _SCORED_TOKENS = 64

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from probing.errors import DimprobeError
-from probing.io.environment import Environment, cache_folder
+from probing.io.disk import Environment, cache_folder
 
 SourceType = Literal["transformer", "fasttext", "word_list", "array", "neurox", "tagger"]
 

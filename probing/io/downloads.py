@@ -1,19 +1,23 @@
-"""Large files: fetched once, so that no reader ever sees half of one, and listed for clearing."""
+"""Fetching files from a URL or the Hugging Face Hub: once, whole, and with an explanation for each failure."""
 
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
+import huggingface_hub
 import requests
 import tenacity
 import urllib3
 from filelock import FileLock
+from huggingface_hub import constants
 
-from probing.errors import DimprobeError
-from probing.io.disk import caching, replacing, waiting_for
-from probing.io.environment import cache_folder
+from probing.errors import DimprobeError, first_line
+from probing.io.disk import cache_folder, caching, replacing, waiting_for
 from probing.progress import Progress, no_progress
 
 ATTEMPTS, FIRST_PAUSE_SECONDS = 4, 1
@@ -141,3 +145,61 @@ def list_downloads() -> list[Download]:
 def stored_folder(name: str) -> Path:
     """Where a downloaded or generated treebank is kept."""
     return cache_folder() / "treebanks-v1" / name
+
+
+_LISTING_SECONDS = 20
+_FIELDS = {"transformers model": "model", "SAE": "sae", "dataset": "dataset"}
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    holds: Literal["transformers model", "SAE", "dataset"]
+    revision: str | None = None
+    advice: Callable[[], str] = str
+    """What else the user may have meant, for when the name fails."""
+
+    @property
+    def url(self) -> str:
+        return f"{constants.ENDPOINT}/{'datasets/' * (self.holds == 'dataset')}{self.name}"
+
+    def listing(self) -> tuple[str | None, dict[str, int]]:
+        """The revision's commit, and its files. Only a dataset's come with their sizes in bytes."""
+        is_dataset = self.holds == "dataset"
+        look_up = huggingface_hub.dataset_info if is_dataset else huggingface_hub.model_info
+        with self.explained():
+            about = look_up(
+                self.name, revision=self.revision, files_metadata=is_dataset, timeout=_LISTING_SECONDS
+            )
+        return about.sha, {file.rfilename: file.size or 0 for file in about.siblings or []}
+
+    def download(self, file: str, commit: str | None, **options: Any) -> Path:
+        kind = "dataset" if self.holds == "dataset" else None
+        with self.explained():
+            return Path(
+                huggingface_hub.hf_hub_download(self.name, file, repo_type=kind, revision=commit, **options)
+            )
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        from huggingface_hub import errors  # noqa: PLC0415 (it loads an HTTP client)
+
+        field = _FIELDS[self.holds]
+        try:
+            yield
+        except errors.RevisionNotFoundError:
+            raise DimprobeError(
+                f"{self.name} has no revision {self.revision!r}. Its branches and tags are listed at {self.url}.",
+                field="revision" if field == "model" else field,
+            ) from None
+        except errors.GatedRepoError:
+            message = f"{self.name} is gated. Accept its terms at {self.url}, and set HF_TOKEN."
+            raise DimprobeError(message, field=field) from None
+        except Exception as error:  # The client passes on those of the network and the disk.
+            problem = (
+                f"Could not fetch {self.name!r} from {self.url} ({first_line(error)}). Check the network."
+            )
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+                problem = f"The Hugging Face Hub has no {self.holds} {self.name!r}, or it is private (set HF_TOKEN)."
+            raise DimprobeError(f"{problem} {self.advice()}".strip(), field=field) from error

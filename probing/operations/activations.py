@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 from probing.data.dataset import SPLITS, UNUSED, Dataset
 from probing.data.inputs import Spans
-from probing.encoders.addresses import Layout, missing_from
-from probing.encoders.cache.filling import cached_vectors
-from probing.encoders.encoder import NO_VECTOR, Encoder, Site, Vectors
-from probing.encoders.features import features_at
+from probing.encoders.cache import cached_vectors
+from probing.encoders.encoder import NO_VECTOR, Encoder, Layout, Site, Vectors, missing_from
+from probing.encoders.reader import features_at
 from probing.errors import DimprobeError
 from probing.progress import Progress
 from probing.report.view import left_out

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from probing.cards.making import cards_on, check_corpus, with_other_text
-from probing.encoders.addresses import Address, Layout
+from probing.cards import cards_on, check_corpus, with_other_text
+from probing.encoders.encoder import Address, Layout
 from probing.encoders.naming import parse_source
 from probing.errors import DimprobeError
 from probing.io.disk import digest_of

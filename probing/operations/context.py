@@ -1,24 +1,29 @@
-"""What an operation runs with, apart from its request."""
+"""What an operation is given to run with: its models, its data and its progress."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from probing.data.dataset import Dataset
+from probing.data.eligibility import Eligibility
 from probing.data.inputs import Spans
-from probing.data.new_text import spans_in_file, spans_in_tables, spans_of_texts
+from probing.data.labels import Labeller
+from probing.data.languages import language_code
+from probing.data.reading import read_dataset, spans_in_file, spans_in_tables, spans_of_texts, split_tables
+from probing.data.sources import Files, paths_of
+from probing.data.splitting import Splitter
 from probing.data.tables.formats import Tables, tables_in_memory
-from probing.encoders.arrays import ArrayFile
+from probing.data.tables.roles import Choices
 from probing.encoders.encoder import Encoder, FileEncoder
-from probing.encoders.fasttext_model import FastText, OfficialFastText
 from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.transformer import Transformer
 from probing.encoders.naming import CHOICES, anchored, as_typed, fasttext_file, parse_source
-from probing.encoders.neurox import NeuroxFile
+from probing.encoders.precomputed import ArrayFile, NeuroxFile
 from probing.encoders.sae.files import sae_as_typed
-from probing.encoders.word_list import WordList
+from probing.encoders.static import FastText, OfficialFastText, WordList
 from probing.errors import DimprobeError
 from probing.progress import Progress, no_progress, progress_bar
 from probing.schema.fields import (
@@ -32,12 +37,13 @@ from probing.schema.fields import (
     as_json,
     parse_settings,
 )
-from probing.schema.probe_request import ProbeSettings
+from probing.schema.probe_request import CorpusSettings, ProbeSettings
 
 if TYPE_CHECKING:
     from probing.outcomes.base import Outcome
     from probing.outcomes.probe import ProbeOutcome
     from probing.studies.request import StudySettings
+
 
 _TAKE_OBJECTS = {"result", "file", "card_corpus", "prompts", "loss_text"}
 
@@ -84,7 +90,7 @@ class Context:
         if source.path is None:
             return OfficialFastText(fasttext_file(source.name), source.name, self.progress)
         if source.kind == "tagger":
-            from probing.tagger.states import TaggerStates  # noqa: PLC0415
+            from probing.tagger.network import TaggerStates  # noqa: PLC0415
 
             return TaggerStates(source.path, self.device)
         if not os.path.isfile(source.path):  # noqa: PTH113 (never raises)
@@ -138,7 +144,7 @@ class Context:
     def hold_model(self, model: Any, tokenizer: Any) -> str:
         """The name by which a request is to give a Python caller's model, which may be in memory."""
         if not isinstance(model, str | os.PathLike):
-            from probing.encoders.hf.borrowed import BorrowedModel  # noqa: PLC0415 (torch)
+            from probing.encoders.hf.models import BorrowedModel  # noqa: PLC0415 (torch)
 
             borrowed = BorrowedModel(model, tokenizer)
             self.in_memory[borrowed.name] = borrowed
@@ -196,3 +202,23 @@ def with_folders_anchored(request: AnySettings) -> AnySettings:
     """A model's or an SAE's folder here gets its absolute path, so that it is not taken for a Hugging Face name."""
     anchors = {Role.MODEL: as_typed, Role.MODEL_PATTERN: as_typed, Role.SAE: sae_as_typed}
     return request.with_inputs(lambda named: anchors.get(named.role, str)(named.text))
+
+
+def labeller_of(request: CorpusSettings, files: Files) -> Labeller:
+    language = language_code(request.language, paths_of(files))
+    return Labeller(request.label_schema, language, request.attributes, request.pos)
+
+
+def eligibility_of(request: CorpusSettings) -> Eligibility:
+    return Eligibility(**request.model_dump(include={each.name for each in fields(Eligibility)}))
+
+
+def dataset_of(
+    request: CorpusSettings, files: Files, tables: Tables | None = None, progress: Progress = no_progress
+) -> Dataset:
+    """From its files, or from `tables` in memory, which the request only names."""
+    labeller, splitter = labeller_of(request, files), Splitter(request.split_by, request.seed)
+    choices = Choices(**{each.name: getattr(request, each.name) for each in fields(Choices)})
+    if tables:
+        return split_tables(request.dataset, tables, labeller, splitter, choices)
+    return read_dataset(request.dataset, files, labeller, splitter, progress, choices)

@@ -14,12 +14,10 @@ from probing.data.inspection import Inspection, inspect_dataset
 from probing.data.sources import find_files
 from probing.devices import resolve_device, warn_of_slow_bfloat16
 from probing.encoders.encoder import Encoder, Site
-from probing.encoders.sae.formats import Sae, read_saes, start_token_for
-from probing.encoders.sae.libraries import DictionaryLearning, GemmaScope
-from probing.encoders.sae.places import at_any_layer
+from probing.encoders.sae.files import Sae, read_saes, start_token_for
+from probing.encoders.sae.libraries import DictionaryLearning, GemmaScope, at_any_layer
 from probing.errors import DimprobeError, blaming
-from probing.operations.context import Context
-from probing.operations.corpus import dataset_of, eligibility_of, labeller_of
+from probing.operations.context import Context, dataset_of, eligibility_of, labeller_of
 from probing.schema.fields import parse_settings
 from probing.schema.probe_request import MBERT, Layers, ProbeSettings, TextFormat
 
@@ -68,7 +66,7 @@ def prepare_dataset(request: ProbeSettings, context: Context, encoder: Encoder |
                 field=option,
             )
     if request.labels_from:
-        from probing.tagger.relabelling import TaggerLabels  # noqa: PLC0415 (torch)
+        from probing.tagger.tagging import TaggerLabels  # noqa: PLC0415 (torch)
 
         tagger = TaggerLabels(Path(request.labels_from), request.min_confidence, context.device, context.open)
         dataset = tagger.relabel(dataset, files, labeller_of(request, files), progress)

@@ -5,17 +5,16 @@ from pathlib import Path, PurePath
 
 from probing.data.inputs import Spans
 from probing.devices import warn_of_slow_bfloat16
-from probing.edit.pair_tables import Columns
-from probing.edit.pairs import pairs_in
+from probing.edit.pairs import Columns, pairs_in
 from probing.edit.patching import Patching, patch_sites
 from probing.encoders.encoder import Encoder, Site
-from probing.encoders.sae.formats import read_saes, revision_of, start_token_for
+from probing.encoders.sae.files import read_saes, revision_of, start_token_for
 from probing.errors import DimprobeError, blaming
 from probing.operations.context import Context
 from probing.operations.inputs import sites_of
 from probing.outcomes.folders import read_probe
 from probing.outcomes.patch import PatchOutcome
-from probing.schema.patches import PatchSettings
+from probing.schema.edits import PatchSettings
 from probing.schema.results import Result, listed
 from probing.wording import in_ranges
 

@@ -6,13 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from probing.data.conversations import Conversation, Text, messages_of
-from probing.edit.aims import Aim
+from probing.data.inputs import Conversation, Text, messages_of
 from probing.edit.basis import text_of
-from probing.edit.judge import Judge
-from probing.edit.steering import Steerable, Sweep, run_sweep, steering
-from probing.encoders.hf.borrowed import runners_of
+from probing.edit.generation import Judge
+from probing.edit.steering import Aim, Steerable, Sweep, run_sweep, steering
 from probing.encoders.hf.checkpoint import Checkpoint
+from probing.encoders.hf.models import runners_of
 from probing.encoders.naming import parse_source
 from probing.errors import DimprobeError, blaming
 from probing.operations.context import Context
@@ -26,9 +25,8 @@ from probing.operations.stored import (
 from probing.outcomes.folders import read_if_there
 from probing.outcomes.probe import ProbeOutcome
 from probing.outcomes.steer import SteerOutcome
-from probing.report.token_scores import read_token_scores
-from probing.schema.results import listed
-from probing.schema.steering import (
+from probing.report.rows import read_token_scores
+from probing.schema.edits import (
     BASIS_FILE,
     MAX_GENERATED_TOKENS,
     MAX_PROMPTS,
@@ -38,6 +36,7 @@ from probing.schema.steering import (
     SteeringBasis,
     SteerSettings,
 )
+from probing.schema.results import listed
 
 _FROM_TEST_SCORES = (
     f"This result has no {BASIS_FILE}, so every mean comes from half of its test texts. Probe again for "

@@ -10,11 +10,10 @@ from numpy.typing import NDArray
 from pydantic import ConfigDict, Field, InstanceOf
 
 from probing.data.inputs import Spans
-from probing.encoders.addresses import Layout
-from probing.encoders.encoder import Encoder, Site, Store
-from probing.encoders.features import Features, features_at
+from probing.encoders.encoder import Encoder, Layout, Site, Store
 from probing.encoders.naming import parse_source
-from probing.encoders.sae.formats import read_saes, revision_of
+from probing.encoders.reader import Features, features_at
+from probing.encoders.sae.files import read_saes, revision_of
 from probing.errors import DimprobeError, blaming
 from probing.operations.context import Context
 from probing.operations.inputs import sites_of
@@ -24,9 +23,9 @@ from probing.probe.estimator import AnyEstimator, estimator_around, load_estimat
 from probing.probe.linear import DIRECTION_FILE, Direction
 from probing.probe.saved import PROBE_FILE
 from probing.progress import Progress
+from probing.schema.edits import SteeringBasis
 from probing.schema.fields import IN_MEMORY, Input, Role
 from probing.schema.results import Result, listed
-from probing.schema.steering import SteeringBasis
 
 
 class FittedResult(Result):

@@ -108,8 +108,8 @@ class Outcome(Record):
 
     def _write_report(self, template: str, folder: Path, title: str, **content: Any) -> None:
         """Save the figures, and the page that shows them by the stems of their names."""
-        from probing.report.figures.style import save_figures  # noqa: PLC0415 (Matplotlib)
-        from probing.report.html import write_page  # noqa: PLC0415 (Jinja)
+        from probing.report.figures.drawing import save_figures  # noqa: PLC0415 (Matplotlib)
+        from probing.report.pages import write_page  # noqa: PLC0415 (Jinja)
 
         pictures = save_figures(self.figures(), folder)
         write_page(
@@ -118,7 +118,7 @@ class Outcome(Record):
 
     def _pictures(self) -> list[str]:
         """The HTML that a notebook shows under the tables."""
-        from probing.report.figures.style import as_html  # noqa: PLC0415 (Matplotlib)
+        from probing.report.figures.drawing import as_html  # noqa: PLC0415 (Matplotlib)
 
         return list(map(as_html, list(self.figures().values())[:1]))
 

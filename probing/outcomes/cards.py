@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from probing.errors import DimprobeError
 from probing.outcomes.base import Metrics, Outcome
-from probing.report.card_view import CardView, card_views
 from probing.report.rows import Row, write_csv
-from probing.report.view import Cell, Table, View, paragraphs
+from probing.report.view import CardView, Cell, Table, View, card_views, paragraphs
 from probing.schema.cards import Card, CardsSettings, ResultCards
 from probing.wording import excerpt, listing, shorten, visible
 
@@ -103,7 +102,7 @@ class CardsOutcome(Outcome):
         ]
 
     def _repr_html_(self) -> str:
-        from probing.report.html import cards_html  # noqa: PLC0415 (Jinja)
+        from probing.report.pages import cards_html  # noqa: PLC0415 (Jinja)
 
         view = replace(self._view_in_python(), tables=[])
         return view.as_html(

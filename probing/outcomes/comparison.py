@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from probing.errors import DimprobeError
 from probing.outcomes.probe import ProbeOutcome
-from probing.report.token_scores import read_token_scores
+from probing.report.rows import read_token_scores
 from probing.schema.results import Result, TokenScores, listed
-from probing.stats.paired import PairedTest, paired_test
+from probing.stats.scores import PairedTest, paired_test
 
 
 @dataclass(frozen=True)

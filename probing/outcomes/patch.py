@@ -8,10 +8,10 @@ from probing.io.disk import write_record
 from probing.outcomes.base import Metrics, Outcome, skipped_metrics
 from probing.report.rows import Row, with_interval, write_csv
 from probing.report.view import Cell, Table, View, left_out, with_bounds
+from probing.schema.edits import SCORES, Method, PatchedRanking, PatchResult, PatchSettings, Position
 from probing.schema.fields import Interval
-from probing.schema.patches import SCORES, Method, PatchedRanking, PatchResult, PatchSettings, Position
 from probing.schema.results import Software
-from probing.stats.aggregates import steps_up_to
+from probing.stats.scores import steps_up_to
 from probing.wording import counted_as, listing
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class PatchOutcome(Outcome):
 
     def figures(self) -> "dict[str, Figure]":
         """The map by layer and position, if there is one, and then each result's curves."""
-        from probing.report.figures.patch import curves_figure, map_figure  # noqa: PLC0415 (Matplotlib)
+        from probing.report.figures.edits import curves_figure, map_figure  # noqa: PLC0415 (Matplotlib)
 
         figures = {"map.png": map_figure(self)} if self.example else {}
         return figures | {f"layer{result.layer}.pdf": curves_figure(self, result) for result in self.results}

@@ -15,21 +15,26 @@ from probing.io.disk import write_record
 from probing.outcomes.base import Metrics, Outcome, skipped_metrics
 from probing.outcomes.cards import CardsOutcome
 from probing.outcomes.steer import SteerOutcome
-from probing.report.card_view import views_of
 from probing.report.rows import Row, linear_curves, summary_rows, tidy_rows, to_dataframe
-from probing.report.tables import MODEL_LABELLED, listed_values, scores_table, with_values
-from probing.report.verdict import in_context, verdict
-from probing.report.view import View, left_out, paragraphs
+from probing.report.verdict import (
+    MODEL_LABELLED,
+    in_context,
+    listed_values,
+    scores_table,
+    verdict,
+    with_values,
+)
+from probing.report.view import View, left_out, paragraphs, views_of
 from probing.schema import migrations
 from probing.schema.applications import ApplySettings
 from probing.schema.cards import CardsSettings
 from probing.schema.curves import with_maxima
+from probing.schema.edits import BlockSettings, SteerSettings
 from probing.schema.fields import Settings, Unit, migrating
 from probing.schema.probe_request import CorpusSettings, ProbeSettings
 from probing.schema.results import Control, Ranking, Result
 from probing.schema.signatures import takes
-from probing.schema.steering import BlockSettings, SteerSettings
-from probing.stats.aggregates import group_by, leading, score_at, steps_up_to
+from probing.stats.scores import group_by, leading, score_at, steps_up_to
 
 if TYPE_CHECKING:
     import pandas
@@ -112,14 +117,16 @@ class ProbeOutcome(Outcome):
 
     def plot(self) -> "Figure":
         """The leading score against the number of dimensions: a panel per attribute, a line per layer."""
-        from probing.report.figures.comparisons import comparison_figure  # noqa: PLC0415 (Matplotlib)
+        from probing.report.figures.result import comparison_figure  # noqa: PLC0415 (Matplotlib)
 
         return comparison_figure(self.results)
 
     def figures(self) -> "dict[str, Figure]":
         """Those of the whole outcome. Each result's own are in its folder."""
-        from probing.report.figures.comparisons import layer_map_figure  # noqa: PLC0415 (Matplotlib)
-        from probing.report.figures.result import answer_figure  # noqa: PLC0415
+        from probing.report.figures.result import (  # noqa: PLC0415 (Matplotlib)
+            answer_figure,
+            layer_map_figure,
+        )
 
         figures = {"answer.pdf": answer_figure(self.results)} if self.results else {}
         if 1 < len({result.attribute for result in self.results}) < len(self.results):
@@ -161,7 +168,7 @@ class ProbeOutcome(Outcome):
         self.write_report(folder)
 
     def write_report(self, folder: Path) -> None:
-        from probing.report.probe_page import probe_page  # noqa: PLC0415 (Matplotlib)
+        from probing.report.pages import probe_page  # noqa: PLC0415 (Matplotlib)
 
         name = self.results[0].dataset if self.results else self.settings.dataset
         self._write_report("probe.html", folder, f"Probe of {name}", **probe_page(self, folder))
@@ -263,7 +270,7 @@ class ProbeOutcome(Outcome):
             data: The second dataset, given as it is to `run`. Its labels are read as the first one's were.
             quiet: Show no progress bar.
         """
-        from probing.operations.transfer import transfer  # noqa: PLC0415 (scikit-learn)
+        from probing.operations.study import transfer  # noqa: PLC0415 (scikit-learn)
 
         context, inherited = self._context(), self.settings.model_dump(include=_HOW_LABELLED)
         with context.python_call(CorpusSettings, inherited | options | {"dataset": data}, quiet) as request:
@@ -293,9 +300,9 @@ class ProbeOutcome(Outcome):
             return operation(request, context)
 
     def _pictures(self) -> list[str]:
+        from probing.report.figures.drawing import as_html  # noqa: PLC0415
         from probing.report.figures.result import answer_figure  # noqa: PLC0415 (Matplotlib)
-        from probing.report.figures.style import as_html  # noqa: PLC0415
-        from probing.report.html import cards_html  # noqa: PLC0415
+        from probing.report.pages import cards_html  # noqa: PLC0415
 
         groups = list(group_by(self.results, lambda result: result.attribute).values())[
             :_MOST_PICTURED_ATTRIBUTES
@@ -313,7 +320,7 @@ class ProbeOutcome(Outcome):
 
 def write_results(results: Sequence[Result], findings: "Mapping[str, Finding]", root: Path) -> None:
     """Each into its own folder. One without a finding has had its other files written before."""
-    from probing.report.probe_page import draw_result  # noqa: PLC0415 (Matplotlib)
+    from probing.report.pages import draw_result  # noqa: PLC0415 (Matplotlib)
 
     for result in results:
         folder = root / result.folder

@@ -12,9 +12,9 @@ from probing.io.disk import write_record
 from probing.outcomes.base import Metrics, Outcome
 from probing.report.rows import Row, with_interval, write_csv
 from probing.report.view import Cell, Table, View, with_bounds
+from probing.schema.edits import SteerResult, SteerSettings
 from probing.schema.results import Software
-from probing.schema.steering import SteerResult, SteerSettings
-from probing.stats.aggregates import group_by
+from probing.stats.scores import group_by
 from probing.wording import counted_as, excerpt
 
 if TYPE_CHECKING:
@@ -174,7 +174,7 @@ class SteerOutcome(Outcome):
         ]
 
     def figures(self) -> "dict[str, Figure]":
-        from probing.report.figures.steer import steering_figure  # noqa: PLC0415 (Matplotlib)
+        from probing.report.figures.edits import steering_figure  # noqa: PLC0415 (Matplotlib)
 
         return {"steering.pdf": steering_figure(self)}
 

@@ -10,19 +10,22 @@ from probing.io.disk import replacing
 from probing.outcomes.base import Metrics, Outcome
 from probing.outcomes.probe import ProbeOutcome, layer_key
 from probing.report.rows import Row, probed_at, tidy_rows, to_csv, write_csv
-from probing.report.study.latex import as_latex
-from probing.report.study.main_table import MainTable
-from probing.report.study.tables import study_tables
-from probing.report.study.view import mean_curves, means_table, omitted, transfer_tables
-from probing.report.tables import MODEL_LABELLED
-from probing.report.verdict import noun_of, verdict
+from probing.report.study_tables import (
+    MainTable,
+    as_latex,
+    mean_curves,
+    means_table,
+    omitted,
+    study_tables,
+    transfer_tables,
+)
+from probing.report.verdict import MODEL_LABELLED, noun_of, verdict
 from probing.report.view import Table, View
 from probing.schema import migrations
 from probing.schema.fields import migrating
-from probing.stats.aggregates import group_by, mean_curve, steps_to_reach
-from probing.studies.layer_choice import at_last_step
+from probing.stats.scores import group_by, mean_curve, steps_to_reach
 from probing.studies.request import StudySettings
-from probing.studies.summary import StudyResult, StudySummary
+from probing.studies.summary import StudyResult, StudySummary, at_last_step
 from probing.wording import counted_as
 
 if TYPE_CHECKING:
@@ -70,7 +73,7 @@ class StudyOutcome(Outcome):
         return tidy_rows(self.results)
 
     def figures(self) -> "dict[str, Figure]":
-        from probing.report.study.page import study_pictures  # noqa: PLC0415 (Matplotlib)
+        from probing.report.pages import study_pictures  # noqa: PLC0415 (Matplotlib)
 
         return {f"figures/{name}.pdf": each.draw() for name, each in study_pictures(MainTable(self)).items()}
 
@@ -104,7 +107,7 @@ class StudyOutcome(Outcome):
         return self._members[member].files()
 
     def write(self, folder: Path) -> None:
-        from probing.report.study.page import study_page  # noqa: PLC0415 (Matplotlib)
+        from probing.report.pages import study_page  # noqa: PLC0415 (Matplotlib)
 
         self.write_tables(folder)
         if self.results:

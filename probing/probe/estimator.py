@@ -24,14 +24,13 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from probing.errors import DimprobeError
 from probing.probe import saved
-from probing.probe.classes.cautions import cautions
-from probing.probe.classes.target import Classes
+from probing.probe.classes.target import Classes, cautions
 from probing.probe.examples import Examples
 from probing.probe.folds import grouped_folds
-from probing.probe.given_arrays import readable
+from probing.probe.numbers.fitting import Numbers
 from probing.probe.numbers.regression import Regression
-from probing.probe.numbers.target import Numbers
-from probing.schema.probe_options import (
+from probing.probe.selection import readable
+from probing.schema.probe_request import (
     DEFAULT_ESTIMATOR,
     DEFAULT_K,
     Criterion,
@@ -39,7 +38,7 @@ from probing.schema.probe_options import (
     Estimator,
     ProbeOptions,
 )
-from probing.stats.quantiles import ranges_of
+from probing.stats.scores import ranges_of
 
 _DEV_ONE_IN = 5
 _BLOCK = 1024

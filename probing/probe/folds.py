@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from probing.probe.examples import Examples
 from probing.probe.squash import Squash
-from probing.stats.bootstrap import Floats
+from probing.stats.intervals import Floats
 
 FOLDS = 5
 MAX_EXAMPLES = 30_000

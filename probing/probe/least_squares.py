@@ -6,9 +6,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from probing.devices import chunks
 from probing.probe.folds import FOLDS, RARE, FoldedMatrix, Subset
-from probing.probe.threads import chunks
-from probing.stats.bootstrap import Floats
+from probing.stats.intervals import Floats
 
 
 @dataclass(frozen=True)

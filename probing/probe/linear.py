@@ -1,4 +1,8 @@
-"""A regularised linear probe on every column of the examples, for any kind of label."""
+"""Regularised linear probes on every column of the examples, for any kind of label.
+
+scikit-learn's solvers either factorise the matrix or start again for each penalty, fold and output, which takes
+seconds. Here one pass over the matrix extends a Krylov space for every fold and output, and all penalties share it.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,14 +15,121 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 from scipy import sparse
 
+from probing.devices import blas, chunks, in_threads
 from probing.errors import DimprobeError
-from probing.probe.examples import Examples, joined, outlier_size
+from probing.probe.examples import Examples, Splits, joined, outlier_size
 from probing.probe.folds import FOLDS, capacity, fold_numbers, held_out_folds
-from probing.probe.ridge import fit_ridge
-from probing.probe.target import Splits
-from probing.probe.threads import chunks
-from probing.stats.bootstrap import Floats
+from probing.stats.intervals import Floats
 from probing.stats.scores import Scores
+
+PENALTIES = 2.0 ** np.arange(-10, 8)
+"""In units of an example's mean squared length."""
+# A smaller matrix gets more passes, within these limits.
+_CELLS_IN_ALL_PASSES, _PASSES = 2e8, (16, 48)
+
+
+@dataclass(frozen=True)
+class Ridge:
+    weights: Floats  # (width, outputs)
+    intercepts: Floats  # (outputs,)
+    penalty: float
+    held_out: NDArray[np.int64]
+    """Some of the examples, each of which has an output from a fit that did not see it."""
+    held_out_outputs: Floats  # (held out, outputs)
+    """All about the mean of every response, since the means without each fold err against that fold."""
+    outputs: dict[int, Floats]  # (examples, outputs), centred
+    """Of the fit without each inner fold and, under the number `FOLDS`, of the fit to all."""
+
+    def __call__(self, matrix: Any) -> Floats:
+        return matrix @ self.weights.astype(matrix.dtype) + self.intercepts
+
+
+def fit_ridge(
+    matrix: Any,
+    responses: Floats,
+    folds: NDArray[np.int64],
+    usable: NDArray[np.bool_] | None,
+    inner: list[int],
+) -> Ridge:
+    """Fit on every example, and again without each of the `inner` folds, which choose the penalty.
+
+    `matrix` is float32, dense or CSR. `usable` has a mask of columns for the fit without each fold, and last one for
+    the fit to all.
+    """
+    outputs = responses.shape[1]
+    # A problem is one output of one fit. The last fit sees every example.
+    seen = np.repeat(folds != np.append(inner, -1)[:, None], outputs, axis=0)
+    columns = True if usable is None else np.repeat(usable[[*inner, FOLDS]], outputs, axis=0)
+    targets = np.tile(responses.T, (len(inner) + 1, 1))
+    means = targets.mean(1, where=seen, keepdims=True)
+    cells = matrix.data if sparse.issparse(matrix) else matrix.ravel()
+    passes = int(np.clip(_CELLS_IN_ALL_PASSES / max(len(cells), 1), *_PASSES))
+    with blas().limit(limits=1):
+        duals, features = _krylov_features(matrix, (targets - means) * seen, seen, columns, passes)
+        own = features * seen[:, None]
+        spectrum, turns = np.linalg.eigh(own @ own.mT)
+        penalties = PENALTIES * max(float(cells @ cells) / len(folds), 1e-12)
+        shrunk = (turns.mT @ (own @ targets[..., None])) / (spectrum.clip(min=0)[..., None] + penalties)
+        slopes = turns @ shrunk  # (problems, passes, penalties)
+        fitted = (features.mT @ slopes).reshape(-1, outputs, len(folds), len(penalties))
+        held_out = np.flatnonzero(np.isin(folds, inner))
+        unseen = fitted[(folds[held_out, None] == inner).argmax(1), :, held_out]
+        best = _most_correlated(unseen, responses[held_out])
+        dual = np.einsum("opn,op->on", duals[-outputs:], slopes[-outputs:, :, best])
+        weights = (_times(dual, matrix) * (True if usable is None else usable[FOLDS])).T.astype(np.float64)
+    centre = means[-outputs:, 0]
+    intercepts = centre - (matrix @ weights.astype(np.float32)).mean(0)
+    by_fold = dict(zip([*inner, FOLDS], fitted[..., best].mT, strict=True))
+    return Ridge(weights, intercepts, float(penalties[best]), held_out, unseen[..., best] + centre, by_fold)
+
+
+def _krylov_features(
+    matrix: Any, targets: Floats, seen: NDArray[np.bool_], columns: NDArray[np.bool_] | bool, passes: int
+) -> tuple[Floats, Floats]:
+    """For each problem, orthonormal directions of weights: as sums of examples, and as every example's place along
+    them. Both are (problems, passes, examples).
+    """
+    basis, images = np.zeros((2, len(targets), passes, targets.shape[1]))
+    vectors = targets
+    for step in range(passes):
+        before = np.linalg.norm(vectors, axis=1, keepdims=True)
+        for _ in range(2):  # Once leaves rounding errors that grow.
+            vectors = vectors - ((basis[:, :step] @ vectors[..., None]).mT @ basis[:, :step])[:, 0]
+        length = np.linalg.norm(vectors, axis=1, keepdims=True)
+        np.divide(vectors, length, out=basis[:, step], where=length > 1e-5 * before)
+        image = _times_transposed(_times(basis[:, step], matrix) * columns, matrix).astype(np.float64)
+        images[:, step] = image - image.mean(1, where=seen, keepdims=True)
+        vectors = images[:, step] * seen
+    spectrum, turns = np.linalg.eigh(basis @ images.mT)
+    scales = np.where(spectrum > 1e-6 * spectrum[:, -1:].clip(min=1e-30), spectrum, np.inf) ** -0.5
+    whitener = scales[..., None] * turns.mT
+    return whitener @ basis, whitener @ images
+
+
+def _most_correlated(outputs: Floats, responses: Floats) -> int:
+    """The penalty whose held-out outputs, (examples, outputs, penalties), fit best once calibration rescales them."""
+    outputs = outputs - outputs.mean(0)
+    lengths = np.sqrt((outputs**2).sum((0, 1))).clip(min=1e-300)
+    return int((np.tensordot(responses, outputs, 2) / lengths).argmax())
+
+
+def _blocks(matrix: Any) -> list[slice]:
+    return chunks(len(matrix), matrix.shape[1], 2**20)
+
+
+def _times(rows: Floats, matrix: Any) -> Any:
+    left = rows.astype(np.float32)
+    if sparse.issparse(matrix):
+        return left @ matrix
+    return sum(in_threads(lambda block: left[:, block] @ matrix[block], _blocks(matrix)))
+
+
+def _times_transposed(rows: Any, matrix: Any) -> Any:
+    right = np.ascontiguousarray(rows.T)
+    if sparse.issparse(matrix):
+        return (matrix @ right).T
+    return np.concatenate(list(in_threads(lambda block: matrix[block] @ right, _blocks(matrix)))).T
+
 
 DIRECTION_FILE = "dense.safetensors"
 # Folds are held out until they hold this many examples.

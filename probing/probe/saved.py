@@ -12,12 +12,12 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from probing.errors import DimprobeError
-from probing.probe.classes.blended import Blend
+from probing.probe.classes.experts import Blend
 from probing.probe.numbers.regression import Regression
-from probing.schema.probe_options import DEFAULT_ESTIMATOR
+from probing.schema.probe_request import DEFAULT_ESTIMATOR
 
 if TYPE_CHECKING:
-    from probing.probe.gaussian.classifier import GaussianProbe
+    from probing.probe.gaussian.model import GaussianProbe
 
 AnyProbe: TypeAlias = "GaussianProbe | Blend | Regression"
 
@@ -57,7 +57,7 @@ def from_file(path: str | PathLike[str]) -> tuple[AnyProbe, dict[str, str]]:
 def from_arrays(
     source: object, version: int, dimensions: list[int], arrays: dict[str, NDArray[Any]]
 ) -> AnyProbe:
-    from probing.probe.gaussian.classifier import GaussianProbe  # noqa: PLC0415 (torch, which writing does not need)
+    from probing.probe.gaussian.model import GaussianProbe  # noqa: PLC0415 (torch, which writing does not need)
 
     formats: dict[int, type[AnyProbe]] = {
         kind.format_version: kind for kind in (GaussianProbe, Blend, Regression)

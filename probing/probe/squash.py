@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from probing.devices import chunks, in_threads
 from probing.probe.examples import Examples, outlier_size
-from probing.probe.threads import chunks, in_threads
-from probing.stats.bootstrap import Floats
+from probing.stats.intervals import Floats
 
 _SAMPLE = 512
 # A symmetric dimension's knee, in interquartile ranges.

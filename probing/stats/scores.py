@@ -1,15 +1,111 @@
-"""Every score is a ratio of two sums over examples. Curves, intervals and paired tests all come from those terms."""
+"""Scores of one curve or many results, and paired tests of them. Each is a ratio of two sums over examples."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from itertools import accumulate
+from statistics import fmean
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import entr
 
-from probing.schema.curves import Curves, Intervals
-from probing.stats.bootstrap import MIN_SENTENCES, ScoreTerms, bounds
+from probing.errors import DimprobeError
+from probing.schema.curves import HEADLINES, Curves, Difference, Intervals
+from probing.schema.results import Result, TokenScores, ValueScores
+from probing.stats.intervals import MIN_SENTENCES, Floats, ScoreTerms, batch_sizes, bounds, sentence_totals
+
+Value = TypeVar("Value")
+
+
+def entropy(counts: NDArray[np.number]) -> Floats:
+    """In bits, of the frequencies along the last axis."""
+    return entr(counts / counts.sum(-1, keepdims=True)).sum(-1) / np.log(2)
+
+
+def confusion_matrix(
+    predictions: NDArray[np.int64], labels: NDArray[np.int64], values: int
+) -> NDArray[np.int64]:
+    return np.bincount(labels * values + predictions, minlength=values**2).reshape(values, values)
+
+
+def value_scores(confusion: NDArray[np.int64], values: Sequence[Value]) -> dict[Value, ValueScores]:
+    """A ratio with nothing under it counts as 0."""
+    hits, true, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
+    return {
+        value: ValueScores(
+            precision=float(hits[index] / max(predicted[index], 1)),
+            recall=float(hits[index] / max(true[index], 1)),
+            f1=float(2 * hits[index] / max(true[index] + predicted[index], 1)),
+            tokens=int(true[index]),
+        )
+        for index, value in enumerate(values)
+    }
+
+
+def auroc_contributions(log_proba: Floats, labels: NDArray[np.int64]) -> Floats:
+    """AUROC plus each example's influence on it, from (examples, values): their mean is AUROC, and their variance
+    DeLong's. A value that does not occur is left out of the average.
+    """
+    present = np.unique(labels)
+    if len(present) < 2:
+        return np.full(len(labels), 0.5)
+    if log_proba.shape[1] == 2:  # Log-odds keep apart the probabilities that round to 1.
+        return _of_one_value(log_proba[:, 1] - log_proba[:, 0], labels == 1)
+    return np.mean([_of_one_value(log_proba[:, value], labels == value) for value in present], axis=0)
+
+
+def greatest_influence(labels: NDArray[np.int64]) -> float:
+    """How far one example of the rarest value, if it were out of order, could move the contributions' sum."""
+    counts = np.unique(labels, return_counts=True)[1]
+    as_other = len(labels) / (len(labels) - counts).clip(min=1)
+    return float((len(labels) / counts + as_other.sum() - as_other).max() / len(counts))
+
+
+def _of_one_value(scores: Floats, is_own: NDArray[np.bool_]) -> Floats:
+    """A tie counts half."""
+    _, level = np.unique(scores, return_inverse=True)
+    everyone, own = np.bincount(level), np.bincount(level, is_own)
+    others, own_count = everyone - own, own.sum()
+    other_count = len(scores) - own_count
+    beaten, beating = (others.cumsum() - others / 2) / other_count, 1 - (own.cumsum() - own / 2) / own_count
+    area = (own * beaten).sum() / own_count
+    influence = np.where(is_own, (beaten[level] - area) / own_count, (beating[level] - area) / other_count)
+    return area + influence * len(scores)
+
+
+RANGES = 5
+"""Splits, folds and screens keep this many ranges of a numeric label in proportion."""
+
+
+def quantile_edges(numbers: NDArray[np.float64], ranges: int) -> NDArray[np.float64]:
+    """The lowest number of each range but the first. Ties stay together, so there may be fewer, but none is empty."""
+    distinct, counts = np.unique(numbers, return_counts=True)
+    places = ((counts.cumsum() - counts / 2) * ranges / len(numbers)).astype(np.int64)
+    return distinct[1:][np.diff(places) > 0]
+
+
+def ranges_of(numbers: NDArray[np.float64], among: NDArray[np.float64]) -> NDArray[np.int64]:
+    """Into which of the `RANGES` of `among` each number falls."""
+    return np.searchsorted(quantile_edges(among, RANGES), numbers, side="right")
+
+
+def range_names(ranges: list[NDArray[np.float64]]) -> list[str]:
+    """As in "1200 to 1500", from the numbers in each, with as few digits as tell the ranges apart."""
+
+    def names(digits: int) -> list[str]:
+        ends = ([_rounded(end, digits) for end in (each.min(), each.max())] for each in ranges)
+        return [" to ".join(dict.fromkeys(two)) for two in ends]
+
+    return next(found for digits in (4, 6, 10, 17) if len(set(found := names(digits))) == len(ranges))
+
+
+def _rounded(number: float, digits: int) -> str:
+    """A whole number keeps all its digits."""
+    return f"{number:.0f}" if 10**digits <= abs(number) < 1e15 else f"{number:z.{digits}g}"
+
 
 __all__ = ["ScoreTerms", "Scores"]
 
@@ -54,3 +150,130 @@ class Scores(ABC):
             return np.concatenate(arrays, axis=-1)[..., order]
 
         return cls(**{field.name: joined(field.name) for field in fields(cls)})
+
+
+_RESAMPLES = 9999
+
+
+@dataclass(frozen=True)
+class PairedTest:
+    """A score that either result lacks has no difference."""
+
+    k: int
+    sentences: int
+    tokens: int
+    nmi: Difference | None = None
+    accuracy: Difference | None = None
+    auroc: Difference | None = None
+    r2: Difference | None = None
+    spearman: Difference | None = None
+
+
+def paired_test(first: TokenScores, second: TokenScores, k: int | None = None) -> PairedTest:
+    """Compare at `k` dimensions: by default, as many as both have."""
+    if first.tokens != second.tokens:
+        raise DimprobeError(
+            f"The two results were scored on different test words ({len(first.tokens)} and {len(second.tokens)} "
+            "tokens). Pair results that share the treebank, the attribute, the schema, the split and the use of folds."
+        )
+    steps = min(first.steps, second.steps)
+    k = steps if k is None else k
+    if not 1 <= k <= steps:
+        raise DimprobeError(f"k must be from 1 to {steps}, the dimensions that both results have.", field="k")
+    if (sentences := len(np.unique(first.sentences))) < MIN_SENTENCES:
+        raise DimprobeError(f"A paired test needs {MIN_SENTENCES} test sentences, and there are {sentences}.")
+    found = differences(_contributions(first, k), _contributions(second, k), first.sentences, _RESAMPLES)
+    return PairedTest(k, sentences, len(first.tokens), **found)
+
+
+def differences(
+    first: Mapping[str, Floats], second: Mapping[str, Floats], groups: NDArray[np.int64], resamples: int
+) -> dict[str, Difference]:
+    """For each headline score that both have. Each gives a number for each example, whose mean is that score."""
+    names = [score.name for score in HEADLINES if score.name in first and score.name in second]
+    gaps = np.stack([first[name] - second[name] for name in names])
+    # An example that the sample missed may favour either side, by as much as any did or by a score's whole range.
+    # Only a result that is compared with itself can have no such example.
+    reach = abs(gaps).max(1).clip(min=1) * gaps.any()
+    [(low, high)] = bounds([ScoreTerms(gaps, 1.0, -reach, reach)], groups, resamples, seed=0)
+    totals, generator = sentence_totals(gaps, groups), np.random.default_rng(0)
+    as_extreme = np.zeros(len(names))
+    for size in batch_sizes(resamples, len(totals)):
+        swapped = generator.choice([-1.0, 1.0], (size, len(totals))) @ totals
+        as_extreme += (abs(swapped) >= abs(totals.sum(0)) * (1 - 1e-9)).sum(0)
+    figures = np.stack([gaps.mean(1), low, high, (as_extreme + 1) / (resamples + 1)], axis=1)
+    return {name: Difference(*row) for name, row in zip(names, figures.tolist(), strict=True)}
+
+
+def _contributions(scores: TokenScores, k: int) -> dict[str, Floats]:
+    """Classes store a log-probability and a hit. Any other column is named after the score that is its mean."""
+    found = {name: column[k - 1].astype(np.float64) for name, column in scores.columns.items()}
+    if "log_p" in found:
+        counts = np.unique([value for *_, value in scores.tokens], return_counts=True)[1]
+        found |= {"nmi": 1 + found["log_p"] / np.log(2) / entropy(counts), "accuracy": found["correct"]}
+    return found
+
+
+PERCENTAGES = (50, 90, 95)
+MILESTONES = (2, 10, 50)
+"""The numbers of dimensions at which the paper compares results."""
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+
+def dimensions_to_reach(curves: Curves) -> dict[str, int | None]:
+    """How many dimensions reach 50, 90 and 95% of the leading score's best. None where that is not above 0."""
+    best = list(accumulate(getattr(curves, curves.lead.name), max))
+    return {str(percent): steps_to_reach(best, percent) for percent in PERCENTAGES}
+
+
+def steps_to_reach(curve: Sequence[float], percent: int) -> int | None:
+    if not curve or curve[-1] <= 0:
+        return None
+    return next(step for step, score in enumerate(curve, 1) if score >= curve[-1] * (percent / 100))
+
+
+def score_at(result: Result, metric: str, step: int) -> float:
+    """A score with at most `step` dimensions: a selection that ran out of candidates keeps its last."""
+    curve: list[float] = getattr(result.curves, metric)
+    return curve[min(step, len(curve)) - 1]
+
+
+def leading(layers: Sequence[Result]) -> Result:
+    """The best on dev, where all have a dev score, and otherwise on test."""
+    if all(each.on_dev is not None for each in layers):
+        return max(layers, key=lambda each: each.on_dev or 0)
+    return max(layers, key=lambda each: each.curves.last)
+
+
+def mean_at(results: Iterable[Result], metric: str, step: int) -> float:
+    """Every result counts the same, whatever its number of tokens."""
+    return fmean(score_at(result, metric, step) for result in results)
+
+
+def mean_curve(results: Sequence[Result], metric: str) -> list[float]:
+    return [mean_at(results, metric, step) for step in range(1, most_steps(results) + 1)]
+
+
+def most_steps(results: Iterable[Result]) -> int:
+    return max((len(result.dimensions) for result in results), default=0)
+
+
+def milestones(results: Iterable[Result]) -> list[int]:
+    """Those of the paper's milestones that these results reach, and their last step."""
+    last = most_steps(results)
+    return steps_up_to(last, MILESTONES) if last else []
+
+
+def steps_up_to(last: int, steps: Iterable[int]) -> list[int]:
+    """Those of `steps` that come before `last`, and then `last`."""
+    return [*(step for step in steps if step < last), last]
+
+
+def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """Groups in order of first appearance."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)

@@ -1,7 +1,7 @@
 """A dry run: what a study would compute and fetch. It reads no dataset and contacts no server."""
 
 from probing.data.sources import pending_download
-from probing.encoders.hf import hub
+from probing.encoders.hf import checkpoint
 from probing.encoders.naming import fasttext_file, fasttext_url, parse_source
 from probing.io.downloads import without_password
 from probing.schema.fields import Record
@@ -57,4 +57,4 @@ def _model_download(model: str, revision: str | None) -> str | None:
         return None
     if source.kind == "fasttext":
         return None if fasttext_file(source.name).exists() else without_password(fasttext_url(source.name))
-    return None if hub.is_downloaded(model, revision) else hub.address(model)
+    return None if checkpoint.is_downloaded(model, revision) else checkpoint.address(model)

@@ -1,14 +1,20 @@
-"""What a study's datasets have in common, so that its probes can be given the same task."""
+"""What a study's datasets share: the values to probe, and dimensions chosen on one and scored on another."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from probing.data.dataset import Dataset
-from probing.data.eligibility import Eligibility, chosen_attributes
-from probing.data.tally import Tallies
+from probing.data.eligibility import Eligibility, Tallies, chosen_attributes
 from probing.errors import DimprobeError
-from probing.stats.aggregates import group_by
+from probing.probe.examples import Splits
+from probing.schema.probe_request import ProbeOptions
+from probing.stats.intervals import Estimate, averaged, estimate
+from probing.stats.scores import group_by
+from probing.studies.summary import StudyResult, Transfer
 
 
 @dataclass(frozen=True)
@@ -59,3 +65,44 @@ def shared_values(offers: Iterable[Offer], dataset: str) -> dict[str, list[str]]
                 shared[attribute] = sorted(common)
                 break
     return shared
+
+
+_RANDOM_DRAWS = 3
+
+
+def transfers(
+    sources: Iterable[tuple[StudyResult, Any]],
+    target: StudyResult,
+    splits: Splits,
+    test_groups: NDArray[np.int64],
+    options: ProbeOptions,
+    resamples: int,
+) -> Iterator[Transfer]:
+    """`splits` and `options` are those that gave the target's own result."""
+    (model, own_probe), seed = splits.target.learn(splits.train, splits.dev, options), target.seed or 0
+    lead, *further = names = [score.name for score in target.curves.against_chance]
+
+    def scored(*probes: Any) -> dict[str, Estimate]:
+        found = [splits.target.score(probe, splits.test) for probe in probes]
+        curves = [(scores.curves(), scores.intervals(test_groups, resamples, seed)) for scores in found]
+        return {name: averaged(estimate(*each, name) for each in curves) for name in names}
+
+    generator, varying = np.random.default_rng(seed), splits.train.varying
+    draws = [splits.train.in_random_order(generator)[: len(target.dimensions)] for _ in range(_RANDOM_DRAWS)]
+    # The target's own curves may be from folds, and transfer is scored on its test split.
+    for_any_source = {"own": scored(own_probe), "random": scored(*map(model.marginal, draws))}
+    by_chance = {score.name: Estimate(mean=score.chance or 0) for score in target.curves.against_chance}
+    for source, probe in sources:
+        same_values = source.values == target.values
+        usable = [dimension for dimension in source.dimensions if dimension in varying]
+        ways = {"unchanged": scored(probe)} if same_values else {}
+        ways |= {"refitted": scored(model.marginal(usable)) if usable else by_chance, **for_any_source}
+        yield Transfer(
+            **target.model_dump(include={"series", "layer", "attribute", "values"}),
+            seed=seed,
+            source=source.dataset_name,
+            target=target.dataset_name,
+            same_values=same_values,
+            **{"unchanged": None} | {way: scores[lead] for way, scores in ways.items()},
+            further={name: {way: scores[name] for way, scores in ways.items()} for name in further},
+        )

@@ -11,10 +11,9 @@ from probing.errors import DimprobeError
 from probing.outcomes.tagger import EvaluationOutcome
 from probing.progress import Progress, no_progress
 from probing.schema.tagger_jobs import CONFIDENT, EvaluationSettings, Scores
-from probing.tagger.frozen import as_in_training
-from probing.tagger.network.tagger import Tagger, load_tagger
-from probing.tagger.training_data import read_treebank
-from probing.tagger.vocabulary import Bundle, Sentence
+from probing.tagger.card import Bundle, Sentence
+from probing.tagger.network import Tagger, load_tagger
+from probing.tagger.training_data import as_in_training, read_treebank
 
 
 def evaluate_tagger(

@@ -9,13 +9,21 @@ from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
 from probing.outcomes.tagger import TaggerOutcome
-from probing.report.figures.layout import COLUMN, Block, compose
-from probing.report.figures.plots import draw_line, draw_matrix, score_axes
-from probing.report.figures.style import GREY, line_style, save_as
+from probing.report.figures.drawing import (
+    COLUMN,
+    GREY,
+    Block,
+    compose,
+    draw_line,
+    draw_matrix,
+    line_style,
+    save_as,
+    score_axes,
+)
 from probing.schema.tagger_jobs import SCORE_NAMES
-from probing.tagger.network.heads import FactorGraphHead
-from probing.tagger.network.tagger import Tagger, load_tagger
-from probing.tagger.vocabulary import Vocabulary
+from probing.tagger.card import Vocabulary
+from probing.tagger.factor_graph import FactorGraphHead
+from probing.tagger.network import Tagger, load_tagger
 from probing.wording import shorten
 
 _CELL_INCHES, _LARGEST_INCHES = 0.11, 30

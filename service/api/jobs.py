@@ -1,19 +1,16 @@
-"""The routes that every kind of job has, and `/jobs` and `/deletions`, which take a job of any kind."""
+"""The routes of jobs: those that every kind has, and those by which a remote worker gets and hands in files."""
 
 import re
 from typing import Annotated, Literal
 from urllib.parse import quote, unquote, urljoin
 
-from flask import Response, current_app, g, request, send_file, url_for
+from flask import Blueprint, Response, current_app, g, request, send_file, url_for
 from flask_openapi3 import APIBlueprint
 from pydantic import BaseModel, Field, StringConstraints
 
 from probing.errors import DimprobeError
 from probing.report.rows import to_csv
 from probing.schema.fields import LongText, Name, Settings, parse_settings
-from service.api.access import signed
-from service.api.limits import read_json
-from service.api.problems import in_api_words
 from service.api.routing import (
     DryRun,
     IdPath,
@@ -22,11 +19,14 @@ from service.api.routing import (
     api_blueprint,
     backend,
     deleting,
+    in_api_words,
     json_body,
     json_content,
     limits,
     problems,
+    read_json,
     reply,
+    signed,
 )
 from service.documents import (
     API_PREFIX,
@@ -40,11 +40,12 @@ from service.documents import (
 )
 from tasks.job import Job, NotFoundError, State, WrongStateError
 from tasks.kinds import Kind, kind_named
-from tasks.planning import Filing, filing_of, split_filing
-from tasks.queue.recorder import outcome_with_ids
-from tasks.reruns import changes, settings_from_anywhere
-from tasks.storage.artifacts import REPORT
-from tasks.storage.links import with_addresses
+from tasks.network import LEASE_HEADER
+from tasks.planning import Filing, changes, filing_of, settings_from_anywhere, split_filing
+from tasks.queue.tracker import outcome_with_ids
+from tasks.storage.artifacts import REPORT, pack, staging, unpack, with_addresses
+from tasks.table.database import storable
+from tasks.table.job_store import Lease
 
 LINKS_TO_FILES = "LINKS_TO_FILES"
 """The setting of an app that ends with one command, so that a link to the app itself would be dead."""
@@ -310,3 +311,32 @@ def _page_of(kind: str | None, query: JobFilter) -> JobPage:
         **query.model_dump(include={"limit", "state", "parent_id", "name"}),
     )
     return JobPage(items=[_status_of(job) for job in page.jobs], next_cursor=page.next_cursor)
+
+
+def exchange_blueprint() -> Blueprint:
+    """Not public. Both routes take the job's lease in a header, and answer 409 once it has ended."""
+    blueprint = Blueprint("exchange", __name__, url_prefix="/internal/jobs/<job_id>")
+
+    @blueprint.get("/inputs/<name>")
+    def send_input(job_id: str, name: str) -> Response:
+        """A zip of an upload, or of a job's files."""
+        _held_lease(job_id)
+        return send_file(pack(backend().folder(name), backend().scratch), mimetype="application/zip")
+
+    @blueprint.put("/files")
+    def take_files(job_id: str) -> Response:
+        """A zip that replaces the job's files."""
+        lease = _held_lease(job_id)
+        with staging(backend().scratch) as folder:
+            unpack(request.stream, folder, backend().scratch)
+            backend().artifacts.save(lease, folder)
+        return Response(status=204)
+
+    return blueprint
+
+
+def _held_lease(job_id: str) -> Lease:
+    g.job_id = job_id
+    lease = Lease(backend().jobs.get(job_id).id, storable(request.headers.get(LEASE_HEADER)) or "")
+    backend().leases.renew(lease)
+    return lease

@@ -1,18 +1,242 @@
-"""What the routes share: the running app's parts, and pieces of the OpenAPI document."""
+"""What every route shares: who may call it, how much it may be asked, its errors and its OpenAPI description."""
 
-from typing import Any
+import hashlib
+import hmac
+import json
+import logging
+from collections import Counter
+from fnmatch import fnmatchcase
+from http import HTTPStatus
+from typing import Annotated, Any
+from urllib.parse import unquote
 
-from flask import Response, current_app
+from flask import Flask, Response, current_app, request
 from flask_openapi3 import APIBlueprint, Tag
-from pydantic import BaseModel, ConfigDict, Field
+from itsdangerous import TimestampSigner
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 from pydantic.json_schema import JsonSchemaMode
+from pydantic_settings import NoDecode
+from sqlalchemy.exc import OperationalError
+from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
-from probing.schema.fields import Name
-from service.api.limits import Limits
-from service.api.problems import MEDIA_TYPE
-from service.documents import API_PREFIX, Deletion
-from tasks.deletion import delete
+from probing.errors import REPLACED, DimprobeError
+from probing.io.disk import Variables
+from probing.schema.fields import Input, Name, Role, in_field_names
+from probing.schema.probe_request import ProbeSettings
+from service.documents import API_PREFIX, Deletion, Problem
+from tasks.job import LeaseLostError, NotFoundError, QueueFullError, WrongStateError, is_disk_full
+from tasks.kinds import KINDS
+from tasks.network import is_loopback, is_loopback_url
 from tasks.queue.backend import Backend
+from tasks.stores import delete
+
+MEDIA_TYPE = "application/problem+json"
+_RETRY_SECONDS = "5"
+_DISK_FULL = "The server's disk is full, and nothing was stored. Free some space, as with `dimprobe delete`."
+_STATUSES = {NotFoundError: 404, WrongStateError: 409, LeaseLostError: 409, QueueFullError: 429}
+
+log = logging.getLogger(__name__)
+
+
+class Refusal(DimprobeError):  # noqa: N818
+    """An error with an HTTP status of its own."""
+
+    def __init__(self, status: int, message: str, *, field: str | None = None) -> None:
+        super().__init__(message, field=field)
+        self.status = status
+
+
+def problem(status: int, detail: str, field: str | None = None) -> Response:
+    detail, field = _encodable(detail), field and _encodable(field)
+    document = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, field=field)
+    response = Response(document.model_dump_json(), status, mimetype=MEDIA_TYPE)
+    if status == HTTPStatus.UNAUTHORIZED:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    if status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE):
+        response.headers["Retry-After"] = _RETRY_SECONDS
+    return response
+
+
+def _encodable(text: str) -> str:
+    """A lone surrogate in a request is legal JSON, but cannot be echoed as UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def invalid_parameter(error: ValidationError) -> Response:
+    """The answer to a query, header or form that does not fit its model."""
+    fault = error.errors()[0]
+    field = str(fault["loc"][0]) if fault["loc"] else None
+    if field in REPLACED:
+        return problem(422, f"The parameter {field} was removed. Use {REPLACED[field]}.", field)
+    return problem(422, f"{field}: {fault['msg']}.", field)
+
+
+def in_api_words(message: str) -> str:
+    return in_field_names(message, ProbeSettings, *(kind.settings_model for kind in KINDS.values()))
+
+
+def answer_errors_with_problems(app: Flask) -> None:
+    @app.errorhandler(HTTPException)
+    def from_flask(error: HTTPException) -> Response:
+        if "/treebanks/" in f"{request.path}/" and error.code == 404:
+            return problem(404, "The route /treebanks was removed. Use /datasets.")
+        response = problem(error.code or 500, error.description or error.name)
+        response.headers.extend((name, value) for name, value in error.get_headers() if name == "Allow")
+        return response
+
+    @app.errorhandler(Exception)
+    def from_us(error: Exception) -> Response:
+        if is_disk_full(error):
+            log.error("The disk is full")
+            return problem(507, _DISK_FULL)
+        if isinstance(error, DimprobeError):
+            status = error.status if isinstance(error, Refusal) else _STATUSES.get(type(error), 422)
+            return problem(status, in_api_words(str(error)), error.field)
+        if isinstance(error, OperationalError):
+            log.error("The job table does not answer: %s", error.orig)
+            return problem(503, "The job table's database does not answer. Try again shortly.")
+        log.exception("%s %s failed", request.method, request.path)
+        return problem(500, "The server met an error of its own. Its log has the details.")
+
+
+_OPEN_BLUEPRINTS = ("health", "docs")
+_PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP")
+LINK_SECONDS = 600
+
+
+def control_access(app: Flask, token: str | None) -> None:
+    @app.before_request
+    def admit() -> None:
+        if token is None:
+            _require_this_machine()
+            _refuse_other_sites()
+        elif request.blueprint not in _OPEN_BLUEPRINTS and not _is_signed(token):
+            _require_token(token)
+
+    @app.after_request
+    def restrain_browsers(response: Response) -> Response:
+        response.headers["X-Content-Type-Options"] = "nosniff"
+        response.headers.setdefault("Content-Security-Policy", "default-src 'none'; frame-ancestors 'none'")
+        return response
+
+
+def signed(address: str, token: str | None) -> str:
+    """A link that a browser can open, though it cannot send the token. It is good for this path alone."""
+    if token is None:
+        return address
+    path = unquote(address).removeprefix(request.script_root)
+    return f"{address}?signature={_signer(token, path).sign('').decode()}"
+
+
+def _signer(token: str, path: str) -> TimestampSigner:
+    return TimestampSigner(token, salt=path, key_derivation="hmac", digest_method=hashlib.sha256)
+
+
+def _is_signed(token: str) -> bool:
+    if request.method not in ("GET", "HEAD") or "signature" not in request.args:
+        return False
+    if not _signer(token, request.path).validate(request.args["signature"], max_age=LINK_SECONDS):
+        detail = "This link is wrong or has expired. Ask for the job's status to get a new one."
+        raise Refusal(401, detail, field="signature")
+    return True
+
+
+def _require_token(token: str) -> None:
+    scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not hmac.compare_digest(offered.strip().encode(), token.encode()):
+        detail = "This server needs its token. Set DIMPROBE_TOKEN, or send 'Authorization: Bearer TOKEN'."
+        raise Refusal(401, detail, field="Authorization")
+
+
+def _require_this_machine() -> None:
+    remedy = "Set DIMPROBE_TOKEN on the server to let others in."
+    if not is_loopback(request.remote_addr or "") or any(name in request.headers for name in _PROXY_HEADERS):
+        raise Refusal(403, f"Without a token this server answers its own machine only. {remedy}")
+    # A web page can point its own host name at 127.0.0.1, and would then count as the same origin.
+    if not is_loopback_url(f"//{request.host}"):
+        raise Refusal(403, f"Without a token the host must be localhost or 127.0.0.1. {remedy}", field="Host")
+
+
+def _refuse_other_sites() -> None:
+    """Any page that the user has open can make their browser send a form to localhost."""
+    if request.method in ("GET", "HEAD", "OPTIONS"):
+        return
+    own_origin = f"{request.scheme}://{request.host}"
+    foreign = request.headers.get("Origin", own_origin) != own_origin
+    if foreign or request.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):
+        raise Refusal(403, "Pages from other sites may not send requests to this server.", field="Origin")
+
+
+MAX_BODY_BYTES = 10**6
+MAX_JSON_DEPTH = 16
+MAX_UPLOAD_FILES = 500
+
+
+class Limits(Variables):
+    max_upload_mb: PositiveInt = 1000
+    max_unpacked_mb: PositiveInt = 2000
+    max_inspect_mb: PositiveInt = 32
+    allowed_models: Annotated[tuple[str, ...], NoDecode] = ()
+    """Names or shell patterns. Empty allows every model."""
+
+    @field_validator("allowed_models", mode="before")
+    @classmethod
+    def _split(cls, given: Any) -> Any:
+        return list(filter(None, map(str.strip, given.split(",")))) if isinstance(given, str) else given
+
+    def check_model(self, named: Input) -> None:
+        if named.role not in (Role.MODEL, Role.SAE) or not self.allowed_models:
+            return
+        model = named.text
+        matches = any(fnmatchcase(model, pattern) for pattern in self.allowed_models)
+        # A pattern's `*` would match a way back out of the folder that it names.
+        if not matches or ".." in model.split("/"):
+            raise DimprobeError(
+                f"This server does not allow the model {model!r}. It allows: {', '.join(self.allowed_models)}.",
+                field=named.field,
+            )
+
+
+def read_json() -> Any:
+    if not request.is_json:
+        raise Refusal(415, "Send JSON, with 'Content-Type: application/json'.", field="Content-Type")
+    too_large = Refusal(413, f"A request holds at most {MAX_BODY_BYTES:,} bytes. Upload data to /datasets.")
+    # One byte more, since a body of no stated length is cut at the limit and not refused.
+    request.max_content_length = MAX_BODY_BYTES + 1
+    try:
+        body = request.get_data()
+    except RequestEntityTooLarge:
+        raise too_large from None
+    if len(body) > MAX_BODY_BYTES:
+        raise too_large
+    too_deep = DimprobeError(f"The JSON is more than {MAX_JSON_DEPTH} levels deep. No request needs that.")
+    try:
+        document = json.loads(body, object_pairs_hook=_without_repeats)
+    except RecursionError:
+        raise too_deep from None
+    except DimprobeError:
+        raise
+    except ValueError as error:
+        raise Refusal(400, f"The body is not valid JSON: {error}.") from None
+    if _is_too_deep(document):
+        raise too_deep
+    return document
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise DimprobeError(f"{name}: given twice. Give it once.", field=name)
+    return members
+
+
+def _is_too_deep(value: Any, levels_left: int = MAX_JSON_DEPTH) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels_left == 0 or any(_is_too_deep(child, levels_left - 1) for child in children)
+
 
 SECURITY_SCHEMES = {
     "token": {"type": "http", "scheme": "bearer", "description": "DIMPROBE_TOKEN, if it is set."}

@@ -9,14 +9,13 @@ from typing import Any
 
 import click
 
-from probing.data.sample.reviews import write_reviews
-from probing.io.environment import Environment
-from service.cli.printers import show
+from probing.data.sample import write_reviews
+from probing.io.disk import Environment
+from service.cli.place import show
 from service.cli.servers import API_PORT, MLFLOW_PORT
 from service.client.client import Client
-from service.client.handle import RemoteJob, report_status
-from service.launch.server import usual_or_free_port
-from service.launch.stack import Stack
+from service.client.jobs import RemoteJob, report_status
+from service.launch.stack import Stack, usual_or_free_port
 from service.terminal import remark, say, show_progress
 from tasks.config import Config
 

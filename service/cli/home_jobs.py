@@ -10,7 +10,7 @@ from werkzeug.serving import make_server
 
 from service.api.app import create_app
 from service.api.jobs import LINKS_TO_FILES
-from service.api.limits import Limits
+from service.api.routing import Limits
 from service.client.client import Client
 from service.terminal import remark
 from tasks.config import Config

@@ -9,8 +9,7 @@ import click
 from pydantic.fields import FieldInfo
 
 from probing.schema.fields import Settings
-from probing.schema.probe_options import refuse_removed_estimator
-from probing.schema.probe_request import PRESETS, ProbeSettings
+from probing.schema.probe_request import PRESETS, ProbeSettings, refuse_removed_estimator
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -6,6 +6,6 @@ print(job.wait())
 
 from service.client.client import Client
 from service.client.connection import ServiceError
-from service.client.handle import JobFailedError, RemoteJob
+from service.client.jobs import JobFailedError, RemoteJob
 
 __all__ = ["Client", "JobFailedError", "RemoteJob", "ServiceError"]

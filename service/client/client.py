@@ -19,17 +19,14 @@ from probing.outcomes.tagger import EvaluationOutcome, TaggerOutcome, TaggingOut
 from probing.report.rows import to_dataframe
 from probing.schema.applications import ApplySettings
 from probing.schema.cards import CardsSettings
+from probing.schema.edits import PatchSettings, SteerSettings
 from probing.schema.fields import Role, Settings, as_json, parse_settings
-from probing.schema.patches import PatchSettings
 from probing.schema.probe_request import CorpusSettings, ProbeSettings
 from probing.schema.signatures import takes
-from probing.schema.steering import SteerSettings
 from probing.schema.tagger_jobs import EvaluationSettings, TaggerSettings, TaggingSettings
 from probing.studies.request import StudySettings, study_fields
-from service.client.comparison import Comparison, comparison_of, probe_of, results_of
-from service.client.connection import Connection, Document, ServiceError
-from service.client.handle import RemoteJob
-from service.client.uploader import Uploader, explain_missing_path
+from service.client.connection import Connection, Document, ServiceError, Uploader, explain_missing_path
+from service.client.jobs import Comparison, RemoteJob, comparison_of, probe_of, results_of
 from service.documents import Deletion, JobPage, JobStatus, StoredUpload
 from tasks.job import stands_for_job
 from tasks.kinds import KINDS, PROBE, STUDY, kind_of

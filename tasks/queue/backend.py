@@ -9,8 +9,7 @@ from probing.errors import DimprobeError
 from probing.schema.fields import Input, Settings
 from tasks.job import Job, WrongStateError
 from tasks.planning import UNFILED, Filing, plan
-from tasks.queue.broker import make_celery
-from tasks.queue.dispatch import Dispatcher
+from tasks.queue.broker import Dispatcher, make_celery
 from tasks.storage.inputs import confined, with_whole_id
 from tasks.stores import Stores
 

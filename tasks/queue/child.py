@@ -8,8 +8,7 @@ import threading
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
 
-from tasks.config import Config
-from tasks.logs import configure_logs
+from tasks.config import Config, configure_logs
 
 
 class Child:

@@ -13,8 +13,8 @@ from pathlib import Path
 from probing.errors import DimprobeError
 from tasks.config import Config
 from tasks.job import State
-from tasks.storage.packing import files_under, staging, sweep_staging
-from tasks.storage.uploads import MANIFEST
+from tasks.storage.artifacts import files_under, staging, sweep_staging
+from tasks.storage.inputs import MANIFEST
 from tasks.table.database import open_database
 from tasks.table.job_store import JobStore
 

@@ -11,10 +11,9 @@ from typing import Any
 from sqlalchemy import Connection, delete, exists, func, select, update
 
 from tasks.job import LeaseLostError
-from tasks.pages import MOST_CURVES
-from tasks.table.database import NOW, LeasingStore
-from tasks.table.leases import Lease
-from tasks.table.schema import UNFINISHED, erasures, jobs, outbox, outcomes, storable
+from tasks.network import MOST_CURVES
+from tasks.table.database import NOW, UNFINISHED, LeasingStore, erasures, jobs, outbox, outcomes, storable
+from tasks.table.job_store import Lease
 
 _WITH_ROOTS = outbox.join(jobs, outbox.c.root_id == jobs.c.id)
 _FREE = func.coalesce(jobs.c.tracking_lease_expires, 0) < NOW

@@ -1,21 +1,101 @@
-"""The process in which a worker's jobs run, one after another, so that a model stays loaded."""
+"""One attempt at a job, and the process in which a worker's attempts run, so that a model stays loaded."""
 
+import logging
 import os
 import pkgutil
+import re
+import signal
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from probing.io.environment import cache_folder
-from tasks.config import Config
-from tasks.job import LeaseLostError
+from probing.errors import DimprobeError
+from probing.io.disk import cache_folder
+from tasks.config import Config, configure_logs
+from tasks.job import Job, LeaseLostError, is_disk_full
 from tasks.kinds import KINDS
-from tasks.logs import configure_logs
 from tasks.stores import Stores, patiently
-from tasks.table.leases import Position
-from tasks.worker.attempts import Failure, Order, Stop, Stopped, Success, explain
+from tasks.table.job_store import Lease, Position
 from tasks.worker.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+_REMEDY = "Ask for fewer layers or a smaller model, or run it where there is more memory."
+KILLED_FOR_MEMORY = f"The job ran out of memory, and the kernel killed it. {_REMEDY}"
+# Torch raises a plain RuntimeError on the CPU, and cuBLAS and OpenMP have words of their own.
+_NO_MEMORY = re.compile(r"out of memory|can(?:not|'t) allocate memory|ALLOC_FAILED|bad_alloc", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Order:
+    job: Job
+    lease: Lease
+    scratch: Path
+
+
+class Stop:
+    """Asks the runner to leave its job at the next report of progress."""
+
+
+class Stopped:
+    """The runner left its job unfinished."""
+
+
+@dataclass(frozen=True)
+class Success:
+    outcome: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    field: str | None = None
+    expected: bool = False
+    """False if the process may be left unfit for another job."""
+
+
+def explain(error: Exception, job_id: str) -> Failure:
+    """What to tell the user. The traceback of anything unforeseen goes to the log."""
+    if isinstance(error, DimprobeError):
+        return Failure(str(error), error.field, expected=True)
+    shortage = _shortage(error)
+    # A run without the service prints only warnings and worse, and a shortage is no bug to show there.
+    level = logging.INFO if shortage else logging.ERROR
+    log.log(level, "The job raised %s", type(error).__name__, exc_info=error, extra={"job_id": job_id})
+    return Failure(
+        shortage
+        or f"The job met an internal error ({type(error).__name__}). The log has its traceback, under job {job_id}."
+    )
+
+
+def _shortage(error: Exception) -> str | None:
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+        return f"The job ran out of {'GPU memory' if 'CUDA' in str(error) else 'memory'}. {_REMEDY}"
+    if is_disk_full(error):
+        return "The disk is full where the job ran. Free some space, as with `dimprobe cache prune`."
+    return None
+
+
+def memory_kills() -> int:
+    """How many processes Linux has killed for want of memory. It tells such a death from a `kill -9`."""
+    try:
+        found = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+    except OSError:
+        return 0
+    return int(found[1]) if found else 0
+
+
+def was_killed_for_memory(status: int, kills_before: int, kills_after: int) -> bool:
+    return status == -signal.SIGKILL and kills_after > kills_before
+
+
+def describe_exit(status: int) -> str:
+    if status < 0:
+        return f"The process that ran it was ended by signal {-status} ({signal.strsignal(-status)})."
+    return f"The process that ran it exited with status {status}."
+
 
 _REPORT_PERIOD = 0.1
 

@@ -29,12 +29,12 @@ from tasks.kinds import kind_named, settings_of
 from tasks.planning import UNFILED, Filing, plan
 from tasks.queue.child import Child
 from tasks.queue.tracker import Tracker, start_tracker
+from tasks.storage.artifacts import staging
 from tasks.storage.inputs import contents, named_path, with_whole_id
-from tasks.storage.packing import staging
 from tasks.stores import Stores, patiently
-from tasks.table.leases import Position
-from tasks.table.schema import storable
-from tasks.worker.attempts import explain
+from tasks.table.database import storable
+from tasks.table.job_store import Position
+from tasks.worker.job_process import explain
 from tasks.worker.workspace import Workspace
 
 _REPORT_SECONDS = 0.5

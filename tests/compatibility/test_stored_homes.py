@@ -12,7 +12,7 @@ import pytest
 from mlflow import MlflowClient
 from safetensors.numpy import load
 
-from probing.report.token_scores import read_token_scores
+from probing.report.rows import read_token_scores
 from probing.schema.results import Result
 from service.client import Client
 from tasks.queue.tracker import draw_if_undrawn

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import probing
-from probing.report.token_scores import read_token_scores
+from probing.report.rows import read_token_scores
 from service.client import Client
 from tests.compatibility.test_stored_homes import holds
 from tests.compatibility.write_home import HOMES

@@ -15,8 +15,8 @@ import requests
 from mlflow import MlflowClient
 from mlflow.entities import ViewType
 
-from probing.io.environment import Environment
-from service.api.limits import Limits
+from probing.io.disk import Environment
+from service.api.routing import Limits
 from service.cli import main
 from service.client import Client, ServiceError
 from tasks.config import Config

@@ -18,7 +18,7 @@ import nbclient
 import nbformat
 import pytest
 
-from probing.data.sample.reviews import write_reviews
+from probing.data.sample import write_reviews
 from service.cli import main
 from service.documents import Problem
 from tests.support.models import PYTHIA

@@ -17,7 +17,7 @@ import requests
 
 from tasks.queue.backend import Backend
 from tasks.queue.broker import connect, make_celery
-from tasks.tracking.mlflow_store import prepare_store
+from tasks.tracking.runs import prepare_store
 from tests.support.jobs import history, logged_result, runs_of, statuses
 from tests.support.servers import MlflowServer, Postgres, Redis, Relay, wait_for
 from tests.support.stack import TELLING_DIMENSION, Api, Stack, Worker, helper_of, tiny_request

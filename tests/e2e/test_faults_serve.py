@@ -5,7 +5,7 @@ from contextlib import suppress
 import psutil
 
 from tasks.network import answers
-from tasks.tracking.mlflow_store import prepare_store
+from tasks.tracking.runs import prepare_store
 from tests.support.jobs import runs_of, statuses
 from tests.support.servers import Process, free_port, wait_for
 from tests.support.stack import DIMPROBE, TELLING_DIMENSION, Stack, helper_of, tiny_request

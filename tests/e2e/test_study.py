@@ -1,6 +1,6 @@
 """A study through the API, on Redis and two workers."""
 
-from tasks.tracking.mlflow_store import prepare_store
+from tasks.tracking.runs import prepare_store
 from tests.support.jobs import runs_of, statuses
 from tests.support.servers import Redis, wait_for
 from tests.support.stack import TELLING_DIMENSION, Stack, tiny_study

@@ -14,8 +14,8 @@ import transformers
 
 import probing
 from probing import DimprobeError
-from probing.data.new_text import spans_of_texts
-from probing.report.token_scores import read_token_scores
+from probing.data.reading import spans_of_texts
+from probing.report.rows import read_token_scores
 from tests.support.embedding import reference_vectors, run_python
 from tests.support.models import save_tiny_model
 from tests.support.planted import write_treebank, write_vectors

@@ -6,11 +6,11 @@ import pytest
 
 import probing
 from probing.encoders import reader
-from probing.encoders.cache.space import list_entries
+from probing.encoders.cache import list_entries
 from probing.encoders.hf import streaming
 from probing.encoders.hf.runner import Runner
 from probing.errors import DimprobeError
-from probing.probe import screening
+from probing.probe import prefilter
 from tests.support.embedding import is_sample, set_pace
 from tests.support.models import save_tiny_model
 from tests.support.wide import save_wide_model
@@ -27,7 +27,7 @@ def wide(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def small_shortlist(tmp_path, monkeypatch):
     monkeypatch.setenv("DIMPROBE_CACHE", str(tmp_path / "cache"))
-    for module in ("probing.probe.screening", "probing.encoders.reader"):
+    for module in ("probing.probe.prefilter", "probing.encoders.reader"):
         monkeypatch.setattr(f"{module}.SHORTLIST", SHORTLIST)
     read_by("held", monkeypatch)
 
@@ -81,7 +81,7 @@ def test_every_way_of_reading_finds_the_planted_neurons_and_repeats_from_the_cac
 
 def test_only_the_sample_and_the_labelled_texts_are_run(wide, monkeypatch, texts_run):
     read_by("streamed", monkeypatch)
-    monkeypatch.setattr(screening, "_EXAMPLES", 300)
+    monkeypatch.setattr(prefilter, "_EXAMPLES", 300)
     table = wide.table.assign(label=wide.table.label.where(wide.table.index >= 200, "unwanted"))
 
     (result,) = search(wide, table, values=["a", "b"]).results
@@ -92,7 +92,7 @@ def test_only_the_sample_and_the_labelled_texts_are_run(wide, monkeypatch, texts
 
 def test_the_shortlist_has_not_seen_what_calibrates_or_scores_the_probe(tmp_path, monkeypatch):
     """Among this many independent columns, a few hundred examples of noise always seem to hold something."""
-    monkeypatch.setattr(screening, "SHORTLIST", 20)  # So that the screen is the whole selection.
+    monkeypatch.setattr(prefilter, "SHORTLIST", 20)  # So that the screen is the whole selection.
     generator, rows = np.random.default_rng(0), 600
     np.save(tmp_path / "noise.npy", generator.standard_normal((4, rows, 5000), np.float32))
     splits = np.repeat(["train", "dev", "test"], [160, 40, 400])
@@ -111,7 +111,7 @@ def test_the_shortlist_has_not_seen_what_calibrates_or_scores_the_probe(tmp_path
 
     # The control: one screen for every fold makes the probe confident of noise.
     monkeypatch.setenv("DIMPROBE_CACHE", str(tmp_path / "other"))
-    monkeypatch.setattr(reader, "passing", lambda shares: screening.passing(shares[[-1] * len(shares)]))
+    monkeypatch.setattr(reader, "passing", lambda shares: prefilter.passing(shares[[-1] * len(shares)]))
     assert score(table).curves.nmi[-1] < -0.2
 
 

@@ -35,7 +35,7 @@ def table(wide):
 @pytest.fixture(autouse=True)
 def small_shortlist(tmp_path, monkeypatch):
     monkeypatch.setenv("DIMPROBE_CACHE", str(tmp_path / "cache"))
-    for module in ("probing.probe.screening", "probing.encoders.reader"):
+    for module in ("probing.probe.prefilter", "probing.encoders.reader"):
         monkeypatch.setattr(f"{module}.SHORTLIST", 100)
 
 

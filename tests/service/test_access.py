@@ -100,5 +100,5 @@ def test_a_signed_link_opens_one_file_for_a_while(make_app, monkeypatch):
     for route in (f"/probes/{job_id}/artifacts/other.csv", f"/probes/{job_id}/artifacts", "/jobs"):
         assert_problem(app.get(f"{route}?{query}"), 401, field="signature")
     assert app.http.delete(link).status_code == 401
-    monkeypatch.setattr("service.api.access.LINK_SECONDS", -1)
+    monkeypatch.setattr("service.api.routing.LINK_SECONDS", -1)
     assert_problem(app.http.get(link), 401, "expired", field="signature")

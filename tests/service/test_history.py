@@ -20,8 +20,8 @@ from probing.schema.probe_request import ProbeSettings
 from service.client import Client, ServiceError
 from tasks.planning import plan
 from tasks.queue.tracker import Tracker
-from tasks.table.schema import jobs
-from tasks.tracking.mlflow_store import prepare_store
+from tasks.table.database import jobs
+from tasks.tracking.runs import prepare_store
 from tasks.worker.local import run_locally
 from tests.support.api import assert_problem
 from tests.support.circuit import agreement_pairs, save_circuit

@@ -14,10 +14,9 @@ import pytest
 
 from probing.errors import DimprobeError
 from tasks.config import Config
-from tasks.deletion import delete
+from tasks.storage.artifacts import files_under, staging
 from tasks.storage.backups import restore_backup, write_backup
-from tasks.storage.packing import files_under, staging
-from tasks.stores import Stores
+from tasks.stores import Stores, delete
 from tests.support.jobs import add_job, add_study, claim, make_backend, read_from
 
 # Python announces each of these just before it happens. Between two of them nothing changes but inside SQLite.

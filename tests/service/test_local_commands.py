@@ -75,7 +75,7 @@ def test_help_imports_nothing_heavy():
 def test_the_api_and_the_client_never_import_torch(tmp_path):
     modules = modules_after(
         "from pathlib import Path\n"
-        "import service.launch.server, service.cli.compare\n"
+        "import service.launch.stack, service.cli.remote\n"
         "from service.client import Client\n"
         "from tests.support.api import App, serving\n"
         f"with serving(App(Path({str(tmp_path)!r})).flask) as url:\n"
@@ -171,7 +171,7 @@ def test_what_fails_after_the_answer_is_reported(dimprobe, tmp_path, monkeypatch
     assert (unlogged.exit_code, unlogged.stdout.count("On the test split")) == (0, 1)
     assert "not in MLflow yet" in unlogged.output.partition("On the test split")[2]
 
-    monkeypatch.setattr("probing.report.probe_page.draw_result", Mock(side_effect=MemoryError))
+    monkeypatch.setattr("probing.report.pages.draw_result", Mock(side_effect=MemoryError))
     undrawn = dimprobe(*command)
     assert (undrawn.exit_code, undrawn.stdout) == (2, unlogged.stdout)
     assert "memory" in undrawn.output.partition("On the test split")[2].partition("Error:")[2]

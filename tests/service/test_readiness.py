@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 from werkzeug import Request, Response
 
-from service.api.health import check_all
+from service.api.app import check_all
 from tests.support.api import serving
 from tests.support.jobs import make_backend
 from tests.support.requirements import program

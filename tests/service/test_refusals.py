@@ -34,7 +34,7 @@ def test_advice_names_fields_and_not_options(app):
 
 @needs_full_device
 def test_an_upload_to_a_full_disk_says_so_and_leaves_nothing(app, monkeypatch):
-    monkeypatch.setattr("tasks.storage.uploads.upload_id_of", fill_the_disk)
+    monkeypatch.setattr("tasks.storage.inputs.upload_id_of", fill_the_disk)
     response = app.post("/datasets", data={"files": (io.BytesIO(b"text"), "a.txt")})
     assert_problem(response, 507, "disk is full")
     assert app.backend.uploads.all() == list(app.backend.scratch.iterdir()) == []

@@ -2,7 +2,7 @@
 
 import json
 
-from tasks.table.leases import Position
+from tasks.table.job_store import Position
 from tests.support.stack import TELLING_DIMENSION, tiny_request
 
 

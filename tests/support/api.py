@@ -7,10 +7,10 @@ from werkzeug.serving import make_server
 
 from probing.progress import no_progress
 from service.api.app import create_app
-from service.api.limits import Limits
+from service.api.routing import Limits
 from tasks.config import Config
 from tasks.queue.backend import Backend
-from tasks.storage.packing import staging
+from tasks.storage.artifacts import staging
 from tasks.worker.workspace import Workspace
 from tests.support.jobs import read_from
 

@@ -7,8 +7,8 @@ import textwrap
 import numpy as np
 
 from probing.data.inputs import Spans
-from probing.encoders.cache.filling import cached_vectors
-from probing.encoders.sae.formats import read_saes
+from probing.encoders.cache import cached_vectors
+from probing.encoders.sae.files import read_saes
 from probing.operations.context import Context
 from probing.operations.inputs import sites_of
 from probing.progress import no_progress

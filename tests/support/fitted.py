@@ -2,9 +2,8 @@
 
 from types import SimpleNamespace
 
-from probing.probe.given_arrays import splits_from_arrays
-from probing.probe.selection import select, selection_of
-from probing.schema.probe_options import ProbeOptions
+from probing.probe.selection import select, selection_of, splits_from_arrays
+from probing.schema.probe_request import ProbeOptions
 
 
 def fitted_selection(train, dev, test, **options):

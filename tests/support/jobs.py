@@ -12,7 +12,7 @@ from probing.studies.request import StudySettings
 from tasks.config import Config
 from tasks.planning import plan
 from tasks.queue.backend import Backend
-from tasks.table.leases import LeaseStore
+from tasks.table.job_store import LeaseStore
 
 
 def read_from(model, environment):

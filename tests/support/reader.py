@@ -15,8 +15,7 @@ import pandas
 from huggingface_hub import try_to_load_from_cache
 
 from probing.data.languages import find_language
-from probing.data.remote.releases import Release
-from probing.data.sources import find_files
+from probing.data.sources import Release, find_files
 from tests.support import warm
 from tests.support.chat import SMOLLM
 from tests.support.models import MINILM, PYTHIA, save_tiny_model

@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from tasks.tracking.mlflow_store import prepare_store
+from tasks.tracking.runs import prepare_store
 from tests.support.jobs import make_backend
 from tests.support.servers import Postgres
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal
 
-from probing.data.conversations import holds_messages
-from probing.data.folders import SPLIT_CODES, SPLIT_WORDS
-from probing.data.tables.numerals import holds_numbers
+from probing.data.inputs import holds_messages
+from probing.data.sources import SPLIT_CODES, SPLIT_WORDS
 from probing.data.tables.table import (
     LABEL_HEADINGS,
     TEXT_HEADINGS,
@@ -16,6 +15,7 @@ from probing.data.tables.table import (
     Rows,
     as_text,
     heading_key,
+    holds_numbers,
     is_numeric,
     is_prose,
     sample_of,

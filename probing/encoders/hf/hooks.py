@@ -1,18 +1,127 @@
-"""Attaching a function to a site, so that it sees and may replace the model's state there."""
+"""Where a model keeps its blocks, neurons and heads, and attaching a function that sees or replaces its state there."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from probing.encoders.encoder import Site
-from probing.encoders.hf.anatomy import branch_end, own_path, projection
 from probing.errors import DimprobeError
+
+# Within a block: the projection whose input is the neurons, and the one whose input is the heads' outputs.
+_PROJECTIONS = {
+    "mlp": re.compile(
+        r"(mlp|feed_forward)\.(down_proj|c_proj|dense_4h_to_h|fc_out|fc2|Wo)|output\.dense|ffn\.lin2|fc2"
+        r"|layer\.\d\.DenseReluDense\.wo"
+    ),
+    "attention": re.compile(
+        r"(self_attn|self_attention|attention|attn)(\.(attn|attention|output))?\.(o_proj|out_proj|c_proj|dense|out_lin|Wo|o)"
+        r"|layer\.0\.SelfAttention\.o"
+    ),
+}
+# Gemma normalises each branch once more before it joins the residual stream.
+_LAST_NORMS = {"mlp": "post_feedforward_layernorm", "attention": "post_attention_layernorm"}
+_MOST_LISTED = 40
+
+
+def block_lists(stack: nn.Module, depth: int) -> dict[str, nn.ModuleList]:
+    """What could be the list of blocks, by path."""
+    return {
+        path: each
+        for path, each in stack.named_modules()
+        if isinstance(each, nn.ModuleList) and len(each) == depth
+    }
+
+
+def projection(stack: nn.Module, block: nn.Module | None, branch: str) -> nn.Module:
+    for path, module in block.named_modules() if block else ():
+        if _PROJECTIONS[branch].fullmatch(path):
+            return module
+    raise DimprobeError(
+        f"dimprobe does not know where a {type(stack).__name__} keeps its {branch} site. Name a module, as "
+        f"module:PATH. {_listing(stack)}",
+        field="site",
+    )
+
+
+def has_neurons(stack: nn.Module, depth: int) -> bool:
+    """False for a model that has no MLP, that reuses one block, or that routes every token to experts."""
+    blocks = next(iter(block_lists(stack, depth).values()), None)
+    return bool(blocks) and all(
+        any(_PROJECTIONS["mlp"].fullmatch(path) for path, _ in block.named_modules())
+        for block in blocks or ()
+    )
+
+
+def branch_end(stack: nn.Module, block: nn.Module | None, branch: str) -> nn.Module:
+    """The module whose output the branch adds to the residual stream."""
+    return (
+        getattr(block, _LAST_NORMS[branch])
+        if hasattr(block, _LAST_NORMS["mlp"])
+        else projection(stack, block, branch)
+    )
+
+
+def head_width(stack: Any, depth: int, layer: int) -> int:
+    """Gemma 4's differs by layer, and DeepSeek's `head_dim` is not that of its outputs. No weights are needed."""
+    blocks = next(iter(block_lists(stack, depth).values()), None)
+    module: Any = projection(stack, blocks[layer - 1] if blocks else None, "attention")
+    width = module.nx if hasattr(module, "nx") else module.in_features  # GPT-2 has a linear layer of its own.
+    attention = next(each for each in stack.modules() if module in each.children())
+    return width // (getattr(attention, "num_heads", None) or stack.config.num_attention_heads)
+
+
+def site_notes(stack: nn.Module, component: str) -> list[str]:
+    """What a site leaves out that its name would suggest it holds."""
+    has_experts = any(path.endswith(".experts") for path, _ in stack.named_modules())
+    note = (
+        "This model also routes tokens to experts. The site mlp holds only the neurons that every token passes, "
+        "and none of the experts'."
+    )
+    return [note] if component == "mlp" and has_experts else []
+
+
+def own_path(stack: nn.Module, path: str) -> str:
+    """People copy a path from the model with its head, as in `transformer.h.3`, where the stack has only `h.3`."""
+    paths, parts = dict(stack.named_modules()), path.split(".")
+    if path == "hook_embed":  # TransformerLens's name for the token embeddings of any model.
+        embeddings = cast(Any, stack).get_input_embeddings()
+        return next(name for name, module in paths.items() if module is embeddings)
+    for skipped in range(len(parts)):
+        if (rest := ".".join(parts[skipped:])) in paths:
+            return rest
+        if parts[skipped].isdigit() or parts[min(skipped + 1, len(parts) - 1)].isdigit():
+            break
+    raise DimprobeError(f"A {type(stack).__name__} has no module {path}. {_listing(stack)}", field="site")
+
+
+def layer_of(stack: nn.Module, depth: int, path: str) -> int:
+    """That of the block that holds the module; or else 0 below the blocks, and the last above them."""
+    path, order = own_path(stack, path), [path for path, _ in stack.named_modules()]
+    blocks = next(iter(block_lists(stack, depth)), None)
+    if blocks and path.startswith(f"{blocks}."):
+        return int(path.removeprefix(f"{blocks}.").partition(".")[0]) + 1
+    return (
+        depth if blocks and (order.index(path) > order.index(blocks) or blocks.startswith(f"{path}.")) else 0
+    )
+
+
+def _listing(stack: nn.Module) -> str:
+    paths = (
+        path
+        for path, module in stack.named_modules()
+        if path and not isinstance(module, nn.Dropout | nn.ModuleList)
+    )
+    shown = list(dict.fromkeys(re.sub(r"\.\d+", ".*", path, count=1) for path in paths))
+    more = f", and {len(shown) - _MOST_LISTED} more" if len(shown) > _MOST_LISTED else ""
+    return f"With * for a block's number from 0, its modules are: {', '.join(shown[:_MOST_LISTED])}{more}."
+
 
 Hooks = Mapping[Site, Callable[[Tensor], Tensor]]
 """For each site, from its state, (inputs, positions, width), to the state that the model goes on with."""

@@ -1,25 +1,138 @@
 """A close look at a few dimensions: their activation on every sub-token, and the vocabulary that they write."""
 
 import math
+import re
+import zipfile
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from safetensors import safe_open
+from torch import Tensor, nn
 
 from probing.data.inputs import Spans
-from probing.encoders.addresses import Address
-from probing.encoders.encoder import Site
-from probing.encoders.hf.direct_path import at_the_head, final_norm
-from probing.encoders.hf.preprocessing import Window
+from probing.encoders.encoder import Address, Site
+from probing.encoders.hf.checkpoint import shards
+from probing.encoders.hf.hooks import block_lists, branch_end, projection
+from probing.encoders.hf.preprocessing import TextPreprocessor, Window, windows_of
 from probing.encoders.hf.runner import Runner, pack
-from probing.encoders.hf.spelling import Speller
 from probing.encoders.hf.subtokens import SpanTokenizer, Tokenised
-from probing.encoders.hf.text_windows import TextPreprocessor, windows_of
 from probing.errors import DimprobeError
+
+_HEAD = re.compile(r"(.*\.)?(lm_head|embed_out|decoder|vocab_projector)\.weight|(output|head)\.weight")
+
+
+def at_the_head(runner: Runner, site: Site, changes: Tensor, norm: nn.Module | None) -> Tensor | None:
+    """What these changes to the site's state add to the head's input, each up to a positive factor."""
+    stack, kind = runner.stack, site.component
+    steps: list[nn.Module] = []
+    if site.sae and not site.sae.reconstructs:
+        pass  # A transcoder writes what the MLP would have.
+    elif ":" in kind:
+        return None
+    elif kind in ("mlp", "attention"):
+        block = next(iter(block_lists(stack, runner.depth).values()))[site.layer - 1]
+        steps += dict.fromkeys([projection(stack, block, kind), branch_end(stack, block, kind)])
+    if norm and site != Site(runner.depth):  # The last residual is read after the final norm.
+        steps.append(norm)
+    for step in steps:
+        # Taking away what 0 gives leaves out a bias. A norm then only centres, scales and applies its gain.
+        inputs = torch.cat([changes, torch.zeros_like(changes[:1])])
+        outputs = step(inputs.to(next(step.parameters(), stack.get_input_embeddings().weight)))
+        changes = (outputs[:-1] - outputs[-1]).float()
+    return changes
+
+
+def stored_unembedding(weights: Path) -> Tensor | None:
+    """The head's matrix alone, from a checkpoint's files."""
+    for file in (weights.with_name(name) for name in shards(weights)):
+        if file.suffix == ".safetensors":
+            with safe_open(file, "pt") as tensors:
+                if name := next(filter(_HEAD.fullmatch, tensors.keys()), None):
+                    return tensors.get_tensor(name)
+        else:
+            pickled = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+            if name := next(filter(_HEAD.fullmatch, pickled), None):
+                return pickled[name]
+    return None
+
+
+def final_norm(runner: Runner) -> nn.Module | None:
+    """The last to run, which is not the last that every model lists."""
+    run: list[nn.Module] = []
+    with runner.one_pass_at_a_time, ExitStack() as hooks:
+        for module in runner.stack.modules():
+            if type(module).__name__.endswith("Norm"):
+                hooks.enter_context(module.register_forward_pre_hook(lambda norm, _: run.append(norm)))
+        runner.sample_output()
+    return run[-1] if run else None
+
+
+_LONGEST_CHARACTER = 4  # bytes
+
+
+class Speller:
+    def __init__(self, tokenizer: SpanTokenizer) -> None:
+        self._tokenizer, self._word_start = tokenizer._tokenizer, tokenizer._word_start
+        self.size = len(self._tokenizer)
+        (self._plain,) = tokenizer.encode(["a"])
+
+    def spelt(self, spans: Spans, text: int, tokens: list[int]) -> list[str]:
+        """Each sub-token's part of the text. The first sub-token of a split character has it, and the rest nothing.
+
+        The text's own characters are used where they line up, since decoding may lose case, accents and spacing.
+        """
+        is_words = spans.written is None
+        strings = (
+            [spans.written[text]]
+            if spans.written
+            else [self._word_start + form for form in spans.in_text(text)]
+        )
+        if not (self._tokenizer.is_fast and tokens):
+            return self._decoded(tokens)
+        encoded = self._tokenizer(
+            strings,
+            add_special_tokens=False,
+            return_offsets_mapping=True,
+            split_special_tokens=True,
+            verbose=False,
+        )
+        if [token for ids in encoded["input_ids"] for token in ids] != tokens:
+            return self._decoded(tokens)
+        parts: list[str] = []
+        for string, offsets in zip(strings, encoded["offset_mapping"], strict=True):
+            cuts = [0, *accumulate((end for _, end in offsets[:-1]), max), len(string)] if offsets else []
+            space = " " * (is_words and not self._word_start and bool(parts))
+            parts += [space * (at == 0) + string[start:end] for at, (start, end) in enumerate(pairwise(cuts))]
+        return parts
+
+    def entry(self, token: int) -> str:
+        """As it would go on a text, so with a space if it starts a word. A part of a character keeps its own name."""
+        text = self._going_on([token])
+        return text if text and "\ufffd" not in text else self._tokenizer.convert_ids_to_tokens(token)
+
+    def _decoded(self, tokens: list[int]) -> list[str]:
+        parts, done = [], 0
+        for stop in range(1, len(tokens) + 1):
+            text = self._going_on(tokens[done:stop]) if done else self._decode(tokens[:stop])
+            if not text.endswith("\ufffd") or stop - done >= _LONGEST_CHARACTER or stop == len(tokens):
+                parts += [text, *[""] * (stop - done - 1)]
+                done = stop
+        return parts
+
+    def _going_on(self, tokens: list[int]) -> str:
+        """At the start of a text, many tokenizers would drop the space."""
+        return self._decode([*self._plain, *tokens]).removeprefix(self._decode(self._plain))
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
 
 _TEXTS_AT_ONCE = 256
 

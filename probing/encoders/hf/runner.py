@@ -19,8 +19,7 @@ from transformers.utils import logging as transformers_logging
 
 from probing.devices import arithmetic
 from probing.encoders.encoder import Site
-from probing.encoders.hf.anatomy import block_lists, head_width, site_notes
-from probing.encoders.hf.hooks import Hooks, Wiring, noted
+from probing.encoders.hf.hooks import Hooks, Wiring, block_lists, head_width, noted, site_notes
 from probing.encoders.sae.dictionary import Dictionary
 from probing.errors import DimprobeError
 

@@ -9,22 +9,20 @@ import numpy as np
 from probing.data.dataset import UNUSED, Dataset
 from probing.data.inputs import Spans
 from probing.devices import suggest_bfloat16
-from probing.encoders.addresses import Address
-from probing.encoders.encoder import Encoder, Objective, Site, Store, Vectors, choose_layers
+from probing.encoders.encoder import Address, Encoder, Objective, Site, Store, Vectors, choose_layers
 from probing.encoders.hf.checkpoint import Checkpoint
-from probing.encoders.sae.formats import Sae
+from probing.encoders.sae.files import Sae
 from probing.errors import DimprobeError
 from probing.io.disk import Answer, digest_of, remembered
-from probing.probe.screening import RunningSums
+from probing.probe.prefilter import RunningSums
 from probing.progress import Progress
 from probing.schema.probe_request import Layers, Pooling, Precision, TextFormat, VectorsType, WeightsType
 from probing.schema.results import Result
 from probing.wording import listing
 
 if TYPE_CHECKING:
-    from probing.encoders.hf.borrowed import BorrowedModel
     from probing.encoders.hf.lens import Lens
-    from probing.encoders.hf.models import LanguageModel, Model
+    from probing.encoders.hf.models import BorrowedModel, LanguageModel, Model
     from probing.encoders.hf.runner import Runner
     from probing.encoders.hf.streaming import Stream
     from probing.encoders.hf.subtokens import SpanTokenizer
@@ -261,8 +259,8 @@ class Transformer(Encoder):
         return self._model().runner(self.device, self.weights_type, progress, deepest)
 
     def _stream(self, spans: Spans, sites: Sequence[Site], progress: Progress) -> "Stream":
+        from probing.encoders.hf.preprocessing import TextPreprocessor  # noqa: PLC0415
         from probing.encoders.hf.streaming import Stream  # noqa: PLC0415
-        from probing.encoders.hf.text_windows import TextPreprocessor  # noqa: PLC0415
 
         if self.weights_type == self.precision == "float32" and self.is_stored():
             suggest_bfloat16(self.device, sum(map(len, spans.forms)))

@@ -1,27 +1,69 @@
-"""Select and fit on the whole data, and rehearse both without a fold to learn the stacking weights."""
+"""Select and fit on all the data, and again without each inner fold to learn how to stack the classifiers.
 
-from collections.abc import Callable
+That is preconditioning (Paul, Bair, Hastie and Tibshirani, 2008).
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg import solve_triangular
 from scipy.optimize import minimize, minimize_scalar
 
-from probing.devices import resolve_device
-from probing.probe.classes.blended import PRIOR_STRENGTH, Blend, Experts, gaussian_per_value
-from probing.probe.classes.experts import Integers, Points, prefix_sizes, softmax_loss
-from probing.probe.classes.imitation import imitations
-from probing.probe.classes.pool import ClassMatrix
-from probing.probe.classes.search import search
-from probing.probe.examples import Examples, outlier_size
+from probing.devices import blas, chunks, in_threads, resolve_device
+from probing.probe.classes.experts import (
+    PRIOR_STRENGTH,
+    Blend,
+    Experts,
+    Integers,
+    Logistic,
+    Points,
+    gaussian_per_value,
+    prefix_sizes,
+    softmax_loss,
+)
+from probing.probe.classes.search import ClassMatrix, search
+from probing.probe.examples import Examples, Outline, outlier_size
 from probing.probe.folds import FOLDS, held_out_folds
-from probing.probe.target import Outline
-from probing.probe.threads import blas, chunks, in_threads
+from probing.probe.least_squares import ForwardSelection, Terms
+from probing.probe.linear import fit_ridge
 from probing.progress import Progress, no_progress
-from probing.schema.probe_options import ProbeOptions
-from probing.stats.bootstrap import Floats
-from probing.stats.metrics import entropy
+from probing.schema.probe_request import ProbeOptions
+from probing.stats.intervals import Floats
+from probing.stats.scores import entropy
+
+
+def imitations(
+    data: ClassMatrix, usable: NDArray[np.bool_], k: int
+) -> Iterator[tuple[int, list[int], Logistic]]:
+    """For each inner fit, and last for the fit to all examples: its held-out fold, its columns and its classifier.
+
+    `usable` has a mask of columns for the fit without each fold, and last one for the fit to all.
+    """
+    shares = np.bincount(data.labels) / len(data.labels)
+    responses, held_out = np.eye(len(shares))[data.labels], held_out_folds(data.folds)
+    teacher = fit_ridge(data.standardised(), responses, data.folds, usable, held_out)
+    terms = Terms.of(data.matrix, data.folds)
+    for fold, outputs in teacher.outputs.items():
+        seen = replace(data.without(fold if fold < FOLDS else None), candidates=usable[fold])
+        # A small change of a value's probability, divided by its share, is a change of its logit.
+        logits = seen.centred(outputs) / shares
+        logits /= logits[seen.examples].std() or 1
+        search = ForwardSelection(data, terms, seen, logits, copy_share=1e-3, damped=False)
+        columns = search.select(k, np.ones(len(shares)))
+        points = data.points(columns).astype(np.float64)
+        slopes = _prefix_slopes(seen.centred(points), logits)
+        yield fold, columns, Logistic(slopes, -slopes @ points[seen.examples].mean(0))
+
+
+def _prefix_slopes(points: Floats, targets: Floats) -> Floats:
+    """The least-squares slopes on the first 1, 2, … columns, from one QR factorisation: (k, targets, k)."""
+    basis, triangle = np.linalg.qr(points)
+    inverse = solve_triangular(triangle, np.eye(len(triangle)))
+    return np.cumsum((basis.T @ targets)[:, :, None] * inverse.T[:, None], axis=0)
+
 
 _LARGEST_WEIGHT = 4.0
 # The probe answers for numbers up to this many times the largest that it has seen, but for no new outlier.

@@ -1,17 +1,239 @@
-"""Greedy selection: moments rank every dimension, and where examples abound the leaders are re-scored on them."""
+"""Greedy selection for classes, from each value's moments in each fold."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import zip_longest
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from itertools import pairwise, product, zip_longest
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 from scipy.special import ndtr
 
+from probing.devices import chunks, in_threads
 from probing.probe.classes.experts import Integers
-from probing.probe.classes.pool import ClassMatrix, ClassMoments
-from probing.probe.threads import in_threads
-from probing.schema.probe_options import ProbeOptions
-from probing.stats.bootstrap import Floats
+from probing.probe.examples import Examples, joined
+from probing.probe.folds import FOLDS, RARE, FoldedMatrix, capacity, fold_numbers
+from probing.schema.probe_request import ProbeOptions
+from probing.stats.intervals import Floats
+
+Singles = NDArray[np.float32]
+
+# Up to this width, all the products cost less than the passes that would read some of them.
+_NARROW = 1024
+_BLOCK_CELLS, _BLOCK_COLUMNS = 2**22, 2**13
+
+
+class Products(Protocol):
+    def by_fold(self, columns: list[int]) -> Singles:
+        """Each of these times every column, summed over each fold's rows: (columns, folds + 1, width)."""
+
+    def times(self, right: Singles) -> Singles:
+        """`(matrix @ right).T @ matrix`"""
+
+
+def products_of(matrix: Any, by_column: Any, folds: NDArray[np.int64], device: str | None) -> Products:
+    """The rows are in the order of their `folds`. `device` is where PyTorch multiplies, or None for NumPy."""
+    if sparse.issparse(matrix):
+        return _Sparse(matrix, by_column, folds)
+    runs = [slice(start, end) for start, end in pairwise(np.searchsorted(folds, np.arange(FOLDS + 2)))]
+    if device:
+        return _OnDevice(matrix, runs, device)
+    return (_Narrow if matrix.shape[1] <= _NARROW else _Wide)(matrix, runs)
+
+
+class _Narrow:
+    def __init__(self, matrix: Singles, runs: list[slice]) -> None:
+        self._matrix, self._runs = matrix, runs
+
+    def by_fold(self, columns: list[int]) -> Singles:
+        return self._scatters[:, columns].swapaxes(0, 1)
+
+    def times(self, right: Singles) -> Singles:
+        return right.T @ self._total
+
+    @cached_property
+    def _scatters(self) -> Singles:
+        width = self._matrix.shape[1]
+        scatters = np.empty((len(self._runs), width, width), np.float32)
+
+        def fill(fold: int) -> None:
+            own = self._matrix[self._runs[fold]]
+            np.matmul(own.T, own, out=scatters[fold])  # NumPy sees the symmetry, and does half the work.
+
+        list(in_threads(fill, range(len(scatters))))
+        return scatters
+
+    @cached_property
+    def _total(self) -> Singles:
+        return self._scatters.sum(0)
+
+
+class _Wide:
+    def __init__(self, matrix: Singles, runs: list[slice]) -> None:
+        self._matrix, self._runs = matrix, runs
+
+    def by_fold(self, columns: list[int]) -> Singles:
+        width, own = self._matrix.shape[1], self._matrix.take(columns, axis=1).T
+        products = np.empty((len(columns), len(self._runs), width), np.float32)
+
+        def fill(block: tuple[int, slice]) -> None:
+            fold, others = block
+            rows = self._runs[fold]
+            np.matmul(own[:, rows], self._matrix[rows, others], out=products[:, fold, others])
+
+        list(in_threads(fill, list(product(range(len(self._runs)), chunks(width, 1, _BLOCK_COLUMNS)))))
+        return products
+
+    def times(self, right: Singles) -> Singles:
+        return _times_in_blocks(self._matrix, right)
+
+
+class _Sparse:
+    def __init__(self, matrix: Any, by_column: Any, folds: NDArray[np.int64]) -> None:
+        self._matrix, self._by_column, self._folds = matrix, by_column, folds
+
+    def by_fold(self, columns: list[int]) -> Singles:
+        def of(column: int) -> Singles:
+            own = self._by_column[:, [column]].tocoo()
+            spread = sparse.csr_array((own.data, (self._folds[own.row], own.row)), (FOLDS + 1, own.shape[0]))
+            return (spread @ self._matrix).toarray()
+
+        return np.stack(list(in_threads(of, columns)))
+
+    def times(self, right: Singles) -> Singles:
+        return _times_in_blocks(self._matrix, right)
+
+
+class _OnDevice:
+    def __init__(self, matrix: Singles, runs: list[slice], device: str) -> None:
+        import torch  # noqa: PLC0415 (takes longer than a small selection)
+
+        self._tensor, self._runs = torch.from_numpy(matrix).to(device), runs
+
+    def by_fold(self, columns: list[int]) -> Singles:
+        own = self._tensor[:, columns].T
+        products = own.new_empty(len(columns), len(self._runs), self._tensor.shape[1])
+        for fold, rows in enumerate(self._runs):
+            products[:, fold] = own[:, rows] @ self._tensor[rows]
+        return products.cpu().numpy()
+
+    def times(self, right: Singles) -> Singles:
+        return ((self._tensor @ self._tensor.new_tensor(right)).T @ self._tensor).cpu().numpy()
+
+
+def _times_in_blocks(matrix: Any, right: Singles) -> Singles:
+    """A sparse matrix's `size` counts the cells that it stores."""
+
+    def of(rows: slice) -> Singles:
+        block = matrix[rows]
+        return (block @ right).T @ block
+
+    return reduce(
+        np.add, in_threads(of, chunks(matrix.shape[0], matrix.size / matrix.shape[0], _BLOCK_CELLS))
+    )
+
+
+_LEAST_VARIANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class ClassMoments:
+    """The moments of the examples that one fit may see."""
+
+    folds: list[int]
+    seen: NDArray[np.bool_]  # (examples,)
+    counts: Floats  # (values,)
+    means: Floats  # (values, width)
+    variances: Floats  # (values, width)
+
+    @property
+    def shares(self) -> Floats:
+        return self.counts / self.counts.sum()
+
+    def covariance_row(self, dimension: int, fold_products: NDArray[np.float32]) -> Floats:
+        """Of the covariance within values, from the dimension's `Products.by_fold`."""
+        between = (self.means[:, dimension] * self.shares) @ self.means
+        return fold_products[self.folds].sum(0) / self.counts.sum() - between
+
+
+class ClassMatrix(FoldedMatrix):
+    """`device` is where PyTorch multiplies by the dense matrix, or None for NumPy."""
+
+    def __init__(self, parts: Sequence[Examples], values: int, device: str | None) -> None:
+        labels = np.concatenate([part.labels for part in parts])
+        examples = joined(parts, _sample(labels, capacity(parts[0])))
+        # Sorted by fold and then by value, so that each such cell is a run of rows.
+        cells = fold_numbers([examples], FOLDS) * values + examples.labels
+        order = np.argsort(cells, kind="stable")
+        super().__init__(parts, examples.take(order), cells[order] // values)
+        self.counts = np.bincount(labels)
+        self.weights = (self.counts / np.bincount(self.labels))[self.labels]  # These undo the thinning.
+        self._cells_per_row = examples.cells_per_row
+        self.products = products_of(self.matrix, self.by_column, self.folds, device)
+        self._measure(np.searchsorted(cells[order], np.arange((FOLDS + 1) * values + 1)), values)
+
+    def _measure(self, starts: NDArray[np.int64], values: int) -> None:
+        """Sums of powers, for each fold and value."""
+        self._powers = np.zeros((2, FOLDS + 1, values, self.width), np.float32)
+
+        def add_fold(fold: int) -> Floats:
+            fourth_powers = np.zeros(self.width)
+            for value in range(values):
+                cell = self.matrix[starts[fold * values + value] : starts[fold * values + value + 1]]
+                for chunk in chunks(cell.shape[0], self._cells_per_row):
+                    block = cell[chunk]
+                    squares = block * block
+                    self._powers[0, fold, value] += block.sum(0)
+                    self._powers[1, fold, value] += squares.sum(0)
+                    fourth_powers += (squares * squares).sum(0)
+            return fourth_powers
+
+        total = len(self.labels)
+        fourth = sum(in_threads(add_fold, range(FOLDS + 1))) / total
+        mean, second = self._powers.sum((1, 2), np.float64) / total
+        # About the median, where the map has put zero.
+        self.kurtosis = (fourth / np.maximum(second**2, 1e-300)).clip(min=3)
+        variance = np.maximum(second - mean**2, 0)
+        self.varies = variance > 1e-6 * second
+        added_share = _LEAST_VARIANCE + RARE * (self.kurtosis - 3) / total
+        self.ridge = np.where(self.varies, variance, 1) * added_share
+
+    def moments(self, without: int | None = None) -> ClassMoments:
+        """Of all folds but one, or of all."""
+        seen = self.folds != without
+        counts = np.bincount(self.labels[seen]).astype(np.float64)
+        folds = [fold for fold in range(FOLDS + 1) if fold != without]
+        means, squares = sum(self._powers[:, fold] for fold in folds) / counts[:, None]
+        return ClassMoments(folds, seen, counts, means, np.maximum(squares - means**2, 0))
+
+    def standardised(self) -> Any:
+        """A copy of the matrix, with each column divided by its standard deviation."""
+        mean, second = self._powers.sum((1, 2), np.float64) / len(self.labels)
+        scales = np.sqrt(np.maximum(second - mean**2, 0) + self.ridge)
+        scaled = self.matrix * (1 / scales).astype(np.float32)
+        return scaled.tocsr() if self.is_sparse else scaled
+
+    def covariance_times(self, directions: Floats, moments: ClassMoments) -> Floats:
+        """Each row times the covariance within values, over the whole pool."""
+        between = (directions @ moments.means.T * moments.shares) @ moments.means
+        return (
+            self.products.times(np.ascontiguousarray(directions.T, np.float32)) / len(self.labels) - between
+        )
+
+
+def _sample(labels: NDArray[np.int64], room: int) -> NDArray[np.int64]:
+    """Thin the commonest values evenly until the rest fit. A rare value keeps all its examples."""
+    counts = np.bincount(labels)
+    ascending = np.sort(counts)
+    most = ((room - ascending.cumsum() + ascending) // np.arange(len(counts), 0, -1)).max()
+    own = np.split(np.argsort(labels, kind="stable"), counts.cumsum()[:-1])
+    kept = [
+        rows[np.linspace(0, len(rows) - 1, min(len(rows), max(most, 4 * FOLDS))).astype(int)] for rows in own
+    ]
+    return np.sort(np.concatenate(kept))
+
 
 # Correlations shrink as if this many examples had shown none.
 _UNCORRELATED = 500

@@ -1,29 +1,183 @@
-"""A label that is one of a few classes: how it is learnt, and how it is scored."""
+"""A label that is one of a few classes: how it is learnt, how it is scored, and what to warn of."""
 
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import minimize
+from scipy.special import chdtri, log_softmax, rel_entr, softmax
 
-from probing.devices import resolve_device
+from probing.devices import in_threads, resolve_device
 from probing.errors import DimprobeError
-from probing.probe.classes.blended import Blend
-from probing.probe.classes.cautions import cautions, overconfidence, shifted_shares
+from probing.probe.classes.experts import Blend, Integers, softmax_loss
 from probing.probe.classes.fitting import BlendModel
-from probing.probe.classes.scores import ClassScores, calibration
-from probing.probe.examples import Examples, check_learnable
-from probing.probe.target import Fitted
+from probing.probe.examples import OUTLIER, Examples, Fitted, Splits, check_learnable, outlier_size
 from probing.progress import Progress, no_progress
-from probing.schema.probe_options import Engine, ProbeOptions
-from probing.stats import metrics
-from probing.stats.bootstrap import Floats
+from probing.schema.curves import Curves
+from probing.schema.probe_request import Engine, ProbeOptions
+from probing.stats.intervals import Floats, ScoreTerms
+from probing.stats.scores import (
+    Scores,
+    auroc_contributions,
+    confusion_matrix,
+    entropy,
+    greatest_influence,
+    value_scores,
+)
 
 if TYPE_CHECKING:
-    from probing.probe.gaussian.classifier import GaussianProbe
-    from probing.probe.gaussian.model import GaussianModel
+    from probing.probe.gaussian.model import GaussianModel, GaussianProbe
+
+
+# In calibration: the least slope, which keeps the examples in order, and how hard each parameter is pulled to zero.
+_LEAST_SLOPE, _PULL = 1e-3, 1.0
+_LONGEST_ODDS = 30
+
+
+@dataclass(frozen=True)
+class ClassScores(Scores):
+    log_probabilities: Floats  # (steps, examples) of the true value
+    least_log_probabilities: Floats  # (steps, examples) of the least likely value
+    predictions: Integers  # (steps, examples)
+    auroc: (
+        Floats  # (steps, examples) contributions. Examples are ranked only against those of the same probe.
+    )
+
+    @classmethod
+    def of(cls, log_proba: Floats, labels: Integers) -> Self:
+        """From (steps, examples, values)."""
+        auroc = in_threads(lambda step: auroc_contributions(step, labels), list(log_proba))
+        true = log_proba[:, np.arange(len(labels)), labels]
+        return cls(labels, true, log_proba.min(2), log_proba.argmax(2), np.stack(list(auroc)))
+
+    def terms(self) -> dict[str, ScoreTerms]:
+        counts, examples = np.bincount(self.labels), len(self.labels)
+        surprisals = -np.log2(counts[self.labels] / examples)
+        gains, entropy = self.log_probabilities / np.log(2) + surprisals, surprisals.mean()
+        # A missed mistake costs what the probe would lose on a wrong label, up to the odds at which it would be too
+        # rare to matter. An overconfident probe shows itself in the mistakes that were seen.
+        floor = -np.log(_LONGEST_ODDS * np.count_nonzero(counts))
+        costliest = self.least_log_probabilities.min(1).clip(min=floor) / np.log(2) + entropy
+        worst, best = np.minimum(costliest, gains.min(1)), gains.max(1)
+        # The entropy of a sample is too low by about this (Miller and Madow).
+        shortfall = (np.count_nonzero(counts) - 1) / (2 * examples * np.log(2))
+        lost = 1 - gains.mean(1) / entropy
+        area, reach = self.auroc.mean(1), greatest_influence(self.labels)
+        return {
+            "mi": ScoreTerms(gains, 1.0, worst, best, bias=shortfall),
+            "nmi": ScoreTerms(gains, surprisals, worst, best, bias=lost * shortfall / (entropy + shortfall)),
+            "accuracy": ScoreTerms((self.predictions == self.labels).astype(np.float64), 1.0, 0.0, 1.0),
+            "auroc": ScoreTerms(self.auroc, 1.0, area - area * reach, area + (1 - area) * reach),
+        }
+
+    def stored(self) -> dict[str, NDArray[Any]]:
+        return {
+            "log_p": self.log_probabilities,
+            "correct": self.predictions == self.labels,
+            "auroc": self.auroc,
+        }
+
+
+def calibration(outputs: Floats, labels: Integers) -> Callable[[Floats], Floats]:
+    """The map from a regression's outputs to log-probabilities, (examples, values) both, that suits held-out ones.
+
+    It has one slope for all the values, and for each a small change of slope and of intercept.
+    """
+    values, centre = outputs.shape[1], outputs.mean(0)
+    scale = np.sqrt(outputs.var(0).mean()) or 1.0
+    priors = (np.bincount(labels, minlength=values) + 0.5) / (len(labels) + values / 2)
+    standard = ((outputs - centre) / scale).T
+
+    def logits(flat: Floats, standard: Floats) -> Floats:
+        tilts, shifts = flat[1:].reshape(2, values, 1)
+        return flat[0] * (np.exp(tilts) * standard + shifts) + np.log(priors)[:, None]
+
+    def loss(flat: Floats) -> tuple[float, Floats]:
+        errors, (tilts, shifts) = logits(flat, standard), flat[1:].reshape(2, values)
+        total = softmax_loss(errors, labels).sum() + _PULL / 2 * flat @ flat
+        by_tilt, by_shift = np.exp(tilts) * np.vecdot(errors, standard), errors.sum(1)
+        gradient = np.hstack([by_tilt.sum() + shifts @ by_shift, flat[0] * by_tilt, flat[0] * by_shift])
+        return total, gradient + _PULL * flat
+
+    limits = [(_LEAST_SLOPE, None), *[(-5, 5)] * (2 * values)]
+    best = minimize(loss, np.eye(1 + 2 * values)[0], jac=True, method="L-BFGS-B", bounds=limits).x
+    smoothing = 1 / (1 + len(labels))
+
+    def log_proba(outputs: Floats) -> Floats:
+        proba = softmax(logits(best, ((outputs - centre) / scale).T).T, axis=1)
+        return np.log((1 - smoothing) * proba + smoothing * priors)
+
+    return log_proba
+
+
+_SAMPLED = 2000
+_CLEARLY_NEGATIVE = -0.05
+# Shares differ if that costs this much NMI, and chance would do as much this seldom.
+_COSTLY_SHIFT, _SHIFT_BY_CHANCE = 0.03, 0.001
+
+
+def cautions(parts: Sequence[Examples], dimensions: list[int], options: ProbeOptions) -> list[str]:
+    """What a reader should know of these vectors, of which train's come first."""
+    messages, train, robust = [], parts[0], options.estimator == "blend"
+    remedy = f"That can wreck the {options.estimator} estimator: use estimator 'blend'."
+    if len(dimensions) < options.k:
+        others = "the others are constant, or copies of these" if robust else "no others vary"
+        messages.append(f"Selection stopped at {len(dimensions)} of {options.k} dimensions: {others}.")
+    for part in filter(len, parts):
+        sizes = part.extent.sizes
+        if count := (sizes > outlier_size(train)).sum():
+            messages.append(
+                f"Outliers: {count:,} of the {len(part):,} {part.name} vectors hold a number over {OUTLIER} times "
+                f"the usual largest (up to {sizes.max():.3g}, in row {part.rows[sizes.argmax()]}). "
+                + ("They were kept, with their influence limited." if robust else remedy)
+            )
+    if not robust:
+        columns = train.take(slice(None, None, math.ceil(len(train) / _SAMPLED))).columns(dimensions)
+        if count := ((columns == 0).mean(0) > 0.9).sum():
+            messages.append(f"{count} of the selected dimensions are sparse: over 90% zeros. {remedy}")
+        filled = columns.T[columns.any(0)]
+        if count := len(filled) - len(np.unique(filled, axis=0)):
+            messages.append(
+                f"{count} of the selected dimensions are duplicates of others. Estimator 'blend' skips those."
+            )
+    return messages
+
+
+def shifted_shares(splits: Splits, log_priors: Floats, log_proba: Callable[[], Floats]) -> list[str]:
+    """NMI charges a probe for expecting train's shares of the values. `log_proba` is test's: (examples, values)."""
+    labels, priors = splits.test.labels, np.exp(log_priors)
+    shares = np.bincount(labels, minlength=len(priors)) / len(labels)
+    divergence, nats = rel_entr(shares, priors).sum(), entropy(shares) * np.log(2)
+    by_chance = chdtri(len(priors) - 1, _SHIFT_BY_CHANCE) / (2 * len(labels))
+    if divergence < max(_COSTLY_SHIFT * nats, by_chance):
+        return []
+    corrected = log_softmax(log_proba() + np.log(shares.clip(min=1e-300)) - log_priors, axis=1)
+    nmi, most = 1 + corrected[np.arange(len(labels)), labels].mean() / nats, (shares - priors).argmax()
+    return [
+        f"The values' shares differ between train and test: {splits.target.values[most]!r} is {priors[most]:.0%} of "
+        f"train and {shares[most]:.0%} of test. That lowers NMI, but not AUROC. With the priors corrected to test's "
+        f"shares, NMI is {nmi:z.2f}."
+    ]
+
+
+def overconfidence(curves: Curves, options: ProbeOptions) -> list[str]:
+    if options.estimator == "map" and min(curves.nmi) < 0:
+        return [
+            f"NMI is negative (down to {min(curves.nmi):.2f}): the paper's estimator is overconfident on small "
+            "training sets, so this does not show that the information is absent. Use the default estimator, 'blend'."
+        ]
+    if curves.nmi[-1] < _CLEARLY_NEGATIVE:
+        return [
+            f"NMI is negative ({curves.nmi[-1]:.2f}): the probe trusts a pattern that the test examples lack. Read it "
+            "as zero. Either there are too few examples, or test differs from train."
+        ]
+    return []
+
 
 ClassFit: TypeAlias = "GaussianModel | BlendModel"
 Classifier: TypeAlias = "GaussianProbe | Blend"
@@ -75,12 +229,12 @@ class Classes:
 
     def details(self, fitted: Fitted) -> dict[str, Any]:
         test, scores = fitted.splits.test, cast(ClassScores, fitted.scores)
-        confusion = metrics.confusion_matrix(scores.predictions[-1], scores.labels, len(self.values))
+        confusion = confusion_matrix(scores.predictions[-1], scores.labels, len(self.values))
         return {
-            "entropy": float(metrics.entropy(confusion.sum(1))),
+            "entropy": float(entropy(confusion.sum(1))),
             "majority_accuracy": float(confusion.sum(1).max() / confusion.sum()),
             "full_accuracy": cast(ClassFit, fitted.model).full_accuracy(test),
-            "per_value": metrics.value_scores(confusion, self.values),
+            "per_value": value_scores(confusion, self.values),
             "confusion": confusion.tolist(),
         }
 

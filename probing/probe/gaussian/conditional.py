@@ -10,8 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from probing.probe.gaussian.gaussians import Gaussians
-from probing.probe.gaussian.tokens import Tokens
+from probing.probe.gaussian.gaussians import Gaussians, Tokens
 
 
 class Conditional:

@@ -1,24 +1,320 @@
-"""The paper's probe: fit a Gaussian per value on train, and select dimensions on dev."""
+"""The paper's probe: fit a Gaussian per value on train, and select dimensions greedily on dev.
 
-from dataclasses import replace
-from typing import Any
+A bound exceeds the true loss only by rounding, so selection needs exact scores for just the few candidates whose
+bound is near the best. Every wrong value adds to a token's loss, so a kernel may skip the values that are already
+improbable and still give a lower bound.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any, ClassVar
 
 import numpy as np
 import psutil
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from probing.devices import resolve_device
 from probing.errors import DimprobeError
-from probing.probe.examples import Examples
-from probing.probe.gaussian.classifier import GaussianProbe, marginal
-from probing.probe.gaussian.full_width import full_accuracy
-from probing.probe.gaussian.gaussians import Gaussians, maximum_likelihood, posterior_mode
-from probing.probe.gaussian.greedy import choose
-from probing.probe.gaussian.moments import measure
-from probing.probe.gaussian.tokens import Tokens
-from probing.probe.target import Outline
+from probing.probe.examples import Examples, Outline
+from probing.probe.gaussian.conditional import Conditional
+from probing.probe.gaussian.gaussians import (
+    Gaussians,
+    Tokens,
+    block_length,
+    maximum_likelihood,
+    measure,
+    panels,
+    posterior_mode,
+)
+from probing.probe.gaussian.kernel import Kernel, Residuals, Step
 from probing.progress import Progress
-from probing.schema.probe_options import ProbeOptions
+from probing.schema import migrations
+from probing.schema.probe_request import Engine, ProbeOptions
+from probing.stats.intervals import Floats
+
+# Not infinite, since the CPU kernel is compiled on the promise that nothing is.
+_NO_LEAST = -3e38
+
+
+class LossBounds:
+    """Keeps the residuals of as many tokens as fit in `budget` bytes, and rebuilds the rest at each step."""
+
+    def __init__(self, state: Conditional, kernel: Kernel, budget: int) -> None:
+        self._state, self._kernel = state, kernel
+        values, width = state.variances.shape
+        # In units of each dimension's spread, so that float32 serves whatever the vectors' scale.
+        self._scale = state.gaussians.spread.reciprocal()
+        self._block = block_length(values * width // 2, state.device)
+        kept = min(len(state.tokens), budget // (4 * values * width))
+        self._loadings = torch.zeros_like(state.loadings, dtype=torch.float32)
+        self._kept = _with_updates(_uninitialised((values, kept, width), state.device), 0)
+        for start in range(0, kept, self._block):
+            tokens = slice(start, min(start + self._block, kept))
+            self._centre(tokens, out=self._kept.cells[:, tokens])
+
+    def losses(self, count_mistakes: bool, slack: float = 0.0) -> Tensor:
+        """Each candidate's total, in bits or mistakes. Call once after each `Conditional.add`.
+
+        `slack` is about the most that a token's loss may fall short by.
+        """
+        state, kept = self._state, self._kept.cells.shape[1]
+        step = self._step(slack)
+        totals = torch.zeros_like(self._scale)
+        if kept:
+            totals += self._kernel(self._kept, step.of_tokens(slice(kept)), count_mistakes)
+        # The kernel applies the latest update itself.
+        earlier = max(state.size - 1, 0)
+        for start in range(kept, len(state.tokens), self._block):
+            tokens = slice(start, start + self._block)
+            cells = self._centre(tokens)
+            cells.baddbmm_(
+                step.whitened[:, :earlier, tokens].float().mT, step.loadings[:, :earlier], alpha=-1
+            )
+            totals += self._kernel(_with_updates(cells, earlier), step.of_tokens(tokens), count_mistakes)
+        return totals
+
+    def _centre(self, tokens: slice, out: Tensor | None = None) -> Tensor:
+        means = self._state.gaussians.means
+        # A common offset goes in float64, before it can cost float32 its digits.
+        vectors = self._state.tokens.block(tokens).sub_(means[0]).mul_(self._scale).float()
+        return torch.sub(vectors, ((means - means[0]) * self._scale).float()[:, None], out=out)
+
+    def _step(self, slack: float) -> Step:
+        state = self._state
+        to_bits = 1 / math.log(2)
+        # Before the first choice this row is still zero, and the update changes nothing.
+        latest = max(state.size - 1, 0)
+        self._loadings[:, latest] = state.loadings[:, latest] * self._scale
+        variances = state.variances * self._scale**2
+        log_joint = state.log_joint()
+        leads = ((log_joint - log_joint.gather(0, state.tokens.labels[None])) * to_bits).float()
+        return Step(
+            whitened=state.whitened,
+            loadings=self._loadings,
+            leads=leads,
+            offsets=((variances / variances[0]).log() * (to_bits / 2)).float(),
+            curvatures=(to_bits / 2 / variances).float(),
+            labels=state.tokens.labels,
+            weights=state.tokens.weights,
+            updates=state.size,
+            least_lead=math.log2(slack / (len(leads) - 1)) if slack else _NO_LEAST,
+        )
+
+
+def _with_updates(cells: Tensor, updates: int) -> Residuals:
+    return Residuals(cells, torch.full(cells.shape[:2], updates, dtype=torch.int32, device=cells.device))
+
+
+def _uninitialised(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=torch.float32, device=device)
+    # NumPy asks for huge pages, which are faster to touch for the first time, but starts within a cache line.
+    cells = np.empty(math.prod(shape) + 16, np.float32)
+    return torch.from_numpy(cells[-cells.ctypes.data % 64 // 4 :][: len(cells) - 16].reshape(shape))
+
+
+# How far float32 rounding may lift an estimate: in bits per token, and as a share of the loss.
+_ABSOLUTE_ROUNDING, _RELATIVE_ROUNDING = 3e-7, 1e-4
+# Duplicate dimensions can differ in their last bits, and should still tie.
+_TIE = 1e-12
+# The gap between the runner-up and the candidate of this rank is the next step's slack.
+_LEADERS = 16
+# On a CPU, the fitted model and the kept residuals together stay within this.
+_CPU_BYTES = 1_200_000_000
+
+
+def choose(
+    gaussians: Gaussians, dev: Tokens, candidates: NDArray[np.bool_], steps: int, options: ProbeOptions
+) -> Iterator[int]:
+    """Yield columns in the order selected, each for its loss on dev."""
+    state = Conditional(gaussians, dev, steps)
+    fast = _loss_bounds(state, options.engine, gaussians.moments.scatters.nbytes)
+    remaining = torch.tensor(candidates, device=state.device)
+    count_mistakes = options.criterion == "accuracy"
+    tokens, slack = dev.weights.sum().item(), 0.0
+    for _ in range(steps):
+        if fast:
+            # An estimate that overflowed says nothing, so its candidate is scored exactly.
+            estimates = fast.losses(count_mistakes, slack).nan_to_num(0, 0, 0)
+            bounds = estimates * (1 - _RELATIVE_ROUNDING) - _ABSOLUTE_ROUNDING * tokens
+            slack = _slack(bounds[remaining]) / tokens
+        else:
+            bounds = torch.zeros_like(remaining, dtype=torch.float64)
+        column = _best(state, bounds.masked_fill(~remaining, math.inf), count_mistakes)
+        yield column
+        remaining[column] = False
+        state.add(column)
+
+
+def _slack(bounds: Tensor) -> float:
+    """How far the next estimates may fall short and still, most likely, leave few candidates to rescore."""
+    leaders = bounds.topk(min(_LEADERS, len(bounds)), largest=False).values
+    return float(leaders[-1] - leaders[:2].max())
+
+
+def _best(state: Conditional, bounds: Tensor, count_mistakes: bool) -> int:
+    """Score candidates exactly until no other's lower bound could beat the best. Ties go to the lowest."""
+    losses = torch.full_like(bounds, math.inf)
+    unscored = bounds == bounds.min()
+    while len(batch := unscored.nonzero()[:, 0]):
+        losses[batch] = state.losses(batch, count_mistakes)
+        bounds[batch] = math.inf
+        unscored = bounds <= losses.min()
+    if not losses.min().isfinite():
+        raise DimprobeError(
+            "This estimator's arithmetic broke down: some vectors are many orders of magnitude larger than "
+            "the rest. Use estimator 'blend', which withstands outliers.",
+            field="estimator",
+        )
+    return int((losses <= losses.min() * (1 + _TIE)).nonzero()[0])
+
+
+def _loss_bounds(state: Conditional, engine: Engine, model_bytes: int) -> LossBounds | None:
+    """None where the engine is PyTorch, which scores every candidate exactly."""
+    on_gpu = state.device.type == "cuda"
+    if engine == "torch" or (engine == "auto" and on_gpu):
+        return None
+    kernel = import_module(
+        f"probing.probe.gaussian.kernels.{'triton' if engine == 'triton' else 'numba'}_kernel"
+    )
+    budget = torch.cuda.mem_get_info(state.device)[0] // 2 if on_gpu else max(_CPU_BYTES - model_bytes, 0)
+    return LossBounds(state, kernel.sweep, budget)
+
+
+@dataclass(frozen=True)
+class GaussianProbe:
+    format_version: ClassVar[int] = 1
+
+    dimensions: list[int]
+    log_priors: Floats  # (values,)
+    means: Floats  # (values, dimensions)
+    factors: Floats  # (values, dimensions, dimensions) lower Cholesky factors
+    temperatures: Floats  # (dimensions,) what divides the log-densities on each prefix
+    dof: float | None = None
+    """A Student-t's degrees of freedom. Only stored probes have these, or temperatures other than 1."""
+
+    @property
+    def covariances(self) -> Floats:
+        return self.factors @ self.factors.transpose(0, 2, 1)
+
+    @property
+    def temperature(self) -> float:
+        return float(self.temperatures[-1])
+
+    def arrays(self) -> dict[str, Floats]:
+        arrays = {
+            "log_priors": self.log_priors,
+            "means": self.means,
+            "covariances": self.covariances,
+            "factors": self.factors,
+            "temperatures": self.temperatures,
+        }
+        return arrays if self.dof is None else {**arrays, "dof": np.array([self.dof])}
+
+    @classmethod
+    def from_arrays(cls, dimensions: list[int], arrays: dict[str, Floats]) -> "GaussianProbe":
+        arrays = migrations.gaussian_arrays(arrays)
+        dof = arrays["dof"].item() if "dof" in arrays else None
+        return cls(
+            dimensions, arrays["log_priors"], arrays["means"], arrays["factors"], arrays["temperatures"], dof
+        )
+
+    def prefix_log_proba(self, points: Floats) -> Floats:
+        """(prefixes, examples, values). A prefix's factor is a corner of the whole one, so one solve serves all."""
+        log_priors, means, factors, temperatures = map(
+            torch.from_numpy, (self.log_priors, self.means, self.factors, self.temperatures)
+        )
+        centred = torch.from_numpy(points).T - means[..., None]
+        distances = torch.linalg.solve_triangular(factors, centred, upper=False).square_().cumsum(1)
+        if self.dof is not None:
+            sizes = torch.arange(1, len(self.dimensions) + 1)[:, None]
+            distances = (distances / (self.dof - 2)).log1p_() * (self.dof + sizes)
+        log_determinants = 2 * factors.diagonal(dim1=1, dim2=2).log().cumsum(1)[..., None]
+        logits = -0.5 * (distances + log_determinants) / temperatures[:, None] + log_priors[:, None, None]
+        return logits.log_softmax(0).permute(1, 2, 0).numpy()
+
+
+def marginal(gaussians: Gaussians, dimensions: list[int]) -> GaussianProbe:
+    """A marginal is a part of each mean and covariance, so nothing is fitted again."""
+    chosen = torch.tensor(dimensions, device=gaussians.means.device)
+    rest = gaussians.covariance_rows(chosen)[..., chosen].cpu().numpy()
+    floors = gaussians.floor[chosen].cpu().numpy()
+    # Cholesky by hand, to hold each conditional variance to its floor as selection does.
+    factors = np.zeros_like(rest)
+    for step, floor in enumerate(floors):
+        column = rest[:, step:, step] - np.einsum(
+            "vij,vj->vi", factors[:, step:, :step], factors[:, step, :step]
+        )
+        column[:, 0] = column[:, 0].clip(min=floor)
+        factors[:, step:, step] = column / np.sqrt(column[:, :1])
+    return GaussianProbe(
+        dimensions=dimensions,
+        log_priors=gaussians.log_priors.cpu().numpy(),
+        means=gaussians.means[:, chosen].cpu().numpy(),
+        factors=factors,
+        temperatures=np.ones(len(dimensions)),
+    )
+
+
+# Twenty times float32's relative error in a distance, where no dimension is explained by the others.
+_ROUNDING = 1e-6
+
+
+def full_accuracy(gaussians: Gaussians, tokens: Tokens) -> float | None:
+    """Accuracy on every dimension that varies, or None if a covariance is singular there."""
+    try:
+        logits, errors = _logits(gaussians, tokens, torch.arange(len(tokens)), torch.float32)
+        # Float32 takes half the time, and settles all but the close calls.
+        best = logits.max(0).indices[None]
+        rivals = (logits + errors).scatter(0, best, -torch.inf).amax(0)
+        close = ~((logits - errors).gather(0, best)[0] > rivals)
+        if close.any():
+            logits[:, close] = _logits(gaussians, tokens, close.nonzero()[:, 0].cpu(), torch.float64)[0]
+    except torch.linalg.LinAlgError:
+        return None
+    correct = logits.max(0).indices == tokens.labels
+    return float(tokens.weights[correct].sum() / tokens.weights.sum())
+
+
+def _logits(
+    gaussians: Gaussians, tokens: Tokens, chosen: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """These tokens' logits, and how far float32 may be from each: (values, chosen) both."""
+    scatters, varying, spread = gaussians.moments.scatters, gaussians.total_variance > 0, gaussians.spread
+    values, width = gaussians.means.shape
+    size = int(varying.sum())
+    logits, errors = scatters.new_empty((2, values, len(chosen)))
+    parts = chosen.split(block_length(min(width, 768), tokens.device))
+    # One matrix, factorised in place for each value: at a width of thousands, more would take gigabytes.
+    factor = torch.empty_like(scatters[0]).T
+    for value, variances in enumerate(gaussians.variances().maximum(gaussians.floor)):
+        torch.mul(scatters[value], gaussians.scale[value], out=factor.T)
+        factor.diagonal().copy_(variances)
+        torch.linalg.cholesky(factor, out=factor)
+        if (factor.diagonal() ** 2 < gaussians.floor / 2).any():
+            raise torch.linalg.LinAlgError
+        # In units of each dimension's spread, so that float32 serves whatever the vectors' scale.
+        scaled = factor.div_(spread[:, None]).to(dtype)
+        centred = (tokens.block(part).sub_(gaussians.means[value]) for part in parts)
+        distances = torch.cat([_distances(rows.mul_(varying / spread).to(dtype), scaled) for rows in centred])
+        pivots = factor.diagonal()[varying]
+        logits[value] = -0.5 * distances - pivots.log().sum()
+        errors[value] = _ROUNDING * (distances + size) / pivots.min().clamp(max=1)
+    return logits + gaussians.log_priors[:, None], errors
+
+
+def _distances(rows: Tensor, factor: Tensor) -> Tensor:
+    """Each `‖factor⁻¹ row‖²`; overwrites the rows. By panels, most of the solve is a faster matrix product."""
+    for panel in panels(rows):
+        earlier = slice(panel.start)
+        rest = rows[:, panel].addmm_(rows[:, earlier], factor[panel, earlier].T, alpha=-1)
+        torch.linalg.solve_triangular(factor[panel, panel], rest.T, upper=False, out=rest.T)
+    return rows.square_().sum(1).double()
+
 
 _SMALLEST = 1e-150
 

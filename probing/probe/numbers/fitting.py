@@ -1,19 +1,201 @@
-"""Select and fit on the whole data, and rehearse both without a fold to learn how far to trust the fit."""
+"""A label that is a number: selecting and fitting with inner cross-validation, and scoring.
 
-from collections.abc import Callable
+That is preconditioning (Paul, Bair, Hastie and Tibshirani, 2008). A ridge regression alone would blur the few
+dimensions that plainly matter, so those are fitted first, as curves where they bend, and it takes what they leave.
+Held-out examples choose the penalty, and what share of that first fit to keep.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+from scipy.special import chdtri
 
+from probing.devices import blas, chunks, in_threads
 from probing.errors import DimprobeError
-from probing.probe.examples import Examples
-from probing.probe.folds import held_out_folds
-from probing.probe.numbers.calibration import Calibration
-from probing.probe.numbers.pool import NumberMatrix, SplineSelection
-from probing.probe.numbers.regression import Additive, Regression
-from probing.probe.numbers.teacher import PENALTIES, Teacher, fit_additive
-from probing.probe.threads import blas, in_threads
+from probing.probe.classes.target import cautions
+from probing.probe.examples import Examples, Fitted, check_learnable, joined
+from probing.probe.folds import FOLDS, FoldedMatrix, Subset, capacity, fold_numbers, held_out_folds
+from probing.probe.least_squares import ForwardSelection, Terms
+from probing.probe.numbers.regression import (
+    STRAIGHT,
+    Additive,
+    Calibration,
+    Grid,
+    Integers,
+    Regression,
+    without_far_tails,
+)
 from probing.progress import Progress, no_progress
-from probing.stats.bootstrap import Floats
+from probing.schema.probe_request import ProbeOptions
+from probing.schema.results import Range
+from probing.stats.intervals import Floats, ScoreTerms
+from probing.stats.scores import Scores
+
+_KNOTS = np.array([0.02, 0.08, 0.2, 0.32, 0.44, 0.56, 0.68, 0.8, 0.92, 0.98])
+
+
+class NumberMatrix(FoldedMatrix):
+    def __init__(self, parts: Sequence[Examples]) -> None:
+        total = sum(map(len, parts))
+        kept = np.linspace(0, total - 1, min(total, capacity(parts[0], copies=2))).astype(np.int64)
+        examples = joined(parts, kept)
+        super().__init__(parts, examples, fold_numbers([examples], FOLDS))
+        self.grid, self.responses = Grid.fit(examples.quantities)
+        self.bins = self.grid.bins_of(examples.quantities)
+        self.straight = Terms.of(self.matrix, self.folds)
+        self.bent = Terms.of(self._bumps(), self.folds)
+
+    def points(self, columns: list[int]) -> Floats:
+        return super().points(columns).astype(np.float64)
+
+    def knots(self, column: int, curved: bool) -> Floats:
+        """A curve bends at quantiles of the column's distinct numbers, since a sparse one is mostly 0."""
+        inner = np.unique(self.points([column]))[1:-1] if curved else np.zeros(0)
+        return np.union1d([STRAIGHT], np.quantile(inner, _KNOTS, method="nearest") if len(inner) else [])
+
+    def _bumps(self) -> Any:
+        """A bell over each column's middle, less its straight part: by this a curve with no slope is found."""
+        matrix, count = self.straight.matrix, len(self.folds)
+        means = self.straight.sums.sum(0) / count
+        variances = np.maximum(self.straight.squares.sum(0) / count - means**2, 1e-20)
+        centres, rates = means.astype(np.float32), (-1 / variances).astype(np.float32)
+
+        def bell(cells: Any, columns: Any = slice(None)) -> Any:
+            return np.exp(np.maximum((cells - centres[columns]) ** 2 * rates[columns], -30))
+
+        blocks = chunks(count, matrix.size / count)
+        if sparse.issparse(matrix):
+            bumps = matrix.copy()
+            bumps.data = bell(matrix.data, matrix.indices) - bell(np.float32(0))[matrix.indices]
+        else:
+            bumps = np.empty_like(matrix)
+            for block in blocks:
+                bumps[block] = bell(matrix[block])
+        moments = sum((bumps[block] * matrix[block]).sum(0) for block in blocks)
+        slopes = ((moments - bumps.sum(0) * means) / (count * variances)).astype(np.float32)
+        if sparse.issparse(matrix):
+            bumps.data -= matrix.data * slopes[matrix.indices]
+        else:
+            for block in blocks:
+                bumps[block] -= matrix[block] * slopes
+        return bumps
+
+
+class SplineSelection(ForwardSelection):
+    """The columns in `curved` enter as linear splines, and the others as straight lines. With None, all are curved."""
+
+    def __init__(self, data: NumberMatrix, seen: Subset, targets: Floats, curved: list[int] | None) -> None:
+        super().__init__(data, data.straight, seen, targets, copy_share=1e-4, damped=True)
+        self._knots, self._curved = data.knots, curved
+        if curved is None:
+            self.also_score(slice(None), data.bent)
+        else:
+            self.also_score(curved, data.bent.take(curved))
+
+    def _terms_of(self, column: int) -> Floats:
+        knots = self._knots(column, self._curved is None or column in self._curved)
+        return np.maximum(super()._terms_of(column), knots)
+
+
+PENALTIES = 2.0 ** np.arange(-6, 9)
+"""In units of the mean variance of an example, summed over the columns."""
+_MOST_PLAIN = 20
+# How often noise alone yields a plain dimension, and how often a straight one is taken for a curve.
+_BY_CHANCE, _CURVED_BY_CHANCE = 1e-3, 1e-5
+_PLAIN_SHARES = (0.0, 0.5, 1.0)
+_KRYLOV_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Teacher:
+    seen: Subset
+    plain: list[int]
+    curved: list[int]
+    estimates: Floats  # (shares × penalties, examples, responses), also of the examples that it has not seen
+
+    @classmethod
+    def fit(cls, data: NumberMatrix, seen: Subset) -> Self:
+        plain, responses = _plain_columns(data, seen), data.responses
+        curved = _curved(data, seen, plain) if plain else []
+        explained = np.zeros_like(responses)
+        if plain:
+            explained = _last(fit_additive(data, seen, plain, plain, curved, responses), data.points(plain))
+        ridge, overlap = np.split(
+            _ridge_path(data, seen, seen.centred(np.hstack([responses, explained]))), 2, -1
+        )
+        return cls(
+            seen,
+            plain,
+            curved,
+            np.concatenate([ridge + share * (explained - overlap) for share in _PLAIN_SHARES]),
+        )
+
+
+def fit_additive(
+    data: NumberMatrix, seen: Subset, columns: list[int], plain: list[int], curved: list[int], targets: Floats
+) -> Additive:
+    """A column that seldom fires is held back, unless it plainly matters."""
+    knots = [data.knots(column, column in curved) for column in columns]
+    points, ridge = (
+        data.points(columns)[seen.examples],
+        data.straight.rarity[columns] * ~np.isin(columns, plain),
+    )
+    return Additive.fit(points, knots, targets[seen.examples], ridge)
+
+
+def _last(additive: Additive, points: Floats) -> Floats:
+    return additive(points)[-1]
+
+
+def _plain_columns(data: NumberMatrix, seen: Subset) -> list[int]:
+    """Those that greedy selection on the labels themselves takes, for as long as chance could not explain it."""
+    greedy, freedom = SplineSelection(data, seen, data.responses, None), 2 * data.responses.shape[1]
+    least = chdtri(freedom, _BY_CHANCE / max(seen.candidates.sum(), 1))
+    while len(greedy.chosen) < min(_MOST_PLAIN, seen.count // 16):
+        column, gain = greedy.best(seen.count / ((greedy.residuals**2).sum(0) + 1e-6 * seen.count))
+        if gain < least:
+            break
+        greedy.add(column)
+    return greedy.chosen
+
+
+def _curved(data: NumberMatrix, seen: Subset, columns: list[int]) -> list[int]:
+    """Those whose bends pass a Wald test, for any response, when all are fitted as curves."""
+    fit = fit_additive(data, seen, columns, columns, columns, data.responses)
+    residuals = seen.centred(data.responses - _last(fit, data.points(columns)))
+    noise = (residuals**2).sum(0) / (seen.count - len(fit.owners)) + 1e-9
+    slopes, covariance = fit.whitener.T @ fit.loadings, fit.whitener.T @ fit.whitener
+
+    def bends(place: int) -> bool:
+        own = np.flatnonzero(fit.owners == place)[1:]
+        statistics = (slopes[own] * np.linalg.solve(covariance[np.ix_(own, own)], slopes[own])).sum(0) / noise
+        return len(own) > 0 and statistics.max() > chdtri(len(own), _CURVED_BY_CHANCE)
+
+    return [column for place, column in enumerate(columns) if bends(place)]
+
+
+def _ridge_path(data: NumberMatrix, seen: Subset, targets: Floats) -> Floats:
+    """The dual problem within a block Krylov space, which one pass extends and every penalty shares."""
+    terms = data.straight
+    scatter = terms.scatter(seen) * (1 + terms.rarity)
+    usable = seen.candidates & (scatter > 0)
+    scales = seen.count * usable / np.where(usable, scatter, 1) / max(usable.sum(), 1)
+    basis, images, block = np.zeros((len(targets), 0)), np.zeros((len(targets), 0)), targets
+    for _ in range(_KRYLOV_STEPS):
+        directions, lengths, _ = np.linalg.svd(block - basis @ (basis.T @ block), full_matrices=False)
+        directions = directions[:, lengths > 1e-4 * np.linalg.norm(block)]
+        image = (terms.matrix @ (terms.products(directions) * scales).T.astype(np.float32)).astype(np.float64)
+        image -= image[seen.examples].mean(0)
+        basis, images = np.hstack([basis, directions]), np.hstack([images, image])
+        block = image * seen.examples[:, None]
+    spectrum, turns = np.linalg.eigh(basis.T @ images)
+    duals = (turns.T @ (basis.T @ targets)) / (spectrum.clip(min=0)[:, None] + PENALTIES[:, None, None])
+    return (images @ turns) @ duals
+
 
 # What a wave of the label counts for in selection, beside the label itself.
 _WAVE_WEIGHT = 0.25
@@ -82,3 +264,160 @@ class RegressionModel:
             calibration = Calibration.fit(estimates, data.responses[unseen], data.bins[unseen], data.grid)
         dimensions = self._train.dimensions[columns].tolist()
         return Regression(dimensions, data.squash.take(columns), additive, calibration, data.grid)
+
+
+@dataclass(frozen=True)
+class NumberScores(Scores):
+    numbers: Floats  # (examples,)
+    predictions: Floats  # (steps, examples)
+    bits: Floats  # (steps, examples) what the probe saves in naming the label's bin
+
+    @classmethod
+    def of(
+        cls, labels: Integers, numbers: Floats, bins: Integers, log_probabilities: Floats, expected: Floats
+    ) -> Self:
+        counts = np.bincount(bins)
+        # The entropy of a sample is too low by about this (Miller and Madow).
+        shortfall = (np.count_nonzero(counts) - 1) / (2 * len(bins))
+        nats = log_probabilities - np.log(counts[bins] / len(bins)) + shortfall
+        return cls(labels, numbers, expected, nats / np.log(2))
+
+    def terms(self) -> dict[str, ScoreTerms]:
+        spread = self.numbers.std()
+        deviations, errors = (
+            ((each - self.numbers) / spread) ** 2 for each in (self.numbers.mean(), self.predictions)
+        )
+        return {
+            "r2": _with_extremes(deviations - errors, deviations),
+            "spearman": _with_extremes(
+                np.stack([_spearman(each, self.numbers) for each in self.predictions])
+            ),
+            "mi": _with_extremes(self.bits, least=-np.log2(len(self.numbers))),
+        }
+
+    def stored(self) -> dict[str, NDArray[Any]]:
+        return {"predicted": self.predictions, **super().stored()}
+
+
+def _with_extremes(numerators: Floats, denominators: Floats | float = 1.0, least: float = 0.0) -> ScoreTerms:
+    """No bound holds a number's error. An example that test missed is as extreme as any that it has, or as `least`."""
+    usual = numerators.mean(1)
+    pulls = numerators - usual[:, None] * denominators / np.mean(denominators)
+    return ScoreTerms(
+        numerators, denominators, (usual + pulls.min(1)).clip(max=least), (usual + pulls.max(1)).clip(min=1)
+    )
+
+
+def _spearman(predictions: Floats, numbers: Floats) -> Floats:
+    """ρ plus each example's influence on it, directly and through the others' ranks. ρ is 0 for a constant."""
+    if not np.ptp(predictions):
+        return np.zeros(len(numbers))
+    places = [np.unique(each, return_inverse=True)[1] for each in (predictions, numbers)]
+    ranks = [_below(place, np.ones(len(place))) for place in places]
+    first, second = ((rank - 0.5) / rank.std() for rank in ranks)
+    pulls = first * second - sum(
+        _below(place, other) / rank.std()
+        for place, rank, other in zip(places, ranks, (second, first), strict=True)
+    )
+    return (first * second).mean() + pulls - pulls.mean()
+
+
+def _below(places: Integers, weights: Floats) -> Floats:
+    """For each example, the mean of the weights counting only those placed below it, and ties by half."""
+    totals = np.bincount(places, weights)
+    return (totals.cumsum() - totals / 2)[places] / len(places)
+
+
+# A tail is heavy if this share of the examples holds most of the variance.
+_TAIL = 0.02
+_CLEARLY_NEGATIVE = -0.05
+
+
+@dataclass(frozen=True)
+class Numbers:
+    ranges: Sequence[str] = ()
+    """The names of the ranges by whose places the examples are labelled, beside their numbers."""
+
+    @property
+    def values(self) -> list[Any]:
+        return []
+
+    def check_test(self, test: Examples) -> None:
+        _check_varied(test)
+
+    def learn(
+        self, train: Examples, dev: Examples, options: ProbeOptions, progress: Progress = no_progress
+    ) -> tuple[RegressionModel, Regression]:
+        _check_varied(train)
+        progress("selecting", 0, options.k)
+        check_learnable(train, dev)
+        model = RegressionModel(train, dev)
+        return model, model.select(options.k, progress)
+
+    def score(self, probe: Regression, examples: Examples) -> NumberScores:
+        return _scores(examples, probe.grid, *probe.score(examples))
+
+    def responses(self, examples: Examples) -> Floats:
+        return without_far_tails(examples.quantities)[:, None]
+
+    def calibrated(self, outputs: Floats, held_out: Examples) -> Callable[[Floats, Examples], NumberScores]:
+        """A baseline's one output becomes a distribution just as the probe's estimates do."""
+        _check_varied(held_out)
+        grid, responses = Grid.fit(held_out.quantities)
+        centre, spread = outputs.mean(), outputs.std() or 1.0
+        signs = np.where((outputs - centre).T @ responses < 0, -1, 1)
+        signs[0, 0] = 1
+
+        def estimates(outputs: Floats) -> Floats:
+            return ((outputs - centre) / spread * signs)[None]
+
+        calibration = Calibration.fit(estimates(outputs), responses, grid.bins_of(held_out.quantities), grid)
+
+        def scored(outputs: Floats, examples: Examples) -> NumberScores:
+            chances, bins = calibration(estimates(outputs), grid), grid.bins_of(examples.quantities)
+            return _scores(examples, grid, grid.log_probabilities(chances, bins), grid.expected(chances))
+
+        return scored
+
+    def cautions(self, fitted: Fitted, options: ProbeOptions) -> list[str]:
+        messages, numbers = cautions(fitted.splits.parts, fitted.dimensions, options), _all_numbers(fitted)
+        squares = np.sort((numbers - numbers.mean()) ** 2)[::-1]
+        if (share := squares[: max(int(_TAIL * len(squares)), 1)].sum() / squares.sum()) > 0.5:
+            messages.append(
+                f"The label has a heavy tail: {_TAIL:.0%} of the examples hold {share:.0%} of its variance. R² and its "
+                "interval rest on those few, so read Spearman's ρ, or probe the label's logarithm."
+            )
+        elif fitted.curves.r2[-1] < _CLEARLY_NEGATIVE:
+            messages.append(
+                f"R² is negative ({fitted.curves.r2[-1]:.2f}): the probe does worse than the test examples' own mean. "
+                "Either there are too few examples, or test differs from train. Spearman's ρ survives a shift."
+            )
+        return messages
+
+    def details(self, fitted: Fitted) -> dict[str, Any]:
+        numbers, places = _all_numbers(fitted), np.concatenate([part.labels for part in fitted.splits.parts])
+        within = ((name, numbers[places == place]) for place, name in enumerate(self.ranges))
+        ranges = [
+            Range(name=name, low=own.min(), high=own.max(), mean=own.mean(), tokens=len(own))
+            for name, own in within
+        ]
+        return {"label_type": "number", "ranges": ranges, "full_accuracy": None}
+
+
+def _scores(examples: Examples, grid: Grid, log_probabilities: Floats, expected: Floats) -> NumberScores:
+    numbers = examples.quantities
+    return NumberScores.of(examples.labels, numbers, grid.bins_of(numbers), log_probabilities, expected)
+
+
+def _all_numbers(fitted: Fitted) -> Floats:
+    return np.concatenate([part.quantities for part in fitted.splits.parts])
+
+
+def _check_varied(examples: Examples) -> None:
+    if not len(examples):
+        raise DimprobeError(f"There are no {examples.name} examples.")
+    if not np.ptp(examples.quantities):
+        raise DimprobeError(
+            f"Every {examples.name} example has the number {examples.quantities[0]:g}, so there is nothing to "
+            "predict. Add examples with other numbers."
+        )

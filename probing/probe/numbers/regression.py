@@ -1,17 +1,195 @@
-"""The fitted probe: an additive model of the responses, and from those a distribution over the label's cells."""
+"""The probe for a number: an additive model of a few functions of it, and from those a distribution over it.
 
+A cell's odds are multiplied by the Gaussian density of its responses around the estimates, over their density
+without any. The distribution's mean then follows a skewed label, or one with two humps, as no straight line does.
+"""
+
+import math
 from dataclasses import dataclass, fields
+from operator import itemgetter
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtr, ndtri
 
+from probing.devices import blas, chunks, in_threads
 from probing.probe.examples import Examples
-from probing.probe.numbers.calibration import Calibration
-from probing.probe.numbers.grid import Grid
 from probing.probe.squash import Squash
-from probing.probe.threads import blas, chunks, in_threads
-from probing.stats.bootstrap import Floats
+from probing.stats.intervals import Floats
+from probing.stats.scores import quantile_edges
+
+_CELLS, _MOST_BINS, _WAVES = 128, 32, 4
+# The middle of a label is all but this share at each end.
+_TAIL = 0.02
+# The fences lie this many times the middle's width beyond it.
+_FENCE = 0.5
+# A tail ends where the next number is this many times as far out, as a slip or a code such as 9999 is.
+_JUMP = 4.0
+# A wave is dropped if the label itself leaves less than this of its variance.
+_DISTINCT = 0.1
+
+
+@dataclass(frozen=True)
+class Grid:
+    means: Floats  # (cells,) of the label
+    counts: NDArray[np.int64]  # (cells,)
+    responses: Floats  # (cells, responses) their means
+    bin_edges: Floats  # (bins - 1,) the coarser division on which information is measured
+    bin_starts: NDArray[np.int64]  # (bins,) each one's first cell
+
+    @classmethod
+    def fit(cls, numbers: Floats) -> tuple[Self, Floats]:
+        """With each example's responses, which are orthonormal: (examples, responses).
+
+        The first is the label, without its far tails. The others are waves over its ranks, by which a dimension
+        that responds only to a band of the label is seen.
+        """
+        bin_edges = quantile_edges(numbers, int(np.clip(np.sqrt(len(numbers)) / 3, 2, _MOST_BINS)))
+        # Cells are finer in the tails, where numbers lie far apart.
+        ordered = np.sort(numbers)
+        edges = ordered[(ndtr(np.linspace(-3.2, 3.2, _CELLS)) * len(numbers)).astype(np.int64)]
+        edges = np.union1d(edges[edges > ordered[0]], bin_edges)
+        cells = np.searchsorted(edges, numbers, side="right")
+        counts = np.bincount(cells)
+        fenced = without_far_tails(numbers)
+        label = _standardised(fenced / abs(fenced).max())
+        ranks = (counts.cumsum() - counts / 2)[cells] / len(cells)
+        waves = np.sqrt(2) * np.cos(np.pi * np.outer(ranks, np.arange(1, _WAVES + 1)))
+        waves[:, 0] = ndtri(ranks)
+        waves -= waves.mean(0) + np.outer(label, label @ waves / len(label))
+        variances, turns = np.linalg.eigh(waves.T @ waves / len(label))
+        kept = variances > _DISTINCT
+        responses = np.column_stack([label, waves @ turns[:, kept] / np.sqrt(variances[kept])])
+
+        means, *in_cells = (
+            np.bincount(cells, each) / counts for each in (_without_wild(numbers, fenced), *responses.T)
+        )
+        starts = np.concatenate([[0], np.searchsorted(edges, bin_edges) + 1])
+        return cls(means, counts, np.column_stack(in_cells), bin_edges, starts), responses
+
+    def bins_of(self, numbers: Floats) -> NDArray[np.int64]:
+        return np.searchsorted(self.bin_edges, numbers, side="right")
+
+    def expected(self, chances: Floats) -> Floats:
+        """Not by BLAS, whose rounding depends on a row's place, and would rank equal predictions apart."""
+        return np.einsum("...c,c->...", chances, self.means)
+
+    def log_probabilities(self, chances: Floats, bins: NDArray[np.int64]) -> Floats:
+        """Of each example's own bin, from (prefixes, examples, cells).
+
+        One example's worth of probability stays with the label's own distribution, so that no mistake is ruinous.
+        """
+        own = np.add.reduceat(chances, self.bin_starts, axis=-1)[:, np.arange(len(bins)), bins]
+        total, usual = self.counts.sum(), np.add.reduceat(self.counts, self.bin_starts)[bins]
+        return np.log((total * own + usual / total) / (total + 1))
+
+
+def without_far_tails(numbers: Floats) -> Floats:
+    """Held within the fences."""
+
+    def middle(ordered: Floats) -> Floats:
+        beyond = min(math.ceil(_TAIL * len(ordered)), (len(ordered) - 1) // 4)
+        return ordered[[beyond, -1 - beyond]]
+
+    low, high = middle(np.sort(numbers))
+    if low == high:  # Nearly all are one number, such as 0.
+        others = middle(np.unique(numbers))
+        low, high = min(low, others[0]), max(high, others[1])
+    return numbers.clip(low - _FENCE * (high - low), high + _FENCE * (high - low))
+
+
+def _without_wild(numbers: Floats, fenced: Floats) -> Floats:
+    """A tail counts in predictions for as far as it goes on unbroken."""
+    centre = np.median(fenced)
+
+    def reach(side: int) -> float:
+        fence, distances = (side * (fenced - centre)).max(), np.sort(side * (numbers - centre))
+        tail = np.concatenate([[fence], distances[distances > fence]])
+        return tail[np.append(tail[1:] > _JUMP * tail[:-1], True).argmax()]
+
+    return numbers.clip(centre - reach(-1), centre + reach(1))
+
+
+def _standardised(values: Floats) -> Floats:
+    return (values - values.mean()) / values.std()
+
+
+# An estimate counts only beyond this many squared standard errors of held-out evidence. It is high because
+# folds are not independent: a fluke in two of them is counted from both sides.
+_BY_CHANCE = 8.0
+# Only evidence this many times beyond that may be sharpened, or a fluke would regain what it was docked.
+_PLAIN = 4.0
+_TEMPERATURES, _SHARPER = (1.0, 1.4, 2.0, 3.5), (0.7, 0.45)
+_BALANCING_STEPS = 10
+_LEAST_ERROR = 1e-4
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """For each prefix, a cell's log-odds against its share are `estimate · weights · response − offset`."""
+
+    weights: Floats  # (prefixes, responses, responses)
+    offsets: Floats  # (prefixes, cells)
+    temperatures: Floats  # (prefixes,) what divides those log-odds
+
+    @classmethod
+    def fit(cls, estimates: Floats, responses: Floats, bins: NDArray[np.int64], grid: Grid) -> Self:
+        """Held-out `estimates` are (prefixes, examples, responses). With worthless ones, the probe gives the mean."""
+        products = estimates * responses
+        fits, sizes = products.sum(1), (estimates**2).sum(1)
+        chance = _BY_CHANCE * (products**2).sum(1)
+        trusted = (fits > np.sqrt(chance)) & (sizes > 1e-12)
+        slopes = np.zeros_like(fits)
+        slopes[trusted] = (1 - (chance[trusted] / fits[trusted] ** 2) ** 2) * fits[trusted] / sizes[trusted]
+
+        def precision(errors: Floats) -> Floats:
+            # The added errors keep a handful of examples from promising certainty.
+            count, width = responses.shape
+            return np.linalg.inv(
+                errors.mT @ errors / count + np.eye(width) * ((width / count) ** 2 + _LEAST_ERROR)
+            )
+
+        given = precision(responses - estimates * slopes[:, None])
+        offsets = ((grid.responses @ (given - precision(responses))) * grid.responses).sum(-1) / 2
+        weights = slopes[..., None] * given
+
+        def tempered(step: int, temperature: float) -> tuple[float, Floats, float]:
+            """The held-out likelihood, and the offsets under which each cell gets its share."""
+            rough = cls(weights[step, None], offsets[step, None], np.array([temperature]))
+            chances, boosts = _in_proportion(rough(estimates[step, None], grid)[0], grid.counts)
+            likelihood = grid.log_probabilities(chances[None], bins).sum()
+            return likelihood, offsets[step] - temperature * np.log(boosts), temperature
+
+        plain = (trusted & (fits**2 > _PLAIN * chance)).any(1).tolist()
+        tried = (
+            [tempered(step, each) for each in _TEMPERATURES + _SHARPER * may]
+            for step, may in enumerate(plain)
+        )
+        _, balanced, temperatures = zip(*(max(each, key=itemgetter(0)) for each in tried), strict=True)
+        return cls(weights, np.array(balanced), np.array(temperatures))
+
+    def __call__(self, estimates: Floats, grid: Grid, prefixes: Any = slice(None)) -> Floats:
+        """From these prefixes' estimates to probabilities: (prefixes, examples, cells)."""
+        temperatures = self.temperatures[prefixes, None, None]
+        logits = estimates @ (self.weights[prefixes] @ grid.responses.T / temperatures)
+        logits += np.log(grid.counts) - self.offsets[prefixes, None] / temperatures
+        logits -= logits.max(-1, keepdims=True)
+        # Held above the denormal numbers, which are slow.
+        odds = np.exp(np.maximum(logits, -200, out=logits), out=logits)
+        return np.divide(odds, odds.sum(-1, keepdims=True), out=odds)
+
+
+def _in_proportion(chances: Floats, counts: NDArray[np.int64]) -> tuple[Floats, Floats]:
+    """Probabilities, (examples, cells), rescaled so that each cell's total follows its count; and the factors.
+
+    A skewed label's responses are far from Gaussian, so their densities alone would misjudge its tail.
+    """
+    totals, boosts = counts / counts.sum() * len(chances), np.ones(len(counts))
+    for _ in range(_BALANCING_STEPS):
+        boosts = totals / ((1 / (chances @ boosts)) @ chances + 1e-9)
+    return chances * boosts / (chances @ boosts)[:, None], boosts
+
 
 Integers = NDArray[np.int64]
 STRAIGHT = -1.0

@@ -11,11 +11,16 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from probing.errors import DimprobeError
-from probing.report.card_view import LEVELS, CardView, Run
-from probing.report.figures.fonts import foreign_letters
-from probing.report.figures.layout import Block, compose
-from probing.report.figures.plots import draw_spreads
-from probing.report.figures.style import COLOURS, GREY, dimension_label
+from probing.report.figures.drawing import (
+    COLOURS,
+    GREY,
+    Block,
+    compose,
+    dimension_label,
+    draw_spreads,
+    foreign_letters,
+)
+from probing.report.view import LEVELS, CardView, Run
 from probing.wording import excerpt, visible
 
 _TEXTS, _ELSEWHERE, _ENTRIES = 4, 2, 6

@@ -1,35 +1,108 @@
-"""A probe's figures: its answer, and each result's curves, leading dimensions and checks."""
+"""A probe's figures: its answer, each result's curves and checks, and several results side by side."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from pathlib import Path, PurePath
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
-from probing.report.figures.layout import Block, Panel, compose
-from probing.report.figures.plots import (
+from probing.errors import DimprobeError
+from probing.report.figures.drawing import (
+    COLUMN,
+    GREY,
+    PAGE,
+    Block,
+    Panel,
+    colour,
+    compose,
+    dimension_label,
     draw_curve,
     draw_estimates,
     draw_line,
-    score_axes,
-    step_axes,
-)
-from probing.report.figures.style import (
-    GREY,
-    colour,
+    draw_matrix,
     line_style,
     marker,
     result_title,
+    save_as,
+    score_axes,
+    step_axes,
 )
 from probing.report.rows import linear_curves
 from probing.schema.curves import RUNNING_MAXIMA, Score
-from probing.schema.results import Result, Stability
-from probing.stats.aggregates import group_by, leading, most_steps
-from probing.stats.replicates import estimate
+from probing.schema.results import Result, Stability, Trends
+from probing.stats.intervals import Floats, estimate
+from probing.stats.scores import group_by, leading, mean_at, most_steps, quantile_edges
 from probing.wording import shorten
+
+_MOST_POINTS, _MOST_BINS, _LEAST_PER_BIN = 1500, 12, 15
+# A tail is heavy if the whole range is this many times the middle 80%.
+_HEAVY = 8
+
+
+def number_figures(result: Result, trends: Trends) -> Iterator[tuple[str, Figure]]:
+    """Each with the name of its file."""
+    label, page = shorten(result.attribute), partial(compose, result_title(result))
+    truths, numbers = np.array(trends.truths), np.array(trends.numbers)
+
+    def predicted(axes: Axes) -> None:
+        ends = [truths.min(), truths.max()]
+        axes.plot(ends, ends, color=GREY, ls=":", label="Exactly right")
+        _against_label(axes, truths, np.array(trends.predictions))
+        _scale(axes, "y", truths)
+        curves = result.curves
+        scores = ", ".join(f"{each.label} {getattr(curves, each.name)[-1]:z.2f}" for each in curves.headlines)
+        title = f"With {len(result.dimensions)} dimensions: {scores}".replace("-", "−")
+        axes.set(title=title, xlabel=f"True {label}", ylabel="Predicted")
+
+    def trend(name: str, activations: Floats, axes: Axes) -> None:
+        _against_label(axes, numbers, activations)
+        axes.set(title=dimension_label(name), xlabel=label, ylabel="Activation")
+        axes.yaxis.set_major_locator(MaxNLocator(4))
+
+    def note(count: int) -> str:
+        return f"{'All' if count <= _MOST_POINTS else f'{_MOST_POINTS:,} of the'} {count:,} held-out {result.unit}s."
+
+    yield "predicted", page(Block([predicted], height=3, cut=False, note=note(len(truths))), width=4.2)
+    panels = [
+        partial(trend, *pair)
+        for pair in zip(result.dimension_names, np.array(trends.activations), strict=False)
+    ]
+    yield "trends", page(Block(panels, 3, 1.4, cut=False, note=note(len(numbers))))
+
+
+def _against_label(axes: Axes, numbers: Floats, heights: Floats) -> None:
+    shown = np.random.default_rng(0).permutation(len(numbers))[:_MOST_POINTS]
+    axes.plot(numbers[shown], heights[shown], "o", color=colour(0), ms=2.5, mew=0, alpha=0.4, rasterized=True)
+    edges = quantile_edges(numbers, int(np.clip(len(numbers) // _LEAST_PER_BIN, 2, _MOST_BINS)))
+    bins = np.searchsorted(edges, numbers, side="right")
+    means = (np.bincount(bins, each) / np.bincount(bins) for each in (numbers, heights))
+    axes.plot(*means, color=colour(1), marker="o", ms=2.5, label="Mean in each bin of the label")
+    _scale(axes, "x", numbers)
+
+
+def _scale(axes: Axes, axis: Literal["x", "y"], numbers: Floats) -> None:
+    """Logarithmic where a heavy tail would squeeze most examples into one corner."""
+    low, high = np.quantile(numbers, [0.1, 0.9])
+    if np.ptp(numbers) <= _HEAVY * (high - low) or low == high:
+        axes.locator_params(axis, nbins=4)
+        axes.ticklabel_format(axis=axis, useOffset=False)
+        return
+    if numbers.min() > 0:
+        axes.set(**{f"{axis}scale": "log"})
+    else:
+        getattr(axes, f"set_{axis}scale")("symlog", linthresh=np.quantile(abs(numbers[numbers != 0]), 0.25))
+    # The default labels of powers are mathtext, which the house style turns off.
+    ticks = getattr(axes, f"{axis}axis")
+    ticks.set(major_formatter=EngFormatter(sep=""), minor_formatter=NullFormatter())
+    ticks.get_major_locator().set_params(numticks=5)
+
 
 _MOST_NAMED_DIMENSIONS = 60
 _MOST_LAYER_TICKS = 12
@@ -162,3 +235,93 @@ def _stability(result: Result, stability: Stability, axes: Axes) -> None:
         axes.set_xticks(steps, [shorten(name, 24) for name in result.dimension_names])
         axes.tick_params(axis="x", rotation=90)
         axes.set_xlabel("Dimension, in the order selected")
+
+
+_PRINT_DPI = 300
+_DIFFERENCES: tuple[Callable[[Result], str], ...] = (
+    lambda result: f"revision {result.model_revision[:7]}",
+    lambda result: f"{result.pooling} pooling",
+    lambda result: f"split by {result.split_by}",
+    lambda result: f"{result.train_share:.0%} of train",
+    lambda result: f"seed {result.seed}",
+)
+
+
+def comparison_figure(results: Sequence[Result]) -> Figure:
+    """The leading score against the number of dimensions, a panel for each dataset and attribute."""
+    if not results:
+        raise DimprobeError("There are no results to draw. Give a probe that found some.")
+    groups = group_by(results, lambda result: (result.dataset, result.attribute)).values()
+    lines = [_line_names(group, results) for group in groups]
+    names = list(dict.fromkeys(name for names in lines for name in names))
+
+    def panel(group: list[Result], own_names: list[str], axes: Axes) -> None:
+        first = group[0]
+        for result, name in zip(group, own_names, strict=True):
+            draw_curve(axes, result, first.curves.lead, **line_style(names.index(name), name))
+        labels = ", model-labelled" * any(result.model_labelled for result in group)
+        axes.set_title(f"{shorten(first.attribute, 24)}{labels}\n{shorten(first.dataset, 24)}")
+        step_axes(axes, most_steps(group), first.curves.lead.label)
+
+    return _side_by_side("", [partial(panel, *each) for each in zip(groups, lines, strict=True)])
+
+
+def draw_comparison(results: Sequence[Result], path: Path) -> None:
+    save_as(comparison_figure(results), path, dpi=_PRINT_DPI)
+
+
+def layer_map_figure(results: Sequence[Result]) -> Figure:
+    """The leading score of each attribute at each layer. Dev scores mark an attribute's best."""
+    first, row_of = results[0], attrgetter("attribute")
+    labels = " (model-labelled)" if first.model_labelled else ""
+    title = f"{shorten(first.dataset)}{labels}\n{shorten(first.model_name)}"
+    steps, rows = most_steps(results), sorted(set(map(row_of, results)))
+    layers = sorted({result.layer for result in results})
+    cells = np.full((len(rows), len(layers)), np.nan)
+    for (row, layer), group in group_by(results, lambda each: (row_of(each), each.layer)).items():
+        cells[rows.index(row), layers.index(layer)] = mean_at(group, group[0].curves.lead.name, steps)
+    scores = " or ".join(dict.fromkeys(result.curves.lead.label for result in results))
+    chosen = {
+        (rows.index(row), layers.index(leading(own).layer))
+        for row, own in group_by(results, row_of).items()
+        if len(own) == len({each.layer for each in own}) and all(each.on_dev is not None for each in own)
+    }
+
+    def panel(axes: Axes) -> None:
+        draw_matrix(
+            axes,
+            cells,
+            rows,
+            list(map(str, layers)),
+            scale=(0, max(0.1, float(np.nanmax(cells)))),
+            label=f"Test {scores} at {steps}",
+            text=lambda row, column: f"{cells[row, column]:z.2f}" + "*" * ((row, column) in chosen),
+        )
+        axes.set_xlabel("Layer" + ".  * Best on dev" * bool(chosen))
+
+    return compose(title, Block([panel], 1, max(0.9, 0.25 * len(rows)), 0.35 * len(layers)), width=COLUMN)
+
+
+def _side_by_side(title: str, panels: list[Panel]) -> Figure:
+    return compose(title, Block(panels, 3, 1.6, shared=True), width=PAGE if panels[1:] else COLUMN)
+
+
+def _line_names(group: Sequence[Result], everything: Sequence[Result]) -> list[str]:
+    """The model and the place, and whatever else sets a result apart from another with those."""
+
+    def base(result: Result) -> str:
+        return f"{shorten(PurePath(result.model_name).name)}, {shorten(result.place)}"
+
+    estimators_differ = len({result.estimator for result in everything}) > 1
+    seen: Counter[str] = Counter()
+    names = []
+    for result in group:
+        parts = [base(result), *[result.estimator] * estimators_differ]
+        twins = [each for each in group if (base(each), each.estimator) == (base(result), result.estimator)]
+        parts += [say(result) for say in _DIFFERENCES if len(set(map(say, twins))) > 1]
+        if len({tuple(each.values) for each in group}) > 1:
+            parts.append(f"values {shorten(' '.join(result.values))}")
+        name = ", ".join(parts)
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name}, run {seen[name]}")
+    return names

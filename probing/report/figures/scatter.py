@@ -10,11 +10,17 @@ from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
 from probing.data.values import in_order
-from probing.report.figures.layout import Block, compose
-from probing.report.figures.style import colour, dimension_label, marker, result_title, save_as
+from probing.report.figures.drawing import (
+    Block,
+    colour,
+    compose,
+    dimension_label,
+    marker,
+    result_title,
+    save_as,
+)
 from probing.schema.fields import Record
-from probing.schema.plots import MASSES, Plane
-from probing.schema.results import Result
+from probing.schema.results import MASSES, Plane, Result
 from probing.wording import shorten
 
 

@@ -14,11 +14,9 @@ from scipy.stats import spearmanr
 from sklearn.metrics import roc_auc_score
 
 import probing
-from probing.cards.making import cards_on
-from probing.cards.measures import aurocs, spearman
+from probing.cards import aurocs, cards_on, spearman
 from probing.data.inputs import Spans
-from probing.encoders.addresses import Address
-from probing.encoders.encoder import Site
+from probing.encoders.encoder import Address, Site
 from probing.encoders.hf.transformer import Transformer
 from probing.errors import DimprobeError
 from probing.progress import no_progress

@@ -3,10 +3,10 @@
 import pytest
 
 from probing.data.inputs import Spans
-from probing.encoders.hf.spelling import Speller
-from probing.report.card_view import CardView
+from probing.encoders.hf.lens import Speller
 from probing.report.figures.cards import cards_figure
-from probing.report.html import cards_html
+from probing.report.pages import cards_html
+from probing.report.view import CardView
 from probing.schema.cards import Card, Snippet
 from tests.support.browser import open_tab
 from tests.support.embedding import encoder_for

@@ -11,13 +11,11 @@ from sklearn.metrics import roc_auc_score
 
 import probing
 from probing.errors import DimprobeError
-from probing.probe.given_arrays import splits_from_arrays
-from probing.probe.linear import LinearProbe
-from probing.probe.ridge import fit_ridge
-from probing.probe.selection import select
-from probing.report.token_scores import read_token_scores
+from probing.probe.linear import LinearProbe, fit_ridge
+from probing.probe.selection import select, splits_from_arrays
+from probing.report.rows import read_token_scores
 from probing.report.verdict import in_context, verdict
-from probing.schema.probe_options import ProbeOptions
+from probing.schema.probe_request import ProbeOptions
 from tests.support.wide import save_wide_model
 
 BOTH = ["dense", "text"]

@@ -7,11 +7,10 @@ from scipy import sparse
 from probing import DimprobeError
 from probing.checks.rankings import compare_rankings
 from probing.probe.examples import Examples
-from probing.probe.given_arrays import splits_from_arrays
-from probing.probe.mean_gaps import by_mean_difference, one_against_the_rest
-from probing.probe.selection import select
+from probing.probe.prefilter import by_mean_difference, one_against_the_rest
+from probing.probe.selection import select, splits_from_arrays
 from probing.progress import no_progress
-from probing.schema.probe_options import ProbeOptions
+from probing.schema.probe_request import ProbeOptions
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])

@@ -5,8 +5,7 @@ import pytest
 from probing.data.eligibility import Eligibility, build_tasks
 from probing.data.inspection import inspect_dataset
 from probing.errors import DimprobeError
-from probing.operations.context import Context
-from probing.operations.corpus import eligibility_of
+from probing.operations.context import Context, eligibility_of
 from probing.operations.inputs import inspect_request
 from tests.support.treebanks import conllu, load, row, settings_for, write
 

@@ -1,9 +1,7 @@
 import pytest
 
-from probing.data.conllu.blocks import read_sentences
-from probing.data.conllu.words import Part
-from probing.data.labels.labelling import Labeller, label_sentences
-from probing.data.labels.schemas import UnimorphSchema
+from probing.data.conllu import Part, read_sentences
+from probing.data.labels import Labeller, UnimorphSchema, label_sentences
 from probing.errors import DimprobeError
 from tests.support.treebanks import conllu, load, row, span, write
 

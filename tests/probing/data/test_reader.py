@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from probing.data import lines as text
-from probing.data.conllu.blocks import read_sentences
+from probing.data.conllu import read_sentences
 from probing.errors import DimprobeError
 from tests.support.treebanks import conllu, load, reading_of, row, span, write
 

@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from probing.data.remote.releases import Release
-from probing.data.sources import find_files, is_named, pending_download
+from probing.data.sources import Release, find_files, is_named, pending_download
 from probing.errors import DimprobeError
 from tests.support.treebanks import conllu, file_server, load, row, write
 

@@ -13,8 +13,7 @@ import pytest
 from probing.data.eligibility import build_tasks
 from probing.data.tables import formats
 from probing.errors import DimprobeError
-from probing.operations.context import Context
-from probing.operations.corpus import eligibility_of
+from probing.operations.context import Context, eligibility_of
 from probing.operations.inputs import inspect_request, prepare_dataset
 from tests.support.treebanks import load, reading_of, settings_for, write
 

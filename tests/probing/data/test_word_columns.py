@@ -4,8 +4,7 @@ import pytest
 
 from probing.data.eligibility import build_tasks
 from probing.errors import DimprobeError
-from probing.operations.context import Context
-from probing.operations.corpus import eligibility_of
+from probing.operations.context import Context, eligibility_of
 from probing.operations.inputs import prepare_dataset
 from tests.support.treebanks import conllu, load, reading_of, row, settings_for, write
 

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 import probing
 from probing.edit.patching import _doubts
 from probing.errors import DimprobeError
-from probing.schema.patches import WholeSite
+from probing.schema.edits import WholeSite
 from tests.support.circuit import COLUMNS, USED, agreement_pairs, save_circuit
 from tests.support.models import PYTHIA, save_tiny_model
 

@@ -7,8 +7,8 @@ import transformers
 from probing.edit.edits import Edit
 from probing.edit.reruns import Editable, Rerun
 from probing.encoders.encoder import Site
+from probing.encoders.hf.preprocessing import TokenCollator
 from probing.encoders.hf.runner import Runner
-from probing.encoders.hf.text_windows import TokenCollator
 from probing.progress import no_progress
 from tests.support.embedding import embed_with, encoder_for
 from tests.support.models import SENTENCES, save_tiny_model, save_tiny_tokenizer

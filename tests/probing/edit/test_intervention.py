@@ -8,12 +8,10 @@ import transformers
 from probing.data.dataset import Dataset, LabelledSpans, Task
 from probing.data.inputs import Spans
 from probing.edit.intervention import intervene
-from probing.encoders.addresses import Layout
-from probing.encoders.encoder import Site
+from probing.encoders.encoder import Layout, Site
 from probing.errors import DimprobeError
 from probing.probe.classes.target import Classes
-from probing.probe.examples import Examples, sums_by_value
-from probing.probe.target import Splits
+from probing.probe.examples import Examples, Splits, sums_by_value
 from tests.support.embedding import embed_with, encoder_for
 from tests.support.models import save_tiny_model
 

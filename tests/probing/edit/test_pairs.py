@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 
 from probing.data.tables.formats import tables_in_memory
 from probing.edit import pairs as reading
-from probing.edit.pair_tables import Columns
-from probing.edit.pairs import pairs_in
+from probing.edit.pairs import Columns, pairs_in
 from probing.edit.prompts import aligned
 from probing.errors import DimprobeError
 from tests.support.circuit import agreement_pairs

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from probing.stats.recovery import Resampling
+from probing.stats.intervals import Resampling
 
 RUNS = 200
 # Each gives the share of a pair's gap that a patch recovers, and its mean.

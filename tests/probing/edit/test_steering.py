@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 
 import probing
 from probing import DimprobeError
-from probing.schema.steering import SteerResult
-from probing.stats.clustered import ratio_interval, share_interval
+from probing.schema.edits import SteerResult
+from probing.stats.intervals import ratio_interval, share_interval
 from tests.support.chat import labelled_texts, save_chat_model, save_judge
 from tests.support.circuit import agreement_pairs, save_circuit
 from tests.support.models import save_tiny_model

@@ -5,10 +5,9 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from probing.encoders.hf.preprocessing import Piece, Window
+from probing.encoders.hf.preprocessing import Piece, Window, windows_of
 from probing.encoders.hf.runner import pack
 from probing.encoders.hf.subtokens import Tokenised
-from probing.encoders.hf.text_windows import windows_of
 
 
 @given(

@@ -9,10 +9,10 @@ import torch
 import transformers
 
 from probing.data.inputs import Spans
-from probing.encoders.hf import pooling, streaming
+from probing.encoders.hf import streaming
+from probing.encoders.hf.preprocessing import TokenCollator
 from probing.encoders.hf.runner import Runner
-from probing.encoders.hf.text_windows import TokenCollator
-from probing.probe.screening import membership
+from probing.probe.prefilter import membership
 from probing.progress import no_progress
 from tests.support.embedding import embed_with, encoder_for, is_sample, set_pace
 from tests.support.models import random_sentences
@@ -65,7 +65,7 @@ def test_pooling_and_its_checks_wait_for_nothing(tiny_bert, device, options):
 
 
 def test_a_wait_is_noticed(tiny_bert, device, monkeypatch):
-    monkeypatch.setattr(pooling, "_peaks", lambda rows: torch.tensor(rows.abs().amax(1).tolist()))
+    monkeypatch.setattr(streaming, "_peaks", lambda rows: torch.tensor(rows.abs().amax(1).tolist()))
     embed_with(tiny_bert, SENTENCES)
     assert device.waits == {"tolist": device.batches}
 

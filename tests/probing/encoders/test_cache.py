@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from probing.encoders.cache import space as cache
-from probing.encoders.cache.entry import Entry, vectors_folder
+from probing.encoders import cache
+from probing.encoders.cache import Entry, vectors_folder
 from probing.encoders.hf import models as loading
 from probing.errors import DimprobeError
 from tests.support.embedding import (

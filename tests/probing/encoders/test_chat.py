@@ -13,14 +13,14 @@ import transformers
 
 import probing
 from probing import DimprobeError
-from probing.data.conversations import conversation_in
+from probing.data.inputs import conversation_in
 from probing.data.tables.formats import tables_in_memory
 from probing.edit.prompts import Prompter
 from probing.operations.context import Context
 from probing.operations.inputs import inspect_request
 from probing.operations.patch import resolve_patching
 from probing.progress import no_progress
-from probing.schema.patches import PatchSettings
+from probing.schema.edits import PatchSettings
 from probing.schema.probe_request import ProbeSettings, TextFormat
 from tests.support.chat import SMOLLM, TEMPLATE, labelled_texts, save_chat_model
 from tests.support.circuit import agreement_pairs

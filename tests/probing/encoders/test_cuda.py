@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from probing.encoders.cache import space as cache
+from probing.encoders import cache
 from tests.support.embedding import assert_close, embed_with, layers_of, set_pace
 from tests.support.models import random_sentences, save_tiny_model, word_vectors
 

@@ -134,7 +134,7 @@ def test_of_a_repository_of_saes_only_the_one_asked_for_is_fetched(server, tmp_p
     )
     server.replies["/api/models/lab/saes"] = server.replies[f"/api/models/lab/saes/revision/{COMMIT}"]
     code = """
-        from probing.encoders.sae.formats import read_saes
+        from probing.encoders.sae.files import read_saes
         asked = ("lab/saes", [2]), ("lab/saes:layers.1", "last"), ("lab/saes", "last"), ("lab/none", "last")
         for location, layers in asked:
             try:

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import probing
-from probing.encoders.sae.files import sae_upload
-from probing.encoders.sae.formats import read_saes, revision_of
+from probing.encoders.sae.files import read_saes, revision_of, sae_upload
 from probing.errors import DimprobeError
 from probing.operations.inputs import sites_of
 from tests.probing.encoders.test_hub import COMMIT, hub_environment, publish, server  # noqa: F401 (a fixture)
@@ -167,7 +166,7 @@ def test_a_repository_gives_only_the_weights_that_are_read_and_all_from_one_comm
     server.replies["/api/models/lab/saes"] = server.replies[f"/api/models/lab/saes/revision/{COMMIT}"]
     code = """
         import json, sys
-        from probing.encoders.sae.formats import read_saes, revision_of
+        from probing.encoders.sae.files import read_saes, revision_of
         print(revision_of(read_saes("lab/saes", json.loads(sys.argv[1]), joint=True)))
     """
     environment = hub_environment(server, tmp_path)

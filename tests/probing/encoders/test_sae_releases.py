@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from probing.encoders.sae.dictionary import Dictionary
-from probing.encoders.sae.formats import read_saes
+from probing.encoders.sae.files import read_saes
 from probing.errors import DimprobeError
 from probing.operations.inputs import sites_of
 from tests.support.embedding import encoder_for

@@ -14,14 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import probing
 from probing.data.inputs import Spans
-from probing.encoders.cache.filling import cached_vectors
+from probing.encoders.cache import cached_vectors
 from probing.encoders.encoder import Site
-from probing.encoders.hf.pooling import FeaturePool
-from probing.encoders.hf.preprocessing import Batch, Piece, Window
+from probing.encoders.hf.preprocessing import Batch, Piece, TokenCollator, Window
 from probing.encoders.hf.runner import Runner
-from probing.encoders.hf.text_windows import TokenCollator
+from probing.encoders.hf.streaming import FeaturePool
 from probing.encoders.sae.dictionary import Dictionary
-from probing.encoders.sae.formats import read_saes
+from probing.encoders.sae.files import read_saes
 from probing.errors import DimprobeError
 from probing.operations.context import Context
 from probing.operations.inputs import sites_of

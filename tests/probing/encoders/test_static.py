@@ -7,7 +7,7 @@ import pytest
 
 from probing.data.inputs import Spans
 from probing.data.languages import language_code
-from probing.encoders import word_list
+from probing.encoders import static
 from probing.encoders.encoder import NO_VECTOR
 from probing.errors import DimprobeError
 from probing.studies.plan import plan_study
@@ -101,7 +101,7 @@ def test_a_repeat_reads_no_file_unless_the_file_has_changed(tmp_path, monkeypatc
     for first in (1, 2):
         path.write_text(f"the {first} 0\nthe 9 9\n")
         assert layers_of(embed_with(path, [["the"]]))[0].tolist() == [[first, 0]]
-    monkeypatch.setattr(word_list.WordList, "look_up", lambda *_: pytest.fail("read again"))
+    monkeypatch.setattr(static.WordList, "look_up", lambda *_: pytest.fail("read again"))
     (repeats,) = embed_with(path, [["the"]], pooling="last").notes
     assert repeats == "Repeated words in glove.txt, whose first vector was used: 1."
 

@@ -10,10 +10,10 @@ from scipy.stats import multivariate_normal
 from sklearn.linear_model import LogisticRegression
 
 from probing import DimprobeError, select_dimensions
-from probing.probe.classes import experts, fitting, products, search
-from probing.probe.classes.pool import ClassMatrix
-from probing.probe.given_arrays import splits_from_arrays
-from probing.schema.probe_options import ProbeOptions
+from probing.probe.classes import experts, fitting, search
+from probing.probe.classes.search import ClassMatrix
+from probing.probe.selection import splits_from_arrays
+from probing.schema.probe_request import ProbeOptions
 from tests.support import reference_probe as reference
 from tests.support.fitted import fitted_selection
 from tests.support.reference_probe import random_problem
@@ -40,7 +40,7 @@ def pool_of(problem):
 
 @pytest.mark.parametrize(("form", "narrow"), [(np.asarray, 12), (np.asarray, 0), (sparse.csr_array, 12)])
 def test_covariance_rows_leave_out_the_fold(form, narrow, monkeypatch):
-    monkeypatch.setattr(products, "_NARROW", narrow)
+    monkeypatch.setattr(search, "_NARROW", narrow)
     held = pool_of([(form(vectors.clip(0)), labels) for vectors, labels in random_problem(0)])
     moments, seen = held.moments(without=2), held.folds != 2
     points, labels = held.points(list(range(12)))[seen], held.labels[seen]
@@ -52,8 +52,8 @@ def test_covariance_rows_leave_out_the_fold(form, narrow, monkeypatch):
 
 @pytest.mark.parametrize("narrow", [70, 0])
 def test_searches_that_share_their_passes_choose_what_each_would_alone(narrow, monkeypatch):
-    monkeypatch.setattr(products, "_NARROW", narrow)
-    monkeypatch.setattr(products, "_BLOCK_COLUMNS", 20)
+    monkeypatch.setattr(search, "_NARROW", narrow)
+    monkeypatch.setattr(search, "_BLOCK_COLUMNS", 20)
     held, options = pool_of(random_problem(1, width=70, sizes=(600, 100, 10))), ProbeOptions(k=30)
     fits = [(held.moments(without), np.arange(70) != 9) for without in (None, 0, 1, 2)]
     together = search.search(held, fits, options)
@@ -63,7 +63,7 @@ def test_searches_that_share_their_passes_choose_what_each_would_alone(narrow, m
 
 @pytest.mark.parametrize(("form", "narrow"), [(np.asarray, 12), (np.asarray, 0), (sparse.csr_array, 12)])
 def test_a_product_with_the_covariance_needs_no_covariance(form, narrow, monkeypatch):
-    monkeypatch.setattr(products, "_NARROW", narrow)
+    monkeypatch.setattr(search, "_NARROW", narrow)
     held = pool_of([(form(vectors.clip(0)), labels) for vectors, labels in random_problem(0)])
     points, labels, directions = (
         held.points(list(range(12))),
@@ -309,6 +309,6 @@ def test_a_gpu_is_taken_for_large_dense_vectors_or_on_request(monkeypatch, optio
 def test_the_number_of_threads_changes_nothing(monkeypatch):
     problem, found = planted(4, (3000, 500, 500)), []
     for threads in (1, 3):
-        monkeypatch.setattr("probing.probe.threads.THREADS", threads)
+        monkeypatch.setattr("probing.devices.THREADS", threads)
         found.append(fitted_selection(*problem, k=8).test_log_probabilities)
     np.testing.assert_array_equal(*found)

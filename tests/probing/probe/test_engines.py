@@ -11,13 +11,11 @@ import pytest
 import torch
 
 from probing import select_dimensions
-from probing.probe.gaussian import moments
-from probing.probe.gaussian import tokens as reading
+from probing.probe.gaussian import gaussians
 from probing.probe.gaussian.conditional import Conditional
-from probing.probe.gaussian.model import GaussianModel
-from probing.probe.gaussian.screen import LossBounds
-from probing.probe.given_arrays import splits_from_arrays
-from probing.schema.probe_options import ProbeOptions
+from probing.probe.gaussian.model import GaussianModel, LossBounds
+from probing.probe.selection import splits_from_arrays
+from probing.schema.probe_request import ProbeOptions
 from tests.support import reference_probe as reference
 from tests.support.reference_probe import random_problem
 
@@ -100,10 +98,10 @@ def test_scale_and_offset_of_a_dimension_change_nothing(engine):
 
 
 def test_many_small_blocks(engine, monkeypatch):
-    monkeypatch.setattr(reading, "_BLOCK_CELLS", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr(gaussians, "_BLOCK_CELLS", {"cpu": 1, "cuda": 1})
     problem = random_problem(10, separation=0.4)
     whole = select_dimensions(*problem, k=1, estimator="map", **engine)
-    monkeypatch.setattr(moments, "_PANEL", 5)
+    monkeypatch.setattr(gaussians, "_PANEL", 5)
     assert assert_matches_reference(problem, engine, estimator="map").full_accuracy == whole.full_accuracy < 1
 
 
@@ -227,7 +225,7 @@ def test_a_cut_cache_of_the_cpu_kernel_is_compiled_again(tmp_path):
 @pytest.mark.parametrize("count_mistakes", [False, True])
 def test_the_gpu_kernel_compiles_for_an_h100(count_mistakes, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    triton, module = import_module("triton"), import_module("probing.probe.gaussian.kernels.triton_kernel")
+    triton, module = import_module("triton"), import_module("probing.probe.gaussian.triton_kernel")
     constants = {
         "count_mistakes": count_mistakes,
         "width": 768,

@@ -16,9 +16,8 @@ from sklearn.utils.estimator_checks import check_estimator
 from probing.errors import DimprobeError
 from probing.probe.estimator import DimensionProbe, estimator_around
 from probing.probe.folds import grouped_folds
-from probing.probe.given_arrays import splits_from_arrays
-from probing.probe.selection import select
-from probing.schema.probe_options import Estimator, ProbeOptions
+from probing.probe.selection import select, splits_from_arrays
+from probing.schema.probe_request import Estimator, ProbeOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only .* dimensions")
 ESTIMATORS = get_args(Estimator)

@@ -5,9 +5,8 @@ import pytest
 from scipy.integrate import quad
 from scipy.stats import norm
 
-from probing.probe.given_arrays import splits_from_arrays
-from probing.probe.selection import select
-from probing.schema.probe_options import ProbeOptions
+from probing.probe.selection import select, splits_from_arrays
+from probing.schema.probe_request import ProbeOptions
 
 PLANTED = [7, 40, 41, 99, 150]
 GAP = 0.9

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from probing import select_dimensions
 from probing.probe.examples import Examples
 from probing.probe.folds import FOLDS
-from probing.probe.screening import RunningSums, Screen
+from probing.probe.prefilter import RunningSums, Screen
 
 WIDTH = 12
 SEEDS = st.integers(0, 10**6)

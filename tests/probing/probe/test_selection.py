@@ -6,10 +6,9 @@ import torch
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
 from probing import DimprobeError, select_dimensions
-from probing.probe.given_arrays import splits_from_arrays
-from probing.probe.selection import select
-from probing.probe.target import Splits
-from probing.schema.probe_options import ProbeOptions
+from probing.probe.examples import Splits
+from probing.probe.selection import select, splits_from_arrays
+from probing.schema.probe_request import ProbeOptions
 from tests.support import reference_probe as reference
 from tests.support.fitted import fitted_selection
 from tests.support.reference_probe import random_problem

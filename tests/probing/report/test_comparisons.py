@@ -3,7 +3,7 @@ from matplotlib.image import imread
 from matplotlib.legend import Legend
 
 from probing.errors import DimprobeError
-from probing.report.figures.comparisons import comparison_figure, draw_comparison
+from probing.report.figures.result import comparison_figure, draw_comparison
 from tests.support.planted import result_of
 
 

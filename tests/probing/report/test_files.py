@@ -9,12 +9,12 @@ from safetensors import safe_open
 from scipy import special, stats
 
 import probing
-from probing.checks.plots import contour
+from probing.checks.finding import contour
 from probing.errors import DimprobeError
+from probing.report.figures.drawing import colour, marker
 from probing.report.figures.scatter import HoverMap
-from probing.report.figures.style import colour, marker
-from probing.report.token_scores import read_token_scores
-from probing.schema.probe_options import Estimator
+from probing.report.rows import read_token_scores
+from probing.schema.probe_request import Estimator
 from probing.schema.results import Result
 from tests.support.planted import PLANTED
 

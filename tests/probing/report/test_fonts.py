@@ -5,7 +5,7 @@ from fontTools.ttLib import TTFont
 from matplotlib import font_manager
 from matplotlib.figure import Figure
 
-from probing.report.figures import fonts
+from probing.report.figures import drawing
 
 RARE = "\N{EGYPTIAN HIEROGLYPH A001}"
 
@@ -17,10 +17,10 @@ def install(monkeypatch):
     def install(*paths):
         monkeypatch.setattr(font_manager, "findSystemFonts", lambda: list(map(str, paths)))
         monkeypatch.setattr(font_manager.fontManager, "ttflist", [*font_manager.fontManager.ttflist])
-        fonts._machine_fonts.cache_clear()
+        drawing._machine_fonts.cache_clear()
 
     yield install
-    fonts._machine_fonts.cache_clear()
+    drawing._machine_fonts.cache_clear()
 
 
 def labelled():
@@ -39,7 +39,7 @@ def test_a_label_is_drawn_with_a_font_of_the_machine(install, tmp_path):
     install(tmp_path / "damaged.ttf", tmp_path / "spare.ttf")
     figure = labelled()
     with warnings.catch_warnings(action="error"):  # matplotlib warns of every box that it draws.
-        fonts.supply_fonts(figure)
+        drawing.supply_fonts(figure)
         figure.savefig(tmp_path / "x.png")
     assert "Spare" in figure.axes[0].get_yticklabels()[0].get_fontfamily()
 
@@ -48,5 +48,5 @@ def test_without_a_font_both_the_caller_and_the_reader_are_told(install):
     install()
     figure = labelled()
     with pytest.warns(UserWarning, match=r"No font here has U\+13000.*Install"):
-        fonts.supply_fonts(figure)
+        drawing.supply_fonts(figure)
     assert "U+13000" in figure.texts[0].get_text()

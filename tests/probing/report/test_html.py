@@ -3,8 +3,7 @@ import shutil
 
 import pytest
 
-from probing.report.figures.comparisons import layer_map_figure
-from probing.report.figures.result import answer_figure, result_figures
+from probing.report.figures.result import answer_figure, layer_map_figure, result_figures
 from probing.schema.results import Effect, Intervention
 from tests.support.browser import open_tab
 from tests.support.planted import HOSTILE_WORDS, text_in

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 
 from probing.outcomes.probe import ProbeOutcome
-from probing.report.figures.comparisons import comparison_figure
-from probing.report.probe_page import draw_result
+from probing.report.figures.result import comparison_figure
+from probing.report.pages import draw_result
 from probing.report.rows import tidy_rows
 from probing.schema import curves
-from probing.schema.plots import Plots
 from probing.schema.probe_request import ProbeSettings
-from probing.schema.results import Control
+from probing.schema.results import Control, Plots
 from tests.support.planted import result_of, text_in
 
 

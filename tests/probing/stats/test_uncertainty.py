@@ -6,10 +6,10 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.coverage import CASES, coverage
 from probing.errors import DimprobeError
-from probing.probe.classes.scores import ClassScores
+from probing.probe.classes.target import ClassScores
 from probing.schema.curves import Curves, Intervals
 from probing.schema.results import TokenScores
-from probing.stats.paired import paired_test
+from probing.stats.scores import paired_test
 
 
 def noisy(labels, values, gap=1.5, seed=0):

@@ -8,11 +8,9 @@ from matplotlib.image import imread
 from probing.errors import DimprobeError
 from probing.outcomes.probe import ProbeOutcome
 from probing.outcomes.study import StudyOutcome
-from probing.report.figures.overview import Overview
-from probing.report.figures.study import bars_figure
-from probing.report.figures.style import DPI, save_as
-from probing.report.study.latex import as_latex
-from probing.report.study.main_table import MainTable
+from probing.report.figures.drawing import DPI, save_as
+from probing.report.figures.study import Overview, bars_figure
+from probing.report.study_tables import MainTable, as_latex
 from probing.studies.request import StudySettings
 from tests.support.browser import open_tab
 from tests.support.planted import (

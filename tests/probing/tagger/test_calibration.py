@@ -8,9 +8,8 @@ import pytest
 import torch
 
 from probing.schema.tagger_jobs import TaggingSettings
-from probing.tagger.calibration import calibrated, fit_calibration
-from probing.tagger.network.tagger import load_tagger
-from probing.tagger.vocabulary import Sentence, TaggedWord, Vocabulary
+from probing.tagger.card import Sentence, TaggedWord, Vocabulary
+from probing.tagger.network import calibrated, fit_calibration, load_tagger
 from tests.support.taggers import tag_into
 
 NOM, ACC, PAST = {"Case": "Nom"}, {"Case": "Acc"}, {"Tense": "Past"}

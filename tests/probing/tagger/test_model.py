@@ -3,9 +3,8 @@ import torch
 from torch.testing import assert_close
 
 from probing.schema.tagger_jobs import TaggerDesign
-from probing.tagger.card import Blueprint
-from probing.tagger.network.tagger import Tagger
-from probing.tagger.vocabulary import Sentence, Vocabulary
+from probing.tagger.card import Blueprint, Sentence, Vocabulary
+from probing.tagger.network import Tagger
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 NOUN, VERB = {"UPOS": "NOUN", "Case": "Nom"}, {"UPOS": "VERB", "Tense": "Past"}

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from probing.errors import DimprobeError
 from probing.schema.fields import parse_settings
 from probing.schema.tagger_jobs import EvaluationSettings, TaggerSettings
-from probing.tagger.trainer import Trainer
+from probing.tagger.training import Trainer
 from tests.probing.tagger.test_model import SENTENCES, random_tagger
 from tests.probing.tagger.test_training import train_until
 from tests.support.taggers import evaluate, train, write_treebank

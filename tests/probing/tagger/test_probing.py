@@ -15,8 +15,8 @@ from probing.operations.context import Context
 from probing.operations.inputs import prepare_dataset
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.tagger_jobs import TaggingSettings
-from probing.tagger.network.tagger import load_tagger
-from probing.tagger.vocabulary import Sentence
+from probing.tagger.card import Sentence
+from probing.tagger.network import load_tagger
 from tests.support.embedding import embed_with, layers_of
 from tests.support.models import MINILM
 from tests.support.taggers import tag_into

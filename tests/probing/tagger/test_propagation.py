@@ -7,9 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from probing.tagger.network import propagation
-from probing.tagger.network.graph import Chains, FactorGraph
-from probing.tagger.network.propagation import log_beliefs, negative_log_likelihood, propagate
+from probing.tagger import factor_graph
+from probing.tagger.factor_graph import Chains, FactorGraph, log_beliefs, negative_log_likelihood, propagate
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 EXACT = {"tolerance": 1e-13, "max_rounds": 200}
@@ -36,8 +35,8 @@ class Case:
         self.graph = FactorGraph(sizes, pairs=pairs, transitions=transitions).to(device)
         self.chains = Chains.of(lengths, torch.device(device))
 
-    def messages(self, tolerance=propagation.TOLERANCE, max_rounds=propagation.MAX_ROUNDS):
-        with patch.multiple(propagation, TOLERANCE=tolerance, MAX_ROUNDS=max_rounds):
+    def messages(self, tolerance=factor_graph.TOLERANCE, max_rounds=factor_graph.MAX_ROUNDS):
+        with patch.multiple(factor_graph, TOLERANCE=tolerance, MAX_ROUNDS=max_rounds):
             return propagate(self.graph, self.unary, self.tables, self.chains)
 
     def beliefs(self, **limits):

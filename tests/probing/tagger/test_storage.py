@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from probing.errors import DimprobeError
-from probing.tagger.network.tagger import load_tagger
+from probing.tagger.network import load_tagger
 
 
 def edit_card(change):

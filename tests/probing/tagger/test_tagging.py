@@ -4,7 +4,7 @@ import re
 import conllu
 import pytest
 
-from probing.data.conllu.blocks import read_sentences
+from probing.data.conllu import read_sentences
 from probing.errors import DimprobeError
 from probing.schema.tagger_jobs import TaggingSettings
 from tests.support.taggers import tag_into

@@ -5,10 +5,10 @@ from torch.testing import assert_close
 
 from probing.errors import DimprobeError
 from probing.schema.tagger_jobs import EvaluationSettings, TaggerSettings
+from probing.tagger.card import Sentence
 from probing.tagger.figures import draw_tagger
-from probing.tagger.network.tagger import load_tagger
+from probing.tagger.network import load_tagger
 from probing.tagger.training import CHECKPOINT_FILE
-from probing.tagger.vocabulary import Sentence
 from tests.support.planted import saved_figures
 from tests.support.taggers import HELD_OUT, conllu, evaluate, noun, toy_settings, train
 

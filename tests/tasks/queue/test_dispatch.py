@@ -5,7 +5,7 @@ from queue import Empty
 import pytest
 
 from probing.schema.probe_request import ProbeSettings
-from service.api.health import check_all
+from service.api.app import check_all
 from tasks.queue.broker import BrokerDownError, make_celery
 from tests.support.jobs import add_study, make_backend
 from tests.support.servers import Redis, free_port

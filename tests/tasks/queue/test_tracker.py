@@ -10,8 +10,7 @@ from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Effect, Intervention
 from probing.studies.request import StudySettings
 from tasks.kinds import with_run_id
-from tasks.queue.recorder import outcome_with_ids
-from tasks.queue.tracker import Tracker
+from tasks.queue.tracker import Tracker, outcome_with_ids
 from tests.support.jobs import add_job, add_study, claim, history, runs_of, statuses
 from tests.support.planted import run_into, study_of
 from tests.support.servers import wait_for

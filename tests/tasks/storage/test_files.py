@@ -7,10 +7,10 @@ import pytest
 from probing.errors import DimprobeError
 from probing.io.disk import replacing
 from service.api.app import create_app
-from service.api.limits import Limits
+from service.api.routing import Limits
 from tasks.job import LeaseLostError, NotFoundError, WrongStateError
 from tasks.network import LEASE_HEADER
-from tasks.storage.packing import files_under, staging
+from tasks.storage.artifacts import files_under, staging
 from tasks.worker.workspace import Workspace
 from tests.support.api import assert_problem
 from tests.support.jobs import add_job, claim

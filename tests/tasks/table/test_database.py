@@ -7,9 +7,8 @@ from alembic.migration import MigrationContext
 from sqlalchemy import MetaData, Table, insert, text
 
 from probing.errors import DimprobeError
-from tasks.table.database import REVISION, open_database
+from tasks.table.database import REVISION, metadata, open_database, outcomes
 from tasks.table.job_store import JobStore
-from tasks.table.schema import metadata, outcomes
 from tests.support.servers import free_port
 
 

@@ -14,7 +14,7 @@ from hypothesis.stateful import (
 )
 
 from tasks.job import MAX_ATTEMPTS, LeaseLostError, State, WrongStateError
-from tasks.table.leases import LeaseStore
+from tasks.table.job_store import LeaseStore
 from tests.support.jobs import add_job, make_backend
 
 # How many claims ago a lease was granted. The newest is the only one that can still hold.

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tasks.job import LeaseLostError, State
-from tasks.table.leases import Position
+from tasks.table.job_store import Position
 from tasks.table.outbox import Logged
 from tests.support.jobs import add_job, claim, claim_and_vanish
 

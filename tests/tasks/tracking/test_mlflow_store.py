@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from tasks.tracking.mlflow_store import experiment_id, prepare_store
+from tasks.tracking.runs import experiment_id, prepare_store
 from tests.support.jobs import make_backend
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from probing.errors import DimprobeError
-from tasks.logs import JsonFormatter
-from tasks.worker.attempts import Failure, explain, was_killed_for_memory
+from tasks.config import JsonFormatter
+from tasks.worker.job_process import Failure, explain, was_killed_for_memory
 
 
 def test_a_users_error_keeps_its_words_and_field():

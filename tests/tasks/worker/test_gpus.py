@@ -5,8 +5,7 @@ import pytest
 
 from probing.errors import DimprobeError
 from tasks.config import Config
-from tasks.worker.consumer import run_worker
-from tasks.worker.gpus import take_gpus, visible_gpus
+from tasks.worker.consumer import run_worker, take_gpus, visible_gpus
 
 
 def test_each_gpu_goes_to_one_worker(tmp_path, monkeypatch):

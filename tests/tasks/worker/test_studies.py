@@ -15,7 +15,7 @@ from probing.errors import DimprobeError
 from probing.studies.request import StudySettings
 from service.cli import main
 from service.client import Client
-from tasks.storage.packing import staging
+from tasks.storage.artifacts import staging
 from tasks.worker.local import run_locally
 from tests.support.jobs import runs_of
 from tests.support.planted import PLANTED, WIDTH, text_in, write_treebank, write_vectors

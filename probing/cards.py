@@ -1,0 +1,530 @@
+"""Cards: what each dimension responds to, how it goes with the label, and what it writes."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from itertools import compress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import regex
+from numpy.typing import NDArray
+
+from probing.data.dataset import Task
+from probing.data.eligibility import numbered
+from probing.data.inputs import Spans
+from probing.devices import chunks
+from probing.encoders.encoder import Address, Encoder, Layout
+from probing.encoders.reader import Features
+from probing.errors import DimprobeError
+from probing.io.disk import remembered
+from probing.probe.examples import Examples, Splits
+from probing.progress import Progress
+from probing.schema.cards import (
+    MOST_CARDS,
+    MOST_CORPUS_TEXTS,
+    Card,
+    ScoredWord,
+    Snippet,
+    Snippets,
+    Spread,
+    StandIn,
+)
+from probing.schema.results import Result
+from probing.stats.intervals import Floats
+from probing.wording import excerpt
+
+if TYPE_CHECKING:
+    from probing.encoders.hf.lens import Lens, Trace
+    from probing.encoders.hf.models import LanguageModel
+
+
+_STAND_INS, _STAND_IN_EXAMPLES = 3, 2000
+_WORDS_PER_END, LONGEST_SPAN = 10, 240
+
+
+def spreads(activations: Floats, labels: NDArray[np.int64], values: Sequence[str]) -> dict[str, Spread]:
+    by_value = {values[label]: activations[labels == label] for label in np.unique(labels)}
+    return {
+        value: Spread(
+            percentiles=np.percentile(own, [5, 25, 50, 75, 95]).tolist(),
+            mean=own.mean(),
+            nonzero=np.mean(own != 0),
+        )
+        for value, own in by_value.items()
+    }
+
+
+def aurocs(activations: Floats, labels: NDArray[np.int64], values: Sequence[str]) -> dict[str, float]:
+    """Of each value that is there against the rest."""
+    counts, rank_sums = np.bincount(labels), np.bincount(labels, _ranks(activations))
+    return {
+        value: float((ranks - count * (count + 1) / 2) / (count * (len(labels) - count)))
+        for value, count, ranks in zip(values, counts, rank_sums, strict=False)
+        if 0 < count < len(labels)
+    }
+
+
+def spearman(activations: Floats, numbers: Floats) -> float:
+    varies = np.ptp(activations) and np.ptp(numbers)
+    return float(np.corrcoef(_ranks(activations), _ranks(numbers))[0, 1]) if varies else 0.0
+
+
+def stand_ins(examples: Examples, dimensions: list[int], layout: Layout) -> list[list[StandIn]]:
+    """For each dimension, the others that are most correlated with it, either way."""
+    sample = examples.take(np.sort(np.random.default_rng(0).permutation(len(examples))[:_STAND_IN_EXAMPLES]))
+    own = sample.columns(dimensions)
+    own -= own.mean(0)
+    products, sums, squares = 0.0, 0.0, 0.0
+    for chunk in chunks(len(sample), sample.cells_per_row, 2**20):
+        block = sample.take(chunk).matrix().astype(np.float64)
+        products += block.T @ own[chunk]
+        sums, squares = sums + block.sum(0), squares + (block * block).sum(0)
+    variation = squares - np.square(sums) / len(sample)
+    # What is left of a constant column is rounding.
+    scales = np.outer(np.sqrt(variation * (variation > 1e-12 * squares)), np.linalg.norm(own, axis=0))
+    correlations = np.divide(products, scales, out=np.zeros_like(scales), where=scales > 0)
+    correlations[sample.places(dimensions), range(len(dimensions))] = 0
+    return [
+        [
+            StandIn(name=layout.address(int(sample.dimensions[place])).name, correlation=column[place])
+            for place in np.argsort(-abs(column), kind="stable")[:_STAND_INS]
+            if column[place]
+        ]
+        for column in correlations.T
+    ]
+
+
+class Words:
+    """The distinct words or spans among some examples. A form that takes two values counts as two words."""
+
+    def __init__(
+        self, spans: Spans, examples: NDArray[np.int64], labels: NDArray[np.int64], values: Sequence[str]
+    ) -> None:
+        pairs = zip(examples.tolist(), labels.tolist(), strict=True)
+        labelled = [(spans.forms[span], values[label]) for span, label in pairs]
+        self._words, self.of_example = list(dict.fromkeys(labelled)), numbered(labelled)
+        self.per_end = min(_WORDS_PER_END, len(self._words) // 2)  # The two ends must not meet.
+
+    def at_the_ends(self, activations: Floats) -> dict[str, list[ScoredWord]]:
+        """The `highest` and the `lowest`, by their mean activations."""
+        means = np.bincount(self.of_example, activations) / np.bincount(self.of_example)
+        order = np.argsort(means, kind="stable")
+        return {
+            end: [
+                ScoredWord(
+                    form=excerpt(self._words[word][0], LONGEST_SPAN),
+                    value=self._words[word][1],
+                    activation=means[word],
+                )
+                for word in words[: self.per_end]
+            ]
+            for end, words in (("highest", order[::-1]), ("lowest", order))
+        }
+
+
+def _ranks(numbers: Floats) -> Floats:
+    """From 1, with ties sharing their mean. SciPy's statistics take too long to import."""
+    _, places, counts = np.unique(numbers, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - (counts - 1) / 2)[places]
+
+
+_SHOWN = {"top": 5, "middle": 2, "bottom": 2}
+_MOST_TOKENS, _TRIGGERS = 96, 8
+
+_CONTEXT = 60  # characters
+# The model reads again this share of the texts, or if that is more, as many as hold this many examples.
+_SHARE_READ, _EXAMPLES_READ = 1 / 16, 160
+_MOST_READ = 2000
+_SAMPLED_TEXTS = 32
+# Only in scripts with letter case, most of the others having no spaces by which to tell a word's start.
+_WITHIN_A_WORD, _LONGEST_WORD = regex.compile(r"\p{Cased}[\p{Cased}'’]"), 20
+
+
+@dataclass(frozen=True)
+class Range:
+    """One dimension over some examples."""
+
+    column: int
+    """The dimension's place among the lens's addresses."""
+    examples: NDArray[np.int64]  # their spans
+    activations: NDArray[np.floating]
+    values: Sequence[str | None]  # (examples,)
+    place: int = 0
+    """In its selection. Earlier dimensions have the first call on the texts that are read."""
+    is_sparse: bool = False
+    has_threshold: bool = False
+    """Whether 0 means that it is off, as it does for a neuron or a feature."""
+
+    @cached_property
+    def ranks(self) -> NDArray[np.int64]:
+        """From 0 for the highest."""
+        return np.argsort(np.argsort(-self.activations, kind="stable"))
+
+    def shown(self, spans: Spans, texts: Iterable[int] | None = None) -> dict[str, list[int]]:
+        """The examples, among those in `texts`, that are nearest to each part of the range.
+
+        No text comes twice, nor any word: one common word would fill the card.
+        """
+        text_of, activations = spans.input_of(self.examples), self.activations
+        at_hand = np.arange(len(text_of)) if texts is None else np.flatnonzero(np.isin(text_of, list(texts)))
+        down, median = at_hand[np.argsort(self.ranks[at_hand])], np.median(activations)
+        candidates = {
+            "top": down[(activations[down] > median) | (activations[down] == activations.max())],
+            "bottom": down[(activations[down] < median) | (activations[down] == activations.min())][::-1],
+            "middle": down[np.argsort(abs(2 * self.ranks[down] - len(text_of)), kind="stable")],
+        }
+        if self.is_sparse:  # Most of its range is 0, so the middle is that of the examples on which it fires.
+            firing = down[activations[down] > 0]
+            halfway = np.argsort(abs(2 * self.ranks[firing] - np.count_nonzero(activations)), kind="stable")
+            candidates = {"top": firing, "middle": firing[halfway], "bottom": down[:0]}
+        shown: dict[str, list[int]] = {part: [] for part in candidates}
+        seen: set[int | str] = set()
+        for part, examples in candidates.items():
+            for example in examples:
+                if len(shown[part]) == _SHOWN[part]:
+                    break
+                if seen.isdisjoint(marks := (int(text_of[example]), spans.forms[self.examples[example]])):
+                    shown[part].append(int(example))
+                    seen.update(marks)
+        return shown
+
+
+def snippets_of(ranges: Sequence[Range], spans: Spans, lens: "Lens", progress: Progress) -> list[Snippets]:
+    """All the ranges share the texts that are read."""
+    sample = _sample(ranges, spans)
+    texts, traces = sorted({*_worth_reading(ranges, spans), *sample}), {}
+    progress("cards", 0, len(texts))
+    for trace in lens.traces(spans, texts):
+        traces[trace.text] = trace
+        progress("cards", len(traces), len(texts))
+    spelt = cache(lambda text: lens.speller.spelt(spans, text, traces[text].tokenised.tokens))
+    probed = {text: trace.tokenised.in_examples() for text, trace in traces.items()}
+    tokens = [
+        token.strip() for text in texts for token in compress(_in_their_words(spelt(text)), probed[text])
+    ]
+    everywhere = np.concatenate([traces[text].activations[probed[text]] for text in texts])
+    sampled = np.concatenate([everywhere[:0], *(traces[text].activations[probed[text]] for text in sample)])
+
+    def snippet(own: Range, part: str, example: int) -> Snippet:
+        trace = traces[int(spans.input_of(own.examples[example]))]
+        return _snippet(own, example, trace, spelt(trace.text), lens.pooling, is_low=part == "bottom")
+
+    return [
+        Snippets(
+            **{
+                part: [snippet(own, part, example) for example in examples]
+                for part, examples in own.shown(spans, texts).items()
+            },
+            ranked=len(own.examples),
+            triggers=_triggers(tokens, everywhere[:, own.column]),
+            token_fires=np.mean(sampled[:, own.column] > 0)
+            if len(sampled) and own.has_threshold and not own.is_sparse
+            else None,
+        )
+        for own in ranges
+    ]
+
+
+def examples_in_context(own: Range, spans: Spans) -> Snippets:
+    """Unshaded snippets, which need no model: each example between a little of the text around it."""
+
+    def snippet(example: int) -> Snippet:
+        span = int(own.examples[example])
+        before, after = spans.context(span)
+        before = before if len(before) <= _CONTEXT else f"…{before[-_CONTEXT:]}"
+        return Snippet(
+            tokens=[before, excerpt(spans.forms[span], LONGEST_SPAN), excerpt(after, _CONTEXT)],
+            activations=[],
+            text=int(spans.input_of(own.examples[example])),
+            example=(1, 2) if before or after else None,
+            value=own.values[example],
+            activation=float(own.activations[example]),
+            rank=own.ranks[example] + 1,
+        )
+
+    parts = {part: list(map(snippet, examples)) for part, examples in own.shown(spans).items()}
+    return Snippets(**parts, ranked=len(own.examples))
+
+
+def _worth_reading(ranges: Sequence[Range], spans: Spans) -> set[int]:
+    """The most extreme texts of the earliest dimensions, until the allowance is spent.
+
+    A later dimension still finds texts near its ends among those. A sparse feature would not, so it gets its own.
+    """
+    examples = np.unique(np.concatenate([own.examples for own in ranges]))
+    per_text = len(examples) / len(np.unique(spans.input_of(examples)))
+    allowance = min(_MOST_READ, max(_SHARE_READ * spans.input_count, _EXAMPLES_READ / per_text))
+    lateness = {"top": 1, "bottom": 3, "middle": 9}
+    wishes = sorted(
+        (
+            (own.place + 1) * (turn + 1) * lateness[part],
+            int(spans.input_of(own.examples[example])),
+            own.is_sparse,
+        )
+        for own in ranges
+        for part, shown in own.shown(spans).items()
+        for turn, example in enumerate(shown)
+    )
+    texts = {int(spans.input_of(examples[0]))} if not wishes else set()
+    for _, text, is_sparse in wishes:
+        if is_sparse or len(texts) < allowance:
+            texts.add(text)
+    return texts
+
+
+def _sample(ranges: Sequence[Range], spans: Spans) -> list[int]:
+    """Texts that no dimension chose. A word's own activation tells how often it fires, but a text's mean does not."""
+    if len(spans) > spans.input_count or not any(own.has_threshold and not own.is_sparse for own in ranges):
+        return []
+    texts = np.unique(spans.input_of(np.concatenate([own.examples for own in ranges])))
+    return np.random.default_rng(0).permutation(texts)[:_SAMPLED_TEXTS].tolist()
+
+
+def _snippet(
+    own: Range, example: int, trace: "Trace", tokens: list[str], pooling: str, *, is_low: bool
+) -> Snippet:
+    """The sub-tokens around the example's peak, which is sought only among those that the probe read."""
+    activations = trace.activations[:, own.column]
+    text, span = trace.tokenised, own.examples[example]
+    first, stop = text.ranges[span - text.first_span]
+    read = [at for pooled, low, high, _ in text.pooled(pooling) if pooled == span for at in range(low, high)]
+    read = [at for at in read if at >= text.preamble] or [text.preamble]
+    peak = read[np.argmin(activations[read]) if is_low else np.argmax(activations[read])]
+    start = max(text.preamble, min(peak - _MOST_TOKENS // 2, len(tokens) - _MOST_TOKENS))
+    while start > text.preamble and not tokens[start]:  # An empty sub-token is the rest of a character.
+        start -= 1
+    end = min(start + _MOST_TOKENS, len(tokens))
+    return Snippet(
+        tokens=tokens[start:end],
+        activations=[float(f"{each:.6g}") for each in activations[start:end].tolist()],
+        text=trace.text,
+        start=start,
+        rest=len(tokens) - end,
+        example=None if stop - first == len(tokens) else (max(first, start) - start, min(stop, end) - start),
+        value=own.values[example],
+        activation=own.activations[example],
+        rank=own.ranks[example] + 1,
+    )
+
+
+def _in_their_words(tokens: list[str]) -> list[str]:
+    """Each sub-token with the part of its word that comes before it, since "ty" says less than "tasty"."""
+    words = tokens[:1]
+    for token in tokens[1:]:
+        goes_on = _WITHIN_A_WORD.fullmatch(words[-1][-1:] + token[:1]) and len(words[-1]) < _LONGEST_WORD
+        words.append(words[-1] + token if goes_on or not token else token)
+    return words
+
+
+def _triggers(tokens: list[str], activations: NDArray[np.floating]) -> list[str]:
+    """Those that reach at least half way from the median sub-token to the highest."""
+    median, highest = np.median(activations), activations.max()
+    high = np.flatnonzero(activations > (median + highest) / 2)
+    ordered = dict.fromkeys(tokens[place] for place in high[np.argsort(-activations[high], kind="stable")])
+    return list(filter(None, ordered))[:_TRIGGERS]
+
+
+_VOCABULARY, _BRIEF_CARDS = 10, 5
+# Part of the key of remembered cards. Raise it when what a card shows of the model changes.
+_VERSION = 5
+
+
+def brief_cards(result: Result, task: Task, splits: Splits, layout: Layout, spans: Spans) -> list[Card]:
+    """Cards for the first few dimensions from the probe's own vectors, with no pass of the model."""
+    addresses = list(map(layout.address, result.dimensions[:_BRIEF_CARDS]))
+    return [
+        Card(name=address.name, brief=True, **fields, **dict(examples_in_context(over, spans)))
+        for address, (over, fields) in zip(
+            addresses, _measured(result, task, splits, addresses, spans), strict=True
+        )
+    ]
+
+
+def cards_of(
+    probes: Sequence[tuple[Result, Task, Features]],
+    encoder: Encoder,
+    spans: Spans,
+    corpus: Spans | None,
+    progress: Progress,
+) -> list[list[Card]]:
+    """For each result, with the task and the features that it came from. They share one short pass of the model."""
+    addresses: list[Address] = []
+    ranges: list[Range] = []
+    measured: list[dict[str, Any]] = []
+    for result, task, features in probes:
+        progress("cards", 0, 1)
+        dimensions, splits = result.dimensions[:MOST_CARDS], features.splits(task)
+        own = list(map(features.layout.address, dimensions))
+        measures = _measured(result, task, splits, own, spans)
+        for (_, fields), others in zip(
+            measures, stand_ins(splits.train, dimensions, features.layout), strict=True
+        ):
+            fields["stand_ins"] = others
+        for address, (over, fields) in zip(own, measures, strict=True):
+            ranges.append(replace(over, column=len(addresses)))
+            addresses.append(address)
+            measured.append(fields)
+
+    def look(lens: "Lens") -> list[Snippets]:
+        return snippets_of(ranges, spans, lens, progress)
+
+    if encoder.has_subtokens and ranges:
+        examples = hashlib.sha256()
+        for each in ranges:
+            examples.update(each.examples.tobytes() + each.activations.tobytes())
+        question: list[Any] = [spans.digest, examples.hexdigest()]
+        question += [(task.digest, task.values, task.written(task.test)) for _, task, _ in probes]
+        shown = _through_lens(encoder, addresses, question, look, progress)
+    else:
+        shown = [examples_in_context(each, spans).model_dump() for each in ranges]
+    cards: Iterator[Card] = (
+        Card(name=address.name, neuronpedia=_neuronpedia(address), **fields, **seen)
+        for address, fields, seen in zip(addresses, measured, shown, strict=True)
+    )
+    if corpus:
+        cards = iter(with_other_text(list(cards), cards_on(addresses, encoder, corpus, progress)))
+    return [[next(cards) for _ in result.dimensions[:MOST_CARDS]] for result, _, _ in probes]
+
+
+def cards_on(
+    addresses: Sequence[Address],
+    encoder: Encoder,
+    texts: Spans,
+    progress: Progress,
+    loaded: "LanguageModel | None" = None,
+) -> list[Card]:
+    """Cards without labels, from whole texts ranked by their highest sub-token."""
+    check_corpus(texts, encoder)
+    encoder = encoder.reading_corpus(texts)
+
+    def look(lens: "Lens") -> list[Snippets]:
+        return _in_corpus(lens, addresses, texts, progress)
+
+    shown = _through_lens(encoder, addresses, [texts.digest], look, progress, loaded) if addresses else []
+    return [
+        Card(name=address.name, neuronpedia=_neuronpedia(address), **seen)
+        for address, seen in zip(addresses, shown, strict=True)
+    ]
+
+
+def with_other_text(cards: Sequence[Card], on_other_text: Sequence[Card]) -> list[Card]:
+    return [
+        card.model_copy(
+            update={"elsewhere": Snippets(**other.model_dump(include=set(Snippets.model_fields)))}
+        )
+        for card, other in zip(cards, on_other_text, strict=True)
+    ]
+
+
+def check_corpus(texts: Spans, encoder: Encoder) -> None:
+    if not encoder.has_subtokens:
+        raise DimprobeError(
+            f"Only a Hugging Face model has sub-tokens to shade in other text. Leave that out for {encoder.name}.",
+            field="card_corpus",
+        )
+    if not any(map(str.strip, texts.forms)):
+        raise DimprobeError("There is no text for the cards. Give at least one.", field="card_corpus")
+    if texts.input_count > MOST_CORPUS_TEXTS:
+        raise DimprobeError(
+            f"Cards read at most {MOST_CORPUS_TEXTS:,} texts, and there are {texts.input_count:,}. Give a sample.",
+            field="card_corpus",
+        )
+
+
+def _measured(
+    result: Result, task: Task, splits: Splits, addresses: Sequence[Address], spans: Spans
+) -> list[tuple[Range, dict[str, Any]]]:
+    """Each dimension's range over all the examples, and the fields of its card that need no model."""
+    dimensions, values = result.dimensions[: len(addresses)], task.values
+    examples, labels = (
+        np.concatenate([getattr(p, name) for p in task.parts]) for name in ("spans", "labels")
+    )
+    columns = np.concatenate([part.columns(dimensions) for part in splits.parts if len(part)]).T
+    learnt, test = slice(-len(task.test.spans)), slice(-len(task.test.spans), None)
+    words = None if result.unit == "text" else Words(spans, examples, labels, values)
+    named, numbers = [label for part in task.parts for label in task.written(part)], task.test.numbers
+    gains = np.diff(getattr(result.curves, result.curves.lead.name), prepend=0)
+    found = []
+    for place, activations in enumerate(columns):
+        own = _range(addresses[place], place, examples, activations, named)
+        fields: dict[str, Any] = {
+            "by_value": spreads(activations[test], labels[test], values),
+            "added": gains[place],
+            "fires": np.mean(activations > 0) if own.has_threshold else None,
+            **(words.at_the_ends(activations) if words else {}),
+        }
+        if numbers is None:
+            before, on_test = (aurocs(activations[part], labels[part], values) for part in (learnt, test))
+            serves = max(before, key=before.__getitem__)
+            fields |= {"serves": serves, "auroc": on_test.get(serves), "aurocs": on_test}
+        else:
+            fields["correlation"] = spearman(activations[test], numbers)
+        found.append((own, fields))
+    return found
+
+
+def _range(
+    address: Address,
+    place: int,
+    examples: NDArray[np.int64],
+    activations: NDArray[np.floating],
+    values: Sequence[str | None],
+) -> Range:
+    is_sparse = bool(address.site.sae)
+    return Range(
+        place, examples, activations, values, place, is_sparse, is_sparse or address.site.component == "mlp"
+    )
+
+
+def _in_corpus(
+    lens: "Lens", addresses: Sequence[Address], texts: Spans, progress: Progress
+) -> list[Snippets]:
+    """One pass keeps only each text's peaks, and a second reads the few texts that are shown."""
+    peaks = np.full((texts.input_count, len(addresses)), np.nan, np.float32)
+    tokens, firing = 0, np.zeros(len(addresses))
+    for trace in lens.traces(texts, range(texts.input_count)):
+        if len(rows := trace.activations[trace.tokenised.in_examples()]):
+            peaks[trace.text] = np.fmax(peaks[trace.text], rows.max(0))
+            tokens, firing = tokens + len(rows), firing + (rows > 0).sum(0)
+        progress("cards", trace.text + 1, texts.input_count)
+    if not tokens:
+        raise DimprobeError("The model finds no sub-token in the cards' text. Check it.", field="card_corpus")
+    read = np.flatnonzero(~np.isnan(peaks[:, 0]))
+    examples, unlabelled = texts.starts[read], [None] * len(read)
+    ranges = [
+        _range(address, place, examples, peaks[read, place], unlabelled)
+        for place, address in enumerate(addresses)
+    ]
+    return [
+        each.model_copy(update={"token_fires": float(fired / tokens) if own.has_threshold else None})
+        for each, own, fired in zip(snippets_of(ranges, texts, lens, progress), ranges, firing, strict=True)
+    ]
+
+
+def _through_lens(
+    encoder: Encoder,
+    addresses: Sequence[Address],
+    question: list[Any],
+    look: "Callable[[Lens], list[Snippets]]",
+    progress: Progress,
+    loaded: "LanguageModel | None" = None,
+) -> list[dict[str, Any]]:
+    """Remembered, so that a repeat loads no model. What identifies a model in memory leaves out its head."""
+
+    def answer() -> list[dict[str, Any]]:
+        lens = encoder.lens(addresses, progress, loaded)
+        return [
+            each.model_dump() | {"promotes": promotes, "suppresses": suppresses}
+            for each, (promotes, suppresses) in zip(look(lens), lens.vocabulary(_VOCABULARY), strict=True)
+        ]
+
+    where = [(each.name, each.site.component, each.site.sae and each.site.sae.revision) for each in addresses]
+    key = ["cards", _VERSION, encoder.identity(), where, question]
+    return remembered(key, answer) if encoder.is_stored() else answer()
+
+
+def _neuronpedia(address: Address) -> str | None:
+    source = address.site.sae and address.site.sae.neuronpedia_id
+    return f"https://www.neuronpedia.org/{source}/{address.index}" if source else None

@@ -1,1 +1,0 @@
-"""From a word's annotation to attributes and values."""

@@ -1,1 +1,0 @@
-"""Datasets that are downloaded by name."""

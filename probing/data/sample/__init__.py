@@ -1,1 +1,0 @@
-"""`sample`: a small English corpus, generated from the word lists here."""

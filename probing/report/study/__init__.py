@@ -1,1 +1,0 @@
-"""What is shown and kept of a study."""

@@ -1,1 +1,0 @@
-"""The tagger's model."""
