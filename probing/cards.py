@@ -1,4 +1,7 @@
-"""Cards: what each dimension responds to, how it goes with the label, and what it writes."""
+"""Cards: what each dimension responds to, how it goes with the label, and what it writes to the vocabulary.
+
+The measures need only the probe's vectors. The snippets take a short second pass of the model, over a few texts.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -57,7 +60,7 @@ def spreads(activations: Floats, labels: NDArray[np.int64], values: Sequence[str
 
 
 def aurocs(activations: Floats, labels: NDArray[np.int64], values: Sequence[str]) -> dict[str, float]:
-    """Of each value that is there against the rest."""
+    """The AUROC of each value that occurs, against the rest."""
     counts, rank_sums = np.bincount(labels), np.bincount(labels, _ranks(activations))
     return {
         value: float((ranks - count * (count + 1) / 2) / (count * (len(labels) - count)))
@@ -82,7 +85,7 @@ def stand_ins(examples: Examples, dimensions: list[int], layout: Layout) -> list
         products += block.T @ own[chunk]
         sums, squares = sums + block.sum(0), squares + (block * block).sum(0)
     variation = squares - np.square(sums) / len(sample)
-    # What is left of a constant column is rounding.
+    # A constant column's variation is only rounding error, and is set to 0.
     scales = np.outer(np.sqrt(variation * (variation > 1e-12 * squares)), np.linalg.norm(own, axis=0))
     correlations = np.divide(products, scales, out=np.zeros_like(scales), where=scales > 0)
     correlations[sample.places(dimensions), range(len(dimensions))] = 0
@@ -105,10 +108,11 @@ class Words:
         pairs = zip(examples.tolist(), labels.tolist(), strict=True)
         labelled = [(spans.forms[span], values[label]) for span, label in pairs]
         self._words, self.of_example = list(dict.fromkeys(labelled)), numbered(labelled)
-        self.per_end = min(_WORDS_PER_END, len(self._words) // 2)  # The two ends must not meet.
+        # The highest and the lowest words must not overlap.
+        self.per_end = min(_WORDS_PER_END, len(self._words) // 2)
 
     def at_the_ends(self, activations: Floats) -> dict[str, list[ScoredWord]]:
-        """The `highest` and the `lowest`, by their mean activations."""
+        """The `highest` and the `lowest` words, by their mean activations."""
         means = np.bincount(self.of_example, activations) / np.bincount(self.of_example)
         order = np.argsort(means, kind="stable")
         return {
@@ -125,7 +129,7 @@ class Words:
 
 
 def _ranks(numbers: Floats) -> Floats:
-    """From 1, with ties sharing their mean. SciPy's statistics take too long to import."""
+    """Ranks from 1, with ties sharing their mean. `scipy.stats.rankdata` takes too long to import."""
     _, places, counts = np.unique(numbers, return_inverse=True, return_counts=True)
     return (counts.cumsum() - (counts - 1) / 2)[places]
 
@@ -134,17 +138,17 @@ _SHOWN = {"top": 5, "middle": 2, "bottom": 2}
 _MOST_TOKENS, _TRIGGERS = 96, 8
 
 _CONTEXT = 60  # characters
-# The model reads again this share of the texts, or if that is more, as many as hold this many examples.
+# For snippets, the model rereads _SHARE_READ of the texts, or enough for _EXAMPLES_READ examples if that is more.
 _SHARE_READ, _EXAMPLES_READ = 1 / 16, 160
 _MOST_READ = 2000
 _SAMPLED_TEXTS = 32
-# Only in scripts with letter case, most of the others having no spaces by which to tell a word's start.
+# Two letters within one word. Only scripts with letter case count, since most others put no spaces between words.
 _WITHIN_A_WORD, _LONGEST_WORD = regex.compile(r"\p{Cased}[\p{Cased}'’]"), 20
 
 
 @dataclass(frozen=True)
 class Range:
-    """One dimension over some examples."""
+    """One dimension's activations on some examples, from which a card's snippets are chosen."""
 
     column: int
     """The dimension's place among the lens's addresses."""
@@ -152,14 +156,14 @@ class Range:
     activations: NDArray[np.floating]
     values: Sequence[str | None]  # (examples,)
     place: int = 0
-    """In its selection. Earlier dimensions have the first call on the texts that are read."""
+    """Its place in the selection. Earlier dimensions get their texts read first."""
     is_sparse: bool = False
     has_threshold: bool = False
     """Whether 0 means that it is off, as it does for a neuron or a feature."""
 
     @cached_property
     def ranks(self) -> NDArray[np.int64]:
-        """From 0 for the highest."""
+        """Each example's rank, from 0 for the highest activation."""
         return np.argsort(np.argsort(-self.activations, kind="stable"))
 
     def shown(self, spans: Spans, texts: Iterable[int] | None = None) -> dict[str, list[int]]:
@@ -192,7 +196,7 @@ class Range:
 
 
 def snippets_of(ranges: Sequence[Range], spans: Spans, lens: "Lens", progress: Progress) -> list[Snippets]:
-    """All the ranges share the texts that are read."""
+    """The shaded snippets of each range, from one pass of the model over the texts that any of them needs."""
     sample = _sample(ranges, spans)
     texts, traces = sorted({*_worth_reading(ranges, spans), *sample}), {}
     progress("cards", 0, len(texts))
@@ -249,9 +253,9 @@ def examples_in_context(own: Range, spans: Spans) -> Snippets:
 
 
 def _worth_reading(ranges: Sequence[Range], spans: Spans) -> set[int]:
-    """The most extreme texts of the earliest dimensions, until the allowance is spent.
+    """The texts to reread: the most extreme ones of the earliest dimensions, until the allowance is spent.
 
-    A later dimension still finds texts near its ends among those. A sparse feature would not, so it gets its own.
+    A later dimension still finds high and low examples among those. A sparse feature would not, so it gets its own.
     """
     examples = np.unique(np.concatenate([own.examples for own in ranges]))
     per_text = len(examples) / len(np.unique(spans.input_of(examples)))
@@ -275,7 +279,10 @@ def _worth_reading(ranges: Sequence[Range], spans: Spans) -> set[int]:
 
 
 def _sample(ranges: Sequence[Range], spans: Spans) -> list[int]:
-    """Texts that no dimension chose. A word's own activation tells how often it fires, but a text's mean does not."""
+    """A random sample of texts, on which to count how often a neuron fires.
+
+    A mean over a whole text cannot tell that.
+    """
     if len(spans) > spans.input_count or not any(own.has_threshold and not own.is_sparse for own in ranges):
         return []
     texts = np.unique(spans.input_of(np.concatenate([own.examples for own in ranges])))
@@ -319,7 +326,7 @@ def _in_their_words(tokens: list[str]) -> list[str]:
 
 
 def _triggers(tokens: list[str], activations: NDArray[np.floating]) -> list[str]:
-    """Those that reach at least half way from the median sub-token to the highest."""
+    """The sub-tokens whose activation is at least half way from the median to the highest, highest first."""
     median, highest = np.median(activations), activations.max()
     high = np.flatnonzero(activations > (median + highest) / 2)
     ordered = dict.fromkeys(tokens[place] for place in high[np.argsort(-activations[high], kind="stable")])
@@ -511,7 +518,10 @@ def _through_lens(
     progress: Progress,
     loaded: "LanguageModel | None" = None,
 ) -> list[dict[str, Any]]:
-    """Remembered, so that a repeat loads no model. What identifies a model in memory leaves out its head."""
+    """What `look` finds, with each dimension's vocabulary. It is cached, so that a repeat loads no model.
+
+    A model in memory is not cached, since its identity leaves out its head.
+    """
 
     def answer() -> list[dict[str, Any]]:
         lens = encoder.lens(addresses, progress, loaded)

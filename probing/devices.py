@@ -58,7 +58,10 @@ def arithmetic(precision: str, device: "torch.device") -> Iterator[None]:
 
 
 def warn_of_slow_bfloat16(device: str) -> list[str]:
-    """On a CPU without the instructions. It is logged at once, since as a note it comes only after the wait."""
+    """Warn if this CPU lacks bfloat16 instructions.
+
+    It is logged at once, since a note would come only after the wait.
+    """
     import torch  # noqa: PLC0415
 
     has = torch.cpu.get_capabilities()
@@ -69,7 +72,7 @@ def warn_of_slow_bfloat16(device: str) -> list[str]:
 
 
 def suggest_bfloat16(device: str, characters: int) -> None:
-    """Before a long pass in float32, on hardware that has matrix units for bfloat16."""
+    """Suggest bfloat16 before a long pass in float32, if the hardware has matrix units for it."""
     import torch  # noqa: PLC0415
 
     if resolve_device(device).type == "cuda":
@@ -85,7 +88,7 @@ def suggest_bfloat16(device: str, characters: int) -> None:
 
 
 def warn_if_too_large(model: str, size: int, dtype: str, device: str) -> None:
-    """Before weights of this many bytes are downloaded or loaded."""
+    """Warn before weights of this many bytes are downloaded or loaded, if they will not fit."""
     import torch  # noqa: PLC0415
 
     if resolve_device(device).type == "cuda":

@@ -71,7 +71,10 @@ class Experiment:
 def embed(
     experiment: Experiment, progress: Progress = no_progress, also: Iterable[int] = ()
 ) -> tuple[Experiment, list[Search]]:
-    """The experiment without the spans that have no vector, and its searches. No screen drops what is in `also`."""
+    """Compute the vectors. Returns the experiment without the spans that have none, and its searches.
+
+    The prefilter never drops the dimensions in `always_keep`.
+    """
     encoder, spans, checks = experiment.encoder, experiment.dataset.spans, experiment.checks
     if not experiment.sites:
         return experiment, []
@@ -109,7 +112,7 @@ def findings(
     progress: Progress = no_progress,
     skip: Container[tuple[str, int]] = (),
 ) -> Iterator[Finding]:
-    """One for each attribute and search, but for the attributes and layers in `skip`."""
+    """A finding for each attribute and search, except the (attribute, layer) pairs in `skip`."""
     dataset, options, checks = experiment.dataset, experiment.options, experiment.checks
     tasks = experiment.tasks()
     in_rounds = [checks.rounds(task, dataset) for task in tasks]
@@ -137,7 +140,7 @@ def findings(
 def with_cards(
     experiment: Experiment, searches: Sequence[Search], results: Sequence[Result], progress: Progress
 ) -> list[Result]:
-    """Cards come last, since those of all the results share the texts that the model reads again."""
+    """The results with full cards. They are made together, so that the model rereads each text only once."""
     if not (experiment.cards and results):
         return list(results)
     tasks = {task.attribute: task for task in experiment.tasks()}
@@ -148,7 +151,7 @@ def with_cards(
 
 
 def _named_dimensions(experiment: Experiment, layouts: list[Layout]) -> list[int]:
-    """Those that the request names. A number is meant for every search, and a name for the one that has it."""
+    """The dimensions that the request names. A number must exist in every search, and a name in at least one."""
     for option, groups in (
         ("given_dimensions", [(each,) for each in experiment.checks.given_dimensions]),
         ("plot_pairs", experiment.plot_pairs),
@@ -171,7 +174,7 @@ def _named_dimensions(experiment: Experiment, layouts: list[Layout]) -> list[int
 
 
 def _folder_names(tasks: list[Task]) -> list[str]:
-    """Attributes are users' text, so a folder takes only their plain letters, and a number on a clash."""
+    """A safe folder name for each task: its attribute's ASCII letters and digits, numbered if two clash."""
     names: dict[str, str] = {}
     for task in tasks:
         name = re.sub(r"[^A-Za-z0-9]+", "_", task.attribute).strip("_")[:60] or "attribute"

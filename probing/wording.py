@@ -10,7 +10,7 @@ def excerpt(text: str, limit: int) -> str:
 
 
 def visible(token: str) -> str:
-    """With a sign or an escape for whatever would show as nothing."""
+    """The token, with a sign or an escape for any character that would show as nothing."""
     signs = {"\n": "↵", "\t": "⇥"}
     shown = "".join(each if each.isprintable() else signs.get(each, ascii(each)[1:-1]) for each in token)
     return re.sub(r"  +", lambda spaces: f"␣×{len(spaces[0])}", shown) if shown != " " else "␣"

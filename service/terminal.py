@@ -22,7 +22,10 @@ _SECONDS_BETWEEN_LINES = 60
 
 
 def is_typed_at_a_prompt() -> bool:
-    """A script that was started from a terminal writes to it too, but it leads the foreground, and not its commands."""
+    """Whether the user typed this command.
+
+    A script's commands write to the terminal too, but do not lead its foreground.
+    """
     if not (sys.stdout.isatty() and sys.stderr.isatty()):
         return False
     try:
@@ -116,7 +119,7 @@ class Working:
 
 
 class _ProgressLines:
-    """A short job prints none, so that its output begins with its answer."""
+    """Progress for a log. A short job prints none, so that its output begins with its answer."""
 
     def __init__(self) -> None:
         self._printed_at = time.monotonic()

@@ -71,7 +71,7 @@ class Job:
     """The queue to which the job's last message went."""
     worker: str | None
     snapshot: str | None
-    """The name of its latest files: a checkpoint, or once it has succeeded its artifacts."""
+    """The name of the folder of its latest files: a checkpoint or, once it has succeeded, its artifacts."""
 
     logged: bool
     tracking_error: str | None

@@ -53,7 +53,7 @@ class Finished:
 @dataclass(frozen=True)
 class Kind:
     name: str
-    """In the job table."""
+    """Its name in the job table."""
     route: str
     settings_model: type[Settings]
     outcome_model: type[Outcome]
@@ -174,12 +174,12 @@ class StudyKind(Kind):
         return found
 
     def params(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """Without a single value that a list took the place of, since no member ran with it."""
+        """The request without any single value that a list replaced, since no member ran with it."""
         replaced = [name for name in ("estimator", "seed") if settings.get(f"{name}s")]
         return {name: value for name, value in settings.items() if name not in replaced}
 
     def device(self, settings: StudySettings) -> str:
-        """Transfer needs the vectors, which a worker without them in its cache must compute."""
+        """Transfer may need a GPU, to compute the vectors that a worker does not have in its cache."""
         wanted = {PROBE.device(member) for member in settings.members()} if settings.transfer else set()
         return min(wanted - {"cpu"}, default="cpu")
 
@@ -203,7 +203,7 @@ class StudyKind(Kind):
 
 
 def _named_as_uploaded(entries: Sequence[Any], name_of: Callable[[str], str]) -> list[Any]:
-    """An upload with no name in the study takes its own, with the start of its id if another entry has that too."""
+    """The entries with each unnamed upload given its own name, and the start of its id if two share one."""
     names = [" ".join(map(name_of, entry.short_name.split(" "))) for entry in entries]
 
     def renamed(entry: Any, name: str) -> Any:

@@ -75,7 +75,7 @@ def plan(
     # A study's name is a setting too, since it heads the report.
     if filing.name and "name" in type(settings).model_fields:
         settings = settings.model_copy(update={"name": filing.name})
-    # A pattern is admitted as what it becomes in each member.
+    # A model's pattern is checked later, once it has been filled in for each member.
     admitted = settings.with_inputs(
         lambda named: named.text if named.role is Role.MODEL_PATTERN else admit(named)
     )
@@ -84,7 +84,7 @@ def plan(
         replace(plan(member_kind, member, time_limit, admit, filing, **columns)[0], name=name, rerun_of=None)
         for name, member_kind, member in kind.members(settings)
     ]
-    # For the filters of the list. A study is found through its members.
+    # The dataset and the model get columns, for the filters of the list. A study is found through its members.
     first = {} if members else {named.role: named.text for named in reversed(settings.inputs())}
     request = NewJob(
         kind=kind_name,
@@ -101,7 +101,7 @@ def plan(
 
 
 def _indexable(text: str | None) -> str | None:
-    """PostgreSQL cannot index more than about 2,700 bytes."""
+    """The text, cut short since PostgreSQL cannot index more than about 2,700 bytes."""
     return text and text[:600]
 
 
@@ -119,7 +119,8 @@ def settings_from_anywhere(job: Job) -> Settings:
     def anchored(named: Input) -> str:
         path = named_path(replace(named, role=Role.MODEL) if named.role is Role.MODEL_PATTERN else named)
         if path is None and job.workdir and os.path.exists(Path(job.workdir, named.text)):  # noqa: PTH110
-            path = Path(named.text)  # A folder there hid the sample, a treebank or a repository of its name.
+            # If a folder there had the name of the sample, a treebank or a repository, that folder was read.
+            path = Path(named.text)
         if path is None or path.is_absolute():
             return named.text
         if not job.workdir:

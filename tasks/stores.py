@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 class Stores:
-    """Safe to share between threads, but not across a fork."""
+    """The job table, uploads and artifacts. Safe to share between threads, but not across a fork."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -174,7 +174,10 @@ def delete(
 
 
 def _obstacles(stores: Stores, families: dict[str, list[Job]], upload_ids: list[str]) -> dict[str, str]:
-    """A job is in use while an unfinished one names it. An upload is while any does, which could be rerun."""
+    """Why each job or upload cannot be deleted.
+
+    A job is in use while an unfinished one names it, and an upload while any does.
+    """
     users, unfinished = defaultdict(list), set()
     for root_id, state, request in stores.jobs.requests():
         for named in _ID.findall(request):

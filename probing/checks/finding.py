@@ -67,7 +67,7 @@ def contour(mean: Floats, covariance: Floats, mass: float) -> Floats:
 
 
 def _contours(fit: Outline, mass: float, points: Floats) -> list[Points]:
-    """A blend's ellipses bend on the way back from the mapped dimensions."""
+    """Each value's contour in the model's units. A blend's ellipses bend, since it is fitted to squashed dimensions."""
     lines = [contour(*each, mass) for each in zip(fit.means, fit.covariances, strict=True)]
     if fit.unmap:
         # A feature that is never negative has no room for a line below zero.
@@ -87,7 +87,7 @@ def _trends(fitted: Fitted) -> Trends | None:
 
 
 def _sample(labels: NDArray[np.int64]) -> NDArray[np.int64]:
-    """In proportion to the values' frequencies, but without losing the rare ones."""
+    """The examples to draw: a stratified sample that keeps some of every rare value."""
     generator = np.random.default_rng(0)
     chosen = []
     for label in np.unique(labels):
@@ -105,7 +105,7 @@ class Finding:
     plots: Plots
     basis: SteeringBasis
     direction: Direction | None
-    """Of the dense baseline."""
+    """The weights of the dense baseline, if it was run."""
 
     @classmethod
     def of(
@@ -120,7 +120,7 @@ class Finding:
         return cls(result, probed.options, probed.fitted.probe, scores, plots, basis, direction)
 
     def write(self, folder: Path) -> None:
-        """The result's files, all but result.json and its figures."""
+        """Write the result's files, except result.json and its figures."""
         result = self.result
         about = {name: str(getattr(result, name)) for name in ("attribute", "model", "model_revision")}
         about |= {"layer": str(result.layer_label), "model_labelled": json.dumps(result.model_labelled)}

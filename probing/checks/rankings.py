@@ -42,7 +42,7 @@ class LinearProbe:
     def log_probabilities(self, examples: Examples) -> Floats:
         """(examples, values)"""
         logits = self.regression.decision_function(self.scaler.transform(examples.columns(self.dimensions)))
-        if logits.ndim == 1:  # Of the second of two values.
+        if logits.ndim == 1:  # With two values, scikit-learn gives only the second's logit.
             logits = np.stack([np.zeros_like(logits), logits], 1)
         return log_softmax(logits, axis=1)
 

@@ -28,7 +28,7 @@ class Rounds:
     task: Task
     folds: Sequence[Task] = ()
     memo: dict[str, Any] = field(default_factory=dict)
-    """What depends on no vectors, and so serves every search."""
+    """A cache for what depends on no vectors, such as the text baseline, and so serves every search."""
 
     @classmethod
     def in_folds(cls, task: Task, count: int, group_of_span: NDArray[np.int64]) -> Self:
@@ -50,7 +50,7 @@ class Rounds:
 
     @property
     def tasks(self) -> Sequence[Task]:
-        """Those whose test splits are scored."""
+        """The tasks whose test splits are scored: the folds, or else the task itself."""
         return self.folds or [self.task]
 
     @cached_property
@@ -58,14 +58,14 @@ class Rounds:
         return pooled_spans([task.test for task in self.tasks])
 
     def pooled(self, scores: Sequence[Scores], steps: int) -> Scores:
-        """From the scores of each of `tasks`, those of `scored`."""
+        """Join the scores of each of `tasks`, in the order of `scored`."""
         order = np.concatenate([task.test.spans for task in self.tasks]).argsort()
         return scores[0].concatenated(scores, steps, order)
 
     def select(
         self, features: Features, options: ProbeOptions, progress: Progress
     ) -> tuple[Fitted, list[float]]:
-        """The selection on train and dev, with the scores of `scored`; and how often the folds chose each dimension."""
+        """Select on train and dev, and score `scored`. Also returns how often the folds chose each dimension again."""
         parts = in_parts(progress, "probing", 1 + len(self.folds))
         fitted = select(features.splits(self.task), options, next(parts))
         if not self.folds:
@@ -95,6 +95,8 @@ def pooled_spans(parts: Sequence[LabelledSpans]) -> LabelledSpans:
 
 @dataclass(frozen=True)
 class Probed:
+    """All that is in memory about one attribute in one search, for the checks that follow."""
+
     dataset: Dataset
     rounds: Rounds
     features: Features
@@ -113,10 +115,10 @@ class Probed:
 
     @property
     def groups(self) -> NDArray[np.int64]:
-        """Of the examples that are scored."""
+        """The group of each example that is scored."""
         return self.dataset.group_of(self.rounds.scored.spans)
 
     def intervals(self, scores: Scores, *, on_test: bool = False) -> Intervals | None:
-        """For any probe's scores on those examples, or on the test split. Every curve gets the same resamples."""
+        """Intervals for any probe's scores on those examples, or on the test split. All get the same resamples."""
         groups = self.dataset.group_of(self.task.test.spans) if on_test else self.groups
         return scores.intervals(groups, self.resamples, self.seed)

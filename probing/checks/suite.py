@@ -28,7 +28,7 @@ _MOST_CHARACTERS = 3_000_000
 
 
 def dense_baseline(probed: Probed) -> tuple[Baseline, Direction]:
-    """With the direction of the probe that learnt from train and dev."""
+    """A linear probe on the whole vector: its scores, and its weights as fitted on train and dev."""
     probe, rounds = LinearProbe.fit(probed.splits), probed.rounds
     folds = map(probed.features.splits, rounds.folds)
     scores = [LinearProbe.fit(fold).score(fold.test) for fold in folds] or [probe.score(probed.splits.test)]
@@ -45,7 +45,7 @@ def text_baseline(probed: Probed) -> Baseline:
 
 
 def _spelt(target: Target, task: Task, forms: Sequence[str]) -> Splits:
-    """The task with, for vectors, the TF-IDF of the character n-grams of each example's own word, span or text."""
+    """The task with character n-grams for vectors: the TF-IDF of each example's own word, span or text."""
     characters = sum(len(forms[span]) for part in task.parts[:2] for span in part.spans.tolist())
     train, dev = (
         part.take(even_sample(part.labels, len(part.spans) * _MOST_CHARACTERS // max(characters, 1)))
@@ -141,7 +141,7 @@ def measure_stability(probed: Probed, resamples: int, progress: Progress) -> Sta
 
 
 def _resample(examples: Examples, sentences: NDArray[np.int64], generator: np.random.Generator) -> Examples:
-    """Copies stay side by side, so that cross-fitting keeps them in one fold."""
+    """The examples of a bootstrap sample of sentences. Copies stay side by side, so that they share an inner fold."""
     distinct, index = np.unique(sentences, return_inverse=True)
     needed = np.bincount(examples.labels).clip(max=2)
     for _ in range(_MAX_DRAWS):
@@ -192,7 +192,7 @@ class Checks:
         return []
 
     def variants(self, task: Task, dataset: Dataset) -> Iterator[Task]:
-        """The further tasks for which the checks select. Each needs a screen of its own."""
+        """The further tasks on which the checks select: folds and random labels. Each needs its own prefilter."""
         yield from self.rounds(task, dataset).folds
         if "random_labels" in self.controls:
             yield (shuffled := with_random_labels(task, dataset, self.seed))
@@ -213,7 +213,7 @@ class Search:
 def checked(
     result: Result, probed: Probed, checks: Checks, search: Search, progress: Progress
 ) -> tuple[Result, Direction | None]:
-    """With the dense baseline's direction, if that was asked for."""
+    """The result with its checks filled in, and the dense baseline's weights if that was asked for."""
     dataset, task, layout = probed.dataset, probed.task, probed.features.layout
     given = [each for each in map(layout.find, checks.given_dimensions) if each is not None]
     shuffles, ranks = "random_labels" in checks.controls, checks.rankings or given
@@ -275,7 +275,7 @@ def checked(
 
 
 def _kept_together(dataset: Dataset, split_by: str) -> NDArray[np.int64]:
-    """For each span, the group that a fold must not part: as the splits do, a lemma or a form if asked."""
+    """Each span's group, which no fold may divide. With `split_by`, that is its lemma or its form."""
     if split_by == "treebank":
         return dataset.group_of(np.arange(len(dataset.spans)))
     return numbered(map(str.casefold, dataset.lemmas if split_by == "lemma" else dataset.spans.forms))
@@ -286,7 +286,7 @@ def _scored_on_dev(task: Task) -> Task:
 
 
 def _dev_score(probed: Probed) -> float | None:
-    """A cross-fitted probe has learnt from dev, so another is selected and fitted without it."""
+    """The score on dev. The blend probe has learnt from dev, so another is selected and fitted without it."""
     splits, probe = probed.features.splits(_scored_on_dev(probed.task)), probed.fitted.probe
     if probed.options.learns_from_dev:
         try:

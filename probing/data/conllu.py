@@ -1,7 +1,7 @@
 """Reading CoNLL-U and CoNLL-U Plus: exactly, or not at all and with the line at fault.
 
-A block is split and checked a column at a time, with no Python code run per word. Only one that fails a
-check is gone through line by line, to find the place.
+A file is read in blocks of whole sentences. A block is split and checked a column at a time, with no Python code run
+per word. Only a block that fails a check is gone through line by line, to find the place.
 """
 
 import hashlib
@@ -116,7 +116,10 @@ _FIRST_ID = re.compile(r"(?:1|1-\d+|0\.1)\s")
 
 
 def is_conllu(path: Path) -> bool:
-    """Also an empty or a damaged one, so that it is refused for the right reason."""
+    """Whether to read the file as CoNLL-U.
+
+    An empty or damaged one counts, so that it is refused for the right reason.
+    """
     if ".conllu" in path.name.lower() or DECLARATION.match(next(read_lines(path), "")):
         return True
     rows = _first_rows(path)
@@ -128,7 +131,7 @@ def is_conllu(path: Path) -> bool:
 
 
 def looks_like_conllu(path: Path) -> bool:
-    """Any tab counts, so that a damaged table is refused and not tagged as prose."""
+    """Whether the text has a tab, so that a damaged table is refused instead of being tagged as prose."""
     return ".conll" in path.name.lower() or any("\t" in row.strip() for row in _first_rows(path))
 
 
@@ -148,7 +151,7 @@ class Declaration:
 
     @classmethod
     def of(cls, path: Path) -> Self | None:
-        """None for a file of the usual ten columns."""
+        """The columns that a CoNLL-U Plus file declares. None for a file of the usual ten."""
         declared = DECLARATION.match(next(read_lines(path), ""))
         if not declared or tuple(columns := declared[1].split()) == COLUMNS:
             return None
@@ -208,7 +211,7 @@ class Block:
     """The row of each multiword range → the rows of its parts."""
     empty_nodes: list[int]
     own_columns: Sequence[str] = ()
-    """Those of CoNLL-U Plus, which are now keys of MISC."""
+    """The extra columns of CoNLL-U Plus, which have become keys of MISC."""
 
     def sentence_ids(self) -> list[str | None]:
         return [found[1] if found else None for found in map(_SENTENCE_ID.search, self.preambles)]
@@ -226,7 +229,7 @@ class Block:
 
 
 def read_blocks(path: Path) -> Iterator[Block]:
-    """Comments that stand apart go to the next sentence."""
+    """The file in blocks of whole sentences. A comment that stands alone goes with the next sentence."""
     first_line, has_text = 0, False
     known_feats = {"_"}
     styles: dict[bool, tuple[int, str]] = {}
@@ -373,7 +376,7 @@ class Part(NamedTuple):
 
 
 class PackedColumn:
-    """A column that few requests read. As one text for each block it costs far less time and memory."""
+    """A column that few requests read. It is kept as one string for each block, which saves much time and memory."""
 
     def __init__(self) -> None:
         self._blocks: list[str] = []
@@ -386,7 +389,7 @@ class PackedColumn:
 
 
 class Words:
-    """Grows as files are read. Each distinct annotation is stored once, and so is labelled once.
+    """The words of a treebank's files, in columns. Each distinct annotation is stored once, and so is labelled once.
 
     Relations and endings multiply the distinct annotations, so they are kept only where they are needed.
     """
@@ -443,7 +446,7 @@ class Words:
         return found
 
     def digest(self) -> str:
-        """Of the rows, sentences and splits. Comments, encoding and compression do not change it."""
+        """A hash of the rows, sentences and splits. Comments, encoding and compression do not change it."""
         return self._hash.hexdigest()
 
     def notes(self) -> list[str]:

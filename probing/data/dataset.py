@@ -42,10 +42,10 @@ class Dataset:
     """Attributes probed only when named: part of speech, DEPREL, and MISC keys. The last two are in
     `labels` only if they were named."""
     removed: Mapping[str, str] = field(default_factory=dict)
-    """Attributes that the schema took from some words or all, and why."""
+    """The attributes that the schema removed from some or all words, each with the reason."""
     unit: Unit = "word"
     groups: NDArray[np.int64] | None = None
-    """(texts,) Texts with one number stay in one fold. None for running text, whose folds follow its order."""
+    """Each text's group, which no fold divides. None for running text, whose folds follow its order."""
     group_column: str | None = None
     text_column: str | None = None
     test_is_drawn: bool = False
@@ -58,11 +58,11 @@ class Dataset:
         return list(self.packed_lemmas)
 
     def numbers(self, attribute: str) -> NDArray[np.float64]:
-        """Of each span, and NaN where it has none."""
+        """Each span's numeric label, or NaN where it has none."""
         return np.array([float(labels.get(attribute, "nan")) for labels in self.labels])
 
     def group_of(self, spans: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Examples in one group are not independent, so they are resampled together. By default, a text's."""
+        """Each span's group, which is by default its text. A group's examples are resampled together."""
         texts = self.spans.input_of(spans)
         return texts if self.groups is None else self.groups[texts]
 
@@ -98,7 +98,7 @@ class Task:
 
     attribute: str
     values: list[str]
-    """Sorted. Of a numeric label, the names of its ranges, from low to high."""
+    """The values in sorted order. For a numeric label, the names of its ranges from low to high."""
     train: LabelledSpans
     dev: LabelledSpans
     test: LabelledSpans
@@ -119,7 +119,7 @@ class Task:
 
     @cached_property
     def digest(self) -> str:
-        """Of the examples that a probe learns from."""
+        """A hash of the examples that a probe learns from."""
         learnt = ((part.spans, part.labels, part.groups) for part in (self.train, self.dev))
         return digest_of([[None if each is None else each.tolist() for each in arrays] for arrays in learnt])
 

@@ -48,7 +48,7 @@ class Tally:
 
 
 class RangeTally(Tally):
-    """Of a numeric label, whose values are ranges. They are kept all together, however few a range holds."""
+    """The tally of a numeric label, whose values are ranges. They are all kept, however few examples one holds."""
 
     def kept(self, min_types: int) -> list[str]:
         return self.values if self.workable_threshold() >= min_types else []
@@ -101,7 +101,7 @@ class Tallies:
 
 
 def _ranges(dataset: Dataset, attribute: str) -> tuple[list[str], NDArray[np.int64]]:
-    """Their names, and each span's. Train alone divides them, so it has examples of each."""
+    """The names of a numeric label's ranges, and each span's range. Their edges are quantiles of train."""
     numbers = dataset.numbers(attribute)
     used = ~np.isnan(numbers) & (dataset.split != UNUSED)
     learnt = used & (dataset.split == SPLITS.index("train"))
@@ -116,7 +116,7 @@ def numbered(items: Iterable[object]) -> NDArray[np.int64]:
 
 
 def value_key(label: str) -> str:
-    """The same for spellings that differ in letter case or Unicode form, and for 1 and 1.0."""
+    """A key that is equal for spellings that differ only in letter case or Unicode form, and for 1 and 1.0."""
     folded = unicodedata.normalize("NFKC", label).casefold().strip().replace("−", "-")
     return re.sub(r"^(-?\d+)\.0$", r"\1", folded)
 
@@ -136,14 +136,14 @@ class Eligibility:
     """Which attributes are wanted, and how much data a value needs."""
 
     attributes: Sequence[str] = ()
-    """With none, every feature."""
+    """The attributes to probe. If empty, every feature."""
     min_types: int = 100
     missing_attributes: Literal["fail", "skip"] = "fail"
     values: Sequence[str] = ()
-    """With none, every value."""
+    """The values to keep. If empty, every value."""
     min_examples: int = MIN_EXAMPLES
     shared: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """By attribute, the values that a study's other probes can have too."""
+    """For each attribute, the values that the other datasets of a study also have."""
 
     def minimum(self, dataset: Dataset) -> int:
         """How many distinct examples a value needs in each split."""
@@ -183,7 +183,7 @@ def build_tasks(dataset: Dataset, wanted: Eligibility) -> list[Task]:
 
 
 def skipped_attributes(dataset: Dataset, wanted: Eligibility) -> dict[str, str]:
-    """For each named attribute that gets no task, the refusal that it would have met by itself."""
+    """For each named attribute that cannot be probed, the reason."""
     if wanted.missing_attributes == "fail":
         return {}
     tallies, reasons = Tallies(dataset, wanted.values), {}

@@ -206,7 +206,7 @@ class Spans(Inputs):
         return self.forms[example]
 
     def context(self, span: int) -> tuple[str, str]:
-        """Its text before it, and after it."""
+        """The text before the span, and the text after it."""
         text = int(self.input_of(np.array(span)))
         if self.written is None or self.offsets is None:
             before, after = (

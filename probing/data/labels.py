@@ -1,6 +1,7 @@
 """The label schemas, UD and UniMorph: how the annotation of each word becomes attributes and values.
 
-The correspondence is that of McCarthy et al. (2018), with the changes in the paper's Appendix C.
+The mapping from UD's features to UniMorph's tags is that of McCarthy et al. (2018), with the changes in the paper's
+Appendix C. Its rules for single languages apply in order.
 """
 
 import re
@@ -81,7 +82,10 @@ def ends_in(*endings: str) -> WordTest:
 
 @dataclass(frozen=True)
 class Rule:
-    """Each text lists names: a tag (`PST`), or an attribute (`Gender`) for all of its tags."""
+    """A convention of some languages.
+
+    Each field lists names: a tag (`PST`), or an attribute (`Gender`) for all its tags.
+    """
 
     languages: str
     applies_to: WordTest = anything
@@ -169,7 +173,7 @@ _RULES = (
 )
 
 LANGUAGES_WITH_ENDINGS = frozenset({"pt"})
-"""Those with a rule that looks at the form."""
+"""The languages that have a rule that looks at a word's ending."""
 
 
 def rules_for(language: str | None) -> list[Rule]:
@@ -363,7 +367,7 @@ def _single_feature(item: str) -> tuple[str, str] | None:
 
 
 def agreed(pairs: Sequence[tuple[str, str]]) -> dict[str, str]:
-    """The names that are given one value, however many times."""
+    """The attributes that have exactly one value among the pairs, with that value."""
     values = dict(pairs)
     if len(values) < len(pairs):
         for name in {name for name, value in pairs if values[name] != value}:
@@ -438,7 +442,7 @@ def _apply(schema: Schema, words: Words, annotations: list[list[Part]], labeller
 
 
 def _parts_with_pos(annotations: list[list[Part]], wanted: Sequence[str]) -> list[list[Part]]:
-    """A part answers to its UPOS and to UniMorph's name for it."""
+    """The parts of each word that have a wanted part of speech, under its UD name or its UniMorph one."""
     names = {part: _pos_names(part) for parts in annotations for part in parts}
     known = set().union(*names.values())
     for name in wanted:

@@ -17,7 +17,7 @@ MAX_LINE_CHARACTERS = 1_000_000
 MAX_SENTENCE_LINES = 10_000
 MAX_SENTENCE_CHARACTERS = 4_000_000
 
-_PIECE_BYTES = 1 << 15  # Its cells then stay in the processor's cache.
+_PIECE_BYTES = 1 << 15  # Small pieces stay in the CPU's cache while they are parsed.
 
 
 def fault(path: Path, line: int, cause: str) -> DimprobeError:
@@ -39,7 +39,7 @@ def read_text(path: Path) -> str:
 
 
 def text_size(path: Path, limit: int) -> int:
-    """In bytes, counted only until it passes `limit`. A damaged file is left for its reader to refuse."""
+    """The uncompressed size in bytes, counted only until it passes `limit`. A damaged file is left for its reader."""
     with suppress(Exception), xopen(path, "rb", threads=0) as file:
         # A compressed file stops at its end, and a plain one goes past it.
         reached = file.seek(limit)

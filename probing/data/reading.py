@@ -119,7 +119,7 @@ def _read_treebank(
     return splitter.split(dataset).without_spans(labelling.other_pos, "another part of speech")
 
 
-# Unlike those of `re`, these word characters include combining marks.
+# A word or a punctuation mark. Unlike that of `re`, this module's \w includes combining marks.
 _WORD = regex.compile(r"\w+(?:['’.-]\w+)*|\S")
 _MARK_SPANS = (
     "Give a table with BIO tags or with text, start and end; in Python, also (text, start, end) for each."

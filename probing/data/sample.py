@@ -276,7 +276,7 @@ class Grammar:
         return items[int(self._random() * len(items))]
 
     def _draw(self, deck: Hashable, items: Sequence[Item]) -> Item:
-        """Every item comes up before any comes twice, so a small split still has many types."""
+        """Draw without replacement, refilling the deck when it is empty, so that a small split still has many types."""
         if not self._decks.get(deck):
             self._decks[deck] = sorted(range(len(items)), key=lambda _: self._random())
         return items[self._decks[deck].pop()]
@@ -297,7 +297,7 @@ _SENTENCES = {"train": 400, "dev": 210, "test": 210}
 
 
 def sample_folder() -> Path:
-    """Named by its content, so another version of the grammar never finds these files."""
+    """The folder of the sample treebank, written on first use. Its name has a hash of its content."""
     content = b"".join(_generate().values())
     folder = stored_folder(f"sample-{hashlib.sha256(content).hexdigest()[:12]}")
     if not folder.is_dir():
@@ -345,7 +345,7 @@ _PROMPTS = ["The {} was really", "I think this {} is"]
 
 
 def write_reviews(folder: Path) -> None:
-    """reviews.csv, pairs.csv and prompts.txt."""
+    """Write reviews.csv, pairs.csv and prompts.txt."""
     generator = random.Random(0)
     reviews = [
         (review.format(thing=generator.choice(_THINGS), adjective=adjective), label, adjective)

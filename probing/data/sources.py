@@ -23,7 +23,7 @@ from probing.progress import Progress, no_progress
 from probing.wording import listing
 
 Files = dict[str, list[Path]]
-"""By split, in the order train, dev, test. A split with no file is absent."""
+"""The files of each split, in the order train, dev, test. A split with no file is absent."""
 
 # The first kind that a folder holds is its data, since a CoNLL-U dataset may keep tables and notes beside it.
 _SUFFIXES = "conllu? tsv txt conllup|cupt csv jsonl|ndjson parquet arrow|feather xlsx iob2?|bio json"
@@ -31,14 +31,14 @@ _KINDS = [
     re.compile(rf"(?!\.|readme|licen[cs]e).+\.(?:{suffix})(?:\.gz)?", re.IGNORECASE)
     for suffix in _SUFFIXES.split()
 ]
-# What Hugging Face and Excel keep beside the data, and what is data only if nothing else is.
+# Files that Hugging Face and Excel keep beside the data, and names that count as data only if nothing else does.
 _NOT_DATA = re.compile(r"(?:state|dataset_(?:infos?|dict))\.json|cache-.*\.arrow|~\$.*")
 _SIDE_FILES = {"labels.txt", "classes.txt", "notes.txt", "requirements.txt"}
 _SHARD = re.compile(r"data-\d+-of-\d+\.arrow")
 _SPLIT_NAMES = {"train": "training|train", "dev": "devel|dev|validation|valid|val", "test": "test"}
 SPLIT_WORDS = {word: split for split, words in _SPLIT_NAMES.items() for word in words.split("|")}
 SPLIT_CODES = {"tr": "train", "va": "dev", "te": "test", "development": "dev", "testing": "test"}
-"""Only for a table's cells: a folder called tr holds Turkish."""
+"""Abbreviated names of splits. They apply only to a table's cells, since a folder called tr holds Turkish."""
 _SPLIT_IN_NAME = re.compile(
     # The last such word counts, as in my-test-ud-train.conllu.
     "(?P<prefix>.*)(?<![a-z])(?:"
@@ -102,9 +102,9 @@ def data_files(folder: Path) -> list[Path]:
 
 
 def data_in(folder: Path, paths: list[Path]) -> dict[str, Path]:
-    """Its own, or else those in `data/` or in folders named for splits, as Hugging Face keeps them.
+    """The data files of a folder: its own, or else those in `data/` or in subfolders named for splits.
 
-    Each goes by the name that it would have if they were all in one folder.
+    Each is listed under the name that it would have if they were all in one folder.
     """
     own = [path for path in paths if path.parent == folder]
     lower = [
@@ -123,7 +123,9 @@ def data_in(folder: Path, paths: list[Path]) -> dict[str, Path]:
 
 
 def _data_among(paths: list[Path]) -> list[Path]:
-    """CoNLL-U; or else the first kind that has a train file; or else the first kind."""
+    """The files of one format: CoNLL-U if there is any, or else the first format with a train file, or else the
+    first.
+    """
     packed = {f"{path}.gz" for path in paths}  # a file wins over its own gzip
     paths = [path for path in paths if str(path) not in packed and not _NOT_DATA.fullmatch(path.name)]
     paths = [path for path in paths if any(kind.fullmatch(path.name) for kind in _KINDS)]
@@ -185,7 +187,7 @@ class HubDataset:
         return cache_folder() / "datasets-v1" / quote(str(self), safe="")
 
     def fetch(self, progress: Progress) -> Path:
-        """Downloaded once. The folder appears whole or not at all."""
+        """The folder of the dataset's data files, downloaded once. It appears whole or not at all."""
         if self.folder.is_dir():
             return self.folder
         hub = Repository(self.repository, "dataset", self.revision)
@@ -315,7 +317,7 @@ _SAMPLE_NOTE = (
 
 
 def remote_dataset(text: str) -> Release | HubDataset | None:
-    """What this is the name of, by its spelling alone."""
+    """The UD release or Hub dataset that this text names, judged by its spelling alone."""
     return Release.parse(text) or HubDataset.parse(text)
 
 

@@ -16,7 +16,7 @@ from probing.schema.probe_request import MIN_EXAMPLES
 
 TRAIN = SPLITS.index("train")
 _SENTENCE_SHARE = 0.1
-# Larger, since the threshold counts types and these splits have none in common.
+# Splits by lemma or form get a larger share, since `min_types` counts types and these splits share none.
 _TYPE_SHARE = 0.2
 
 
@@ -27,12 +27,13 @@ class Splitter:
 
     @property
     def deals_types(self) -> bool:
-        """Otherwise it keeps the splits that the dataset has."""
+        """Whether the words are split anew by lemma or form, instead of keeping the dataset's own splits."""
         return self.by in ("lemma", "form")
 
     def split(self, dataset: Dataset) -> Dataset:
         if dataset.groups is not None:
-            # Folds are dealt by a group's number, which must then owe nothing to the order of the rows.
+            # Folds are assigned by group number, so the numbers are shuffled to be independent of the order of the
+            # rows.
             shuffled = np.random.default_rng(self.seed).permutation(dataset.spans.input_count)
             dataset = replace(dataset, groups=shuffled[dataset.groups])
         if not self.deals_types:
@@ -45,7 +46,7 @@ class Splitter:
 
 
 def _with_whole_groups(dataset: Dataset) -> Dataset:
-    """Splits that part a named group are given up."""
+    """If the given splits divide a group that the user named, they are discarded and drawn anew."""
     used = np.flatnonzero(dataset.split != UNUSED)
     if not dataset.group_column or not (parted := _in_several(dataset.group_of(used), dataset.split[used])):
         return dataset
@@ -57,7 +58,7 @@ def _with_whole_groups(dataset: Dataset) -> Dataset:
 
 
 def without_hidden_test(dataset: Dataset) -> Dataset:
-    """A benchmark that withholds its test labels writes -1 for each, and nowhere else."""
+    """Drop a test split whose labels are all -1, which is how benchmarks withhold them."""
     is_test = dataset.split == SPLITS.index("test")
     pairs = zip(dataset.labels, is_test.tolist(), strict=True)
     if not is_test.any() or any(("-1" in labels.values()) != in_test for labels, in_test in pairs):
@@ -109,7 +110,10 @@ def fill_missing_splits(dataset: Dataset, seed: int) -> Dataset:
 
 
 def _strata(dataset: Dataset, spans: NDArray[np.int64], group_of: NDArray[np.int64]) -> NDArray[np.int64]:
-    """For each group, the rarest labels in it. Groups whose labels are too rare to divide share one stratum."""
+    """Each group's stratum, by the rarest labels in it.
+
+    Groups whose labels are too rare to divide share one stratum.
+    """
     labels = _kinds(dataset, spans)
     rarity = np.bincount(labels).argsort(kind="stable").argsort()
     strata = np.full(group_of.max() + 1, len(rarity))
@@ -118,7 +122,7 @@ def _strata(dataset: Dataset, spans: NDArray[np.int64], group_of: NDArray[np.int
 
 
 def _kinds(dataset: Dataset, spans: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Spans with the same labels get one number. A numeric label counts by its range."""
+    """A number for each span, equal where the labels are equal. A numeric label counts by its range."""
     if not dataset.numeric:
         return numbered(id(dataset.labels[span]) for span in spans.tolist())
     tallies = Tallies(dataset)
@@ -129,7 +133,7 @@ def _kinds(dataset: Dataset, spans: NDArray[np.int64]) -> NDArray[np.int64]:
 def _deal_strata(
     strata: NDArray[np.int64], missing: Sequence[str], enough: int, seed: int
 ) -> NDArray[np.int8]:
-    """A share of each stratum, but of a small one `enough` groups for its value to be probed."""
+    """Give each missing split a share of every stratum, and of a small one `enough` groups for it to be probed."""
     sizes = np.bincount(strata)
     quota = np.maximum(np.round(sizes * _SENTENCE_SHARE), np.minimum(enough, sizes // (len(missing) + 1)))
     order = np.lexsort((np.random.default_rng(seed).permutation(len(strata)), strata))
@@ -141,7 +145,7 @@ def _deal_strata(
 
 
 def split_by_type(dataset: Dataset, by: str, seed: int) -> Dataset:
-    """Pool all words and deal their lemmas or forms. Letter case is ignored, so `Dogs` goes with `dogs`."""
+    """Split all the words anew by lemma or form. Letter case is ignored, so `Dogs` goes with `dogs`."""
     texts = dataset.lemmas if by == "lemma" else dataset.spans.forms
     folded = {text: text.casefold() for text in set(texts)}
     types = sorted(set(folded.values()))
@@ -181,7 +185,7 @@ def _deal(items: int, shares: Mapping[str, float], seed: int) -> NDArray[np.int8
 
 
 def thinned(task: Task, dataset: Dataset, share: float, seed: int) -> Task:
-    """With a share of the groups of train, and of dev. A value keeps at least two groups in each."""
+    """The task with only a share of the groups of train and of dev. A value keeps at least two groups in each."""
     lots = np.random.default_rng(seed).random(dataset.spans.input_count)
 
     def thin(part: LabelledSpans) -> LabelledSpans:

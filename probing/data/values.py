@@ -17,7 +17,7 @@ _TAG = re.compile(r"([BIESLUM])-(.+)", re.IGNORECASE)
 
 
 def are_tags(labels: Iterable[str]) -> bool:
-    """A few slips do not hide the scheme."""
+    """Whether the labels are BIO tags. A few mistyped ones are allowed."""
     counts = Counter(filter(None, labels))
     tags = {label: found[1].upper() for label in counts if (found := _TAG.fullmatch(label))}
     inside = sum(counts[label] for label in tags)
@@ -26,7 +26,7 @@ def are_tags(labels: Iterable[str]) -> bool:
 
 
 def entity_type(tag: str) -> str:
-    """Nothing for a word outside every entity."""
+    """The type in a tag such as B-PER. It is empty for a word outside every entity."""
     found = _TAG.fullmatch(tag)
     return found[2] if found else "" if tag.upper() == OUTSIDE else tag
 

@@ -1,4 +1,4 @@
-"""Keeping what steering needs of a probe's data. That takes no pass of the model, and imports no torch."""
+"""What steering needs of a probe's data: each value's mean, and a sample of texts. It loads no model."""
 
 from collections.abc import Sequence
 
@@ -63,7 +63,7 @@ def text_of(example: KeptExample) -> Text:
 
 
 def spans_of(examples: Sequence[KeptExample]) -> tuple[Spans, NDArray[np.int64]]:
-    """Their texts, and each one's span."""
+    """The examples' texts as spans, and the number of each example's own span."""
     places = [example.place for example in examples]
     if offsets := [[place] for place in places if not isinstance(place, int)]:
         return Spans.within(list(map(text_of, examples)), offsets), np.arange(len(examples))

@@ -24,7 +24,7 @@ class Edit:
 
     how: Literal["set", "add"]
     dimensions: Sequence[int] | None
-    """As the sites' `Layout` counts them. None for all."""
+    """Numbered as in the sites' `Layout`. None means all."""
     values: Tensor
     strength: Tensor | float = 1.0
     where: Any = ...

@@ -22,7 +22,7 @@ from probing.progress import Progress
 from probing.stats.intervals import Floats
 from probing.wording import listing
 
-# Each has a logit for the whole vocabulary.
+# Batches for the loss are small, since each token has a logit for the whole vocabulary.
 _LOSS_BATCH_TOKENS = 1024
 
 # Generation takes one step for a whole batch, so it gains from more rows than a pass over whole texts does.
@@ -37,7 +37,7 @@ Scored = tuple[list[int], list[int]]
 
 @contextmanager
 def steered(runner: Runner, hooks: Hooks) -> Iterator[None]:
-    """A decoder parks its attention on the first position, so a change there would disturb everything after it."""
+    """Apply the hooks at every position but the first, which is a decoder's attention sink and must not be disturbed."""
     first: Tensor | None = None
 
     def note_first(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -147,7 +147,7 @@ class Writer:
         return sums
 
     def _continuation(self, prompt: list[int], new: list[int]) -> str:
-        """Decoded alone, a SentencePiece continuation would lose the space that it begins with."""
+        """The text that `new` adds. It is decoded after the prompt, or SentencePiece would drop its leading space."""
         decode = partial(self.model.tokenizer.decode, special_tokens=False)
         before, whole = decode(prompt[-1:]), decode([*prompt[-1:], *new])
         return whole[len(before) :] if whole.startswith(before) else decode(new)
@@ -157,7 +157,7 @@ _MOST_LISTED = 20
 
 
 class Judge:
-    """A judge that cannot serve is refused at once, before anything is generated."""
+    """A text classifier that scores generations. An unsuitable one is refused at once, before anything is generated."""
 
     def __init__(self, checkpoint: Checkpoint, label: str | None, device: str, progress: Progress) -> None:
         self._device = device
@@ -199,7 +199,8 @@ class Judge:
             logits = runner.logits(runner.collate([inputs[text] for text in batch]))
             return dict(zip(batch, logits.float().tolist(), strict=True))
 
-        # A decoder's head looks for its own padding token, so there is no padding, and without one no batch either.
+        # A decoder's classification head finds the last token by its padding id. So batches are not padded, and a
+        # model with no such id reads one text at a time.
         most = 1 if config.get_text_config().pad_token_id is None else sys.maxsize
         batches = pack(distinct, length, classifier.batch_tokens(), max_padding=0, max_load=most)
         found: dict[str, list[float]] = {}

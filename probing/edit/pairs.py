@@ -57,17 +57,17 @@ class Pair:
 
     @property
     def group(self) -> frozenset[str]:
-        """Pairs of one group show the model the same text, so they stay in one split."""
+        """The texts that the model is shown. Pairs with the same ones stay in one split."""
         texts = (self.prefix, self.other_prefix) if self.prefix else (self.answer, self.other_answer)
         return frozenset(map(str, filter(None, texts)))
 
 
 @dataclass(frozen=True)
 class Columns:
-    """What a request says of its tables."""
+    """Which column of a table of pairs plays which role."""
 
     named: Mapping[str, str] = field(default_factory=dict)
-    """Headings, by the roles of `HEADINGS`."""
+    """The headings that the request names, by their roles in `HEADINGS`."""
     answer_ids: bool = False
 
     def read_tables(self, location: str, test_file: str | None = None) -> Tables:
@@ -78,7 +78,10 @@ class Columns:
         }
 
     def roles(self, table: Table, *, masked: bool) -> Sequence[str]:
-        """Where a file has both a prefix and two sentences, a masked model gets the sentences, for their ends."""
+        """The roles that this table's columns fill.
+
+        A masked model prefers whole sentences, since it reads their ends.
+        """
         layouts = (
             (_INTERCHANGE, _SENTENCES, _ONE_PREFIX) if masked else (_INTERCHANGE, _ONE_PREFIX, _SENTENCES)
         )
@@ -91,7 +94,7 @@ class Columns:
         own = {heading_key(heading): heading for heading in table.columns}
         if role not in self.named:
             free = own.keys() - {heading_key(name) for its, name in self.named.items() if its != "label"}
-            free -= set() if "base" in own else {"src"}  # Outside CausalGym it says where a row is from.
+            free -= set() if "base" in own else {"src"}  # Outside CausalGym, src is the source of a row.
             return next((own[key] for key in HEADINGS[role] if key in free), None)
         if heading_key(self.named[role]) not in own:
             raise DimprobeError(f"{_found(table)} None is {self.named[role]}.", field=f"{role}_column")
@@ -118,7 +121,7 @@ class Columns:
 
     def _cell(self, table: Table, row: int, role: str, heading: str) -> Answer:
         cell, is_answer = table.columns[heading][row], role.endswith("answer")
-        if isinstance(cell, str) and _PRINTED_LIST.fullmatch(cell):  # Among cells that are no lists.
+        if isinstance(cell, str) and _PRINTED_LIST.fullmatch(cell):  # A list, as Python prints it.
             with suppress(ValueError, SyntaxError):
                 cell = ast.literal_eval(cell)
         parts = cell if isinstance(cell, list | tuple) else [cell]
@@ -136,7 +139,7 @@ class Columns:
             return tuple(map(int, re.findall(r"\d+", written)))
         if is_answer and len(texts) > 1:
             return tuple(texts)
-        # Spans carry their own spaces, and words do not.
+        # Parts that bring their own spaces are joined as they are. Bare words are joined with spaces.
         return ("" if any(text != text.strip() for text in texts) else " ").join(texts)
 
 
@@ -244,7 +247,11 @@ def _said(answer: Answer) -> str:
 
 
 def _sides(pairs: list[Pair]) -> tuple[list[str], list[str]]:
-    """Each pair's class, of two in which a prefix is with its answers and against its partner. There may be none."""
+    """Two-colour the graph of prefixes and answers, and return each pair's class and the two classes' names.
+
+    A prefix is on the side of its answer, and opposite its other answer and its other prefix. If that is impossible,
+    both lists are empty.
+    """
     links: dict[tuple[str, str], list[tuple[tuple[str, str], bool]]] = defaultdict(list)
     for pair in pairs:
         own = ("prefix", pair.prefix)

@@ -47,7 +47,7 @@ class Units:
     """What is ranked and patched whole: dimensions, or attention heads."""
 
     layout: Layout
-    """It counts and names the units."""
+    """The layout that numbers and names the units."""
     owners: NDArray[np.int64]  # (dimensions,) the unit of each
 
     @classmethod
@@ -65,7 +65,7 @@ class Units:
         return np.flatnonzero(np.isin(self.owners, units)).tolist()
 
     def holding(self, dimensions: Sequence[int]) -> list[int]:
-        """In the order in which their first dimensions come."""
+        """The units that hold these dimensions, in order of first appearance."""
         return list(dict.fromkeys(self.owners[list(dimensions)].tolist()))
 
     def totals(self, by_dimension: Floats) -> Floats:
@@ -80,7 +80,7 @@ class Seen:
     name: str
     is_sparse: bool
     kept: NDArray[np.bool_] | bool = True
-    """The dimensions that will be read. Sparse vectors store no others."""
+    """A mask of the dimensions that will be read. Sparse vectors store no others."""
     _vectors: list[Any] = field(default_factory=list)
     _rows: list[tuple[int, bool, frozenset[str]]] = field(default_factory=list)
 
@@ -96,7 +96,9 @@ class Seen:
             ]
 
     def examples(self, *, others_are_neutral: bool) -> Examples:
-        """A neutral prefix has no class, unless all the first prefixes have the same."""
+        """The examples so far. Neutral other prefixes have no class and are left out, unless only one class would
+        remain.
+        """
         vectors = sparse.vstack(self._vectors, "csr") if self.is_sparse else np.vstack(self._vectors)
         labels, is_other, groups = zip(*self._rows, strict=True)
         examples = Examples(vectors, np.arange(len(labels)), np.array(labels), self.name, numbered(groups))
@@ -107,11 +109,11 @@ class Seen:
 @dataclass(frozen=True)
 class Ranked:
     orders: dict[str, list[int]]
-    """Of units, by the ranking's name."""
+    """The units in order, for each ranking."""
     others_are_neutral: bool
     """Whether the other prefixes fail to turn the model's preference around."""
     fit: "ClassFit | None"
-    """To the pairs' classes. It can score any dimensions."""
+    """A probe's fit to the pairs' classes, which can score any dimensions."""
     warnings: list[str]
 
 
@@ -123,7 +125,10 @@ def rank(
     options: ProbeOptions,
     seed: int,
 ) -> Ranked:
-    """`probed` are a stored probe's dimensions, which stand in for those of the probe fitted here."""
+    """Rank the units by estimated effect, by a probe, by mean difference and at random.
+
+    `probed` are a stored probe's dimensions, which replace those of the probe fitted here.
+    """
     effects, changed, clean, other = np.zeros(len(units.owners)), np.zeros(len(units.owners)), 0.0, 0.0
     for batch in batches:
         effects += batch.effects()
@@ -131,7 +136,7 @@ def rank(
         clean, other = clean + batch.clean.sum(), other + batch.other.sum()
         seen.add(batch)
     neutral = bool(batch.trials[0].pair.other_prefix and other > -clean / 4)
-    # Random units are drawn from these too: a feature that never fires would be no control.
+    # Only units that a patch would change are ranked. A feature that never fires would be no control.
     candidates = np.flatnonzero(units.totals(changed) + (not changed.any()))
     orders = {"effect": candidates[np.argsort(-units.totals(effects)[candidates], kind="stable")].tolist()}
     fit, warnings = None, []
@@ -153,7 +158,7 @@ _MOST_POSITIONS = 14
 
 
 def example_of(trials: Sequence[Trial], tokenizer: SpanTokenizer) -> dict[int, str]:
-    """The positions to map, which are those near `last` that half the pairs have, with one pair's sub-tokens."""
+    """One pair's sub-token at each offset from `last`, for the offsets nearest to it that half the pairs have."""
     prompts = [trial.prompts[0] for trial in trials]
     counts = Counter(at - prompt.last for prompt in prompts for at in prompt.own)
     common = [offset for offset, count in counts.items() if 2 * count >= len(trials)]
@@ -168,7 +173,7 @@ def example_of(trials: Sequence[Trial], tokenizer: SpanTokenizer) -> dict[int, s
 def whole_by_position(
     offsets: Collection[int], editable: Editable, trials: Sequence[Trial]
 ) -> dict[int, float]:
-    """Recovery with the whole site patched at one sub-token."""
+    """For each offset, the recovery when the whole site is patched at that one sub-token."""
     recoveries = {}
     for offset in offsets:
         having = [trial for trial in trials if trial.prompts[0].positions(offset)]
@@ -197,9 +202,10 @@ def circuit_by_position(
     return [{offset: own[offset] / gap for offset in sorted(own)} for own in effects] if gap > 0 else []
 
 
+# A whole site's recovery is doubted below _WEAK and above _OVERSHOOT. A circuit is complete at _ENOUGH.
 _WEAK, _OVERSHOOT, _ENOUGH = 0.1, 2.0, 0.8
 _MAPPED_PAIRS, _JOINT_PAIRS = 200, 500
-# Keeping only some units takes a pass through every layer, so it is measured for the claim and its control.
+# Faithfulness takes a pass through every layer, so it is measured only for the effect ranking and its control.
 _KEPT = ("effect", "random")
 
 
@@ -300,7 +306,7 @@ def _texts(trials: Iterable[Trial]) -> Spans:
 
 
 def _reported(batches: Iterable[PatchedBatch], progress: Progress) -> Iterator[PatchedBatch]:
-    """Each report of progress is a chance to cancel."""
+    """The batches, with progress reported before each, which lets the job be cancelled."""
     for batch in batches:
         progress("patching", 0, 1)
         yield batch

@@ -20,30 +20,32 @@ _ATTACHED = re.compile(r"([.,;:!?…%)\]}”»。，、；：！？]|n?['’](s|
 Where = Position | Literal["onward"] | int
 """`onward` is from where the two prefixes part, and a number counts from `last`."""
 Choice = tuple[int, ...]
-"""Sub-tokens, of which any will do."""
+"""Token ids, any one of which counts as the answer."""
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """One input. A pair needs a second where its answers differ in more than their last sub-token, or in length."""
+    """One input to the model. A pair needs two if its answers differ in length, or before their last sub-token."""
 
     tokens: list[int]
     reads: list[tuple[int, Choice, int]]
-    """Position, sub-tokens and sign of each log-probability in the score: + for the answer, − for the other."""
+    """The log-probabilities that make up the score, as (position, token ids, sign): + for the answer, − for the
+    other.
+    """
     answer_at: int
     last: int
-    """Where the answer's first sub-token is predicted."""
+    """The position at which the answer's first sub-token is predicted."""
     own: range
     """The positions that are not special tokens."""
     differing: Sequence[int] = ()
     other: "Prompt | None" = None
-    """The same, after the other prefix."""
+    """The same input with the other prefix."""
     sources: Sequence[int] = ()
-    """For each position, the one that stands in its place in `other`."""
+    """For each position, the position in `other` that is aligned with it."""
 
     @property
     def answer_tokens(self) -> list[tuple[Choice, int]]:
-        """Each with its sign."""
+        """The token ids that are read, each with its sign."""
         return [(choice, sign) for _, choice, sign in self.reads]
 
     def positions(self, position: Where) -> Sequence[int]:
@@ -52,7 +54,7 @@ class Prompt:
         if position == "onward":
             shifted = [at for at, source in enumerate(self.sources) if at != source]
             return range(min([*self.differing, *shifted, self.last]), len(self.tokens))
-        # A special token's state is like no word's, so the words' mean cannot stand for it.
+        # Mean ablation spares special tokens, whose states are nothing like the mean of the words.
         everywhere = range(len(self.tokens)) if self.other else self.own
         return {"last": [self.last], "differing": self.differing, "all": everywhere}[position]
 
@@ -149,7 +151,10 @@ class Prompter:
         return _prompts(start + head, spelt, filled[2][len(filled[0]) :], self._model)
 
     def _without_start(self, text: str) -> tuple[list[int], str]:
-        """A start token that is spelt out counts once, whether or not the tokenizer adds its own."""
+        """The start token, and the text without its spelling.
+
+        It is given once, whether or not the tokenizer adds it.
+        """
         if not self._start_spelling or not text.lstrip().startswith(self._start_spelling):
             return [], text
         self._spelt_starts += 1
@@ -179,7 +184,8 @@ class Prompter:
                 )
             return member
         if member not in self._set_members:
-            # After the prefix, 16 and 00 could merge. After a line break nothing merges or gains a space.
+            # Tokenised after a line break, where nothing merges or gains a space. After the prefix, 16 and 00 could
+            # merge.
             line_break, both = self._model.tokenizer.encode(["\n", f"\n{member}"])
             self._set_members[member] = (
                 both[len(line_break) :] if both[: len(line_break)] == line_break else []
@@ -189,7 +195,7 @@ class Prompter:
         return self._set_members[member][0]
 
     def _of_sentences(self, pair: Pair) -> list[Prompt]:
-        """A causal model scores all from where they part; a masked one fills in what differs."""
+        """A causal model scores everything after the sentences diverge. A masked model fills in only what differs."""
         (start, good), (_, bad) = (
             self._without_start(str(text)) for text in (pair.answer, pair.other_answer)
         )
@@ -256,12 +262,15 @@ def _beside(prompt: Prompt, other: Prompt) -> Prompt:
 
 
 def aligned(own: list[int], other: list[int]) -> list[int]:
-    """For each token, the other's that stands in its place. Unequal stretches are matched from their ends."""
+    """For each token of `own`, the position in `other` that is aligned with it.
+
+    Unequal stretches align at their ends.
+    """
     sources = list(range(len(own)))
     if len(own) != len(other):
         matcher = SequenceMatcher(None, own, other, autojunk=False)
         for _, start, stop, other_start, other_stop in matcher.get_opcodes():
-            # What one side adds belongs with the token before it, as an ending does with its stem.
+            # An inserted stretch is aligned with the token before it, as an ending is with its stem.
             back = int(start > 0 and (start == stop or other_start == other_stop))
             for at in range(start - back, stop):
                 sources[at] = max(other_stop - (stop - at), other_start - back)

@@ -40,7 +40,7 @@ Place = tuple[int, int]
 
 
 class Editable(Editor):
-    """Sites of a language model. Each shortcut is taken only if it gives what the plain pass does."""
+    """An editor for a language model, which tests once which of the three shortcuts give the plain pass's logits."""
 
     def __init__(self, model: LanguageModel, sites: Sequence[Site]) -> None:
         super().__init__(model.runner, sites)
@@ -51,7 +51,8 @@ class Editable(Editor):
             )
         self.model, runner = model, model.runner
         hidden = runner.width(Site(runner.depth))
-        # A gradient keeps about 40 residual widths of each block, and an edit makes a few copies of the dimensions.
+        # Backpropagation keeps about 40 residual widths per block and token, and an edit copies the dimensions a few
+        # times.
         self._batch_tokens = runner.batch_tokens(40 * runner.depth * hidden + 6 * sum(self.widths.values()))
         self.below: list[nn.Module] = []
         self.narrows = self.caches = False
@@ -69,7 +70,7 @@ class Editable(Editor):
         self.caches = model.kind == "causal"
         self.caches = self.caches and agrees()
         self.below = self._finished_before(sites[0], sample())
-        if not agrees():  # Some blocks leave more behind than their output.
+        if not agrees():  # Some blocks have side effects, so their outputs cannot be replayed.
             self.below = []
 
     def batches(
@@ -84,7 +85,10 @@ class Editable(Editor):
         return self.model.runner.map(lambda _, batch: work(batch), batches, length)
 
     def _finished_before(self, site: Site, run: "Rerun") -> list[nn.Module]:
-        """The outermost modules that do, of those that run only once in a pass."""
+        """The largest modules that finish before the edited site, so that their outputs can be recorded and replayed.
+
+        A module that runs more than once in a pass is left out.
+        """
         finished: list[nn.Module] = []
         early: list[nn.Module] = []
         with ExitStack() as hooks:
@@ -98,7 +102,10 @@ class Editable(Editor):
 
 
 class Rerun:
-    """Edits act at the `spots`. Logits are read at the `places`: of all the vocabulary, or of the `words` alone."""
+    """One batch, ready to be run under many edits.
+
+    Edits act at the `spots`. Logits are read at the `places`, for the whole vocabulary or only for `words`.
+    """
 
     def __init__(
         self,
@@ -137,7 +144,10 @@ class Rerun:
         self.values = torch.cat([seen[site] for site in editable.widths], 1)  # (spots, dimensions)
 
     def logits(self, edit: Edit) -> Tensor:
-        """(places, vocabulary or words). They have a gradient if the edit's strength asks for one."""
+        """The logits under this edit: (places, vocabulary or words).
+
+        They have a gradient if the edit's strength does.
+        """
         hooks = self._editable.hooks(replace(edit, where=self._spots))
         return self.hooked(hooks, with_gradient=torch.as_tensor(edit.strength).requires_grad)
 
@@ -168,7 +178,7 @@ def _play_back(output: Any, *_args: Any, **_kwargs: Any) -> Any:
 
 @contextmanager
 def _replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get("forward")  # A model that spans GPUs has one already.
+    own = vars(module).get("forward")  # Accelerate sets one on a model that spans GPUs.
     vars(module)["forward"] = forward
     try:
         yield
@@ -179,6 +189,8 @@ def _replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterat
 
 
 class _Scored:
+    """A batch of prompts, with the means to turn its logits into each pair's D. `owners` gives each prompt's pair."""
+
     def __init__(
         self, editable: Editable, prompts: Sequence[Prompt], owners: Sequence[int], spots: Sequence[Place]
     ) -> None:
@@ -207,7 +219,7 @@ class _Scored:
 
 
 class PatchedBatch:
-    """`clean` and `other` are each pair's D before any patch, and where a full recovery would bring it."""
+    """A batch of pairs. `clean` is each pair's D before any patch, and `other` the D of a full recovery."""
 
     def __init__(
         self, editable: Editable, trials: Sequence[Trial], position: Where, mean: Tensor | None
@@ -238,13 +250,13 @@ class PatchedBatch:
         return _array(self.preferences(Edit("set", dimensions, sources)))
 
     def kept(self, dimensions: list[int]) -> Floats:
-        """Each pair's D with all but these dimensions patched. They compute what they will from what reaches them."""
+        """Each pair's D with every dimension patched except these, which are computed from the patched layers below."""
         strength = self.values.new_ones(self.values.shape[1])
         strength[dimensions] = 0
         return _array(self.preferences(Edit("set", None, self.sources, strength)))
 
     def effects(self) -> Floats:
-        """For each dimension, by how much patching it alone would lower the sum of D, to first order."""
+        """Attribution patching: a first-order estimate of how much patching each dimension alone lowers the sum of D."""
         return self._slopes(None, self.sources, self.sources.shape[1:])
 
     def effects_by_spot(self, dimensions: list[int]) -> Floats:
@@ -272,7 +284,7 @@ class PatchedBatch:
 
 
 class Patcher:
-    """Some sites and a position. Under ablation it first takes the mean there, over the training pairs."""
+    """Makes batches to patch at one position. For mean ablation it first takes the mean over the training pairs."""
 
     def __init__(self, editable: Editable, train: Sequence[Trial], position: Where) -> None:
         self._editable, self._position = editable, position
@@ -283,7 +295,7 @@ class Patcher:
             self._mean = torch.stack(sums).sum(0) / sum(counts)
 
     def batches(self, trials: Sequence[Trial]) -> Iterator[PatchedBatch]:
-        """Of like length, and so not in the order given."""
+        """The trials in batches of similar length, and so not in the order given."""
         for _, alike in groupby(
             sorted(trials, key=lambda trial: (len(trial.prompts), _longest(trial))),
             lambda trial: len(trial.prompts),

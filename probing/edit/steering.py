@@ -44,14 +44,14 @@ _MOST_LISTED = 20
 
 @dataclass(frozen=True)
 class Aim:
-    """A weighted sum of the values' means: the shift to add, or to erase, the point to set the dimensions to."""
+    """Where to steer, as weights on the values' means. Their sum is the shift to add or, to erase, the point to set."""
 
     weights: Floats  # (values,)
     erases: bool = False
 
     @classmethod
     def of(cls, toward: str | None, result: Result, counts: list[int]) -> Self:
-        """With no value, it erases."""
+        """The aim for a value, a number, "low" or "high". With None, it erases."""
         shares = np.array(counts) / sum(counts)
         if toward is None:
             return cls(shares, erases=True)
@@ -63,7 +63,7 @@ class Aim:
         return cls(weights)
 
     def edit(self, dimensions: list[int] | None, means: Floats) -> Edit:
-        """At strength 1. `means` is (values, dimensions)."""
+        """The edit at strength 1. `means` is (values, dimensions)."""
         return Edit("set" if self.erases else "add", dimensions, torch.tensor(self.weights @ means).float())
 
 
@@ -80,7 +80,7 @@ def _place_of(toward: str, result: Result) -> int:
 
 
 def _along_the_line(toward: str, result: Result, shares: Floats) -> Floats:
-    """From the mean label to this one, on the least-squares line through the ranges' means."""
+    """Weights that move from the mean label to this number, along the least-squares line through the ranges' means."""
     try:
         number = float(toward)
     except ValueError:
@@ -126,7 +126,7 @@ class Steerable:
         )
 
     def means(self, sites: Sequence[Site], dimensions: list[int] | None, progress: Progress) -> Floats:
-        """Each value's, over the kept examples: (values, dimensions)."""
+        """Each value's mean over the kept examples: (values, dimensions)."""
         spans, own = spans_of(self.basis.examples)
         features, chosen = features_at(
             self.encoder,
@@ -159,7 +159,7 @@ class Steerable:
 def steering(
     steerable: Steerable, strength: float, twin: Runner, own: Runner
 ) -> AbstractContextManager[None]:
-    """Around the caller's passes of their `own` model, whose `twin` is what gets measured."""
+    """A block within which the caller's `own` model is steered. Its widths are measured on `twin`, a copy of it."""
     return steered(
         own, steerable.editor(twin).hooks(replace(steerable.selected(no_progress), strength=strength))
     )
@@ -171,7 +171,7 @@ class Sweep:
 
     steerable: Steerable
     tokenizer: SpanTokenizer
-    """As the prompts and the held-out texts are read."""
+    """The tokenizer for the prompts and the held-out texts."""
     prompts: list[Text]
     held_out: list[Text]
     dense_site: Site
@@ -181,7 +181,7 @@ class Sweep:
 
 @dataclass(frozen=True)
 class _Edits:
-    """Each method's, at strength 1."""
+    """Each method's edit at strength 1."""
 
     selected: Edit
     random: Callable[[list[int]], Edit]
@@ -192,7 +192,7 @@ class _Edits:
 def run_sweep(sweep: Sweep, settings: SteerSettings, progress: Progress) -> SteerOutcome:
     steerable, judge = sweep.steerable, sweep.judge
     prompts, held_out = _tokenised_prompts(sweep, settings.max_new_tokens), _scored_texts(sweep)
-    # Before the model is loaded with its head, since only one copy of it is kept.
+    # The means come first, since loading the model with its head replaces the copy that computes them.
     selected, means = steerable.selected(progress), steerable.means([sweep.dense_site], None, progress)
     random = _random(steerable, selected, settings.seed, progress)
     edits = _Edits(selected, random, steerable.aim.edit(None, means), means)
@@ -226,7 +226,7 @@ def _results(
     settings: SteerSettings,
     progress: Progress,
 ) -> tuple[list[SteerResult], float]:
-    """Of every method at every strength; and the unsteered loss."""
+    """The result of every method at every strength, and the unsteered loss."""
     model, samples = (
         replace(sweep.steerable.encoder.generator(progress), tokenizer=sweep.tokenizer),
         settings.samples,
@@ -273,7 +273,7 @@ def _results(
 
 
 def _along_differences(hooks: Hooks, means: Floats) -> Hooks:
-    """To erase densely is to set to the mean only the directions in which the values' means differ."""
+    """Restrict the hooks' change to the directions in which the values' means differ. That is dense erasure."""
     directions = torch.tensor(np.linalg.svd(means[1:] - means[0], full_matrices=False).Vh)
 
     def projected(hook: Callable[[Tensor], Tensor], state: Tensor) -> Tensor:
@@ -286,7 +286,10 @@ def _along_differences(hooks: Hooks, means: Floats) -> Hooks:
 def _random(
     steerable: Steerable, selected: Edit, seed: int, progress: Progress
 ) -> Callable[[list[int]], Edit]:
-    """The edit for a batch, from the number of each input's prompt. One unlucky draw could pass for an effect."""
+    """The random control: a function from a batch's prompt numbers to its edit.
+
+    Prompts get different random dimensions, since a single unlucky draw could pass for an effect.
+    """
     generator, layout, dimensions = np.random.default_rng(seed), steerable.layout, steerable.result.dimensions
     draws = np.zeros((_RANDOM_DRAWS, len(dimensions)), np.int64)
     for site, start in layout.starts.items():
@@ -328,7 +331,10 @@ def _tokenised_prompts(sweep: Sweep, new_tokens: int) -> list[list[int]]:
 
 
 def _scored_texts(sweep: Sweep) -> list[Scored]:
-    """The start of each. The second sub-token is predicted at the first position, which is never steered."""
+    """The start of each held-out text.
+
+    Scoring skips the second sub-token, which the unsteered first position predicts.
+    """
     texts, positions = [], sweep.tokenizer.positions or np.inf
     for tokens, own in map(
         sweep.tokenizer.said, islice((text for text in sweep.held_out if str(text).strip()), HELD_OUT_TEXTS)

@@ -1,13 +1,13 @@
 """The vector cache: an entry for each dataset and encoder, filled as the vectors arrive, listed and pruned.
 
-    vectors/KEY/entry.json          the manifest
-    vectors/KEY/rows.npy            each span's row
-    vectors/KEY/layer-12.npy        a finished layer, (rows, width)
-    vectors/KEY/layer-12.npz        the same, of an SAE's features, sparse
-    vectors/KEY/layer-7.partial     the same, still being written
+    vectors/KEY/entry.json        the manifest
+    vectors/KEY/rows.npy          each span's row
+    vectors/KEY/layer-12.npy      a finished layer, (rows, width)
+    vectors/KEY/layer-12.npz      the same for an SAE's features, sparse
+    vectors/KEY/layer-7.partial   a layer that is still being written
 
-Writers and eviction hold the entry's lock. Readers take none: a layer gets its name only when it is
-whole, and a mapped file outlives its deletion.
+Writers and eviction hold the entry's lock. Readers take none: a layer gets its name only when it is whole, and a
+mapped file outlives its deletion.
 """
 
 import math
@@ -64,7 +64,10 @@ class Entry:
 
     @classmethod
     def of(cls, encoder: Encoder, spans: Inputs, sites: Sequence[Site]) -> Self:
-        """Whole sites share an entry with their other layers. SAEs and chosen columns have one to themselves."""
+        """The entry for these sites.
+
+        The layers of a whole site share one, while an SAE or a set of columns has its own.
+        """
         saes = [[site.sae.revision, site.layer, site.sae.context_size] for site in sites if site.sae]
         columns = [[site.layer, site.columns] for site in sites if site.columns]
         where = [sites[0].component, saes if saes else columns or None]
@@ -106,7 +109,8 @@ class Entry:
     def read(self, sites: Sequence[Site]) -> Vectors | None:
         """The stored vectors, or None unless every site is there."""
         at = {site: array for site in sites if (array := map_array(self.layer_file(site))) is not None}
-        rows, manifest = map_array(self.rows_file), self.manifest()  # After those: they are written before.
+        # These are read after the layers, because they are written before them.
+        rows, manifest = map_array(self.rows_file), self.manifest()
         if len(at) < len(sites) or rows is None or manifest is None:
             return None
         with suppress(OSError):  # The cache may be read-only, or the entry just evicted.
@@ -124,14 +128,16 @@ class Entry:
         )
 
     def _mark_used(self) -> None:
-        """Later than every other entry, since two uses can fall within one tick of the file system's clock."""
+        """Stamp this entry as later than every other, since two uses can fall within one tick of the file system's
+        clock.
+        """
         latest = max(
             file.stat().st_mtime_ns for file in self.folder.parent.glob(f"*/{self.manifest_file.name}")
         )
         os.utime(self.manifest_file, ns=(max(time.time_ns(), latest + 1000),) * 2)
 
     def remove(self) -> bool:
-        """False if it is being written, or is gone already."""
+        """Delete the entry. Returns False if it is being written, or is gone already."""
         try:
             with self.lock().acquire(blocking=False):
                 shutil.rmtree(self.folder)
@@ -140,7 +146,7 @@ class Entry:
         return True
 
     def lock(self) -> FileLock:
-        # Outside the folder, so that evicting an entry does not take the lock from those who wait.
+        # The lock is outside the entry's folder, so that evicting the entry does not delete it under those who wait.
         return FileLock(self.folder.parent / "locks" / f"{self.folder.name}.lock")
 
 
@@ -235,7 +241,7 @@ def make_room(entry: Entry, needed: int) -> None:
 
 
 def _describe(entry: Entry) -> tuple[int, CachedVectors]:
-    """With its last use in nanoseconds: a datetime would round two uses to one."""
+    """The entry's description, and its last use in nanoseconds, since a datetime would round two uses to one."""
     manifest = entry.manifest()
     files = {path: path.stat() for path in entry.folder.iterdir()}
     used = files.get(entry.manifest_file) or entry.folder.stat()
@@ -259,7 +265,7 @@ def _gigabytes(size: int) -> str:
     return f"{size / 10**9:.3g} GB"
 
 
-# What NumPy gives any matrix: it pads the header so that a shape can grow in place.
+# The size of NumPy's header for any matrix. It is padded, so that the shape can be rewritten in place.
 _HEADER_BYTES = 128
 
 
@@ -270,9 +276,9 @@ def cached_vectors(
     progress: Progress = no_progress,
     wider: Vectors | None = None,
 ) -> Vectors:
-    """Of several processes that want the same vectors, one computes those that are missing and the rest wait.
+    """The vectors at these sites, from the cache or computed into it. Other processes that want the same ones wait.
 
-    The sites differ only in their layer. With the `wider` vectors of the same spans, their columns are copied from
+    The sites differ only in their layer. If `wider` vectors of the same spans are given, the columns are copied from
     those.
     """
     with reading(encoder.name), ExitStack() as afterwards:
@@ -323,7 +329,7 @@ class _EntryStore(Store):
         self._files: dict[Site, BinaryIO] = {}
 
     def open(self, shapes: Mapping[Site, tuple[int, int]], dtype: str = "float32") -> int:
-        """Claims the disk space before any work."""
+        """Reserve the disk space before any work is done, and return how many texts are stored already."""
         self._dtype = np.dtype(dtype)
         entry, done = self._entry, self._manifest.texts_done
         sizes = {

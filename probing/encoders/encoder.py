@@ -39,11 +39,11 @@ class Site:
     layer: int
     """0 is the embedding layer, and n is block n."""
     component: str = "residual"
-    """As in a request. Only an SAE asks for `mlp_output`, `attention_output`, `residual_mid` or `input:PATH`."""
+    """A request's `site`. Only an SAE asks for `mlp_output`, `attention_output`, `residual_mid` or `input:PATH`."""
     sae: Sae | None = None
-    """With one, the dimensions are its features, and a residual is never taken after the final norm."""
+    """With an SAE, the dimensions are its features, and the last residual is read before the final norm."""
     columns: tuple[int, ...] | None = None
-    """Read only these indices. That is for an encoder that knows its `widths`."""
+    """If given, only these indices are read. The encoder must know its `widths`."""
 
 
 @dataclass(frozen=True)
@@ -95,12 +95,15 @@ class Store:
         """All the rows of this many texts have been written."""
 
     def finish(self, coverage: Coverage, sparse: Mapping[Site, Any] | None = None) -> Vectors:
-        """Sparse matrices come whole, since nothing tells their size beforehand."""
+        """Record that all is written.
+
+        Sparse matrices are handed over whole, since their size is not known beforehand.
+        """
         return Vectors({**self._arrays, **(sparse or {})}, coverage)
 
 
 class Encoder(Protocol):
-    """Turns spans into vectors. Each is a dataclass. The defaults are those of a source that can only `encode`."""
+    """Turns spans into vectors. Subclasses are dataclasses, and the defaults suit one that can only `encode`."""
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
     reads_text: ClassVar[bool] = True
@@ -119,7 +122,7 @@ class Encoder(Protocol):
 
     @property
     def layers(self) -> list[int]:
-        """All that it has, ascending."""
+        """The numbers of its layers, ascending."""
 
     def encode(self, spans: Any, sites: Sequence[Site], store: Store, progress: Progress) -> Vectors:
         """`spans` are the kind of `Inputs` that it reads. Vectors that are computed go through the store."""
@@ -130,7 +133,7 @@ class Encoder(Protocol):
         return {"kind": type(self).__name__, "revision": self.revision, **recipe}
 
     def is_known(self) -> bool:
-        """False if the identity cannot tell what the encoder computes. It is then used once, and nothing is kept."""
+        """Whether `identity` captures what the encoder computes. If not, its vectors are not cached."""
         return True
 
     def is_stored(self) -> bool:
@@ -146,11 +149,11 @@ class Encoder(Protocol):
         return [Site(layer) for layer in choose_layers(layers, self.layers, self.name)]
 
     def namer(self, site: Site) -> Callable[[int], str]:
-        """What people call each dimension there."""
+        """A function from a dimension's index at this site to its name, such as L3.mlp.559."""
         return str
 
     def widths(self, sites: Sequence[Site], progress: Progress) -> dict[Site, int] | None:
-        """None unless it can tell without encoding, and can encode some columns and some spans alone."""
+        """Each site's width, if it is known without encoding and the encoder can read only some columns and spans."""
         return None
 
     def recorded(self) -> dict[str, Any]:
@@ -158,7 +161,7 @@ class Encoder(Protocol):
         return {"pooling": "mean"}
 
     def reading(self, spans: Spans) -> "Encoder":
-        """Itself, ready for these texts, which may be conversations. It refuses those that it cannot read."""
+        """The encoder, set up for these texts, which may be conversations. Raises if it cannot read them."""
         return self
 
     def reading_corpus(self, texts: Spans) -> "Encoder":
@@ -178,11 +181,14 @@ class Encoder(Protocol):
         return dataset
 
     def as_recorded(self, result: Result, *, strict: bool) -> "tuple[Encoder, list[str]]":
-        """Itself, reading text as it did for this result, and notes. If `strict`, a change since is refused."""
+        """The encoder, set up to read text as it did for this result, and notes.
+
+        If `strict`, a changed model is refused.
+        """
         return self, []
 
     def causal(self) -> "Transformer":
-        """Itself, if it can generate text."""
+        """The encoder itself if it can generate text. Raises otherwise."""
         raise DimprobeError(
             f"Steering needs a causal language model with its head, and {self.name} is none. Probe a model such as "
             "GPT-2.",
@@ -192,7 +198,7 @@ class Encoder(Protocol):
     def lens(
         self, addresses: "Sequence[Address]", progress: Progress, loaded: "LanguageModel | None" = None
     ) -> "Lens":
-        """For reading these dimensions on every sub-token. A caller that has `loaded` the model passes it."""
+        """A lens that reads these dimensions on every sub-token. A caller that has `loaded` the model passes it."""
         raise DimprobeError(f"Only a Hugging Face model has sub-tokens to show, and {self.name} is not one.")
 
     def doubts(self, texts: Sequence[str], remedy: str) -> list[str]:
@@ -211,7 +217,7 @@ class Encoder(Protocol):
         )
 
     def objective(self) -> Objective:
-        """How it predicts words. A refusal needs no weights, and so comes at once."""
+        """Whether the model is causal or masked. Raises if it is neither, without loading any weights."""
         raise self._predicts_no_words()
 
     def language_model(self, progress: Progress) -> "LanguageModel":
@@ -244,7 +250,7 @@ class FileEncoder(Encoder):
 
 @contextmanager
 def reading(model: str) -> Iterator[None]:
-    """Explain what the disk refuses."""
+    """Turn an error in reading the model's file into a message for the user."""
     try:
         yield
     except OSError as error:
@@ -308,12 +314,12 @@ class Address:
 
 @dataclass(frozen=True)
 class Layout:
-    """The sites of one search, laid end to end. A dimension is a place in that row: with one site, its index."""
+    """The sites of one search, concatenated. A dimension is an index into that concatenation."""
 
     widths: Mapping[Site, int]
-    """In ascending order of layer."""
+    """Each site's width, in ascending order of layer."""
     namer: Callable[[Site], Callable[[int], str]]
-    """The encoder's."""
+    """The encoder's `namer`."""
 
     @property
     def sites(self) -> list[Site]:
@@ -334,7 +340,7 @@ class Layout:
         return Address(site, index, self._name(site, index))
 
     def names(self, dimensions: Iterable[int] | None = None) -> list[str]:
-        """By default, of them all."""
+        """The names of these dimensions, by default of them all."""
         if dimensions is None:
             return [self._name(site, index) for site, width in self.widths.items() for index in range(width)]
         return [self.address(dimension).name for dimension in dimensions]
@@ -346,7 +352,7 @@ class Layout:
         return given if given < self.width else None
 
     def by_site(self, dimensions: Iterable[int]) -> dict[Site, list[int]]:
-        """Their indices at every site, in the order given."""
+        """These dimensions' indices within each site, in the order given."""
         indices: dict[Site, list[int]] = {site: [] for site in self.widths}
         for address in map(self.address, dimensions):
             indices[address.site].append(address.index)
@@ -377,7 +383,7 @@ class Layout:
 
 
 def missing_from(layouts: Sequence[Layout], given: Sequence[int | str], model: str) -> str:
-    """Why no search has all of these dimensions, to follow the name of the option that gave them."""
+    """The end of an error message that says why no search has all of these dimensions."""
     width = min(layout.width for layout in layouts)
     for each in given:
         if isinstance(each, int) and each >= width:

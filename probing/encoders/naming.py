@@ -1,7 +1,7 @@
-"""What a request's `model` string refers to. Light: the API's guards import it.
+"""What a request's `model` string refers to. The API imports this, so it must not load torch.
 
-The spelling alone decides, never what happens to be on disk, so the API and a worker in another
-folder cannot disagree about whether a request reads a path.
+The spelling alone decides, never what happens to be on disk, so the API and a worker in another folder cannot
+disagree about whether a request reads a path.
 """
 
 import os
@@ -88,7 +88,7 @@ def anchored(model: str) -> str:
 
 
 def as_typed(model: str) -> str:
-    """Unchanged, unless it is a folder here, which would otherwise be taken for a Hugging Face name."""
+    """The model as it was typed, or its absolute path if it is a folder that would be taken for a Hugging Face name."""
     if os.path.isfile(model) and parse_source(model).kind == "transformer":  # noqa: PTH113 (never raises)
         raise DimprobeError(
             f"{model} is a kind of file that dimprobe does not read. Save the vectors with numpy.save. {CHOICES}",

@@ -1,6 +1,6 @@
-"""Precomputed vectors: .npy and safetensors files, which are mapped, and NeuroX's, which are cached.
+"""Precomputed vectors: .npy and safetensors files, which are memory-mapped, and NeuroX's, which are cached.
 
-Sentences and words are matched by position: the stored tokens keep sub-token marks, so their text cannot be.
+NeuroX's sentences and words are matched by position, since its stored tokens keep their sub-token marks.
 """
 
 import json

@@ -1,9 +1,9 @@
 """The vectors that one search sees, taken from an encoder or its cache without keeping every column.
 
-A search that is screened takes one of three ways, which give the same shortlist:
+A prefiltered search is read in one of three ways, which give the same shortlist:
 
-    small, or already at hand    every column is kept, as for a search of one site
-    up to a few gigabytes        every column of the examples is held in the cache until the shortlist is copied out
+    small, or already cached     every column is kept, as for a search of one site
+    up to a few gigabytes        every column of the examples is cached until the shortlist is copied out
     larger                       a sample gives running sums, and a second pass reads only the shortlist
 """
 
@@ -41,12 +41,12 @@ def target_of(task: Task) -> Target:
 class Features:
     layout: Layout
     vectors: Vectors
-    """At each site that is read, all its columns or those that it names."""
+    """The vectors at each site that is read: all its columns, or those that the site names."""
     shortlists: Mapping[str, tuple[Shortlist, NDArray[np.int64]]] = field(default_factory=dict)
-    """In a search too wide to keep, by task: its shortlist, and the folds of train and dev that screened it."""
+    """For a prefiltered search, each task's shortlist and the folds that the prefilter used, by the task's digest."""
 
     def splits(self, task: Task) -> Splits:
-        """The task's vectors, example for example."""
+        """The task's examples with their vectors."""
         shortlist, folds = self.shortlists[task.digest] if self.shortlists else (None, None)
         rows, matrix = (
             np.concatenate([self.vectors.row_of_span[part.spans] for part in task.parts]),
@@ -93,7 +93,7 @@ class Features:
 
     @cached_property
     def matrix(self) -> Any:
-        """Every row and column, unless that would take a dense copy."""
+        """The whole matrix, or None if joining the sites would take a dense copy."""
         arrays = list(self.vectors.at.values())
         if len(self.layout.sites) == 1:
             return arrays[0]
@@ -107,7 +107,7 @@ def features_at(
     choose: Callable[[Layout], NDArray[np.int64]],
     progress: Progress,
 ) -> tuple[Features, NDArray[np.int64]]:
-    """Features that hold the chosen dimensions, and those. An encoder that can leave out the others does."""
+    """Features that hold the dimensions that `choose` picks, and those dimensions. Others are not read if possible."""
     if widths := encoder.widths(sites, progress):
         chosen = choose(layout := Layout(widths, encoder.namer))
         return Features(layout, encode(layout.narrowed(chosen))), chosen
@@ -117,7 +117,7 @@ def features_at(
 
 
 def scratch_matrix(shape: tuple[int, int], dtype: Any) -> NDArray[Any]:
-    """On disk if it is large, like the vectors that it is made from."""
+    """An uninitialised matrix, which is a temporary file if it is large."""
     if shape[0] * shape[1] <= _MOST_CELLS_IN_MEMORY:
         return np.empty(shape, dtype)
     with tempfile.TemporaryFile() as file:
@@ -126,7 +126,7 @@ def scratch_matrix(shape: tuple[int, int], dtype: Any) -> NDArray[Any]:
 
 KEPT_WHOLE_BYTES, HELD_BYTES = 200 * 10**6, 2 * 10**9
 _UNSCREENED = 256
-# Part of a remembered shortlist's key. Raise it when the screen changes.
+# Part of a cached shortlist's key. Raise it when the prefilter changes.
 _SCREEN_VERSION = 1
 
 
@@ -154,13 +154,16 @@ class Reader:
         self.screens = may_screen and self.layouts[0].width > widest
 
     def without_vectors(self) -> tuple[NDArray[np.bool_], str]:
-        """The spans that have no vector, and why."""
+        """A mask of the spans that have no vector, and the reason."""
         if self._whole:
             return self._whole.row_of_span == NO_VECTOR, self._whole.coverage.missing_reason
         return np.isin(np.arange(len(self._spans)), self._model.without_subtokens(self._spans)), NO_SUBTOKEN
 
     def features(self, tasks: Sequence[Task], named: Iterable[int], k: int, seed: int) -> list[Features]:
-        """For each search. A screened one serves only these tasks, and always keeps the `named` dimensions."""
+        """The features of each search.
+
+        A prefiltered one serves only these tasks, and always keeps the `named` dimensions.
+        """
         if self._whole and not self.screens:
             return [Features(layout, self._whole.of(layout.sites)) for layout in self.layouts]
         (layout,), encoder, sites = self.layouts, self.encoder, self._sites
@@ -208,13 +211,13 @@ class Reader:
     def means(
         self, spans: NDArray[np.int64], labels: NDArray[np.int64], layout: Layout
     ) -> NDArray[np.floating]:
-        """Of every dimension, screened or not, over the spans with each label: (labels, width)."""
+        """Each label's mean on every dimension, shortlisted or not: (labels, width)."""
         weights = membership(spans, labels, (len(self._spans), labels.max() + 1))
         return np.hstack([each.means for each in self._sums(weights, layout.sites, self._whole)])
 
     @property
     def _model(self) -> Transformer:
-        """Only a transformer's search is not kept whole."""
+        """The encoder, which is a transformer wherever the vectors are not kept whole."""
         return cast(Transformer, self.encoder)
 
     def _screen(self, task: Task) -> Screen:
@@ -222,7 +225,7 @@ class Reader:
             Examples(None, part.spans, part.labels, groups=part.groups) for part in (task.train, task.dev)
         ]
         examples = joined(parts, np.arange(sum(map(len, parts))))
-        # Lots go by text, so that the samples of all tasks lie in the same few texts.
+        # Each text gets one random priority, so that all the tasks sample the same few texts.
         lots = np.random.default_rng(0).random(self._spans.input_count)[self._spans.input_of(examples.rows)]
         return Screen.of(examples, lots)
 

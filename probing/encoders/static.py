@@ -80,7 +80,7 @@ class StaticVectors(FileEncoder):
         return store.finish(Coverage(rows, "not in the vectors' vocabulary", notes))
 
     def _mean_of_words(self, phrases: list[str], progress: Progress) -> FormVectors:
-        """Over those of each phrase's words that have a vector."""
+        """Each phrase's vector is the mean over those of its words that have one."""
         words = spans_of_texts(phrases)
         forms, form_of_word = np.unique(np.array(words.forms, object), return_inverse=True)
         found = self.look_up(forms.tolist(), progress)
@@ -222,7 +222,7 @@ class FastText(StaticVectors):
 
 @dataclass(frozen=True)
 class OfficialFastText(FastText):
-    """Fetched only once its content is needed, since it is gigabytes."""
+    """fastText's official vectors, fetched only once their content is needed, since they are gigabytes."""
 
     language: str = field(compare=False)
     progress: Progress = field(compare=False)
@@ -275,7 +275,7 @@ def _unpack(archive: Path, model: Path, progress: Progress) -> None:
 
 
 def _check_whole(path: Path) -> None:
-    """Given a file that is cut short, fastText loops for ever or returns whatever was in memory."""
+    """Refuse a truncated file, on which fastText would loop for ever or return whatever was in memory."""
     with path.open("rb") as file:
         if file.read(4) != _MAGIC:
             raise DimprobeError(

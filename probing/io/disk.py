@@ -68,9 +68,10 @@ _REMEMBER_FROM_BYTES = 2**22
 
 @contextmanager
 def replacing(path: Path, *, alone: bool = False) -> Iterator[Path]:
-    """Where to make a file or a folder that then appears at `path`, whole or not at all.
+    """Yields a temporary path, which then appears at `path` whole or not at all.
 
-    Of two folders the first stays. A writer that is `alone` also clears what killed ones left.
+    A file replaces an existing one, but a folder does not. A writer that is `alone` also clears the drafts of killed
+    ones.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{path.name}.draft-"
@@ -90,7 +91,7 @@ def replacing(path: Path, *, alone: bool = False) -> Iterator[Path]:
 
 
 def write_record(path: Path, record: BaseModel) -> None:
-    """As JSON, in place of a file that somebody may be reading."""
+    """Write a record as JSON, atomically, since somebody may be reading the file."""
     with replacing(path, alone=True) as draft:
         draft.write_text(record.model_dump_json(indent=1), encoding="utf-8")
 
@@ -107,7 +108,7 @@ def caching(path: Path) -> Iterator[None]:
 
 
 def remembered(question: object, compute: Callable[[], Answer]) -> Answer:
-    """A small answer that is slow to work out, kept in the cache. JSON must be able to hold both."""
+    """The result of `compute`, cached on disk under the key `question`. JSON must be able to hold both."""
     record = cache_folder() / "answers" / digest_of(question)
     if not record.exists():
         answer = json.dumps(compute())

@@ -27,7 +27,7 @@ _PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 
 
 class DeniedDownloadError(DimprobeError):
-    """Also how a bucket that may not be listed says that it lacks a file."""
+    """The server refused. That is also how a bucket that may not be listed says that it lacks a file."""
 
 
 class NoSuchDownloadError(DimprobeError):
@@ -35,7 +35,7 @@ class NoSuchDownloadError(DimprobeError):
 
 
 class _PassingError(Exception):
-    """A failure that another attempt may not meet."""
+    """A transient failure, which is worth another attempt."""
 
 
 _PASSING_CAUSES: dict[type[Exception], str] = {
@@ -108,7 +108,7 @@ def _check_status(url: str, status: int) -> None:
 
 
 def without_password(url: str) -> str:
-    """An address may hold credentials, and messages are stored and shown."""
+    """The URL without its password, since messages are stored and shown."""
     parts = urlsplit(url)
     return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
 
@@ -118,10 +118,10 @@ class Download:
     path: Path
     size: int
     last_used: datetime
-    """As far as the file system notes reads, which is usually once a day."""
+    """The time of the last read, as far as the file system records it, which is usually once a day."""
 
     def remove(self) -> bool:
-        """Moved first, so that nobody finds half of it."""
+        """Delete it. It is renamed first, so that nobody finds half of it."""
         with tempfile.TemporaryDirectory(prefix=".", dir=self.path.parent) as aside:
             self.path.rename(Path(aside, self.path.name))
         return True

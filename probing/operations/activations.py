@@ -25,7 +25,7 @@ class Activations:
     array: Any
     """(examples, columns). An SAE's features are a SciPy sparse array."""
     names: list[str]
-    """Of each column, such as L3.mlp.559."""
+    """Each column's name, such as L3.mlp.559."""
     examples: pandas.DataFrame
     """A row for each of the array's: its text, and its split, group and labels if it has them."""
     notes: list[str]
@@ -43,7 +43,7 @@ def read_activations(
     given: Sequence[int | str],
     progress: Progress,
 ) -> Activations:
-    """Of the `given` dimensions, or else of all. Bare spans are whole texts with no labels."""
+    """The activations of the `given` dimensions, or else of all. Bare spans are whole texts with no labels."""
     spans = data if isinstance(data, Spans) else data.spans
 
     def choose(layout: Layout) -> NDArray[np.int64]:

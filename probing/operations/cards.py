@@ -21,7 +21,7 @@ from probing.schema.results import Result
 
 
 def cards(request: CardsSettings, context: Context) -> CardsOutcome:
-    """Cards that the results have are not made again, and those on other text need no dataset."""
+    """Make the cards that the results lack. Cards on other text need no dataset."""
     stored, progress = open_probe(request.result, context), context.progress
     results: Sequence[Result] = fitted_results(stored, request.attributes, request.layers, context)
     first, located = results[0], request.with_inputs(context.locate)
@@ -72,7 +72,7 @@ def cards(request: CardsSettings, context: Context) -> CardsOutcome:
 def _experiment(
     results: Sequence[Result], original: ProbeSettings, request: CardsSettings, context: Context
 ) -> tuple[Experiment, list[str]]:
-    """As near to the original as can be, so that its vectors are found in the cache; and notes."""
+    """The original experiment, rebuilt so that its vectors are found in the cache; and notes."""
     first = results[0]
     name, is_substitute = model_of(first, context, request.model)
     source = parse_source(name)

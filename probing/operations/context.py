@@ -57,7 +57,7 @@ _FILES: dict[str, type[FileEncoder]] = {
 
 @dataclass
 class Context:
-    """That of a call from Python. A job's `Workspace` extends it with uploads, checkpoints and other jobs."""
+    """The context of a call from Python. A job's `Workspace` extends it with uploads, checkpoints and other jobs."""
 
     device: str = "auto"
     allow_pickle: bool = False
@@ -98,7 +98,7 @@ class Context:
         return _FILES[source.kind](source.path)
 
     def tables(self, location: str) -> Tables | None:
-        """None unless the dataset is in memory."""
+        """The dataset's tables if it is in memory, and otherwise None."""
         return self.in_memory.get(location)
 
     def texts(self, location: str, unit: Unit, column: str | None = None, usual: str | None = None) -> Spans:
@@ -131,7 +131,7 @@ class Context:
         return None
 
     def announce(self, outcome: "Outcome") -> None:
-        """The answer is known, though work may remain. Somebody may be waiting for it."""
+        """Hand over the answer as soon as it is known, though work such as drawing may remain."""
 
     def restore_checkpoint(self) -> Path | None:
         """The folder with what an earlier attempt saved."""
@@ -191,7 +191,7 @@ class Context:
 
 
 def _listed(kind: type[Settings], option: str, value: Any) -> Any:
-    """One item stands for a list of it, as in `layers=4`. The words that `layers` takes stand alone."""
+    """The value as a list if the option takes one, as in `layers=4`. "last" and "all" stay as they are."""
     if option == "layers":
         return [value] if isinstance(value, int) else value
     takes_list = option in kind.model_fields and kind.model_fields[option].default == []
@@ -216,7 +216,7 @@ def eligibility_of(request: CorpusSettings) -> Eligibility:
 def dataset_of(
     request: CorpusSettings, files: Files, tables: Tables | None = None, progress: Progress = no_progress
 ) -> Dataset:
-    """From its files, or from `tables` in memory, which the request only names."""
+    """The request's dataset, read from its files or from `tables` in memory."""
     labeller, splitter = labeller_of(request, files), Splitter(request.split_by, request.seed)
     choices = Choices(**{each.name: getattr(request, each.name) for each in fields(Choices)})
     if tables:

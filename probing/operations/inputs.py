@@ -84,7 +84,7 @@ def prepare_dataset(request: ProbeSettings, context: Context, encoder: Encoder |
 
 
 def inspect_request(request: ProbeSettings, context: Context) -> Inspection:
-    """Where the request names a model, the notes show how it would read the first example."""
+    """What the dataset offers to probe. If the request names a model, a note shows how it would read an example."""
     if "model" not in request.model_fields_set:
         return inspect_dataset(prepare_dataset(request, context), eligibility_of(request))
     recipe = request.model_dump(include={"pooling", "start_token"})
@@ -113,7 +113,7 @@ def card_corpus(location: str | None, usual_column: str | None, context: Context
 
 
 def sites_of(encoder: Encoder, layers: Layers, component: str | None, saes: Sequence[Sae]) -> list[Site]:
-    """Ascending. `saes` are those that `read_saes` gave for these layers."""
+    """The sites to read, in ascending order. `saes` are those that `read_saes` gave for these layers."""
     if not saes:
         return encoder.sites(layers, component)
     if len(saes) > 1:  # A stored result names the site of only one of them.

@@ -92,7 +92,7 @@ def _stored_results(request: PatchSettings) -> list[Result]:
 
 
 def _dimensions_at(sites: list[Site], results: list[Result], encoder: Encoder) -> list[int]:
-    """A dimension's number means something only in the same model, at the same place."""
+    """The stored results' dimensions at these sites. They must come from the same model and place."""
     site, layers = sites[-1], [each.layer for each in sites]
     saes = [each.sae for each in sites if each.sae]
     for result in results:

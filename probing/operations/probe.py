@@ -37,7 +37,10 @@ class Survey:
 
     @classmethod
     def of(cls, study: StudySettings, read: Callable[[ProbeSettings], Dataset], progress: Progress) -> Self:
-        """Without the models. A dataset that cannot be read is left to fail its own probes."""
+        """Read each of the study's datasets, without any model.
+
+        One that cannot be read is left to fail its own probes.
+        """
         if not (study.share_values or study.attributes or study.values):
             return cls(study, [], is_complete=True)
         requests = {(each.dataset_name, each.settings.seed): each.settings for each in study.named_members()}
@@ -82,11 +85,13 @@ def _corpus(request: ProbeSettings) -> str:
 _FOR_CLASSES = {"estimator", "diagonal", "prior_strength", "prior_dof", "criterion", "engine", "intervene"}
 
 _surveyed: dict[str, Survey] = {}
-"""By the study's id, so that a worker reads a study's datasets once and not for each probe."""
+"""Each study's survey by its id, so that a worker reads a study's datasets once and not for each probe."""
 
 
 def probe(request: ProbeSettings, context: Context, survey: Survey | None = None) -> ProbeOutcome:
-    """A member of a study is narrowed to the values that its `survey` shares. A job resumes from its checkpoint."""
+    """Probe a dataset. A member of a study keeps only the values that its `survey` shares, and a job resumes from its
+    checkpoint.
+    """
     experiment = resolve(request, context)
     if survey := survey or _survey_of_parent(context):
         experiment = survey.narrowed(experiment, request)
@@ -111,7 +116,7 @@ def probe(request: ProbeSettings, context: Context, survey: Survey | None = None
 
 
 def resolve(asked: ProbeSettings, context: Context) -> Experiment:
-    """Whatever can be refused without running the model is refused here, so that a slip costs only seconds."""
+    """The experiment that a request asks for. All that can be refused without running the model is refused here."""
     request = asked.with_inputs(context.locate)
     encoder, find_sites, notes = open_model(request, context)
     if request.intervene:
@@ -160,7 +165,8 @@ def _survey_of_parent(context: Context) -> Survey | None:
         return None
     study_id, study = parent
     survey = _surveyed.get(study_id) or survey_of(study, context)
-    if survey.is_complete:  # Otherwise a dataset may be mended before a retry.
+    # An incomplete survey is not cached, since the dataset that failed may be mended before a retry.
+    if survey.is_complete:
         _surveyed.clear()
         _surveyed[study_id] = survey
     return survey

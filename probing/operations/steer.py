@@ -83,7 +83,7 @@ def _steerable(
 def resolve_sweep(
     steerable: Steerable, request: SteerSettings, context: Context, notes: Sequence[str]
 ) -> Sweep:
-    """No weights are loaded here, so a mistake in the request shows at once."""
+    """The sweep that a request asks for. No weights are loaded here, so a mistake in the request shows at once."""
     encoder, result = steerable.encoder, steerable.result
     given = _texts_in(request.prompts, request.text_column, "prompts", context)
     prompts = [text for text in given if str(text).strip()]
@@ -158,7 +158,7 @@ def _basis_of(result: FittedResult) -> SteeringBasis:
 
 
 def _from_test_scores(result: FittedResult, file: Path) -> SteeringBasis:
-    """For a folder whose steering basis was deleted, or never written. Its test examples may be whole texts."""
+    """A steering basis from test_scores.csv, for a folder that has none. Its examples must be whole texts."""
     if result.unit != "text" or not file.is_file():
         raise DimprobeError(
             f"This result has no {BASIS_FILE}, and so none of its texts. Probe again with the same command, or "

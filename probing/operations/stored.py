@@ -71,7 +71,7 @@ def open_probe(location: str, context: Context) -> ProbeOutcome:
 def fitted_results(
     outcome: ProbeOutcome, attributes: Sequence[str], layers: Sequence[int], context: Context
 ) -> list[FittedResult]:
-    """Those for these attributes and layers, or all. Their SAE is named as this machine finds it."""
+    """The results for these attributes and layers, or all, with their probes. An SAE's name becomes its place here."""
     with blaming("result", (None,)):
         chosen = outcome.model_copy(update={"results": choose_results(outcome.results, attributes, layers)})
         results = cast(list[FittedResult], with_probes(chosen).results)
@@ -88,7 +88,7 @@ def model_of(result: Result, context: Context, substitute: str | None) -> tuple[
     """The result's model as this machine finds it, and whether the user named another in its place."""
     if substitute := substitute or context.substitute:
         return context.locate(Input("model", substitute, Role.MODEL)), True
-    # What a stored result names is guarded like what a request does.
+    # A path in a stored result passes the same guard as one in a request.
     return context.locate(Input("result", result.model, Role.MODEL)), False
 
 
@@ -163,7 +163,7 @@ def probed_sites(results: Sequence[Result], encoder: Encoder) -> list[Site]:
 
 
 def dimensions_in(layout: Layout, result: Result, model: str) -> NDArray[np.int64]:
-    """A result's dimensions, as a layout that has its sites numbers them."""
+    """A result's dimensions, renumbered for a layout that includes its sites."""
     sites = [site for site in layout.sites if site.layer in result.widths]
     if [layout.widths[site] for site in sites] != list(result.widths.values()):
         raise DimprobeError(

@@ -60,9 +60,9 @@ def transfer(outcome: ProbeOutcome, request: CorpusSettings, context: Context) -
 def _transferred(
     results: Sequence[FittedResult], encoder: Encoder, dataset: Dataset, progress: Progress
 ) -> Iterator[Row]:
-    """On the dataset's own test split or, if it has none, on all of it.
+    """Each probe's scores on the dataset's own test split or, if it has none, on all of it.
 
-    `left_out` counts the examples there that have no vector, or a value that the probe does not know.
+    `left_out` counts the examples that have no vector, or a value that the probe does not know.
     """
     if dataset.unit != results[0].unit:
         raise DimprobeError(
@@ -170,7 +170,7 @@ def _fit_of(result: StudyResult, member: ProbeOutcome) -> Any:
 def _transfers(
     request: StudySettings, found: list[StudyResult], members: dict[int, ProbeOutcome], context: Context
 ) -> Iterator[Transfer]:
-    """A target at a time, so that only one dataset's vectors are open."""
+    """The transfers between every pair of datasets, a target at a time, so that only one's vectors are open."""
     requests, progress = request.members(), context.progress
     peers = group_by(found, lambda each: (each.space, each.attribute, each.seed))
 

@@ -22,7 +22,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Metrics = dict[tuple[str, ...], float | Sequence[float] | Mapping[int, float] | None]
-"""By the parts of a metric's name: a number, a curve with steps from 1, or a curve by step. None is not logged."""
+"""Metrics by the parts of their names.
+
+Each is a number, a curve with steps from 1, or a mapping from steps. None is skipped.
+"""
 
 
 class Outcome(Record):
@@ -34,7 +37,7 @@ class Outcome(Record):
     run_id: str | None = None
     """The MLflow run."""
 
-    # For an outcome that was loaded or fetched, the way to the folder that has its files.
+    # For an outcome that was loaded or fetched, a function that returns the folder of its files.
     _stored_files: Callable[[], Path] | None = PrivateAttr(None)
 
     @abstractmethod
@@ -50,7 +53,7 @@ class Outcome(Record):
         """Write its files into an existing folder. `save` is for users."""
 
     def figures(self) -> "dict[str, Figure]":
-        """By the name of each one's file. The first is the main one."""
+        """Its figures, by the names of their files. The first is the main one."""
         return {}
 
     def metrics(self) -> Metrics:

@@ -13,7 +13,7 @@ from probing.stats.scores import PairedTest, paired_test
 class PairedResult:
     attribute: str
     layers: tuple[int | str, int | str]
-    """Of the first and the second. A joint search has a range, as in 1–12."""
+    """The layers of the first result and of the second. A joint search has a range, as in 1–12."""
     model_labelled: bool
     test: PairedTest
 
@@ -26,7 +26,10 @@ def paired_tests(
     layers: tuple[int, int] | None = None,
     k: int | None = None,
 ) -> list[PairedResult]:
-    """Results pair by attribute, and by layer too where both sides have several and `layers` picks none."""
+    """Test each result of the first against the second's for the same attribute.
+
+    Where both have several layers and `layers` picks none, results are paired by layer too.
+    """
     ones, others = (
         [
             result

@@ -34,7 +34,7 @@ _RECORDED = {
 
 
 def read_outcome(folder: Path) -> Outcome | None:
-    """Of whichever kind wrote the folder, or None unless it has the request."""
+    """The outcome in a folder, of whichever kind wrote it. None if the folder lacks the request."""
     if os.path.isfile(folder / SUMMARY_FILE):  # noqa: PTH113 (never raises)
         return read_probe(folder)
     for kind, name in ((StudyOutcome, STUDY_FILE), (PatchOutcome, PATCH_FILE), (SteerOutcome, STEERING_FILE)):
@@ -49,7 +49,7 @@ def read_outcome(folder: Path) -> Outcome | None:
 
 
 def read_probe(folder: Path, request: ProbeSettings | None = None) -> ProbeOutcome:
-    """From the folder of all of a probe's files, or from one result's folder in it.
+    """A probe's outcome, from the folder of all its files or from one result's folder within that.
 
     Where the folder lacks the request and none is given, the settings are as much of it as the results record.
     """
@@ -104,7 +104,7 @@ def _documents(files: list[Path], folder: Path) -> list[dict[str, Any]]:
 
 
 def _recorded_request(results: Sequence[Result]) -> ProbeSettings:
-    """A result has its dataset's name but not its place, so that counts as data that was in memory."""
+    """The request as far as the results record it. They lack the dataset's location, so it counts as data in memory."""
     first = results[0]
     request = first.model_dump(include=_RECORDED, exclude_none=True) | {
         "dataset": first.dataset.removesuffix(IN_MEMORY) + IN_MEMORY,

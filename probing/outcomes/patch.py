@@ -24,7 +24,7 @@ class PatchOutcome(Outcome):
     format_version: Literal[1] = 1
     settings: PatchSettings
     name: str
-    """Of the pairs."""
+    """The name of the pairs' file or folder."""
     data_hash: str
     model_revision: str
     software: Software

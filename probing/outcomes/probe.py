@@ -122,7 +122,7 @@ class ProbeOutcome(Outcome):
         return comparison_figure(self.results)
 
     def figures(self) -> "dict[str, Figure]":
-        """Those of the whole outcome. Each result's own are in its folder."""
+        """The figures of the whole outcome. Each result's own are in its folder."""
         from probing.report.figures.result import (  # noqa: PLC0415 (Matplotlib)
             answer_figure,
             layer_map_figure,
@@ -319,7 +319,7 @@ class ProbeOutcome(Outcome):
 
 
 def write_results(results: Sequence[Result], findings: "Mapping[str, Finding]", root: Path) -> None:
-    """Each into its own folder. One without a finding has had its other files written before."""
+    """Write each result into its own folder. One without a finding has had its other files written before."""
     from probing.report.pages import draw_result  # noqa: PLC0415 (Matplotlib)
 
     for result in results:
@@ -337,7 +337,7 @@ def layer_key(result: Result) -> str:
 
 
 def result_metrics(result: Result) -> Metrics:
-    """For the result's own run. A curve's step is the number of dimensions."""
+    """The metrics of the result's own MLflow run. A curve's step is the number of dimensions."""
     found = _curves((), result)
     for step in steps_up_to(len(result.dimensions), _MILESTONES):
         for score in with_maxima(result.curves.headlines):

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 STEERING_FILE = "steering.json"
 _WIDEST_STEP = 4
-"""Between strengths further apart than this factor the share saturates, and a line would understate it."""
+"""No share is interpolated between strengths further apart than this factor, since a line would understate it."""
 
 _FIRST_GENERATION = 50  # characters
 _PROMPTS_SHOWN = 20
@@ -77,7 +77,7 @@ class SteerOutcome(Outcome):
         return View([self._verdict()], heading, [self._table()], remarks=remarks)
 
     def _verdict(self) -> str:
-        """About the strength that moves the text furthest at a tolerable loss."""
+        """A sentence about the strength that moves the text furthest at a tolerable loss."""
         unsteered, own = self.results[0], [each for each in self.results if each.method == "selected"]
 
         def changed(point: SteerResult) -> int:
@@ -140,12 +140,17 @@ class SteerOutcome(Outcome):
         return Table(lines, f"The share judged {self.judge_label}, at equal loss", caption)
 
     def path_of(self, method: str, sign: float) -> list[SteerResult]:
-        """From no steering out through a method's strengths of one sign."""
+        """A method's results at its strengths of one sign, from no steering outwards."""
         own = (each for each in self.results if each.method == method and each.strength * sign > 0)
         return [self.results[0], *sorted(own, key=lambda each: abs(each.strength))]
 
     def share_at_loss_of(self, point: SteerResult, method: str) -> float | None:
-        """Interpolated in the root of the loss: an edit's effect is linear in its strength, and its loss quadratic."""
+        """The share that another method would reach at this point's loss, or None if its strengths do not bracket
+        that.
+
+        It is interpolated in the root of the loss, since an edit's effect is linear in its strength and its loss
+        quadratic.
+        """
 
         def root(result: SteerResult) -> float:
             return copysign(sqrt(abs(result.loss_change)), result.loss_change)

@@ -45,7 +45,7 @@ _BLOCK = 1024
 
 
 class _Selector(TransformerMixin, BaseEstimator):
-    """What is the same whatever the label: the selected columns, and the saved form."""
+    """What the classifier and the regressor share: selecting columns, saving and loading."""
 
     random_state: int | np.random.RandomState | None
 
@@ -131,7 +131,7 @@ class _Selector(TransformerMixin, BaseEstimator):
         """As `transform`, whose output `set_output` may turn into a DataFrame."""
         check_is_fitted(self)
         vectors = self._validated(X, reset=False)
-        # Only a file without a width gets this far with too few columns.
+        # Early probe files record no width, so scikit-learn's own check of it may not have run.
         if vectors.shape[1] <= self.dimensions_.max():
             raise DimprobeError(
                 f"The probe reads dimension {self.dimensions_.max()}, and these vectors have only "
@@ -247,7 +247,7 @@ AnyEstimator = DimensionProbe | DimensionRegressor
 def estimator_around(
     probe: saved.AnyProbe, options: Mapping[str, Any], values: Any, width: int | None
 ) -> AnyEstimator:
-    """For what `select` has fitted, or a file held."""
+    """Wrap a fitted probe, from `select` or from a file, as a scikit-learn estimator."""
     estimator: AnyEstimator
     if isinstance(probe, Regression):
         estimator = DimensionRegressor(options["k"])
@@ -260,7 +260,7 @@ def estimator_around(
 
 
 def load_estimator(path: str | PathLike[str]) -> AnyEstimator:
-    """Of whichever kind the file holds."""
+    """Load a saved probe as a classifier or a regressor, whichever it is."""
     with saved.refusing_damage(path):
         probe, header = saved.from_file(path)
         options = {"k": len(probe.dimensions), "estimator": header["estimator"]}
@@ -274,7 +274,7 @@ def load_estimator(path: str | PathLike[str]) -> AnyEstimator:
 
 
 def answers(estimator: AnyEstimator, selected: Any) -> list[tuple[Any, dict[str, float]]]:
-    """From the selected columns alone: each example's likeliest value and every value's probability, or its number."""
+    """Predict from the selected columns alone: (likeliest value, all probabilities), or (number, {}), per example."""
     found = estimator._from_selected(selected) if selected.shape[0] else np.zeros(0)
     if isinstance(estimator, DimensionRegressor):
         return [(number, {}) for number in found.tolist()]

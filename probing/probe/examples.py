@@ -27,6 +27,8 @@ _BY_EXAMPLE = ("labels", "groups", "folds", "numbers")
 
 @dataclass(frozen=True)
 class Extent:
+    """The largest absolute activation of each example, and the range of each dimension."""
+
     sizes: Floats  # (examples,) each one's largest absolute number
     lowest: Floats  # (width,)
     highest: Floats  # (width,)
@@ -38,13 +40,13 @@ class Extent:
 
 @dataclass(frozen=True)
 class Shortlist:
-    """The few dimensions that are kept of a search too wide to keep whole. The vectors have a column for each."""
+    """The dimensions that the prefilter kept of a wide search. The vectors have a column for each."""
 
     dimensions: NDArray[np.int64]  # (columns,) ascending
     passed: NDArray[np.bool_]  # (folds + 1, columns)
-    """What a screen let through that saw all but one fold; and last, one that saw them all."""
+    """Row f marks what passed the prefilter without fold f. The last row marks what passed it on all the folds."""
     unscreened: NDArray[np.bool_]  # (columns,)
-    """Drawn at random from the whole search, for the controls."""
+    """Columns drawn at random from the whole search, for the controls."""
     constant_dimensions: int
 
     @property
@@ -62,13 +64,13 @@ class Examples:
     name: str = "given"
     """What messages call these examples."""
     groups: NDArray[np.int64] | None = None  # (examples,)
-    """Examples with one number are held out together, also across train and dev. None for running text."""
+    """Examples with the same group number are held out together. None for running text, which is cut into runs."""
 
     shortlist: Shortlist | None = None
     folds: NDArray[np.int64] | None = None  # (examples,)
-    """With a shortlist, the folds that it was screened in. A probe must calibrate on the same."""
+    """With a shortlist, the folds that the prefilter used. Inner cross-validation must use the same."""
     numbers: Floats | None = None  # (examples,)
-    """Of a label that is a number. `labels` then say in which of a few ranges each lies."""
+    """The label, if it is a number. `labels` then says in which of a few ranges each lies."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -79,7 +81,7 @@ class Examples:
 
     @property
     def quantities(self) -> Floats:
-        """`numbers`, where the label is known to have them."""
+        """`numbers`, for callers that know that the label is a number."""
         assert self.numbers is not None, "The label is not a number."
         return self.numbers
 
@@ -94,7 +96,7 @@ class Examples:
 
     @property
     def dimensions(self) -> NDArray[np.int64]:
-        """The one that each column holds."""
+        """The dimension that each column holds."""
         return self.shortlist.dimensions if self.shortlist else np.arange(self.width)
 
     def places(self, dimensions: list[int]) -> list[int]:
@@ -127,7 +129,7 @@ class Examples:
 
     @cached_property
     def extent(self) -> Extent:
-        """From one pass over the vectors, which refuses any that are not finite."""
+        """The extent, from one pass over the vectors. Raises if any is not finite."""
         _, firsts, copies = np.unique(self.rows, return_index=True, return_inverse=True)
 
         def measure(chunk: slice) -> tuple[Any, ...]:
@@ -169,7 +171,7 @@ class Examples:
         return self.shortlist.constant_dimensions if self.shortlist else self.width - len(self.varying)
 
     def in_random_order(self, generator: np.random.Generator) -> list[int]:
-        """Dimensions that vary, and that no screen favoured."""
+        """The dimensions that vary, shuffled. Of a shortlist, only those that were kept at random."""
         fair = self.extent.varies & (self.shortlist.unscreened if self.shortlist else True)
         return generator.permutation(self.dimensions[fair]).tolist()
 
@@ -205,7 +207,7 @@ def sums_by_value(parts: Sequence[Examples]) -> tuple[Floats, Floats, Floats]:
 
 
 def joined(parts: Sequence[Examples], chosen: NDArray[np.int64]) -> Examples:
-    """The examples at these ascending positions in the parts, laid end to end."""
+    """The examples at these ascending indices into the concatenation of the parts."""
     starts = np.cumsum([0, *map(len, parts)])
     parts = [
         part.take(chosen[(a <= chosen) & (chosen < b)] - a)
@@ -235,12 +237,12 @@ def _stacked(parts: Sequence[Examples]) -> Any:
 
 @dataclass(frozen=True)
 class Outline:
-    """Each value's distribution. It is for drawing, so nothing is spent on calibrating it."""
+    """Each value's Gaussian, for drawing contours. It is not calibrated."""
 
     means: Floats  # (values, dimensions)
     covariances: Floats  # (values, dimensions, dimensions)
     unmap: Callable[[Floats], Floats] | None = None
-    """The way back to the model's own units, where the fit is to mapped dimensions."""
+    """Maps points back to the model's units, if the Gaussians were fitted to squashed dimensions."""
 
 
 class Fit(Protocol):
@@ -251,7 +253,7 @@ class Fit(Protocol):
 
     @property
     def settings(self) -> dict[str, float]:
-        """As used: given, or chosen by cross-validation."""
+        """The hyperparameters that were used, whether given or chosen by cross-validation."""
 
     def marginal(self, dimensions: list[int]) -> Any:
         """The probe on these dimensions alone."""
@@ -260,9 +262,11 @@ class Fit(Protocol):
 
 
 class Target(Protocol):
+    """A kind of label, classes or a number. Selection, the checks and the pipeline treat both through this."""
+
     @property
     def values(self) -> list[Any]:
-        """The classes, by whose places the examples are labelled. A numeric label has none."""
+        """The classes, which `Examples.labels` index. A numeric label has none."""
 
     def check_test(self, test: Examples) -> None:
         """Refuse examples on which no score would mean anything."""
@@ -270,7 +274,7 @@ class Target(Protocol):
     def learn(
         self, train: Examples, dev: Examples, options: ProbeOptions, progress: Progress = no_progress
     ) -> tuple[Fit, Any]:
-        """The fit, and the probe on the `dimensions` selected with it. The test split has no way in."""
+        """The fit to all the dimensions, and the probe on those selected. The test split is never seen."""
 
     def score(self, probe: Any, examples: Examples) -> Scores: ...
 
@@ -278,7 +282,7 @@ class Target(Protocol):
         """What a baseline's ridge regression is fitted to: (examples, outputs)."""
 
     def calibrated(self, outputs: Floats, examples: Examples) -> Callable[[Floats, Examples], Scores]:
-        """From that regression's outputs for held-out examples, the way to score its outputs for others."""
+        """Calibrate that regression on held-out outputs, and return a function that scores its other outputs."""
 
     def cautions(self, fitted: "Fitted", options: ProbeOptions) -> list[str]:
         """What the reader of this selection should know."""
@@ -309,7 +313,7 @@ class Fitted:
     model: Fit
     probe: Any
     scores: Scores
-    """On test or, with folds, on every example, each by the probe that was selected without it."""
+    """The scores on test or, with folds, on every example by the probe that was selected without it."""
     curves: Curves
 
     @property

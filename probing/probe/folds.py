@@ -17,10 +17,10 @@ from probing.stats.intervals import Floats
 
 FOLDS = 5
 MAX_EXAMPLES = 30_000
-# Vectors too wide for that many examples to fit in this many cells still get the least number.
+# The matrix holds at most _MAX_CELLS numbers, but never fewer than _LEAST_EXAMPLES rows.
 _MAX_CELLS, _LEAST_EXAMPLES = 2**28, 4000
 _HELD_OUT = 1500
-# A feature that fires in this many examples has its variance doubled, so that chance counts for less.
+# A column that is non-zero in only this many examples has its variance doubled, so that it is not chosen by luck.
 RARE = 10.0
 
 
@@ -74,9 +74,9 @@ class FoldedMatrix:
 
 
 def fold_numbers(parts: Sequence[Examples], folds: int) -> NDArray[np.int64]:
-    """Whole groups or, in running text, runs of each value's examples, so that neighbours stay together.
+    """Each example's fold. Groups stay whole; running text is cut into runs, so that neighbours stay together.
 
-    A value that falls into one fold gets the number `folds`, and stays in every fit.
+    The examples of a value that falls into a single fold get the number `folds`, and are never held out.
     """
     labels = np.concatenate([part.labels for part in parts])
     if dealt := [part.folds for part in parts if part.folds is not None]:

@@ -48,7 +48,7 @@ class Terms:
 
 
 class _Candidates:
-    """Some terms, after regressing out the columns chosen so far."""
+    """Candidate regressors, with the columns chosen so far regressed out."""
 
     def __init__(self, terms: Terms, seen: Subset, targets: Floats, damped: bool) -> None:
         self.terms, self.scatter = terms, terms.scatter(seen)

@@ -23,8 +23,8 @@ from probing.stats.intervals import Floats
 from probing.stats.scores import Scores
 
 PENALTIES = 2.0 ** np.arange(-10, 8)
-"""In units of an example's mean squared length."""
-# A smaller matrix gets more passes, within these limits.
+"""The ridge penalties that are tried, as multiples of an example's mean squared norm."""
+# The Krylov space gets as many passes as read this many cells in all, within these limits.
 _CELLS_IN_ALL_PASSES, _PASSES = 2e8, (16, 48)
 
 
@@ -34,11 +34,14 @@ class Ridge:
     intercepts: Floats  # (outputs,)
     penalty: float
     held_out: NDArray[np.int64]
-    """Some of the examples, each of which has an output from a fit that did not see it."""
+    """The indices of the examples in the inner folds."""
     held_out_outputs: Floats  # (held out, outputs)
-    """All about the mean of every response, since the means without each fold err against that fold."""
+    """Each one's output from the fit that did not see it.
+
+    All share one intercept, since a fold's own would be biased.
+    """
     outputs: dict[int, Floats]  # (examples, outputs), centred
-    """Of the fit without each inner fold and, under the number `FOLDS`, of the fit to all."""
+    """The outputs of the fit without each inner fold and, under the key `FOLDS`, of the fit to all."""
 
     def __call__(self, matrix: Any) -> Floats:
         return matrix @ self.weights.astype(matrix.dtype) + self.intercepts
@@ -57,7 +60,7 @@ def fit_ridge(
     the fit to all.
     """
     outputs = responses.shape[1]
-    # A problem is one output of one fit. The last fit sees every example.
+    # All the outputs of all the fits are solved as one batch of problems. The last fit sees every example.
     seen = np.repeat(folds != np.append(inner, -1)[:, None], outputs, axis=0)
     columns = True if usable is None else np.repeat(usable[[*inner, FOLDS]], outputs, axis=0)
     targets = np.tile(responses.T, (len(inner) + 1, 1))
@@ -86,14 +89,16 @@ def fit_ridge(
 def _krylov_features(
     matrix: Any, targets: Floats, seen: NDArray[np.bool_], columns: NDArray[np.bool_] | bool, passes: int
 ) -> tuple[Floats, Floats]:
-    """For each problem, orthonormal directions of weights: as sums of examples, and as every example's place along
-    them. Both are (problems, passes, examples).
+    """An orthonormal basis of each problem's Krylov space of weights, by the Lanczos method.
+
+    Returns each basis vector as a combination of the examples, and every example's projection on it. Both are
+    (problems, passes, examples).
     """
     basis, images = np.zeros((2, len(targets), passes, targets.shape[1]))
     vectors = targets
     for step in range(passes):
         before = np.linalg.norm(vectors, axis=1, keepdims=True)
-        for _ in range(2):  # Once leaves rounding errors that grow.
+        for _ in range(2):  # Orthogonalising once leaves rounding errors that grow.
             vectors = vectors - ((basis[:, :step] @ vectors[..., None]).mT @ basis[:, :step])[:, 0]
         length = np.linalg.norm(vectors, axis=1, keepdims=True)
         np.divide(vectors, length, out=basis[:, step], where=length > 1e-5 * before)
@@ -137,7 +142,7 @@ _HELD_OUT = 1000
 
 # A stratum keeps this many examples, however the others are thinned.
 _PER_STRATUM = 100
-# This share of the median variance is added to each column's, so that one which seldom moves is not blown up.
+# This share of the median variance is added to each column's, so that standardising does not inflate a flat one.
 _ADDED_VARIANCE = 0.1
 _USUAL_SHARE = 0.98
 
@@ -165,6 +170,8 @@ class Direction:
 
 @dataclass(frozen=True)
 class LinearProbe:
+    """A calibrated ridge regression on all the columns. It is the dense baseline and the text baseline."""
+
     direction: Direction
     examples: int
     """How many it learnt from."""
@@ -172,7 +179,7 @@ class LinearProbe:
 
     @classmethod
     def fit(cls, splits: Splits, *, standardise: bool = True) -> Self:
-        """On train and dev. The penalty and the calibration come from folds of those, which no shortlist has seen."""
+        """Fit on train and dev. Inner cross-validation chooses the penalty and the calibration."""
         target, parts = splits.target, [splits.train, splits.dev]
         room = capacity(splits.train)
         examples = joined(parts, even_sample(np.concatenate([part.labels for part in parts]), room))
@@ -192,7 +199,7 @@ class LinearProbe:
         )
 
     def score(self, examples: Examples) -> Scores:
-        """Of one step."""
+        """The scores, with a single step."""
         weights = np.zeros((examples.width, len(self.direction.intercepts)))
         weights[examples.places(self.direction.dimensions.tolist())] = self.direction.weights
         blocks = chunks(len(examples), examples.cells_per_row, 2**22)
@@ -201,7 +208,7 @@ class LinearProbe:
 
 
 def even_sample(strata: NDArray[np.int64], room: int) -> NDArray[np.int64]:
-    """About that many places, in ascending order and in proportion to the strata."""
+    """The ascending indices of a stratified sample of about `room` examples."""
     kept = [np.zeros(0, np.int64)]
     for stratum in np.unique(strata):
         own = np.flatnonzero(strata == stratum)
@@ -211,7 +218,7 @@ def even_sample(strata: NDArray[np.int64], room: int) -> NDArray[np.int64]:
 
 
 def _without_outliers(examples: Examples) -> Examples:
-    """One huge vector would set every column's scale. Many are no accident, and stay."""
+    """Drop outliers, since one huge vector would set every column's scale. If there are many, they are kept."""
     usual = examples.extent.sizes <= outlier_size(examples)
     return examples.take(usual) if usual.mean() >= _USUAL_SHARE else examples
 
@@ -226,7 +233,7 @@ def _standardised(examples: Examples) -> tuple[Any, Floats | float, Floats]:
         centres = matrix.mean(0, np.float64).astype(matrix.dtype)
         matrix -= centres
         variances = np.einsum("ij,ij->j", matrix, matrix) / len(matrix)
-    # The median, which a few huge dimensions leave alone.
+    # The median is not swayed by a few huge dimensions.
     scales = np.sqrt(variances + _ADDED_VARIANCE * np.median(variances[variances > 0]))
     if examples.is_sparse:
         matrix = sparse.csr_array(matrix / scales)

@@ -1,4 +1,8 @@
-"""Ranking dimensions by their class means alone, which cuts a very wide search down to a shortlist."""
+"""Ranking dimensions by their class means alone.
+
+The prefilter cuts a very wide search down to a shortlist, by the share of each dimension's variance that lies between
+the classes (ANOVA's η²). The other two rankings here are rivals from the literature.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +16,8 @@ from probing.probe.examples import Examples, sums_by_value
 from probing.probe.folds import FOLDS, fold_numbers
 
 SHORTLIST = 3072
-"""How many dimensions a screen lets through."""
-# A screen looks at about this many examples, and at no fewer of a rare stratum than the second.
+"""How many dimensions the prefilter keeps."""
+# The prefilter samples about _EXAMPLES examples, and at least _PER_STRATUM of a rare class.
 _EXAMPLES, _PER_STRATUM = 4000, 100
 
 
@@ -25,7 +29,7 @@ class RunningSums:
         self.sums: Any = 0  # (cells, width)
         self.squares: Any = 0  # (cells, width)
         self.origin: Any = None  # (width,)
-        """What the sums are measured from, so that a large mean costs float32 no precision."""
+        """The first vector, which is subtracted from all so that a large mean costs float32 no precision."""
 
     def add(self, weights: Any, rows: Any) -> None:
         """`weights` is (cells, rows)."""
@@ -53,7 +57,7 @@ class Screen:
 
     @classmethod
     def of(cls, examples: Examples, lots: NDArray[np.float64]) -> Self:
-        """The examples' rows are spans, and their labels strata. Those with the lowest lots are sampled."""
+        """The examples' rows must be span numbers. In each stratum, those with the lowest priorities are sampled."""
         strata, sizes = examples.labels, np.bincount(examples.labels)
         places = np.lexsort((lots, strata)).argsort() - (sizes.cumsum() - sizes)[strata]
         quotas = np.maximum(_EXAMPLES * sizes / len(strata), _PER_STRATUM)
@@ -78,7 +82,7 @@ class Screen:
             each[own].reshape(self.cells // (FOLDS + 1), FOLDS + 1, -1).astype(np.float64)
             for each in (running.counts, running.sums, running.squares)
         )
-        # What was dealt the number FOLDS is in every fit.
+        # Examples with the fold number FOLDS are never held out.
         seen = 1 - np.diag(np.arange(FOLDS + 1) < FOLDS)
         counts, sums, squares = seen @ counts, seen @ sums, seen @ squares.sum(0)
         offset = sums.sum(0) ** 2 / counts.sum(0).clip(min=1e-9)

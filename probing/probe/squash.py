@@ -16,7 +16,7 @@ from probing.probe.examples import Examples, outlier_size
 from probing.stats.intervals import Floats
 
 _SAMPLE = 512
-# A symmetric dimension's knee, in interquartile ranges.
+# The map of a symmetric dimension turns from linear to a square root at this many interquartile ranges.
 _KNEE = 4.0
 _LEAST_KNEE = 1e-12
 
@@ -35,7 +35,7 @@ class Squash:
     @classmethod
     def fit(cls, parts: Sequence[Examples], pool: Examples) -> "Squash":
         sample = pool.take(np.linspace(0, len(pool) - 1, min(_SAMPLE, len(pool))).astype(np.int64)).matrix()
-        # Elsewhere the quartiles are all zero.
+        # The quartiles of a column that is over three quarters zeros need no sorting.
         filled = np.flatnonzero(4 * (sample != 0).sum(0) > sample.shape[0])
         quantiles = np.zeros((5, pool.width))
         ranks = (np.array([0.05, 0.25, 0.5, 0.75, 0.95]) * sample.shape[0]).astype(int)
@@ -82,7 +82,10 @@ class Squash:
         return self.centres + self.radii * u
 
     def matrix(self, examples: Examples) -> Any:
-        """All the examples, mapped, in float32. Sparse ones stay so, each dimension shifted to keep its zero."""
+        """All the examples, mapped, in float32.
+
+        Sparse ones stay sparse: each dimension is shifted so that 0 maps to 0.
+        """
         if examples.is_sparse:
             matrix, origin = examples.matrix(), self(np.zeros(examples.width))
             cells = np.empty(matrix.nnz, np.float32)

@@ -41,7 +41,7 @@ def write_page(template: str, folder: Path, **content: Any) -> None:
 
 
 def cards_html(views: Sequence[CardView], opened: int) -> str:
-    """For a notebook."""
+    """The cards as HTML for a notebook."""
     return str(_templates().get_template("cards.html").module.section(views, opened))  # type: ignore[attr-defined]
 
 
@@ -67,7 +67,7 @@ def _templates() -> jinja2.Environment:
     return templates
 
 
-# With more attributes, each shows fewer cards, but never under the least.
+# A report shows _MOST_CARDS in all, but at least _LEAST_CARDS for each attribute.
 _MOST_CARDS, _LEAST_CARDS = 80, 5
 
 
@@ -135,7 +135,7 @@ class Picture:
 
 
 def study_pictures(table: MainTable) -> dict[str, Picture]:
-    """By the stem of each one's file. The first is the main one."""
+    """A study's figures, by the stem of each one's file. The first is the main one."""
     pictures: dict[str, Picture] = {}
     for picture in [*_overviews(table), *_means(table)] if table.chosen else []:
         name = _file_name(picture.name)
@@ -163,7 +163,7 @@ def study_page(outcome: "StudyOutcome", folder: Path) -> dict[str, Any]:
 
 
 def _copy_reports(outcome: "StudyOutcome", folder: Path) -> dict[int, str]:
-    """Each probe's own report, and by member the link to it."""
+    """Copy each probe's own report into the folder, and return the link to it by member."""
     (folder / "probes").mkdir(exist_ok=True)
     links: dict[int, str] = {}
     for member, (first, *_) in group_by(outcome.results, lambda each: each.member).items():
@@ -218,7 +218,10 @@ def _overlap_caption(summary: StudySummary, attribute: str) -> str:
 
 
 def _means(table: MainTable) -> Iterator[Picture]:
-    """Of the results that lead with the same score as the first. A mean over one thing is not drawn."""
+    """Figures of means, over the results that lead with the same score as the first.
+
+    A mean over one thing is not drawn.
+    """
     lead, shown = table.chosen[0].curves.lead, table.chosen[0].headlines[0]
     results = [each for each in at_last_step(table.chosen) if each.curves.lead == lead]
     datasets, attributes = (
@@ -253,5 +256,5 @@ def _clearest(results: list[StudyResult]) -> list[StudyResult]:
 
 
 def _file_name(name: str) -> str:
-    """Safe in any file system and URL."""
+    """A name that is safe in any file system and URL."""
     return re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")[:120]

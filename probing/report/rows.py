@@ -127,7 +127,7 @@ def with_interval(name: str, score: float | None, interval: Sequence[float | Non
 
 
 def probed_at(results: Iterable[StudyResult], series: str, layer: int) -> StudyResult:
-    """A result that can name the layers, since a study's summary has only a joint search's deepest."""
+    """A result of this series and layer, to name the layers by. A study's summary has only a joint search's deepest."""
     return next(each for each in results if (each.series, each.layer) == (series, layer))
 
 

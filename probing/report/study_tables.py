@@ -184,7 +184,7 @@ class MainTable:
 
     @property
     def intervals(self) -> str:
-        """What is behind a score and its interval."""
+        """A sentence on how the scores and their intervals were computed."""
         settings, first = self.outcome.settings, self.chosen[0]
         tested = bool(settings.bootstrap)
         if len(settings.seeds) < 2:
@@ -236,7 +236,7 @@ class MainTable:
         return [(family.layer, pair) for family in families for pair in family.pairs]
 
     def footing(self, block: list[Line]) -> str:
-        """The layers at which overlap is significant, which need not be those that score best."""
+        """The footer of a block: the layers at which overlap is significant, which need not be those that score best."""
         tests = self._tests(block)
         if len({layer for layer, _ in tests}) < 2:
             return ""
@@ -270,14 +270,17 @@ class MainTable:
 
 
 def _where_specific(tests: list[tuple[int, Overlap]], joint: str = "") -> str:
-    """Nothing unless some overlap is significant, and could be set against another attribute's."""
+    """Where overlap is specific to this attribute.
+
+    Empty unless some is significant and another attribute was probed.
+    """
     if any(pair.significant and pair.p_favoured is not None for _, pair in tests):
         return _where(tests, lambda pair: pair.specific, joint)
     return ""
 
 
 def _where(tests: list[tuple[int, Overlap]], passes: Callable[[Overlap], bool], joint: str = "") -> str:
-    """`joint` stands for the layers where they were searched together."""
+    """The layers at which some test passes, in words. `joint` names them where they were searched together."""
     passed = [(layer, pair) for layer, pair in tests if passes(pair)]
     if not passed:
         return f"not {joint}" if joint else "at no probed layer"
@@ -289,7 +292,7 @@ def _where(tests: list[tuple[int, Overlap]], passes: Callable[[Overlap], bool], 
 
 
 def _with_margin(score: Estimate | None) -> str:
-    """The wider side of the interval, or both its ends where that side would reach past 1."""
+    """The score ± the wider side of its interval, or with both ends where that side would reach past 1."""
     if score is None:
         return "–"
     margin = [abs(end - score.mean) for end in (score.low, score.high) if end is not None]

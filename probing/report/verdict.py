@@ -102,7 +102,7 @@ def _against_baselines(result: Result, scores: Sequence[Score]) -> str:
 
 
 def _comparison(baseline: Baseline, scores: Sequence[Score]) -> str:
-    """By the leading score. Where that shows nothing, by another, which is then named."""
+    """How the result compares with a baseline, by the leading score or else by another, which is then named."""
     if not baseline.differences:
         return "untested against"
     for score in scores:
@@ -112,7 +112,7 @@ def _comparison(baseline: Baseline, scores: Sequence[Score]) -> str:
 
 
 def _chief_doubt(result: Result, lead: Estimate, among: int) -> str:
-    """The first that applies, from the gravest down."""
+    """The gravest doubt that applies to this result."""
     text = result.baselines.get("text")
     if lead.low is None or lead.high is None:
         return "Without an interval, this may be chance."
@@ -255,7 +255,7 @@ def score_cells(result: Result, count: int) -> dict[str, Cell]:
 
 
 def _cells(scored: Result | Control | Ranking, scores: Sequence[Score], count: int) -> dict[str, Cell]:
-    """A ranking may be shorter than the result."""
+    """Cells for the scores of the first `count` dimensions, or of all if a ranking is shorter."""
     cells: dict[str, Cell] = {}
     for score in scores:
         found = estimate(scored.curves, scored.intervals, score.name, min(count, len(scored.dimensions)))
@@ -266,7 +266,7 @@ def _cells(scored: Result | Control | Ranking, scores: Sequence[Score], count: i
 
 
 def _shown(result: Result) -> Iterable[tuple[Score, Score]]:
-    """Each raw score, with the one that stands for it."""
+    """Each raw score with the one that is shown for it, which under the paper's preset is its running maximum."""
     return zip(result.curves.headlines, result.headlines, strict=True)
 
 

@@ -42,7 +42,7 @@ class Table:
         return [heading.replace("\n@", "@").replace("\n", " ") for heading in self.headings]
 
     def plain_rows(self) -> list[list[str | int | float | None]]:
-        """For where there is room for neither links nor intervals."""
+        """The rows without links or intervals, for where there is no room for them."""
         headings = self.headings
         return [[_plain(row.get(heading)) for heading in headings] for row in self.rows]
 
@@ -129,7 +129,7 @@ def with_bounds(mean: float, interval: tuple[float, float] | None) -> Estimate:
 
 LEVELS = 5
 _MOST_SPREADS = 8
-# A correlation, or an AUROC on that scale, below which a card claims no direction.
+# A card claims no direction below this correlation, or this value of 2 × AUROC − 1.
 _WEAK = 0.1
 
 
@@ -193,7 +193,10 @@ class CardView:
 
     @property
     def spreads(self) -> dict[str, Spread]:
-        """Of many values, those with the highest and the lowest means. A number's ranges keep their order."""
+        """The spreads to draw. Of many values, those with the highest and lowest means.
+
+        A number's ranges keep their order.
+        """
         by_value = self.card.by_value
         if len(by_value) <= _MOST_SPREADS:
             return (
@@ -206,7 +209,9 @@ class CardView:
 
     @cached_property
     def scale(self) -> tuple[float, float]:
-        """The activation that is not shaded, and how far from it the shade is darkest. One serves the whole card."""
+        """The activation that is unshaded, and the distance from it at which the shade is darkest, for the whole
+        card.
+        """
         parts = [self.card, *filter(None, [self.card.elsewhere])]
         shown = (each for part in parts for each in (*part.top, *part.middle, *part.bottom))
         activations = [activation for snippet in shown for activation in snippet.activations] or [0]
@@ -217,7 +222,7 @@ class CardView:
         return usual, max(abs(each - usual) for each in activations)
 
     def runs(self, snippet: Snippet, letters: int, *, is_low: bool = False) -> list[Run]:
-        """About so many letters, around the peak."""
+        """The shaded pieces of a snippet, cut to about so many letters around its peak."""
         runs = self._whole_characters(snippet)
         own = [at for at, run in enumerate(runs) if run.is_example] or range(len(runs))
         peak = (min if is_low else max)(own, key=lambda at: runs[at].activation or 0)
@@ -228,7 +233,10 @@ class CardView:
         return [Run("…")] * bool(before) + runs[start:stop] + [Run("…")] * bool(after)
 
     def _whole_characters(self, snippet: Snippet) -> list[Run]:
-        """A letter stays with its marks, and an emoji with its parts. They take the strongest of their shades."""
+        """Join the sub-tokens that make up one character, such as a letter and its marks.
+
+        It takes their strongest shade.
+        """
         (usual, reach), text = self.scale, "".join(snippet.tokens)
         letters = {letter.start() for letter in regex.finditer(r"\X", text)}
         offsets = [0, *accumulate(map(len, snippet.tokens))]
@@ -249,7 +257,7 @@ def _share(share: float) -> str:
 
 
 def card_views(cards: Sequence[Card], unit: str = "text", score: str = "") -> list[CardView]:
-    """Of one result's cards, in the order selected."""
+    """Views of one result's cards, in the order selected."""
     return [CardView(card, unit, score, is_first=not step) for step, card in enumerate(cards)]
 
 

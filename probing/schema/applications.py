@@ -16,7 +16,7 @@ from probing.schema.fields import (
 )
 
 MAX_PREDICTIONS = 500_000
-"""Of one job, whose outcome is one document."""
+"""The most predictions that one job may make, since its outcome is one document."""
 
 
 class ApplySettings(Settings):

@@ -17,7 +17,7 @@ from probing.schema.fields import (
 )
 
 MOST_CARDS = 20
-"""Of one result, whose first dimensions get them."""
+"""How many of a result's first dimensions get cards."""
 MOST_CORPUS_TEXTS = 100_000
 
 
@@ -54,7 +54,7 @@ class Snippet(Record):
     value: str | None = None
     """The example's label."""
     activation: float
-    """The example's, as the probe saw it. In text without labels, the text's highest."""
+    """The example's activation as the probe saw it. In text without labels, the text's highest."""
     rank: int
     """By that activation, from 1 for the highest."""
 
@@ -79,7 +79,7 @@ class StandIn(Record):
 
 
 class Card(Snippets):
-    """What does not apply is None or empty: all that needs labels, on a card made without them."""
+    """What one dimension does. Fields that do not apply, such as those that need labels, are None or empty."""
 
     name: str
 
@@ -88,26 +88,26 @@ class Card(Snippets):
     serves: str | None = None
     """The value on which it is highest, judged on train and dev."""
     auroc: float | None = None
-    """On test, by this dimension alone, of that value against the rest."""
+    """This dimension's own AUROC on test, for that value against the rest."""
     aurocs: dict[str, float] = {}
     """The same for every value. Under 0.5, the dimension is low on that value."""
     correlation: float | None = None
     """Spearman's, on test, with a label that is a number."""
     by_value: dict[str, Spread] = {}
     added: float | None = None
-    """To the result's leading score, after the dimensions before it."""
+    """What it adds to the result's leading score, after the dimensions before it."""
     fires: float | None = None
     """The share of examples on which a neuron or a feature is above 0."""
     highest: list[ScoredWord] = []
     lowest: list[ScoredWord] = []
     """The words or spans at its two ends."""
     elsewhere: Snippets | None = None
-    """In the request's `card_corpus`."""
+    """Its snippets in the request's `card_corpus`."""
     promotes: list[str] = []
     suppresses: list[str] = []
-    """The vocabulary whose logits it raises and lowers most, by the direct path alone."""
+    """With `promotes`, the sub-tokens whose logits it lowers and raises most by the direct path, if beyond chance."""
     stand_ins: list[StandIn] = []
-    """The searched dimensions that go most closely with it over the training examples."""
+    """The other dimensions that are most correlated with it over the training examples."""
     neuronpedia: str | None = None
     """The address of an SAE feature's page there."""
 

@@ -68,7 +68,7 @@ Any other curve, such as `mi`, is only in the rows and in MLflow.
 RUNNING_MAXIMA = {"lbmi": "mi", "lbnmi": "nmi", "lba": "accuracy"}
 
 OptionalCurve = Annotated[list[float], Field(exclude_if=lambda curve: not curve)]
-"""One that older results, or other kinds of label, lack. JSON then omits it."""
+"""A curve that older results, or other kinds of label, lack. JSON then omits it."""
 
 
 def optional_curve() -> Any:
@@ -105,14 +105,14 @@ class Curves:
 
     @classmethod
     def of(cls, curves: Mapping[str, list[float]]) -> Self:
-        """With their running maxima. The curves that are not given are empty."""
+        """Curves from the raw scores, with their running maxima added. Those that are not given are empty."""
         found = {name: within_bounds(name, curve) for name, curve in curves.items()}
         for maximum, name in RUNNING_MAXIMA.items():
             found[maximum] = list(accumulate(found.setdefault(name, []), max, initial=0.0))[1:]
         return cls(**found)
 
     def named(self) -> dict[str, list[float]]:
-        """Those that the label has."""
+        """The curves that this kind of label has, by name."""
         return {name: curve for name, curve in vars(self).items() if curve}
 
     @property
@@ -125,7 +125,7 @@ class Curves:
 
     @property
     def against_chance(self) -> list[Score]:
-        """The headlines that can be set side by side across datasets."""
+        """The headline scores that have a fixed chance level, and so can be compared across datasets."""
         return [score for score in self.headlines if score.chance is not None] or [self.lead]
 
     @property
@@ -135,7 +135,7 @@ class Curves:
 
 
 def with_maxima(scores: Iterable[Score]) -> list[Score]:
-    """Each once, followed by its running maximum where it has one."""
+    """Each score once, followed by its running maximum where it has one."""
     return [each for score in dict.fromkeys(scores) for each in (score, score.best) if each]
 
 

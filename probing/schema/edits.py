@@ -162,7 +162,7 @@ MAX_PROMPTS = 1000
 
 BASIS_FILE = "steering_basis.json"
 MAX_GENERATED_TOKENS = 2_000_000
-"""Over all the methods and strengths of one job, whose outcome is one document."""
+"""The most sub-tokens that one job may generate, over all its methods and strengths."""
 _SWEEP, _ERASING_SWEEP = (1.0, 2.0, 4.0, 8.0, 16.0), (1.0,)
 
 SteerMethod = Literal["selected", "random", "dense", "none"]

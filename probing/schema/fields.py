@@ -77,7 +77,7 @@ class Input:
 
 
 class Settings(BaseModel):
-    """What every kind of request shares: frozen, with no unknown fields."""
+    """The base of every request. It is frozen, and refuses unknown fields."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -85,11 +85,12 @@ class Settings(BaseModel):
         serialize_by_alias=True,
         use_attribute_docstrings=True,
         allow_inf_nan=False,
-        defer_build=True,  # A command uses few of the models that it imports.
+        # Validators are built on first use, since a command uses few of the models that it imports.
+        defer_build=True,
     )
 
     def with_inputs(self, replace: Callable[[Input], str], within: str | None = None) -> Self:
-        """A copy with each thing that it names replaced. An entry's inputs go by the list that it is `within`."""
+        """A copy with each path or name that it reads replaced. An entry's errors name the list that it is `within`."""
         changes: dict[str, Any] = {}
         for name, info in type(self).model_fields.items():
             value, role = getattr(self, name), _role_of(info.rebuild_annotation())
@@ -224,7 +225,7 @@ def _explain(model: type[Settings], fault: Mapping[str, Any]) -> tuple[str | Non
 
 
 def in_field_names(message: str, *models: type[Settings]) -> str:
-    """Advice is worded for the command line: `--min-types` becomes `min_types`, outside a quoted command."""
+    """The message with options spelt as fields: `--min-types` becomes `min_types`, except in a quoted command."""
     known = [{info.alias or name for name, info in model.model_fields.items()} for model in models]
 
     def rename(found: re.Match[str]) -> str:
@@ -238,7 +239,7 @@ def in_field_names(message: str, *models: type[Settings]) -> str:
 
 @contextmanager
 def advising_on(kind: type[Settings]) -> Iterator[None]:
-    """For a Python caller, who knows the options by their fields' names."""
+    """Respell the options in errors as fields, for a Python caller."""
     try:
         yield
     except DimprobeError as error:

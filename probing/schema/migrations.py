@@ -63,7 +63,7 @@ def runnable_request(stored: Document) -> Document:
 
 
 def result_2(result: Document) -> Document:
-    """`precision_effect` is dropped, since one of the result's warnings gives all its figures."""
+    """Format 2 of a result. `precision_effect` is dropped, since one of its warnings gives the same figures."""
     new = {
         name: value
         for name, value in _renamed(result).items()

@@ -70,7 +70,7 @@ class ProbeOptions:
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """Those of a `DimensionProbe`. It has no `imitate`."""
+        """These options as the arguments of a `DimensionProbe`, which has no `imitate`."""
         return {name: value for name, value in vars(self).items() if name != "imitate"}
 
     def __post_init__(self) -> None:

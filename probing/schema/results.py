@@ -100,7 +100,7 @@ class TokenScores:
 
 
 class Range(Record):
-    """About a fifth of a numeric label's examples. Splits, folds and screens keep the ranges in proportion."""
+    """About a fifth of a numeric label's examples. Splits, folds and the prefilter are stratified by these."""
 
     name: str
     low: float
@@ -244,7 +244,7 @@ class Result(Record):
     """The name of the file of vectors, where `model` is an upload's id."""
     data_hash: str
     test_hash: str | None = None
-    """Of which examples were in the test split."""
+    """A hash of which examples were in the test split."""
     software: Software | None = None
     """None in results from before it was recorded."""
     unshared_values: dict[str, list[str]] = {}
@@ -281,7 +281,7 @@ class Result(Record):
     """Examples in train, dev and test."""
     width: int
     shortlist: int | None = None
-    """How many of those a screen let through to selection. None where all were candidates."""
+    """How many dimensions the prefilter kept. None where all were candidates."""
     constant_dimensions: int
     """Dimensions that never vary over train, and so were never candidates."""
 
@@ -302,10 +302,10 @@ class Result(Record):
     dev_r2: OptionalScore = absent()
     """The same, of a numeric label."""
     entropy: OptionalScore = absent()
-    """Of the test labels, in bits."""
+    """The entropy of the test labels, in bits."""
     majority_accuracy: OptionalScore = absent()
     full_accuracy: float | None
-    """On all dimensions. None where the estimator is singular there, or only a shortlist was kept."""
+    """The accuracy on all dimensions. None where the estimator is singular there, or only a shortlist was kept."""
     per_value: dict[str, ValueScores] = absent(dict)
     confusion: list[list[int]] = absent(list)
     """Test tokens by true value (rows) and predicted value (columns), in the order of `values`."""
@@ -315,7 +315,7 @@ class Result(Record):
     """Of the first dimensions, in order: 20 if the request asked for cards, and otherwise 5 brief ones."""
 
     folds: Folds | None = None
-    """With these, the curves and all else that is said of test are of every example."""
+    """If set, the curves and the other test scores are over every example, each scored in its own fold."""
     baselines: dict[str, Baseline] = {}
     """By name: "dense" sees every dimension that was searched, and "text" only the spelling."""
     controls: dict[str, Control] = {}
@@ -354,7 +354,7 @@ class Result(Record):
 
     @property
     def on_dev(self) -> float | None:
-        """The leading score there."""
+        """The leading score on dev."""
         return self.dev_nmi if self.dev_r2 is None else self.dev_r2
 
     @property
@@ -364,7 +364,7 @@ class Result(Record):
 
     @property
     def widths(self) -> dict[int, int]:
-        """Of every layer that was searched."""
+        """The width of every layer that was searched."""
         return self.layer_widths or {self.layer: self.width}
 
     @property
@@ -384,11 +384,11 @@ class Result(Record):
 
     @property
     def place(self) -> str:
-        """For a title."""
+        """The layers and the site, for a title."""
         site = "" if self.site == "residual" and not self.sae else f" {self.site}"
         return f"{self.layer_phrase}{site}{' SAE' if self.sae else ''}"
 
 
 def listed(results: Iterable[Result]) -> str:
-    """For a message."""
+    """The results' attributes and layers, for a message."""
     return ", ".join(f"{result.attribute} at {result.layer_phrase}" for result in results) or "none"

@@ -25,14 +25,14 @@ class Estimate(Record):
 def estimate(
     curves: Curves, intervals: Intervals | None, metric: str | None = None, step: int | None = None
 ) -> Estimate:
-    """With at most `step` dimensions: by default, the leading score with all."""
+    """A score on the first `step` dimensions. By default, the leading score on them all."""
     ends = (curves, intervals.low, intervals.high) if intervals else (curves,)
     scores = (getattr(end, metric or curves.lead.name)[:step][-1] for end in ends)
     return Estimate(**dict(zip(("mean", "low", "high"), scores, strict=False)))
 
 
 def averaged(estimates: Iterable[Estimate]) -> Estimate:
-    """Of scores on the same test examples, whose errors therefore do not cancel."""
+    """The mean of scores on the same test examples. Their errors do not cancel, so their intervals are averaged too."""
     each = [one.model_dump(exclude_none=True) for one in estimates]
     return Estimate(
         **{end: fmean(one[end] for one in each) for end in each[0] if all(end in one for one in each)}
@@ -40,9 +40,9 @@ def averaged(estimates: Iterable[Estimate]) -> Estimate:
 
 
 def mean_of(replicates: Iterable[Estimate]) -> Estimate:
-    """The interval adds Student's, for the mean over seeds, to the test set's own, in quadrature.
+    """The mean over seeds. Its interval combines Student's t over the seeds with the test set's own, in quadrature.
 
-    Seeds that share a test set say nothing of its luck, so their spread alone would be too narrow.
+    Seeds that share a test set say nothing of its sampling error, so their spread alone would be too narrow.
     """
     from scipy.special import stdtrit  # noqa: PLC0415 (SciPy)
 
@@ -95,7 +95,7 @@ class ScoreTerms:
     numerators: Floats  # (steps, examples)
     denominators: Floats | float  # (examples,)
     worst: Floats | float  # (steps,)
-    """The numerator of a bad example, such as the sample may have missed by luck."""
+    """The numerator of the worst example that the sample may have missed by luck. `best` is its opposite."""
     best: Floats | float  # (steps,)
     bias: Floats | float = 0.0  # (steps,)
     """How far the estimate is expected to fall short of the truth."""
@@ -106,7 +106,7 @@ class ScoreTerms:
 
     @property
     def contributions(self) -> Floats:
-        """Their mean over the examples is the estimate."""
+        """A number for each example, whose mean is the estimate."""
         return self.numerators / np.mean(self.denominators)
 
 
@@ -142,7 +142,10 @@ def bounds(
 
 
 def _design_effect(terms: ScoreTerms, groups: NDArray[np.int64]) -> Floats:
-    """How many examples move as one, at each step. Where none differs from another, a whole group might."""
+    """Kish's design effect at each step: how many examples count as one.
+
+    With no variance, it is the mean group size.
+    """
     residuals = terms.numerators - terms.estimates[:, None] * terms.denominators
     totals = sentence_totals(residuals, groups)
     alone, size = (residuals**2).sum(1), len(groups) / len(totals)
@@ -154,7 +157,7 @@ _FEWEST_GROUPS = 5
 
 
 def ratio_interval(sums: Floats, sizes: Floats) -> tuple[float, float] | None:
-    """Of the mean over all observations, from each group's sum and size. None with too few groups."""
+    """A cluster-robust 95% interval for a mean, from each group's sum and size. None with too few groups."""
     if (groups := len(sums)) < _FEWEST_GROUPS:
         return None
     mean = float(sums.sum() / sizes.sum())
@@ -163,7 +166,7 @@ def ratio_interval(sums: Floats, sizes: Floats) -> tuple[float, float] | None:
 
 
 def share_interval(verdicts: Floats) -> tuple[float, float] | None:
-    """Wilson's, for as many independent verdicts as these are worth. They are 0 or 1: (groups, samples)."""
+    """Wilson's 95% interval for a share, at the effective sample size. `verdicts` is 0 or 1: (groups, samples)."""
     if (groups := len(verdicts)) < _FEWEST_GROUPS:
         return None
     share, variance = float(verdicts.mean()), float(verdicts.mean(1).var(ddof=1)) / groups
@@ -189,7 +192,7 @@ class Resampling:
     seed: int
 
     def shares(self, parts: Floats, wholes: Floats) -> Shares:
-        """The sum of each row of `parts`, (ways, pairs), over that of `wholes`."""
+        """For each row of `parts`, (rows, pairs), its sum divided by that of `wholes`; and their intervals."""
         totals = sentence_totals(np.vstack([wholes, parts]), self.groups)
         whole, shares = totals[:, 0].mean(), totals[:, 1:].sum(0) / totals[:, 0].sum()
         if not self.resamples or len(totals) < MIN_SENTENCES:

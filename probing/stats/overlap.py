@@ -34,9 +34,9 @@ class Overlap(Record):
     same_values: bool | None = None
     """False where the datasets were probed on different values."""
     expected_favoured: float | None = None
-    """How many dimensions one dataset shares with the other's choice for a different attribute."""
+    """How many dimensions one dataset shares with the other's selection for a different attribute."""
     p_favoured: float | None = None
-    """Against that, in place of a random choice. None unless another attribute was probed."""
+    """The p-value against that rate, in place of a random choice. None unless another attribute was probed."""
     p_favoured_holm: float | None = None
     encoded: bool = True
     """False where either probe found next to nothing. What the two share is then not the label, and is not claimed."""
@@ -51,14 +51,14 @@ class Overlap(Record):
 
 
 def overlap(first: str, second: str, one: Result, other: Result, across: Sequence[int] = ()) -> Overlap:
-    """Of two results in one vector space. `across` counts what each shares with the other's other attributes."""
+    """The overlap of two results. `across` counts what each shares with the other dataset's other attributes."""
     shared = sorted(set(one.dimensions) & set(other.dimensions))
     sizes = len(one.dimensions), len(other.dimensions)
     # A constant dimension can never be chosen. Counting it would make chance look rarer than it is.
     candidates = one.width - max(one.constant_dimensions, other.constant_dimensions)
     candidates = max(candidates, sum(sizes) - len(shared))
     p_value = hypergeometric_tail(len(shared), *sizes, candidates)
-    # Fisher's exact test of the two rates, since what is favoured is itself only estimated.
+    # Fisher's exact test of the two rates, since the rate across attributes is itself an estimate.
     k = max(sizes)
     p_favoured = hypergeometric_tail(len(shared), k, len(shared) + sum(across), k * (1 + len(across)))
     return Overlap(
@@ -79,7 +79,7 @@ def overlap(first: str, second: str, one: Result, other: Result, across: Sequenc
 
 
 def _encodes(result: Result) -> bool:
-    """The leading score is worth speaking of, and some score is clearly above chance."""
+    """Whether the leading score is not negligible, and some score is clearly above chance."""
     low = (result.intervals.low if result.intervals else result.curves).named()
     clear = any(low[score.name][-1] > (score.chance or 0) for score in result.curves.against_chance)
     return clear and result.curves.last >= _NEXT_TO_NOTHING
@@ -102,7 +102,7 @@ def over_seeds(replicates: Sequence[Overlap]) -> Overlap:
 
 
 def combined(p_values: Sequence[float]) -> float:
-    """Rüger's rule at the median. It holds however the tests depend on each other, as replicates do."""
+    """One p-value from several, by Rüger's rule at the median, which holds however the tests depend on each other."""
     rank = len(p_values) // 2 + 1
     return min(1.0, sorted(p_values)[rank - 1] * len(p_values) / rank)
 
@@ -121,7 +121,7 @@ def corrected(overlaps: Sequence[Overlap]) -> list[Overlap]:
 
 @lru_cache(maxsize=1024)
 def chance_range(first: int, second: int, candidates: int) -> tuple[int, int]:
-    """The counts that the test lets pass. It is one-sided, so they start at the fewest possible."""
+    """The overlaps that are not significant. The test is one-sided, so they start at the smallest possible."""
     return max(0, first + second - candidates), int(_by_chance(first, second, candidates).isf(SIGNIFICANCE))
 
 

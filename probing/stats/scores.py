@@ -21,7 +21,7 @@ Value = TypeVar("Value")
 
 
 def entropy(counts: NDArray[np.number]) -> Floats:
-    """In bits, of the frequencies along the last axis."""
+    """The entropy in bits of the frequencies along the last axis."""
     return entr(counts / counts.sum(-1, keepdims=True)).sum(-1) / np.log(2)
 
 
@@ -32,7 +32,7 @@ def confusion_matrix(
 
 
 def value_scores(confusion: NDArray[np.int64], values: Sequence[Value]) -> dict[Value, ValueScores]:
-    """A ratio with nothing under it counts as 0."""
+    """Each value's precision, recall and F1. A ratio whose denominator is 0 counts as 0."""
     hits, true, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
     return {
         value: ValueScores(
@@ -65,7 +65,7 @@ def greatest_influence(labels: NDArray[np.int64]) -> float:
 
 
 def _of_one_value(scores: Floats, is_own: NDArray[np.bool_]) -> Floats:
-    """A tie counts half."""
+    """The AUROC contributions of one value against the rest. A tie counts half."""
     _, level = np.unique(scores, return_inverse=True)
     everyone, own = np.bincount(level), np.bincount(level, is_own)
     others, own_count = everyone - own, own.sum()
@@ -77,7 +77,7 @@ def _of_one_value(scores: Floats, is_own: NDArray[np.bool_]) -> Floats:
 
 
 RANGES = 5
-"""Splits, folds and screens keep this many ranges of a numeric label in proportion."""
+"""Splits, folds and the prefilter are stratified by this many ranges of a numeric label."""
 
 
 def quantile_edges(numbers: NDArray[np.float64], ranges: int) -> NDArray[np.float64]:
@@ -121,13 +121,13 @@ class Scores(ABC):
 
     @abstractmethod
     def terms(self) -> dict[str, ScoreTerms]:
-        """By the name of the curve. Running maxima follow from these."""
+        """The terms of each curve, by its name. The running maxima, LBNMI and LBA, follow from these."""
 
     def curves(self) -> Curves:
         return Curves.of({name: terms.estimates.tolist() for name, terms in self.terms().items()})
 
     def intervals(self, groups: NDArray[np.int64], resamples: int, seed: int) -> Intervals | None:
-        """Examples of one group are reweighted together. None with too few groups."""
+        """Bootstrap intervals that resample whole groups. None with too few groups."""
         if not resamples or len(np.unique(groups)) < MIN_SENTENCES:
             return None
         terms = self.terms()
@@ -157,7 +157,7 @@ _RESAMPLES = 9999
 
 @dataclass(frozen=True)
 class PairedTest:
-    """A score that either result lacks has no difference."""
+    """The differences between two results. One is None if either result lacks that score."""
 
     k: int
     sentences: int
@@ -189,7 +189,10 @@ def paired_test(first: TokenScores, second: TokenScores, k: int | None = None) -
 def differences(
     first: Mapping[str, Floats], second: Mapping[str, Floats], groups: NDArray[np.int64], resamples: int
 ) -> dict[str, Difference]:
-    """For each headline score that both have. Each gives a number for each example, whose mean is that score."""
+    """A paired bootstrap interval and a sign-flip test for each headline score that both sides have.
+
+    Each side gives a number for each example, whose mean is that score.
+    """
     names = [score.name for score in HEADLINES if score.name in first and score.name in second]
     gaps = np.stack([first[name] - second[name] for name in names])
     # An example that the sample missed may favour either side, by as much as any did or by a score's whole range.
@@ -206,7 +209,7 @@ def differences(
 
 
 def _contributions(scores: TokenScores, k: int) -> dict[str, Floats]:
-    """Classes store a log-probability and a hit. Any other column is named after the score that is its mean."""
+    """Each score's per-example contributions, from the columns of test_scores.csv."""
     found = {name: column[k - 1].astype(np.float64) for name, column in scores.columns.items()}
     if "log_p" in found:
         counts = np.unique([value for *_, value in scores.tokens], return_counts=True)[1]

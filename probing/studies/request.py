@@ -100,7 +100,7 @@ class ModelEntry(Settings):
     step: Step | None = None
     """Where in training this is. Entries with one name and different steps are one model over time."""
     steps: Annotated[list[Step], Field(min_length=1, max_length=100)] | None = None
-    """Stands for an entry at each of these steps, with {step} filled in in `model` and `revision`."""
+    """Make an entry for each of these steps, with {step} filled in in `model` and `revision`."""
 
     @model_validator(mode="after")
     def _check_steps(self) -> Self:
@@ -215,7 +215,7 @@ def _language(entry: DatasetEntry) -> str:
 _MOST_MEMBERS = 2000
 _MOST_MODELS = 100
 REPLICATE_SHARE = 0.8
-"""What each seed draws of a dataset's own train and dev splits, which no seed would change otherwise."""
+"""The share of a dataset's own train and dev that each seed draws. Otherwise the seed would change nothing."""
 _SET_PER_MEMBER = {"dataset", "dev_file", "test_file", "model", "missing_attributes"}
 _SHARED_FIELDS: dict[str, Any] = {
     name: (field.annotation, field)
@@ -381,7 +381,7 @@ class StudySettings(_SharedSettings):
         name = model.model.replace("{language}", language_code(shared["language"], []) or "")
         name = FOLDER_NAME.sub(lambda _: dataset.stem, name)
         own = model.model_dump(exclude={"name", "step"}, exclude_none=True)
-        # What a model cannot have is meant for the study's other models.
+        # Options that this kind of model cannot take are dropped, since they are meant for the study's other models.
         kind = parse_source(name).kind
         if kind in ("fasttext", "word_list"):
             shared["layers"] = "last"

@@ -47,14 +47,17 @@ class Offer:
 
 
 def check_names(offers: list[Offer]) -> None:
-    """One dataset may lack an attribute or a value. If all do, the name is a slip."""
+    """Refuse an attribute or a value that no dataset has, which must be a typing error."""
     for (field, name), refusal in offers[0].unknown.items():
         if all((field, name) in offer.unknown for offer in offers):
             raise DimprobeError(refusal, field=field)
 
 
 def shared_values(offers: Iterable[Offer], dataset: str) -> dict[str, list[str]]:
-    """By attribute, the values of every offer that has it. Failing two of those, the values of `dataset`'s seeds."""
+    """For each attribute, the values that all the offers have.
+
+    If under two, those that all of `dataset`'s seeds have.
+    """
     pairs = ((attribute, offer) for offer in offers for attribute in offer.values)
     shared = {}
     for attribute, having in group_by(pairs, lambda pair: pair[0]).items():
@@ -78,7 +81,7 @@ def transfers(
     options: ProbeOptions,
     resamples: int,
 ) -> Iterator[Transfer]:
-    """`splits` and `options` are those that gave the target's own result."""
+    """Each source's dimensions, scored on the target. `splits` and `options` are those of the target's own result."""
     (model, own_probe), seed = splits.target.learn(splits.train, splits.dev, options), target.seed or 0
     lead, *further = names = [score.name for score in target.curves.against_chance]
 

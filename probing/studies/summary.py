@@ -39,7 +39,9 @@ class StudyResult(Result):
 
     @property
     def space(self) -> tuple[str, int, str]:
-        """Results can be compared by dimension only within this: Turkish fastText's 7 is not Latin's."""
+        """The vector space. Dimensions can be compared only within one: Turkish fastText's dimension 7 is not
+        Latin's.
+        """
         return self.series, self.layer, self.model_revision
 
 
@@ -58,7 +60,7 @@ def at_chosen_layers(results: Sequence[StudyResult]) -> list[StudyResult]:
 
 
 def _best_layer(results: list[StudyResult]) -> int:
-    """The deepest, where some have no dev score."""
+    """The layer with the best dev score, or the deepest if some have none."""
     scored = [(each.layer, each.on_dev) for each in results if each.on_dev is not None]
     if len(scored) < len(results):
         return max(each.layer for each in results)
@@ -67,7 +69,7 @@ def _best_layer(results: list[StudyResult]) -> int:
 
 
 def common_layer(chosen: Iterable[StudyResult]) -> int:
-    """Where several results must be compared at one layer."""
+    """The one layer at which to compare several results."""
     return median_low(result.layer for result in chosen)
 
 
@@ -187,7 +189,7 @@ def skipped_datasets(located: StudySettings) -> list[Omission]:
 def combine_runs(
     settings: StudySettings, runs: "Sequence[ProbeOutcome | str]"
 ) -> tuple[list[StudyResult], StudySummary]:
-    """`runs` has each member's outcome, or why it failed."""
+    """The study's results and its summary. `runs` has each member's outcome, or why it failed."""
     settings = settings.located()
     results, failed = [], []
     skipped = skipped_datasets(settings)
@@ -261,7 +263,7 @@ def _means(results: list[StudyResult]) -> list[SeriesMeans]:
 
 
 def _overlaps(results: list[StudyResult]) -> list[OverlapFamily]:
-    """A seed is compared with the same seed, and the correction is over all that is tested."""
+    """Tests of overlap between datasets. A seed is compared with the same seed, and one Holm correction covers all."""
     tests: dict[tuple[tuple[str, int, str], str, str, str], list[Overlap]] = defaultdict(list)
     order = list(dict.fromkeys(result.dataset_name for result in results))
     for (space, _), group in group_by(results, lambda each: (each.space, each.seed)).items():

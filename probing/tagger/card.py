@@ -73,7 +73,7 @@ class Vocabulary(Record):
 
     @classmethod
     def of(cls, training: Mapping[str, Sequence[Sentence]], *, with_affixes: bool = False) -> Self:
-        """Pooled over the languages of `training`."""
+        """The vocabulary of all the languages in `training`."""
         sentences = [sentence for group in training.values() for sentence in group]
         forms = [form for sentence in sentences for form in sentence.forms]
         counts = Counter("".join(forms))
@@ -131,7 +131,7 @@ CARD_FILE = "tagger.json"
 WEIGHTS_FILE = "model.safetensors"
 
 Calibration = dict[str, tuple[FiniteFloat, FiniteFloat]]
-"""For each `Category=Value`, the slope and offset from the log-odds of its probability to its confidence's."""
+"""For each `Category=Value`, the slope and the offset of its Platt scaling."""
 
 
 class FrozenModel(Record):
@@ -180,7 +180,7 @@ class TaggerCard(Blueprint):
 
 
 def read_card(folder: Path, *, field: str = "tagger") -> TaggerCard:
-    """`field` is the request field that named the folder."""
+    """Read `tagger.json`. Errors name `field`, the request's field that gave the folder."""
     path = folder / CARD_FILE
     try:
         document = json.loads(path.read_bytes())
@@ -215,7 +215,7 @@ def read_card(folder: Path, *, field: str = "tagger") -> TaggerCard:
 
 
 def enclose_encoder(folder: Path) -> None:
-    """Copy the file or folder of a tagger's frozen encoder in beside it, for when the original will go."""
+    """Copy a tagger's frozen encoder into its own folder, for when the original will be deleted."""
     card = read_card(folder)
     original = parse_source(card.design.encoder).path if card.design.encoder else None
     if original:

@@ -1,15 +1,12 @@
 """From word vectors to labels: a factor graph with loopy belief propagation, and a baseline over whole bundles.
 
-The values of all categories lie end to end along one axis, and the words of all sentences along another,
-so nothing is padded. A variable has one *slot* for each factor that touches it: one for every other
-category of its word, then one for the word before and one for the word after. All messages are then a
-single (slots, values, words) tensor, and sending them is one product with a sparse matrix.
+The values of all categories are concatenated along one axis, and the words of all sentences along another, so nothing
+is padded. A variable has one *slot* for each factor that touches it: one for every other category of its word, then
+one for the word before and one for the word after. All messages are then a single (slots, values, words) tensor, and
+sending them is one product with a sparse matrix.
 
-Messages are kept as logarithms, and leave log space only for the product with the tables, after a shift
-by their maximum. Each has a mean of 1, so that a factor with nothing to say sends zeros.
-
-Both give a loss summed over the words, and predict (words, categories) value numbers with their
-probabilities.
+Messages are kept as logarithms, and leave log space only for the product with the tables, after a shift by their
+maximum. Each has a mean of 1, so that a factor with nothing to say sends zeros.
 """
 
 from collections.abc import Sequence
@@ -24,8 +21,8 @@ from probing.schema.tagger_jobs import TaggerDesign
 from probing.tagger.card import Sentence, Vocabulary
 
 FROM_PREVIOUS, FROM_NEXT = -2, -1
-# No entry of a table counts as further below its largest than this, which keeps every product of
-# messages inside float32. Such an entry already has a probability of 1e-13.
+# A table's entries are clipped to this far below its largest, a probability of 1e-13. That keeps every product of
+# messages inside float32.
 TABLE_RANGE = 30.0
 
 
@@ -226,7 +223,10 @@ def negative_log_likelihood(
 
 
 class Head(nn.Module):
-    """Knows the bundles of training, which are the only gold labels that a loss is asked about."""
+    """Gives a loss summed over the words, and predicts (words, categories) value numbers with their probabilities.
+
+    It knows the bundles of training, which are the only gold labels that a loss is asked about.
+    """
 
     values_of_bundle: Tensor  # (bundles, categories)
 

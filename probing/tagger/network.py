@@ -40,7 +40,7 @@ from probing.tagger.card import (
 )
 from probing.tagger.factor_graph import BundleHead, FactorGraphHead
 
-# Beyond this, float32 probabilities are rounding.
+# Probabilities are clipped to this far from 0 and 1. Any closer, float32 holds only rounding.
 _LEAST_DOUBT = 1e-6
 # Standard deviations of the prior on a log-slope and on an offset.
 _SPREAD = np.array([0.5, 1.0])
@@ -99,7 +99,7 @@ UNSEEN = 0
 # A longer word, such as a URL, is read by its two ends, where affixes are.
 LONGEST_WORD = 64
 _SAMPLED_SENTENCES = 5000
-# An affix is in few steps, so its weights are scaled up to move further in each.
+# An affix occurs in few batches, so its weights are scaled up to learn faster.
 _AFFIX_GAIN = 5.0
 
 
@@ -274,7 +274,10 @@ class Tagger(nn.Module):
         return [calibrated(word, calibration) for word in tagged] if calibration else tagged
 
     def calibration_for(self, language: str) -> Calibration | None:
-        """It was fitted on the target's dev sentences, and says nothing of the source."""
+        """The calibration for this language.
+
+        Only the target has one, since it was fitted on the target's dev sentences.
+        """
         return self.calibration if language == self.blueprint.vocabulary.languages[-1] else None
 
     def _number(self, language: str) -> int:
@@ -313,7 +316,7 @@ def save_tagger(tagger: Tagger, folder: Path) -> None:
 
 
 def load_tagger(folder: Path, device: torch.device, *, field: str = "tagger") -> Tagger:
-    """`field` is the request field that named the folder."""
+    """Load a trained tagger. Errors name `field`, the request's field that gave the folder."""
     card = read_card(folder, field=field)
     path = folder / WEIGHTS_FILE
     try:

@@ -93,7 +93,7 @@ def unlabelled_sentence(line: int, forms: Sequence[str]) -> ConlluSentence:
 
 
 def _with_confidence(misc: str, word: TaggedWord) -> str:
-    """An earlier tagger's confidences go, with the labels that they belonged to."""
+    """A MISC column with the word's confidences, in place of any that an earlier tagger left."""
     items = [] if misc == NO_VALUE else misc.split("|")
     items = [item for item in items if not item.startswith(f"{CONFIDENCE_KEY}=")]
     if word.confidence:
@@ -103,7 +103,7 @@ def _with_confidence(misc: str, word: TaggedWord) -> str:
 
 
 def _read_text(path: Path) -> Iterator[ConlluSentence]:
-    """A sentence's id is the number of its line."""
+    """Sentences from plain text, one on each line. A sentence's id is the number of its line."""
     empty = True
     for number, line in enumerate(read_lines(path), start=1):
         forms = line.split()
@@ -170,7 +170,9 @@ class TaggerLabels:
 
 
 def _syntactic_words(dataset: Dataset, paths: list[Path]) -> Iterator[ConlluSentence]:
-    """The dataset joins the parts of a multiword token, and the tagger needs them apart."""
+    """The syntactic words, read again: the dataset joins the parts of a multiword token, and the tagger needs them
+    apart.
+    """
     if not paths or not holds_conllu(paths[0]):
         return (unlabelled_sentence(0, forms) for forms in dataset.spans.by_text())
     return chain.from_iterable(map(read_sentences, paths))
@@ -179,7 +181,7 @@ def _syntactic_words(dataset: Dataset, paths: list[Path]) -> Iterator[ConlluSent
 def _as_predicted(
     sentences: Sequence[ConlluSentence], tagged: Sequence[TaggedWord], threshold: float
 ) -> Iterator[ConlluSentence]:
-    """As if the treebank held the predictions that reach `threshold`, and nothing else."""
+    """The sentences relabelled with only the predictions whose confidence reaches `threshold`."""
     predictions = iter(tagged)
     for sentence in sentences:
         copy = replace(sentence, rows=[[*row[:MISC], NO_VALUE] for row in sentence.rows])

@@ -1,6 +1,6 @@
 """Training a tagger: epochs with early stopping and checkpoints, then the best model, calibrated and scored.
 
-That is one safetensors file, with its JSON in the header, so that a single rename replaces all of it.
+A checkpoint is one safetensors file with its JSON in the header, so that a single rename replaces all of it.
 """
 
 import math
@@ -44,7 +44,7 @@ class Trainer:
     ) -> None:
         self.tagger = tagger
         rates = {True: table_learning_rate or learning_rate, False: learning_rate}
-        # In the tagger's own order, by which a checkpoint numbers them.
+        # The groups follow the order of the tagger's parameters, by which a checkpoint numbers them.
         groups = [
             {"params": [weights for _, weights in group], "full_rate": rates[are_tables]}
             for are_tables, group in groupby(tagger.named_parameters(), lambda named: "_tables" in named[0])
@@ -90,7 +90,7 @@ class Trainer:
             draft.write_bytes(safetensors.torch.save(tensors, {"dimprobe": header}))
 
     def restore(self, path: Path, identity: dict[str, Any]) -> None:
-        """`identity` names the inputs, whose files may have changed since the checkpoint was saved."""
+        """Resume from a checkpoint, if its inputs still have this `identity`."""
         groups: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
         try:
             with safe_open(path, "pt") as file:
@@ -189,7 +189,7 @@ def new_tagger(settings: TaggerSettings, data: TrainingData) -> Tagger:
 def shuffled_batches(
     sentences: Mapping[str, Sequence[Sentence]], batch_size: int, chance: random.Random
 ) -> list[tuple[str, list[Sentence]]]:
-    """Each batch is in one language, and so needs one set of tables."""
+    """An epoch's batches. Each is in one language, and so needs one set of tables."""
     batches = []
     for language, group in sentences.items():
         mixed = chance.sample(group, len(group))
@@ -200,7 +200,7 @@ def shuffled_batches(
 
 
 def _next_epoch(trainer: Trainer, data: TrainingData, settings: TaggerSettings, progress: Progress) -> Epoch:
-    """Chance depends only on the seed and the epoch's number, so resuming needs no random state."""
+    """Train for one epoch. Its randomness depends only on the seed and its number, so resuming needs no random state."""
     start, number = time.perf_counter(), len(trainer.epochs) + 1
     chance = random.Random(f"{settings.seed} {number}")
     torch.manual_seed(chance.getrandbits(63))

@@ -206,7 +206,7 @@ class Unpacker:
 
 
 class _SmallReads(io.RawIOBase):
-    """tarfile reads headers of any claimed size and number into memory."""
+    """A stream that limits the size of reads, since tarfile reads headers of any claimed size into memory."""
 
     def __init__(self, stream: IO[bytes], max_bytes: int) -> None:
         self._stream = stream

@@ -158,7 +158,7 @@ def _require_this_machine() -> None:
 
 
 def _refuse_other_sites() -> None:
-    """Any page that the user has open can make their browser send a form to localhost."""
+    """Refuse cross-site requests. Any page that the user has open can make their browser send a form to localhost."""
     if request.method in ("GET", "HEAD", "OPTIONS"):
         return
     own_origin = f"{request.scheme}://{request.host}"
@@ -258,7 +258,7 @@ _PROBLEMS = {
 
 
 class Parameters(BaseModel):
-    """A misspelt filter is refused: ignoring it would list the wrong things."""
+    """The base of query parameters. A misspelt filter is refused, since ignoring it would list the wrong things."""
 
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 

@@ -16,7 +16,7 @@ from tasks.job import is_disk_full
 _USERS_ERROR = 2
 _SYSTEM_ERROR = 1
 _INTERRUPTED = 130
-# A field heads a fault, or is a word with an underscore. Users' own words are in quotes, or parts of paths.
+# A field's name in a message: a word before a colon, or one with an underscore, outside quotes and paths.
 _FIELD = re.compile(r"(?:^|(?<=\. ))\w+(?=: )|(?<![^ ])[a-z]+_[a-z_]+(?=[.,]?(?: |$))")
 
 # Each command's module and summary. Listing them imports none, which keeps `--help` quick.
@@ -57,12 +57,12 @@ _MODULES = {name: module for section in _SECTIONS.values() for name, (module, _)
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """Keep the garbage collector from what modules make. It all stays, and searching it takes a fifth of the time."""
+    """Pause the garbage collector during imports. It would find nothing to free, and take a fifth of the time."""
     gc.disable()
     try:
         yield
     finally:
-        # Together these make it all old at once, where enabling alone would search it.
+        # Freezing and unfreezing moves every object to the oldest generation without a search.
         gc.freeze()
         gc.unfreeze()
         gc.enable()

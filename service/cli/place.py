@@ -288,7 +288,7 @@ def _one_bar_for_members(progress: Progress) -> Progress:
 
 
 def is_at_home(url: str | None, job_id: str | None = None) -> bool:
-    """Whether to read the home folder: for a local job, and for any if no API is named or at the usual address."""
+    """Whether to read a job from the home folder: always for a local job, and otherwise if no API can be reached."""
     config = Config()
     if url or not (config.home / "jobs").is_dir():
         return False

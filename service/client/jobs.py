@@ -170,7 +170,7 @@ class Comparison:
 
 
 def outcome_of(found: Path | RemoteJob[Any]) -> Any:
-    """Its results name the job that found them, even if they were stored before results did."""
+    """The outcome of a job or a folder, with each result naming the job that found it."""
     if isinstance(found, Path):
         return read_probe(found) if (stored := read_outcome(found)) is None else stored
     outcome = found.results()
@@ -181,7 +181,7 @@ def outcome_of(found: Path | RemoteJob[Any]) -> Any:
 
 
 def results_of(found: Sequence[Path | RemoteJob[Any]]) -> list[Result]:
-    """A study holds its members' results, so those are not fetched again where both are listed."""
+    """The results of these jobs and folders. A study holds its members' results, so those are not fetched twice."""
     ids = {each.id for each in found if isinstance(each, RemoteJob)}
     wanted = (each for each in found if isinstance(each, Path) or each.last_status.parent_id not in ids)
     return [result for each in wanted for result in probe_results(outcome_of(each))]

@@ -31,7 +31,7 @@ class BrokerDownError(Exception):
 
 
 class _DeletingChannel(sqlite_transport.Channel):
-    """Kombu only hides the messages it delivers, so its table would grow for ever."""
+    """A channel that deletes the messages it delivers. Kombu's only hides them, so its table would grow for ever."""
 
     def _get(self, queue: str) -> Any:
         messages = self.message_cls.__table__
@@ -58,7 +58,8 @@ def make_celery(config: Config) -> Celery:
     app.conf.update(
         task_ignore_result=True,
         task_default_queue="cpu",
-        # The sweeper replaces a lost message. An acknowledgement that failed would stop the worker for good.
+        # Messages are not acknowledged, since an acknowledgement that failed would stop the worker for good. The
+        # sweeper replaces a lost message.
         task_queues=[Queue(name, routing_key=name, no_ack=True) for name in QUEUES],
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
@@ -112,7 +113,7 @@ class Outlet:
 
 @contextmanager
 def connect(app: Celery) -> Iterator[Outlet]:
-    """Tries once: nobody waits for a broker that is down."""
+    """Connect to the broker, trying only once so that nobody waits for one that is down."""
     try:
         with app.connection_for_write() as connection:
             connection.ensure_connection(max_retries=0)
@@ -131,7 +132,7 @@ _WAITING_JOBS = (
 
 
 def queue_for(device: str, served: set[str]) -> str:
-    """A job that merely prefers a GPU waits for one only while a GPU worker is alive."""
+    """The queue for a job. One that merely prefers a GPU waits for one only while a GPU worker is alive."""
     return "gpu" if device == "cuda" or (device == "auto" and "gpu" in served) else "cpu"
 
 
@@ -185,8 +186,8 @@ class Dispatcher(Store):
             return sum(map(outlet.depth, queues))
 
     def _send(self, outlet: Outlet, job: Row[Any], queue: str) -> None:
-        # Noted first, so that of two senders only one goes on. If the message then fails to leave, it is one
-        # more that the broker lost.
+        # The row is updated first, so that of two senders only one goes on. If the message is then not sent, the
+        # sweeper finds it missing like any other lost one.
         as_read = (jobs.c.id == job.id) & jobs.c.ready & (jobs.c.sent_at == job.sent_at)
         if self._change(update(jobs).where(as_read).values(queue=queue, sent_at=NOW)):
             outlet.send(job.id, queue)

@@ -51,7 +51,7 @@ _ENDINGS = {
     State.CANCELLED: "The job was cancelled.",
     "lost": "The job lost this attempt, and was queued again.",
 }
-# A job's run ids are noted beside its files until its stored outcome names them. MLflow has them too.
+# A file beside a job's own that has its run ids, until its stored outcome does.
 _NOTE = "runs.json"
 
 _LONGEST_VERDICT = 1500
@@ -77,8 +77,8 @@ class Recorder:
             run = self._run(root, session, root.id)
             self.stores.outbox.opened(self.lease, job.id, Logged(self.experiment_id, run.id))
         else:
-            # An attempt that died gets a run of its own. A job that failed keeps the one that it had, and so
-            # leaves the key free for a retry. A study has one run through everything.
+            # A lost attempt gets a run of its own. A job that failed keeps the run that it had, whose key is then
+            # free for a retry. A study has one run throughout.
             formerly = None if event.ending == "lost" else root.id
             run = self._run(root, session, f"{root.id}/{attempt_key}", formerly)
 
@@ -147,7 +147,7 @@ class Recorder:
         with staging(self.stores.scratch) as copy:
             if outcome := self._copy_checkpoint(job, copy):
                 self._log_children(job, self._finished(job, outcome, copy), run)
-            # Its last results should not wait for their ids. The event for its success fills what this one leaves.
+            # If the job succeeds meanwhile, stop early. The event of its success logs the rest.
             run.keep_open(until=lambda: self.stores.jobs.get(job.id).state == State.SUCCEEDED)
 
     def _copy_checkpoint(self, job: Job, copy: Path) -> Any:
@@ -252,7 +252,10 @@ def outcome_with_ids(stores: Stores, job: Job) -> Outcome:
 
 
 def _key(parent_run: str, result: Result) -> str:
-    """A retry has another parent, and may find other data or weights."""
+    """A result's key in the note.
+
+    It has the parent and the data's hash, since a retry may find other data or weights.
+    """
     return digest_of([parent_run, result.folder, result.data_hash, result.model_revision])
 
 
@@ -273,7 +276,7 @@ class Tracker:
         return prepare_store(self._stores.config)
 
     def due(self) -> Iterator[Job]:
-        """The jobs to log from here. A local one is for its own command, and then for its own home folder."""
+        """The jobs to log from here. A local job is left to its own command, and after that to its own home folder."""
         stores = self._stores
         for root_id in stores.outbox.due():
             with suppress(NotFoundError):
@@ -316,7 +319,7 @@ class Tracker:
                     self.catch_up(earlier.id)
 
     def _put_off(self, lease: Lease, error: Exception) -> None:
-        """Each job pauses by itself, so that one that cannot be logged holds up no other."""
+        """Record the error and pause this job alone, so that one that cannot be logged holds up no other."""
         self._failures[lease.job_id] += 1
         tries = self._failures[lease.job_id]
         message = str(error).replace(self._stores.config.tracking_uri, "MLFLOW_TRACKING_URI")
@@ -361,7 +364,7 @@ def draw_if_undrawn(stores: Stores, job: Job) -> None:
 
 
 def main(config: Config, pipe: Connection) -> None:
-    """The pipe brings None to work for the service. Or it brings a local job's id, and later word of its end."""
+    """The tracker's process. The pipe brings None for the service, or a local job's id and later word of its end."""
     if only := pipe.recv():
         logging.disable()  # The command itself says how logging went.
     stores = patiently(lambda: Stores(config))

@@ -87,7 +87,7 @@ def unpack(stream: IO[bytes], folder: Path, scratch: Path) -> None:
             ) from None
 
 
-# Users' text is escaped in a report, so only the report's own links match.
+# A link in a report. Users' text is escaped there, so only the report's own links match.
 _LINK = re.compile(r'<a href="([^"]+)"([^>]*)>(.*?)</a>', re.DOTALL)
 
 
@@ -99,7 +99,7 @@ def with_addresses(page: str, readdress: Callable[[str], str]) -> str:
 
 
 def without_links(page: str) -> str:
-    """For MLflow, whose frame can follow no link, even within the page. A link to a file says where the file is."""
+    """The page without links, since MLflow's frame can follow none. A link to a file becomes that file's location."""
 
     def as_text(link: re.Match[str]) -> str:
         return link[3] if link[1].startswith("#") else f"{link[3]} <small>({link[1]})</small>"
@@ -116,14 +116,14 @@ class ArtifactStore:
         self._leases = leases
 
     def place(self, job_id: str) -> Path:
-        """Where all that a job has on disk lies."""
+        """The folder that holds all of a job's snapshots."""
         return self._root / job_id
 
     def reserve(self, job_id: str) -> None:
         self.place(job_id).mkdir(parents=True, exist_ok=True)
 
     def is_reserved(self, job: Job) -> bool:
-        """True only in the home folder through which the job was submitted."""
+        """Whether the job has a folder here, which is so only in the home through which it was submitted."""
         return self.place(job.parent_id or job.id).is_dir()
 
     def save(self, lease: Lease, staged: Path) -> None:

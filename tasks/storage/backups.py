@@ -35,7 +35,8 @@ def write_backup(config: Config, file: Path) -> int:
     file.parent.mkdir(parents=True, exist_ok=True)
     sweep_staging(file.parent)
     with staging(file.parent) as copies:
-        # In this order, MLflow's copy has all that the table's copy calls logged, and the files all that both name.
+        # The job table is copied before MLflow's store, and both before the files, so that each has all that the
+        # earlier ones refer to.
         databases = [name for name in (_JOBS, _MLFLOW) if (home / name).exists()]
         for name in databases:
             _execute(home / name, "VACUUM INTO ?", str(copies / name))
@@ -63,7 +64,7 @@ def _add_files(archive: tarfile.TarFile, home: Path, snapshots: dict[str, str | 
 
 
 def _follow_changes(copies: Path, live: dict[str, str | None]) -> None:
-    """Make the table's copy name no file that went while the archive was written. A row changes before its files."""
+    """Update the table's copy for files that were deleted while the archive was written."""
     engine = open_database(f"sqlite:///{copies / _JOBS}")
     jobs, copied = JobStore(engine), _snapshots(copies)
     for job in [jobs.get(job_id) for job_id, name in copied.items() if live.get(job_id, "deleted") != name]:
@@ -149,7 +150,7 @@ def _snapshots(folder: Path) -> dict[str, str | None]:
 
 
 def _point_mlflow_at(store: Path, artifacts: Path) -> None:
-    """MLflow keeps the absolute path of every run's files."""
+    """Rewrite the absolute path that MLflow keeps of every run's files."""
 
     def moved(uri: str) -> str:
         return re.sub(rf"^(file://)?/.*/{_MLFLOW_FILES}(?=/|$)", lambda _: artifacts.as_uri(), uri)

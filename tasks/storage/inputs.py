@@ -41,7 +41,7 @@ def is_upload_id(text: str) -> bool:
 
 
 def upload_id_of(files: Mapping[str, Path]) -> str:
-    """Names count as well as content: they say which file is which split."""
+    """An upload's id: a hash of its files' content and their names, which say which file is which split."""
     digest = hashlib.sha256()
     for name, path in sorted(files.items()):
         with path.open("rb") as file:
@@ -178,7 +178,7 @@ def confined(named: Input, data_dirs: Sequence[Path], within: Sequence[Path] = (
     candidates = [folder / path for folder in (*data_dirs, Path.cwd())]
     allowed = [candidate for candidate in candidates if _is_inside(candidate, data_dirs)]
     if not allowed:
-        # The same words whether or not it exists, so that nobody can map the disk from outside.
+        # The message is the same whether or not the path exists, so that nobody can map the disk from outside.
         raise DimprobeError(
             f"{named.text} is outside the folders that this service may read "
             f"(DIMPROBE_DATA_DIRS): {', '.join(map(str, data_dirs))}. {_instead(named)}, or name a path inside them.",
@@ -219,7 +219,7 @@ def _check_contents(named: Input, path: Path, data_dirs: Sequence[Path]) -> None
 
 
 def _check_encoder(named: Input, folder: Path, data_dirs: Sequence[Path], within: Sequence[Path]) -> None:
-    """A tagger's folder can name a frozen encoder, which is read along with it."""
+    """Check the frozen encoder that a tagger's folder names, since it is read along with it."""
     if not os.path.isfile(folder / CARD_FILE):  # noqa: PTH113 (never raises)
         return
     if encoder := read_card(folder, field=named.field).design.encoder:

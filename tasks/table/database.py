@@ -87,7 +87,7 @@ outcomes = sa.Table(
     sa.Column("document", sa.Text, nullable=False),
 )
 
-# What MLflow has yet to hear: a row for each attempt that ended or is under way, deleted once it is logged.
+# What MLflow has yet to be told: a row for each attempt that ended or is under way, deleted once it is logged.
 outbox = sa.Table(
     "outbox",
     metadata,
@@ -121,7 +121,7 @@ workers = sa.Table(
 JOB_COLUMNS = [jobs.c[field.name].label(field.name) for field in dataclasses.fields(Job)]
 UNFINISHED = jobs.c.state.in_([State.QUEUED, State.RUNNING])
 WAITING = UNFINISHED & jobs.c.ready
-"""Jobs that could be claimed now. The states are named so that their index is used."""
+"""The condition for jobs that could be claimed now. It names the states, so that their index is used."""
 
 _NO_LEASE = {"lease": None, "lease_expires": None}
 UNSTARTED = dict.fromkeys([*_NO_LEASE, "sent_at", "worker", "stage"]) | {"done": 0, "total": 0}
@@ -165,7 +165,7 @@ def end_jobs(
 def add_to_outbox(
     connection: sa.Connection, job_ids: Sequence[str], ending: str, error: str | None = None
 ) -> None:
-    # Whatever is said now makes an earlier "running" old news.
+    # A new event supersedes an earlier "running" one.
     connection.execute(sa.delete(outbox).filter_by(ending=State.RUNNING).where(outbox.c.job_id.in_(job_ids)))
     event: dict[str, sa.ColumnElement[Any]] = {
         "root_id": sa.func.coalesce(jobs.c.parent_id, jobs.c.id),
@@ -181,7 +181,7 @@ def add_to_outbox(
 
 
 def storable(text: str | None) -> str | None:
-    """Messages quote users' files, and no database takes NUL or a lone surrogate."""
+    """The text without NUL or lone surrogates, which users' files may hold and no database takes."""
     if text is None:
         return None
     if len(text) > _LONGEST_ERROR:
@@ -190,7 +190,10 @@ def storable(text: str | None) -> str | None:
 
 
 def adopt_local_jobs(engine: Engine, file: Path) -> None:
-    """Move the older table's jobs into the job table, all or none. The file stays, under another name."""
+    """Move jobs from the first release's separate table of local jobs, all or none.
+
+    Its file stays, under another name.
+    """
     if not file.exists():
         return
     with FileLock(f"{file}.adopting"):
@@ -266,13 +269,13 @@ class Store:
         return list(self._read(query).scalars())
 
     def _change(self, statement: sa.Executable) -> int:
-        """How many rows it changed."""
+        """Run a statement, and return how many rows it changed."""
         with self._engine.begin() as connection:
             return connection.execute(statement).rowcount
 
 
 class LeasingStore(Store):
-    """Grants things that run out unless they are renewed."""
+    """A store that grants leases, which run out unless they are renewed."""
 
     def __init__(self, engine: sa.Engine, lease_seconds: float) -> None:
         super().__init__(engine)

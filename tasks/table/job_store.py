@@ -1,6 +1,6 @@
 """The job table, as its users see it and as workers and the sweeper do.
 
-Every write names the lease under which it is made, in the statement that makes it. So a worker that was
+A worker's every write names the lease under which it is made, in the statement that makes it. So a worker that was
 cancelled, or given up for dead, can change nothing however late it wakes.
 """
 
@@ -156,7 +156,7 @@ class JobStore(Store):
                 among = [storable(wanted)] if isinstance(wanted, str) else wanted
                 matches: ColumnElement[bool] = jobs.c[name].in_(among)
                 if name in ("dataset", "model") and filters.get("kind"):
-                    # A study has neither of its own. Among jobs of every kind, its members stand for it.
+                    # A study has no dataset or model of its own, so it matches through its members.
                     matches |= jobs.c.id.in_(select(_MEMBERS.c.parent_id).where(_MEMBERS.c[name].in_(among)))
                 query = query.where(matches)
         for name, wanted in (tags or {}).items():
@@ -229,7 +229,7 @@ class JobStore(Store):
     def end(self, job_id: str, state: State, error: str | None = None) -> None:
         """End whatever of a job and its members is unfinished, whoever holds it."""
         with self._engine.begin() as connection:
-            # The study first, here and wherever both are locked: the same order cannot deadlock.
+            # The study's row is locked before its members', here and everywhere, which rules out a deadlock.
             connection.execute(update(jobs).where(jobs.c.id == job_id).values(ready=False))
             end_jobs(connection, jobs.c.parent_id == job_id, State.CANCELLED)
             end_jobs(connection, jobs.c.id == job_id, state, error)
@@ -274,7 +274,7 @@ class JobStore(Store):
 
 
 def _check_room(connection: Connection, max_queued: float | None) -> None:
-    """Called once the jobs are queued, so that raising takes them back."""
+    """Raise if too many jobs are queued. It is called after queuing, so that raising rolls that back."""
     if max_queued is not None and (length := connection.execute(_QUEUE_LENGTH).scalar_one()) > max_queued:
         raise QueueFullError(
             f"The queue holds at most {max_queued} jobs, and this would make {length}. Try again later, or raise "

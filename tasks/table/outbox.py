@@ -1,4 +1,4 @@
-"""What MLflow has yet to hear.
+"""The outbox: events that MLflow has yet to be told of.
 
 A job and its members are logged by one process at a time, in order, under a lease on the job.
 """
@@ -63,7 +63,7 @@ class Outbox(LeasingStore):
         return self._column(roots.order_by(func.min(outbox.c.number)))
 
     def claim(self, root_id: str, *, force: bool = False) -> Lease | None:
-        """`force` is for a caller that knows the last holder to be dead."""
+        """Take the lease for logging this job. `force` is for a caller that knows the last holder to be dead."""
         lease = Lease(root_id, secrets.token_hex(16))
         claim = update(jobs).where(jobs.c.id == root_id)
         claim = claim.values(tracking_lease=lease.token, tracking_lease_expires=self._expiry)
@@ -74,7 +74,7 @@ class Outbox(LeasingStore):
             _write(connection, lease, tracking_lease_expires=self._expiry)
 
     def release(self, lease: Lease, *, error: str | None = None, pause: float = 0) -> None:
-        """After an error, nobody tries this job again for `pause` seconds."""
+        """Give the lease back. After an error, nobody tries this job again for `pause` seconds."""
         error, until = storable(error), NOW + pause if pause else None
         with self._engine.begin() as connection:
             _write(connection, lease, tracking_lease=None, tracking_lease_expires=until, tracking_error=error)
@@ -103,7 +103,7 @@ class Outbox(LeasingStore):
             # Locks the row, so that the job cannot end between the look at the outbox and the write.
             connection.execute(job.values(logged=False))
             if not connection.execute(delete(outbox).where(this_event)).rowcount:
-                return  # Newer news took its place, or its study was retried.
+                return  # A newer event superseded it, or its study was retried.
             if logged.outcome:
                 _store(connection, event.job_id, logged)
             more = exists().where(outbox.c.root_id == event.root_id, outbox.c.job_id == event.job_id)

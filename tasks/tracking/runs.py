@@ -136,7 +136,7 @@ class Session:
     started_ms: int
     ended_ms: int
     keep_lease: Callable[[], None]
-    """Raises if another process has taken over."""
+    """A function that raises if another process has taken over."""
     tags: Mapping[str, str]
     """The user's tags, which every run gets."""
     upload_names: Mapping[str, str]
@@ -144,7 +144,7 @@ class Session:
 
 
 class Run:
-    """A run has its id at once. Its content is sent by `keep_open` or `ending`, and a child's with its parent's.
+    """One MLflow run. It has its id at once, and its content is sent later by `keep_open` or `ending`.
 
     So all of a job's runs exist before the slow part, filling them, begins.
     """
@@ -158,7 +158,7 @@ class Run:
         formerly: str | None = None,
         parent: "Run | None" = None,
     ) -> None:
-        """Find the run, or create it. If none has this key, the one with the key `formerly` gets it."""
+        """Find the run by its key, or create it. If none has this key, the run with the key `formerly` is given it."""
         self._session = session
         self._parent = parent
         self._params: dict[str, str] = {}
@@ -213,7 +213,7 @@ class Run:
             self._session.client.delete_tag(self.id, name)
 
     def params(self, values: Mapping[str, Any]) -> None:
-        """MLflow refuses to change a param, so one that the run had before an upgrade stays as it is."""
+        """Log params. MLflow refuses to change one, so a param that the run had before an upgrade stays as it is."""
         had = self._as_found.data.params
         self._params |= {name: _text(value) for name, value in values.items() if name not in had}
 
@@ -226,7 +226,7 @@ class Run:
         self._tags |= {name: self._session.upload_names.get(text, text) for name, text in texts.items()}
 
     def metrics(self, values: Metrics) -> None:
-        """A lone number gets step 0, and a list's steps count from 1."""
+        """Log metrics. A lone number gets step 0, and a list's steps count from 1."""
         for parts, value in values.items():
             if isinstance(value, Mapping):
                 points = list(value.items())
@@ -242,7 +242,10 @@ class Run:
                 self._files[PurePosixPath(under, name)] = path
 
     def child(self, key: str, name: str, position: int = 0, verdict: str = "") -> "Run":
-        """`key` tells it from the job's other children, and holds no quote. MLflow lists runs by their start."""
+        """A child run. `key` tells it from its siblings and must hold no quote.
+
+        `position` orders them in MLflow's list.
+        """
         moment = self._session.ended_ms + position
         session = replace(self._session, started_ms=moment, ended_ms=moment)
         tags = {_PARENT_TAG: self.id, JOB_TAG: session.job_id}
@@ -311,7 +314,7 @@ class Run:
             child._end(child.id, status)
 
     def _end_with_children(self, status: str) -> None:
-        """MLflow would leave RUNNING a child whose logging was cut off."""
+        """End this run and its children, since MLflow would leave RUNNING a child whose logging was cut off."""
         for child in self._find(_PARENT_TAG, self.id):
             if child.info.status == "RUNNING":
                 self._end(child.info.run_id, "KILLED")
@@ -358,7 +361,7 @@ def key(*parts: str) -> str:
     whole = "/".join(escaped)
     if len(whole) <= _LONGEST_KEY:
         return whole
-    # No shorter key holds a dot.
+    # The dot keeps a shortened key from clashing, since no other key holds one.
     return f"{whole[: _LONGEST_KEY - 33].rstrip('/')}.{hashlib.sha256(whole.encode()).hexdigest()[:32]}"
 
 
@@ -400,5 +403,5 @@ def as_markdown(cell: Cell) -> str:
 
 
 def _row(cells: Iterable[Cell]) -> str:
-    """MLflow leaves no room between columns."""
+    """A row of a Markdown table, padded since MLflow leaves no room between columns."""
     return "| " + "".join(f"{as_markdown(cell)}&emsp; | " for cell in cells).rstrip()

@@ -49,7 +49,7 @@ from tasks.worker.job_process import (
     was_killed_for_memory,
 )
 
-# Counting goes through NVML, and succeeds even where CUDA cannot start.
+# Counting GPUs goes through NVML, and succeeds even where CUDA cannot start.
 _CODE = "import torch; print(torch.cuda.device_count(), torch.cuda.is_available(), torch.version.cuda)"
 _QUESTION = [sys.executable, "-P", "-c", _CODE]
 _OLDEST_DRIVER = {"11": 450, "12": 525, "13": 580}
@@ -349,7 +349,7 @@ class _Presence(threading.Thread):
                         roster.sign_out(self._worker)
                 outage = None
             except BrokerDownError as error:
-                # Its entry is left to run out, so that a short outage sends no GPU's jobs to the CPUs.
+                # Its entry on the roster is left to expire, so that a short outage sends no GPU's jobs to the CPUs.
                 if not outage:
                     log.warning("The broker is down: %s", error)
                 outage = error
@@ -358,7 +358,10 @@ class _Presence(threading.Thread):
             roster.sign_out(self._worker)
 
     def _is_consuming(self) -> bool:
-        """A connection that died without a word shows only as messages that wait beside an idle worker."""
+        """Whether Celery still takes messages.
+
+        A silently dead connection shows as messages that wait beside an idle worker.
+        """
         before, self._messages_seen = self._messages_seen, self._supervisor.messages_seen
         is_active = self._supervisor.is_busy or self._messages_seen > before
         is_stalled = not is_active and self._backend.dispatcher.depth(self._queues) > 0

@@ -36,11 +36,11 @@ class Order:
 
 
 class Stop:
-    """Asks the runner to leave its job at the next report of progress."""
+    """Asks the job's process to leave its job at the next report of progress."""
 
 
 class Stopped:
-    """The runner left its job unfinished."""
+    """The job's process left its job unfinished."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ def main(config: Config, pipe: Connection) -> None:
     stores = patiently(lambda: Stores(config))
     for kind in KINDS.values():  # Loaded now, so that the first job need not wait for torch.
         pkgutil.resolve_name(kind.operation)
-    # Away from the folder in which the worker was started, where one called `sample` would hide the sample.
+    # The process then leaves the worker's folder, where one called `sample` would hide the sample.
     os.environ["DIMPROBE_CACHE"] = str(cache_folder())
     os.chdir(stores.scratch)
     with suppress(EOFError, ConnectionError):

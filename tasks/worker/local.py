@@ -39,7 +39,7 @@ from tasks.worker.workspace import Workspace
 
 _REPORT_SECONDS = 0.5
 _QUICK_SECONDS = 10
-"""A job that ends sooner is not worth a process."""
+"""A job that ends sooner than this gets no process for logging it as it goes."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def run_locally(
             _run(stores, job, progress, allow_pickle, on_answer)
         except (KeyboardInterrupt, DimprobeError):
             stores.jobs.end(job.id, State.CANCELLED)
-            # A run that is open must not stay so. Otherwise the message is not kept waiting for MLflow.
+            # An open run must be closed now. Otherwise the error message does not wait for MLflow.
             if stores.jobs.get(job.id).run_id:
                 log()
             raise
@@ -113,7 +113,8 @@ def _tracked_meanwhile(
 ) -> Iterator[Callable[[], None]]:
     """Show a job in MLflow as it goes, from another process, so that the work never waits for MLflow.
 
-    What is yielded logs the job's end. That process starts at once if it saves this one from importing MLflow.
+    Yields a function that logs the job's end. The process starts at once if that saves this one from importing
+    MLflow.
     """
     children: list[Child] = []
     delay = 0 if is_awaited and "mlflow" not in sys.modules else _QUICK_SECONDS
@@ -139,7 +140,7 @@ def _tracked_meanwhile(
 
 
 def _has_finished(tracker: Child, job_id: str) -> bool:
-    """Ask it to, and wait. False if it has died."""
+    """Ask the tracker to log the job's end, and wait for it. False if it has died."""
     with suppress(EOFError, OSError):
         tracker.pipe.send(job_id)
         return tracker.pipe.recv() is None

@@ -44,7 +44,8 @@ from tasks.storage.inputs import confined, is_upload_id, pointing_at, read_uploa
 from tasks.stores import ApiDownError, Stores, patiently
 from tasks.table.job_store import Lease
 
-# A checkpoint is how results reach MLflow early. It copies every file so far, so it gets only a share of the time.
+# Checkpoints bring results to MLflow early. Each copies every file so far, so they are at least _CHECKPOINT_SECONDS
+# apart, and take at most one part in _WORK_PER_CHECKPOINT of the time.
 _CHECKPOINT_SECONDS, _WORK_PER_CHECKPOINT = 3, 20
 # Where somebody waits for the answer, the first checkpoint and its figures may be put off for this long.
 _AWAITED_SECONDS = 60
@@ -240,7 +241,7 @@ def train(settings: TaggerSettings, workspace: Workspace) -> TaggerOutcome:
     )
     draw_tagger(outcome, workspace.folder)
     if settings.encoder and reference(Input("encoder", settings.encoder, Role.MODEL)):
-        # Where an upload lay on this worker is of no use to the next.
+        # The tagger takes a copy, since the next worker will keep the upload in another place.
         enclose_encoder(workspace.folder)
     return outcome.model_copy(update={"settings": settings})
 

@@ -46,7 +46,7 @@ def examples_in(rows: Rows, roles: Roles) -> Found:
 
 
 def _check_short_rows(rows: Rows, roles: Roles) -> None:
-    """Only a word, in a table of two columns, may stand without its label."""
+    """Refuse rows with too few cells. Only in a table of words and labels may a word stand alone."""
     for table in rows.tables:
         for row in table.short_rows:
             cells = [column[row] for column in table.columns.values()]
@@ -59,7 +59,7 @@ def _check_short_rows(rows: Rows, roles: Roles) -> None:
 
 
 def _labels(cells: list[Any]) -> list[str]:
-    """A list of one label is that label. A no-break space must not make another value."""
+    """The cells as labels. A list of one label becomes that label, and a no-break space becomes a space."""
     cells = [(cell[0] if len(cell) == 1 else None) if isinstance(cell, list) else cell for cell in cells]
     written = [cell if isinstance(cell, str) else as_text(cell) for cell in cells]
     tidy = {label: " ".join(label.split()) for label in set(written)}
@@ -216,7 +216,7 @@ _FEW_WORDS, _MOST_LISTED = 20, 5
 
 
 def dataset_of_tables(name: str, tables: Tables, choices: Choices, *, labelled: bool = True) -> Dataset:
-    """With the splits that the tables give. New text need not be `labelled`."""
+    """A dataset from the tables of each split. New text for a fitted probe need not be `labelled`."""
     rows = Rows([table for parts in tables.values() for table in parts])
     roles = find_roles(rows, choices, labelled=labelled)
     if len(tables) > 1:  # Files that are named for their splits win over a column.
@@ -273,7 +273,7 @@ def _fault_at(rows: Rows, roles: Roles, found: Found, span: int, cause: str) -> 
 
 
 def _reading_note(rows: Rows, roles: Roles, found: Found) -> str:
-    """With the first example that has a label."""
+    """A note that says which columns were read as what, with the first labelled example."""
     span = next(at for at, labels in enumerate(zip(*found.labels.values(), strict=True)) if any(labels))
     header = "the first row was read as a header" if rows.has_header else "there is no header"
     labels = ", ".join(f"{name} {excerpt(column[span], 40)!r}" for name, column in found.labels.items())
@@ -324,7 +324,7 @@ def _whole_entities(rows: Rows, found: Found, tags: dict[str, list[str]]) -> Fou
 
 
 def _splits(rows: Rows, roles: Roles, tables: Tables) -> NDArray[np.int8]:
-    """Of each row, and UNUSED where its cell is blank."""
+    """Each row's split, or UNUSED where its cell is blank."""
     if roles.split is None:
         sizes = [sum(map(len, parts)) for parts in tables.values()]
         return np.repeat(np.array(list(map(SPLITS.index, tables)), np.int8), sizes)
@@ -341,7 +341,7 @@ def _splits(rows: Rows, roles: Roles, tables: Tables) -> NDArray[np.int8]:
 
 
 def _groups(rows: Rows, roles: Roles, found: Found) -> tuple[NDArray[np.int64] | None, list[str]]:
-    """Rows may be sorted, so even without a column each distinct text is a group. Running words have none."""
+    """Each text's group. Without a column of groups, equal texts form one. Running words have none."""
     if roles.group is None:
         return None if roles.shape == "word" and not found.spans.written else text_numbers(found.spans), []
     cells = rows[roles.group]
@@ -359,7 +359,7 @@ def _mappings(found: Found) -> list[Mapping[str, str]]:
 
 
 def _digest(found: Found, split: NDArray[np.int8], groups: NDArray[np.int64] | None) -> str:
-    """Of the spans, labels, splits and groups: not of the format, the headings or the order of the columns."""
+    """A hash of the spans, labels, splits and groups, but not of the format, the headings or the columns' order."""
     spans, digest = found.spans, hashlib.sha256()
     labels = [[label or NO_VALUE for label in found.labels[name]] for name in sorted(found.labels)]
     columns, starts = [spans.forms, *labels], spans.starts.tolist()

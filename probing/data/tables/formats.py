@@ -47,7 +47,7 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
 
 
 def read_delimited(path: Path, named: Collection[str], *, as_saved: bool = False) -> Table:
-    """A line break in a cell is a line feed, unless it is kept `as_saved`."""
+    """A table from CSV or TSV. A line break in a cell becomes a line feed, unless it is kept `as_saved`."""
     pieces = [read_text(path)] if as_saved else list(read_pieces(path))
     filled = (line for line in _lines(pieces) if line.strip() and not line.startswith("# "))
     sample = list(islice(filled, _SAMPLED_LINES))
@@ -128,7 +128,9 @@ def _quoted_rows(path: Path, pieces: list[str], separator: str, padded: bool) ->
 
 
 def _tabbed_rows(path: Path, pieces: list[str], padded: bool) -> list[NumberedRow]:
-    """Spreadsheets quote a TSV's cells, and corpora do not. Quoting is undone only where all of it is sound."""
+    """The rows of a TSV. Spreadsheets quote its cells and corpora do not, so quotes are removed only if all are
+    valid.
+    """
     if pieces and (pieces[0].startswith('"') or not any(map(_EMPTY_QUOTES_AS_WORD.search, pieces))):
         with suppress(ValueError):
             rows = _quoted_rows(path, pieces, "\t", padded)
@@ -150,22 +152,22 @@ def _spaced_rows(pieces: list[str], width: int) -> list[NumberedRow]:
 
 
 Tables = dict[str, list[Table]]
-"""By split, in the order train, dev, test."""
+"""The tables of each split, in the order train, dev, test."""
 
 _BINARY = {"parquet", "arrow", "feather", "xlsx"}
 _BATCH_ROWS = 512
 _JSON_LINES = {"jsonl", "ndjson"}
-# Vectors, images, sound and a tokenizer's output: by "heading: type", as Arrow prints it.
+# Columns that are not read: vectors, images, sound and a tokenizer's output. It matches Arrow's "heading: type".
 _BULK = re.compile(
     r"^(?:input_ids|attention_mask|token_type_ids):|: \w*binary\b|: extension<.*tensor"
     r"|^[^<]*: (?:\w*list<\w+: )+(?:\w*float|double)\b"
 )
 TABLE_SUFFIXES = {"csv", "json", *_JSON_LINES, *_BINARY}
-"""Those that are never CoNLL-U or plain text."""
+"""The suffixes of files that are never CoNLL-U or plain text."""
 
 
 def read_table(path: Path, named: Collection[str]) -> Table:
-    """`named` are headings that the request gave."""
+    """The table in a file of any format. `named` are the headings that the request gave."""
     suffix = suffix_of(path)
     if suffix == "json" or suffix in _JSON_LINES:
         return _read_json(path)
@@ -190,7 +192,7 @@ def read_table(path: Path, named: Collection[str]) -> Table:
 
 
 def unpacked_size(path: Path, limit: int, wanted: Callable[[Any], bool] = lambda _: True) -> int:
-    """In bytes, counted only until it passes `limit`, and far sooner than the file is read. 0 if it is damaged."""
+    """An estimate of the uncompressed size in bytes, counted only until it passes `limit`. 0 if the file is damaged."""
     suffix, size = suffix_of(path), 0
     if suffix not in _BINARY:
         return text_size(path, limit)
@@ -263,7 +265,8 @@ def _parse_json(path: Path, line: int, text: str) -> Any:
     try:
         value = json.loads(text)
         if "\\ud" in text.lower():
-            json.dumps(value, ensure_ascii=False).encode()  # Half of an escaped pair is no character.
+            # This refuses a lone surrogate, which JSON can spell.
+            json.dumps(value, ensure_ascii=False).encode()
         return value
     except (ValueError, RecursionError) as error:
         cause = f"this is not valid JSON ({getattr(error, 'msg', error)}). Write one object on each line."
@@ -341,7 +344,7 @@ def _by_name(cells: Iterable[Any], feature: Any) -> list[Any]:
 
 
 def _with_lists(table: Table) -> Table:
-    """pandas writes a column of lists into a CSV file or a sheet as Python would print them."""
+    """Parse the columns of lists that pandas has written into a CSV file or a sheet as Python prints them."""
     columns = dict(table.columns)
     for name, cells in columns.items():
         if all(isinstance(cell, str) and cell[:1] + cell[-1:] in ("[]", "") for cell in cells) and any(cells):

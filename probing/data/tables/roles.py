@@ -116,7 +116,10 @@ def other_readings(rows: Rows, roles: Roles, choices: Choices) -> Iterator[str]:
 
 
 def _holds_splits(rows: Rows, heading: str) -> bool:
-    """A blank cell beside train is an oversight. Beside test alone it may stand for train."""
+    """Whether this column names splits.
+
+    A blank cell is an error beside "train", but beside only "test" it means train.
+    """
     names = SPLIT_WORDS | SPLIT_CODES
     if str(rows.first(heading)).strip().lower() not in names or heading_key(heading) == "split":
         return heading_key(heading) == "split"
@@ -222,7 +225,7 @@ def _shape(rows: Rows, text: str, named: list[str], spans: bool) -> tuple[Shape,
 def _label_columns(
     rows: Rows, shape: Shape, text: str, others: list[str], named: list[str], choices: Choices
 ) -> tuple[list[str], list[str]]:
-    """Every annotation of words is an attribute. For texts, a second candidate may as well be an annotator's name."""
+    """The columns of labels. Words may have several. For texts a second candidate may be an annotator, so we ask."""
     if shape == "tokens":
         candidates = [heading for heading in others if _runs_along(rows, heading, text)]
     elif shape == "word":
@@ -255,7 +258,7 @@ def _quantities(rows: Rows, headings: list[str]) -> list[str]:
 
 
 def _runs_along(rows: Rows, heading: str, text: str) -> bool:
-    """Whether it mostly has a label for each word. The rows that do not are then faults."""
+    """Whether this column mostly has one label for each word of the text. The rows where it does not are errors."""
     pairs = list(zip(rows.wherever(heading)[:100], rows[text], strict=False))
     lists = [(tags, words) for tags, words in pairs if isinstance(tags, list) and isinstance(words, list)]
     fitting = sum(len(tags) == len(words) for tags, words in lists)

@@ -56,7 +56,7 @@ class Table:
 
 
 class Rows:
-    """Tables end to end, under the headings of the first that has a header."""
+    """The tables of all the splits, concatenated under the headings of the first that has a header."""
 
     def __init__(self, tables: Sequence[Table]) -> None:
         model = next((table for table in tables if table.has_header), tables[0])
@@ -171,7 +171,7 @@ def is_numeric(cells: Sequence[Any], share: float = 1) -> bool:
 
 
 Fault = Callable[[int, str], DimprobeError]
-"""From a cell's place in its column, and a cause, to the refusal that names its row."""
+"""A function from a cell's row and a cause to the error that names that row."""
 
 MANY = 20
 """A column with more distinct numbers than this is unlikely to hold classes."""
@@ -180,7 +180,7 @@ _MISSING = frozenset(
     {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "-", "–", "—", "?", ".", "_"}
 )
 _DATE = re.compile(r"(\d{4})-(\d\d)(?:-(\d\d)(?:[t ]\d\d:\d\d.*)?)?")
-# By decimal mark. The other mark, a space or an apostrophe may part the thousands.
+# A number's pattern, for each decimal mark. The other mark, a space or an apostrophe may separate the thousands.
 _NUMERALS = {
     mark: re.compile(
         rf"[-+]?(?=[{mark}]?\d)(?:[1-9]\d{{0,2}}(?:[{other} '’]\d{{3}})+|\d*)(?:[{mark}]\d*)?(?:e[-+]?\d+)?"
@@ -205,7 +205,10 @@ def holds_numbers(cells: Sequence[Any]) -> bool:
 
 
 def read_numerals(columns: Mapping[str, list[str]], label_type: LabelType | None, fault: Fault) -> Numerals:
-    """Unasked, only decimals are numbers, since class ids look like any other integers."""
+    """The label columns that are numbers.
+
+    Without `label_type` only decimals count, since class ids are integers too.
+    """
     found = Numerals()
     for name, cells in columns.items():
         if label_type == "class" or not holds_numbers(cells):
@@ -284,7 +287,7 @@ def _tidy(cell: Any) -> str:
 
 
 def _readings(text: str) -> dict[str, float]:
-    """By each decimal mark with which it is a number."""
+    """The text's numeric value under each decimal mark that makes it a number."""
     marks = (mark for mark, numeral in _NUMERALS.items() if numeral.fullmatch(text))
     numbers = {mark: float(re.sub(rf"[^-+e\d{mark}]", "", text).replace(",", ".")) for mark in marks}
     return {mark: number for mark, number in numbers.items() if math.fabs(number) < _LARGEST}
@@ -394,7 +397,7 @@ def _columns(source: str, header: Cells, rows: list[Cells], width: int) -> dict[
 
 
 def _header_row(rows: list[Cells], width: int, named: set[str]) -> int | None:
-    """Labels recur down their column and headings do not, so the header is above the first row that recurs."""
+    """Find the header. Labels recur down a column and headings do not, so it is above the first row that recurs."""
     known = TEXT_HEADINGS | LABEL_HEADINGS | {name for name in named if not name.isdigit()}
     columns = [_column(rows, place) for place in range(width)]
     prose = [place for place in range(width) if is_prose(columns[place])]

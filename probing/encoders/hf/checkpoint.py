@@ -1,7 +1,7 @@
 """A Hugging Face model's files, from a folder or the Hub, of which only those that we load are fetched.
 
-transformers is given the snapshot's folder, never the name: it would prefer a local folder of that
-name, and would ask the Hub about each optional file on every load.
+transformers is given the snapshot's folder, never the name: it would prefer a local folder of that name, and would
+ask the Hub about each optional file on every load.
 """
 
 import io
@@ -91,7 +91,7 @@ def is_downloaded(name: str, revision: str | None) -> bool:
 
 
 def find_snapshot(name: str, revision: str | None) -> Path:
-    """The folder, named by its commit, of this revision. One seen before costs no network call."""
+    """The snapshot folder of this revision. A revision that was seen before costs no network call."""
     if folder := _known_snapshot(name, revision):
         return folder
     with _repository(name, revision).explained():
@@ -102,7 +102,7 @@ def find_snapshot(name: str, revision: str | None) -> Path:
 
 
 def fetch_small_files(name: str, snapshot: Path, patterns: Collection[str]) -> None:
-    """Those of the model's files that match. Offline, it is taken to have no more than are here."""
+    """Fetch those of the model's files that match. Offline, the model is taken to have no more than are here."""
     with _repository(name, snapshot.name).explained():
         huggingface_hub.snapshot_download(
             name,
@@ -179,7 +179,7 @@ _MODEL_SUFFIXES = (".safetensors", ".json", ".txt", ".model", ".codes", ".spm")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Nothing is read or fetched until it is needed."""
+    """A model's files. Nothing is read or fetched until it is needed."""
 
     source: Source
     branch: str | None = None
@@ -220,7 +220,10 @@ class Checkpoint:
             )
 
     def fingerprint(self) -> str:
-        """What keys the cache. A folder's pickle is refused here, whatever the cache holds."""
+        """The model's part of the cache's key.
+
+        Pickled weights in a folder are refused here, even if their vectors are cached.
+        """
         if self.source.path is not None:
             self.fetch_weights(no_progress)
         return self.revision
@@ -236,7 +239,7 @@ class Checkpoint:
         return self.folder / name if (self.folder / name).is_file() else None
 
     def template_revision(self) -> str:
-        """A hash of the chat template's own file, which `revision` has never covered."""
+        """A hash of the chat template's own file, which `revision` does not cover."""
         with reading(self.name):
             return file_digest(file) if (file := self.optional_file("chat_template.jinja")) else ""
 

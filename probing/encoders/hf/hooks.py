@@ -31,7 +31,7 @@ _MOST_LISTED = 40
 
 
 def block_lists(stack: nn.Module, depth: int) -> dict[str, nn.ModuleList]:
-    """What could be the list of blocks, by path."""
+    """The module lists that could be the model's blocks, by their paths."""
     return {
         path: each
         for path, each in stack.named_modules()
@@ -69,7 +69,7 @@ def branch_end(stack: nn.Module, block: nn.Module | None, branch: str) -> nn.Mod
 
 
 def head_width(stack: Any, depth: int, layer: int) -> int:
-    """Gemma 4's differs by layer, and DeepSeek's `head_dim` is not that of its outputs. No weights are needed."""
+    """The width of one head's output, read from the modules. The configuration misleads for Gemma 4 and DeepSeek."""
     blocks = next(iter(block_lists(stack, depth).values()), None)
     module: Any = projection(stack, blocks[layer - 1] if blocks else None, "attention")
     width = module.nx if hasattr(module, "nx") else module.in_features  # GPT-2 has a linear layer of its own.
@@ -88,7 +88,10 @@ def site_notes(stack: nn.Module, component: str) -> list[str]:
 
 
 def own_path(stack: nn.Module, path: str) -> str:
-    """People copy a path from the model with its head, as in `transformer.h.3`, where the stack has only `h.3`."""
+    """A module's path within the stack.
+
+    People copy `transformer.h.3` from the whole model, where the stack has `h.3`.
+    """
     paths, parts = dict(stack.named_modules()), path.split(".")
     if path == "hook_embed":  # TransformerLens's name for the token embeddings of any model.
         embeddings = cast(Any, stack).get_input_embeddings()
@@ -102,7 +105,10 @@ def own_path(stack: nn.Module, path: str) -> str:
 
 
 def layer_of(stack: nn.Module, depth: int, path: str) -> int:
-    """That of the block that holds the module; or else 0 below the blocks, and the last above them."""
+    """The layer of the block that holds the module.
+
+    It is 0 for a module below the blocks, and `depth` for one above.
+    """
     path, order = own_path(stack, path), [path for path, _ in stack.named_modules()]
     blocks = next(iter(block_lists(stack, depth)), None)
     if blocks and path.startswith(f"{blocks}."):
@@ -124,7 +130,7 @@ def _listing(stack: nn.Module) -> str:
 
 
 Hooks = Mapping[Site, Callable[[Tensor], Tensor]]
-"""For each site, from its state, (inputs, positions, width), to the state that the model goes on with."""
+"""For each site, a function from its state, (inputs, positions, width), to the state that the model goes on with."""
 
 
 @dataclass(frozen=True)
@@ -138,7 +144,7 @@ class Wiring:
 
     @contextmanager
     def attached(self, hooks: Hooks, shape: list[int]) -> Iterator[None]:
-        """`shape` must hold the current pass's numbers of inputs and positions whenever a hook runs."""
+        """Attach the hooks for a `with` block. Whenever one runs, `shape` must hold the pass's (inputs, positions)."""
         with ExitStack() as handles:
             for site, hook in hooks.items():
                 module, at_input = self._module_of(site)
@@ -202,7 +208,7 @@ def _by_token(hook: Callable[[Tensor], Tensor], shape: list[int], state: Tensor)
 
 
 def _after_attention(hook: Callable[[Tensor], Tensor], entering: list[Tensor], added: Tensor) -> Tensor:
-    """No module gives the residual between a block's two branches, so it changes through what attention adds."""
+    """Edit the residual between attention and the MLP. No module outputs it, so the change is added to attention's."""
     state = entering.pop() + added
     return added + (hook(state.clone()) - state)
 

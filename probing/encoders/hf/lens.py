@@ -42,7 +42,7 @@ def at_the_head(runner: Runner, site: Site, changes: Tensor, norm: nn.Module | N
     if norm and site != Site(runner.depth):  # The last residual is read after the final norm.
         steps.append(norm)
     for step in steps:
-        # Taking away what 0 gives leaves out a bias. A norm then only centres, scales and applies its gain.
+        # Subtracting the output for 0 removes the norm's bias, and leaves its centring, scaling and gain.
         inputs = torch.cat([changes, torch.zeros_like(changes[:1])])
         outputs = step(inputs.to(next(step.parameters(), stack.get_input_embeddings().weight)))
         changes = (outputs[:-1] - outputs[-1]).float()
@@ -64,7 +64,7 @@ def stored_unembedding(weights: Path) -> Tensor | None:
 
 
 def final_norm(runner: Runner) -> nn.Module | None:
-    """The last to run, which is not the last that every model lists."""
+    """The last norm to run in a pass, which is not always the last that the model lists."""
     run: list[nn.Module] = []
     with runner.one_pass_at_a_time, ExitStack() as hooks:
         for module in runner.stack.modules():
@@ -113,7 +113,10 @@ class Speller:
         return parts
 
     def entry(self, token: int) -> str:
-        """As it would go on a text, so with a space if it starts a word. A part of a character keeps its own name."""
+        """The token as it would appear in a text, with a space if it starts a word.
+
+        Part of a character keeps its raw name.
+        """
         text = self._going_on([token])
         return text if text and "\ufffd" not in text else self._tokenizer.convert_ids_to_tokens(token)
 
@@ -127,7 +130,7 @@ class Speller:
         return parts
 
     def _going_on(self, tokens: list[int]) -> str:
-        """At the start of a text, many tokenizers would drop the space."""
+        """Decode tokens as if in the middle of a text. At its start, many tokenizers would drop the leading space."""
         return self._decode([*self._plain, *tokens]).removeprefix(self._decode(self._plain))
 
     def _decode(self, tokens: list[int]) -> str:
@@ -155,7 +158,7 @@ class _Part(NamedTuple):
 
 
 class Lens:
-    """`unembedding` is the head's weights, (vocabulary, width), or None for a model without them."""
+    """Reads a few dimensions on every sub-token. `unembedding` is the head's weights, (vocabulary, width), if any."""
 
     def __init__(
         self,
@@ -180,7 +183,7 @@ class Lens:
         self.speller = Speller(tokenizer)
 
     def traces(self, spans: Spans, texts: Sequence[int]) -> Iterator[Trace]:
-        """Each text is read in the windows that probing reads it in, and only a few are held at a time."""
+        """Each text's activations. Texts are read in the same windows as for probing, a few at a time."""
         runner, preprocessor = (
             self._runner,
             TextPreprocessor(spans, self._tokenizer, self.pooling, list(self._places)),

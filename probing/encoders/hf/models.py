@@ -41,7 +41,7 @@ _NO_LIMIT = 10**9
 # The rest of a GPU's free memory is for the batches.
 _SHARE_FOR_WEIGHTS = 0.85
 _WORTH_CUTTING = 2**31
-"""A smaller model is loaded whole, since its next use may be of a deeper layer."""
+"""A model smaller than this is loaded whole, since its next use may need a deeper layer."""
 _CHOOSES_CODE = re.compile(r"(attn|experts)_implementation|use_kernels|kernel_config")
 
 Loaded = TypeVar("Loaded")
@@ -55,7 +55,7 @@ class LanguageModel:
     name: str
     kind: Objective
     runner: Runner
-    """Of the model with its head."""
+    """The runner of the model with its head."""
     tokenizer: SpanTokenizer
 
     @property
@@ -102,7 +102,7 @@ class Model(ABC):
         """The head's own matrix, (vocabulary, width), if there is one."""
 
     def unembedding(self, runner: Runner, progress: Progress) -> torch.Tensor | None:
-        """Without loading the model a second time, with its head."""
+        """The head's weights, found without loading the model a second time."""
         if _prediction(self.config) is None:
             return None
         is_tied = getattr(self.config.get_text_config(), "tie_word_embeddings", False)
@@ -120,10 +120,10 @@ class Model(ABC):
         return self._kept((device, dtype, seed), load, progress)
 
     def _kept(self, how: Hashable, load: Callable[[], Loaded], progress: Progress) -> Loaded:
-        """The last model stays loaded, since a worker's next job often wants it."""
+        """Load a model, or reuse the last one, which stays loaded since a worker's next job often wants it."""
         with _last_model_lock:
             if (key := (self.revision, how)) not in _last_model:
-                _last_model.clear()  # First, so that two models never have to fit at once.
+                _last_model.clear()  # Cleared first, so that two models never have to fit at once.
                 gc.collect()
                 progress("loading the model", 0, 1)
                 with explained(self.name):
@@ -161,7 +161,7 @@ class StoredModel(Model):
         if kept and kept.depth >= blocks:
             return kept
         lists = block_lists(self._stack, self.depth)
-        # Whoever comes back for a deeper layer gets them all, so a model is loaded twice at most.
+        # A second request for a deeper layer loads the whole model, so a model is loaded twice at most.
         if kept or len(lists) != 1 or self._bytes(dtype, self.depth) < _WORTH_CUTTING:
             blocks = self.depth
         _last_model.pop((self.revision, (device, dtype)), None)
@@ -200,7 +200,7 @@ class StoredModel(Model):
         return self._kept((device, "classifier"), load, progress).at("float32")
 
     def _bytes(self, dtype: str, blocks: int) -> int:
-        """Of the weights, with only the lowest `blocks`."""
+        """The size of the weights, counting only the lowest `blocks`."""
         left_out = (
             block for each in block_lists(self._stack, self.depth).values() for block in each[blocks:]
         )
@@ -231,7 +231,7 @@ class StoredModel(Model):
 
 @lru_cache(maxsize=1)
 def stored_model(checkpoint: Checkpoint, revision: str) -> StoredModel:
-    """The revision tells a folder from what it held before."""
+    """The cached `StoredModel`. The revision is part of the key, so that a folder whose files changed is read again."""
     return StoredModel(checkpoint)
 
 
@@ -357,13 +357,13 @@ def explained(name: str) -> Iterator[None]:
         raise DimprobeError(f"Could not load {name}: {cause}.", field="model") from error
 
 
-# Code from anywhere else may read state that no inspection of the model would find.
+# Only modules from these packages are cached. Other code may depend on state that we cannot inspect.
 _KNOWN_CODE = ("torch.", "transformers.", "kernels.", "peft.")
 _HASHED_AS_WEIGHTS = {"_parameters": None, "_modules": None}
 
 
 class BorrowedModel(Model):
-    """Works on a copy of the modules that shares their weights, so the caller's modes and hooks are untouched."""
+    """A model that the caller holds in memory. We run a copy that shares its weights, and leave its modes and hooks."""
 
     def __init__(self, model: object, tokenizer: Any) -> None:
         self._given = model, tokenizer
@@ -387,14 +387,15 @@ class BorrowedModel(Model):
             self._runner = self._runner_of(self._stack)
             self.revision = digest_of([_weights_digest(self._stack), self.tokenizer().description()])
             self.is_known = structure is not None
-            # The weights and one output, which a switched-off adapter changes. That alone cannot key the cache.
+            # A hash of the weights and of one output, which reveals a disabled adapter. It detects changes, but does
+            # not key the cache.
             self._fingerprint = digest_of([self.revision, self._runner.sample_output().tolist()])
             self.cache_key = digest_of([self._fingerprint, structure or uuid.uuid4().hex])
         if self._model.get_output_embeddings() is None:
             self.predicts = None
 
     def again(self) -> "BorrowedModel":
-        """The caller's model as it is now, which must compute what it did."""
+        """The caller's model as it is now. Raises if it no longer computes what it did."""
         now = BorrowedModel(*self._given)
         if now._fingerprint != self._fingerprint:
             raise DimprobeError(
@@ -406,7 +407,7 @@ class BorrowedModel(Model):
         return self._template_revision
 
     def runner(self, device: str, dtype: str, progress: Progress, layer: int) -> Runner:
-        """It stays on its own device, in its own type."""
+        """The runner. The model stays on its own device, in its own type."""
         return self._runner
 
     def language_model(self, kind: Objective, device: str, dtype: str, progress: Progress) -> LanguageModel:
@@ -417,7 +418,7 @@ class BorrowedModel(Model):
 
 
 def runners_of(model: object) -> tuple[Runner, Runner]:
-    """One on a copy of the caller's modules, to take measurements with, and one on those modules, to edit them.
+    """Two runners: one on a copy of the caller's modules, for measuring, and one on the originals, for editing.
 
     Measuring runs the model and sets options, and transformers leaves hooks behind when asked for hidden states.
     """
@@ -431,7 +432,7 @@ def runners_of(model: object) -> tuple[Runner, Runner]:
 
 
 def _transformer_in(model: object) -> Any:
-    """Under PEFT, DataParallel, torch.compile or the caller's own module. Adapters sit inside what is found."""
+    """The transformer inside PEFT, DataParallel, torch.compile or the caller's own module, with any adapters."""
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
     found = [module for module in modules if isinstance(module, transformers.PreTrainedModel)]
     if not found or not set(found) <= set(found[0].modules()):

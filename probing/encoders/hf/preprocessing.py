@@ -1,6 +1,6 @@
 """From any kind of input to what a model is given, and to the positions that each example pools.
 
-A new kind of input brings a `Collator` and a `Preprocessor`. Those for texts are in `text_windows`.
+A new kind of input brings a `Collator` and a `Preprocessor`. Those for texts are at the end of this module.
 """
 
 from bisect import bisect_left, bisect_right
@@ -34,7 +34,7 @@ class Window:
     """One row of a batch: a whole input, or as much of a long one as the model takes."""
 
     content: Any
-    """As the `Collator` takes it. For a text, its token ids."""
+    """The input as the `Collator` takes it. For a text, its token ids."""
     length: int
     """How many positions the model makes of it."""
     pieces: list[Piece]
@@ -50,7 +50,7 @@ class Preprocessor(Protocol):
         """For each input, roughly its work in words, by which the pass is divided into chunks."""
 
     def windows(self, inputs: Sequence[int]) -> list[Window]:
-        """Those of these inputs that hold a wanted example."""
+        """The windows of these inputs that hold a wanted example."""
 
     def has_vector(self) -> NDArray[np.bool_]:
         """A mask of the examples that have a position to pool, once every input has been through `windows`."""

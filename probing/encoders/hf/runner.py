@@ -34,11 +34,11 @@ _ROUNDING = 2e-5
 _BATCH_TOKENS = {"cpu": max(1024, 256 * torch.get_num_threads()), "cuda": 32_768}
 # As many tokens of padding as take the time that one more batch would.
 _MAX_PADDING = {"cpu": 16, "cuda": 2048}
-# A CPU has no figure for its free memory that holds in a container.
+# A CPU's free memory cannot be read reliably in a container, so its batches get a fixed budget.
 _CPU_BATCH_BYTES = 2**31
 # What a block holds at once for a token, in residual widths: a gated MLP has three tensors up to 8 wide.
 _WIDTHS_IN_A_BLOCK = 32
-# With fewer batches than this, one of two threads would wait for the other longer than both gain.
+# With fewer batches than _LEAST_OVERLAPPED, running two at once loses more to waiting than it gains.
 _LEAST_OVERLAPPED, _BATCHES_AHEAD = 8, 3
 
 
@@ -160,7 +160,7 @@ class Runner:
             yield from self._within_memory(work, half, length)
 
     def _twin(self) -> Self:
-        """On the same weights, with hooks of its own, so that it can run beside this one."""
+        """A runner on the same weights with its own modules, and so its own hooks, which can run beside this one."""
         with self.one_pass_at_a_time:
             return self.copy_with(weights_kept(self.stack))
 
@@ -242,14 +242,14 @@ class Runner:
 
     @property
     def ignores_padding(self) -> bool:
-        """A convolution or a Fourier transform lets padding through, whatever the mask."""
+        """Whether masked padding leaves the states unchanged. A convolution or a Fourier transform lets it through."""
         if "padding" not in self._measured:
             self._measured["padding"] = self._padding_changes_nothing()
         return self._measured["padding"]
 
     def _padding_changes_nothing(self) -> bool:
         if {module.is_causal for module in self.stack.modules() if hasattr(module, "is_causal")} == {True}:
-            return True  # Padding follows the text.
+            return True  # In a causal model, no token sees the padding after it.
         _, length = self.collator.shape_of(self.collator.sample())
         padded = self.sample_output(padding=4)[:, :length]
         # In half precision, the kernel for another shape rounds differently by as much as a leak.
@@ -272,7 +272,10 @@ class Runner:
         return self.widths([site])[site]
 
     def widths(self, sites: Sequence[Site]) -> dict[Site, int]:
-        """Of the model's own state at each site. Refuses a site that does not give one vector per position, once."""
+        """The width of the model's own state at each site.
+
+        Raises for a site that does not give one vector per position.
+        """
         seen: dict[Site, list[Tensor]] = {site: [] for site in sites if site not in self._widths}
         sample = self.collator.sample()
         if seen and self._wiring.blocks is None and sites[0].component == "residual":

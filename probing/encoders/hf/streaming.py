@@ -36,7 +36,7 @@ class Pooled(NamedTuple):
 
     rows: Tensor
     peaks: Tensor  # (pieces,)
-    """Each piece's largest absolute number, or NaN. The host checks these, and need not read the rows."""
+    """Each piece's largest absolute value, or NaN. The host checks these for overflow without reading the rows."""
 
 
 def _peaks(rows: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ def _pooled(state: Tensor, batch: Batch, pooling: str) -> Tensor:
 
 
 class DensePool:
-    """A site's own dimensions. Rows go to the store as soon as they are whole."""
+    """Pools a site's own dimensions. Rows go to the store as soon as they are whole."""
 
     def __init__(
         self, site: Site, pooling: str, store: Store, row_of_span: NDArray[np.int64], dtype: str
@@ -103,7 +103,10 @@ class SumPool:
         self._running, self._one_at_a_time = RunningSums(), threading.Lock()
 
     def pool(self, state: Tensor, batch: Batch) -> Pooled:
-        """A batch that comes again for lack of memory is counted twice, in the counts as in the sums."""
+        """Add the batch to the sums.
+
+        One that is rerun for lack of memory counts twice in the counts too, so means hold.
+        """
         rows, (spans, starts, stops, wholes) = _pooled(state, batch, self._pooling), batch.pieces.T
         weights = torch.from_numpy(self._weights[spans].toarray().T * ((stops - starts) / wholes)).float()
         with self._one_at_a_time, torch.autocast(rows.device.type, enabled=False):
@@ -120,7 +123,7 @@ class SumPool:
 
 
 class FeaturePool:
-    """An SAE's features. Each sub-token is encoded, and then they are pooled. Nothing is ever dense for long."""
+    """Pools an SAE's features. Each sub-token is encoded before pooling, and the features are kept sparse."""
 
     def __init__(self, dictionary: Dictionary, pooling: str, spans: int) -> None:
         self._dictionary, self._is_max, self._spans = dictionary, pooling == "max", spans
@@ -155,7 +158,7 @@ class FeaturePool:
         peaks = sizes.index_add_(
             0, piece_of_token, 0 * _peaks(inputs)
         )  # A NaN among the inputs may fire nothing.
-        # Last, since running out of memory makes a batch come again.
+        # Updated last, since a batch that runs out of memory is run again.
         self._totals, self._tokens = totals, self._tokens + len(inputs)
         return Pooled(rows, peaks)
 
@@ -195,7 +198,7 @@ def _totals(inputs: Tensor, reconstruction: Tensor) -> Tensor:
 
 
 def _merged(cells: Tensor, values: Tensor, is_max: bool) -> tuple[Tensor, Tensor]:
-    """Each cell once, and then zeros: an output of the input's size needs no wait for the device."""
+    """Merge the values of equal cells, and pad with zeros. An output of fixed size needs no wait for the GPU."""
     cells, order = cells.sort(stable=True)
     index = (cells.diff(prepend=cells[:1]) != 0).cumsum(0)
     merged = torch.zeros_like(values).scatter_reduce_(0, index, values[order], "amax" if is_max else "sum")
@@ -206,7 +209,7 @@ def _merged(cells: Tensor, values: Tensor, is_max: bool) -> tuple[Tensor, Tensor
 _CHUNK_WORDS = {"cpu": 16_384, "cuda": 131_072}
 _WRITES_IN_FLIGHT = 3
 _BATCH_BYTES = 2**28
-"""Of one batch's rows. Each batch in flight from a GPU pins that much of the host's memory."""
+"""The most bytes in one batch's pooled rows. Each batch in flight from a GPU pins that much of the host's memory."""
 _PRECISION_SAMPLE_TEXTS = 32
 Pools = Mapping[Site, DensePool | FeaturePool | SumPool]
 Output = tuple[Batch, list[Pooled]]
@@ -247,7 +250,8 @@ class Stream:
         self._batch_rows = _BATCH_BYTES // max(row_bytes, 1)
         first = store.open({site: (int(wanted.sum()), widths[site]) for site in dense}, self.vectors_type)
         for chunk in self._chunks(0, first):
-            self.preprocessor.windows(chunk)  # An earlier attempt stored these, but not what the notes count.
+            # An earlier attempt stored these vectors, but the notes still need their counts.
+            self.preprocessor.windows(chunk)
         self._write_from(first, {**dense, **sparse}, store, progress)
         if not (has_vector := self.preprocessor.has_vector()).any():
             raise DimprobeError(

@@ -24,7 +24,7 @@ from probing.schema.probe_request import TextFormat
 from probing.wording import excerpt
 
 Stretch = tuple[int, int]
-"""A first place, and the one after the last."""
+"""A range of positions, as (start, stop)."""
 _PLACEHOLDER = "\ue000"
 
 
@@ -77,7 +77,10 @@ class ChatTemplate:
             ) from None
 
     def _place_of(self, number: int, messages: Sequence[Message], prompted: bool, text: str) -> Stretch:
-        """What changes in the text when one content does. A search would miss a content that the template trims."""
+        """Where a message's content lies in the rendered text, found by changing it and comparing.
+
+        Searching for the content would fail where the template trims it.
+        """
         changed = [
             *messages[:number],
             messages[number]._replace(content=_PLACEHOLDER),
@@ -88,7 +91,9 @@ class ChatTemplate:
         return start, len(text) - len(commonprefix([text[start:][::-1], other[start:][::-1]]))  # noqa: RUF071
 
     def _tokens(self, text: str, start: int, stop: int, *, as_text: bool) -> list[tuple[int, int, int]]:
-        """Of a stretch of the text, each with its characters' places in the whole."""
+        """Tokenise `text[start:stop]` into (token id, first character, end), with characters counted in the whole
+        text.
+        """
         encoded = self._tokenizer(
             text[start:stop],
             add_special_tokens=False,
@@ -110,7 +115,7 @@ class ChatTemplate:
     def _respelt(
         self, text: str, found: list[tuple[int, int, int]], forged: set[int]
     ) -> Iterator[tuple[int, int, int]]:
-        """Between the template's own special tokens, a stretch that holds a forged one is tokenised again as text."""
+        """Tokenise again, as ordinary text, each stretch in which a message spells out a special token."""
         own = [at for at, (token, _, _) in enumerate(found) if token in self._special and at not in forged]
         for before, after in zip([-1, *own], [*own, len(found)], strict=True):
             if forged.isdisjoint(range(before, after)):
@@ -140,7 +145,7 @@ class Tokenised:
     cuts: Sequence[int]
     """Where the text may be cut into windows, from 0 to its length."""
     turns: Sequence[Stretch] = ()
-    """Of a conversation, the stretches of its one range that are pooled."""
+    """For a conversation, the stretches that are pooled."""
     preamble: int = 0
     """How many sub-tokens of a conversation are its system prompt and the template's opening."""
 
@@ -207,7 +212,10 @@ class SpanTokenizer:
         return self.positions and self.positions - len(self.opening) - len(self.closing)
 
     def with_start_token(self, config: Any) -> "SpanTokenizer":
-        """A decoder parks its attention on the first position, whose vector then dwarfs all others."""
+        """A tokenizer that always adds a start token.
+
+        A decoder's first position is an attention sink with a huge norm.
+        """
         choices = (
             self._tokenizer.bos_token_id,
             getattr(config, "bos_token_id", None),
@@ -231,7 +239,7 @@ class SpanTokenizer:
         return reader
 
     def within(self, positions: int) -> "SpanTokenizer":
-        """For inputs of at most this length, special tokens included, but with room for some text."""
+        """A tokenizer for inputs of at most this length, special tokens included, but with room for some text."""
         if self.is_chat:  # Part of a conversation is no input for a chat model.
             return self
         shorter, least = copy.copy(self), len(self.opening) + len(self.closing) + 1
@@ -253,7 +261,7 @@ class SpanTokenizer:
         return [*self.opening, *(token for token, _, _ in self._plain([str(text)])[0])]
 
     def said(self, text: Text) -> tuple[list[int], Sequence[int]]:
-        """An input, and the places in it of what the text says. In a chat that is the replies, if it has any."""
+        """The input for a text, and the positions of its own words. In a chat those are the replies, if it has any."""
         if not self._template:
             tokens = self.prompt(text)
             return tokens, range(len(self.opening), len(tokens))
@@ -283,7 +291,10 @@ class SpanTokenizer:
         return pieces
 
     def tokenise(self, spans: Spans, texts: Sequence[int], pieces: Pieces) -> list[Tokenised]:
-        """`pieces` remembers words from one call to the next. A word longer than an input is cut short."""
+        """Tokenise these texts.
+
+        `pieces` caches words between calls. A word longer than the model's input is cut short.
+        """
         if self._template:
             return [self._whole_conversation(spans, text) for text in texts]
         if spans.conversations:

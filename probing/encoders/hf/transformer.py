@@ -96,7 +96,10 @@ class Transformer(Encoder):
         return self._stream(spans, sites, progress).encode(store, progress)
 
     def sums(self, spans: Any, sites: Sequence[Site], weights: Any, progress: Progress) -> list[RunningSums]:
-        """For each site, under sparse `weights` of (spans, cells). No vector leaves the model's device."""
+        """Running sums for each site, under sparse `weights` of shape (spans, cells).
+
+        No vector leaves the model's device.
+        """
         return self._stream(spans.wanting(weights.nonzero()[0]), sites, progress).sum(weights, progress)
 
     def widths(self, sites: Sequence[Site], progress: Progress) -> dict[Site, int] | None:
@@ -125,7 +128,7 @@ class Transformer(Encoder):
         return self._model().tokenizer(self.start_token).reading(self.text_format)
 
     def in_conversation(self) -> "Transformer":
-        """Itself, with every text going through the chat template."""
+        """The encoder with every text going through the chat template."""
         template = self.weights.template_revision()
         return replace(self, text_format=self.text_format.model_copy(update={"template": template}))
 

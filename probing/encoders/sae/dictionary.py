@@ -29,7 +29,7 @@ _DAMAGE = (OSError, EOFError, KeyError, ValueError, TypeError, AttributeError, R
 
 
 def read_weights(sae: Sae, device: torch.device) -> dict[str, Tensor]:
-    """In float32."""
+    """The SAE's weights in float32, under SAELens's names in lower case."""
     try:
         stored = {name.lower(): tensor for name, tensor in _load(sae.weights).items()}
         weights = {name: tensor.float() for name, tensor in _needed(sae, stored).items()}
@@ -91,7 +91,7 @@ def _needed(sae: Sae, stored: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _input_factor(sae: Sae, stored: dict[str, Tensor], inputs: int) -> float:
-    """By which every state was multiplied in training."""
+    """The factor by which every state was multiplied in training."""
     if (
         sae.normalisation == "unscaled_embedding"
     ):  # Gemma multiplies its embeddings by the root of their width.
@@ -110,12 +110,12 @@ def _input_factor(sae: Sae, stored: dict[str, Tensor], inputs: int) -> float:
     return inputs**0.5 / average
 
 
-# Of dense features at one time. A GPU is waited for once in each block, unless the SAE fires a fixed number.
+# How many dense features are computed at once. Each block waits for the GPU once, unless the SAE is top-k.
 _BLOCK_CELLS = {"cpu": 2**24, "cuda": 2**28}
 
 
 class Dictionary:
-    """Always in float32, whatever the model's arithmetic."""
+    """A loaded SAE. It computes in float32, whatever the model's precision."""
 
     def __init__(self, sae: Sae, input_width: int, device: torch.device, model_has_layer_norm: bool) -> None:
         self.sae, self.input_width = sae, input_width
@@ -138,7 +138,10 @@ class Dictionary:
         return states - states.mean(-1, keepdim=True) if self._centres else states
 
     def fire(self, inputs: Tensor) -> Tensor:
-        """Sparse, (inputs, features), in the order of the inputs but not coalesced, and perhaps with zeros."""
+        """The features as a sparse tensor, (inputs, features).
+
+        It is in input order, not coalesced, and may hold zeros.
+        """
         sae, sizes = self.sae, self._sizes(inputs)
         if sae.activation == "topk":
             values, features = sizes.topk(sae.k, sorted=False)
@@ -152,7 +155,7 @@ class Dictionary:
         return torch.sparse_coo_tensor(cells, values.flatten(), sizes.shape, check_invariants=False)
 
     def encode(self, inputs: Tensor) -> Tensor:
-        """Sparse and coalesced, (inputs, features)."""
+        """The features as a coalesced sparse tensor, (inputs, features)."""
         fired = self.fire(inputs)
         is_kept = fired._values() != 0
         cells, values = fired._indices()[:, is_kept], fired._values()[is_kept]
@@ -173,7 +176,7 @@ class Dictionary:
         return changes @ self._weights["w_dec"][features] * self._normalisation(inputs)[1]
 
     def _sizes(self, inputs: Tensor) -> Tensor:
-        """Every feature's value, before any choice of the largest."""
+        """Every feature's activation, before any top-k choice."""
         sae, weights = self.sae, self._weights
         shift, scale = self._normalisation(inputs)
         with torch.autocast(inputs.device.type, enabled=False):

@@ -54,15 +54,15 @@ class _Source:
 
 @dataclass(frozen=True)
 class SaeFiles:
-    """Each is fetched when it is first needed."""
+    """One SAE's files, each fetched when it is first needed."""
 
     source: _Source
     name: PurePosixPath
-    """Of the weights, within the source."""
+    """The path of the weights within the source."""
 
     @property
     def label(self) -> str:
-        """What tells it from the others there."""
+        """A label that tells this SAE from the others in its source."""
         stands_alone = self.name.parent.name and not self.name.match("*.sae.pt")
         return str(self.name.parent if stands_alone else self.name).removesuffix("/checkpoints")
 
@@ -84,7 +84,10 @@ class SaeFiles:
 
     @contextmanager
     def read(self) -> Iterator[Library]:
-        """Explains what goes wrong in the block too, since only using a configuration shows what it lacks."""
+        """The SAE's library, for a `with` block.
+
+        Errors in the block are explained too, since they show a missing key.
+        """
         configuration, path = self.configuration, self._path
         name = self.source.location + (f" ({self.label})" if self.name.parent.name else "")
         try:
@@ -111,7 +114,7 @@ class SaeFiles:
 
     @property
     def layer(self) -> int | None:
-        """By its path where that tells, which spares fetching its configuration."""
+        """The SAE's layer, from its path if possible, which spares fetching its configuration."""
         if (layer := self.place_by_path[1]) is None and (layer := self.place[1]) is None:
             return place_of_folder(str(self.name.parent))[1]  # Only a guess, since makers count differently.
         return layer
@@ -138,13 +141,15 @@ def is_repository(location: str) -> bool:
 
 
 def sae_as_typed(location: str) -> str:
-    """A folder that exists wins over a repository of the same name, and is named so from any working folder."""
+    """The location as it was typed, or its absolute path if it is a folder, which wins over a repository of that
+    name.
+    """
     path = os.path.expanduser(location)  # noqa: PTH111 (never raises)
     return os.path.abspath(path) if os.path.exists(path) else location  # noqa: PTH100, PTH110
 
 
 def find_saes(location: str, layers: Layers, *, joint: bool, site: str | None = None) -> list[SaeFiles]:
-    """One for each layer asked for, ascending. Where there are several, `site` narrows the choice."""
+    """The files of one SAE for each layer asked for, ascending. Where a layer has several, `site` chooses."""
     repository = _REPOSITORY.fullmatch(location)
     found = (
         _in_repository(repository[1], (repository[2] or "").strip("/"))
@@ -247,7 +252,7 @@ def _in_folder(location: str) -> list[SaeFiles]:
 
 
 def _in_repository(repository: str, folder: str) -> list[SaeFiles]:
-    """As with a model, what was fetched once is not looked up again."""
+    """The SAEs' files in a repository. The listing is cached, so a repeat needs no network."""
     hub = Repository(repository, "SAE", advice=lambda: f"Write ./{repository} for a folder.")
     location, key = f"{repository}:{folder}".rstrip(":"), [constants.ENDPOINT, repository, folder]
 
@@ -297,10 +302,13 @@ class Sae:
     neuronpedia_id: str | None = None
     """`MODEL/SOURCE`, under which Neuronpedia shows its features."""
     doubts: tuple[str, ...] = ()
-    """What had to be assumed to read it. Each continues its name."""
+    """The assumptions that were needed to read it. Each is a phrase that follows the SAE's name."""
 
     def check_model(self, name: str) -> None:
-        """By name, where both have a published one. A tuned model's name extends that of its base."""
+        """Refuse a model other than the one it was trained on, judged by name.
+
+        A tuned model's name extends its base's.
+        """
         if not (self.model and parse_source(name).on_hub):
             return
         short, long = sorted(
@@ -317,7 +325,7 @@ class Sae:
 
 
 def start_token_for(sae: Sae | None, asked: bool) -> bool:
-    """As the SAE was trained, where its files say."""
+    """Whether to add a start token: as the SAE was trained, if its files say, and otherwise as asked."""
     if sae and sae.start_token and not asked:
         raise DimprobeError(f"{sae.name} was trained with a start token. Leave that on.", field="start_token")
     return asked if not sae or sae.start_token is None else sae.start_token
@@ -356,7 +364,7 @@ def read_saes(location: str, layers: Layers, *, joint: bool, site: str | None = 
 
 
 def revision_of(saes: Sequence[Sae]) -> str:
-    """What a result records of them."""
+    """One revision for several SAEs, as a result records it."""
     return saes[0].revision if len(saes) == 1 else digest_of([sae.revision for sae in saes])
 
 

@@ -24,7 +24,7 @@ _EMBEDDINGS = ("embed_in", "embed_tokens", "wte", "hook_embed")
 
 
 def place_of_hook(name: str) -> Place:
-    """From TransformerLens's name for it, or a module's path."""
+    """The place that a TransformerLens hook name or a module's path stands for."""
     if hook := re.fullmatch(r"blocks\.(\d+)\.(.*hook_.*)", name):
         component, shift = _HOOKS.get(hook[2], (None, 0))
         return (component, int(hook[1]) + shift) if component else NOWHERE
@@ -34,7 +34,7 @@ def place_of_hook(name: str) -> Place:
 
 
 def place_of_folder(origin: str) -> Place:
-    """By Gemma Scope's published path, or a folder that is named after a module."""
+    """The place that a path stands for: one of Gemma Scope's, or a folder named after a module."""
     if not (layer := re.search(r"(?:^|/)layer_(\d+)", origin)):
         return place_of_hook(PurePosixPath(origin).name)
     sites = {"res": "residual", "mlp": "mlp_output", "att": "attention"}
@@ -43,19 +43,19 @@ def place_of_folder(origin: str) -> Place:
 
 
 def at_any_layer(component: str) -> str:
-    """What the components of one site at different layers have in common. The embeddings begin the residual."""
+    """A component's name without its layer, for comparing sites across layers. The embeddings count as the residual."""
     if component.endswith(_EMBEDDINGS):
         return "residual"
     return re.sub(r"\.\d+\b", ".*", component, count=1)
 
 
 Fields = dict[str, Any]
-"""Of an `Sae`."""
+"""Keyword arguments of an `Sae`."""
 
 
 @dataclass(frozen=True)
 class Library:
-    """One SAE, as its library describes it. A refusal's message continues the SAE's name."""
+    """One SAE, as its library describes it. An error's message is a phrase that follows the SAE's name."""
 
     name: ClassVar[str]
     weights: ClassVar[str]
@@ -79,7 +79,7 @@ class Library:
         raise NotImplementedError
 
     def remarks(self) -> Fields:
-        """All else, which is not hashed."""
+        """The other fields, which are not hashed."""
         return {}
 
 
@@ -91,7 +91,7 @@ class SaeLens(Library):
     _CENTRED = "GPT2-Small-SAEs-Reformatted|GPT2-Small-Feature-Splitting|gpt2-small-mlp-out-saes"
     _RESCALED = r"Mistral-7B-Residual-Stream-SAEs|mistral_7b_layer_\d+$"
     _KNOWN_RAW = r"pythia-70m-deduped__\w+-sm|\b\w+-(res|mlp|att)-sm$"
-    # Models that TransformerLens neither centres nor, for the first, finds value biases in.
+    # Models whose residual TransformerLens does not centre. In Gemma it also finds no value biases to fold.
     _WITHOUT_BIASES = "gemma|llama|mi[sx]tral"
     _WITH_RMS_NORM = rf"{_WITHOUT_BIASES}|qw(en|q)|\byi-|phi-[34]|\bt5|mamba"
 
@@ -191,7 +191,7 @@ class SaeLens(Library):
         return self.place()[0] == "attention" and not self._is_of(self._WITHOUT_BIASES)
 
     def _centring(self) -> bool | None:
-        """None where nothing tells."""
+        """Whether the SAE was trained on a centred residual. None if nothing tells."""
         if self.place()[0] in ("mlp", "attention"):
             return False
         is_old = "metadata" not in self.cfg
@@ -320,7 +320,10 @@ class QwenScope(Library):
 
     @property
     def _said(self) -> dict[str, Any]:
-        """A file that was downloaded alone still has its repository's name above it."""
+        """The text that may say where the SAE belongs.
+
+        A file downloaded alone still has its repository's name in its path.
+        """
         named = re.search(r"SAE-Res-([^/]+)-W\d+K-L0_(\d+)", self.origin)
         return ({"base_model": named[1], "k": named[2]} if named else {}) | self.cfg
 
@@ -388,7 +391,7 @@ LIBRARIES = (SaeLens, Sparsify, GemmaScope, DictionaryLearning, QwenScope, Llama
 
 
 def library_of(weights: str) -> type[Library] | None:
-    """By the name of a file, if that holds weights."""
+    """The library that names its weights like this, if any."""
     return next((library for library in LIBRARIES if re.fullmatch(library.weights, weights)), None)
 
 

@@ -1,6 +1,7 @@
-"""The blend probe: three classifiers on every prefix of the selected dimensions, and their stacking.
+"""The blend probe: three classifiers on every prefix of the selected dimensions, combined by stacking.
 
-Evidence is a log-likelihood up to a constant per example: (prefixes, values, examples).
+A prefix is the first t dimensions. A classifier's evidence is its log-likelihood up to a constant per example, with
+shape (prefixes, values, examples).
 """
 
 import math
@@ -22,14 +23,16 @@ Points = NDArray[np.floating]  # (examples, dimensions)
 Integers = NDArray[np.int64]
 
 _PER_CLUSTER, _MAX_CLUSTERS, _CLUSTER_ROUNDS = 64, 24, 4
-# Clusters overlap more than a fit to their own members suggests.
+# A mixture's variances are widened by this factor, since clusters overlap more than a fit to their members suggests.
 _SOFTNESS = 1.5
 _TOLERANCE = 1e-3
+# For the logistic regression: its L2 penalty, the examples at which its whitening keeps half of each correlation, and
+# the limits on its iterations and examples.
 _PENALTY, _UNCORRELATED, _MAX_ITERATIONS, _LOGISTIC_EXAMPLES = 10.0, 1000, 25, 4000
 
 
 def prefix_sizes(k: int) -> Integers:
-    """The prefix lengths at which anything iterative is fitted."""
+    """The prefix lengths, growing by 1.4 times up to `k`, at which the iterative fits are made."""
     return np.unique(np.minimum(np.round(1.4 ** np.arange(2 + np.log(k) / np.log(1.4))), k)).astype(np.int64)
 
 
@@ -38,7 +41,7 @@ def softmax_loss(logits: Points, labels: Integers) -> Points:
     examples = np.arange(len(labels))
     logits -= logits.max(-2, keepdims=True)
     true = logits[..., labels, examples]
-    # Held above the denormal numbers, which are slow.
+    # Clipped, because `exp` is slow where it returns denormal numbers.
     np.exp(np.maximum(logits, -60, out=logits), out=logits)
     mass = logits.sum(-2, keepdims=True)
     logits /= mass
@@ -47,14 +50,17 @@ def softmax_loss(logits: Points, labels: Integers) -> Points:
 
 
 def _whitener(covariance: Floats, kept: float, ridge: Floats) -> Floats:
-    """The inverse Cholesky factor, whose corners serve the prefixes, with correlations shrunk."""
+    """The inverse Cholesky factor of a covariance whose correlations are multiplied by `kept`.
+
+    Its top left t × t block is the factor for the first t dimensions, so one serves every prefix.
+    """
     shrunk = kept * covariance + np.diag((1 - kept) * covariance.diagonal() + ridge)
     return dtrtri(np.linalg.cholesky(shrunk), lower=True)[0]
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """Gaussians, of which each value owns a run."""
+    """A Gaussian mixture for each value. Value v has the components `starts[v]:starts[v + 1]`."""
 
     starts: Integers  # (values + 1,)
     log_shares: Floats  # (parts,) within the value
@@ -63,7 +69,10 @@ class Mixture:
 
     @classmethod
     def fit(cls, clusters: list[list[Points]], strength: float, kept: float, ridge: Floats) -> "Mixture":
-        """`clusters` has each value's parts. A covariance shrinks to the shared one by `strength` examples."""
+        """`clusters` has the points of each component of each value.
+
+        Each covariance is shrunk towards the pooled one, which counts as `strength` examples.
+        """
         parts = [part.astype(np.float64) for own in clusters for part in own]
         counts, means = np.array([len(part) for part in parts]), np.stack([part.mean(0) for part in parts])
         scatters = [(centred := part - mean).T @ centred for part, mean in zip(parts, means, strict=True)]
@@ -82,7 +91,7 @@ class Mixture:
 
     @cached_property
     def _affine(self) -> tuple[Floats, Floats]:
-        """A map of points, each followed by a 1, whose squares are costs; and each prefix's fixed cost."""
+        """The negative log-density as a sum of squares: the affine map whose outputs are squared, and the constants."""
         maps = np.concatenate([self.whiteners, -self.whiteners @ self.means[..., None]], 2)
         maps /= np.sqrt(2 * _SOFTNESS)
         log_scales = np.log(self.whiteners.diagonal(axis1=1, axis2=2)).T.cumsum(0)
@@ -110,7 +119,7 @@ class Mixture:
 
 
 def clustered(points: Points) -> list[Points]:
-    """A few rounds of k-means, from evenly spaced examples."""
+    """The points in clusters, from a few rounds of k-means that start at evenly spaced examples."""
     count = min(len(points) // _PER_CLUSTER, _MAX_CLUSTERS)
     if count < 2:
         return [points]
@@ -131,7 +140,7 @@ class Logistic:
 
     @classmethod
     def fit(cls, points: Points, labels: Integers, ridge: Floats) -> "Logistic":
-        # Its advantage lies in small samples, so a large one is thinned. Each value keeps its first example.
+        # This classifier helps most on small samples, so a large one is subsampled. Each value keeps an example.
         values = labels.max() + 1
         thinned = np.arange(0, len(labels), math.ceil(len(labels) / max(_LOGISTIC_EXAMPLES, 100 * values)))
         thinned = np.union1d(thinned, np.unique(labels, return_index=True)[1])
@@ -142,7 +151,8 @@ class Logistic:
         inputs = np.vstack([np.ones(count), whitener @ centred.T]).astype(np.float32)
         sizes, shares = prefix_sizes(k), np.bincount(labels)[:, None] / count
         log_shares = np.log(shares).astype(np.float32)
-        # All prefix sizes are one problem. Each value's weights are in units that even out the curvature.
+        # One call of L-BFGS fits all the prefix sizes. `units` masks each prefix and preconditions each value's
+        # weights.
         units = (np.arange(k + 1) <= sizes[:, None, None]) / np.sqrt(shares + _PENALTY / count)
 
         def loss(flat: Floats) -> tuple[float, Floats]:
@@ -168,7 +178,8 @@ class Logistic:
         return products + self.intercepts[prefixes, :, None].astype(points.dtype)
 
 
-# In examples: how far a covariance shrinks towards the shared one, and correlations towards none.
+# Shrinkage, in examples. A STRENGTH is the weight of the pooled covariance. With n examples, correlations are
+# multiplied by n / (n + UNCORRELATED).
 PRIOR_STRENGTH, _MIXTURE_UNCORRELATED = 1000.0, 1500
 _CLUSTER_STRENGTH, _CLUSTER_UNCORRELATED = 100.0, 300
 # The names under which a saved probe has these fields.
@@ -192,11 +203,11 @@ def gaussian_per_value(
 @dataclass(frozen=True)
 class Experts:
     gaussians: Mixture
-    """One for each value: best where examples are few."""
+    """One Gaussian for each value, which does best where examples are few."""
     mixture: Mixture
-    """Several for each value, as where a case has several endings."""
+    """Several Gaussians for each value, which helps where, say, a case has several endings."""
     logistic: Logistic
-    """Best on skewed and sparse dimensions."""
+    """This does best on skewed and sparse dimensions."""
 
     @classmethod
     def fit(cls, points: Points, labels: Integers, ridge: Floats, strength: float, diagonal: bool) -> Self:
@@ -222,24 +233,26 @@ class Experts:
 
 @dataclass(frozen=True)
 class Blend:
+    """The fitted probe, which classifies from any prefix of its dimensions."""
+
     format_version: ClassVar[int] = 2
 
     dimensions: list[int]
     squash: Squash
     experts: Experts
     prefix_sizes: Integers
-    """The prefixes longer than one size, up to the next, share a row of stacking weights."""
+    """Prefixes of more than `prefix_sizes[i - 1]` and at most `prefix_sizes[i]` dimensions use row i of the weights."""
     stacking_weights: Floats  # (prefix sizes, 1 + experts)
-    """What multiplies the blended evidence at the size below, and each expert's on the prefix itself."""
+    """The weight of the blend at the previous prefix size, and then that of each expert."""
     log_priors: Floats  # (values,)
     smoothing: float
-    """The share of probability that always stays with the prior, so that no one mistake is ruinous."""
+    """The prior is mixed into every prediction with this weight, which bounds the loss of a confident mistake."""
     reach: float
-    """An example with a number larger than this is like none that was seen, and gets the prior."""
+    """An example with an activation larger than this is out of distribution, and is given the prior."""
 
     @property
     def temperature(self) -> float:
-        """What, in effect, divides the evidence on all the dimensions."""
+        """The softmax temperature that the stacking weights amount to, on all the dimensions."""
         return float(1 / max(self._blended(np.ones((len(self.dimensions), 3, 1, 1)))[-1, 0, 0], 1e-3))
 
     def prefix_log_proba(self, points: Floats) -> Floats:

@@ -1,6 +1,10 @@
-"""Select and fit on all the data, and again without each inner fold to learn how to stack the classifiers.
+"""Fitting the blend probe.
 
-That is preconditioning (Paul, Bair, Hastie and Tibshirani, 2008).
+Dimensions are selected and the classifiers fitted on all the data, and then again without each inner fold. The
+held-out predictions give the stacking weights.
+
+Where labels are few and noisy, the probe may instead imitate a dense ridge regression: it selects and fits against
+that teacher's outputs. This is preconditioning (Paul, Bair, Hastie and Tibshirani, 2008).
 """
 
 from collections.abc import Callable, Iterator
@@ -38,9 +42,10 @@ from probing.stats.scores import entropy
 def imitations(
     data: ClassMatrix, usable: NDArray[np.bool_], k: int
 ) -> Iterator[tuple[int, list[int], Logistic]]:
-    """For each inner fit, and last for the fit to all examples: its held-out fold, its columns and its classifier.
+    """Sparse linear imitations of a dense ridge regression, as (held-out fold, columns, classifier).
 
-    `usable` has a mask of columns for the fit without each fold, and last one for the fit to all.
+    There is one for each inner fold, and last one fitted to all the examples. `usable` has a mask of columns for
+    each.
     """
     shares = np.bincount(data.labels) / len(data.labels)
     responses, held_out = np.eye(len(shares))[data.labels], held_out_folds(data.folds)
@@ -48,7 +53,7 @@ def imitations(
     terms = Terms.of(data.matrix, data.folds)
     for fold, outputs in teacher.outputs.items():
         seen = replace(data.without(fold if fold < FOLDS else None), candidates=usable[fold])
-        # A small change of a value's probability, divided by its share, is a change of its logit.
+        # To first order, a change in a value's probability divided by its prior is the change in its logit.
         logits = seen.centred(outputs) / shares
         logits /= logits[seen.examples].std() or 1
         search = ForwardSelection(data, terms, seen, logits, copy_share=1e-3, damped=False)
@@ -66,21 +71,22 @@ def _prefix_slopes(points: Floats, targets: Floats) -> Floats:
 
 
 _LARGEST_WEIGHT = 4.0
-# The probe answers for numbers up to this many times the largest that it has seen, but for no new outlier.
+# Activations up to this many times the largest in training count as in distribution, unless they are outliers.
 _REACH = 3
-# In nats over all the held-out examples: about what fitting the stacking weights gains by chance.
+# New stacking weights must gain this many nats over all the held-out examples, which is about what chance gains.
 _LEAST_GAIN = 3.0
+# The weight that a useless classifier keeps: too small to move a probability, but enough to rank examples for AUROC.
 _TRACE = 1e-3
-# Imitation is tried where this share of the entropy stays unexplained, among at most this many examples. It gives way
-# to a blend that is better by this many nats over all the held-out examples.
+# Imitation is tried if the blend leaves _NOISY of the entropy unexplained and there are at most _FEW_EXAMPLES. The
+# blend is kept if it beats the imitation by _CLEARLY_BETTER nats over all the held-out examples.
 _NOISY, _FEW_EXAMPLES, _CLEARLY_BETTER = 0.4, 5000, 15.0
 _FULL_WIDTH_STEPS, _FULL_WIDTH_UNCORRELATED = 8, 1500
-# NumPy selects from this many numbers in less time than it takes to load torch and ask for a GPU.
+# Below this many cells, NumPy finishes the selection sooner than torch can be imported.
 _WORTH_A_GPU = 2**24
 
 
 class BlendModel:
-    """A probe of any subset of the dimensions."""
+    """Train and dev, prepared so that a blend probe can be selected from them, or fitted on any given dimensions."""
 
     def __init__(self, train: Examples, dev: Examples, values: int, options: ProbeOptions) -> None:
         parts = [part for part in (train, dev) if len(part)]
@@ -145,7 +151,7 @@ class BlendModel:
         return self._blend(lambda left_out: [columns] * len(left_out), len(dimensions), no_progress)[0]
 
     def outline(self, dimensions: list[int]) -> Outline:
-        """Of the first expert."""
+        """Each value's Gaussian on these dimensions, for the scatter plot."""
         data, strength, columns = self._data, self.settings["prior_strength"], self._train.places(dimensions)
         fit = gaussian_per_value(
             data.points(columns), data.labels, data.ridge[columns], strength, self._options.diagonal
@@ -155,7 +161,7 @@ class BlendModel:
     def _blend(
         self, choose: Callable[[list[int | None]], list[list[int]]], k: int, progress: Progress
     ) -> tuple[Blend, float]:
-        """With its mean held-out loss, in nats. `choose` is given the fold that each fit lacks."""
+        """A fitted blend and its mean held-out loss in nats. `choose` selects columns for each fold to leave out."""
         data, sizes = self._data, prefix_sizes(min(k, self._data.width))
         folds = held_out_folds(data.folds)
 
@@ -188,7 +194,7 @@ class BlendModel:
         ), loss
 
     def full_accuracy(self, test: Examples) -> float | None:
-        """Of a linear discriminant on all dimensions, where all were kept."""
+        """The accuracy of a linear discriminant on all the dimensions. None if only a shortlist was kept."""
         if test.shortlist:
             return None
         with blas().limit(limits=1):
@@ -208,7 +214,10 @@ def _multiplier(parts: list[Examples], options: ProbeOptions) -> str | None:
 
 
 def _discriminant(data: ClassMatrix, diagonal: bool) -> tuple[Points, Floats]:
-    """Slopes (width, values) and intercepts, by conjugate gradients, so that no covariance is formed."""
+    """Linear discriminant analysis: slopes (width, values) and intercepts.
+
+    It is solved by conjugate gradients, so the covariance is never formed.
+    """
     moments, count = data.moments(), 0 if diagonal else len(data.labels)
     kept = count / (count + _FULL_WIDTH_UNCORRELATED)
     within, centre = moments.shares @ moments.variances, moments.shares @ moments.means
@@ -229,14 +238,15 @@ def _discriminant(data: ClassMatrix, diagonal: bool) -> tuple[Points, Floats]:
 def _stacking_weights(
     evidence: Points, log_priors: Floats, labels: Integers, weights: Floats, diagonal: bool
 ) -> tuple[Floats, float]:
-    """For each prefix size, the factors on the evidence under which the held-out labels are likeliest, and the loss.
+    """The stacking weights that maximise the held-out likelihood at each prefix size, and the last size's loss.
 
-    Dimensions that add nothing get none, so with worthless vectors the probe keeps to the label frequencies.
+    Where more dimensions gain no more than chance would, the blend of the size before is kept. On worthless vectors
+    the probe therefore predicts the label frequencies.
     """
     _, experts, values, examples = evidence.shape
     evidence -= evidence.max(2, keepdims=True)
     shares, priors = (weights / weights.sum()).astype(np.float32), log_priors[:, None].astype(np.float32)
-    # A logistic regression is the one expert that cannot ignore correlations.
+    # With `diagonal`, the logistic regression gets no weight, since it cannot ignore correlations.
     bounds = [(0, _LARGEST_WEIGHT)] * experts + [(0, 0 if diagonal else _LARGEST_WEIGHT)]
 
     def loss(stacking: Floats, flat: Points) -> tuple[float, Floats]:
@@ -253,7 +263,7 @@ def _stacking_weights(
             best.x if (loss(unchanged, flat)[0] - best.fun) * examples > _LEAST_GAIN else unchanged
         )
         below, guess = stacking[-1].astype(np.float32) @ flat, best.x
-    # Until something is trusted, a trace of one expert's evidence keeps the examples in order.
+    # Prefixes that beat the prior by no more than chance get `_TRACE`, so that their AUROC is still informative.
     untrusted = np.logical_and.accumulate([row is unchanged for row in stacking])
     trace = _TRACE * np.eye(1 + experts)[1 if diagonal else -1]
     return np.where(untrusted[:, None], trace, stacking), loss(stacking[-1], flat)[0]

@@ -1,4 +1,8 @@
-"""Greedy selection for classes, from each value's moments in each fold."""
+"""Greedy selection of dimensions for a label of classes.
+
+`Separation` ranks every candidate from the class moments. Where there are many examples, `Rescoring` then picks among
+the best few by likelihood. Each step needs one row of XᵀX, which `Products` computes.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,14 +24,16 @@ from probing.stats.intervals import Floats
 
 Singles = NDArray[np.float32]
 
-# Up to this width, all the products cost less than the passes that would read some of them.
+# Up to this width, it is cheaper to compute all of XᵀX once than its rows on demand.
 _NARROW = 1024
 _BLOCK_CELLS, _BLOCK_COLUMNS = 2**22, 2**13
 
 
 class Products(Protocol):
+    """Parts of XᵀX, by the fastest means for a narrow, wide, sparse or GPU matrix X."""
+
     def by_fold(self, columns: list[int]) -> Singles:
-        """Each of these times every column, summed over each fold's rows: (columns, folds + 1, width)."""
+        """The rows of XᵀX for these columns, for each fold apart: (columns, folds + 1, width)."""
 
     def times(self, right: Singles) -> Singles:
         """`(matrix @ right).T @ matrix`"""
@@ -124,7 +130,7 @@ class _OnDevice:
 
 
 def _times_in_blocks(matrix: Any, right: Singles) -> Singles:
-    """A sparse matrix's `size` counts the cells that it stores."""
+    """`(matrix @ right).T @ matrix`, in blocks of rows that stay in the CPU's cache."""
 
     def of(rows: slice) -> Singles:
         block = matrix[rows]
@@ -140,7 +146,7 @@ _LEAST_VARIANCE = 1e-4
 
 @dataclass(frozen=True)
 class ClassMoments:
-    """The moments of the examples that one fit may see."""
+    """Each value's count, means and variances, over the folds that one fit may see."""
 
     folds: list[int]
     seen: NDArray[np.bool_]  # (examples,)
@@ -153,13 +159,13 @@ class ClassMoments:
         return self.counts / self.counts.sum()
 
     def covariance_row(self, dimension: int, fold_products: NDArray[np.float32]) -> Floats:
-        """Of the covariance within values, from the dimension's `Products.by_fold`."""
+        """One row of the pooled within-class covariance, from that dimension's `Products.by_fold`."""
         between = (self.means[:, dimension] * self.shares) @ self.means
         return fold_products[self.folds].sum(0) / self.counts.sum() - between
 
 
 class ClassMatrix(FoldedMatrix):
-    """`device` is where PyTorch multiplies by the dense matrix, or None for NumPy."""
+    """The folded matrix with each class's moments. `device` is where PyTorch multiplies, or None for NumPy."""
 
     def __init__(self, parts: Sequence[Examples], values: int, device: str | None) -> None:
         labels = np.concatenate([part.labels for part in parts])
@@ -169,13 +175,14 @@ class ClassMatrix(FoldedMatrix):
         order = np.argsort(cells, kind="stable")
         super().__init__(parts, examples.take(order), cells[order] // values)
         self.counts = np.bincount(labels)
-        self.weights = (self.counts / np.bincount(self.labels))[self.labels]  # These undo the thinning.
+        # Each example's weight undoes the subsampling of its class.
+        self.weights = (self.counts / np.bincount(self.labels))[self.labels]
         self._cells_per_row = examples.cells_per_row
         self.products = products_of(self.matrix, self.by_column, self.folds, device)
         self._measure(np.searchsorted(cells[order], np.arange((FOLDS + 1) * values + 1)), values)
 
     def _measure(self, starts: NDArray[np.int64], values: int) -> None:
-        """Sums of powers, for each fold and value."""
+        """Sum the columns and their squares for each fold and value, and estimate each column's kurtosis."""
         self._powers = np.zeros((2, FOLDS + 1, values, self.width), np.float32)
 
         def add_fold(fold: int) -> Floats:
@@ -193,7 +200,7 @@ class ClassMatrix(FoldedMatrix):
         total = len(self.labels)
         fourth = sum(in_threads(add_fold, range(FOLDS + 1))) / total
         mean, second = self._powers.sum((1, 2), np.float64) / total
-        # About the median, where the map has put zero.
+        # The kurtosis is about the median, which `Squash` has moved to zero.
         self.kurtosis = (fourth / np.maximum(second**2, 1e-300)).clip(min=3)
         variance = np.maximum(second - mean**2, 0)
         self.varies = variance > 1e-6 * second
@@ -201,7 +208,7 @@ class ClassMatrix(FoldedMatrix):
         self.ridge = np.where(self.varies, variance, 1) * added_share
 
     def moments(self, without: int | None = None) -> ClassMoments:
-        """Of all folds but one, or of all."""
+        """The moments without one fold, or with None of all the examples."""
         seen = self.folds != without
         counts = np.bincount(self.labels[seen]).astype(np.float64)
         folds = [fold for fold in range(FOLDS + 1) if fold != without]
@@ -216,7 +223,7 @@ class ClassMatrix(FoldedMatrix):
         return scaled.tocsr() if self.is_sparse else scaled
 
     def covariance_times(self, directions: Floats, moments: ClassMoments) -> Floats:
-        """Each row times the covariance within values, over the whole pool."""
+        """Each row of `directions` times the within-class covariance of all the examples."""
         between = (directions @ moments.means.T * moments.shares) @ moments.means
         return (
             self.products.times(np.ascontiguousarray(directions.T, np.float32)) / len(self.labels) - between
@@ -224,7 +231,7 @@ class ClassMatrix(FoldedMatrix):
 
 
 def _sample(labels: NDArray[np.int64], room: int) -> NDArray[np.int64]:
-    """Thin the commonest values evenly until the rest fit. A rare value keeps all its examples."""
+    """The indices of about `room` examples. Only the commonest values are subsampled."""
     counts = np.bincount(labels)
     ascending = np.sort(counts)
     most = ((room - ascending.cumsum() + ascending) // np.arange(len(counts), 0, -1)).max()
@@ -235,21 +242,22 @@ def _sample(labels: NDArray[np.int64], room: int) -> NDArray[np.int64]:
     return np.sort(np.concatenate(kept))
 
 
-# Correlations shrink as if this many examples had shown none.
+# With n examples, correlations are multiplied by n / (n + _UNCORRELATED).
 _UNCORRELATED = 500
-# A value's variances shrink towards the shared ones as if this many examples had shown those.
+# Each value's variances are shrunk towards the pooled ones, which count as this many examples.
 _SHARED_VARIANCE = 100
-# Below 1, a pair that is already told apart counts for less.
+# A temperature on the distances between values. Below 1, it favours the pairs that are still confused.
 _SOFTNESS = 0.5
-# A difference in spread counts beyond this many standard errors, and at this rate.
+# A difference in variance between values counts only beyond this many standard errors, and with this weight.
 _SPREAD_ERRORS, _SPREAD_WEIGHT = 3.0, 0.5
 _SHORTLIST, _ROWS_AT_ONCE = 48, 16
-# On fewer dimensions a step is mostly Python, which threads only slow.
+# On fewer dimensions a step is mostly Python code, which threads would only slow.
 _WORTH_THREADS = 2**13
 # A dimension is a copy of another if that explains all but this share of its variance.
 _COPY = 1e-4
 
-# With fewer examples, in all or for each value, re-scoring follows their noise. Later steps gain little from it.
+# Rescoring needs this many examples, in all and for each value, or it overfits. It is applied to the first steps
+# only, and to the best few candidates of each.
 _RESCORING_EXAMPLES, _RESCORING_PER_VALUE, _RESCORING_STEPS, _FINALISTS = 3000, 500, 12, 8
 _RESCORING_STRENGTH, _RESCORING_SOFTNESS = 200, 1.4
 
@@ -257,9 +265,9 @@ _RESCORING_STRENGTH, _RESCORING_SOFTNESS = 200, 1.4
 def search(
     data: ClassMatrix, fits: Sequence[tuple[ClassMoments, NDArray[np.bool_]]], options: ProbeOptions
 ) -> list[list[int]]:
-    """For each fit's moments and candidates: up to `k` dimensions, best first, of which none is a copy of another.
+    """For each fit's moments and candidate mask, select up to `k` columns, best first and none a copy of another.
 
-    Fits that differ by a fold choose much the same dimensions, so they share their passes over the vectors.
+    The fits differ by one fold and choose much the same columns, so they run side by side and share the rows of XᵀX.
     """
     products: dict[int, NDArray[np.float32]] = {}
     selections: list[list[int]] = [[] for _ in fits]
@@ -282,7 +290,7 @@ def _steps(
     products: Mapping[int, NDArray[np.float32]],
     chosen: list[int],
 ) -> Iterator[list[int]]:
-    """Fills `chosen`. Where `products` lacks the next dimension, it pauses and yields that, and then its rivals."""
+    """A coroutine that appends to `chosen`. When it needs rows of XᵀX, it yields their columns, most urgent first."""
     kept = 0 if options.diagonal else moments.counts.sum() / (moments.counts.sum() + _UNCORRELATED)
     by_accuracy, remaining = options.criterion == "accuracy", candidates.copy()
     separation = Separation(data, moments, kept, min(options.k, remaining.sum()))
@@ -296,7 +304,7 @@ def _steps(
             else ranked[0]
         )
         if dimension not in products:
-            # One pass over dense vectors yields many rows for the price of few, so the runners-up come too.
+            # One pass over a dense matrix gives many rows as cheaply as one, so the runners-up are asked for too.
             rivals = [] if data.is_sparse else [rival for rival in ranked if rival not in products]
             yield [dimension, *rivals]
         row = moments.covariance_row(dimension, products[dimension])
@@ -307,10 +315,11 @@ def _steps(
 
 
 class Separation:
-    """Under one shared covariance, two values lie `d` apart on the chosen dimensions, and overlap by about
-    `exp(−d² / 8)`. The best dimension to add leaves the least overlap, summed over the pairs of values.
+    """Scores candidates by the Bhattacharyya bound on the Bayes error.
 
-    Adding it is one step of a pivoted Cholesky factorisation, which reads one row of the covariance.
+    Under a shared covariance, two values at Mahalanobis distance d overlap by about exp(−d² / 8). The best dimension
+    to add leaves the least overlap, summed over the pairs of values. Adding it is one step of a pivoted Cholesky
+    factorisation, which reads one row of the covariance.
     """
 
     def __init__(self, data: ClassMatrix, moments: ClassMoments, kept: float, steps: int) -> None:
@@ -322,7 +331,8 @@ class Separation:
         self._pairs = np.triu_indices(len(shares), 1)
         self._distances = np.zeros(len(self._pairs[0]))  # d² / 8
         # From here on each dimension is in units of its spread within values.
-        self._gaps = (self._centred / self._scale).astype(np.float32)  # what the chosen leave of the means
+        # The class means, after regressing out the chosen dimensions.
+        self._gaps = (self._centred / self._scale).astype(np.float32)
         self._unexplained = np.ones(len(within), np.float32)
         self._loadings = np.zeros((steps, len(within)), np.float32)
         relative = (moments.variances + data.ridge) / self._scale**2
@@ -333,7 +343,7 @@ class Separation:
         self._spreads, self._uneven = spreads, np.flatnonzero(spreads.any(0))
 
     def leaders(self, remaining: NDArray[np.bool_], by_accuracy: bool) -> list[int]:
-        """A shortlist, best first. Ties go to the lowest index."""
+        """The best few of the remaining columns, best first. Ties go to the lowest index."""
         first, second = (self._shares[side] for side in self._pairs)
         overlaps = np.sqrt(first * second) * np.exp((self._distances.min() - self._distances) / _SOFTNESS)
         promise = np.where(remaining, self._promise(overlaps), -np.inf)
@@ -350,7 +360,7 @@ class Separation:
         return short[np.lexsort((short, -gains.sum(0), losses))].tolist()
 
     def _promise(self, overlaps: Floats) -> Floats:
-        """Every dimension's gain to first order: a quadratic form, which takes no pass over the pairs."""
+        """Every column's gain to first order. As a quadratic form in the class means, it needs no loop over pairs."""
         form = np.zeros((len(self._shares),) * 2, np.float32)
         form[self._pairs] = form.T[self._pairs] = -np.maximum(overlaps, 1e-12)
         np.fill_diagonal(form, -form.sum(1))
@@ -360,7 +370,7 @@ class Separation:
         return promise
 
     def _gains(self, dimensions: Integers) -> Floats:
-        """What each adds to each pair's distance, by its means and by its spreads: (pairs, dimensions)."""
+        """How much each column would add to each pair's distance, by means and by variances: (pairs, columns)."""
         (a, b), unexplained = self._pairs, self._unexplained[dimensions]
         gaps, spreads, variances = (
             array[:, dimensions].astype(np.float64) for array in (self._gaps, self._spreads, self._variances)
@@ -369,6 +379,7 @@ class Separation:
         return by_means + _SPREAD_WEIGHT / 2 * unexplained * np.log(np.cosh((spreads[a] - spreads[b]) / 2))
 
     def copies(self, dimension: int, row: Floats) -> NDArray[np.bool_]:
+        """A mask of the columns that are almost perfectly correlated with this one, whose covariance `row` is given."""
         overall = row + (self._shares * self._centred[:, dimension]).astype(np.float32) @ self._centred
         rounding = 1e-8 * (self._scale[dimension] * self._scale) ** 2
         return overall**2 > (1 - _COPY) * self._total[dimension] * self._total + rounding
@@ -383,9 +394,9 @@ class Separation:
 
 
 class Rescoring:
-    """The examples under a Gaussian per value, given the dimensions chosen so far.
+    """Picks among a few finalists by the training likelihood of one Gaussian per value.
 
-    Their likelihood sees what moments miss: which examples are still confused.
+    Unlike the moments, the likelihood sees which examples are still misclassified.
     """
 
     def __init__(self, data: ClassMatrix, moments: ClassMoments, kept: float) -> None:
@@ -400,7 +411,7 @@ class Rescoring:
 
     def choose(self, finalists: list[int]) -> int:
         step, values = len(self._chosen), len(self._runs)
-        # Most finalists were so at the last step too, and reading a column is slow.
+        # Reading a column is slow, and most finalists were finalists at the last step too.
         new = [each for each in finalists if each not in self._read]
         self._read.update(zip(new, self._data.points(new).T.take(self._order, axis=1), strict=True))
         columns = np.stack([self._read[each] for each in self._chosen + finalists])

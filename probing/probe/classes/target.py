@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from probing.probe.gaussian.model import GaussianModel, GaussianProbe
 
 
-# In calibration: the least slope, which keeps the examples in order, and how hard each parameter is pulled to zero.
+# In `calibration`: the least slope, which keeps the examples in order for AUROC, and the L2 penalty.
 _LEAST_SLOPE, _PULL = 1e-3, 1.0
 _LONGEST_ODDS = 30
 
@@ -50,7 +50,7 @@ class ClassScores(Scores):
 
     @classmethod
     def of(cls, log_proba: Floats, labels: Integers) -> Self:
-        """From (steps, examples, values)."""
+        """From log-probabilities of shape (steps, examples, values)."""
         auroc = in_threads(lambda step: auroc_contributions(step, labels), list(log_proba))
         true = log_proba[:, np.arange(len(labels)), labels]
         return cls(labels, true, log_proba.min(2), log_proba.argmax(2), np.stack(list(auroc)))
@@ -59,12 +59,13 @@ class ClassScores(Scores):
         counts, examples = np.bincount(self.labels), len(self.labels)
         surprisals = -np.log2(counts[self.labels] / examples)
         gains, entropy = self.log_probabilities / np.log(2) + surprisals, surprisals.mean()
-        # A missed mistake costs what the probe would lose on a wrong label, up to the odds at which it would be too
-        # rare to matter. An overconfident probe shows itself in the mistakes that were seen.
+        # The lower bound allows for one mistake that the test set happened to lack. It costs what the probe's least
+        # likely label would, but at odds no longer than _LONGEST_ODDS. Greater overconfidence shows in the mistakes
+        # that were seen.
         floor = -np.log(_LONGEST_ODDS * np.count_nonzero(counts))
         costliest = self.least_log_probabilities.min(1).clip(min=floor) / np.log(2) + entropy
         worst, best = np.minimum(costliest, gains.min(1)), gains.max(1)
-        # The entropy of a sample is too low by about this (Miller and Madow).
+        # The Miller–Madow correction: a sample's entropy is too low by about this much.
         shortfall = (np.count_nonzero(counts) - 1) / (2 * examples * np.log(2))
         lost = 1 - gains.mean(1) / entropy
         area, reach = self.auroc.mean(1), greatest_influence(self.labels)
@@ -84,9 +85,9 @@ class ClassScores(Scores):
 
 
 def calibration(outputs: Floats, labels: Integers) -> Callable[[Floats], Floats]:
-    """The map from a regression's outputs to log-probabilities, (examples, values) both, that suits held-out ones.
+    """Platt scaling: fit a map from a regression's outputs to log-probabilities, both (examples, values).
 
-    It has one slope for all the values, and for each a small change of slope and of intercept.
+    It has one slope for all the values, and for each a penalised change of slope and of intercept.
     """
     values, centre = outputs.shape[1], outputs.mean(0)
     scale = np.sqrt(outputs.var(0).mean()) or 1.0
@@ -117,12 +118,15 @@ def calibration(outputs: Floats, labels: Integers) -> Callable[[Floats], Floats]
 
 _SAMPLED = 2000
 _CLEARLY_NEGATIVE = -0.05
-# Shares differ if that costs this much NMI, and chance would do as much this seldom.
+# Label shift is reported if it costs this much NMI and is significant at this level.
 _COSTLY_SHIFT, _SHIFT_BY_CHANCE = 0.03, 0.001
 
 
 def cautions(parts: Sequence[Examples], dimensions: list[int], options: ProbeOptions) -> list[str]:
-    """What a reader should know of these vectors, of which train's come first."""
+    """Warnings about outliers, sparse or duplicate dimensions, and a selection that stopped early.
+
+    Train comes first.
+    """
     messages, train, robust = [], parts[0], options.estimator == "blend"
     remedy = f"That can wreck the {options.estimator} estimator: use estimator 'blend'."
     if len(dimensions) < options.k:
@@ -149,7 +153,10 @@ def cautions(parts: Sequence[Examples], dimensions: list[int], options: ProbeOpt
 
 
 def shifted_shares(splits: Splits, log_priors: Floats, log_proba: Callable[[], Floats]) -> list[str]:
-    """NMI charges a probe for expecting train's shares of the values. `log_proba` is test's: (examples, values)."""
+    """A warning if the values' frequencies differ between train and test, which lowers NMI.
+
+    `log_proba` gives the test log-probabilities, (examples, values), and is called only if needed.
+    """
     labels, priors = splits.test.labels, np.exp(log_priors)
     shares = np.bincount(labels, minlength=len(priors)) / len(labels)
     divergence, nats = rel_entr(shares, priors).sum(), entropy(shares) * np.log(2)
@@ -218,11 +225,11 @@ class Classes:
 
     def cautions(self, fitted: Fitted, options: ProbeOptions) -> list[str]:
         splits, messages = fitted.splits, cautions(fitted.splits.parts, fitted.dimensions, options)
-        # Folds all have the same shares, whatever the splits had.
+        # Folds are stratified, so scores from folds have no label shift.
         shifted = len(fitted.scores.labels) == len(splits.test) and shifted_shares(
             splits, fitted.probe.log_priors, lambda: _log_proba(fitted.probe, splits.test)[-1]
         )
-        # A shift accounts for a negative NMI, except under the paper's estimator, whose own fault is greater.
+        # Label shift explains a negative NMI, except under the paper's estimator, whose overconfidence matters more.
         if options.estimator == "map" or not shifted:
             messages += overconfidence(fitted.curves, options)
         return messages + (shifted or [])
@@ -240,7 +247,7 @@ class Classes:
 
 
 def _log_proba(probe: Classifier, examples: Examples) -> Floats:
-    """(steps, examples, values). Examples that share a vector tie exactly."""
+    """The probe's log-probabilities, (steps, examples, values). Examples that share a vector get identical ones."""
     _, distinct, copies = np.unique(examples.rows, return_index=True, return_inverse=True)
     log_proba = probe.prefix_log_proba(examples.take(distinct).columns(probe.dimensions))
     return log_proba.mT.take(copies, axis=2).mT

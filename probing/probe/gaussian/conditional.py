@@ -1,8 +1,8 @@
-"""Held-out tokens under the fitted Gaussians, given the dimensions chosen so far. Exact, in float64.
+"""Held-out examples under the fitted Gaussians, given the dimensions chosen so far. Exact, in float64.
 
-Choosing a dimension is one step of a pivoted Cholesky factorisation of each covariance. Adding candidate
-`j` then adds `r² / s` to a token's squared distance and `log s` to the log-determinant, where `s` is the
-conditional variance of `j` and `r` the token's residual after regression on the chosen dimensions.
+Choosing a dimension is one step of a pivoted Cholesky factorisation of each covariance. Adding candidate `j` then
+adds `r² / s` to an example's squared distance and `log s` to the log-determinant, where `s` is the conditional
+variance of `j` and `r` the example's residual after regression on the chosen dimensions.
 """
 
 import math
@@ -27,12 +27,12 @@ class Conditional:
         self._last_column: tuple[int, Tensor] | None = None
 
     def log_joint(self) -> Tensor:
-        """(values, tokens), on adding a dimension with `r = 0` and `s = 1`. Up to a constant per token."""
+        """log p(value, chosen dimensions) up to a constant per example: (values, examples)."""
         density = (self.distances + self._log_determinants).mul_(-0.5)
         return density + self.gaussians.log_priors[:, None]
 
     def losses(self, candidates: Tensor, count_mistakes: bool) -> Tensor:
-        """Each candidate's total over the tokens, in bits or mistakes. This is the PyTorch engine."""
+        """The total loss, in bits or mistakes, on adding each candidate. This is the PyTorch engine."""
         variances = self.variances[:, None, candidates]
         # Folding the prior in here saves a pass over each block.
         constants = (self._log_determinants - 2 * self.gaussians.log_priors[:, None])[..., None]
@@ -76,7 +76,10 @@ class Conditional:
         return residuals.baddbmm_(whitened.mT, self.loadings[:, : self.size, dimensions], alpha=-1)
 
     def _column(self, dimension: int) -> Tensor:
-        """One dimension's residuals, (values, tokens). Remembered: the one scored is mostly the one chosen."""
+        """One dimension's residuals, (values, examples).
+
+        The last is cached, since the one scored is usually chosen next.
+        """
         if self._last_column is None or self._last_column[0] != dimension:
             # As a row, the product runs along the tokens and is many times faster.
             row = self.tokens.column(dimension) - self.gaussians.means[:, dimension, None, None]

@@ -107,12 +107,12 @@ def measure(parts: Sequence[Examples], values: int, device: torch.device) -> Mom
     means = counts.new_zeros((values, width))
     scatters = counts.new_zeros((values, width, width))
     for value, scatter in enumerate(scatters):
-        # Measured from a data point, sums do not cancel, and a constant dimension's scatter is exactly 0.
+        # Shifting by the first vector avoids cancellation, and gives a constant dimension a scatter of exactly 0.
         origin = None
         total = counts.new_zeros(width)
         for part in parts:
             tokens = Tokens(part.take(part.labels == value), device)
-            # Blocks must be tall, whatever the width, to pay for each pass over the scatter.
+            # Each block costs a pass over the scatter matrix, so blocks keep many rows even if the vectors are wide.
             for chunk in tokens.chunks(cells_per_token=min(width, 768)):
                 block, weights = tokens.block(chunk), tokens.weights[chunk]
                 origin = block[0].clone() if origin is None else origin
@@ -128,7 +128,7 @@ def measure(parts: Sequence[Examples], values: int, device: torch.device) -> Mom
 
 
 def panels(block: Tensor) -> list[slice]:
-    """Runs of columns in which to work on a triangular matrix. A GPU is faster on the whole."""
+    """Blocks of columns, by which a CPU skips the zero half of a triangular matrix. A GPU is faster on the whole."""
     width = block.shape[1]
     size = _PANEL if block.is_cpu else width
     return [slice(start, start + size) for start in range(0, width, size)]

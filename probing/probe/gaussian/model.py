@@ -1,8 +1,8 @@
 """The paper's probe: fit a Gaussian per value on train, and select dimensions greedily on dev.
 
-A bound exceeds the true loss only by rounding, so selection needs exact scores for just the few candidates whose
-bound is near the best. Every wrong value adds to a token's loss, so a kernel may skip the values that are already
-improbable and still give a lower bound.
+At each step a fused float32 kernel gives a lower bound on every candidate's loss, and only the few candidates whose
+bound is near the best are scored exactly. Every wrong value adds to an example's loss, so the kernel may skip the
+values that are already improbable and still give a lower bound.
 """
 
 import math
@@ -36,12 +36,12 @@ from probing.schema import migrations
 from probing.schema.probe_request import Engine, ProbeOptions
 from probing.stats.intervals import Floats
 
-# Not infinite, since the CPU kernel is compiled on the promise that nothing is.
+# Stands for −∞, since the CPU kernel is compiled on the assumption that all numbers are finite.
 _NO_LEAST = -3e38
 
 
 class LossBounds:
-    """Keeps the residuals of as many tokens as fit in `budget` bytes, and rebuilds the rest at each step."""
+    """Lower bounds on every candidate's loss. Residuals are kept up to `budget` bytes, and the rest recomputed."""
 
     def __init__(self, state: Conditional, kernel: Kernel, budget: int) -> None:
         self._state, self._kernel = state, kernel
@@ -79,7 +79,7 @@ class LossBounds:
 
     def _centre(self, tokens: slice, out: Tensor | None = None) -> Tensor:
         means = self._state.gaussians.means
-        # A common offset goes in float64, before it can cost float32 its digits.
+        # The shared offset is subtracted in float64, where it costs no precision.
         vectors = self._state.tokens.block(tokens).sub_(means[0]).mul_(self._scale).float()
         return torch.sub(vectors, ((means - means[0]) * self._scale).float()[:, None], out=out)
 
@@ -112,7 +112,8 @@ def _with_updates(cells: Tensor, updates: int) -> Residuals:
 def _uninitialised(shape: tuple[int, ...], device: torch.device) -> Tensor:
     if device.type != "cpu":
         return torch.empty(shape, dtype=torch.float32, device=device)
-    # NumPy asks for huge pages, which are faster to touch for the first time, but starts within a cache line.
+    # NumPy allocates huge pages, which are faster on first use. Its arrays are not aligned to a cache line, so this
+    # is.
     cells = np.empty(math.prod(shape) + 16, np.float32)
     return torch.from_numpy(cells[-cells.ctypes.data % 64 // 4 :][: len(cells) - 16].reshape(shape))
 
@@ -121,7 +122,7 @@ def _uninitialised(shape: tuple[int, ...], device: torch.device) -> Tensor:
 _ABSOLUTE_ROUNDING, _RELATIVE_ROUNDING = 3e-7, 1e-4
 # Duplicate dimensions can differ in their last bits, and should still tie.
 _TIE = 1e-12
-# The gap between the runner-up and the candidate of this rank is the next step's slack.
+# The next step's slack is the gap in loss between the second candidate and the one of this rank.
 _LEADERS = 16
 # On a CPU, the fitted model and the kept residuals together stay within this.
 _CPU_BYTES = 1_200_000_000
@@ -151,7 +152,7 @@ def choose(
 
 
 def _slack(bounds: Tensor) -> float:
-    """How far the next estimates may fall short and still, most likely, leave few candidates to rescore."""
+    """How loose the next bounds may be while still, most likely, leaving few candidates to score exactly."""
     leaders = bounds.topk(min(_LEADERS, len(bounds)), largest=False).values
     return float(leaders[-1] - leaders[:2].max())
 
@@ -195,7 +196,10 @@ class GaussianProbe:
     factors: Floats  # (values, dimensions, dimensions) lower Cholesky factors
     temperatures: Floats  # (dimensions,) what divides the log-densities on each prefix
     dof: float | None = None
-    """A Student-t's degrees of freedom. Only stored probes have these, or temperatures other than 1."""
+    """The degrees of freedom of a stored Student-t probe.
+
+    Only stored probes have these, or temperatures other than 1.
+    """
 
     @property
     def covariances(self) -> Floats:
@@ -224,7 +228,7 @@ class GaussianProbe:
         )
 
     def prefix_log_proba(self, points: Floats) -> Floats:
-        """(prefixes, examples, values). A prefix's factor is a corner of the whole one, so one solve serves all."""
+        """Log-probabilities, (prefixes, examples, values). One triangular solve serves every prefix."""
         log_priors, means, factors, temperatures = map(
             torch.from_numpy, (self.log_priors, self.means, self.factors, self.temperatures)
         )
@@ -239,7 +243,10 @@ class GaussianProbe:
 
 
 def marginal(gaussians: Gaussians, dimensions: list[int]) -> GaussianProbe:
-    """A marginal is a part of each mean and covariance, so nothing is fitted again."""
+    """The probe on these dimensions.
+
+    A Gaussian's marginal is a block of its mean and covariance, so nothing is refitted.
+    """
     chosen = torch.tensor(dimensions, device=gaussians.means.device)
     rest = gaussians.covariance_rows(chosen)[..., chosen].cpu().numpy()
     floors = gaussians.floor[chosen].cpu().numpy()
@@ -260,7 +267,7 @@ def marginal(gaussians: Gaussians, dimensions: list[int]) -> GaussianProbe:
     )
 
 
-# Twenty times float32's relative error in a distance, where no dimension is explained by the others.
+# A bound on float32's relative error in a Mahalanobis distance, with a margin of 20, for uncorrelated dimensions.
 _ROUNDING = 1e-6
 
 
@@ -363,7 +370,7 @@ class GaussianModel:
         return Outline(probe.means, probe.covariances)
 
     def full_accuracy(self, test: Examples) -> float | None:
-        """None where only a shortlist of the dimensions was kept."""
+        """The accuracy on all the dimensions. None if only a shortlist was kept."""
         if test.shortlist:
             return None
         tokens = Tokens(test, self.gaussians.means.device)

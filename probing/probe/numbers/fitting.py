@@ -1,8 +1,9 @@
 """A label that is a number: selecting and fitting with inner cross-validation, and scoring.
 
-That is preconditioning (Paul, Bair, Hastie and Tibshirani, 2008). A ridge regression alone would blur the few
-dimensions that plainly matter, so those are fitted first, as curves where they bend, and it takes what they leave.
-Held-out examples choose the penalty, and what share of that first fit to keep.
+Dimensions are selected against the outputs of a teacher that sees them all, which are less noisy than the labels.
+This is preconditioning (Paul, Bair, Hastie and Tibshirani, 2008). A ridge regression alone would blur the few
+dimensions that are significant by themselves, so the teacher fits those first, as splines where they bend, and the
+ridge regression takes the residual. Held-out examples choose the penalty and the weight of that first fit.
 """
 
 from collections.abc import Callable, Sequence
@@ -53,12 +54,15 @@ class NumberMatrix(FoldedMatrix):
         return super().points(columns).astype(np.float64)
 
     def knots(self, column: int, curved: bool) -> Floats:
-        """A curve bends at quantiles of the column's distinct numbers, since a sparse one is mostly 0."""
+        """A spline's knots are quantiles of the column's distinct values, since a sparse column is mostly 0."""
         inner = np.unique(self.points([column]))[1:-1] if curved else np.zeros(0)
         return np.union1d([STRAIGHT], np.quantile(inner, _KNOTS, method="nearest") if len(inner) else [])
 
     def _bumps(self) -> Any:
-        """A bell over each column's middle, less its straight part: by this a curve with no slope is found."""
+        """A Gaussian bump of each column, with its linear part removed.
+
+        It reveals U-shaped effects, which have no slope.
+        """
         matrix, count = self.straight.matrix, len(self.folds)
         means = self.straight.sums.sum(0) / count
         variances = np.maximum(self.straight.squares.sum(0) / count - means**2, 1e-20)
@@ -102,9 +106,9 @@ class SplineSelection(ForwardSelection):
 
 
 PENALTIES = 2.0 ** np.arange(-6, 9)
-"""In units of the mean variance of an example, summed over the columns."""
+"""The ridge penalties that are tried, as multiples of the total variance of the columns."""
 _MOST_PLAIN = 20
-# How often noise alone yields a plain dimension, and how often a straight one is taken for a curve.
+# The false-positive rates of the tests for a significant column, and for a bend in one.
 _BY_CHANCE, _CURVED_BY_CHANCE = 1e-3, 1e-5
 _PLAIN_SHARES = (0.0, 0.5, 1.0)
 _KRYLOV_STEPS = 8
@@ -112,6 +116,8 @@ _KRYLOV_STEPS = 8
 
 @dataclass(frozen=True)
 class Teacher:
+    """A regression on every column: an additive fit to the significant ones, plus a ridge regression."""
+
     seen: Subset
     plain: list[int]
     curved: list[int]
@@ -138,7 +144,7 @@ class Teacher:
 def fit_additive(
     data: NumberMatrix, seen: Subset, columns: list[int], plain: list[int], curved: list[int], targets: Floats
 ) -> Additive:
-    """A column that seldom fires is held back, unless it plainly matters."""
+    """Fit `targets` on these columns. One that is seldom non-zero is penalised more, unless it is significant."""
     knots = [data.knots(column, column in curved) for column in columns]
     points, ridge = (
         data.points(columns)[seen.examples],
@@ -152,7 +158,7 @@ def _last(additive: Additive, points: Floats) -> Floats:
 
 
 def _plain_columns(data: NumberMatrix, seen: Subset) -> list[int]:
-    """Those that greedy selection on the labels themselves takes, for as long as chance could not explain it."""
+    """The columns that forward selection on the labels takes while each passes a Bonferroni-corrected χ² test."""
     greedy, freedom = SplineSelection(data, seen, data.responses, None), 2 * data.responses.shape[1]
     least = chdtri(freedom, _BY_CHANCE / max(seen.candidates.sum(), 1))
     while len(greedy.chosen) < min(_MOST_PLAIN, seen.count // 16):
@@ -179,7 +185,7 @@ def _curved(data: NumberMatrix, seen: Subset, columns: list[int]) -> list[int]:
 
 
 def _ridge_path(data: NumberMatrix, seen: Subset, targets: Floats) -> Floats:
-    """The dual problem within a block Krylov space, which one pass extends and every penalty shares."""
+    """Ridge predictions for every penalty, from the dual problem solved in one block Krylov space."""
     terms = data.straight
     scatter = terms.scatter(seen) * (1 + terms.rarity)
     usable = seen.candidates & (scatter > 0)
@@ -197,12 +203,12 @@ def _ridge_path(data: NumberMatrix, seen: Subset, targets: Floats) -> Floats:
     return (images @ turns) @ duals
 
 
-# What a wave of the label counts for in selection, beside the label itself.
+# In selection, the weight of each of the label's cosine responses (see `Grid.fit`). The label's own is 1.
 _WAVE_WEIGHT = 0.25
 
 
 class RegressionModel:
-    """A probe of any subset of the dimensions."""
+    """Train and dev, prepared so that a regression can be selected from them, or fitted on any given dimensions."""
 
     device = "cpu"
 
@@ -231,7 +237,7 @@ class RegressionModel:
 
         def choose(teacher: Teacher, targets: Floats) -> list[int]:
             greedy = SplineSelection(self._data, teacher.seen, targets, teacher.curved)
-            # Without its fold, a rehearsal may see nothing vary.
+            # Without its held-out fold, an inner fit may find that no column varies.
             return greedy.select(k, weights) or [int(teacher.seen.candidates.argmax())]
 
         return self._regression(choose, k, progress)
@@ -277,7 +283,7 @@ class NumberScores(Scores):
         cls, labels: Integers, numbers: Floats, bins: Integers, log_probabilities: Floats, expected: Floats
     ) -> Self:
         counts = np.bincount(bins)
-        # The entropy of a sample is too low by about this (Miller and Madow).
+        # The Miller–Madow correction: a sample's entropy is too low by about this much.
         shortfall = (np.count_nonzero(counts) - 1) / (2 * len(bins))
         nats = log_probabilities - np.log(counts[bins] / len(bins)) + shortfall
         return cls(labels, numbers, expected, nats / np.log(2))
@@ -300,7 +306,7 @@ class NumberScores(Scores):
 
 
 def _with_extremes(numerators: Floats, denominators: Floats | float = 1.0, least: float = 0.0) -> ScoreTerms:
-    """No bound holds a number's error. An example that test missed is as extreme as any that it has, or as `least`."""
+    """Terms for a score that has no bounds. The worst and best unseen examples are as extreme as any that were seen."""
     usual = numerators.mean(1)
     pulls = numerators - usual[:, None] * denominators / np.mean(denominators)
     return ScoreTerms(
@@ -309,7 +315,7 @@ def _with_extremes(numerators: Floats, denominators: Floats | float = 1.0, least
 
 
 def _spearman(predictions: Floats, numbers: Floats) -> Floats:
-    """ρ plus each example's influence on it, directly and through the others' ranks. ρ is 0 for a constant."""
+    """Spearman's ρ plus each example's influence on it, so that their mean is ρ. It is 0 for constant predictions."""
     if not np.ptp(predictions):
         return np.zeros(len(numbers))
     places = [np.unique(each, return_inverse=True)[1] for each in (predictions, numbers)]
@@ -323,7 +329,7 @@ def _spearman(predictions: Floats, numbers: Floats) -> Floats:
 
 
 def _below(places: Integers, weights: Floats) -> Floats:
-    """For each example, the mean of the weights counting only those placed below it, and ties by half."""
+    """For each example, the weight of those that rank below it, with ties at half, divided by their number."""
     totals = np.bincount(places, weights)
     return (totals.cumsum() - totals / 2)[places] / len(places)
 
@@ -336,7 +342,7 @@ _CLEARLY_NEGATIVE = -0.05
 @dataclass(frozen=True)
 class Numbers:
     ranges: Sequence[str] = ()
-    """The names of the ranges by whose places the examples are labelled, beside their numbers."""
+    """The names of the ranges that `Examples.labels` index."""
 
     @property
     def values(self) -> list[Any]:
@@ -361,7 +367,7 @@ class Numbers:
         return without_far_tails(examples.quantities)[:, None]
 
     def calibrated(self, outputs: Floats, held_out: Examples) -> Callable[[Floats, Examples], NumberScores]:
-        """A baseline's one output becomes a distribution just as the probe's estimates do."""
+        """Calibrate a baseline's one output into a distribution, in the same way as the probe's estimates."""
         _check_varied(held_out)
         grid, responses = Grid.fit(held_out.quantities)
         centre, spread = outputs.mean(), outputs.std() or 1.0

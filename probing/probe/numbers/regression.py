@@ -1,7 +1,9 @@
-"""The probe for a number: an additive model of a few functions of it, and from those a distribution over it.
+"""The probe for a number, which gives a distribution over it.
 
-A cell's odds are multiplied by the Gaussian density of its responses around the estimates, over their density
-without any. The distribution's mean then follows a skewed label, or one with two humps, as no straight line does.
+`Grid` cuts the label's range into narrow cells, and defines a few functions of the label, its responses. `Additive`
+estimates the responses from the selected dimensions. `Calibration` turns the estimates into a probability for each
+cell, by Bayes' rule with Gaussian errors. The distribution's mean can follow a skewed or bimodal label, as a straight
+line cannot.
 """
 
 import math
@@ -20,13 +22,13 @@ from probing.stats.intervals import Floats
 from probing.stats.scores import quantile_edges
 
 _CELLS, _MOST_BINS, _WAVES = 128, 32, 4
-# The middle of a label is all but this share at each end.
+# The bulk of a label leaves out this share at each end.
 _TAIL = 0.02
-# The fences lie this many times the middle's width beyond it.
+# Labels are clipped to fences that lie this many times the bulk's width beyond it.
 _FENCE = 0.5
-# A tail ends where the next number is this many times as far out, as a slip or a code such as 9999 is.
+# A jump of this factor in a tail marks the start of typing errors, or of codes such as 9999.
 _JUMP = 4.0
-# A wave is dropped if the label itself leaves less than this of its variance.
+# A cosine response is dropped if under this much of its variance is independent of the label itself.
 _DISTINCT = 0.1
 
 
@@ -40,10 +42,10 @@ class Grid:
 
     @classmethod
     def fit(cls, numbers: Floats) -> tuple[Self, Floats]:
-        """With each example's responses, which are orthonormal: (examples, responses).
+        """The grid, and each example's orthonormal responses: (examples, responses).
 
-        The first is the label, without its far tails. The others are waves over its ranks, by which a dimension
-        that responds only to a band of the label is seen.
+        The first response is the clipped label. The others are cosines of its rank, which reveal a dimension that
+        responds only to one band of the label.
         """
         bin_edges = quantile_edges(numbers, int(np.clip(np.sqrt(len(numbers)) / 3, 2, _MOST_BINS)))
         # Cells are finer in the tails, where numbers lie far apart.
@@ -72,13 +74,13 @@ class Grid:
         return np.searchsorted(self.bin_edges, numbers, side="right")
 
     def expected(self, chances: Floats) -> Floats:
-        """Not by BLAS, whose rounding depends on a row's place, and would rank equal predictions apart."""
+        """The mean of each distribution. BLAS would round equal rows differently, and so break ties between them."""
         return np.einsum("...c,c->...", chances, self.means)
 
     def log_probabilities(self, chances: Floats, bins: NDArray[np.int64]) -> Floats:
-        """Of each example's own bin, from (prefixes, examples, cells).
+        """The log-probability of each example's own bin, from probabilities of shape (prefixes, examples, cells).
 
-        One example's worth of probability stays with the label's own distribution, so that no mistake is ruinous.
+        The prior is mixed in with the weight of one example, which bounds the loss of a confident mistake.
         """
         own = np.add.reduceat(chances, self.bin_starts, axis=-1)[:, np.arange(len(bins)), bins]
         total, usual = self.counts.sum(), np.add.reduceat(self.counts, self.bin_starts)[bins]
@@ -86,7 +88,7 @@ class Grid:
 
 
 def without_far_tails(numbers: Floats) -> Floats:
-    """Held within the fences."""
+    """The numbers, clipped to the fences."""
 
     def middle(ordered: Floats) -> Floats:
         beyond = min(math.ceil(_TAIL * len(ordered)), (len(ordered) - 1) // 4)
@@ -100,7 +102,7 @@ def without_far_tails(numbers: Floats) -> Floats:
 
 
 def _without_wild(numbers: Floats, fenced: Floats) -> Floats:
-    """A tail counts in predictions for as far as it goes on unbroken."""
+    """The numbers, with each tail clipped at its first jump."""
     centre = np.median(fenced)
 
     def reach(side: int) -> float:
@@ -115,10 +117,9 @@ def _standardised(values: Floats) -> Floats:
     return (values - values.mean()) / values.std()
 
 
-# An estimate counts only beyond this many squared standard errors of held-out evidence. It is high because
-# folds are not independent: a fluke in two of them is counted from both sides.
+# An estimate is used only if its held-out z² exceeds this. It is high because the folds are not independent.
 _BY_CHANCE = 8.0
-# Only evidence this many times beyond that may be sharpened, or a fluke would regain what it was docked.
+# Temperatures below 1 are tried only at this multiple of that z², or they would undo the shrinkage of a fluke.
 _PLAIN = 4.0
 _TEMPERATURES, _SHARPER = (1.0, 1.4, 2.0, 3.5), (0.7, 0.45)
 _BALANCING_STEPS = 10
@@ -135,7 +136,10 @@ class Calibration:
 
     @classmethod
     def fit(cls, estimates: Floats, responses: Floats, bins: NDArray[np.int64], grid: Grid) -> Self:
-        """Held-out `estimates` are (prefixes, examples, responses). With worthless ones, the probe gives the mean."""
+        """Fit to held-out `estimates`, (prefixes, examples, responses).
+
+        If they are worthless, the probe gives the prior.
+        """
         products = estimates * responses
         fits, sizes = products.sum(1), (estimates**2).sum(1)
         chance = _BY_CHANCE * (products**2).sum(1)
@@ -144,7 +148,7 @@ class Calibration:
         slopes[trusted] = (1 - (chance[trusted] / fits[trusted] ** 2) ** 2) * fits[trusted] / sizes[trusted]
 
         def precision(errors: Floats) -> Floats:
-            # The added errors keep a handful of examples from promising certainty.
+            # The added diagonal keeps a handful of examples from promising certainty.
             count, width = responses.shape
             return np.linalg.inv(
                 errors.mT @ errors / count + np.eye(width) * ((width / count) ** 2 + _LEAST_ERROR)
@@ -175,15 +179,15 @@ class Calibration:
         logits = estimates @ (self.weights[prefixes] @ grid.responses.T / temperatures)
         logits += np.log(grid.counts) - self.offsets[prefixes, None] / temperatures
         logits -= logits.max(-1, keepdims=True)
-        # Held above the denormal numbers, which are slow.
+        # Clipped, because `exp` is slow where it returns denormal numbers.
         odds = np.exp(np.maximum(logits, -200, out=logits), out=logits)
         return np.divide(odds, odds.sum(-1, keepdims=True), out=odds)
 
 
 def _in_proportion(chances: Floats, counts: NDArray[np.int64]) -> tuple[Floats, Floats]:
-    """Probabilities, (examples, cells), rescaled so that each cell's total follows its count; and the factors.
+    """Sinkhorn scaling of probabilities, (examples, cells), so that each cell's total follows its count.
 
-    A skewed label's responses are far from Gaussian, so their densities alone would misjudge its tail.
+    Also returns the factors. A skewed label's responses are far from Gaussian, so without this its tail is misjudged.
     """
     totals, boosts = counts / counts.sum() * len(chances), np.ones(len(counts))
     for _ in range(_BALANCING_STEPS):
@@ -193,7 +197,7 @@ def _in_proportion(chances: Floats, counts: NDArray[np.int64]) -> tuple[Floats, 
 
 Integers = NDArray[np.int64]
 STRAIGHT = -1.0
-"""A knot below every mapped number."""
+"""A knot below every squashed value, whose term is therefore the dimension itself."""
 _LEAST_RIDGE = 1e-4
 
 
@@ -209,7 +213,7 @@ class Additive:
 
     @classmethod
     def fit(cls, points: Floats, knots: list[Floats], targets: Floats, ridge: Floats) -> Self:
-        """`knots` and `ridge`, which is a share of its variance, are by dimension."""
+        """`knots` and `ridge` have an entry for each dimension. The ridge is a share of that dimension's variance."""
         owners, flat = np.repeat(np.arange(len(knots)), list(map(len, knots))), np.concatenate(knots)
         terms = np.maximum(points[:, owners], flat)
         centres = terms.mean(0)
@@ -238,7 +242,7 @@ class Regression:
 
     @property
     def temperature(self) -> float:
-        """What divides the evidence on all the dimensions."""
+        """The softmax temperature on all the dimensions."""
         return float(self.calibration.temperatures[-1])
 
     def predict(self, points: Floats) -> Floats:

@@ -56,7 +56,7 @@ def supply_fonts(figure: Figure) -> None:
 
 
 def foreign_letters(text: str) -> set[str]:
-    """Those that matplotlib's own font lacks."""
+    """The letters that Matplotlib's own font lacks."""
     if text.isascii():
         return set()
     own = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
@@ -65,10 +65,11 @@ def foreign_letters(text: str) -> set[str]:
 
 @cache
 def _machine_fonts() -> list[tuple[str, frozenset[int]]]:
-    """Upright ones, the fullest first. matplotlib's own list dates from its first run, so it may lack some."""
+    """The machine's upright fonts, those with most letters first. Matplotlib's own list may be out of date."""
     found = {}
     for path in sorted(font_manager.findSystemFonts()):
-        with suppress(OSError, RuntimeError, NotImplementedError):  # Damaged, or pictures such as emoji.
+        # The font is damaged, or holds pictures such as emoji.
+        with suppress(OSError, RuntimeError, NotImplementedError):
             font = FT2Font(path)
             entry = font_manager.ttfFontProperty(font)
             if entry.style == "normal" and entry.name not in found and entry.weight in (400, 500, "normal"):
@@ -129,7 +130,7 @@ def house_style() -> Iterator[None]:
 
 class NotebookFigure(Figure):
     def _repr_png_(self) -> bytes:
-        """Jupyter shows a plain figure only once pyplot has been imported."""
+        """Show the figure in Jupyter, which otherwise does so only once pyplot has been imported."""
         return as_png(self)
 
 
@@ -138,17 +139,17 @@ def colour(index: int) -> str:
 
 
 def marker(index: int) -> str:
-    """With `colour`, distinct for 42 values, since 6 and 7 share no factor."""
+    """A marker. Together with `colour` it is distinct for 42 values, since 6 and 7 share no factor."""
     return _MARKERS[index % len(_MARKERS)]
 
 
 def line_style(index: int, label: str = "") -> dict[str, Any]:
-    """Lines differ in their dashes too, for print in grey."""
+    """The style of a line. Lines differ in their dashes too, for print in grey."""
     return {"color": colour(index), "ls": _DASHES[index % len(_DASHES)], "label": label}
 
 
 def text_width(labels: Sequence[str]) -> float:
-    """Inches enough for the longest line, without the cost of measuring."""
+    """An estimate of the longest label's width in inches, without the cost of measuring it."""
     lines = (line for label in labels for line in label.splitlines())
     return 0.066 * max(
         (sum(1 + (east_asian_width(each) == "W") for each in line) for line in lines), default=0
@@ -161,7 +162,7 @@ def dimension_label(name: str) -> str:
 
 def result_title(result: Result) -> str:
     labels = " (model-labelled)" if result.model_labelled else ""
-    estimator = f", {result.estimator}" if result.values else ""  # Numbers have only one.
+    estimator = f", {result.estimator}" if result.values else ""  # A numeric label has only one estimator.
     return (
         f"{shorten(result.attribute)} in {shorten(result.dataset)}{labels}\n"
         f"{shorten(result.model_name)}, {shorten(result.place)}{estimator}"
@@ -180,7 +181,7 @@ def as_html(figure: Figure) -> str:
 
 
 def save_as(figure: Figure, path: Path, dpi: int = DPI) -> None:
-    """In the format that the path's suffix names."""
+    """Save in the format that the path's suffix names."""
     if path.suffix.lower() not in _SAVING:
         raise DimprobeError(f"Cannot tell a format from {path.name}. End it in {', '.join(_SAVING)}.")
     _render(figure, path, path.suffix.lower(), dpi)
@@ -224,7 +225,7 @@ class Block:
     panels: Sequence[Panel]
     columns: int = 2
     height: float = 1.5
-    """Of a panel, without its labels."""
+    """The height of a panel, without its labels."""
     width: float = 0
     """The least that a panel needs. Panels widen to fill the figure."""
     shares: Sequence[float] | None = None
@@ -238,7 +239,7 @@ class Block:
 
 @house_style()
 def compose(title: str, *blocks: Block, width: float = PAGE, lettered: bool = False) -> Figure:
-    """One block under another. The figure is wider than `width` only where its content needs that."""
+    """A figure of the blocks, one under another. It is wider than `width` only where its content needs that."""
     blocks = tuple(block for block in blocks if block.panels)
     figure = NotebookFigure(dpi=DPI, layout="constrained")
     stack = figure.add_gridspec(len(blocks), 1)
@@ -353,7 +354,7 @@ _MOST_VECTOR_CELLS = 2000
 def draw_line(
     axes: Axes, scores: Sequence[float], bounds: Any = None, places: Sequence[float] = (), **style: Any
 ) -> None:
-    """By default against the steps, from 1. `bounds` are the lows and the highs of an interval."""
+    """Draw scores against `places`, by default the steps from 1. `bounds` are the lows and highs of an interval."""
     places = places or range(1, len(scores) + 1)
     style.setdefault("marker", "o" * (len(scores) <= _MOST_DOTS))
     (line,) = axes.plot(places, scores, **style)
@@ -370,7 +371,7 @@ def draw_curve(axes: Axes, scored: Result | Control | Ranking, score: Score, **s
 
 
 def draw_estimates(axes: Axes, estimates: Mapping[Any, Estimate], **style: Any) -> None:
-    """By place: a layer, a step of training, or a number of dimensions."""
+    """Draw estimates by their places, which are layers, steps of training or numbers of dimensions."""
     places = sorted(estimates)
     mean, *bounds = np.array(
         [[each.mean, each.low, each.high] for each in map(estimates.__getitem__, places)], float
@@ -392,7 +393,7 @@ def step_axes(axes: Axes, steps: int, score: str) -> None:
 
 
 def name_rows(axes: Axes, names: Sequence[str]) -> None:
-    """The first is at the top."""
+    """Label the rows, with the first at the top."""
     axes.set_yticks(range(len(names)), [shorten(name, 24) for name in names])
     axes.set_ylim(len(names) - 0.5, -0.5)
 
@@ -418,7 +419,7 @@ def draw_matrix(
     text: Callable[[int, int], str] | None = None,
     rotation: int = 0,
 ) -> None:
-    """A scale from below zero has a colour for each sign. `text` gives what to write at a row and a column."""
+    """Draw a heat map. Negative cells get a diverging scale. `text` gives what to write at a row and a column."""
     (low, high), (down, across) = scale, (np.arange(count + 1) - 0.5 for count in cells.shape)
     mesh = axes.pcolormesh(across, down, cells, cmap="RdBu_r" if low < 0 else "cividis", vmin=low, vmax=high)
     mesh.set_rasterized(cells.size > _MOST_VECTOR_CELLS)

@@ -68,7 +68,7 @@ def curves_figure(outcome: "PatchOutcome", result: PatchResult) -> Figure:
 
 
 def map_figure(outcome: "PatchOutcome") -> Figure:
-    """By layer and position: a circuit's units, or else each layer's whole site."""
+    """A heat map by layer and position, of a circuit's units or else of each layer's whole site."""
     first = outcome.results[0]
     if first.layer_widths:
         effect, shared = first.rankings["effect"], first.also_probed or []
@@ -95,7 +95,7 @@ def map_figure(outcome: "PatchOutcome") -> Figure:
         f"{shorten(token, 10)}\n{offset:+d}".replace("+0", "last").replace("-", "−")
         for offset, token in outcome.example.items()
     ]
-    # The scale has a least reach, or a map of nothing would look like a finding.
+    # The scale has a minimum, or a map of nothing would look like a finding.
     top = float(np.nanmax(abs(cells), initial=least))
 
     def panel(axes: Axes) -> None:
@@ -124,7 +124,7 @@ _LINEAR_LOSS = 0.03  # nats
 
 
 def steering_figure(outcome: "SteerOutcome") -> Figure:
-    """With no judge there is no effect to show, and it sets the loss against the strength."""
+    """The judged share against the rise in loss. With no judge, the rise in loss against the strength."""
     is_judged, unsteered = outcome.judge_label is not None, outcome.results[0]
 
     def panel(axes: Axes) -> None:

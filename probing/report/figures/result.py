@@ -47,7 +47,7 @@ _HEAVY = 8
 
 
 def number_figures(result: Result, trends: Trends) -> Iterator[tuple[str, Figure]]:
-    """Each with the name of its file."""
+    """The figures that only a numeric label has, each with the name of its file."""
     label, page = shorten(result.attribute), partial(compose, result_title(result))
     truths, numbers = np.array(trends.truths), np.array(trends.numbers)
 
@@ -88,7 +88,7 @@ def _against_label(axes: Axes, numbers: Floats, heights: Floats) -> None:
 
 
 def _scale(axes: Axes, axis: Literal["x", "y"], numbers: Floats) -> None:
-    """Logarithmic where a heavy tail would squeeze most examples into one corner."""
+    """Make an axis logarithmic if a heavy tail would squeeze most examples into one corner."""
     low, high = np.quantile(numbers, [0.1, 0.9])
     if np.ptp(numbers) <= _HEAVY * (high - low) or low == high:
         axes.locator_params(axis, nbins=4)
@@ -110,7 +110,7 @@ _BASELINES = {"dense": "A dense linear probe", "text": "The spelling alone, with
 
 
 def result_figures(result: Result) -> Iterator[tuple[str, Figure]]:
-    """Each with the name of its file."""
+    """A result's own figures, each with the name of its file."""
     page = partial(compose, result_title(result))
 
     def by_score(panel: Callable[[Result, Score, Axes], None]) -> list[Panel]:
@@ -162,7 +162,7 @@ def _against_baselines(result: Result, score: Score, axes: Axes) -> None:
 
 
 def _places(result: Result, axes: Axes) -> None:
-    """A dot's area is what its dimension adds to the leading score."""
+    """The layer of each selected dimension. A dot's area is what that dimension adds to the leading score."""
     searched, lead = list(result.widths), result.curves.lead
     gains = np.diff(getattr(result.curves, lead.name), prepend=0).clip(0)
     areas = 5 + 70 * gains / (gains.max() or 1)

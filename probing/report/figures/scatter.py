@@ -40,7 +40,7 @@ class HoverMap(Record):
     height: int
     dimensions: list[int]
     names: list[str] = []
-    """The same, as printed. Older files have none."""
+    """The dimensions' printed names. Older files have none."""
     words: list[HoverWord]
 
 
@@ -56,7 +56,7 @@ class Scatter:
 
 
 def draw_scatter(result: Result, plane: Plane, folder: Path, name: str) -> None:
-    """With a single dimension, each value gets a row, and its contours become intervals."""
+    """Write the scatter plot and its hover map. With a single dimension, each value gets a row and intervals."""
     dimensions, labels, points = plane.dimensions, np.array(plane.labels), np.array(plane.points)
     if len(dimensions) == 1:
         points = np.column_stack([points, labels + np.random.default_rng(0).uniform(-0.3, 0.3, len(labels))])

@@ -52,7 +52,7 @@ _MOST_WRITTEN_CELLS = 12
 
 
 def fullest(layers: Iterable[OverlapFamily]) -> OverlapFamily | None:
-    """The layer with most overlap where the label is encoded. The p-values allow for the choice."""
+    """The layer with most overlap among those that encode the label. The Holm correction allows for this choice."""
     return max(
         layers, key=lambda family: sum(pair.shared for pair in family.pairs if pair.encoded), default=None
     )
@@ -63,7 +63,7 @@ def most_shared(families: Iterable[OverlapFamily]) -> float:
 
 
 def draw_shared(pairs: Sequence[Overlap], title: str, most: float, axes: Axes) -> None:
-    """The lower triangle. The scale reaches well past chance, so that chance never looks bright."""
+    """A heat map of each pair's overlap. The scale reaches well past chance, so that chance never looks bright."""
     names = list(dict.fromkeys(name for pair in pairs for name in (pair.first, pair.second)))
     cells = np.full((len(names) - 1,) * 2, np.nan)
     texts: dict[tuple[int, ...], str] = {}
@@ -126,7 +126,7 @@ _WAYS: dict[str, dict[str, Any]] = {
 
 
 class Overview:
-    """`results` are one attribute's, and `chosen` those of them at the chosen layers."""
+    """One attribute across a study. `results` are all of its results, and `chosen` those at the chosen layers."""
 
     def __init__(self, results: list[StudyResult], chosen: list[StudyResult], summary: StudySummary) -> None:
         self._results, self._chosen, self._summary = results, chosen, summary
@@ -197,7 +197,7 @@ class Overview:
         return Block([partial(panel, [name]) for name in self._datasets], columns, height, shared=True)
 
     def _named(self, dataset: str, gap: str = " ", limit: int = 24) -> str:
-        """With its values, where the datasets' differ."""
+        """A dataset's label, with its values if the datasets' differ."""
         if self._alike:
             return shorten(dataset, limit)
         own = (each for each in self._results if each.dataset_name == dataset)
@@ -227,7 +227,7 @@ class Overview:
         }
         has_one_place = not results[0].lineage if self.over_training else len(curve) == 1
         if has_one_place:
-            # A model with one place, such as static vectors, is a level for the others to pass.
+            # A model with one layer, such as static vectors, is drawn as a level line.
             (level,) = curve.values()
             everywhere = [self._place(r) for r in self._results if r.lineage or self.by_layer]
             _draw_estimates(
@@ -257,7 +257,7 @@ class Overview:
             axes.set_xticks(list(labels), labels.values())
 
     def _stops(self) -> Iterator[tuple[str, dict[tuple[str, int], int]]]:
-        """For each model, a name, and the place on the axis of each series and layer that is drawn."""
+        """For each model, its name and where on the horizontal axis each of its series and layers lies."""
         lines = group_by(self._results, lambda each: each.line)
         for line, results in lines.items():
             names = [shorten(line, 24)] * (len(lines) > 1)
@@ -377,7 +377,7 @@ class Overview:
 
 
 def _page(*blocks: Block) -> Figure:
-    """For print, so without a title. A lone panel of lines is as wide as a column."""
+    """A figure for print, and so without a title. A lone panel of lines is as wide as a column."""
     heights = [block.height for block in blocks for _ in block.panels]
     return compose(
         "", *blocks, width=COLUMN if len(heights) == 1 and heights[0] <= 2 else PAGE, lettered=True
@@ -388,7 +388,8 @@ def _draw_chance(axes: Axes, pairs: Mapping[int, list[Overlap]]) -> None:
     ranges = [[pair.chance_range for pair in group if pair.chance_range] for group in pairs.values()]
     # A little wider than the counts, so that a range of 0 to 0 still shows.
     low, high = [np.min(each) - 0.1 for each in ranges], [np.max(each) + 0.1 for each in ranges]
-    axes.update_datalim([(0, 1.5 * max(high))], updatex=False)  # Or the band could fill the panel.
+    # Leave room above, or the band of chance could fill the panel.
+    axes.update_datalim([(0, 1.5 * max(high))], updatex=False)
     if len(set(low)) == len(set(high)) == 1:
         axes.axhspan(low[0], high[0], color="#e2e2e2", lw=0, label="Chance (95%)")
     else:
@@ -491,7 +492,7 @@ def raw_against_best_figure(results: Sequence[StudyResult]) -> Figure:
 
 
 def _by_series(results: Sequence[StudyResult]) -> dict[str, list[StudyResult]]:
-    """A static model's only layer goes unnamed."""
+    """The results by series and layer. A static model's only layer goes unnamed."""
     named = {}
     for series, group in group_by(results, lambda each: each.series).items():
         phrase, *others = {each.layer_phrase for each in group}
