@@ -15,7 +15,7 @@ from benchmarks.harness import hardware, print_table, treebank
 from probing.operations.context import Context
 from probing.operations.inputs import prepare_dataset
 from probing.outcomes.study import StudyOutcome
-from probing.stats.scores import group_by, mean_at
+from probing.stats.aggregates import group_by, mean_at
 from probing.studies.request import load_study
 from tasks.config import Config
 from tasks.worker.local import run_locally

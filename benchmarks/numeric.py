@@ -25,7 +25,7 @@ from probing.probe.examples import Examples
 from probing.probe.numbers.fitting import Numbers
 from probing.probe.selection import select
 from probing.schema.probe_request import ProbeOptions, ProbeSettings
-from probing.stats.scores import ranges_of
+from probing.stats.quantiles import ranges_of
 
 MODEL, TRAIN, TEST, STEPS = "EleutherAI/pythia-70m", 2400, 600, (10, 50)
 PENALTIES = np.logspace(-1, 6, 15)

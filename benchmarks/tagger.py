@@ -20,7 +20,8 @@ from probing.io.disk import write_record
 from probing.operations.context import Context
 from probing.outcomes.tagger import TaggerOutcome
 from probing.progress import no_progress
-from probing.schema.tagger_jobs import RESULT_FILE, Scores, TaggerSettings
+from probing.schema.tagger_jobs import RESULT_FILE, TaggerSettings
+from probing.stats.scores import Scores
 from probing.tagger.evaluation import score
 from probing.tagger.training import train_tagger
 from probing.tagger.training_data import load_training_data

@@ -16,7 +16,8 @@ from torch import Tensor
 from benchmarks.harness import hardware, print_table
 from benchmarks.tagger import trained, udpipe_scores
 from probing.operations.context import Context
-from probing.schema.tagger_jobs import EvaluationSettings, Scores
+from probing.schema.tagger_jobs import EvaluationSettings
+from probing.stats.scores import Scores
 from probing.tagger.card import Sentence
 from probing.tagger.evaluation import evaluate_tagger
 from probing.tagger.factor_graph import FactorGraphHead, log_beliefs, propagate

@@ -15,8 +15,8 @@ import regex
 from numpy.typing import NDArray
 
 from probing.data.dataset import Task
-from probing.data.eligibility import numbered
 from probing.data.inputs import Spans
+from probing.data.values import numbered
 from probing.devices import chunks
 from probing.encoders.encoder import Address, Encoder, Layout
 from probing.encoders.reader import Features
@@ -86,7 +86,9 @@ def stand_ins(examples: Examples, dimensions: list[int], layout: Layout) -> list
         sums, squares = sums + block.sum(0), squares + (block * block).sum(0)
     variation = squares - np.square(sums) / len(sample)
     # A constant column's variation is only rounding error, and is set to 0.
-    scales = np.outer(np.sqrt(variation * (variation > 1e-12 * squares)), np.linalg.norm(own, axis=0))
+    scales = np.outer(
+        np.sqrt(np.where(variation > 1e-12 * squares, variation, 0)), np.linalg.norm(own, axis=0)
+    )
     correlations = np.divide(products, scales, out=np.zeros_like(scales), where=scales > 0)
     correlations[sample.places(dimensions), range(len(dimensions))] = 0
     return [
@@ -99,7 +101,7 @@ def stand_ins(examples: Examples, dimensions: list[int], layout: Layout) -> list
     ]
 
 
-class Words:
+class DistinctWords:
     """The distinct words or spans among some examples. A form that takes two values counts as two words."""
 
     def __init__(
@@ -147,7 +149,7 @@ _WITHIN_A_WORD, _LONGEST_WORD = regex.compile(r"\p{Cased}[\p{Cased}'’]"), 20
 
 
 @dataclass(frozen=True)
-class Range:
+class Profile:
     """One dimension's activations on some examples, from which a card's snippets are chosen."""
 
     column: int
@@ -195,10 +197,12 @@ class Range:
         return shown
 
 
-def snippets_of(ranges: Sequence[Range], spans: Spans, lens: "Lens", progress: Progress) -> list[Snippets]:
+def snippets_of(
+    profiles: Sequence[Profile], spans: Spans, lens: "Lens", progress: Progress
+) -> list[Snippets]:
     """The shaded snippets of each range, from one pass of the model over the texts that any of them needs."""
-    sample = _sample(ranges, spans)
-    texts, traces = sorted({*_worth_reading(ranges, spans), *sample}), {}
+    sample = _sample(profiles, spans)
+    texts, traces = sorted({*_worth_reading(profiles, spans), *sample}), {}
     progress("cards", 0, len(texts))
     for trace in lens.traces(spans, texts):
         traces[trace.text] = trace
@@ -211,7 +215,7 @@ def snippets_of(ranges: Sequence[Range], spans: Spans, lens: "Lens", progress: P
     everywhere = np.concatenate([traces[text].activations[probed[text]] for text in texts])
     sampled = np.concatenate([everywhere[:0], *(traces[text].activations[probed[text]] for text in sample)])
 
-    def snippet(own: Range, part: str, example: int) -> Snippet:
+    def snippet(own: Profile, part: str, example: int) -> Snippet:
         trace = traces[int(spans.input_of(own.examples[example]))]
         return _snippet(own, example, trace, spelt(trace.text), lens.pooling, is_low=part == "bottom")
 
@@ -227,11 +231,11 @@ def snippets_of(ranges: Sequence[Range], spans: Spans, lens: "Lens", progress: P
             if len(sampled) and own.has_threshold and not own.is_sparse
             else None,
         )
-        for own in ranges
+        for own in profiles
     ]
 
 
-def examples_in_context(own: Range, spans: Spans) -> Snippets:
+def examples_in_context(own: Profile, spans: Spans) -> Snippets:
     """Unshaded snippets, which need no model: each example between a little of the text around it."""
 
     def snippet(example: int) -> Snippet:
@@ -252,12 +256,12 @@ def examples_in_context(own: Range, spans: Spans) -> Snippets:
     return Snippets(**parts, ranked=len(own.examples))
 
 
-def _worth_reading(ranges: Sequence[Range], spans: Spans) -> set[int]:
+def _worth_reading(profiles: Sequence[Profile], spans: Spans) -> set[int]:
     """The texts to reread: the most extreme ones of the earliest dimensions, until the allowance is spent.
 
     A later dimension still finds high and low examples among those. A sparse feature would not, so it gets its own.
     """
-    examples = np.unique(np.concatenate([own.examples for own in ranges]))
+    examples = np.unique(np.concatenate([own.examples for own in profiles]))
     per_text = len(examples) / len(np.unique(spans.input_of(examples)))
     allowance = min(_MOST_READ, max(_SHARE_READ * spans.input_count, _EXAMPLES_READ / per_text))
     lateness = {"top": 1, "bottom": 3, "middle": 9}
@@ -267,7 +271,7 @@ def _worth_reading(ranges: Sequence[Range], spans: Spans) -> set[int]:
             int(spans.input_of(own.examples[example])),
             own.is_sparse,
         )
-        for own in ranges
+        for own in profiles
         for part, shown in own.shown(spans).items()
         for turn, example in enumerate(shown)
     )
@@ -278,19 +282,19 @@ def _worth_reading(ranges: Sequence[Range], spans: Spans) -> set[int]:
     return texts
 
 
-def _sample(ranges: Sequence[Range], spans: Spans) -> list[int]:
+def _sample(profiles: Sequence[Profile], spans: Spans) -> list[int]:
     """A random sample of texts, on which to count how often a neuron fires.
 
     A mean over a whole text cannot tell that.
     """
-    if len(spans) > spans.input_count or not any(own.has_threshold and not own.is_sparse for own in ranges):
+    if len(spans) > spans.input_count or not any(own.has_threshold and not own.is_sparse for own in profiles):
         return []
-    texts = np.unique(spans.input_of(np.concatenate([own.examples for own in ranges])))
+    texts = np.unique(spans.input_of(np.concatenate([own.examples for own in profiles])))
     return np.random.default_rng(0).permutation(texts)[:_SAMPLED_TEXTS].tolist()
 
 
 def _snippet(
-    own: Range, example: int, trace: "Trace", tokens: list[str], pooling: str, *, is_low: bool
+    own: Profile, example: int, trace: "Trace", tokens: list[str], pooling: str, *, is_low: bool
 ) -> Snippet:
     """The sub-tokens around the example's peak, which is sought only among those that the probe read."""
     activations = trace.activations[:, own.column]
@@ -358,7 +362,7 @@ def cards_of(
 ) -> list[list[Card]]:
     """For each result, with the task and the features that it came from. They share one short pass of the model."""
     addresses: list[Address] = []
-    ranges: list[Range] = []
+    profiles: list[Profile] = []
     measured: list[dict[str, Any]] = []
     for result, task, features in probes:
         progress("cards", 0, 1)
@@ -370,22 +374,22 @@ def cards_of(
         ):
             fields["stand_ins"] = others
         for address, (over, fields) in zip(own, measures, strict=True):
-            ranges.append(replace(over, column=len(addresses)))
+            profiles.append(replace(over, column=len(addresses)))
             addresses.append(address)
             measured.append(fields)
 
     def look(lens: "Lens") -> list[Snippets]:
-        return snippets_of(ranges, spans, lens, progress)
+        return snippets_of(profiles, spans, lens, progress)
 
-    if encoder.has_subtokens and ranges:
+    if encoder.has_subtokens and profiles:
         examples = hashlib.sha256()
-        for each in ranges:
+        for each in profiles:
             examples.update(each.examples.tobytes() + each.activations.tobytes())
         question: list[Any] = [spans.digest, examples.hexdigest()]
         question += [(task.digest, task.values, task.written(task.test)) for _, task, _ in probes]
         shown = _through_lens(encoder, addresses, question, look, progress)
     else:
-        shown = [examples_in_context(each, spans).model_dump() for each in ranges]
+        shown = [examples_in_context(each, spans).model_dump() for each in profiles]
     cards: Iterator[Card] = (
         Card(name=address.name, neuronpedia=_neuronpedia(address), **fields, **seen)
         for address, fields, seen in zip(addresses, measured, shown, strict=True)
@@ -442,7 +446,7 @@ def check_corpus(texts: Spans, encoder: Encoder) -> None:
 
 def _measured(
     result: Result, task: Task, splits: Splits, addresses: Sequence[Address], spans: Spans
-) -> list[tuple[Range, dict[str, Any]]]:
+) -> list[tuple[Profile, dict[str, Any]]]:
     """Each dimension's range over all the examples, and the fields of its card that need no model."""
     dimensions, values = result.dimensions[: len(addresses)], task.values
     examples, labels = (
@@ -450,12 +454,12 @@ def _measured(
     )
     columns = np.concatenate([part.columns(dimensions) for part in splits.parts if len(part)]).T
     learnt, test = slice(-len(task.test.spans)), slice(-len(task.test.spans), None)
-    words = None if result.unit == "text" else Words(spans, examples, labels, values)
+    words = None if result.unit == "text" else DistinctWords(spans, examples, labels, values)
     named, numbers = [label for part in task.parts for label in task.written(part)], task.test.numbers
     gains = np.diff(getattr(result.curves, result.curves.lead.name), prepend=0)
     found = []
     for place, activations in enumerate(columns):
-        own = _range(addresses[place], place, examples, activations, named)
+        own = _profile(addresses[place], place, examples, activations, named)
         fields: dict[str, Any] = {
             "by_value": spreads(activations[test], labels[test], values),
             "added": gains[place],
@@ -472,15 +476,15 @@ def _measured(
     return found
 
 
-def _range(
+def _profile(
     address: Address,
     place: int,
     examples: NDArray[np.int64],
     activations: NDArray[np.floating],
     values: Sequence[str | None],
-) -> Range:
+) -> Profile:
     is_sparse = bool(address.site.sae)
-    return Range(
+    return Profile(
         place, examples, activations, values, place, is_sparse, is_sparse or address.site.component == "mlp"
     )
 
@@ -500,13 +504,15 @@ def _in_corpus(
         raise DimprobeError("The model finds no sub-token in the cards' text. Check it.", field="card_corpus")
     read = np.flatnonzero(~np.isnan(peaks[:, 0]))
     examples, unlabelled = texts.starts[read], [None] * len(read)
-    ranges = [
-        _range(address, place, examples, peaks[read, place], unlabelled)
+    profiles = [
+        _profile(address, place, examples, peaks[read, place], unlabelled)
         for place, address in enumerate(addresses)
     ]
     return [
         each.model_copy(update={"token_fires": float(fired / tokens) if own.has_threshold else None})
-        for each, own, fired in zip(snippets_of(ranges, texts, lens, progress), ranges, firing, strict=True)
+        for each, own, fired in zip(
+            snippets_of(profiles, texts, lens, progress), profiles, firing, strict=True
+        )
     ]
 
 

@@ -24,7 +24,7 @@ from probing.probe.prefilter import SHORTLIST
 from probing.progress import Progress, in_parts, no_progress
 from probing.schema.probe_request import ProbeOptions, ProbeSettings
 from probing.schema.results import Folds, Result, SaeUse, Software
-from probing.stats.scores import dimensions_to_reach
+from probing.stats.aggregates import dimensions_to_reach
 
 # The paper's estimators see every column of a joint search up to this width, where one covariance takes 1.2 GB.
 _WIDEST_GAUSSIAN = 12_288
@@ -69,7 +69,7 @@ class Experiment:
 
 
 def embed(
-    experiment: Experiment, progress: Progress = no_progress, also: Iterable[int] = ()
+    experiment: Experiment, progress: Progress = no_progress, always_keep: Iterable[int] = ()
 ) -> tuple[Experiment, list[Search]]:
     """Compute the vectors. Returns the experiment without the spans that have none, and its searches.
 
@@ -82,7 +82,7 @@ def embed(
     widest = SHORTLIST if experiment.options.estimator == "blend" else _WIDEST_GAUSSIAN
     searched = [experiment.sites] if experiment.joint else [[site] for site in experiment.sites]
     reader = Reader(encoder, spans, searched, widest, progress)
-    named = [*also, *_named_dimensions(experiment, reader.layouts)]
+    named = [*always_keep, *_named_dimensions(experiment, reader.layouts)]
     experiment = replace(experiment, dataset=experiment.dataset.without_spans(*reader.without_vectors()))
     if not (tasks := experiment.tasks()):
         return experiment, []

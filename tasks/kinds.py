@@ -272,7 +272,7 @@ KINDS: dict[str, Kind] = {
             "/taggers",
             TaggerSettings,
             TaggerOutcome,
-            "tasks.worker.workspace:train",
+            "tasks.worker.tagger_jobs:train",
             {"target": "sample", "preset": "paper", "epochs": 2, "lstm_width": 32},
             resumes=True,
         ),
@@ -281,7 +281,7 @@ KINDS: dict[str, Kind] = {
             "/taggers/evaluations",
             EvaluationSettings,
             EvaluationOutcome,
-            "tasks.worker.workspace:evaluate",
+            "tasks.worker.tagger_jobs:evaluate",
             {"tagger": _SOME_ID, "dataset": "sample"},
         ),
         Kind(
@@ -289,7 +289,7 @@ KINDS: dict[str, Kind] = {
             "/taggers/taggings",
             TaggingSettings,
             TaggingOutcome,
-            "tasks.worker.workspace:tag",
+            "tasks.worker.tagger_jobs:tag",
             {"tagger": _SOME_ID, "file": _SOME_UPLOAD},
         ),
     )

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, StringConstraints, field_validator
 
-from probing.data.eligibility import value_key
+from probing.data.values import value_key
 from probing.errors import DimprobeError
 from probing.outcomes.probe import ProbeOutcome
 from probing.report.rows import result_name

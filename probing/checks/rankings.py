@@ -17,14 +17,14 @@ from probing.encoders.reader import scratch_matrix
 from probing.errors import DimprobeError
 from probing.probe.classes.target import Classifier, ClassScores
 from probing.probe.examples import Examples, Splits
-from probing.probe.linear import LinearProbe as RidgeProbe
+from probing.probe.linear import LinearProbe
 from probing.probe.prefilter import by_mean_difference, one_against_the_rest
 from probing.progress import Progress
 from probing.schema.curves import Curves
 from probing.schema.probe_request import ProbeOptions
 from probing.schema.results import Ranking
+from probing.stats.aggregates import steps_up_to
 from probing.stats.intervals import Floats
-from probing.stats.scores import steps_up_to
 
 MAX_EXAMPLES = 50_000
 _INVERSE_PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0)
@@ -34,7 +34,7 @@ _MAX_DENSE_CELLS = 2**28
 
 
 @dataclass(frozen=True)
-class LinearProbe:
+class LogisticProbe:
     dimensions: list[int]
     scaler: StandardScaler
     regression: LogisticRegression
@@ -56,12 +56,12 @@ class LinearProbe:
         return [self.dimensions[index] for index in order]
 
 
-def fit_linear(splits: Splits, dimensions: list[int], *, refit_with_dev: bool) -> LinearProbe:
+def fit_linear(splits: Splits, dimensions: list[int], *, refit_with_dev: bool) -> LogisticProbe:
     """Fit on standardised train vectors, weakening the L2 penalty while the dev likelihood improves."""
     train, dev = _at_most(splits.train), _at_most(splits.dev)
     scaler = StandardScaler()
     features = scaler.fit_transform(train.columns(dimensions))
-    probe = LinearProbe(dimensions, scaler, LogisticRegression(warm_start=True, max_iter=300))
+    probe = LogisticProbe(dimensions, scaler, LogisticRegression(warm_start=True, max_iter=300))
     best_score, best = -np.inf, _INVERSE_PENALTIES[0]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
@@ -88,7 +88,7 @@ def _linear(splits: Splits, dimensions: list[int], options: ProbeOptions) -> tup
         replace(part, vectors=part.columns(dimensions), rows=np.arange(len(part)), shortlist=None)
         for part in (_at_most(splits.train), _at_most(splits.dev), splits.test)
     )
-    ridge = RidgeProbe.fit(Splits(splits.target, train, dev, test))
+    ridge = LinearProbe.fit(Splits(splits.target, train, dev, test))
     places, weights = ridge.direction.dimensions, ridge.direction.weights[:, 0]
     order = places[np.argsort(-abs(weights) * train.vectors.std(0)[places], kind="stable")]
     return ridge.score(test).curves(), [dimensions[place] for place in order]

@@ -33,9 +33,9 @@ class Rounds:
     @classmethod
     def in_folds(cls, task: Task, count: int, group_of_span: NDArray[np.int64]) -> Self:
         """Train, dev and test are pooled, and dealt in whole groups and in proportion to the strata."""
-        pool = pooled_spans(task.parts)
-        groups = group_of_span[pool.spans]
-        fold_of, folds = grouped_folds(pool.labels, groups, count), []
+        examples = pooled_spans(task.parts)
+        groups = group_of_span[examples.spans]
+        fold_of, folds = grouped_folds(examples.labels, groups, count), []
         for fold in range(count):
             rest = fold_of != fold
             if not rest.any() or rest.all():
@@ -43,9 +43,9 @@ class Rounds:
                     f"{task.attribute} has too few examples or groups for {count} folds. Ask for fewer.",
                     field="folds",
                 )
-            in_dev = grouped_folds(pool.labels[rest], groups[rest], _DEV_ONE_IN) == _DEV_ONE_IN // 2
-            learnt = pool.take(rest)
-            folds.append(task.with_parts(learnt.take(~in_dev), learnt.take(in_dev), pool.take(~rest)))
+            in_dev = grouped_folds(examples.labels[rest], groups[rest], _DEV_ONE_IN) == _DEV_ONE_IN // 2
+            learnt = examples.take(rest)
+            folds.append(task.with_parts(learnt.take(~in_dev), learnt.take(in_dev), examples.take(~rest)))
         return cls(task, folds)
 
     @property

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from probing.checks.rounds import Probed, Rounds
 from probing.data.dataset import Dataset, LabelledSpans, Task
-from probing.data.eligibility import numbered
+from probing.data.values import numbered
 from probing.encoders.encoder import Layout
 from probing.encoders.reader import Features, Reader
 from probing.errors import DimprobeError

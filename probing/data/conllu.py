@@ -200,7 +200,7 @@ _PLAIN_IDS = [f"\n{number}" for number in range(1, MAX_SENTENCE_LINES + 1)]
 
 
 @dataclass(frozen=True)
-class Block:
+class SentenceBlock:
     path: Path
     preambles: list[str]  # (sentences,) the comments and blank lines before each
     bodies: list[str]  # (sentences,) its rows, as text
@@ -228,7 +228,7 @@ class Block:
         return is_token
 
 
-def read_blocks(path: Path) -> Iterator[Block]:
+def read_blocks(path: Path) -> Iterator[SentenceBlock]:
     """The file in blocks of whole sentences. A comment that stands alone goes with the next sentence."""
     first_line, has_text = 0, False
     known_feats = {"_"}
@@ -258,7 +258,7 @@ def read_blocks(path: Path) -> Iterator[Block]:
         )
 
 
-def block_of(name: str, sentences: Sequence[list[Row]]) -> Block:
+def block_of(name: str, sentences: Sequence[list[Row]]) -> SentenceBlock:
     """Sentences that are already in memory. `name` stands for the file in an error."""
     bodies = ["\n".join(map("\t".join, rows)) for rows in sentences]
     sizes = list(map(len, sentences))
@@ -296,7 +296,9 @@ def _trim_lines(text: str) -> str:
     return "\n".join("" if line.isspace() else line.rstrip(" \t") for line in text.split("\n"))
 
 
-def _parse(path: Path, preambles: list[str], bodies: list[str], lines: list[int], sizes: list[int]) -> Block:
+def _parse(
+    path: Path, preambles: list[str], bodies: list[str], lines: list[int], sizes: list[int]
+) -> SentenceBlock:
     starts = [0, *accumulate(sizes)]
     # Each line's first cell keeps the line feed, so a line of nine cells cannot borrow from one of eleven.
     cells = "\n".join(["", *bodies]).replace("\n", "\t\n").split("\t")
@@ -309,7 +311,7 @@ def _parse(path: Path, preambles: list[str], bodies: list[str], lines: list[int]
     ):
         _raise_first_fault(path, bodies, lines)
 
-    block = Block(path, preambles, bodies, lines, starts, columns, {}, [])
+    block = SentenceBlock(path, preambles, bodies, lines, starts, columns, {}, [])
     for line, start, size in zip(lines, starts, sizes, strict=False):
         ids = columns[ID][start : start + size]
         if ids != _PLAIN_IDS[:size]:
@@ -319,7 +321,7 @@ def _parse(path: Path, preambles: list[str], bodies: list[str], lines: list[int]
     return block
 
 
-def _check_feats(block: Block, new_feats: set[str], styles: dict[bool, tuple[int, str]]) -> None:
+def _check_feats(block: SentenceBlock, new_feats: set[str], styles: dict[bool, tuple[int, str]]) -> None:
     """`styles` gathers the first line and text of UD's pairs and of UniMorph's tags: a file has one kind."""
     if not all(map(is_feats, new_feats)):
         _raise_first_fault(block.path, block.bodies, block.lines)
@@ -410,7 +412,7 @@ class Words:
         self._empty_nodes = 0
         self._lone_ranges: list[str] = []
 
-    def add_block(self, block: Block) -> None:
+    def add_block(self, block: SentenceBlock) -> None:
         columns = block.columns
         self.own_columns.update(block.own_columns)
         forms, lemmas, misc = columns[FORM], columns[LEMMA], columns[MISC]
@@ -471,7 +473,7 @@ class Words:
         self.distinct_misc.update(misc)
         self.codes.fromlist(codes)
 
-    def _note_oddities(self, block: Block) -> None:
+    def _note_oddities(self, block: SentenceBlock) -> None:
         self._empty_nodes += len(block.empty_nodes)
         for row in [row for row, parts in block.ranges.items() if len(parts) == 1]:
             self._lone_ranges.append(
@@ -479,7 +481,7 @@ class Words:
             )
 
 
-def _head(block: Block, parts: list[int]) -> int:
+def _head(block: SentenceBlock, parts: list[int]) -> int:
     """The part on which the others depend: a verb, not its clitic."""
     inside = [block.columns[ID][part][1:] for part in parts]
     for part in parts:

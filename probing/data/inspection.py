@@ -7,15 +7,13 @@ import numpy as np
 from probing.data.dataset import SPLITS, Dataset
 from probing.data.eligibility import (
     Eligibility,
-    RangeTally,
-    Tallies,
-    Tally,
     chosen_attributes,
     counted,
     missing_split,
     why_nothing,
     why_refused,
 )
+from probing.data.values import RangeTally, Tallies, Tally
 from probing.schema.fields import Record, Unit
 
 

@@ -1,7 +1,7 @@
 """From files to examples: labelled ones to probe, and new text for a fitted probe."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,10 @@ import regex
 
 from probing.data.conllu import is_conllu, looks_like_conllu, read_blocks
 from probing.data.dataset import SPLITS, Dataset
+from probing.data.eligibility import Eligibility
 from probing.data.inputs import Spans, Text, conversation_in, holds_messages
 from probing.data.labels import Labeller, label_words, words_for
+from probing.data.languages import language_code
 from probing.data.lines import read_lines
 from probing.data.sources import Files, dataset_name, find_files, paths_of, source_notes, suffix_of
 from probing.data.splitting import Splitter, leaks, without_hidden_test
@@ -22,6 +24,7 @@ from probing.data.tables.table import Table
 from probing.errors import DimprobeError, blaming, dataset_error
 from probing.progress import Progress, no_progress
 from probing.schema.fields import Unit
+from probing.schema.probe_request import CorpusSettings
 
 
 def read_dataset(
@@ -182,3 +185,23 @@ def spans_in_file(location: str, unit: Unit, text_column: str | None, usual: str
             return spans_in_tables(read_table_files(files, headings, no_progress), unit, text_column, usual)
         words = read_dataset(location, files, Labeller(), Splitter()).spans
         return words if unit == "word" else spans_of_texts(words.by_text(), unit)
+
+
+def labeller_of(request: CorpusSettings, files: Files) -> Labeller:
+    language = language_code(request.language, paths_of(files))
+    return Labeller(request.label_schema, language, request.attributes, request.pos)
+
+
+def eligibility_of(request: CorpusSettings) -> Eligibility:
+    return Eligibility(**request.model_dump(include={each.name for each in fields(Eligibility)}))
+
+
+def dataset_of(
+    request: CorpusSettings, files: Files, tables: Tables | None = None, progress: Progress = no_progress
+) -> Dataset:
+    """The request's dataset, read from its files or from `tables` in memory."""
+    labeller, splitter = labeller_of(request, files), Splitter(request.split_by, request.seed)
+    choices = Choices(**{each.name: getattr(request, each.name) for each in fields(Choices)})
+    if tables:
+        return split_tables(request.dataset, tables, labeller, splitter, choices)
+    return read_dataset(request.dataset, files, labeller, splitter, progress, choices)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from probing.data.conllu import NO_VALUE
 from probing.data.dataset import SPLITS, UNUSED, Dataset, LabelledSpans, Task
-from probing.data.eligibility import Tallies, numbered, text_numbers
+from probing.data.values import Tallies, numbered, text_numbers
 from probing.errors import DimprobeError
 from probing.schema.probe_request import MIN_EXAMPLES
 
@@ -186,11 +186,13 @@ def _deal(items: int, shares: Mapping[str, float], seed: int) -> NDArray[np.int8
 
 def thinned(task: Task, dataset: Dataset, share: float, seed: int) -> Task:
     """The task with only a share of the groups of train and of dev. A value keeps at least two groups in each."""
-    lots = np.random.default_rng(seed).random(dataset.spans.input_count)
+    priorities = np.random.default_rng(seed).random(dataset.spans.input_count)
 
     def thin(part: LabelledSpans) -> LabelledSpans:
-        lot = lots[dataset.group_of(part.spans)]
-        least = [np.unique(lot[part.labels == label])[:2] for label in range(len(task.values))]
-        return part.take((lot <= np.quantile(np.unique(lot), share)) | np.isin(lot, np.concatenate(least)))
+        priority = priorities[dataset.group_of(part.spans)]
+        least = [np.unique(priority[part.labels == label])[:2] for label in range(len(task.values))]
+        return part.take(
+            (priority <= np.quantile(np.unique(priority), share)) | np.isin(priority, np.concatenate(least))
+        )
 
     return task if share == 1 else replace(task, train=thin(task.train), dev=thin(task.dev))

@@ -37,7 +37,7 @@ Scored = tuple[list[int], list[int]]
 
 @contextmanager
 def steered(runner: Runner, hooks: Hooks) -> Iterator[None]:
-    """Apply the hooks at every position but the first, which is a decoder's attention sink and must not be disturbed."""
+    """Apply the hooks at every position but the first, which is a decoder's attention sink."""
     first: Tensor | None = None
 
     def note_first(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

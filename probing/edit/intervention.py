@@ -31,7 +31,7 @@ from probing.schema.results import Effect, Intervention
 
 
 @dataclass(frozen=True)
-class Word:
+class UsableWord:
     """One test word, in the input that gave it its vector."""
 
     tokens: list[int]
@@ -48,7 +48,7 @@ class Word:
         return {"first": whole[:1], "last": whole[-1:]}.get(pooling, whole)
 
 
-class Words:
+class UsableWords:
     """The task's test words, each in its input or as the reason why it cannot be used."""
 
     def __init__(self, dataset: Dataset, task: Task, tokenizer: SpanTokenizer, *, masked: bool) -> None:
@@ -59,7 +59,7 @@ class Words:
         self._paradigms = _paradigms(dataset, task) if masked else {}
         self._pieces: Pieces = tokenizer.learn(chain.from_iterable(self._paradigms.values()), {})
 
-    def of(self, example: int) -> Word | str:
+    def of(self, example: int) -> UsableWord | str:
         word, value = int(self._task.test.spans[example]), int(self._task.test.labels[example])
         sentence = int(self._dataset.spans.input_of(self._task.test.spans[example]))
         self._tokenizer.learn(self._dataset.spans.in_text(sentence), self._pieces)
@@ -89,7 +89,7 @@ class Words:
             tokens = tokens[: len(tokens) - len(self._tokenizer.closing)]
             if stop == len(tokens):
                 return "nothing follows it"
-        return Word(tokens, start, stop, value, rivals)
+        return UsableWord(tokens, start, stop, value, rivals)
 
     def _is_one_token(self, pieces: list[int]) -> bool:
         return len(pieces) == 1 and pieces[0] != self._tokenizer.unknown
@@ -109,7 +109,7 @@ def _paradigms(dataset: Dataset, task: Task) -> dict[str, dict[str, int]]:
     return dict(paradigms)
 
 
-_Logits = Callable[[list[Word], list[Place]], Iterator[Tensor]]
+_Logits = Callable[[list[UsableWord], list[Place]], Iterator[Tensor]]
 _CONDITIONS: list[tuple[Literal["erase", "shift"], Literal["selected", "random", "whole"]]] = [
     ("erase", "selected"),
     ("erase", "random"),
@@ -134,14 +134,14 @@ def intervene(
     """The effects on a seeded sample of this many usable test words. `means` is (values, the layout's width)."""
     model = encoder.language_model(progress)
     masked = model.kind == "masked"
-    test, random = Words(dataset, task, model.tokenizer, masked=masked), np.random.default_rng(seed)
+    test, random = UsableWords(dataset, task, model.tokenizer, masked=masked), np.random.default_rng(seed)
     found = [test.of(example) for example in random.permutation(len(task.test.spans)).tolist()]
     skipped = Counter(reason for reason in found if isinstance(reason, str))
-    usable = [word for word in found if isinstance(word, Word)]
+    usable = [word for word in found if isinstance(word, UsableWord)]
     editable, pooling = Editable(model, layout.sites), encoder.recorded()["pooling"]
     overall = torch.tensor(np.average(means, 0, np.bincount(task.train.labels, minlength=len(means))))
 
-    def logits(batch: list[Word], places: list[Place]) -> Iterator[Tensor]:
+    def logits(batch: list[UsableWord], places: list[Place]) -> Iterator[Tensor]:
         """Of the unchanged model, and then under each condition."""
         chance, gaps = torch.zeros(len(batch), layout.width, dtype=torch.bool), []
         for row, word in enumerate(batch):
@@ -177,7 +177,7 @@ def intervene(
     return Intervention(model_kind=model.kind, words=len(outcomes), skipped=dict(skipped), effects=effects)
 
 
-def _new_predictions(batch: list[Word], logits: _Logits) -> Iterator[NDArray[np.float64] | None]:
+def _new_predictions(batch: list[UsableWord], logits: _Logits) -> Iterator[NDArray[np.float64] | None]:
     """For each word, (conditions, 2): whether it became another value of its lemma, and whether another word."""
     places = [(row, word.start) for row, word in enumerate(batch)]
     predictions = torch.stack([each.argmax(1) for each in logits(batch, places)], 1)
@@ -187,7 +187,7 @@ def _new_predictions(batch: list[Word], logits: _Logits) -> Iterator[NDArray[np.
         yield outcome if before == word.tokens[word.start] else None
 
 
-def _loss_changes(batch: list[Word], logits: _Logits) -> Iterator[NDArray[np.float64]]:
+def _loss_changes(batch: list[UsableWord], logits: _Logits) -> Iterator[NDArray[np.float64]]:
     """For each word, (conditions, 1): the change in bits, averaged over the tokens after it."""
     places = [(row, at - 1) for row, word in enumerate(batch) for at in range(word.stop, len(word.tokens))]
     wanted = torch.tensor([batch[row].tokens[at + 1] for row, at in places])

@@ -94,7 +94,8 @@ class Columns:
         own = {heading_key(heading): heading for heading in table.columns}
         if role not in self.named:
             free = own.keys() - {heading_key(name) for its, name in self.named.items() if its != "label"}
-            free -= set() if "base" in own else {"src"}  # Outside CausalGym, src is the source of a row.
+            if "base" not in own:
+                free.discard("src")  # Outside CausalGym, src is the source of a row.
             return next((own[key] for key in HEADINGS[role] if key in free), None)
         if heading_key(self.named[role]) not in own:
             raise DimprobeError(f"{_found(table)} None is {self.named[role]}.", field=f"{role}_column")
@@ -276,5 +277,5 @@ def _sides(pairs: list[Pair]) -> tuple[list[str], list[str]]:
         [text for (kind, text), own in side.items() if kind == "answer" and own == which]
         for which in (False, True)
     ]
-    names = [", ".join(texts[:3]) + "…" * (len(texts) > 3) for texts in answers]
+    names = [", ".join(texts[:3]) + ("…" if len(texts) > 3 else "") for texts in answers]
     return [names[side["prefix", pair.prefix]] for pair in pairs], names

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from probing.cards import cards_on
-from probing.data.eligibility import numbered
 from probing.data.inputs import Spans
+from probing.data.values import numbered
 from probing.edit.pairs import Pairs, check_enough
 from probing.edit.prompts import Prompter, Trial
 from probing.edit.reruns import Editable, PatchedBatch, Patcher
@@ -73,7 +73,7 @@ class Units:
 
 
 @dataclass
-class Seen:
+class PairVectors:
     """The patched positions' vectors, as a probe's examples. Under interchange each prefix of a pair gives one."""
 
     classes: list[str]
@@ -120,7 +120,7 @@ class Ranked:
 def rank(
     batches: Iterable[PatchedBatch],
     units: Units,
-    seen: Seen,
+    seen: PairVectors,
     probed: list[int] | None,
     options: ProbeOptions,
     seed: int,
@@ -137,7 +137,7 @@ def rank(
         seen.add(batch)
     neutral = bool(batch.trials[0].pair.other_prefix and other > -clean / 4)
     # Only units that a patch would change are ranked. A feature that never fires would be no control.
-    candidates = np.flatnonzero(units.totals(changed) + (not changed.any()))
+    candidates = np.flatnonzero(units.totals(changed)) if changed.any() else np.arange(units.layout.width)
     orders = {"effect": candidates[np.argsort(-units.totals(effects)[candidates], kind="stable")].tolist()}
     fit, warnings = None, []
     if seen.classes:
@@ -258,7 +258,7 @@ def patch_sites(patching: Patching, shown: PatchSettings, progress: Progress = n
         ranked = rank(
             _reported(patcher.batches(train), part),
             units,
-            Seen(pairs.classes, "training", is_sparse=bool(sites[0].sae)),
+            PairVectors(pairs.classes, "training", is_sparse=bool(sites[0].sae)),
             patching.probed.get(sites[-1].layer),
             ProbeOptions(k=patching.k, device=patching.device),
             patching.seed,
@@ -318,7 +318,7 @@ def _tested(
     orders, layout = ranked.orders, units.layout
     used = np.isin(units.owners, [unit for order in orders.values() for unit in order])
     fit = ranked.fit if patching.unit == "dimension" else None
-    held_out = Seen(patching.pairs.classes if fit else [], "test", is_sparse=True, kept=used)
+    held_out = PairVectors(patching.pairs.classes if fit else [], "test", is_sparse=True, kept=used)
     ways = [(PatchedBatch.patched, name) for name in orders] + [(PatchedBatch.kept, name) for name in _KEPT]
     points = [
         (way, units.dimensions(orders[name][:size]))

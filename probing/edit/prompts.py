@@ -165,7 +165,7 @@ class Prompter:
     def _spaced(self, answer: str, before: str) -> str:
         if not self._add_space:
             return answer
-        return " " * bool(before and not _ATTACHED.match(answer)) + answer.strip()
+        return f" {answer.strip()}" if before and not _ATTACHED.match(answer) else answer.strip()
 
     def _choice(self, answer: Answer, before: str) -> Choice:
         members = [answer] if isinstance(answer, str) else answer

@@ -256,7 +256,7 @@ class PatchedBatch:
         return _array(self.preferences(Edit("set", None, self.sources, strength)))
 
     def effects(self) -> Floats:
-        """Attribution patching: a first-order estimate of how much patching each dimension alone lowers the sum of D."""
+        """Attribution patching: how much patching each dimension alone lowers the sum of D, to first order."""
         return self._slopes(None, self.sources, self.sources.shape[1:])
 
     def effects_by_spot(self, dimensions: list[int]) -> Floats:

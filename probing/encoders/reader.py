@@ -27,7 +27,7 @@ from probing.io.disk import remembered
 from probing.probe.classes.target import Classes
 from probing.probe.examples import Examples, Shortlist, Splits, Target, joined
 from probing.probe.numbers.fitting import Numbers
-from probing.probe.prefilter import SHORTLIST, RunningSums, Screen, membership, passing
+from probing.probe.prefilter import SHORTLIST, Prefilter, RunningSums, membership, passing
 from probing.progress import Progress
 
 _MOST_CELLS_IN_MEMORY = 2**28
@@ -125,9 +125,9 @@ def scratch_matrix(shape: tuple[int, int], dtype: Any) -> NDArray[Any]:
 
 
 KEPT_WHOLE_BYTES, HELD_BYTES = 200 * 10**6, 2 * 10**9
-_UNSCREENED = 256
+_KEPT_AT_RANDOM = 256
 # Part of a cached shortlist's key. Raise it when the prefilter changes.
-_SCREEN_VERSION = 1
+_PREFILTER_VERSION = 1
 
 
 class Reader:
@@ -143,15 +143,15 @@ class Reader:
     ) -> None:
         self.encoder, self._spans, self._progress = encoder, spans, progress
         self._sites = sites = [site for search in searches for site in search]
-        may_screen = len(sites) > len(searches) and not sites[0].sae
-        self._whole = stored_vectors(encoder, spans, sites) if may_screen else None
-        widths = encoder.widths(sites, progress) if may_screen and not self._whole else None
+        may_prefilter = len(sites) > len(searches) and not sites[0].sae
+        self._whole = stored_vectors(encoder, spans, sites) if may_prefilter else None
+        widths = encoder.widths(sites, progress) if may_prefilter and not self._whole else None
         width = sum(widths.values()) if widths else 0
         if not widths or width <= widest or 4 * width * len(spans) <= KEPT_WHOLE_BYTES:
             self._whole = self._whole or cached_vectors(encoder, spans, sites, progress)
             widths = {site: array.shape[1] for site, array in self._whole.at.items()}
         self.layouts = [Layout({site: widths[site] for site in search}, encoder.namer) for search in searches]
-        self.screens = may_screen and self.layouts[0].width > widest
+        self.is_prefiltered = may_prefilter and self.layouts[0].width > widest
 
     def without_vectors(self) -> tuple[NDArray[np.bool_], str]:
         """A mask of the spans that have no vector, and the reason."""
@@ -164,38 +164,38 @@ class Reader:
 
         A prefiltered one serves only these tasks, and always keeps the `named` dimensions.
         """
-        if self._whole and not self.screens:
+        if self._whole and not self.is_prefiltered:
             return [Features(layout, self._whole.of(layout.sites)) for layout in self.layouts]
         (layout,), encoder, sites = self.layouts, self.encoder, self._sites
         examples = np.unique(np.concatenate([part.spans for task in tasks for part in task.parts]))
         needed = self._spans.wanting(examples)
         fits = 4 * layout.width * len(examples) <= min(HELD_BYTES, size_limit() // 2)
-        screens = {task.digest: self._screen(task) for task in tasks}
+        prefilters = {task.digest: self._prefilter(task) for task in tasks}
 
         @cache
-        def screened() -> dict[str, dict[str, Any]]:
+        def prefiltered() -> dict[str, dict[str, Any]]:
             held = self._whole or (cached_vectors(encoder, needed, sites, self._progress) if fits else None)
-            return dict(zip(screens, self._screened(list(screens.values()), held), strict=True))
+            return dict(zip(prefilters, self._shortlists(list(prefilters.values()), held), strict=True))
 
         generator = np.random.default_rng(seed)
-        unscreened = generator.permutation(layout.width)[: max(_UNSCREENED, 2 * k)]
-        always = np.union1d(unscreened, np.fromiter(named, np.int64))
+        kept_at_random = generator.permutation(layout.width)[: max(_KEPT_AT_RANDOM, 2 * k)]
+        always = np.union1d(kept_at_random, np.fromiter(named, np.int64))
         entry, shortlists = Entry.of(encoder, self._spans, sites), {}
-        for digest, screen in screens.items():
+        for digest, prefilter in prefilters.items():
             question = [
                 "shortlist",
-                _SCREEN_VERSION,
+                _PREFILTER_VERSION,
                 SHORTLIST,
                 entry.folder.name,
                 [site.layer for site in sites],
                 digest,
             ]
-            found = remembered(question, lambda: screened()[digest])  # noqa: B023 (called at once)
+            found = remembered(question, lambda: prefiltered()[digest])  # noqa: B023 (called at once)
             kept = np.union1d(found["passed"], always)
             passed = np.stack([np.isin(kept, each) for each in found["passed"]])
             shortlists[digest] = (
-                Shortlist(kept, passed, np.isin(kept, unscreened), found["constant"]),
-                screen.folds,
+                Shortlist(kept, passed, np.isin(kept, kept_at_random), found["constant"]),
+                prefilter.folds,
             )
         if self._whole:
             return [Features(layout, self._whole, shortlists)]
@@ -220,21 +220,23 @@ class Reader:
         """The encoder, which is a transformer wherever the vectors are not kept whole."""
         return cast(Transformer, self.encoder)
 
-    def _screen(self, task: Task) -> Screen:
+    def _prefilter(self, task: Task) -> Prefilter:
         parts = [
             Examples(None, part.spans, part.labels, groups=part.groups) for part in (task.train, task.dev)
         ]
         examples = joined(parts, np.arange(sum(map(len, parts))))
         # Each text gets one random priority, so that all the tasks sample the same few texts.
-        lots = np.random.default_rng(0).random(self._spans.input_count)[self._spans.input_of(examples.rows)]
-        return Screen.of(examples, lots)
+        priorities = np.random.default_rng(0).random(self._spans.input_count)[
+            self._spans.input_of(examples.rows)
+        ]
+        return Prefilter.of(examples, priorities)
 
-    def _screened(self, screens: list[Screen], held: Vectors | None) -> Iterable[dict[str, Any]]:
-        weights = sparse.hstack([screen.weights(len(self._spans)) for screen in screens], "csr")
+    def _shortlists(self, prefilters: list[Prefilter], held: Vectors | None) -> Iterable[dict[str, Any]]:
+        weights = sparse.hstack([prefilter.weights(len(self._spans)) for prefilter in prefilters], "csr")
         sums, first_cell = self._sums(weights, self._sites, held), 0
-        for screen in screens:
-            shares = np.hstack([screen.shares(each, first_cell) for each in sums])
-            first_cell += screen.cells
+        for prefilter in prefilters:
+            shares = np.hstack([prefilter.shares(each, first_cell) for each in sums])
+            first_cell += prefilter.cells
             yield {"passed": passing(shares), "constant": int(np.count_nonzero(shares[-1] == -1))}
 
     def _sums(self, weights: Any, sites: Sequence[Site], held: Vectors | None) -> list[RunningSums]:

@@ -161,7 +161,7 @@ class Repository:
 
     @property
     def url(self) -> str:
-        return f"{constants.ENDPOINT}/{'datasets/' * (self.holds == 'dataset')}{self.name}"
+        return f"{constants.ENDPOINT}/{'datasets/' if self.holds == 'dataset' else ''}{self.name}"
 
     def listing(self) -> tuple[str | None, dict[str, int]]:
         """The revision's commit, and its files. Only a dataset's come with their sizes in bytes."""

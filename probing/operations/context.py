@@ -3,20 +3,13 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from probing.data.dataset import Dataset
-from probing.data.eligibility import Eligibility
 from probing.data.inputs import Spans
-from probing.data.labels import Labeller
-from probing.data.languages import language_code
-from probing.data.reading import read_dataset, spans_in_file, spans_in_tables, spans_of_texts, split_tables
-from probing.data.sources import Files, paths_of
-from probing.data.splitting import Splitter
+from probing.data.reading import spans_in_file, spans_in_tables, spans_of_texts
 from probing.data.tables.formats import Tables, tables_in_memory
-from probing.data.tables.roles import Choices
 from probing.encoders.encoder import Encoder, FileEncoder
 from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.transformer import Transformer
@@ -37,7 +30,7 @@ from probing.schema.fields import (
     as_json,
     parse_settings,
 )
-from probing.schema.probe_request import CorpusSettings, ProbeSettings
+from probing.schema.probe_request import ProbeSettings
 
 if TYPE_CHECKING:
     from probing.outcomes.base import Outcome
@@ -202,23 +195,3 @@ def with_folders_anchored(request: AnySettings) -> AnySettings:
     """A model's or an SAE's folder here gets its absolute path, so that it is not taken for a Hugging Face name."""
     anchors = {Role.MODEL: as_typed, Role.MODEL_PATTERN: as_typed, Role.SAE: sae_as_typed}
     return request.with_inputs(lambda named: anchors.get(named.role, str)(named.text))
-
-
-def labeller_of(request: CorpusSettings, files: Files) -> Labeller:
-    language = language_code(request.language, paths_of(files))
-    return Labeller(request.label_schema, language, request.attributes, request.pos)
-
-
-def eligibility_of(request: CorpusSettings) -> Eligibility:
-    return Eligibility(**request.model_dump(include={each.name for each in fields(Eligibility)}))
-
-
-def dataset_of(
-    request: CorpusSettings, files: Files, tables: Tables | None = None, progress: Progress = no_progress
-) -> Dataset:
-    """The request's dataset, read from its files or from `tables` in memory."""
-    labeller, splitter = labeller_of(request, files), Splitter(request.split_by, request.seed)
-    choices = Choices(**{each.name: getattr(request, each.name) for each in fields(Choices)})
-    if tables:
-        return split_tables(request.dataset, tables, labeller, splitter, choices)
-    return read_dataset(request.dataset, files, labeller, splitter, progress, choices)

@@ -11,13 +11,14 @@ import numpy as np
 from probing.data.dataset import Dataset
 from probing.data.inputs import Spans
 from probing.data.inspection import Inspection, inspect_dataset
+from probing.data.reading import dataset_of, eligibility_of, labeller_of
 from probing.data.sources import find_files
 from probing.devices import resolve_device, warn_of_slow_bfloat16
 from probing.encoders.encoder import Encoder, Site
 from probing.encoders.sae.files import Sae, read_saes, start_token_for
 from probing.encoders.sae.libraries import DictionaryLearning, GemmaScope, at_any_layer
 from probing.errors import DimprobeError, blaming
-from probing.operations.context import Context, dataset_of, eligibility_of, labeller_of
+from probing.operations.context import Context
 from probing.schema.fields import parse_settings
 from probing.schema.probe_request import MBERT, Layers, ProbeSettings, TextFormat
 

@@ -13,8 +13,9 @@ from probing.checks.finding import Finding
 from probing.checks.suite import Checks
 from probing.data.dataset import Dataset
 from probing.data.eligibility import build_tasks
+from probing.data.reading import eligibility_of
 from probing.errors import DimprobeError, blaming
-from probing.operations.context import Context, eligibility_of
+from probing.operations.context import Context
 from probing.operations.inputs import card_corpus, open_model, prepare_dataset
 from probing.outcomes.probe import ProbeOutcome, write_results
 from probing.pipeline import Experiment, embed, findings, with_cards

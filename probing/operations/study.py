@@ -9,11 +9,12 @@ import numpy as np
 from probing.checks.rounds import pooled_spans
 from probing.data.dataset import SPLITS, UNUSED, Dataset, Task
 from probing.data.eligibility import Eligibility, build_tasks
+from probing.data.reading import dataset_of
 from probing.data.sources import find_files
 from probing.encoders.encoder import NO_VECTOR, Encoder
 from probing.encoders.reader import target_of
 from probing.errors import DimprobeError
-from probing.operations.context import Context, dataset_of
+from probing.operations.context import Context
 from probing.operations.probe import probe, resolve, survey_of
 from probing.operations.stored import (
     FittedResult,
@@ -32,8 +33,7 @@ from probing.progress import Progress, in_parts
 from probing.report.rows import Row, estimate_columns
 from probing.schema.curves import Curves, Intervals
 from probing.schema.probe_request import CorpusSettings
-from probing.stats.intervals import estimate
-from probing.stats.scores import group_by
+from probing.stats.aggregates import estimate, group_by
 from probing.studies.request import StudySettings
 from probing.studies.sharing import transfers
 from probing.studies.summary import Omission, StudyResult, Transfer, combine_runs
@@ -184,7 +184,7 @@ def _transfers(
         theirs = [
             dimension for target in results for source in sources(target) for dimension in source.dimensions
         ]
-        experiment, searches = embed(replace(experiment, wanted=wanted), progress, also=theirs)
+        experiment, searches = embed(replace(experiment, wanted=wanted), progress, always_keep=theirs)
         dataset = experiment.dataset
         if (dataset.digest, experiment.encoder.revision) != (results[0].data_hash, results[0].model_revision):
             raise DimprobeError(

@@ -9,7 +9,7 @@ from probing.report.rows import Row, write_csv
 from probing.report.view import View
 from probing.schema.applications import ApplySettings, Prediction
 from probing.schema.fields import Unit
-from probing.stats.scores import group_by
+from probing.stats.aggregates import group_by
 from probing.wording import counted_as, listing
 
 

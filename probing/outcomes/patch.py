@@ -11,7 +11,7 @@ from probing.report.view import Cell, Table, View, left_out, with_bounds
 from probing.schema.edits import SCORES, Method, PatchedRanking, PatchResult, PatchSettings, Position
 from probing.schema.fields import Interval
 from probing.schema.results import Software
-from probing.stats.scores import steps_up_to
+from probing.stats.aggregates import steps_up_to
 from probing.wording import counted_as, listing
 
 if TYPE_CHECKING:

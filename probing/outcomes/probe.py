@@ -34,7 +34,7 @@ from probing.schema.fields import Settings, Unit, migrating
 from probing.schema.probe_request import CorpusSettings, ProbeSettings
 from probing.schema.results import Control, Ranking, Result
 from probing.schema.signatures import takes
-from probing.stats.scores import group_by, leading, score_at, steps_up_to
+from probing.stats.aggregates import group_by, leading, score_at, steps_up_to
 
 if TYPE_CHECKING:
     import pandas

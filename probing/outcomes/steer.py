@@ -14,7 +14,7 @@ from probing.report.rows import Row, with_interval, write_csv
 from probing.report.view import Cell, Table, View, with_bounds
 from probing.schema.edits import SteerResult, SteerSettings
 from probing.schema.results import Software
-from probing.stats.scores import group_by
+from probing.stats.aggregates import group_by
 from probing.wording import counted_as, excerpt
 
 if TYPE_CHECKING:

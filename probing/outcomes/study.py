@@ -23,7 +23,7 @@ from probing.report.verdict import MODEL_LABELLED, noun_of, verdict
 from probing.report.view import Table, View
 from probing.schema import migrations
 from probing.schema.fields import migrating
-from probing.stats.scores import group_by, mean_curve, steps_to_reach
+from probing.stats.aggregates import group_by, mean_curve, steps_to_reach
 from probing.studies.request import StudySettings
 from probing.studies.summary import StudyResult, StudySummary, at_last_step
 from probing.wording import counted_as

@@ -17,8 +17,8 @@ from probing.schema.tagger_jobs import (
     SCORE_NAMES,
     Epoch,
     EvaluationSettings,
-    Scores,
     TaggerSettings,
+    TaggingScores,
     TaggingSettings,
 )
 
@@ -37,11 +37,11 @@ class TaggerOutcome(Outcome):
     epochs: list[Epoch]
     best_epoch: int
     """The epoch whose weights were kept."""
-    dev: Scores
-    test: Scores | None
+    dev: TaggingScores
+    test: TaggingScores | None
     """None where the target has no test split."""
 
-    def scores_by_split(self) -> dict[str, Scores]:
+    def scores_by_split(self) -> dict[str, TaggingScores]:
         return {"dev": self.dev, **({"test": self.test} if self.test else {})}
 
     _migrate = migrating(migrations.outcome_2)
@@ -78,7 +78,7 @@ class EvaluationOutcome(Outcome):
     settings: EvaluationSettings
     language: str
     split: str
-    scores: Scores
+    scores: TaggingScores
 
     _migrate = migrating(migrations.outcome_2)
 
@@ -126,7 +126,7 @@ class TaggingOutcome(Outcome):
         return {"language": self.language, "model_labelled": True}
 
 
-def _scores_view(by_split: Mapping[str, Scores], heading: str, notes: list[str]) -> View:
+def _scores_view(by_split: Mapping[str, TaggingScores], heading: str, notes: list[str]) -> View:
     rows: list[dict[str, Any]] = [
         {"Split": split, "Words": each.words}
         | {SCORE_NAMES[name]: score for name, score in each.headline().items()}
@@ -145,7 +145,7 @@ def _scores_view(by_split: Mapping[str, Scores], heading: str, notes: list[str])
     return View([verdict], heading, [Table(rows)], findings, notes)
 
 
-def _scores_metrics(by_split: Mapping[str, Scores]) -> Metrics:
+def _scores_metrics(by_split: Mapping[str, TaggingScores]) -> Metrics:
     found: Metrics = {}
     for split, scores in by_split.items():
         found |= {(f"{split}_{name}",): score for name, score in scores.totals().items()}

@@ -38,7 +38,7 @@ from probing.schema.probe_request import (
     Estimator,
     ProbeOptions,
 )
-from probing.stats.scores import ranges_of
+from probing.stats.quantiles import ranges_of
 
 _DEV_ONE_IN = 5
 _BLOCK = 1024

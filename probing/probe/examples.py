@@ -45,7 +45,7 @@ class Shortlist:
     dimensions: NDArray[np.int64]  # (columns,) ascending
     passed: NDArray[np.bool_]  # (folds + 1, columns)
     """Row f marks what passed the prefilter without fold f. The last row marks what passed it on all the folds."""
-    unscreened: NDArray[np.bool_]  # (columns,)
+    kept_at_random: NDArray[np.bool_]  # (columns,)
     """Columns drawn at random from the whole search, for the controls."""
     constant_dimensions: int
 
@@ -172,7 +172,7 @@ class Examples:
 
     def in_random_order(self, generator: np.random.Generator) -> list[int]:
         """The dimensions that vary, shuffled. Of a shortlist, only those that were kept at random."""
-        fair = self.extent.varies & (self.shortlist.unscreened if self.shortlist else True)
+        fair = self.extent.varies & (self.shortlist.kept_at_random if self.shortlist else True)
         return generator.permutation(self.dimensions[fair]).tolist()
 
     def take(self, chosen: NDArray[np.int64] | NDArray[np.bool_] | slice) -> "Examples":

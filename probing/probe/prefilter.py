@@ -47,7 +47,7 @@ class RunningSums:
 
 
 @dataclass(frozen=True)
-class Screen:
+class Prefilter:
     """One task's train and dev examples, sorted into cells by fold and stratum."""
 
     spans: NDArray[np.int64]
@@ -56,10 +56,10 @@ class Screen:
     sampled: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, examples: Examples, lots: NDArray[np.float64]) -> Self:
+    def of(cls, examples: Examples, priorities: NDArray[np.float64]) -> Self:
         """The examples' rows must be span numbers. In each stratum, those with the lowest priorities are sampled."""
         strata, sizes = examples.labels, np.bincount(examples.labels)
-        places = np.lexsort((lots, strata)).argsort() - (sizes.cumsum() - sizes)[strata]
+        places = np.lexsort((priorities, strata)).argsort() - (sizes.cumsum() - sizes)[strata]
         quotas = np.maximum(_EXAMPLES * sizes / len(strata), _PER_STRATUM)
         return cls(examples.rows, fold_numbers([examples], FOLDS), strata, places < quotas[strata])
 

@@ -33,11 +33,13 @@ class Squash:
     knees: Floats
 
     @classmethod
-    def fit(cls, parts: Sequence[Examples], pool: Examples) -> "Squash":
-        sample = pool.take(np.linspace(0, len(pool) - 1, min(_SAMPLE, len(pool))).astype(np.int64)).matrix()
+    def fit(cls, parts: Sequence[Examples], examples: Examples) -> "Squash":
+        sample = examples.take(
+            np.linspace(0, len(examples) - 1, min(_SAMPLE, len(examples))).astype(np.int64)
+        ).matrix()
         # The quartiles of a column that is over three quarters zeros need no sorting.
         filled = np.flatnonzero(4 * (sample != 0).sum(0) > sample.shape[0])
-        quantiles = np.zeros((5, pool.width))
+        quantiles = np.zeros((5, examples.width))
         ranks = (np.array([0.05, 0.25, 0.5, 0.75, 0.95]) * sample.shape[0]).astype(int)
 
         def measure(chunk: slice) -> None:

@@ -22,7 +22,7 @@ from probing.report.study_tables import MainTable, means_table, results_tables
 from probing.report.verdict import baselines_table, controls_table, listed_values, rankings_table, with_values
 from probing.report.view import CardView, card_views, views_of
 from probing.schema.results import Plots, Result
-from probing.stats.scores import group_by, leading, most_steps, score_at
+from probing.stats.aggregates import group_by, leading, most_steps, score_at
 from probing.studies.summary import StudyResult, StudySummary, at_last_step, same_values
 from probing.wording import visible
 

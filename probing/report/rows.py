@@ -14,8 +14,7 @@ from probing.errors import DimprobeError
 from probing.schema import migrations
 from probing.schema.curves import Score
 from probing.schema.results import Control, Ranking, Result, TokenScores
-from probing.stats.intervals import Estimate
-from probing.stats.scores import PERCENTAGES
+from probing.stats.aggregates import PERCENTAGES, Estimate
 from probing.studies.summary import StudyResult
 
 if TYPE_CHECKING:

@@ -21,9 +21,8 @@ from probing.report.rows import (
 from probing.report.verdict import explained, listed_values, score_cells, sufficient, with_values
 from probing.report.view import Cell, Link, Table
 from probing.schema.curves import HEADLINES, Score, with_maxima
-from probing.stats.intervals import Estimate, estimate, mean_of
+from probing.stats.aggregates import Estimate, estimate, group_by, mean_of, most_steps, steps_up_to
 from probing.stats.overlap import SIGNIFICANCE, Overlap, overlap
-from probing.stats.scores import group_by, most_steps, steps_up_to
 from probing.studies.summary import (
     Omission,
     SeriesMeans,
@@ -153,9 +152,8 @@ class MainTable:
     def heading(self, block: list[Line]) -> str:
         first = block[0].results[0]
         values = listed_values(first) if self._alike[first.attribute] else "values differ†"
-        return (
-            f"{with_values(first.attribute, values)}, {first.line}"
-            + ", model-labelled" * first.model_labelled
+        return f"{with_values(first.attribute, values)}, {first.line}" + (
+            ", model-labelled" if first.model_labelled else ""
         )
 
     def cells(self, line: Line) -> list[str]:
@@ -188,7 +186,7 @@ class MainTable:
         settings, first = self.outcome.settings, self.chosen[0]
         tested = bool(settings.bootstrap)
         if len(settings.seeds) < 2:
-            return "Intervals are 95%, from resampling the test set." * tested
+            return "Intervals are 95%, from resampling the test set." if tested else ""
         drawn = [f"the splits by {settings.split_by}"] if settings.split_by != "treebank" else []
         if not drawn and any(len({each.test_hash for each in line.results}) > 1 for line in self._lines):
             drawn.append("the splits that a dataset lacks")
@@ -196,9 +194,11 @@ class MainTable:
             drawn.append(f"{first.train_share:.0%} of the training data")
         return (
             f"Means over {len(settings.seeds)} seeds, each of which redraws {' and '.join(drawn)}; 95% intervals "
-            f"cover the seeds{' and the sampling of the test set' * tested}."
-        ) + " So few seeds say little of their spread, which widens the intervals." * (
-            len(settings.seeds) < _FEW_SEEDS
+            f"cover the seeds{' and the sampling of the test set' if tested else ''}."
+        ) + (
+            " So few seeds say little of their spread, which widens the intervals."
+            if len(settings.seeds) < _FEW_SEEDS
+            else ""
         )
 
     @property
@@ -209,20 +209,22 @@ class MainTable:
         other = "the other dataset" if self._one_partner else "another dataset, on average"
         parts = [
             f"Test {self._scores} with {most_steps(self.chosen)} selected dimensions"
-            f"{f', at the layer {how}' * several}.",
+            f"{f', at the layer {how}' if several else ''}.",
             self.intervals,
         ]
         if self._pairs:
-            median = " (median seed)" * (len(self.outcome.settings.seeds) > 1)
+            median = " (median seed)" if len(self.outcome.settings.seeds) > 1 else ""
             test = "p:" if self._one_partner else f"Sig.: pairs with p < {SIGNIFICANCE} in an"
-            favoured = "; fav.: against the overlap between different attributes" * self._has_favoured
+            favoured = (
+                "; fav.: against the overlap between different attributes" if self._has_favoured else ""
+            )
             parts.append(
                 f"Count: dimensions also selected for {other}{median}. {test} exact test against a random choice, "
                 f"Holm-adjusted over all {len(self._pairs):,} tests of the study{favoured}."
             )
         if self.outcome.summary.transfers:
             parts.append(
-                f"Transfer: the probe of {other}{',' * (not self._one_partner)} unchanged; a probe refitted on its "
+                f"Transfer: the probe of {other}{'' if self._one_partner else ','} unchanged; a probe refitted on its "
                 "dimensions; and one on random dimensions."
             )
         if not all(self._alike.values()):
@@ -236,14 +238,14 @@ class MainTable:
         return [(family.layer, pair) for family in families for pair in family.pairs]
 
     def footing(self, block: list[Line]) -> str:
-        """The footer of a block: the layers at which overlap is significant, which need not be those that score best."""
+        """A block's footer: the layers at which overlap is significant, which need not be those that score best."""
         tests = self._tests(block)
         if len({layer for layer, _ in tests}) < 2:
             return ""
         text = f"Overlap is significant {_where(tests, lambda pair: pair.significant)}"
         if specific := _where_specific(tests):
             text += f" (fav.: {specific})"
-        return text + ", at the last step" * bool(block[0].results[0].lineage)
+        return text + (", at the last step" if block[0].results[0].lineage else "")
 
     def findings(self, attribute: str) -> Iterator[str]:
         """For each model, whether the datasets share dimensions, and where."""
@@ -259,14 +261,13 @@ class MainTable:
                 claim += f" {_where(tests, lambda pair: pair.significant, joint)}"
             else:
                 claim = f"do not {claim} {joint or 'at any probed layer'}"
-            text = f"In {first.line}{', at its last step' * bool(first.lineage)}, {who} {claim}."
-            if empty := _where(tests, lambda pair: not pair.encoded, joint) * any(
-                not p.encoded for _, p in tests
-            ):
+            text = f"In {first.line}{', at its last step' if first.lineage else ''}, {who} {claim}."
+            if not all(pair.encoded for _, pair in tests):
+                empty = _where(tests, lambda pair: not pair.encoded, joint)
                 text += f" Overlap does not count where a probe found next to nothing: {empty}."
             if specific := _where_specific(tests, joint):
                 text += f" Allowing for dimensions that any attribute favours: {specific}."
-            yield text + " The datasets were probed on different values." * (not self._alike[attribute])
+            yield text + ("" if self._alike[attribute] else " The datasets were probed on different values.")
 
 
 def _where_specific(tests: list[tuple[int, Overlap]], joint: str = "") -> str:
@@ -286,9 +287,8 @@ def _where(tests: list[tuple[int, Overlap]], passes: Callable[[Overlap], bool], 
         return f"not {joint}" if joint else "at no probed layer"
     some, every = (len({(pair.first, pair.second) for _, pair in each}) for each in (passed, tests))
     layers = sorted({layer for layer, _ in passed})
-    return f"in {some} of {every} pairs, " * (every > 1) + (
-        joint or f"at layer{'s' * (len(layers) > 1)} {in_ranges(layers)}"
-    )
+    place = joint or f"at {'layers' if len(layers) > 1 else 'layer'} {in_ranges(layers)}"
+    return f"in {some} of {every} pairs, {place}" if every > 1 else place
 
 
 def _with_margin(score: Estimate | None) -> str:
@@ -447,7 +447,9 @@ def means_table(outcome: "StudyOutcome", *, wide: bool = False) -> Table:
     """The leading score of each series and layer. A wide table has every mean."""
     rows = []
     for means in outcome.summary.means:
-        marks = " (model-labelled)" * means.model_labelled + " (values differ)" * (means.same_values is False)
+        marks = (" (model-labelled)" if means.model_labelled else "") + (
+            " (values differ)" if means.same_values is False else ""
+        )
         row: dict[str, Cell] = {
             "Mean of": means.series + marks,
             "Layer": probed_at(outcome.results, means.series, means.layer).layer_label,
@@ -484,7 +486,7 @@ def results_tables(outcome: "StudyOutcome", reports: dict[int, str]) -> dict[str
         return {
             "Dataset": Link(result.dataset_name, reports[result.member]),
             "Attribute": with_values(result.attribute, listed_values(result))
-            + ", model-labelled" * result.model_labelled,
+            + (", model-labelled" if result.model_labelled else ""),
             "Seed": result.seed,
             "Layer": result.layer_label,
             "First": result.dimension_names[0],

@@ -7,8 +7,7 @@ from probing.report.rows import checks_of, linear_curves
 from probing.report.view import Cell, Table
 from probing.schema.curves import Score
 from probing.schema.results import Baseline, Control, Ranking, Result
-from probing.stats.intervals import Estimate, estimate
-from probing.stats.scores import score_at
+from probing.stats.aggregates import Estimate, estimate, score_at
 from probing.wording import listing
 
 # The first dimensions suffice once they reach this share of the score of them all.

@@ -13,7 +13,7 @@ import regex
 from probing.data.values import in_order
 from probing.schema.cards import Card, Snippet, Spread
 from probing.schema.results import Result
-from probing.stats.intervals import Estimate
+from probing.stats.aggregates import Estimate
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Table:
 
     def _alignment(self, heading: str) -> str:
         is_text = any(isinstance(row.get(heading), str | Link) for row in self.rows)
-        return ' class="text"' * is_text
+        return ' class="text"' if is_text else ""
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ _WEAK = 0.1
 
 
 @dataclass(frozen=True)
-class Run:
+class Shaded:
     """One sub-token, or the few that make up one character."""
 
     text: str
@@ -166,7 +166,7 @@ class CardView:
         if card.serves is None:
             return ""
         is_weak = card.auroc is not None and 2 * card.auroc - 1 < _WEAK
-        verdict = f"{'not clearly ' * is_weak}high on {card.serves}" + (
+        verdict = f"{'not clearly high' if is_weak else 'high'} on {card.serves}" + (
             f", AUROC {card.auroc:.2f}" if card.auroc is not None else ""
         )
         low = min(card.aurocs, key=card.aurocs.__getitem__, default="")
@@ -186,7 +186,7 @@ class CardView:
         fires = " and ".join(
             f"{_share(share)} of {what}" for what, share in shares.items() if share is not None
         )
-        facts = [f"Above 0 on {fires}."] * bool(fires)
+        facts = [f"Above 0 on {fires}."] if fires else []
         if card.added is not None:
             facts.insert(0, f"Its step adds {card.added:z.3f} to {self.score}.".replace("-", "−"))
         return facts
@@ -221,7 +221,7 @@ class CardView:
             usual = min(usual, 0)
         return usual, max(abs(each - usual) for each in activations)
 
-    def runs(self, snippet: Snippet, letters: int, *, is_low: bool = False) -> list[Run]:
+    def runs(self, snippet: Snippet, letters: int, *, is_low: bool = False) -> list[Shaded]:
         """The shaded pieces of a snippet, cut to about so many letters around its peak."""
         runs = self._whole_characters(snippet)
         own = [at for at, run in enumerate(runs) if run.is_example] or range(len(runs))
@@ -230,9 +230,14 @@ class CardView:
         first = max(0, min(ends[peak] - letters // 2, ends[-1] - letters))
         start, stop = min(peak, bisect_right(ends, first)), max(peak + 1, bisect_right(ends, first + letters))
         before, after = start or snippet.start, stop < len(runs) or snippet.rest
-        return [Run("…")] * bool(before) + runs[start:stop] + [Run("…")] * bool(after)
+        shown = runs[start:stop]
+        if before:
+            shown.insert(0, Shaded("…"))
+        if after:
+            shown.append(Shaded("…"))
+        return shown
 
-    def _whole_characters(self, snippet: Snippet) -> list[Run]:
+    def _whole_characters(self, snippet: Snippet) -> list[Shaded]:
         """Join the sub-tokens that make up one character, such as a letter and its marks.
 
         It takes their strongest shade.
@@ -248,7 +253,7 @@ class CardView:
             strongest = max(snippet.activations[start:stop], key=lambda each: abs(each - usual), default=None)
             level = round(LEVELS * (strongest - usual) / reach) if reach and strongest is not None else 0
             shown = regex.sub(r"\r?\n", "↵", text[offsets[start] : offsets[stop]])
-            runs.append(Run(shown, strongest, level, start < last and first < stop))
+            runs.append(Shaded(shown, strongest, level, start < last and first < stop))
         return runs
 
 

@@ -161,4 +161,6 @@ class Difference:
     @property
     def sign(self) -> int:
         """1 or −1 where both the interval and the test show which is better, and otherwise 0."""
-        return (self.p_value < 0.05) * ((self.low > 0) - (self.high < 0))
+        if self.p_value >= 0.05 or self.low <= 0 <= self.high:
+            return 0
+        return 1 if self.low > 0 else -1

@@ -155,7 +155,7 @@ class PatchResult(Record):
     @property
     def place(self) -> str:
         site = "SAE features" if self.sae_revision else "heads" if self.unit == "head" else self.site
-        return f"layer{'s' * bool(self.layer_widths)} {self.layer_label}, {site}"
+        return f"{'layers' if self.layer_widths else 'layer'} {self.layer_label}, {site}"
 
 
 MAX_PROMPTS = 1000

@@ -65,7 +65,7 @@ class ProbeOptions:
 
     @property
     def learns_from_dev(self) -> bool:
-        """Whether train and dev are one pool, so that no dev split is needed."""
+        """Whether the probe learns from train and dev together, so that no dev split is needed."""
         return self.estimator == "blend"
 
     @property

@@ -380,7 +380,7 @@ class Result(Record):
 
     @property
     def layer_phrase(self) -> str:
-        return f"layer{'s' * bool(self.layer_widths)} {self.layer_label}"
+        return f"{'layers' if self.layer_widths else 'layer'} {self.layer_label}"
 
     @property
     def place(self) -> str:

@@ -176,7 +176,7 @@ SCORE_NAMES = {
 }
 
 
-class Scores(Record):
+class TaggingScores(Record):
     """Agreement with a treebank's labels. F1 is over category–value pairs other than "absent"."""
 
     words: int
@@ -212,4 +212,4 @@ class Epoch(Record):
     loss: float
     """The mean over the epoch's steps, in nats per word."""
     seconds: float
-    dev: Scores
+    dev: TaggingScores

@@ -1,64 +1,15 @@
 """Confidence intervals, which resample whole groups since a group's examples are not independent."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import hypot, sqrt
-from statistics import fmean, stdev
+from math import sqrt
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from scipy.special import stdtrit
 
-from probing.schema.curves import Curves, Intervals
-from probing.schema.fields import Interval, Record
-
-
-class Estimate(Record):
-    """A score with its 95% interval, where there is one."""
-
-    mean: float
-    low: float | None = None
-    high: float | None = None
-
-
-def estimate(
-    curves: Curves, intervals: Intervals | None, metric: str | None = None, step: int | None = None
-) -> Estimate:
-    """A score on the first `step` dimensions. By default, the leading score on them all."""
-    ends = (curves, intervals.low, intervals.high) if intervals else (curves,)
-    scores = (getattr(end, metric or curves.lead.name)[:step][-1] for end in ends)
-    return Estimate(**dict(zip(("mean", "low", "high"), scores, strict=False)))
-
-
-def averaged(estimates: Iterable[Estimate]) -> Estimate:
-    """The mean of scores on the same test examples. Their errors do not cancel, so their intervals are averaged too."""
-    each = [one.model_dump(exclude_none=True) for one in estimates]
-    return Estimate(
-        **{end: fmean(one[end] for one in each) for end in each[0] if all(end in one for one in each)}
-    )
-
-
-def mean_of(replicates: Iterable[Estimate]) -> Estimate:
-    """The mean over seeds. Its interval combines Student's t over the seeds with the test set's own, in quadrature.
-
-    Seeds that share a test set say nothing of its sampling error, so their spread alone would be too narrow.
-    """
-    from scipy.special import stdtrit  # noqa: PLC0415 (SciPy)
-
-    replicates = list(replicates)
-    if len(replicates) == 1:
-        return replicates[0]
-    scores = [each.mean for each in replicates]
-    mean = fmean(scores)
-    seeds = stdtrit(len(scores) - 1, 0.975) * stdev(scores) / sqrt(len(scores))
-    below = [each.mean - each.low for each in replicates if each.low is not None]
-    above = [each.high - each.mean for each in replicates if each.high is not None]
-    # No score exceeds 1, and none is taken below 0 unless a seed's own interval goes there.
-    floor = min(0, *scores, *(each.low for each in replicates if each.low is not None))
-    low, high = mean - hypot(seeds, fmean(below or [0])), mean + hypot(seeds, fmean(above or [0]))
-    return Estimate(mean=mean, low=max(low, floor), high=min(high, 1))
-
+from probing.schema.fields import Interval
 
 Floats = NDArray[np.float64]
 

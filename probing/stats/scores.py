@@ -1,11 +1,8 @@
-"""Scores of one curve or many results, and paired tests of them. Each is a ratio of two sums over examples."""
+"""Scores and paired tests of them. Each score is a ratio of two sums over examples."""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from itertools import accumulate
-from statistics import fmean
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -14,7 +11,7 @@ from scipy.special import entr
 
 from probing.errors import DimprobeError
 from probing.schema.curves import HEADLINES, Curves, Difference, Intervals
-from probing.schema.results import Result, TokenScores, ValueScores
+from probing.schema.results import TokenScores, ValueScores
 from probing.stats.intervals import MIN_SENTENCES, Floats, ScoreTerms, batch_sizes, bounds, sentence_totals
 
 Value = TypeVar("Value")
@@ -74,40 +71,6 @@ def _of_one_value(scores: Floats, is_own: NDArray[np.bool_]) -> Floats:
     area = (own * beaten).sum() / own_count
     influence = np.where(is_own, (beaten[level] - area) / own_count, (beating[level] - area) / other_count)
     return area + influence * len(scores)
-
-
-RANGES = 5
-"""Splits, folds and the prefilter are stratified by this many ranges of a numeric label."""
-
-
-def quantile_edges(numbers: NDArray[np.float64], ranges: int) -> NDArray[np.float64]:
-    """The lowest number of each range but the first. Ties stay together, so there may be fewer, but none is empty."""
-    distinct, counts = np.unique(numbers, return_counts=True)
-    places = ((counts.cumsum() - counts / 2) * ranges / len(numbers)).astype(np.int64)
-    return distinct[1:][np.diff(places) > 0]
-
-
-def ranges_of(numbers: NDArray[np.float64], among: NDArray[np.float64]) -> NDArray[np.int64]:
-    """Into which of the `RANGES` of `among` each number falls."""
-    return np.searchsorted(quantile_edges(among, RANGES), numbers, side="right")
-
-
-def range_names(ranges: list[NDArray[np.float64]]) -> list[str]:
-    """As in "1200 to 1500", from the numbers in each, with as few digits as tell the ranges apart."""
-
-    def names(digits: int) -> list[str]:
-        ends = ([_rounded(end, digits) for end in (each.min(), each.max())] for each in ranges)
-        return [" to ".join(dict.fromkeys(two)) for two in ends]
-
-    return next(found for digits in (4, 6, 10, 17) if len(set(found := names(digits))) == len(ranges))
-
-
-def _rounded(number: float, digits: int) -> str:
-    """A whole number keeps all its digits."""
-    return f"{number:.0f}" if 10**digits <= abs(number) < 1e15 else f"{number:z.{digits}g}"
-
-
-__all__ = ["ScoreTerms", "Scores"]
 
 
 @dataclass(frozen=True)
@@ -215,68 +178,3 @@ def _contributions(scores: TokenScores, k: int) -> dict[str, Floats]:
         counts = np.unique([value for *_, value in scores.tokens], return_counts=True)[1]
         found |= {"nmi": 1 + found["log_p"] / np.log(2) / entropy(counts), "accuracy": found["correct"]}
     return found
-
-
-PERCENTAGES = (50, 90, 95)
-MILESTONES = (2, 10, 50)
-"""The numbers of dimensions at which the paper compares results."""
-
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
-
-
-def dimensions_to_reach(curves: Curves) -> dict[str, int | None]:
-    """How many dimensions reach 50, 90 and 95% of the leading score's best. None where that is not above 0."""
-    best = list(accumulate(getattr(curves, curves.lead.name), max))
-    return {str(percent): steps_to_reach(best, percent) for percent in PERCENTAGES}
-
-
-def steps_to_reach(curve: Sequence[float], percent: int) -> int | None:
-    if not curve or curve[-1] <= 0:
-        return None
-    return next(step for step, score in enumerate(curve, 1) if score >= curve[-1] * (percent / 100))
-
-
-def score_at(result: Result, metric: str, step: int) -> float:
-    """A score with at most `step` dimensions: a selection that ran out of candidates keeps its last."""
-    curve: list[float] = getattr(result.curves, metric)
-    return curve[min(step, len(curve)) - 1]
-
-
-def leading(layers: Sequence[Result]) -> Result:
-    """The best on dev, where all have a dev score, and otherwise on test."""
-    if all(each.on_dev is not None for each in layers):
-        return max(layers, key=lambda each: each.on_dev or 0)
-    return max(layers, key=lambda each: each.curves.last)
-
-
-def mean_at(results: Iterable[Result], metric: str, step: int) -> float:
-    """Every result counts the same, whatever its number of tokens."""
-    return fmean(score_at(result, metric, step) for result in results)
-
-
-def mean_curve(results: Sequence[Result], metric: str) -> list[float]:
-    return [mean_at(results, metric, step) for step in range(1, most_steps(results) + 1)]
-
-
-def most_steps(results: Iterable[Result]) -> int:
-    return max((len(result.dimensions) for result in results), default=0)
-
-
-def milestones(results: Iterable[Result]) -> list[int]:
-    """Those of the paper's milestones that these results reach, and their last step."""
-    last = most_steps(results)
-    return steps_up_to(last, MILESTONES) if last else []
-
-
-def steps_up_to(last: int, steps: Iterable[int]) -> list[int]:
-    """Those of `steps` that come before `last`, and then `last`."""
-    return [*(step for step in steps if step < last), last]
-
-
-def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    """Groups in order of first appearance."""
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.data.dataset import Dataset
-from probing.data.eligibility import Eligibility, Tallies, chosen_attributes
+from probing.data.eligibility import Eligibility, chosen_attributes
+from probing.data.values import Tallies
 from probing.errors import DimprobeError
 from probing.probe.examples import Splits
 from probing.schema.probe_request import ProbeOptions
-from probing.stats.intervals import Estimate, averaged, estimate
-from probing.stats.scores import group_by
+from probing.stats.aggregates import Estimate, averaged, estimate, group_by
 from probing.studies.summary import StudyResult, Transfer
 
 

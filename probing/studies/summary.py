@@ -10,9 +10,18 @@ from pydantic.json_schema import SkipJsonSchema
 
 from probing.schema.fields import OptionalScore, Record, absent
 from probing.schema.results import Result
-from probing.stats.intervals import Estimate, averaged, mean_of
+from probing.stats.aggregates import (
+    PERCENTAGES,
+    Estimate,
+    averaged,
+    group_by,
+    mean_at,
+    mean_curve,
+    mean_of,
+    milestones,
+    steps_to_reach,
+)
 from probing.stats.overlap import Overlap, corrected, over_seeds, overlap
-from probing.stats.scores import PERCENTAGES, group_by, mean_at, mean_curve, milestones, steps_to_reach
 from probing.studies.request import Member, StudySettings
 
 if TYPE_CHECKING:

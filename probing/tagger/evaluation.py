@@ -10,7 +10,7 @@ from probing.encoders.encoder import OpenEncoder
 from probing.errors import DimprobeError
 from probing.outcomes.tagger import EvaluationOutcome
 from probing.progress import Progress, no_progress
-from probing.schema.tagger_jobs import CONFIDENT, EvaluationSettings, Scores
+from probing.schema.tagger_jobs import CONFIDENT, EvaluationSettings, TaggingScores
 from probing.tagger.card import Bundle, Sentence
 from probing.tagger.network import Tagger, load_tagger
 from probing.tagger.training_data import as_in_training, read_treebank
@@ -38,7 +38,7 @@ def evaluate_tagger(
 
 def score_sentences(
     tagger: Tagger, sentences: Sequence[Sentence], language: str, progress: Progress
-) -> Scores:
+) -> TaggingScores:
     gold = [bundle for sentence in sentences for bundle in sentence.bundles]
     tagged = tagger.predict(sentences, language, progress)
     scores = score(gold, [word.bundle for word in tagged], tagger.blueprint.vocabulary.bundles)
@@ -54,7 +54,7 @@ def score_sentences(
     )
 
 
-def score(gold: Sequence[Bundle], predicted: Sequence[Bundle], seen: Iterable[Bundle]) -> Scores:
+def score(gold: Sequence[Bundle], predicted: Sequence[Bundle], seen: Iterable[Bundle]) -> TaggingScores:
     """`seen` are the bundles of training. At least one gold word must have a label."""
     words = list(zip(gold, predicted, strict=True))
     wanted = Counter(pair for bundle in gold for pair in bundle.items())
@@ -67,7 +67,7 @@ def score(gold: Sequence[Bundle], predicted: Sequence[Bundle], seen: Iterable[Bu
 
     known = {frozenset(bundle.items()) for bundle in seen}
     new = [truth == guess for truth, guess in words if frozenset(truth.items()) not in known]
-    return Scores(
+    return TaggingScores(
         words=len(words),
         accuracy=fmean(truth == guess for truth, guess in words),
         micro_f1=f1(pairs),

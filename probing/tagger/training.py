@@ -200,7 +200,7 @@ def shuffled_batches(
 
 
 def _next_epoch(trainer: Trainer, data: TrainingData, settings: TaggerSettings, progress: Progress) -> Epoch:
-    """Train for one epoch. Its randomness depends only on the seed and its number, so resuming needs no random state."""
+    """Train for one epoch. It is seeded by its number, so resuming needs no random state."""
     start, number = time.perf_counter(), len(trainer.epochs) + 1
     chance = random.Random(f"{settings.seed} {number}")
     torch.manual_seed(chance.getrandbits(63))

@@ -214,13 +214,13 @@ def _split_target(
 ) -> tuple[list[Sentence], list[Sentence], list[Sentence]]:
     """The small training set, the sentences to stop on and the test set. No sentence is in two."""
     first, *others = splits
-    pool = splits[first]
-    small, rest = pool[:size], pool[size or len(pool) :]
+    available = splits[first]
+    small, rest = available[:size], available[size or len(available) :]
     if first != "train":
         notes.append(f"The target has no train split, so training uses the start of its {first} split.")
-    if size and size > len(pool):
+    if size and size > len(available):
         notes.append(
-            f"The target's {first} split has only {len(pool):,} of the {size:,} sentences asked for."
+            f"The target's {first} split has only {len(available):,} of the {size:,} sentences asked for."
         )
 
     dev = splits["dev"] if "dev" in others else rest
@@ -243,9 +243,9 @@ def _choose_source(
 ) -> list[Sentence]:
     if "train" not in splits:
         notes.append(f"The source has no train split, so training uses its {' and '.join(splits)}.")
-    pool = splits.get("train") or [sentence for part in splits.values() for sentence in part]
+    available = splits.get("train") or [sentence for part in splits.values() for sentence in part]
     scored = {tuple(sentence.forms) for sentence in held_out}
-    unseen = [sentence for sentence in pool if tuple(sentence.forms) not in scored]
-    if leaked := len(pool) - len(unseen):
+    unseen = [sentence for sentence in available if tuple(sentence.forms) not in scored]
+    if leaked := len(available) - len(unseen):
         notes.append(f"Source sentences that are also in the target's dev or test were left out: {leaked:,}.")
     return unseen[:size]

@@ -26,6 +26,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from probing.data.inspection import Inspection, inspect_dataset
+from probing.data.reading import dataset_of, eligibility_of
 from probing.data.sources import (
     Files,
     data_in,
@@ -37,7 +38,6 @@ from probing.data.sources import (
 )
 from probing.data.tables.formats import unpacked_size
 from probing.errors import DimprobeError
-from probing.operations.context import dataset_of, eligibility_of
 from probing.schema.fields import Input, Name, parse_settings
 from probing.schema.probe_request import CorpusSettings
 from service.api.routing import (

@@ -20,7 +20,7 @@ from sqlalchemy import Engine, Row, delete, select, update
 
 from tasks.config import Config
 from tasks.job import QUEUES
-from tasks.table.database import NOW, WAITING, Store, jobs
+from tasks.table.database import NOW, WAITING, SqlStore, jobs
 from tasks.table.job_store import Roster
 
 TASK = "dimprobe.look_at_job"
@@ -136,7 +136,7 @@ def queue_for(device: str, served: set[str]) -> str:
     return "gpu" if device == "cuda" or (device == "auto" and "gpu" in served) else "cpu"
 
 
-class Dispatcher(Store):
+class Dispatcher(SqlStore):
     def __init__(self, engine: Engine, roster: Roster, celery: Celery) -> None:
         super().__init__(engine)
         self._roster = roster

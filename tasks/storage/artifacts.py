@@ -15,13 +15,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from filelock import FileLock
 
 from probing.errors import DimprobeError
 from tasks.job import Job, LeaseLostError, NotFoundError, State, WrongStateError
-from tasks.table.job_store import Lease, LeaseStore
+
+if TYPE_CHECKING:
+    from tasks.table.job_store import Lease, LeaseStore
 
 _STAGING, _IN_USE = ".dimprobe-staging-", "in-use.lock"
 
@@ -111,7 +113,7 @@ REPORT = "report.html"
 
 
 class ArtifactStore:
-    def __init__(self, root: Path, leases: LeaseStore) -> None:
+    def __init__(self, root: Path, leases: "LeaseStore") -> None:
         self._root = root
         self._leases = leases
 
@@ -126,7 +128,7 @@ class ArtifactStore:
         """Whether the job has a folder here, which is so only in the home through which it was submitted."""
         return self.place(job.parent_id or job.id).is_dir()
 
-    def save(self, lease: Lease, staged: Path) -> None:
+    def save(self, lease: "Lease", staged: Path) -> None:
         """Move a folder in, as the job's files."""
         for path in files_under(staged).values():
             # The row that will name these files survives a power cut, so they must too.

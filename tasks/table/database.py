@@ -255,7 +255,7 @@ NOW = _Now()
 """Seconds since the epoch by the database's clock, so that machines need not agree on the time."""
 
 
-class Store:
+class SqlStore:
     """Runs single statements. What must happen together takes a transaction from the engine."""
 
     def __init__(self, engine: sa.Engine) -> None:
@@ -274,7 +274,7 @@ class Store:
             return connection.execute(statement).rowcount
 
 
-class LeasingStore(Store):
+class LeasingStore(SqlStore):
     """A store that grants leases, which run out unless they are renewed."""
 
     def __init__(self, engine: sa.Engine, lease_seconds: float) -> None:

@@ -48,7 +48,7 @@ from tasks.table.database import (
     UNSTARTED,
     WAITING,
     LeasingStore,
-    Store,
+    SqlStore,
     add_to_outbox,
     end_jobs,
     erasures,
@@ -79,7 +79,7 @@ class Page:
     """Pass it as `after` for the next page. None on the last."""
 
 
-class JobStore(Store):
+class JobStore(SqlStore):
     def add(
         self,
         job: NewJob,
@@ -89,7 +89,7 @@ class JobStore(Store):
         max_queued: float | None = None,
         reserve: Callable[[str], None],
     ) -> Job:
-        """Store a job with its members, all or none. A repeated key gives the job it first made.
+        """SqlStore a job with its members, all or none. A repeated key gives the job it first made.
 
         `reserve` gets the id of the job once it is accepted, before any worker can see it.
         """
@@ -353,7 +353,7 @@ class LeaseStore(LeasingStore):
             add_to_outbox(connection, [lease.job_id], State.RUNNING)
 
     def succeed(self, lease: Lease, outcome: str) -> None:
-        """Store the result, the state and the outbox event in one transaction."""
+        """SqlStore the result, the state and the outbox event in one transaction."""
         with self._engine.begin() as connection:
             _write(connection, lease, {"done": jobs.c.total})
             end_jobs(connection, _held(lease), State.SUCCEEDED)

@@ -89,7 +89,7 @@ class Outbox(LeasingStore):
         return [Event(**row._asdict()) for row in self._read(query)]
 
     def opened(self, lease: Lease, job_id: str, logged: Logged) -> None:
-        """Store where a job and its study are, so that their run can be watched from its start."""
+        """SqlStore where a job and its study are, so that their run can be watched from its start."""
         with self._engine.begin() as connection:
             _write(connection, lease, **logged.ids)
             connection.execute(update(jobs).filter_by(id=job_id).values(logged.ids))
@@ -111,7 +111,7 @@ class Outbox(LeasingStore):
             connection.execute(caught_up.values(logged=True, tracking_error=None, **logged.ids))
 
     def amend(self, lease: Lease, job_id: str, logged: Logged) -> None:
-        """Store where a member is, now that it has been logged again."""
+        """SqlStore where a member is, now that it has been logged again."""
         with self._engine.begin() as connection:
             _write(connection, lease, tracking_lease_expires=self._expiry)
             _store(connection, job_id, logged)

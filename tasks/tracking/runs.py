@@ -25,7 +25,7 @@ from probing.report.rows import result_name
 from probing.report.verdict import score_cells
 from probing.report.view import Cell, Link, Table, as_text
 from probing.schema.results import Result
-from probing.stats.scores import most_steps
+from probing.stats.aggregates import most_steps
 from tasks.config import Config
 from tasks.network import MOST_CURVES, answers, curves_page, run_page
 from tasks.storage.artifacts import files_under, without_links

@@ -1,4 +1,4 @@
-"""What a job is given to run with, and the operations of the tagger, which write into its folder as they go."""
+"""All that a job is given to run with. Its files are on a disk shared with the API, or go through the API."""
 
 import math
 import pkgutil
@@ -17,23 +17,10 @@ from probing.errors import DimprobeError
 from probing.operations.context import Context
 from probing.outcomes.base import Outcome
 from probing.outcomes.probe import ProbeOutcome
-from probing.outcomes.tagger import EvaluationOutcome, TaggerOutcome, TaggingOutcome
 from probing.progress import Progress
-from probing.schema.fields import Input, Role, parse_settings
+from probing.schema.fields import Input, parse_settings
 from probing.schema.probe_request import ProbeSettings
-from probing.schema.tagger_jobs import (
-    RESULT_FILE,
-    TAGGED_FILE,
-    EvaluationSettings,
-    TaggerSettings,
-    TaggingSettings,
-)
 from probing.studies.request import StudySettings
-from probing.tagger.card import enclose_encoder
-from probing.tagger.evaluation import evaluate_tagger
-from probing.tagger.figures import draw_tagger
-from probing.tagger.tagging import tag_file
-from probing.tagger.training import train_tagger
 from tasks.config import ApiAccess
 from tasks.job import Job, LeaseLostError, NotFoundError, is_job_id
 from tasks.kinds import kind_named, settings_of
@@ -225,35 +212,3 @@ class _ThroughApi:
                 f"The API answered {response.status_code} when the worker asked to {method} {route}: "
                 f"{response.text[:500]} Check DIMPROBE_URL and DIMPROBE_TOKEN on the worker."
             )
-
-
-def train(settings: TaggerSettings, workspace: Workspace) -> TaggerOutcome:
-    workspace.restore_checkpoint()
-    if (workspace.folder / RESULT_FILE).exists():
-        # An earlier attempt stored everything, and died before it could report success.
-        return TaggerOutcome.model_validate_json((workspace.folder / RESULT_FILE).read_bytes())
-    outcome = train_tagger(
-        settings.with_inputs(workspace.locate),
-        workspace.folder,
-        workspace.open,
-        workspace.progress,
-        on_checkpoint=workspace.save_checkpoint,
-    )
-    draw_tagger(outcome, workspace.folder)
-    if settings.encoder and reference(Input("encoder", settings.encoder, Role.MODEL)):
-        # The tagger takes a copy, since the next worker will keep the upload in another place.
-        enclose_encoder(workspace.folder)
-    return outcome.model_copy(update={"settings": settings})
-
-
-def evaluate(settings: EvaluationSettings, workspace: Workspace) -> EvaluationOutcome:
-    located = settings.with_inputs(workspace.locate)
-    outcome = evaluate_tagger(located, workspace.open, workspace.progress)
-    return outcome.model_copy(update={"settings": settings})
-
-
-def tag(settings: TaggingSettings, workspace: Workspace) -> TaggingOutcome:
-    located = settings.with_inputs(workspace.locate)
-    with (workspace.folder / TAGGED_FILE).open("w", encoding="utf-8") as output:
-        outcome = tag_file(located, output, workspace.open, workspace.progress)
-    return outcome.model_copy(update={"settings": settings})

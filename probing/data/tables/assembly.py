@@ -15,14 +15,13 @@ from numpy.typing import NDArray
 
 from probing.data.conllu import NO_VALUE
 from probing.data.dataset import SPLITS, UNUSED, Dataset
-from probing.data.eligibility import text_numbers
 from probing.data.inputs import Conversation, Spans, Text, conversation_in, holds_messages
 from probing.data.lines import MAX_LINE_CHARACTERS, MAX_SENTENCE_LINES
 from probing.data.sources import SPLIT_CODES, split_named
 from probing.data.tables.formats import Tables
 from probing.data.tables.roles import ENDS, STARTS, Choices, Roles, find_roles, other_readings
 from probing.data.tables.table import Rows, as_text, read_numerals
-from probing.data.values import are_tags, entities_in, groups_of, values_of
+from probing.data.values import are_tags, entities_in, groups_of, text_numbers, values_of
 from probing.errors import DimprobeError
 from probing.wording import excerpt, listing
 
@@ -281,7 +280,11 @@ def _reading_note(rows: Rows, roles: Roles, found: Found) -> str:
         f"{PurePath(rows.source).name}: {f'{header}. The' if rows.is_grid else 'the'} "
         f"{'words' if roles.unit == 'word' else 'texts'} are in {roles.text}, and their labels in "
         f"{', '.join(roles.labels or roles.places)}.",
-        f"The examples are spans, with offsets in {' and '.join(roles.places)}." * (roles.unit == "span"),
+        (
+            f"The examples are spans, with offsets in {' and '.join(roles.places)}."
+            if roles.unit == "span"
+            else ""
+        ),
         roles.split and f"The splits are in {roles.split}.",
         f"Not read as labels: {listing(roles.spare, _MOST_LISTED)}." if roles.spare else "",
         f"The first example is {excerpt(found.spans.forms[span], 60)!r}, with {labels}.",

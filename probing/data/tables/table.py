@@ -219,9 +219,10 @@ def read_numerals(columns: Mapping[str, list[str]], label_type: LabelType | None
         )
         if label_type or (decimals and len(distinct - _MISSING) > MANY):
             _read_column(name, cells, fault, found)
-            found.notes += [f"{name} was read as numbers. If they name classes, add --label-type class."] * (
-                not label_type
-            )
+            if not label_type:
+                found.notes.append(
+                    f"{name} was read as numbers. If they name classes, add --label-type class."
+                )
         elif (count := len(distinct - _MISSING)) > MANY:
             found.warnings.append(
                 f"{name} has {count:,} distinct values, which were read as classes with no order. If they are "

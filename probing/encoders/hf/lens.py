@@ -108,8 +108,11 @@ class Speller:
         parts: list[str] = []
         for string, offsets in zip(strings, encoded["offset_mapping"], strict=True):
             cuts = [0, *accumulate((end for _, end in offsets[:-1]), max), len(string)] if offsets else []
-            space = " " * (is_words and not self._word_start and bool(parts))
-            parts += [space * (at == 0) + string[start:end] for at, (start, end) in enumerate(pairwise(cuts))]
+            space = " " if is_words and not self._word_start and bool(parts) else ""
+            parts += [
+                (space if at == 0 else "") + string[start:end]
+                for at, (start, end) in enumerate(pairwise(cuts))
+            ]
         return parts
 
     def entry(self, token: int) -> str:

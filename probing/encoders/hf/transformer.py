@@ -173,7 +173,7 @@ class Transformer(Encoder):
             ["spelt out", digest_of(suspects)], lambda _: self.tokenizer().spelt_out(suspects)
         )
         spelt = f"The texts spell out {sum(counts.values()):,} special tokens ({listing(list(counts), 3)})"
-        return [f"{spelt}, which are read as ordinary characters. {remedy}"] * bool(counts)
+        return [f"{spelt}, which are read as ordinary characters. {remedy}"] if counts else []
 
     def vetted(self, dataset: Dataset) -> Dataset:
         if self.text_format.template is not None:

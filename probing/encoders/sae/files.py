@@ -213,7 +213,9 @@ def _only(found: list[SaeFiles], site: str | None) -> SaeFiles:
 
 
 def _choice(problem: str, found: Sequence[SaeFiles]) -> DimprobeError:
-    labels = ", ".join(each.label for each in found[:_MOST_LISTED]) + ", …" * (len(found) > _MOST_LISTED)
+    labels = ", ".join(each.label for each in found[:_MOST_LISTED]) + (
+        ", …" if len(found) > _MOST_LISTED else ""
+    )
     return DimprobeError(f"{problem} (in a repository, as ORG/REPO:FOLDER): {labels}.", field="sae")
 
 

@@ -10,19 +10,19 @@ import math
 import torch
 from torch import Tensor
 
-from probing.probe.gaussian.gaussians import Gaussians, Tokens
+from probing.probe.gaussian.gaussians import Gaussians, WeightedExamples
 
 
 class Conditional:
-    def __init__(self, gaussians: Gaussians, tokens: Tokens, steps: int) -> None:
+    def __init__(self, gaussians: Gaussians, examples: WeightedExamples, steps: int) -> None:
         values, width = gaussians.means.shape
         zeros = gaussians.means.new_zeros
-        self.gaussians, self.tokens, self.device = gaussians, tokens, tokens.device
+        self.gaussians, self.examples, self.device = gaussians, examples, examples.device
         self.size = 0
         self.variances = gaussians.variances().maximum(gaussians.floor)  # (values, width) s
         self.loadings = zeros((values, steps, width))  # the Cholesky factors, transposed
-        self.whitened = zeros((values, steps, len(tokens)))  # r / √s of each chosen dimension
-        self.distances = zeros((values, len(tokens)))
+        self.whitened = zeros((values, steps, len(examples)))  # r / √s of each chosen dimension
+        self.distances = zeros((values, len(examples)))
         self._log_determinants = zeros((values, 1))
         self._last_column: tuple[int, Tensor] | None = None
 
@@ -38,20 +38,20 @@ class Conditional:
         constants = (self._log_determinants - 2 * self.gaussians.log_priors[:, None])[..., None]
         constants = constants + variances.log()
         totals = variances.new_zeros(len(candidates))
-        for chunk in self.tokens.chunks(variances.numel()):
+        for chunk in self.examples.chunks(variances.numel()):
             distances = torch.addcmul(
                 self.distances[:, chunk, None],
                 self._residuals(candidates, chunk) ** 2,
                 variances.reciprocal(),
             )
             logits = distances.add_(constants).mul_(-0.5)
-            labels = self.tokens.labels[chunk]
+            labels = self.examples.labels[chunk]
             if count_mistakes:
                 losses = (logits.max(0).indices != labels[:, None]).double()
             else:
                 logits -= logits[labels, torch.arange(len(labels), device=self.device)]
                 losses = logits.logsumexp(0) / math.log(2)
-            totals += self.tokens.weights[chunk] @ losses
+            totals += self.examples.weights[chunk] @ losses
         return totals
 
     def add(self, dimension: int) -> None:
@@ -68,10 +68,10 @@ class Conditional:
         self.size, self._last_column = size + 1, None
 
     def _residuals(self, dimensions: Tensor, chunk: slice) -> Tensor:
-        """(values, tokens, dimensions)"""
+        """(values, examples, dimensions)"""
         if len(dimensions) == 1:
             return self._column(int(dimensions))[:, chunk, None]
-        residuals = self.tokens.columns(dimensions, chunk) - self.gaussians.means[:, None, dimensions]
+        residuals = self.examples.columns(dimensions, chunk) - self.gaussians.means[:, None, dimensions]
         whitened = self.whitened[:, : self.size, chunk]
         return residuals.baddbmm_(whitened.mT, self.loadings[:, : self.size, dimensions], alpha=-1)
 
@@ -81,8 +81,8 @@ class Conditional:
         The last is cached, since the one scored is usually chosen next.
         """
         if self._last_column is None or self._last_column[0] != dimension:
-            # As a row, the product runs along the tokens and is many times faster.
-            row = self.tokens.column(dimension) - self.gaussians.means[:, dimension, None, None]
+            # As a row, the product runs along the examples and is many times faster.
+            row = self.examples.column(dimension) - self.gaussians.means[:, dimension, None, None]
             loadings = self.loadings[:, None, : self.size, dimension]
             row.baddbmm_(loadings, self.whitened[:, : self.size], alpha=-1)
             self._last_column = dimension, row[:, 0]

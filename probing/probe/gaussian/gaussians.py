@@ -19,11 +19,11 @@ from probing.probe.examples import Examples
 _BLOCK_CELLS = {"cpu": 2**20, "cuda": 2**25}
 
 
-def block_length(cells_per_token: int, device: torch.device) -> int:
-    return max(16, _BLOCK_CELLS[device.type] // max(cells_per_token, 1))
+def block_length(cells_per_example: int, device: torch.device) -> int:
+    return max(16, _BLOCK_CELLS[device.type] // max(cells_per_example, 1))
 
 
-class Tokens:
+class WeightedExamples:
     """The distinct (vector, value) pairs among some examples, each weighted by how often it occurs."""
 
     def __init__(self, examples: Examples, device: torch.device) -> None:
@@ -33,8 +33,8 @@ class Tokens:
         order = np.argsort(counts, kind="stable")
         rows, labels = np.divmod(pairs[order], values)
         self.device = device
-        self.labels = torch.from_numpy(labels).to(device)  # (tokens,)
-        self.weights = torch.from_numpy(counts[order]).to(device, torch.float64)  # (tokens,)
+        self.labels = torch.from_numpy(labels).to(device)  # (examples,)
+        self.weights = torch.from_numpy(counts[order]).to(device, torch.float64)  # (examples,)
         self._rows = torch.from_numpy(rows)
         vectors = examples.vectors
         if examples.is_sparse:
@@ -46,21 +46,21 @@ class Tokens:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def chunks(self, cells_per_token: int) -> Iterator[slice]:
-        length = block_length(cells_per_token, self.device)
+    def chunks(self, cells_per_example: int) -> Iterator[slice]:
+        length = block_length(cells_per_example, self.device)
         return (slice(start, start + length) for start in range(0, len(self), length))
 
-    def block(self, tokens: slice | Tensor) -> Tensor:
-        """A float64 copy of these tokens' vectors, on the device."""
-        return self._gather(self._rows[tokens]).double()
+    def block(self, which: slice | Tensor) -> Tensor:
+        """A float64 copy of these examples' vectors, on the device."""
+        return self._gather(self._rows[which]).double()
 
     def column(self, dimension: int) -> Tensor:
-        """(tokens,) in float64, on the device."""
+        """(examples,) in float64, on the device."""
         return self._vectors[:, dimension].index_select(0, self._rows).to(self.device).double()
 
-    def columns(self, dimensions: Tensor, tokens: slice = slice(None)) -> Tensor:
-        """(tokens, dimensions) in float64, on the device."""
-        rows, dimensions = self._rows[tokens], dimensions.to(self._vectors.device)
+    def columns(self, dimensions: Tensor, which: slice = slice(None)) -> Tensor:
+        """(examples, dimensions) in float64, on the device."""
+        rows, dimensions = self._rows[which], dimensions.to(self._vectors.device)
         # Cell by cell is slow, so past a few columns it pays to take whole rows first.
         if len(dimensions) > self._vectors.shape[1] // 8:
             cells = self._vectors[rows].index_select(1, dimensions)
@@ -111,14 +111,14 @@ def measure(parts: Sequence[Examples], values: int, device: torch.device) -> Mom
         origin = None
         total = counts.new_zeros(width)
         for part in parts:
-            tokens = Tokens(part.take(part.labels == value), device)
+            own = WeightedExamples(part.take(part.labels == value), device)
             # Each block costs a pass over the scatter matrix, so blocks keep many rows even if the vectors are wide.
-            for chunk in tokens.chunks(cells_per_token=min(width, 768)):
-                block, weights = tokens.block(chunk), tokens.weights[chunk]
+            for chunk in own.chunks(cells_per_example=min(width, 768)):
+                block, weights = own.block(chunk), own.weights[chunk]
                 origin = block[0].clone() if origin is None else origin
                 total += weights @ block.sub_(origin)
                 _add_upper_product(scatter, block.mul_(weights.sqrt()[:, None]))
-            counts[value] += tokens.weights.sum()
+            counts[value] += own.weights.sum()
         assert origin is not None
         scatter.triu_()
         scatter += scatter.triu(1).T
@@ -159,7 +159,7 @@ class Gaussians:
 
     @cached_property
     def total_variance(self) -> Tensor:
-        """Each dimension's variance over all training tokens: exactly 0 where it is constant."""
+        """Each dimension's variance over all training examples: exactly 0 where it is constant."""
         counts = self.moments.counts
         shares = counts / counts.sum()
         offsets = self.means - self.means[0]
@@ -167,7 +167,7 @@ class Gaussians:
 
     @cached_property
     def spread(self) -> Tensor:
-        """Standard deviations over all training tokens, or 1 for a constant dimension."""
+        """Standard deviations over all training examples, or 1 for a constant dimension."""
         return torch.where(self.total_variance > 0, self.total_variance.sqrt(), 1)
 
     @cached_property

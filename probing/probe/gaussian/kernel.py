@@ -15,13 +15,13 @@ class Step(NamedTuple):
     After them all, a value's logit in bits on adding a candidate is `lead − offset − curvature × r²`.
     """
 
-    whitened: Tensor  # (values, steps, tokens)
+    whitened: Tensor  # (values, steps, examples)
     loadings: Tensor  # (values, steps, width)
-    leads: Tensor  # (values, tokens) 0 for the true value
+    leads: Tensor  # (values, examples) 0 for the true value
     offsets: Tensor  # (values, width)
     curvatures: Tensor  # (values, width)
-    labels: Tensor  # (tokens,)
-    weights: Tensor  # (tokens,)
+    labels: Tensor  # (examples,)
+    weights: Tensor  # (examples,)
     updates: int
     """How many dimensions have been chosen."""
     least_lead: float
@@ -31,18 +31,18 @@ class Step(NamedTuple):
         parts = self.leads, self.offsets, self.curvatures, self.labels, self.weights
         return [part.contiguous() for part in parts]
 
-    def of_tokens(self, tokens: slice) -> "Step":
+    def of_examples(self, examples: slice) -> "Step":
         return self._replace(
-            whitened=self.whitened[..., tokens],
-            leads=self.leads[:, tokens],
-            labels=self.labels[tokens],
-            weights=self.weights[tokens],
+            whitened=self.whitened[..., examples],
+            leads=self.leads[:, examples],
+            labels=self.labels[examples],
+            weights=self.weights[examples],
         )
 
 
 class Residuals(NamedTuple):
-    cells: Tensor  # (values, tokens, width)
-    updates: Tensor  # (values, tokens) how many each row has had: one that was left out falls behind
+    cells: Tensor  # (values, examples, width)
+    updates: Tensor  # (values, examples) how many each row has had: one that was left out falls behind
 
 
 Kernel = Callable[[Residuals, Step, bool], Tensor]

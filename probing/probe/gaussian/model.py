@@ -23,7 +23,7 @@ from probing.probe.examples import Examples, Outline
 from probing.probe.gaussian.conditional import Conditional
 from probing.probe.gaussian.gaussians import (
     Gaussians,
-    Tokens,
+    WeightedExamples,
     block_length,
     maximum_likelihood,
     measure,
@@ -49,38 +49,38 @@ class LossBounds:
         # In units of each dimension's spread, so that float32 serves whatever the vectors' scale.
         self._scale = state.gaussians.spread.reciprocal()
         self._block = block_length(values * width // 2, state.device)
-        kept = min(len(state.tokens), budget // (4 * values * width))
+        kept = min(len(state.examples), budget // (4 * values * width))
         self._loadings = torch.zeros_like(state.loadings, dtype=torch.float32)
         self._kept = _with_updates(_uninitialised((values, kept, width), state.device), 0)
         for start in range(0, kept, self._block):
-            tokens = slice(start, min(start + self._block, kept))
-            self._centre(tokens, out=self._kept.cells[:, tokens])
+            examples = slice(start, min(start + self._block, kept))
+            self._centre(examples, out=self._kept.cells[:, examples])
 
     def losses(self, count_mistakes: bool, slack: float = 0.0) -> Tensor:
         """Each candidate's total, in bits or mistakes. Call once after each `Conditional.add`.
 
-        `slack` is about the most that a token's loss may fall short by.
+        `slack` is about the most that an example's loss may fall short by.
         """
         state, kept = self._state, self._kept.cells.shape[1]
         step = self._step(slack)
         totals = torch.zeros_like(self._scale)
         if kept:
-            totals += self._kernel(self._kept, step.of_tokens(slice(kept)), count_mistakes)
+            totals += self._kernel(self._kept, step.of_examples(slice(kept)), count_mistakes)
         # The kernel applies the latest update itself.
         earlier = max(state.size - 1, 0)
-        for start in range(kept, len(state.tokens), self._block):
-            tokens = slice(start, start + self._block)
-            cells = self._centre(tokens)
+        for start in range(kept, len(state.examples), self._block):
+            examples = slice(start, start + self._block)
+            cells = self._centre(examples)
             cells.baddbmm_(
-                step.whitened[:, :earlier, tokens].float().mT, step.loadings[:, :earlier], alpha=-1
+                step.whitened[:, :earlier, examples].float().mT, step.loadings[:, :earlier], alpha=-1
             )
-            totals += self._kernel(_with_updates(cells, earlier), step.of_tokens(tokens), count_mistakes)
+            totals += self._kernel(_with_updates(cells, earlier), step.of_examples(examples), count_mistakes)
         return totals
 
-    def _centre(self, tokens: slice, out: Tensor | None = None) -> Tensor:
+    def _centre(self, examples: slice, out: Tensor | None = None) -> Tensor:
         means = self._state.gaussians.means
         # The shared offset is subtracted in float64, where it costs no precision.
-        vectors = self._state.tokens.block(tokens).sub_(means[0]).mul_(self._scale).float()
+        vectors = self._state.examples.block(examples).sub_(means[0]).mul_(self._scale).float()
         return torch.sub(vectors, ((means - means[0]) * self._scale).float()[:, None], out=out)
 
     def _step(self, slack: float) -> Step:
@@ -91,15 +91,15 @@ class LossBounds:
         self._loadings[:, latest] = state.loadings[:, latest] * self._scale
         variances = state.variances * self._scale**2
         log_joint = state.log_joint()
-        leads = ((log_joint - log_joint.gather(0, state.tokens.labels[None])) * to_bits).float()
+        leads = ((log_joint - log_joint.gather(0, state.examples.labels[None])) * to_bits).float()
         return Step(
             whitened=state.whitened,
             loadings=self._loadings,
             leads=leads,
             offsets=((variances / variances[0]).log() * (to_bits / 2)).float(),
             curvatures=(to_bits / 2 / variances).float(),
-            labels=state.tokens.labels,
-            weights=state.tokens.weights,
+            labels=state.examples.labels,
+            weights=state.examples.weights,
             updates=state.size,
             least_lead=math.log2(slack / (len(leads) - 1)) if slack else _NO_LEAST,
         )
@@ -118,7 +118,7 @@ def _uninitialised(shape: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.from_numpy(cells[-cells.ctypes.data % 64 // 4 :][: len(cells) - 16].reshape(shape))
 
 
-# How far float32 rounding may lift an estimate: in bits per token, and as a share of the loss.
+# How far float32 rounding may lift an estimate: in bits per example, and as a share of the loss.
 _ABSOLUTE_ROUNDING, _RELATIVE_ROUNDING = 3e-7, 1e-4
 # Duplicate dimensions can differ in their last bits, and should still tie.
 _TIE = 1e-12
@@ -129,20 +129,24 @@ _CPU_BYTES = 1_200_000_000
 
 
 def choose(
-    gaussians: Gaussians, dev: Tokens, candidates: NDArray[np.bool_], steps: int, options: ProbeOptions
+    gaussians: Gaussians,
+    dev: WeightedExamples,
+    candidates: NDArray[np.bool_],
+    steps: int,
+    options: ProbeOptions,
 ) -> Iterator[int]:
     """Yield columns in the order selected, each for its loss on dev."""
     state = Conditional(gaussians, dev, steps)
     fast = _loss_bounds(state, options.engine, gaussians.moments.scatters.nbytes)
     remaining = torch.tensor(candidates, device=state.device)
     count_mistakes = options.criterion == "accuracy"
-    tokens, slack = dev.weights.sum().item(), 0.0
+    examples, slack = dev.weights.sum().item(), 0.0
     for _ in range(steps):
         if fast:
             # An estimate that overflowed says nothing, so its candidate is scored exactly.
             estimates = fast.losses(count_mistakes, slack).nan_to_num(0, 0, 0)
-            bounds = estimates * (1 - _RELATIVE_ROUNDING) - _ABSOLUTE_ROUNDING * tokens
-            slack = _slack(bounds[remaining]) / tokens
+            bounds = estimates * (1 - _RELATIVE_ROUNDING) - _ABSOLUTE_ROUNDING * examples
+            slack = _slack(bounds[remaining]) / examples
         else:
             bounds = torch.zeros_like(remaining, dtype=torch.float64)
         column = _best(state, bounds.masked_fill(~remaining, math.inf), count_mistakes)
@@ -179,9 +183,7 @@ def _loss_bounds(state: Conditional, engine: Engine, model_bytes: int) -> LossBo
     on_gpu = state.device.type == "cuda"
     if engine == "torch" or (engine == "auto" and on_gpu):
         return None
-    kernel = import_module(
-        f"probing.probe.gaussian.kernels.{'triton' if engine == 'triton' else 'numba'}_kernel"
-    )
+    kernel = import_module(f"probing.probe.gaussian.{'triton' if engine == 'triton' else 'numba'}_kernel")
     budget = torch.cuda.mem_get_info(state.device)[0] // 2 if on_gpu else max(_CPU_BYTES - model_bytes, 0)
     return LossBounds(state, kernel.sweep, budget)
 
@@ -271,31 +273,31 @@ def marginal(gaussians: Gaussians, dimensions: list[int]) -> GaussianProbe:
 _ROUNDING = 1e-6
 
 
-def full_accuracy(gaussians: Gaussians, tokens: Tokens) -> float | None:
+def full_accuracy(gaussians: Gaussians, examples: WeightedExamples) -> float | None:
     """Accuracy on every dimension that varies, or None if a covariance is singular there."""
     try:
-        logits, errors = _logits(gaussians, tokens, torch.arange(len(tokens)), torch.float32)
+        logits, errors = _logits(gaussians, examples, torch.arange(len(examples)), torch.float32)
         # Float32 takes half the time, and settles all but the close calls.
         best = logits.max(0).indices[None]
         rivals = (logits + errors).scatter(0, best, -torch.inf).amax(0)
         close = ~((logits - errors).gather(0, best)[0] > rivals)
         if close.any():
-            logits[:, close] = _logits(gaussians, tokens, close.nonzero()[:, 0].cpu(), torch.float64)[0]
+            logits[:, close] = _logits(gaussians, examples, close.nonzero()[:, 0].cpu(), torch.float64)[0]
     except torch.linalg.LinAlgError:
         return None
-    correct = logits.max(0).indices == tokens.labels
-    return float(tokens.weights[correct].sum() / tokens.weights.sum())
+    correct = logits.max(0).indices == examples.labels
+    return float(examples.weights[correct].sum() / examples.weights.sum())
 
 
 def _logits(
-    gaussians: Gaussians, tokens: Tokens, chosen: Tensor, dtype: torch.dtype
+    gaussians: Gaussians, examples: WeightedExamples, chosen: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """These tokens' logits, and how far float32 may be from each: (values, chosen) both."""
+    """These examples' logits, and how far float32 may be from each: (values, chosen) both."""
     scatters, varying, spread = gaussians.moments.scatters, gaussians.total_variance > 0, gaussians.spread
     values, width = gaussians.means.shape
     size = int(varying.sum())
     logits, errors = scatters.new_empty((2, values, len(chosen)))
-    parts = chosen.split(block_length(min(width, 768), tokens.device))
+    parts = chosen.split(block_length(min(width, 768), examples.device))
     # One matrix, factorised in place for each value: at a width of thousands, more would take gigabytes.
     factor = torch.empty_like(scatters[0]).T
     for value, variances in enumerate(gaussians.variances().maximum(gaussians.floor)):
@@ -306,7 +308,7 @@ def _logits(
             raise torch.linalg.LinAlgError
         # In units of each dimension's spread, so that float32 serves whatever the vectors' scale.
         scaled = factor.div_(spread[:, None]).to(dtype)
-        centred = (tokens.block(part).sub_(gaussians.means[value]) for part in parts)
+        centred = (examples.block(part).sub_(gaussians.means[value]) for part in parts)
         distances = torch.cat([_distances(rows.mul_(varying / spread).to(dtype), scaled) for rows in centred])
         pivots = factor.diagonal()[varying]
         logits[value] = -0.5 * distances - pivots.log().sum()
@@ -348,7 +350,7 @@ class GaussianModel:
         else:
             gaussians = maximum_likelihood(moments)
         self.gaussians = gaussians.diagonal() if options.diagonal else gaussians
-        self.dev = Tokens(dev, device)
+        self.dev = WeightedExamples(dev, device)
         self.dev.pin()
 
     def select(self, progress: Progress) -> GaussianProbe:
@@ -373,9 +375,9 @@ class GaussianModel:
         """The accuracy on all the dimensions. None if only a shortlist was kept."""
         if test.shortlist:
             return None
-        tokens = Tokens(test, self.gaussians.means.device)
-        tokens.pin()
-        return full_accuracy(self.gaussians, tokens)
+        examples = WeightedExamples(test, self.gaussians.means.device)
+        examples.pin()
+        return full_accuracy(self.gaussians, examples)
 
 
 def _check_regular(probe: GaussianProbe, gaussians: Gaussians, values: list[Any]) -> None:

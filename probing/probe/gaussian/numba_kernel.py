@@ -1,9 +1,9 @@
 """The fused CPU kernel: one pass over the residuals updates them and scores every candidate.
 
-It visits only the rows of values that still rival a token's true one. A row that was passed over catches up
+It visits only the rows of values that still rival an example's true one. A row that was passed over catches up
 on its updates when it is next visited.
 
-A token's loss is `log₂(1 + Σ 2^odds)`, over the odds in bits of each wrong value against the true one.
+An example's loss is `log₂(1 + Σ 2^odds)`, over the odds in bits of each wrong value against the true one.
 Odds are capped where float32 would overflow, and the rare cell that reaches the cap is put right in float64.
 Every other inner loop runs along the candidates with no call or branch, so LLVM vectorises it.
 """
@@ -87,7 +87,7 @@ def _fetch_strip(row_address: int, start: int) -> None:
 
 @_compiled
 def _rows_to_visit(leads: Cells, labels: Integers, least_lead: float, start: int, stop: int) -> Integers:
-    """(value, token) pairs: a token's true value, then its rivals. Two of token −1 end the list."""
+    """(value, example) pairs: an example's true value, then its rivals. Two of example −1 end the list."""
     rows, count = np.full(((stop - start) * len(leads) + 2, 2), -1), 0
     for i in range(start, stop):
         first = count
@@ -111,13 +111,13 @@ def _add_losses(
 ) -> None:
     # A plain tuple, in the order of `Step`: Numba cannot take tensors.
     whitened, loadings, leads, offsets, curvatures, labels, weights, due, least_lead = step
-    values, tokens, width = cells.shape
+    values, examples, width = cells.shape
     latest, padded = max(due - 1, 0), -(-width // _STRIP) * _STRIP
     true_cost, odds, mass = np.zeros(padded, f32), np.full(padded, -_ODDS_CAP), np.ones(padded, f32)
-    # The product of the masses so far, as mantissa and exponent: one logarithm serves many tokens.
+    # The product of the masses so far, as mantissa and exponent: one logarithm serves many examples.
     mantissas, exponents = np.ones(padded, f32), np.zeros(padded, np.int32)
     rows = _rows_to_visit(leads, labels, least_lead, start, stop)
-    addresses = np.intp(cells.ctypes.data) + (rows[:, 0] * tokens + rows[:, 1]) * width * _CELL_BYTES
+    addresses = np.intp(cells.ctypes.data) + (rows[:, 0] * examples + rows[:, 1]) * width * _CELL_BYTES
 
     for row in range(len(rows) - 2):
         v, i = rows[row, 0], rows[row, 1]
@@ -144,8 +144,8 @@ def _add_losses(
         else:
             _add_powers(mass, odds, addresses[row + 1])
 
-        next_token = rows[row + 1, 1]
-        if next_token == i:
+        next_example = rows[row + 1, 1]
+        if next_example == i:
             continue
         if _multiply(mantissas, exponents, mass, addresses[row + 2]):
             for j in range(width):
@@ -158,7 +158,7 @@ def _add_losses(
                             loss = np.logaddexp2(loss, uncapped)
                     totals[j] += weights[i] * (loss - np.log2(np.float64(mass[j])))
         mass[:] = 1
-        if next_token < 0 or weights[next_token] != weights[i]:
+        if next_example < 0 or weights[next_example] != weights[i]:
             for j in range(width):
                 totals[j] += weights[i] * (exponents[j] + np.log2(np.float64(mantissas[j])))
             mantissas[:], exponents[:] = 1, 0
@@ -196,9 +196,9 @@ def _sweep(
     count_mistakes: bool,
     totals: Doubles,
 ) -> None:
-    tokens, parts = residuals.shape[1], len(totals)
+    examples, parts = residuals.shape[1], len(totals)
     for part in numba.prange(parts):
-        start, stop = part * tokens // parts, (part + 1) * tokens // parts
+        start, stop = part * examples // parts, (part + 1) * examples // parts
         _add_losses(residuals, updates, step, count_mistakes, start, stop, totals[part])
 
 

@@ -107,10 +107,10 @@ class SplineSelection(ForwardSelection):
 
 PENALTIES = 2.0 ** np.arange(-6, 9)
 """The ridge penalties that are tried, as multiples of the total variance of the columns."""
-_MOST_PLAIN = 20
+_MOST_SIGNIFICANT = 20
 # The false-positive rates of the tests for a significant column, and for a bend in one.
 _BY_CHANCE, _CURVED_BY_CHANCE = 1e-3, 1e-5
-_PLAIN_SHARES = (0.0, 0.5, 1.0)
+_ADDITIVE_WEIGHTS = (0.0, 0.5, 1.0)
 _KRYLOV_STEPS = 8
 
 
@@ -119,36 +119,44 @@ class Teacher:
     """A regression on every column: an additive fit to the significant ones, plus a ridge regression."""
 
     seen: Subset
-    plain: list[int]
+    significant: list[int]
     curved: list[int]
     estimates: Floats  # (shares × penalties, examples, responses), also of the examples that it has not seen
 
     @classmethod
     def fit(cls, data: NumberMatrix, seen: Subset) -> Self:
-        plain, responses = _plain_columns(data, seen), data.responses
-        curved = _curved(data, seen, plain) if plain else []
+        significant, responses = _significant_columns(data, seen), data.responses
+        curved = _curved(data, seen, significant) if significant else []
         explained = np.zeros_like(responses)
-        if plain:
-            explained = _last(fit_additive(data, seen, plain, plain, curved, responses), data.points(plain))
+        if significant:
+            explained = _last(
+                fit_additive(data, seen, significant, significant, curved, responses),
+                data.points(significant),
+            )
         ridge, overlap = np.split(
             _ridge_path(data, seen, seen.centred(np.hstack([responses, explained]))), 2, -1
         )
         return cls(
             seen,
-            plain,
+            significant,
             curved,
-            np.concatenate([ridge + share * (explained - overlap) for share in _PLAIN_SHARES]),
+            np.concatenate([ridge + share * (explained - overlap) for share in _ADDITIVE_WEIGHTS]),
         )
 
 
 def fit_additive(
-    data: NumberMatrix, seen: Subset, columns: list[int], plain: list[int], curved: list[int], targets: Floats
+    data: NumberMatrix,
+    seen: Subset,
+    columns: list[int],
+    significant: list[int],
+    curved: list[int],
+    targets: Floats,
 ) -> Additive:
     """Fit `targets` on these columns. One that is seldom non-zero is penalised more, unless it is significant."""
     knots = [data.knots(column, column in curved) for column in columns]
     points, ridge = (
         data.points(columns)[seen.examples],
-        data.straight.rarity[columns] * ~np.isin(columns, plain),
+        data.straight.rarity[columns] * ~np.isin(columns, significant),
     )
     return Additive.fit(points, knots, targets[seen.examples], ridge)
 
@@ -157,11 +165,11 @@ def _last(additive: Additive, points: Floats) -> Floats:
     return additive(points)[-1]
 
 
-def _plain_columns(data: NumberMatrix, seen: Subset) -> list[int]:
+def _significant_columns(data: NumberMatrix, seen: Subset) -> list[int]:
     """The columns that forward selection on the labels takes while each passes a Bonferroni-corrected χ² test."""
     greedy, freedom = SplineSelection(data, seen, data.responses, None), 2 * data.responses.shape[1]
     least = chdtri(freedom, _BY_CHANCE / max(seen.candidates.sum(), 1))
-    while len(greedy.chosen) < min(_MOST_PLAIN, seen.count // 16):
+    while len(greedy.chosen) < min(_MOST_SIGNIFICANT, seen.count // 16):
         column, gain = greedy.best(seen.count / ((greedy.residuals**2).sum(0) + 1e-6 * seen.count))
         if gain < least:
             break
@@ -256,7 +264,7 @@ class RegressionModel:
         def fit(teacher: Teacher) -> tuple[list[int], Additive, Floats]:
             targets = teacher.estimates[self._penalties, :, np.arange(len(self._penalties))].T
             columns = choose(teacher, targets)
-            additive = fit_additive(data, teacher.seen, columns, teacher.plain, teacher.curved, targets)
+            additive = fit_additive(data, teacher.seen, columns, teacher.significant, teacher.curved, targets)
             return columns, additive, additive(data.points(columns)[~teacher.seen.examples])
 
         with blas().limit(limits=1):

@@ -19,7 +19,7 @@ from probing.devices import blas, chunks, in_threads
 from probing.probe.examples import Examples
 from probing.probe.squash import Squash
 from probing.stats.intervals import Floats
-from probing.stats.scores import quantile_edges
+from probing.stats.quantiles import quantile_edges
 
 _CELLS, _MOST_BINS, _WAVES = 128, 32, 4
 # The bulk of a label leaves out this share at each end.
@@ -120,7 +120,7 @@ def _standardised(values: Floats) -> Floats:
 # An estimate is used only if its held-out z² exceeds this. It is high because the folds are not independent.
 _BY_CHANCE = 8.0
 # Temperatures below 1 are tried only at this multiple of that z², or they would undo the shrinkage of a fluke.
-_PLAIN = 4.0
+_STRONG_EVIDENCE = 4.0
 _TEMPERATURES, _SHARPER = (1.0, 1.4, 2.0, 3.5), (0.7, 0.45)
 _BALANCING_STEPS = 10
 _LEAST_ERROR = 1e-4
@@ -165,10 +165,10 @@ class Calibration:
             likelihood = grid.log_probabilities(chances[None], bins).sum()
             return likelihood, offsets[step] - temperature * np.log(boosts), temperature
 
-        plain = (trusted & (fits**2 > _PLAIN * chance)).any(1).tolist()
+        significant = (trusted & (fits**2 > _STRONG_EVIDENCE * chance)).any(1).tolist()
         tried = (
-            [tempered(step, each) for each in _TEMPERATURES + _SHARPER * may]
-            for step, may in enumerate(plain)
+            [tempered(step, each) for each in (_TEMPERATURES + _SHARPER if may_sharpen else _TEMPERATURES)]
+            for step, may_sharpen in enumerate(significant)
         )
         _, balanced, temperatures = zip(*(max(each, key=itemgetter(0)) for each in tried), strict=True)
         return cls(weights, np.array(balanced), np.array(temperatures))

@@ -15,12 +15,13 @@ from probing.report.figures.drawing import (
     COLOURS,
     GREY,
     Block,
+    Panel,
     compose,
     dimension_label,
     draw_spreads,
     foreign_letters,
 )
-from probing.report.view import LEVELS, CardView, Run
+from probing.report.view import LEVELS, CardView, Shaded
 from probing.wording import excerpt, visible
 
 _TEXTS, _ELSEWHERE, _ENTRIES = 4, 2, 6
@@ -40,25 +41,25 @@ def _block(view: CardView) -> Block:
     lines = [view.runs(snippet, letters) for snippet in card.top[:_TEXTS]]
     if card.elsewhere:
         lines += [
-            [Run("In other text:")],
+            [Shaded("In other text:")],
             *(view.runs(each, letters) for each in card.elsewhere.top[:_ELSEWHERE]),
         ]
     # A multilingual vocabulary would otherwise ask for fonts that the user's own text does not need.
     drawable = [entry for entry in card.promotes if not foreign_letters(entry)]
     promotes = ", ".join(visible(entry).strip() for entry in drawable[:_ENTRIES])
-    lines += [[Run(excerpt(f"Promotes: {promotes}", letters))]] * bool(promotes)
+    if promotes:
+        lines.append([Shaded(excerpt(f"Promotes: {promotes}", letters))])
     heading = ": ".join(filter(None, [dimension_label(card.name), excerpt(view.verdict, 60)]))
     title = "\n".join(filter(None, [heading, " ".join(view.facts)]))
-    panels = [
-        partial(_texts, title, lines),
-        *[partial(draw_spreads, spreads=view.spreads)] * bool(card.by_value),
-    ]
+    panels: list[Panel] = [partial(_texts, title, lines)]
+    if card.by_value:
+        panels.append(partial(draw_spreads, spreads=view.spreads))
     shares = (_TEXT_WIDTH, _SPREAD_WIDTH)[: len(panels)]
     height, width = 0.15 * max(len(lines), len(view.spreads), 1), fmean(shares)
     return Block(panels, height=height, width=width, shares=shares)
 
 
-def _texts(title: str, lines: list[list[Run]], axes: Axes) -> None:
+def _texts(title: str, lines: list[list[Shaded]], axes: Axes) -> None:
     axes.set(title=title, xlim=(0, _CELLS), ylim=(max(len(lines), 1) - 0.5, -0.5), xticks=[], yticks=[])
     axes.spines[:].set_visible(False)
     for row, runs in enumerate(lines):

@@ -30,7 +30,7 @@ from probing.errors import DimprobeError
 from probing.schema.cards import Spread
 from probing.schema.curves import Score
 from probing.schema.results import Control, Ranking, Result
-from probing.stats.intervals import Estimate
+from probing.stats.aggregates import Estimate
 from probing.wording import shorten
 
 _ADVICE = "Install one that does, such as fonts-wqy-microhei for Chinese or Noto for other scripts."
@@ -356,7 +356,7 @@ def draw_line(
 ) -> None:
     """Draw scores against `places`, by default the steps from 1. `bounds` are the lows and highs of an interval."""
     places = places or range(1, len(scores) + 1)
-    style.setdefault("marker", "o" * (len(scores) <= _MOST_DOTS))
+    style.setdefault("marker", ("o" if len(scores) <= _MOST_DOTS else ""))
     (line,) = axes.plot(places, scores, **style)
     if bounds is not None and len(places) > 1:
         axes.fill_between(places, *bounds, color=line.get_color(), alpha=0.14, lw=0)

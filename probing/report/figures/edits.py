@@ -74,13 +74,13 @@ def map_figure(outcome: "PatchOutcome") -> Figure:
         effect, shared = first.rankings["effect"], first.also_probed or []
         placed = zip(effect.dimensions, effect.dimension_names, first.circuit_by_position, strict=False)
         rows = {
-            "• " * (name in shared) + name: by_position
+            ("• " if name in shared else "") + name: by_position
             for _, name, by_position in sorted(placed, reverse=True)
         }
         place, label, least = f"{first.place}: the first {len(rows)} by effect", "Estimated recovery", 0.1
         has_gaps = any(all(offset not in row for row in rows.values()) for offset in outcome.example)
-        note = "Nothing was patched in a white column. " * has_gaps + "• The probe chose it too." * bool(
-            shared
+        note = ("Nothing was patched in a white column. " if has_gaps else "") + (
+            "• The probe chose it too." if shared else ""
         )
     else:
         rows = {f"Layer {result.layer}": result.by_position for result in outcome.results[::-1]}
@@ -181,7 +181,7 @@ def steering_figure(outcome: "SteerOutcome") -> Figure:
         axes.autoscale_view(scaley=not is_judged)
 
     title = f"{shorten(outcome.dataset, 40)}: {shorten(outcome.aim, 50)}\n{shorten(outcome.model)}"
-    note = "Bars are 95% intervals." + " The number beside a point is its strength." * is_judged
+    note = "Bars are 95% intervals." + (" The number beside a point is its strength." if is_judged else "")
     return compose(title, Block([panel], 1, height=2.6, cut=False, note=note))
 
 

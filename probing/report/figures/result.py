@@ -37,8 +37,9 @@ from probing.report.figures.drawing import (
 from probing.report.rows import linear_curves
 from probing.schema.curves import RUNNING_MAXIMA, Score
 from probing.schema.results import Result, Stability, Trends
-from probing.stats.intervals import Floats, estimate
-from probing.stats.scores import group_by, leading, mean_at, most_steps, quantile_edges
+from probing.stats.aggregates import estimate, group_by, leading, mean_at, most_steps
+from probing.stats.intervals import Floats
+from probing.stats.quantiles import quantile_edges
 from probing.wording import shorten
 
 _MOST_POINTS, _MOST_BINS, _LEAST_PER_BIN = 1500, 12, 15
@@ -116,11 +117,14 @@ def result_figures(result: Result) -> Iterator[tuple[str, Figure]]:
     def by_score(panel: Callable[[Result, Score, Axes], None]) -> list[Panel]:
         return [partial(panel, result, score) for score in result.curves.headlines]
 
-    bands = "Bands: 95% intervals" * bool(result.intervals)
+    bands = "Bands: 95% intervals" if result.intervals else ""
     yield "curves", page(Block(by_score(_curve), 3, 1.9, cut=False, note=bands))
     if result.controls:
         selective = any(control.selectivity for control in result.controls.values())
-        yield "controls", page(Block(by_score(_controls) + [partial(_selectivity, result)] * selective, 4))
+        panels = by_score(_controls)
+        if selective:
+            panels.append(partial(_selectivity, result))
+        yield "controls", page(Block(panels, 4))
     if result.rankings:
         yield "rankings", page(Block(by_score(_rankings), 3, 2.1))
     if result.stability:
@@ -140,11 +144,10 @@ def answer_figure(results: Sequence[Result]) -> Figure:
             panels.append(partial(_against_baselines, best, [*others, lead][0]))
     first, bands = (
         results[0],
-        "Scores are on held-out examples. " + "Bands are 95% intervals." * bool(results[0].intervals),
+        "Scores are on held-out examples. " + ("Bands are 95% intervals." if results[0].intervals else ""),
     )
-    title = (
-        f"{shorten(first.dataset)}{' (model-labelled)' * first.model_labelled}, {shorten(first.model_name)}"
-    )
+    mark = " (model-labelled)" if first.model_labelled else ""
+    title = f"{shorten(first.dataset)}{mark}, {shorten(first.model_name)}"
     return compose(title, Block(panels, 2, 1.35 if panels[2:] else 1.7, note=bands))
 
 
@@ -259,7 +262,7 @@ def comparison_figure(results: Sequence[Result]) -> Figure:
         first = group[0]
         for result, name in zip(group, own_names, strict=True):
             draw_curve(axes, result, first.curves.lead, **line_style(names.index(name), name))
-        labels = ", model-labelled" * any(result.model_labelled for result in group)
+        labels = ", model-labelled" if any(result.model_labelled for result in group) else ""
         axes.set_title(f"{shorten(first.attribute, 24)}{labels}\n{shorten(first.dataset, 24)}")
         step_axes(axes, most_steps(group), first.curves.lead.label)
 
@@ -295,9 +298,9 @@ def layer_map_figure(results: Sequence[Result]) -> Figure:
             list(map(str, layers)),
             scale=(0, max(0.1, float(np.nanmax(cells)))),
             label=f"Test {scores} at {steps}",
-            text=lambda row, column: f"{cells[row, column]:z.2f}" + "*" * ((row, column) in chosen),
+            text=lambda row, column: f"{cells[row, column]:z.2f}" + ("*" if (row, column) in chosen else ""),
         )
-        axes.set_xlabel("Layer" + ".  * Best on dev" * bool(chosen))
+        axes.set_xlabel("Layer" + (".  * Best on dev" if chosen else ""))
 
     return compose(title, Block([panel], 1, max(0.9, 0.25 * len(rows)), 0.35 * len(layers)), width=COLUMN)
 
@@ -316,7 +319,7 @@ def _line_names(group: Sequence[Result], everything: Sequence[Result]) -> list[s
     seen: Counter[str] = Counter()
     names = []
     for result in group:
-        parts = [base(result), *[result.estimator] * estimators_differ]
+        parts = [base(result), result.estimator] if estimators_differ else [base(result)]
         twins = [each for each in group if (base(each), each.estimator) == (base(result), result.estimator)]
         parts += [say(result) for say in _DIFFERENCES if len(set(map(say, twins))) > 1]
         if len({tuple(each.values) for each in group}) > 1:

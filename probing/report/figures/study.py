@@ -32,9 +32,17 @@ from probing.report.figures.drawing import (
 )
 from probing.report.rows import probed_at
 from probing.schema.curves import Score, with_maxima
-from probing.stats.intervals import Estimate, estimate, mean_of
+from probing.stats.aggregates import (
+    Estimate,
+    estimate,
+    group_by,
+    mean_at,
+    mean_curve,
+    mean_of,
+    milestones,
+    most_steps,
+)
 from probing.stats.overlap import SIGNIFICANCE, Overlap, overlap
-from probing.stats.scores import group_by, mean_at, mean_curve, milestones, most_steps
 from probing.studies.summary import (
     OverlapFamily,
     StudyResult,
@@ -46,7 +54,7 @@ from probing.studies.summary import (
     paired_with_last_step,
     same_values,
 )
-from probing.wording import shorten
+from probing.wording import counted_as, shorten
 
 _MOST_WRITTEN_CELLS = 12
 
@@ -70,7 +78,9 @@ def draw_shared(pairs: Sequence[Overlap], title: str, most: float, axes: Axes) -
     for pair in pairs:
         column, row = sorted(map(names.index, (pair.first, pair.second)))
         cells[row - 1, column] = count = pair.shared
-        texts[row - 1, column] = str(count) * (len(names) <= _MOST_WRITTEN_CELLS) + "*" * pair.significant
+        texts[row - 1, column] = (str(count) if len(names) <= _MOST_WRITTEN_CELLS else "") + (
+            "*" if pair.significant else ""
+        )
     chance = fmean(pair.expected for pair in pairs)
     top = max(most, *(2 * pair.chance_range[1] for pair in pairs if pair.chance_range), chance + 1)
     _draw_pairs(
@@ -102,7 +112,11 @@ def draw_transferred(
                 cells[place] = mean.mean
 
     def text(row: int, column: int) -> str:
-        return re.sub(r"\b0\.", ".", f"{cells[row, column]:z.2f}") * (len(datasets) <= _MOST_WRITTEN_CELLS)
+        return (
+            re.sub(r"\b0\.", ".", f"{cells[row, column]:z.2f}")
+            if len(datasets) <= _MOST_WRITTEN_CELLS
+            else ""
+        )
 
     _draw_pairs(axes, cells, [*datasets, "Random"], datasets, scale=(0, 1), label=score.label, text=text)
     axes.set(title=f"{way.title()}, {where}", xlabel="Target", ylabel="Source")
@@ -176,14 +190,18 @@ class Overview:
             own = [(key, results) for key, results in lines.items() if key[0] in datasets]
             for position, ((dataset, model), results) in enumerate(own):
                 index = position if together else models.index(model)
-                names = [self._named(dataset)] * (len(datasets) > 1) + [shorten(model)] * (len(models) > 1)
+                names = [self._named(dataset)] if len(datasets) > 1 else []
+                if len(models) > 1:
+                    names.append(shorten(model))
                 draw(axes, results, line_style(index, ", ".join(names)))
             if any(line.get_markerfacecolor() == "none" for line in axes.lines):
                 axes.plot([], [], mec="black", label="Best layer on dev", **_RING)
-            labelled = ", model-labelled" * any(each.model_labelled for each in self._results)
+            labelled = ", model-labelled" if any(each.model_labelled for each in self._results) else ""
             axes.set_ylabel(f"{shorten(self._attribute, 20)} {self._lead.label}{labelled}")
             if together:
-                alone = [self._named(datasets[0])] * (len(datasets) == 1) + [models[0]] * (len(models) == 1)
+                alone = [self._named(datasets[0])] if len(datasets) == 1 else []
+            if len(models) == 1:
+                alone.append(models[0])
                 axes.set_title(shorten(", ".join(alone)) or "Selected dimensions")
             else:
                 limit = 17 if len(self._datasets) > 16 else 22
@@ -260,7 +278,7 @@ class Overview:
         """For each model, its name and where on the horizontal axis each of its series and layers lies."""
         lines = group_by(self._results, lambda each: each.line)
         for line, results in lines.items():
-            names = [shorten(line, 24)] * (len(lines) > 1)
+            names = [shorten(line, 24)] if len(lines) > 1 else []
             if self.over_training:
                 layer = common_layer(self._picked(results))
                 results = [each for each in results if each.layer == layer and each.lineage]
@@ -298,7 +316,7 @@ class Overview:
         edge = "#999999" if many else "black"
         axes.plot(xs[passed], counts[passed], color=ink, label=f"Holm p < {SIGNIFICANCE}", **dots)
         axes.plot(xs[~passed], counts[~passed], mfc="white", mec=edge, label="Not significant", **dots)
-        self._label_shared(axes, title + ", values differ" * (not self._alike))
+        self._label_shared(axes, title + ("" if self._alike else ", values differ"))
 
     def _label_shared(self, axes: Axes, title: str) -> None:
         axes.set(title=title, ylabel=f"Shared, of {self._k}")
@@ -345,7 +363,8 @@ class Overview:
                 apart = 0.2 * (position - 1.5) if len(places) == 1 else 0
                 _draw_estimates(axes, {x + apart: score for x, score in curve.items()}, **style, ms=2.5)
         axes.set(
-            title=title + ", values differ" * (not self._alike), ylabel=f"{self._lead.label} on the target"
+            title=title + ("" if self._alike else ", values differ"),
+            ylabel=f"{self._lead.label} on the target",
         )
 
     def _matrices(self, *, transfer: bool) -> Block:
@@ -357,7 +376,7 @@ class Overview:
             family = fullest(self._summary.overlaps_of(series, self._attribute))
             if family and len(self._datasets) > 2:
                 phrase = probed_at(self._results, series, family.layer).layer_phrase
-                where = f"{shorten(series, 22)}, {phrase}" + "\nValues differ" * (not self._alike)
+                where = f"{shorten(series, 22)}, {phrase}" + ("" if self._alike else "\nValues differ")
                 panels.append(partial(draw_shared, family.pairs, where, most))
             moved = [t for t in self._summary.transfers if (t.series, t.attribute, t.layer) == key]
             if transfer and moved:
@@ -422,8 +441,11 @@ _THINNEST_BAR = 0.005
 
 
 def titled(title: str, results: Sequence[StudyResult]) -> str:
-    marks = ["model-labelled"] * any(result.model_labelled for result in results)
-    marks += ["values differ"] * (not same_values(results))
+    marks = []
+    if any(result.model_labelled for result in results):
+        marks.append("model-labelled")
+    if not same_values(results):
+        marks.append("values differ")
     return f"{title} ({', '.join(marks)})" if marks else title
 
 
@@ -455,7 +477,7 @@ def bars_figure(results: Sequence[StudyResult], by: Callable[[StudyResult], str]
             scores = [mean_at(group, score.name, step) for group in present.values()]
             axes.barh(places, scores, height=0.75, color=shade)
         for step, shade in zip(steps, _shades("#333333"), strict=False):
-            axes.fill([], [], color=shade, label=f"{step} dimension{'s' * (step > 1)}")
+            axes.fill([], [], color=shade, label=counted_as(step, "dimension"))
         for place, group in enumerate(order):
             last = mean_at(present[group], score.name, steps[-1]) if group in present else None
             if last is None or last < _THINNEST_BAR:

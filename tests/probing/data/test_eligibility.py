@@ -4,8 +4,9 @@ import pytest
 
 from probing.data.eligibility import Eligibility, build_tasks
 from probing.data.inspection import inspect_dataset
+from probing.data.reading import eligibility_of
 from probing.errors import DimprobeError
-from probing.operations.context import Context, eligibility_of
+from probing.operations.context import Context
 from probing.operations.inputs import inspect_request
 from tests.support.treebanks import conllu, load, row, settings_for, write
 

@@ -11,9 +11,10 @@ import pandas
 import pytest
 
 from probing.data.eligibility import build_tasks
+from probing.data.reading import eligibility_of
 from probing.data.tables import formats
 from probing.errors import DimprobeError
-from probing.operations.context import Context, eligibility_of
+from probing.operations.context import Context
 from probing.operations.inputs import inspect_request, prepare_dataset
 from tests.support.treebanks import load, reading_of, settings_for, write
 

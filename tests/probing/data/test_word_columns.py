@@ -3,8 +3,9 @@ import gzip
 import pytest
 
 from probing.data.eligibility import build_tasks
+from probing.data.reading import eligibility_of
 from probing.errors import DimprobeError
-from probing.operations.context import Context, eligibility_of
+from probing.operations.context import Context
 from probing.operations.inputs import prepare_dataset
 from tests.support.treebanks import conllu, load, reading_of, row, settings_for, write
 

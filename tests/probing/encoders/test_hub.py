@@ -14,7 +14,7 @@ from tests.support.embedding import run_python
 COMMIT = "c0ffee" + "0" * 34
 FETCH = """
     import sys
-    from probing.encoders.hf import hub
+    from probing.encoders.hf import checkpoint as hub
     from probing.encoders.hf.checkpoint import Checkpoint
     from probing.encoders.naming import parse_source
     from probing.errors import DimprobeError

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from probing import select_dimensions
 from probing.probe.examples import Examples
 from probing.probe.folds import FOLDS
-from probing.probe.prefilter import RunningSums, Screen
+from probing.probe.prefilter import Prefilter, RunningSums
 
 WIDTH = 12
 SEEDS = st.integers(0, 10**6)
@@ -46,7 +46,7 @@ def test_selection_follows_permuted_and_rescaled_columns(estimator, seed, order,
 def test_a_screen_gives_each_folds_share_of_variance_in_any_units_and_batches(seed, scales, shift, batches):
     vectors, labels = problem(seed)[0]
     vectors[:, 0] = 3
-    screen, running = Screen.of(Examples(None, np.arange(600), labels), np.zeros(600)), RunningSums()
+    screen, running = Prefilter.of(Examples(None, np.arange(600), labels), np.zeros(600)), RunningSums()
     weights = screen.weights(600).toarray().T
     for rows in np.array_split(np.arange(600), batches):
         running.add(weights[:, rows], (vectors[rows] * scales + shift).astype(np.float32))

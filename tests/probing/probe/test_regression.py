@@ -16,7 +16,7 @@ from probing.probe.examples import Examples, Shortlist
 from probing.probe.folds import FOLDS
 from probing.probe.numbers.fitting import Numbers
 from probing.schema.probe_request import ProbeOptions
-from probing.stats.scores import quantile_edges, range_names, ranges_of
+from probing.stats.quantiles import quantile_edges, range_names, ranges_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Selection stopped", "ignore:Outliers")
 TRAIN = 1000

@@ -7,7 +7,7 @@ from probing.outcomes.probe import ProbeOutcome
 from probing.report.figures.result import answer_figure
 from probing.report.rows import summary_rows, tidy_rows
 from probing.schema.results import Baseline
-from probing.stats.intervals import Estimate
+from probing.stats.aggregates import Estimate
 from probing.studies.request import StudySettings
 from probing.studies.summary import Transfer
 from tests.support.planted import result_of, study_of, text_in

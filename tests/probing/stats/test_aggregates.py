@@ -1,6 +1,6 @@
 import pytest
 
-from probing.stats.scores import dimensions_to_reach, mean_curve, milestones
+from probing.stats.aggregates import dimensions_to_reach, mean_curve, milestones
 from tests.support.planted import curves_of, result_of
 
 

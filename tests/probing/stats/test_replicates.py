@@ -1,7 +1,7 @@
 import pytest
 from scipy.stats import ttest_1samp
 
-from probing.stats.intervals import Estimate, mean_of
+from probing.stats.aggregates import Estimate, mean_of
 
 
 def test_seeds_alone_give_students_interval():

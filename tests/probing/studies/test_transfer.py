@@ -6,7 +6,7 @@ import pytest
 
 import probing
 from probing.errors import DimprobeError
-from probing.stats.intervals import Estimate, mean_of
+from probing.stats.aggregates import Estimate, mean_of
 from tests.support.planted import WIDTH, text_in, write_vectors
 
 
