@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from probing.errors import DimprobeError
-from tasks.network import curves_page, run_page
+from tasks.pages import curves_page, run_page
 
 MAX_ATTEMPTS = 3
 QUEUES = ("gpu", "cpu")

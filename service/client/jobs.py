@@ -19,7 +19,7 @@ from service.client.connection import Connection, ServiceError
 from service.documents import API_PREFIX, ArtifactList, Changes, JobStatus
 from tasks.job import State
 from tasks.kinds import probe_results
-from tasks.network import comparison_page, curves_page
+from tasks.pages import comparison_page, curves_page
 from tasks.storage.artifacts import leaves_its_folder
 
 if TYPE_CHECKING:

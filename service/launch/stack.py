@@ -23,7 +23,8 @@ from service.api.app import create_app
 from service.api.routing import Limits
 from service.terminal import remark
 from tasks.config import Config, configure_logs
-from tasks.network import answers, is_loopback, runs_page
+from tasks.network import answers, is_loopback
+from tasks.pages import runs_page
 from tasks.queue.backend import Backend
 from tasks.queue.sweeper import Sweeper
 from tasks.stores import Stores

@@ -11,7 +11,7 @@ from typing import Any
 from sqlalchemy import Connection, delete, exists, func, select, update
 
 from tasks.job import LeaseLostError
-from tasks.network import MOST_CURVES
+from tasks.pages import MOST_CURVES
 from tasks.table.database import NOW, UNFINISHED, LeasingStore, erasures, jobs, outbox, outcomes, storable
 from tasks.table.job_store import Lease
 

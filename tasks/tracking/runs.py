@@ -27,7 +27,8 @@ from probing.report.view import Cell, Link, Table, as_text
 from probing.schema.results import Result
 from probing.stats.aggregates import most_steps
 from tasks.config import Config
-from tasks.network import MOST_CURVES, answers, curves_page, run_page
+from tasks.network import answers
+from tasks.pages import MOST_CURVES, curves_page, run_page
 from tasks.storage.artifacts import files_under, without_links
 
 _SQLITE = "sqlite:///"

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from probing.schema.probe_request import ProbeSettings
 from service.client import Client
-from tasks.planning import Filing
 from tasks.queue.tracker import Tracker
 from tasks.worker.local import run_locally
 from tests.support.api import App, serving
@@ -47,8 +46,6 @@ def write_home(folder):
         tracker = Tracker(app.backend)
         for job_id in app.backend.outbox.due():
             tracker.catch_up(job_id)
-        typed = ProbeSettings(dataset=treebank, model=model, **request)
-        run_locally(app.backend.config, "probe", typed, filing=Filing(name="undrawn"), unfinished=True)
         client.submit(treebank, model=model, **request)
     app.backend.close()
     return app.home
@@ -60,7 +57,7 @@ def add_neuron_jobs(app, client):
     shutil.copytree(model, app.home / "model")
     texts = pairs[["prefix", "answer"]].set_axis(["text", "label"], axis=1)
     lengths = texts.assign(label=texts.text.str.len() + texts.index / 1000)
-    neurons = {"model": model, "preset": "neurons", "k": 3, "pooling": "last", "bootstrap": 50}
+    neurons = {"model": model, "k": 3, "pooling": "last", "bootstrap": 50}
     joint = app.run(client.submit(texts, name="joint", **neurons).id)
     app.run(client.submit(lengths, name="numbers", **neurons).id)
     app.run(client.cards(joint, name="cards").id)

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from service.client import Client
-from tasks.network import run_page
+from tasks.pages import run_page
 from tests.support.api import App, serving
 from tests.support.browser import open_tab
 from tests.support.circuit import agreement_pairs, save_circuit

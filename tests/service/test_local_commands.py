@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from tests.support.models import save_tiny_model
+from tests.support.models import PYTHIA, save_tiny_model
 from tests.support.servers import free_port
 from tests.support.stack import TELLING_DIMENSION, tiny_request
 
@@ -235,3 +236,20 @@ def test_a_mistake_gets_one_message_that_says_what_is_available(dimprobe, line, 
     done = dimprobe(*line.split())
     assert (done.exit_code, done.stdout, done.stderr.count("Error:")) == (2, "", 1)
     assert available in done.stderr.partition("Error:")[2]
+
+
+def test_runs_help_lists_at_most_20_options_and_one_flag_lists_the_rest(dimprobe):
+    short, whole = (
+        set(re.findall(r"^  (--?[\w-]+)", dimprobe("run", flag).stdout, re.MULTILINE))
+        for flag in ("--help", "--help-all")
+    )
+    assert {"--model", "--help-all"} <= short < whole
+    assert len(short) <= 20
+    assert "--prior-dof" in whole - short
+
+
+@pytest.mark.slow
+def test_a_run_with_no_options_prints_at_most_25_lines_and_leads_with_its_answer(dimprobe, test_data):
+    lines = dimprobe("run", test_data / "labelled/nusax-english", "--model", PYTHIA).output.splitlines()
+    assert re.match(r"(One neuron,|\d+ neurons, led by) L\d\.mlp\.\d+, gives? NMI 0\.\d\d", lines[0])
+    assert len(lines) <= 25

@@ -5,10 +5,16 @@ import pkgutil
 from typing import get_args
 
 import pytest
+from mlflow import MlflowClient
 from pydantic import StringConstraints
 
-from probing.schema.fields import LongText, Role, Settings, parse_settings
-from tasks.kinds import KINDS
+from probing.outcomes.base import Outcome
+from probing.report.view import View
+from probing.schema.fields import LongText, Name, Role, Settings, parse_settings
+from service.client import Client
+from tasks.kinds import KINDS, Kind
+from tasks.queue.tracker import Tracker
+from tests.support.api import App, serving
 
 every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=list(KINDS))
 
@@ -54,3 +60,54 @@ def test_a_kind_has_an_operation_a_whole_outcome_and_a_valid_example(kind):
     assert inspect.signature(operation).return_annotation is kind.outcome_model
     assert not inspect.isabstract(kind.outcome_model)
     assert parse_settings(kind.settings_model, kind.example).inputs()
+
+
+class CountSettings(Settings):
+    """Count the letters of a word."""
+
+    word: Name
+
+    def title(self):
+        return f"letters of {self.word}"
+
+
+class CountOutcome(Outcome):
+    settings: CountSettings
+    letters: int
+
+    def view(self):
+        return View([f"It has {self.letters} letters."], self.settings.word, [])
+
+    def rows(self):
+        return [{"letters": self.letters}]
+
+    def write(self, folder):
+        (folder / "letters.txt").write_text(str(self.letters))
+
+    def metrics(self):
+        return {("letters",): self.letters}
+
+
+def count(request, context):
+    return CountOutcome(settings=request, letters=len(request.word))
+
+
+def test_a_new_kind_needs_only_its_classes_its_operation_and_a_row(tmp_path, monkeypatch):
+    row = Kind("count", "/counts", CountSettings, CountOutcome, f"{__name__}:count", {"word": "a"})
+    monkeypatch.setitem(KINDS, row.name, row)
+    app = App(tmp_path)
+    job_id = app.run(app.submit("/counts", word="probe"))
+    assert Tracker(app.backend).catch_up(job_id)
+    with serving(app.flask) as url:
+        job = Client(url, quiet=True).job(job_id)
+        outcome = job.results()
+        assert (type(outcome), outcome.verdict, job.csv().split()) == (
+            CountOutcome,
+            "It has 5 letters.",
+            ["letters", "5"],
+        )
+        assert job.artifact("letters.txt") == b"5"
+    run = MlflowClient(app.backend.config.tracking_uri).get_run(outcome.run_id)
+    assert run.data.metrics == {"letters": 5}
+    assert run.data.tags["mlflow.note.content"].startswith("**It has 5 letters.**")
+    app.backend.close()

@@ -200,8 +200,8 @@ class Overview:
             axes.set_ylabel(f"{shorten(self._attribute, 20)} {self._lead.label}{labelled}")
             if together:
                 alone = [self._named(datasets[0])] if len(datasets) == 1 else []
-            if len(models) == 1:
-                alone.append(models[0])
+                if len(models) == 1:
+                    alone.append(models[0])
                 axes.set_title(shorten(", ".join(alone)) or "Selected dimensions")
             else:
                 limit = 17 if len(self._datasets) > 16 else 22

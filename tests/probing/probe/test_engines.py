@@ -36,7 +36,7 @@ def engine(request):
 
 
 def kernel_of(engine):
-    return import_module(f"probing.probe.gaussian.kernels.{engine}_kernel").sweep
+    return import_module(f"probing.probe.gaussian.{engine}_kernel").sweep
 
 
 def assert_matches_reference(problem, engine, k=5, **options):
@@ -231,10 +231,10 @@ def test_the_gpu_kernel_compiles_for_an_h100(count_mistakes, tmp_path, monkeypat
         "width": 768,
         "values": 6,
         "clear_odds": module.CLEAR_ODDS,
-        "token_tile": module._TOKEN_TILE,
+        "example_tile": module._EXAMPLE_TILE,
         "width_tile": module._WIDTH_TILE,
     }
-    kinds = {"labels": "*i64", "weights": "*fp64", "tokens": "i32"} | dict.fromkeys(constants, "constexpr")
+    kinds = {"labels": "*i64", "weights": "*fp64", "examples": "i32"} | dict.fromkeys(constants, "constexpr")
     signature = {name: kinds.get(name, "*fp32") for name in module._sweep.arg_names}
     compiled = triton.compile(
         triton.compiler.ASTSource(module._sweep, signature, constants),
