@@ -112,7 +112,7 @@ class ProbeKind(Kind):
             {"dataset": "sample", "preset": settings.preset, **place}
         ).model_dump()
         chosen = settings.model_dump(
-            exclude={"dataset", "model", "missing_attributes", "dev_score", "device", "engine"}
+            exclude={"dataset", "model", "missing_attributes", "dev_score", "device", "engine", "cards"}
         )
         return ", ".join(
             f"{name}={'+'.join(map(str, value)) if isinstance(value, list) else PurePath(str(value)).name}"

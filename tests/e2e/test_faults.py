@@ -305,7 +305,7 @@ def test_a_job_that_exhausts_memory_fails_once_and_the_worker_goes_on(lab):
     wide = lab.stack.data / "wide.npy"
     np.save(wide, np.random.default_rng(0).standard_normal((360, 20_000), dtype=np.float32))
 
-    job_id = lab.stack.submit(lab.request | {"model": str(wide)})
+    job_id = lab.stack.submit(lab.request | {"model": str(wide), "layers": "last", "estimator": "map"})
     status = lab.stack.wait(job_id, state="failed")
     assert "ran out of memory" in status["error"]
     assert status["attempts"] == 1

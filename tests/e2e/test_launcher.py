@@ -108,7 +108,7 @@ def test_the_demo_runs_from_a_wheel_though_its_ports_are_taken(tmp_path):
         output = run("site/bin/dimprobe", "demo", "--model", MINILM, **installed)
 
     [tense] = [line.split() for line in output.splitlines() if line.startswith("Tense ")]
-    assert 0.3 < float(tense[-5]) < 1
+    assert 0.3 < float(tense[tense.index("more") + 1]) < 1
     port = re.search(r"serve --port \d+ --mlflow-port (\d+)", output)[1]
     assert re.search(rf"http://127.0.0.1:{port}/#/experiments/\d+/runs/[0-9a-f]{{32}}", output)
     assert not answers(f"http://127.0.0.1:{port}/health")

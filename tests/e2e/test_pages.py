@@ -13,7 +13,7 @@ from tests.support.api import App, serving
 from tests.support.browser import open_tab
 from tests.support.jobs import runs_of
 from tests.support.servers import wait_for
-from tests.support.stack import helper_of, tiny_request, tiny_study
+from tests.support.stack import helper_of, tiny_request
 
 PATIENCE = {"timeout": 90_000}
 
@@ -115,7 +115,7 @@ def test_the_status_the_description_and_a_comparison_each_link_to_the_curves(
     row = tab.page.locator(
         "tr", has=tab.page.get_by_role("cell", name=f"{result.attribute} · layer 12", exact=True)
     )
-    expect(row.first).to_contain_text(f"{result.curves.accuracy[-1]:.3f}", **PATIENCE)
+    expect(row.first).to_contain_text(f"{result.curves.lba[-1]:.3f}", **PATIENCE)
     row.first.scroll_into_view_if_needed()
     tab.page.screenshot(path=tmp_path / "description.png")
     follow(tab.page, "LBNMI curves")
@@ -183,8 +183,8 @@ def test_a_study_shows_what_ran_in_order_and_links_each_run_to_its_report(served
     results = study.wait().results
 
     open_run(page, study)
-    expect(page.get_by_role("heading", name="study · tiny · planted, twin · pooled, map")).to_be_visible()
-    newest_first = ["twin, map", "planted, map", "twin, pooled", "planted, pooled"]
+    expect(page.get_by_role("heading", name="study · tiny · planted, twin · blend, map")).to_be_visible()
+    newest_first = ["twin, map", "planted, map", "twin, blend", "planted, blend"]
     children = page.get_by_role("link", name="Number · layer 0 · tiny")
     expect(children).to_contain_text(newest_first, **PATIENCE)
     expect(page.get_by_role("row", name="estimators")).to_contain_text('["blend", "map"]')
@@ -206,15 +206,15 @@ def test_a_study_shows_what_ran_in_order_and_links_each_run_to_its_report(served
 
 
 def test_the_docs_page_shows_a_picture_and_downloads_a_pdf_whole(served, tab):
-    study = served.client.study(**tiny_study(served.data / "pages", ["a"]), upload=False)
-    study.wait()
+    job = served.client.submit(**tiny_request(served.data / "pages"), upload=False)
+    job.wait()
     tab.page.goto(f"{served.url}/docs")
-    operation = tab.page.locator("[id$='-studies_artifact']")
+    operation = tab.page.locator("[id$='-probes_artifact']")
     operation.locator(".opblock-summary-control").click()
     operation.get_by_role("button", name="Try it out").click()
-    operation.get_by_placeholder("id").fill(study.id)
+    operation.get_by_placeholder("id").fill(job.id)
     picture, document = (
-        next(name for name in study.artifacts() if name.endswith(end)) for end in (".png", ".pdf")
+        next(name for name in job.artifacts() if name.endswith(end)) for end in (".png", ".pdf")
     )
 
     operation.get_by_placeholder("name").fill(picture)
@@ -228,7 +228,7 @@ def test_the_docs_page_shows_a_picture_and_downloads_a_pdf_whole(served, tab):
     with tab.page.expect_download() as download:
         operation.get_by_role("link", name="Download file").click()
     assert download.value.suggested_filename == Path(document).name
-    assert download.value.path().read_bytes() == study.artifact(document)
+    assert download.value.path().read_bytes() == job.artifact(document)
 
 
 def test_a_signed_link_opens_a_report_behind_a_token(served, paper_job, tab, tmp_path):

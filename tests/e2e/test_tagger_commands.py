@@ -33,7 +33,7 @@ def test_train_evaluate_and_tag(tmp_path):
     ]
     train += ["--lstm-width", 8, "--no-pairwise"]
     trained = dimprobe(*train)
-    assert trained.stdout.startswith("xs → xt · 30 source and 10 target sentences · kept epoch 1 of 1")
+    assert "xs → xt · 30 source and 10 target sentences · kept epoch 1 of 1" in trained.stdout.splitlines()[2]
     assert not (out / "pairwise.png").exists()
 
     scored = json.loads(dimprobe("evaluate", out, target, "--json").stdout)
@@ -55,7 +55,7 @@ def test_train_evaluate_and_tag(tmp_path):
     ("arguments", "message"),
     [
         ("train --target sample --epochs 0", "epochs: input should be greater than or equal to 1"),
-        ("train --target sample --encoder-layer 3", "name an encoder"),
+        ("train --target sample --preset paper --encoder-layer 3", "name an encoder"),
         ("train --target sample --wait", "Add --submit"),
         ("tag nowhere text.txt", "No trained tagger at nowhere"),
         ("tag nowhere text.txt --submit --allow-pickle", "--allow-pickle is for work done here"),

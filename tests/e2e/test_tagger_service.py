@@ -83,7 +83,9 @@ def test_a_probe_takes_the_tagger_s_labels_and_says_so(served, client, training)
     assert "model_labelled" in job.csv().splitlines()[0]
     assert MlflowClient(served.mlflow_url).get_run(result.run_id).data.tags["model_labelled"] == "true"
 
-    own = client.submit("sample", model=f"tagger:{training.id}", labels_from=training.id, **small).wait()
+    own = client.submit(
+        "sample", model=f"tagger:{training.id}", layers="last", labels_from=training.id, **small
+    ).wait()
     assert (own.results[0].width, own.results[0].layer) == (2 * SMALL["lstm_width"], 1)
     assert any("the model being probed" in note for note in own.results[0].warnings)
 
