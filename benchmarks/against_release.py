@@ -59,7 +59,7 @@ def _script(earlier: Path) -> Iterator[Row]:
             "DIMPROBE_HOME": str(earlier / f"{checkout.name}.home"),
             "DIMPROBE_CACHE": str(cache_folder()),
         }
-        command = ["-m", "service.cli", "run", str(treebank("UD_Lithuanian"))]
+        command = ["-m", "service.cli", "run", str(treebank("UD_Lithuanian")), "--layer", "last"]
         return best_time(lambda: _python(checkout, *command, **home), 1)
 
     # The first round fills the cache and makes the stores.

@@ -22,7 +22,7 @@ def measure() -> Iterator[Row]:
             return best_time(lambda: probing.run(nusax, **request).save(folder), 1)
 
     with empty_cache():
-        probing.activations(["Load the model."], model=PYTHIA, quiet=True)
+        probing.activations(["Load the model."], layers="last", model=PYTHIA, quiet=True)
     without, with_cards = best_of_rounds(partial(seconds, False), partial(seconds, True), rounds=2)
     yield Row(
         "NusaX on pythia-70m's neurons with cards, from an empty cache to the report",

@@ -43,10 +43,8 @@ def _bandwidth_row(values: int, tokens: int, width: int) -> Row:
             leads=per_token[1],
             offsets=per_candidate[1],
             curvatures=per_candidate[2],
-            softenings=per_token[1],
             labels=torch.randint(values, (tokens,)),
             weights=torch.ones(tokens, dtype=torch.float64),
-            tail=0.0,
             updates=1,
             least_lead=-math.inf,
         )

@@ -76,7 +76,10 @@ def _six_attributes() -> Iterator[Row]:
         return [result for experiment in experiments for result in _results(experiment)]
 
     for cases, fields in (("two", {}), ("three", WITH_ACCUSATIVE)):
-        joint, default = _at_ten(results(preset="neurons", **fields)), _at_ten(results(**fields))
+        joint, default = (
+            _at_ten(results(preset="neurons", **fields)),
+            _at_ten(results(layers="last", **fields)),
+        )
         work = (
             f"Mean NMI at 10 neurons: Case ({cases} values), Number and Gender of Belarusian and Lithuanian"
         )
@@ -116,7 +119,7 @@ def _wait() -> Iterator[Row]:
         transformers.AutoModel.from_pretrained(MBERT),
     )
     with empty_cache():
-        probing.activations(["Load the model."], quiet=True)
+        probing.activations(["Load the model."], layers="last", quiet=True)
     for name in SMALL:
         sentences, sizes, cards = probing.treebank_sentences(treebank(name)), [], []
 

@@ -47,7 +47,7 @@ def measure(device: str) -> Iterator[Row]:
         table = pandas.DataFrame({"text": texts, "label": labels})
         bare, found = best_time(forward, 2), []
         with empty_cache():
-            probing.activations(texts[:1], model=folder, device=device, quiet=True)
+            probing.activations(texts[:1], layers="last", model=folder, device=device, quiet=True)
             searching = best_time(lambda: found.append(search(table, pooling="last", folds=0)), 1)
             carding = best_time(partial(found[0].cards, quiet=True), 1)
 

@@ -32,7 +32,7 @@ PENALTIES = np.logspace(-1, 6, 15)
 
 
 def _ours(table: pandas.DataFrame) -> tuple[list[float], float]:
-    """As `dimprobe run --preset neurons -k 50` does it. The time is of selecting and scoring, after the screen."""
+    """As `dimprobe run --preset neurons -k 50` does it. The time is of selecting and scoring, after the prefilter."""
     request = {
         "dataset": "table",
         "model": MODEL,

@@ -20,8 +20,7 @@ from probing.io.disk import write_record
 from probing.operations.context import Context
 from probing.outcomes.tagger import TaggerOutcome
 from probing.progress import no_progress
-from probing.schema.tagger_jobs import RESULT_FILE, TaggerSettings
-from probing.stats.scores import Scores
+from probing.schema.tagger_jobs import RESULT_FILE, TaggerSettings, TaggingScores
 from probing.tagger.evaluation import score
 from probing.tagger.training import train_tagger
 from probing.tagger.training_data import load_training_data
@@ -45,14 +44,17 @@ COLUMNS = {
 def trained(folder: Path, source: str | None, target: str, size: int, **options: Any) -> TaggerOutcome:
     """Train into `folder`, unless an earlier run has finished there with these settings."""
     paths = {"source": source and str(treebank(source)), "target": str(treebank(target))}
-    settings, result = TaggerSettings(**paths, target_size=size, **options), folder / RESULT_FILE
+    settings, result = (
+        TaggerSettings(**paths, target_size=size, **{"preset": "paper", **options}),
+        folder / RESULT_FILE,
+    )
     if not result.exists() or TaggerOutcome.model_validate_json(result.read_bytes()).settings != settings:
         write_record(result, train_tagger(settings, folder, Context().open))
     return TaggerOutcome.model_validate_json(result.read_bytes())
 
 
-def udpipe_scores(target: str, size: int, split: str) -> Scores:
-    settings = TaggerSettings(target=str(treebank(target)), target_size=size)
+def udpipe_scores(target: str, size: int, split: str) -> TaggingScores:
+    settings = TaggerSettings(target=str(treebank(target)), target_size=size, preset="paper")
     data = load_training_data(settings, Context().open, no_progress)
     sentences = data.parts()[split]
     gold = [bundle for sentence in sentences for bundle in sentence.bundles]
@@ -60,7 +62,7 @@ def udpipe_scores(target: str, size: int, split: str) -> Scores:
     return score(gold, udpipe_labels(settings.target, data, sentences), seen)
 
 
-def cells(runs: Sequence[Scores]) -> Iterator[str]:
+def cells(runs: Sequence[TaggingScores]) -> Iterator[str]:
     """Each score's mean in percent, and the range over the seeds."""
     for column in COLUMNS:
         values = [100 * value for run in runs if (value := getattr(run, column)) is not None]

@@ -16,8 +16,7 @@ from torch import Tensor
 from benchmarks.harness import hardware, print_table
 from benchmarks.tagger import trained, udpipe_scores
 from probing.operations.context import Context
-from probing.schema.tagger_jobs import EvaluationSettings
-from probing.stats.scores import Scores
+from probing.schema.tagger_jobs import EvaluationSettings, TaggingScores
 from probing.tagger.card import Sentence
 from probing.tagger.evaluation import evaluate_tagger
 from probing.tagger.factor_graph import FactorGraphHead, log_beliefs, propagate
@@ -111,7 +110,7 @@ def row(name: str, out: Path) -> list[object]:
     ]
 
 
-def _cell(scores: Scores) -> str:
+def _cell(scores: TaggingScores) -> str:
     return f"{100 * scores.accuracy:.1f} / {100 * scores.micro_f1:.1f}"
 
 
@@ -126,7 +125,7 @@ def main() -> None:
     print(hardware(), end="\n\n")
     with tempfile.TemporaryDirectory() as scratch:
         print_table(
-            ["Tagger", "Epoch kept", "Scores", "Within 6 epochs", "Decoding only seen bundles"],
+            ["Tagger", "Epoch kept", "TaggingScores", "Within 6 epochs", "Decoding only seen bundles"],
             (row(name, arguments.out or Path(scratch)) for name in arguments.names or ABLATIONS),
         )
     for size in () if arguments.names else (100, 910):

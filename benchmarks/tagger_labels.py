@@ -21,7 +21,15 @@ HEADER = [
 
 def row(attribute: str, tagger: Path) -> list[object]:
     """Every probe is of the same values: those that the tagger gives often enough."""
-    run = partial(probing.run, treebank("UD_Hungarian"), attributes=[attribute], k=K, bootstrap=0, quiet=True)
+    run = partial(
+        probing.run,
+        treebank("UD_Hungarian"),
+        attributes=[attribute],
+        layers="last",
+        k=K,
+        bootstrap=0,
+        quiet=True,
+    )
     (tagged,) = run(labels_from=tagger).results
     (gold,) = run(values=tagged.values, given_dimensions=tagged.dimensions, rankings=["random"]).results
     # Selection is unstable, so even gold labels do not give all the same dimensions twice.

@@ -34,7 +34,9 @@ def measure(trained: Path | None = None) -> list[Row]:
 def _measure_on(device: torch.device, trained: Path | None) -> Row:
     source, target = str(treebank("UD_Finnish")), str(treebank("UD_Hungarian"))
     # A tiny learning rate, so that repeated steps do the same work.
-    settings = TaggerSettings(source=source, target=target, target_size=100, learning_rate=1e-9)
+    settings = TaggerSettings(
+        source=source, target=target, target_size=100, learning_rate=1e-9, preset="paper"
+    )
     data = load_training_data(settings, Context().open, no_progress)
     tagger = load_tagger(trained, device) if trained else new_tagger(settings, data).to(device)
     tagger.train()

@@ -1,8 +1,9 @@
 """The checks that follow a selection: baselines, controls and stability."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -25,6 +26,7 @@ from probing.stats.scores import Scores, differences
 
 # The text baseline learns from a sample with about this many characters, which take some seconds.
 _MOST_CHARACTERS = 3_000_000
+_NGRAM_LENGTHS = range(1, 6)
 
 
 def dense_baseline(probed: Probed) -> tuple[Baseline, Direction]:
@@ -63,15 +65,34 @@ def _spelt(target: Target, task: Task, forms: Sequence[str]) -> Splits:
 
 
 def _ngrams(texts: list[str], learnt: int) -> sparse.csr_array:
-    """The vocabulary and its weights come from the first `learnt` texts alone."""
-    from sklearn.feature_extraction.text import TfidfVectorizer  # noqa: PLC0415 (slow to import)
+    """Sublinear TF-IDF of the character n-grams within words, with the vocabulary of the first `learnt` texts.
 
-    vectoriser = TfidfVectorizer(
-        analyzer="char_wb", ngram_range=(1, 5), lowercase=False, sublinear_tf=True, dtype=np.float32
+    It equals scikit-learn's `TfidfVectorizer` with `analyzer="char_wb"`, which takes longer to import than this takes
+    to run, and cuts a word up again each time that it occurs.
+    """
+    word_counts, words = _counts(text.split() for text in texts)
+    ngram_counts, _ = _counts(
+        [word[start : start + n] for n in _NGRAM_LENGTHS for start in range(len(word) - n + 1)]
+        for word in map(" {} ".format, words)
     )
-    # The empty text is there since scikit-learn refuses to transform none.
-    blocks = vectoriser.fit_transform(texts[:learnt]), vectoriser.transform([*texts[learnt:], ""])
-    return sparse.csr_array(sparse.vstack(blocks))
+    matrix = word_counts @ ngram_counts
+    frequencies = np.bincount(matrix[:learnt].indices, minlength=matrix.shape[1])
+    matrix.data = (1 + np.log(matrix.data)) * (1 + np.log((1 + learnt) / (1 + frequencies)))[matrix.indices]
+    matrix = matrix[:, np.flatnonzero(frequencies)]
+    norms = np.sqrt((matrix * matrix).sum(1))
+    matrix.data /= np.repeat(norms, np.diff(matrix.indptr))
+    return matrix.astype(np.float32)
+
+
+def _counts(rows: Iterable[list[str]]) -> tuple[sparse.csr_array, list[str]]:
+    """How often each distinct item occurs in each row, and those items."""
+    column_of: dict[str, int] = {}
+    columns = [[column_of.setdefault(item, len(column_of)) for item in row] for row in rows]
+    starts = np.cumsum([0, *map(len, columns)])
+    flat = np.fromiter(chain.from_iterable(columns), np.int32)
+    counts = sparse.csr_array((np.ones(len(flat)), flat, starts), (len(columns), len(column_of)))
+    counts.sum_duplicates()
+    return counts, list(column_of)
 
 
 def _against(probed: Probed, scores: Scores, examples: int) -> Baseline:

@@ -41,7 +41,7 @@ def verdict(result: Result) -> str:
         return f"{subject} {figures}{doubt}."
     if count == total:
         return f"{subject} {figures}; the first alone gives {curve[0]:z.2f}."
-    gain, rest = round(curve[-1], 2) - round(curve[count - 1], 2), total - count
+    gain, rest = curve[-1] - curve[count - 1], total - count
     adds = f"{'add' if rest > 1 else 'adds'} {f'{gain:.2f}' if gain > 0.005 else 'nothing'}"
     return f"{subject} {figures}; {rest} more {adds}."
 
@@ -275,4 +275,6 @@ def _first(result: Result, count: int) -> str:
 
 
 def _range(low: float | None = None, high: float | None = None) -> str | None:
-    return None if low is None else f"{low:z.2f}–{high:z.2f}"
+    if low is None:
+        return None
+    return f"{low:z.2f} to {high:z.2f}" if low < -0.005 else f"{low:z.2f}–{high:z.2f}"

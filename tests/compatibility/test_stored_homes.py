@@ -71,7 +71,8 @@ def test_a_probe_and_its_files(old):
     assert result.dimensions[0] == TELLING_DIMENSION
     assert Result.model_validate_json(stored).curves == result.curves
     assert holds(result.model_dump(mode="json"), json.loads(stored))
-    assert load(job.artifact(f"{result.folder}/probe.safetensors"))["means"].shape == (2, 3)
+    arrays = load(job.artifact(f"{result.folder}/probe.safetensors"))
+    assert arrays["gaussians.means" if result.estimator == "blend" else "means"].shape == (2, 3)
     assert old.client.paired_test(job, job)[0].test.tokens == result.tokens["test"]
 
 
@@ -126,7 +127,7 @@ def test_stored_jobs_link_to_their_curves(old):
     assert job.results().results[0].run_id in old.backend.jobs.get(job.id).curves_link("http://mlflow")
 
 
-@pytest.mark.parametrize("archive", sorted(HOMES.iterdir())[4:], ids=lambda archive: archive.stem)
+@pytest.mark.parametrize("archive", [HOMES / "format-5.zip"], ids=lambda archive: archive.stem)
 def test_figures_that_were_put_off_are_drawn(archive, tmp_path):
     shutil.unpack_archive(archive, tmp_path)
     with closing(make_backend(tmp_path)) as backend:

@@ -4,9 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import probing
 from probing.errors import DimprobeError
 from service.client import Client, JobFailedError, ServiceError
 from tests.support.api import serving
+from tests.support.models import save_tiny_model
 from tests.support.servers import free_port
 from tests.support.stack import TELLING_DIMENSION, tiny_request
 
@@ -168,3 +170,15 @@ def test_comparing_a_study_and_its_members_fetches_each_result_once(app, tmp_pat
         summary = client.compare(client.jobs()).summary()
     assert sorted(summary.job_id) == sorted(members)
     assert [path for path in asked if path.endswith("/results")] == [f"/api/v1/studies/{study.id}/results"]
+
+
+def test_a_fetched_outcome_is_the_librarys_and_can_predict(app, tmp_path):
+    request = {"model": save_tiny_model(app.data / "model"), "attributes": ["Tense"], "layers": [1], "k": 2}
+    with serving(app.flask) as url:
+        job = Client(url, quiet=True).submit("sample", **request)
+        app.run(job.id)
+        fetched, local = job.results(), probing.run("sample", **request, quiet=True)
+        assert (type(fetched), fetched.verdict) == (type(local), local.verdict)
+        assert fetched.predict(["the dog sees"]).equals(local.predict(["the dog sees"]))
+        assert fetched.cards()[0].name == local.results[0].dimension_names[0]
+        assert (fetched.save(tmp_path / "saved") / "report.html").exists()

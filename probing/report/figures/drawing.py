@@ -92,6 +92,7 @@ _STYLE: dict[Any, Any] = {
     "axes.titlesize": 8,
     "axes.titlelocation": "left",
     "axes.titlepad": 4,
+    "figure.constrained_layout.h_pad": 0.07,
     "axes.titley": 1.0,  # This spares Matplotlib measuring every label to place the title.
     "axes.spines.top": False,
     "axes.spines.right": False,

@@ -6,10 +6,12 @@ import numpy as np
 import pandas
 import pytest
 from scipy import sparse
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 import probing
+from probing.checks import suite
 from probing.errors import DimprobeError
 from probing.probe.linear import LinearProbe, fit_ridge
 from probing.probe.selection import select, splits_from_arrays
@@ -188,3 +190,15 @@ def test_imitation_serves_a_spread_signal_and_spoils_no_other(form, signal):
     else:
         assert ("imitated" in fitted.model.settings) == (signal == "spread")
         assert fitted.curves.last >= plain.curves.last > 0.1
+
+
+def test_the_text_baselines_features_are_scikit_learns():
+    texts = ["a a Ab", "the théâtre\tof 犬", "", "theatre of war", "unseen ω words", " "]
+    theirs = TfidfVectorizer(analyzer="char_wb", ngram_range=(1, 5), lowercase=False, sublinear_tf=True)
+    expected, ours = (
+        theirs.fit(texts[:4]).transform(texts).toarray(),
+        suite._ngrams(texts, learnt=4).toarray(),
+    )
+    # The columns come in another order.
+    np.testing.assert_allclose(np.sort(ours), np.sort(expected), atol=1e-6)
+    np.testing.assert_allclose(ours @ ours.T, expected @ expected.T, atol=1e-6)
