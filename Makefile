@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NODE_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint requirements.lock
 # pip would do this on one core. Some packages hold files that are not meant to compile.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
@@ -30,9 +31,10 @@ stubs: .venv/installed-dev
 benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks
 
-gpu: .venv/installed-dev
-	$(BIN)/pytest -m cuda
-	$(BIN)/python -m benchmarks.gpu
+# A compute node may have no network, so this installs nothing.
+gpu:
+	HF_HUB_OFFLINE=1 $(NODE_PYTHON) -m pytest -m cuda $$(grep -rl --include='test_*.py' mark.cuda tests/probing)
+	HF_HUB_OFFLINE=1 $(NODE_PYTHON) -m benchmarks.gpu
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("dimprobe needs Python 3.11 or later: make PYTHON=python3.11")'

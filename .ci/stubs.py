@@ -40,7 +40,7 @@ def stub_of(package: ModuleType) -> str:
             body += [textwrap.indent(declaration(method), "    ") for method in methods]
         else:
             imports.add(f"from {member.__module__} import {name} as {name}")
-    declarations = "\n".join(body)
+    declarations = "\n".join(["__version__: str\n", *body] if hasattr(package, "__version__") else body)
     for line in re.findall(r"^ *def .*", declarations, re.MULTILINE):
         imports |= {f"import {module.rstrip('.')}" for module, _ in DOTTED_NAME.findall(line)}
     return "\n".join([HEADER, *sorted(imports), "", declarations])

@@ -26,7 +26,7 @@ from safetensors.numpy import save_file
 
 import probing
 from benchmarks.harness import Row, best_of_rounds, best_time, peak_megabytes, print_rows, treebank
-from probing.devices import warn_of_slow_bfloat16
+from probing.devices import precision_notes
 from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.runner import Runner
 from probing.encoders.naming import parse_source
@@ -129,7 +129,7 @@ def _batching() -> Iterator[Row]:
 
 
 def _bfloat16() -> Iterator[Row]:
-    if warn_of_slow_bfloat16("cpu"):
+    if precision_notes("bfloat16", "cpu"):
         return
     _embedding_time(_sentences("UD_Lithuanian")[:2], device="cpu")
     for name in ("Lithuanian", "Hungarian"):

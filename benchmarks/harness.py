@@ -4,11 +4,14 @@ import os
 import platform
 import resource
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
@@ -77,3 +80,9 @@ def print_rows(rows: Iterable[Row]) -> None:
         ["Work", "Target", "Measured", "Met"],
         ([row.work, row.target, row.measured, "yes" if row.met else "no"] for row in rows),
     )
+
+
+@contextmanager
+def empty_cache() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, DIMPROBE_CACHE=folder):
+        yield Path(folder)

@@ -3,21 +3,19 @@
 python -m benchmarks.joint [six | wait | scale | all28]...
 """
 
-import os
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -25,7 +23,15 @@ import transformers
 
 import probing
 from benchmarks.estimators import TUNED_ON, UNTOUCHED
-from benchmarks.harness import Row, best_of_rounds, best_time, peak_megabytes, print_rows, treebank
+from benchmarks.harness import (
+    Row,
+    best_of_rounds,
+    best_time,
+    empty_cache,
+    peak_megabytes,
+    print_rows,
+    treebank,
+)
 from probing.operations.context import Context
 from probing.operations.probe import resolve
 from probing.pipeline import Experiment, embed, findings
@@ -101,12 +107,6 @@ def _all_attributes() -> Iterator[Row]:
     at_twenty = fmean(result.curves.nmi[-1] for result in found)
     measured = f"{_at_ten(found):.3f}, and {at_twenty:.3f} at 20"
     yield Row(f"Mean NMI at 10 neurons: {len(found)} attributes of seven treebanks", "none", measured, True)
-
-
-@contextmanager
-def empty_cache() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, DIMPROBE_CACHE=folder):
-        yield Path(folder)
 
 
 def _size(folder: Path) -> int:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from probing.probe.estimator import DimensionProbe, DimensionRegressor
     from probing.probe.selection import select_dimensions
 
+__version__ = "0.3.0"
 __all__ = [
     "DimensionProbe",
     "DimensionRegressor",

@@ -20,12 +20,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_SLOW_BFLOAT16 = (
-    "Warning: this CPU has no bfloat16 instructions, so the model runs several times slower than in float32. "
-    "Stay with float32, unless the weights would not fit."
-)
-# About 4,000 words. With less, loading the model takes most of the time.
-_WORTH_ADVICE = 20_000
+# NVIDIA's on Linux, that of WSL, and AMD's.
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
 
 
 def resolve_device(name: str) -> "torch.device":
@@ -45,7 +41,10 @@ def resolve_device(name: str) -> "torch.device":
 
 @contextmanager
 def arithmetic(precision: str, device: "torch.device") -> Iterator[None]:
-    """Left alone, cuDNN's convolutions and LSTMs would use tf32 even where matrix products do not."""
+    """Compute with float32 weights in this precision.
+
+    Left alone, cuDNN's convolutions and LSTMs would use tf32 even where matrix products do not.
+    """
     import torch  # noqa: PLC0415
 
     cudnn: Any = torch.backends.cudnn
@@ -53,38 +52,33 @@ def arithmetic(precision: str, device: "torch.device") -> Iterator[None]:
         for backend in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
             undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
             backend.fp32_precision = "tf32" if precision == "tf32" else "ieee"
-        with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
+        half = torch.float16 if precision == "float16" else torch.bfloat16
+        with torch.autocast(device.type, half, enabled=precision in ("bfloat16", "float16")):
             yield
 
 
-def warn_of_slow_bfloat16(device: str) -> list[str]:
-    """Warn if this CPU lacks bfloat16 instructions.
+def may_have_gpu(device: str) -> bool:
+    """False where there is surely none. Unlike `resolve_device`, that does not take the second of importing torch."""
+    return device == "cuda" or (device == "auto" and any(map(os.path.exists, _GPU_DRIVERS)))
 
-    It is logged at once, since a note would come only after the wait.
-    """
-    import torch  # noqa: PLC0415
 
-    has = torch.cpu.get_capabilities()
-    if resolve_device(device).type != "cpu" or any(map(has.get, ("avx512_bf16", "amx_bf16", "bf16"))):
+def precision_notes(precision: str, device: str) -> list[str]:
+    """Why a precision will not be faster here. It is logged at once too, since a note comes only after the wait."""
+    if precision in ("auto", "float32") or resolve_device(device).type != "cpu":
         return []
-    log.warning(_SLOW_BFLOAT16)
-    return [_SLOW_BFLOAT16]
-
-
-def suggest_bfloat16(device: str, characters: int) -> None:
-    """Suggest bfloat16 before a long pass in float32, if the hardware has matrix units for it."""
     import torch  # noqa: PLC0415
 
-    if resolve_device(device).type == "cuda":
-        unit = "GPU" if torch.cuda.is_bf16_supported(including_emulation=False) else None
-    else:
-        unit = "CPU" if torch.cpu.get_capabilities().get("amx_bf16") else None
-    if unit and characters >= _WORTH_ADVICE:
-        log.warning(
-            "This %s has matrix units for bfloat16, so weights_type 'bfloat16' would be much faster than float32. "
-            "It can change which dimensions are selected.",
-            unit,
-        )
+    if precision == "tf32":
+        return ["A CPU has no tf32, so the model ran in float32."]
+    instructions = {"bfloat16": ("avx512_bf16", "amx_bf16", "bf16"), "float16": ("avx512_fp16", "fp16_arith")}
+    if any(map(torch.cpu.get_capabilities().get, instructions[precision])):
+        return []
+    note = (
+        f"Warning: this CPU has no {precision} instructions, so the model runs several times slower than in float32. "
+        "Stay with float32, unless the weights would not fit."
+    )
+    log.warning(note)
+    return [note]
 
 
 def warn_if_too_large(model: str, size: int, dtype: str, device: str) -> None:
@@ -96,7 +90,7 @@ def warn_if_too_large(model: str, size: int, dtype: str, device: str) -> None:
     else:
         room = psutil.virtual_memory().total
     if size > room:
-        remedy = "weights_type 'bfloat16', which halves that" if dtype == "float32" else "a smaller model"
+        remedy = "precision 'bfloat16', which halves that" if dtype == "float32" else "a smaller model"
         log.warning(
             "Warning: %s takes %.1f GB in %s, and there is room for %.1f GB. Use %s, or lower layers.",
             *(model, size / 1e9, dtype, room / 1e9, remedy),

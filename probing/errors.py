@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-REPLACED = {"treebank": "dataset", "treebanks": "datasets"}
+REPLACED = {"treebank": "dataset", "treebanks": "datasets", "weights_type": "precision"}
 """Options that were removed, and what to give instead."""
 
 

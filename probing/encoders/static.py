@@ -15,7 +15,6 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
-import fasttext
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
@@ -208,6 +207,8 @@ class FastText(StaticVectors):
     def look_up(self, forms: list[str], progress: Progress) -> FormVectors:
         """A form outside the vocabulary is built from its character n-grams."""
         _check_whole(self.path)
+        import fasttext  # noqa: PLC0415 (a compute node may lack it)
+
         progress("loading the model", 0, 1)
         try:
             with redirect_stderr(io.StringIO()):  # Some versions print a warning on every load.

@@ -13,7 +13,7 @@ from probing.data.inputs import Spans
 from probing.data.inspection import Inspection, inspect_dataset
 from probing.data.reading import dataset_of, eligibility_of, labeller_of
 from probing.data.sources import find_files
-from probing.devices import resolve_device, warn_of_slow_bfloat16
+from probing.devices import precision_notes, resolve_device
 from probing.encoders.encoder import Encoder, Site
 from probing.encoders.sae.files import Sae, read_saes, start_token_for
 from probing.encoders.sae.libraries import DictionaryLearning, GemmaScope, at_any_layer
@@ -22,7 +22,7 @@ from probing.operations.context import Context
 from probing.schema.fields import parse_settings
 from probing.schema.probe_request import MBERT, Layers, ProbeSettings, TextFormat
 
-_RECIPE = {"pooling", "precision", "start_token", "weights_type", "vectors_type"}
+_RECIPE = {"pooling", "precision", "start_token", "vectors_type"}
 
 
 def open_model(
@@ -35,16 +35,13 @@ def open_model(
     recipe, site, notes = request.model_dump(include=_RECIPE), request.site, []
     if request.device == "cuda":
         resolve_device(request.device)  # Refuses a GPU that is not there.
-    if request.precision == "tf32" and resolve_device(request.device).type != "cuda":
-        recipe["precision"] = "float32"
-        notes.append("A CPU has no tf32, so the model ran in float32.")
     recipe["start_token"] = start_token_for(saes[0] if saes else None, request.start_token)
     encoder = context.open(request.model, request.revision, text_format=request.text_format(), **recipe)
     if not encoder.has_subtokens:
         ignored = request.model_dump(include=_RECIPE | {*TextFormat.model_fields}, exclude_defaults=True)
         notes = [f"These options do not apply to {request.model}: {', '.join(ignored)}."] if ignored else []
-    elif "bfloat16" in recipe.values():
-        notes += warn_of_slow_bfloat16(request.device)
+    else:
+        notes += precision_notes(request.precision, request.device)
     if site == "mlp" and request.joint and not saes and not encoder.has_neurons():
         site = None
         notes.append(

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path, PurePath
 
 from probing.data.inputs import Spans
-from probing.devices import warn_of_slow_bfloat16
+from probing.devices import precision_notes
 from probing.edit.pairs import Columns, pairs_in
 from probing.edit.patching import Patching, patch_sites
 from probing.encoders.encoder import Encoder, Site
@@ -42,7 +42,7 @@ def resolve_patching(request: PatchSettings, context: Context) -> Patching:
         request.model,
         request.revision,
         start_token=start_token_for(saes[0] if saes else None, request.start_token),
-        weights_type=request.weights_type,
+        precision=request.precision,
         text_format=request.text_format(),
     )
     objective = encoder.objective()
@@ -56,8 +56,7 @@ def resolve_patching(request: PatchSettings, context: Context) -> Patching:
         raise DimprobeError(
             "These pairs have one prefix, so no sub-tokens differ. Use last or all.", field="position"
         )
-    if request.weights_type == "bfloat16":
-        pairs = replace(pairs, notes=[*pairs.notes, *warn_of_slow_bfloat16(request.device)])
+    pairs = replace(pairs, notes=[*pairs.notes, *precision_notes(request.precision, request.device)])
     if request.chat and (pairs.are_sentences or objective == "masked"):
         raise DimprobeError("A chat needs a causal model, and pairs with a prefix to answer.", field="chat")
     encoder = encoder.reading(Spans.of_whole_texts([pair.prefix for pair in pairs.train]))

@@ -108,7 +108,7 @@ def probed_encoder(
         result.model_revision if pinned else None,
         pooling=result.pooling or "mean",
         start_token=result.start_token,
-        weights_type=result.weights_type,
+        precision=result.precision,
         text_format=result.text_format,
     ).as_recorded(result, strict=not is_substitute)
     if not encoder.reads_text:

@@ -24,7 +24,7 @@ _RECORDED = {
     "site",
     "pooling",
     "start_token",
-    "weights_type",
+    "precision",
     "seed",
     "split_by",
     "train_share",

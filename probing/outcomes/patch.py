@@ -8,8 +8,9 @@ from probing.io.disk import write_record
 from probing.outcomes.base import Metrics, Outcome, skipped_metrics
 from probing.report.rows import Row, with_interval, write_csv
 from probing.report.view import Cell, Table, View, left_out, with_bounds
+from probing.schema import migrations
 from probing.schema.edits import SCORES, Method, PatchedRanking, PatchResult, PatchSettings, Position
-from probing.schema.fields import Interval
+from probing.schema.fields import Interval, migrating
 from probing.schema.results import Software
 from probing.stats.aggregates import steps_up_to
 from probing.wording import counted_as, listing
@@ -21,7 +22,7 @@ PATCH_FILE = "patching.json"
 
 
 class PatchOutcome(Outcome):
-    format_version: Literal[1] = 1
+    format_version: Literal[2] = 2
     settings: PatchSettings
     name: str
     """The name of the pairs' file or folder."""
@@ -36,6 +37,8 @@ class PatchOutcome(Outcome):
     """One pair's sub-tokens, at the positions that are mapped."""
     results: list[PatchResult]
     skipped: dict[str, int]
+
+    _migrate = migrating(migrations.outcome_2)
 
     def view(self) -> View:
         first = self.results[0]

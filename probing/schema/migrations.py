@@ -26,10 +26,19 @@ def _renamed(document: Document) -> Document:
     return {_RENAMED.get(name, name): value for name, value in document.items()}
 
 
+def _with_one_precision(document: Document) -> Document:
+    """`weights_type` has become part of `precision`."""
+    new = dict(document)
+    if weights := new.pop("weights_type", None):
+        new["precision"] = new.get("precision", weights) if weights == "float32" else weights
+    return new
+
+
 def request(stored: Document) -> Document:
     """A request of any kind under today's names, with what its preset used to imply spelt out."""
     if "target" in stored:  # A tagger's training, for which no preset meant the paper's model.
         return stored | {"preset": stored.get("preset") or "paper"}
+    stored = _with_one_precision(stored)
     if not stored.keys() & _RENAMED.keys():
         return stored
     new, preset = _renamed(stored), stored.get("preset")
@@ -66,7 +75,7 @@ def result_2(result: Document) -> Document:
     """Format 2 of a result. `precision_effect` is dropped, since one of its warnings gives the same figures."""
     new = {
         name: value
-        for name, value in _renamed(result).items()
+        for name, value in _with_one_precision(_renamed(result)).items()
         if name not in ("extreme_words", "precision_effect")
     }
     new["dimension_names"] = result.get("dimension_names") or list(map(str, result["dimensions"]))

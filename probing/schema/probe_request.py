@@ -148,12 +148,11 @@ def _known_component(site: str) -> str:
 
 Layers = Annotated[list[Index], Field(min_length=1, max_length=200)] | Literal["last", "all"]
 Pooling = Literal["mean", "first", "last", "max"]
-WeightsType = Literal["float32", "bfloat16"]
 VectorsType = Literal["float32", "float16"]
 Component = Annotated[Name, AfterValidator(_known_component)]
 Dimension = Index | Name
 """Its number, or its printed name."""
-Precision = Literal["float32", "tf32", "bfloat16"]
+Precision = Literal["auto", "float32", "tf32", "bfloat16", "float16"]
 Speaker = Literal["all", "user", "assistant"]
 
 
@@ -239,8 +238,9 @@ class SiteSettings(Settings):
     """Put each text through the model's chat template as the user's turn, followed by the prompt to answer."""
     special_tokens: Flag = False
     """Read a special token that a plain text spells out, such as <|im_start|>, as that token."""
-    weights_type: WeightsType = "float32"
-    """bfloat16 halves a model's memory, and makes that its arithmetic too."""
+    precision: Precision = "auto"
+    """The model's weights and arithmetic. 'auto' is float32 on a CPU, and the checkpoint's own type on a GPU. A
+    lower one is faster, and can change which dimensions are selected."""
     device: Device = "auto"
     """Where to compute. 'auto' takes a GPU where there is one."""
 
@@ -260,8 +260,6 @@ class EmbeddingSettings(SiteSettings):
 
     drop_as_mbert: Flag = False
     """Where long sentences are dropped, also drop those too long for mBERT, as the paper does for every model."""
-    precision: Precision = "float32"
-    """Arithmetic of the forward pass. The faster two can change which dimensions are selected."""
     vectors_type: VectorsType = "float32"
     """float16 halves the space that vectors take."""
 

@@ -7,18 +7,19 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import distribution, version
+from importlib.metadata import distributions, version
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import ConfigDict, Field
 
+from probing import __version__
 from probing.schema import migrations
 from probing.schema.cards import Card
 from probing.schema.curves import Curves, Difference, Intervals, Score
 from probing.schema.fields import LabelType, OptionalScore, Record, Unit, absent, migrating
-from probing.schema.probe_request import Pooling, TextFormat, WeightsType
+from probing.schema.probe_request import Pooling, Precision, TextFormat
 from probing.wording import in_ranges
 
 if TYPE_CHECKING:
@@ -218,8 +219,8 @@ class Software(Record):
     @classmethod
     @cache
     def here(cls, device: str) -> Self:
-        versions = {package: version(package) for package in ("dimprobe", "torch", "transformers")}
-        return cls(**versions, device=device, commit=_commit())
+        versions = {package: version(package) for package in ("torch", "transformers")}
+        return cls(dimprobe=__version__, **versions, device=device, commit=_commit())
 
 
 def _commit() -> str | None:
@@ -227,7 +228,8 @@ def _commit() -> str | None:
     if (project / ".git").exists() and shutil.which("git"):
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         return subprocess.run(command, cwd=project, capture_output=True, text=True).stdout.strip() or None
-    origin = json.loads(distribution("dimprobe").read_text("direct_url.json") or "{}")
+    installed = next(iter(distributions(name="dimprobe")), None)
+    origin = json.loads((installed and installed.read_text("direct_url.json")) or "{}")
     return origin.get("vcs_info", {}).get("commit_id")
 
 
@@ -267,7 +269,8 @@ class Result(Record):
     start_token: bool = False
     """Whether a decoder whose tokenizer adds no start token was given one."""
     text_format: TextFormat = TextFormat()
-    weights_type: WeightsType = "float32"
+    precision: Precision = "float32"
+    """What the model ran in. Never 'auto'."""
     label_type: LabelType = "class"
     values: list[str]
     """The classes. A numeric label has none."""

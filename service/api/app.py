@@ -3,7 +3,6 @@
 import logging
 import time
 from importlib import resources
-from importlib.metadata import version
 from typing import Any
 
 from flask import (
@@ -20,6 +19,7 @@ from flask import (
 from flask_openapi3 import APIBlueprint, Info, OpenAPI, Tag
 from sqlalchemy.exc import DBAPIError
 
+from probing import __version__
 from service.api import routing
 from service.api.datasets import inspections_blueprint, uploads_blueprint
 from service.api.jobs import any_job_blueprint, deletions_blueprint, exchange_blueprint, job_blueprint
@@ -117,7 +117,7 @@ _DOCS_POLICY = (
 def create_app(backend: Backend, limits: Limits) -> Flask:
     app = OpenAPI(
         __name__,
-        info=Info(title="dimprobe", version=version("dimprobe"), description=_PURPOSE),
+        info=Info(title="dimprobe", version=__version__, description=_PURPOSE),
         security_schemes=SECURITY_SCHEMES,
         validation_error_model=Problem,
         validation_error_callback=invalid_parameter,

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from probing import __version__
 from probing.errors import REPLACED, DimprobeError
 from service.terminal import remark
 from tasks.job import is_disk_full
@@ -109,7 +110,7 @@ class _Commands(click.Group):
             remark(f"Error: {_in_option_names(str(error), command) if command else error}")
             ctx.exit(_SYSTEM_ERROR if is_disk_full(error) else _USERS_ERROR)
         except click.NoSuchOption as error:
-            if replacement := REPLACED.get(error.option_name.removeprefix("--")):
+            if replacement := REPLACED.get(error.option_name.removeprefix("--").replace("-", "_")):
                 ctx.fail(f"The option {error.option_name} was removed. Use --{replacement}.")
             raise
         except BrokenPipeError:
@@ -131,6 +132,6 @@ class _Commands(click.Group):
     cls=_Commands,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-@click.version_option(package_name="dimprobe", prog_name="dimprobe")
+@click.version_option(__version__, prog_name="dimprobe")
 def main() -> None:
     """Find the neurons of a language model that encode a label, see what they do, and steer with them."""

@@ -11,13 +11,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from filelock import AcquireReturnProxy, FileLock, Timeout
 from sqlalchemy.exc import OperationalError
 
+from probing import __version__
 from probing.errors import DimprobeError
 from probing.io.disk import digest_of
 from probing.outcomes.base import Outcome
@@ -219,7 +219,7 @@ def _inputs_changed(job: Job) -> bool:
 def _resume_key(config: Config, request: NewJob, members: list[NewJob]) -> str:
     paths = [str(path.absolute()) for job in (request, *members) for path in _paths(job.kind, job.settings)]
     filed = [request.name, request.tags, request.rerun_of]
-    return digest_of([version("dimprobe"), str(config.home), request.kind, request.settings, filed, paths])
+    return digest_of([__version__, str(config.home), request.kind, request.settings, filed, paths])
 
 
 def _paths(kind_name: str, settings: dict[str, Any]) -> list[Path]:

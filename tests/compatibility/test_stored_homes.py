@@ -38,7 +38,12 @@ def old(request, tmp_path_factory):
     app.backend.close()
 
 
-RENAMED = {"treebank": "dataset", "treebanks": "datasets", "treebank_name": "dataset_name"}
+RENAMED = {
+    "treebank": "dataset",
+    "treebanks": "datasets",
+    "treebank_name": "dataset_name",
+    "weights_type": "precision",
+}
 MIGRATED = {("estimator", "pooled"): "blend", ("folds", None): "auto", ("share_values", None): True}
 
 

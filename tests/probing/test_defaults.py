@@ -64,6 +64,7 @@ def test_a_model_is_searched_in_all_its_neurons_and_a_source_without_any_in_all_
         ({"dataset": "sample", "estimator": "crossfit"}, "Use blend"),
         ({"dataset": "sample", "estimator": "student"}, "Use blend"),
         ({"dataset": "sample", "estimator": "pooled"}, "Use blend"),
+        ({"dataset": "sample", "weights_type": "bfloat16"}, "weights_type.*removed.*precision"),
         ({"treebank": "sample"}, "treebank.*removed.*dataset"),
     ],
 )

@@ -141,15 +141,14 @@ def test_a_precision_that_has_no_effect_says_so(planted, tmp_path, precomputed, 
     assert note in experiment.dataset.notes[-1]
 
 
-@pytest.mark.parametrize("option", ["precision", "weights_type"])
 @pytest.mark.parametrize("instructions", ["avx2", "avx512_bf16", "amx_bf16", "bf16"])
 def test_bfloat16_on_a_cpu_without_it_warns_before_the_work(
-    planted, tmp_path, monkeypatch, caplog, option, instructions
+    planted, tmp_path, monkeypatch, caplog, instructions
 ):
-    request = planted | {"model": save_tiny_model(tmp_path), option: "bfloat16", "device": "cpu"}
+    request = planted | {"model": save_tiny_model(tmp_path), "precision": "bfloat16", "device": "cpu"}
     monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {instructions: True})
     experiment = resolve(ProbeSettings(**request), Context())
-    assert experiment.encoder.identity()[option] == "bfloat16"
+    assert experiment.encoder.identity()["precision"] == "bfloat16"
     for said in (caplog.text, " ".join(experiment.dataset.notes)):
         assert ("no bfloat16 instructions" in said) == (instructions == "avx2")
 

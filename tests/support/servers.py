@@ -16,8 +16,6 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-import psycopg
-
 from tasks.network import answers
 from tests.support.requirements import program
 
@@ -202,11 +200,15 @@ class Postgres(Process):
     def new_database(self, name=None):
         """The URL of an empty database."""
         name = name or f"test_{uuid.uuid4().hex}"
+        import psycopg  # A compute node has no database driver.
+
         with psycopg.connect(self.url(), autocommit=True) as connection:
             connection.execute(f'CREATE DATABASE "{name}"')
         return self.url(name)
 
     def is_ready(self):
+        import psycopg
+
         try:
             psycopg.connect(self.url()).close()
         except psycopg.OperationalError:

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from probing.encoders.encoder import Site
 from probing.errors import DimprobeError
@@ -160,6 +161,34 @@ class Wiring:
                     if at_input
                     else module.register_forward_hook(partial(_on_output, by_token))
                 )
+            yield
+
+    @contextmanager
+    def only_at(self, positions: Tensor, layer: int, shape: tuple[int, int]) -> Iterator[None]:
+        """In this layer's block, the linear layers after attention compute only these positions of the flat batch.
+
+        They give zeros elsewhere. Nothing after attention mixes positions, so the states at these are unchanged.
+        """
+        block = self.blocks[layer - 1] if self.blocks else None
+        last = projection(self.stack, block, "attention")
+        modules = list(block.modules()) if block else []
+        projection(self.stack, block, "mlp")  # Raises unless the rest of the block is a plain MLP.
+
+        def narrow(_module: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            return args[0].reshape(math.prod(shape), -1)[positions]
+
+        def widen(_module: nn.Module, _args: Any, output: Tensor) -> Tensor:
+            return (
+                output.new_zeros(math.prod(shape), output.shape[-1])
+                .index_copy_(0, positions, output)
+                .unflatten(0, shape)
+            )
+
+        with ExitStack() as handles:
+            for module in modules[modules.index(last) :]:
+                if isinstance(module, nn.Linear | Conv1D):
+                    handles.enter_context(module.register_forward_pre_hook(narrow))
+                    handles.enter_context(module.register_forward_hook(widen, prepend=True))
             yield
 
     def _module_of(self, site: Site) -> tuple[nn.Module, bool]:

@@ -6,9 +6,9 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,8 +20,9 @@ from probing.data.inputs import Spans
 from probing.encoders.encoder import Address, Site
 from probing.encoders.hf.checkpoint import shards
 from probing.encoders.hf.hooks import block_lists, branch_end, projection
-from probing.encoders.hf.preprocessing import TextPreprocessor, Window, windows_of
-from probing.encoders.hf.runner import Runner, pack
+from probing.encoders.hf.prefix_tree import batches_of, length_of
+from probing.encoders.hf.preprocessing import Batch, TextPreprocessor, Window, windows_of
+from probing.encoders.hf.runner import Runner
 from probing.encoders.hf.subtokens import SpanTokenizer, Tokenised
 from probing.errors import DimprobeError
 
@@ -150,16 +151,6 @@ class Trace:
     activations: NDArray[np.float32]  # (sub-tokens, addresses)
 
 
-class _Part(NamedTuple):
-    """A window of a text, and the rows of that text's activations that it gives."""
-
-    window: Window
-    rows: NDArray[np.float32]
-
-    def length(self) -> int:
-        return self.window.length
-
-
 class Lens:
     """Reads a few dimensions on every sub-token. `unembedding` is the head's weights, (vocabulary, width), if any."""
 
@@ -195,14 +186,17 @@ class Lens:
             chunk = texts[first : first + _TEXTS_AT_ONCE]
             tokenised = preprocessor.tokenised(chunk)
             found = [np.empty((len(text.tokens), self._count), np.float32) for text in tokenised]
-            parts: list[_Part] = []
+            # Each window counts as one example, whose rows of its text's activations are `targets[example]`.
+            windows: list[Window] = []
+            targets: list[NDArray[np.float32]] = []
             for text, activations in zip(tokenised, found, strict=True):
                 as_one_span, done = replace(text, ranges=[(0, len(text.tokens))], turns=()), 0
                 for window in windows_of(as_one_span, preprocessor.tokenizer):
                     (piece,) = window.pieces
-                    parts.append(_Part(window, activations[done : (done := done + piece.stop - piece.start)]))
-            batches = pack(parts, _Part.length, runner.batch_tokens(), runner.max_padding)
-            list(runner.map(self._fill, batches, _Part.length))
+                    windows.append(replace(window, pieces=[piece._replace(example=len(targets))]))
+                    targets.append(activations[done : (done := done + piece.stop - piece.start)])
+            batches = batches_of(runner, windows, runner.batch_tokens())
+            list(runner.map(partial(self._fill, targets), batches, length_of))
             yield from map(Trace, chunk, tokenised, found)
 
     @torch.inference_mode()
@@ -248,20 +242,22 @@ class Lens:
             return dictionary.decode_change(units, indices, any_input)
         return torch.nn.functional.one_hot(indices, width).float()
 
-    def _fill(self, runner: Runner, parts: list[_Part]) -> None:
-        sites = list(self._places)
-        columns = runner.read(runner.collate([part.window.content for part in parts]), sites, self._columns)
-        batch = np.empty((*columns[0].shape[:2], self._count), np.float32)
+    def _fill(self, targets: list[NDArray[np.float32]], runner: Runner, windows: list[Window]) -> None:
+        sites, batch = list(self._places), Batch.of(windows)
+        columns = runner.read(runner.collate([window.content for window in windows]), sites, self._columns)
+        rows = np.empty((len(batch.pooled), self._count), np.float32)
         for site, own in zip(sites, columns, strict=True):
-            batch[..., self._places[site]] = own.cpu().numpy()
-        for (window, rows), read in zip(parts, batch, strict=True):
-            rows[:] = read[window.pieces[0].start : window.pieces[0].stop]
-            if not np.isfinite(rows).all():
-                raise DimprobeError(
-                    "The model gives a NaN or an infinite value on one of the cards' texts. Check its weights, and use "
-                    "precision 'float32'.",
-                    field="model",
-                )
+            rows[:, self._places[site]] = own.flatten(0, 1).cpu()[batch.pooled].numpy()
+        if not np.isfinite(rows).all():
+            raise DimprobeError(
+                "The model gives a NaN or an infinite value on one of the cards' texts. Check its weights, and use "
+                "precision 'float32'.",
+                field="model",
+            )
+        for example, own_rows in zip(
+            batch.pieces[:, 0], np.split(rows, batch.starts[1:].numpy()), strict=True
+        ):
+            targets[example][:] = own_rows
 
     def _columns(self, site: Site, state: Tensor) -> Tensor:
         indices, dictionary = self._indices[site], self._dictionaries.get(site)

@@ -28,6 +28,7 @@ from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.hooks import block_lists, has_neurons, head_width, layer_of
 from probing.encoders.hf.lens import stored_unembedding
 from probing.encoders.hf.preprocessing import TokenCollator
+from probing.encoders.hf.products import lay_out_by_rows
 from probing.encoders.hf.runner import Runner, quietly, weights_kept
 from probing.encoders.hf.subtokens import SpanTokenizer
 from probing.errors import DimprobeError, first_line
@@ -66,6 +67,9 @@ class LanguageModel:
 class Model(ABC):
     """A model's shape and tokenizer, which are cheap to know, and the way to its weights."""
 
+    is_known = True
+    """False if it holds code of a caller's own."""
+
     def __init__(self, name: str, revision: str, config: Any, tokenizer: Any, stack: Any) -> None:
         self.name, self.revision, self.config = name, revision, config
         self.depth: int = stack.config.get_text_config().num_hidden_layers
@@ -76,6 +80,15 @@ class Model(ABC):
         self._bare = self._started = SpanTokenizer(tokenizer, positions)
         if self.predicts == "causal":
             self._started = self._bare.with_start_token(stack.config)
+
+    @property
+    def half_type(self) -> str | None:
+        """bfloat16 or float16, if the weights were saved or are held in that."""
+        name = str(self._own_type()).removeprefix("torch.")
+        return name if name in ("bfloat16", "float16") else None
+
+    def _own_type(self) -> object:
+        return self.config.dtype or self.config.get_text_config().dtype
 
     def head_width(self, layer: int) -> int:
         return head_width(self._stack, self.depth, layer)
@@ -132,7 +145,9 @@ class Model(ABC):
             return _last_model[key]
 
     def _runner_of(self, stack: Any, depth: int | None = None, model: Any = None) -> Runner:
-        return Runner(stack, depth or self.depth, TokenCollator(self._bare.padding), model)
+        return Runner(
+            stack, depth or self.depth, TokenCollator(self._bare.padding), model, is_known=self.is_known
+        )
 
     def _with_head(self, kind: Objective, model: Any) -> LanguageModel:
         return LanguageModel(
@@ -226,6 +241,7 @@ class StoredModel(Model):
                 f"{absent[0]}. Use a checkpoint that has them.",
                 field="model",
             )
+        lay_out_by_rows(model)
         return model.eval().requires_grad_(False)
 
 
@@ -276,7 +292,7 @@ def _config_in(folder: Path) -> Any:
     def harmless(entries: dict[str, Any]) -> dict[str, Any]:
         if entries.get("quantization_config"):
             raise ValueError(
-                "it is quantised. Use the full model with weights_type 'bfloat16', or load it yourself and "
+                "it is quantised. Use the full model with precision 'bfloat16', or load it yourself and "
                 "pass it to probing.run"
             )
         return {name: entry for name, entry in entries.items() if not _CHOOSES_CODE.search(name)}
@@ -343,7 +359,7 @@ def explained(name: str) -> Iterator[None]:
         raise
     except torch.OutOfMemoryError:
         raise DimprobeError(
-            f"{name} does not fit in the free memory of this worker's GPUs. Use weights_type 'bfloat16', more GPUs, "
+            f"{name} does not fit in the free memory of this worker's GPUs. Use precision 'bfloat16', more GPUs, "
             "or device 'cpu'.",
             field="device",
         ) from None
@@ -384,9 +400,9 @@ class BorrowedModel(Model):
             structure = _structure(self._stack)
             super().__init__(name, "", self._model.config, tokenizer, self._stack)
             self._template_revision = digest_of(tokenizer.chat_template)
+            self.is_known = structure is not None
             self._runner = self._runner_of(self._stack)
             self.revision = digest_of([_weights_digest(self._stack), self.tokenizer().description()])
-            self.is_known = structure is not None
             # A hash of the weights and of one output, which reveals a disabled adapter. It detects changes, but does
             # not key the cache.
             self._fingerprint = digest_of([self.revision, self._runner.sample_output().tolist()])
@@ -402,6 +418,9 @@ class BorrowedModel(Model):
                 f"{self.name} has changed since the probe was fitted. Probe it again.", field="model"
             )
         return now
+
+    def _own_type(self) -> object:
+        return self._runner.dtype
 
     def template_revision(self) -> str:
         return self._template_revision

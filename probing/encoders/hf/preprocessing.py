@@ -17,6 +17,7 @@ from probing.data.inputs import Inputs, Spans
 from probing.encoders.encoder import Site
 from probing.encoders.hf.runner import Keywords
 from probing.encoders.hf.subtokens import Pieces, SpanTokenizer, Tokenised
+from probing.encoders.hf.tree_attention import Tree, TreeMask
 
 
 class Piece(NamedTuple):
@@ -38,6 +39,8 @@ class Window:
     length: int
     """How many positions the model makes of it."""
     pieces: list[Piece]
+    nodes: NDArray[np.int64] | None = None
+    """In a prefix tree, the pieces count through its texts laid end to end, and this gives each token's node."""
 
 
 class Preprocessor(Protocol):
@@ -71,10 +74,13 @@ class Batch:
     def of(cls, windows: Sequence[Window]) -> Self:
         pieces = np.array([piece for window in windows for piece in window.pieces])
         longest = max(window.length for window in windows)
-        shifts = np.repeat(np.arange(len(windows)) * longest, [len(window.pieces) for window in windows])
+        rows = np.repeat(np.arange(len(windows)), [len(window.pieces) for window in windows])
+        nodes = [np.arange(window.length) if window.nodes is None else window.nodes for window in windows]
+        places = np.concatenate([row * longest + own for row, own in enumerate(nodes)])
+        shifts = np.cumsum([0, *map(len, nodes)])[rows]
         counts = pieces[:, 2] - pieces[:, 1]
         starts = np.cumsum(counts) - counts
-        pooled = np.arange(counts.sum()) + np.repeat(shifts + pieces[:, 1] - starts, counts)
+        pooled = places[np.arange(counts.sum()) + np.repeat(shifts + pieces[:, 1] - starts, counts)]
         return cls(pieces, torch.from_numpy(pooled), torch.from_numpy(starts))
 
 
@@ -86,7 +92,14 @@ class TokenCollator:
     padding: int = 0
     """The id to pad with, which the mask hides."""
 
-    def collate(self, inputs: Sequence[Sequence[int]], side: str = "right") -> Keywords:
+    def collate(self, inputs: Sequence[Any], side: str = "right") -> Keywords:
+        """From lists of token ids, or from prefix trees."""
+        if isinstance(inputs[0], Tree):
+            return {
+                "input_ids": self.collate([tree.tokens for tree in inputs])["input_ids"],
+                "position_ids": TokenCollator().collate([tree.depths for tree in inputs])["input_ids"],
+                "attention_mask": TreeMask.of(inputs),
+            }
         lengths = np.array(list(map(len, inputs)))
         positions = np.arange(lengths.max())
         mask = (positions if side == "right" else positions[::-1]) < lengths[:, None]

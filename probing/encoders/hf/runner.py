@@ -1,12 +1,13 @@
 """The only code that calls a model. It owns batching, running out of memory, arithmetic, hooks and gradients."""
 
 import copy
+import math
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -14,12 +15,15 @@ from typing import Any, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 from transformers import Cache
 from transformers.utils import logging as transformers_logging
 
 from probing.devices import arithmetic
 from probing.encoders.encoder import Site
 from probing.encoders.hf.hooks import Hooks, Wiring, block_lists, head_width, noted, site_notes
+from probing.encoders.hf.products import accelerate
 from probing.encoders.sae.dictionary import Dictionary
 from probing.errors import DimprobeError
 
@@ -30,6 +34,7 @@ Keywords = dict[str, Any]
 
 # The relative change in float32 that another shape of batch can make by itself.
 _ROUNDING = 2e-5
+_HALVES = (torch.bfloat16, torch.float16)
 # On a CPU: enough rows to keep each thread's matrix product efficient. More would fall out of the cache.
 _BATCH_TOKENS = {"cpu": max(1024, 256 * torch.get_num_threads()), "cuda": 32_768}
 # As many tokens of padding as take the time that one more batch would.
@@ -59,13 +64,32 @@ class _DeepEnough(Exception):  # noqa: N818
     """Ends a forward pass early."""
 
 
-class Runner:
-    """Runs a `stack` of `depth` blocks, or the whole `model` that holds it and a head."""
+class _InFloat32(TorchFunctionMode):
+    """Converts each tensor of half precision as it is used, so that no float32 copy of the model is ever held."""
 
-    def __init__(self, stack: Any, depth: int, collator: Collator, model: Any = None) -> None:
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(tensor: Tensor) -> Tensor:
+            return tensor.float() if tensor.dtype in _HALVES else tensor
+
+        args, kwargs = tree_map_only(Tensor, widened, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+class Runner:
+    """Runs a `stack` of `depth` blocks, or the whole `model` that holds it and a head.
+
+    The modules must be ours to change. Shortcuts are taken only if `is_known`: a caller's own code in the model may
+    depend on the shape of its batches.
+    """
+
+    def __init__(
+        self, stack: Any, depth: int, collator: Collator, model: Any = None, *, is_known: bool = True
+    ) -> None:
         self.stack, self.depth, self.collator, self.model = stack, depth, collator, model
-        self.device: torch.device = next(stack.get_input_embeddings().parameters()).device
-        self.precision = "float32"
+        embeddings = next(stack.get_input_embeddings().parameters())
+        self.device: torch.device = embeddings.device
+        self.dtype: torch.dtype = embeddings.dtype
+        self._precision, self._is_known = "auto", is_known
         self.one_pass_at_a_time = threading.RLock()  # Hooks belong to the model, not to a call.
         stack.config.use_cache = False
         self._hardware = "cuda" if self.device.type == "cuda" else "cpu"
@@ -75,12 +99,38 @@ class Runner:
         self._measured: dict[str, bool] = {}
         self._wiring = Wiring(stack, depth, None)
         self._find_blocks()
+        accelerate(model or stack, self.sample_output)
 
     def at(self, precision: str) -> Self:
-        """A runner of the same model for one piece of work, which has its own arithmetic and limit on batches."""
+        """A runner of the same model for one piece of work, which has its own arithmetic and limit on batches.
+
+        Weights in half precision keep their own arithmetic, whatever is asked.
+        """
         runner = copy.copy(self)
-        runner.precision = precision
+        runner._precision = precision
         return runner
+
+    def exact(self) -> Self:
+        """A runner that computes in float32 even from weights in half precision, slowly."""
+        return self.at("exact")
+
+    @property
+    def arithmetic(self) -> str:
+        """float32, tf32, bfloat16 or float16."""
+        if self._precision != "exact" and self.dtype in _HALVES:
+            return str(self.dtype).removeprefix("torch.")
+        return "float32" if self._precision in ("auto", "exact") else self._precision
+
+    @property
+    def is_exact(self) -> bool:
+        return self.arithmetic == "float32"
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        in_halves = self.dtype in _HALVES
+        widening = _InFloat32() if in_halves and self.is_exact else nullcontext()
+        with arithmetic("float32" if in_halves else self.arithmetic, self.device), widening:
+            yield
 
     # Batching
 
@@ -147,7 +197,7 @@ class Runner:
             except torch.OutOfMemoryError:
                 if count == 1:
                     raise DimprobeError(
-                        f"The GPU has too little free memory for one input of {longest} sub-tokens. Use weights_type "
+                        f"The GPU has too little free memory for one input of {longest} sub-tokens. Use precision "
                         "'bfloat16', device 'cpu' or a smaller model.",
                         field="device",
                     ) from None
@@ -192,9 +242,16 @@ class Runner:
 
     @torch.inference_mode()
     def read(
-        self, keywords: Keywords, sites: Sequence[Site], take: Callable[[Site, Tensor], Found]
+        self,
+        keywords: Keywords,
+        sites: Sequence[Site],
+        take: Callable[[Site, Tensor], Found],
+        needed: Tensor | None = None,
     ) -> list[Found]:
-        """What `take` makes of each site's state, (inputs, positions, width). The pass stops at the deepest site."""
+        """What `take` makes of each site's state, (inputs, positions, width). The pass stops at the deepest site.
+
+        If `take` reads only the `needed` positions of the flattened batch, the deepest block may skip the others.
+        """
         taken: dict[Site, Found] = {}
 
         def keep(site: Site, state: Tensor) -> Tensor:
@@ -203,17 +260,47 @@ class Runner:
                 raise _DeepEnough
             return state
 
-        with arithmetic(self.precision, self.device):
+        with self._computing():
             if self._wiring.blocks is None and sites[0].component == "residual":
                 states = self._reported_states(keywords)
                 return [take(site, states[site.layer]) for site in sites]
-            with self.editing({site: partial(keep, site) for site in sites}), suppress(_DeepEnough):
+            narrowing = self._narrowing(sites, keywords, needed)
+            with (
+                self.editing({site: partial(keep, site) for site in sites}),
+                narrowing(),
+                suppress(_DeepEnough),
+            ):
                 self.stack(**self._on_device(keywords))
         return [taken[site] for site in sites]
 
+    def _narrowing(
+        self, sites: Sequence[Site], keywords: Keywords, needed: Tensor | None
+    ) -> Callable[[], Any]:
+        layer, shape = max(site.layer for site in sites), self.collator.shape_of(keywords)
+        if needed is None or not layer or 2 * len(needed) > math.prod(shape):
+            return nullcontext
+        # A module that is named by its path may lie after the blocks, and mix positions.
+        if any(":" in site.component for site in sites) or not self.passes(
+            "narrowing", Runner._narrowing_changes_nothing
+        ):
+            return nullcontext
+        return partial(self._wiring.only_at, needed.to(self.device, non_blocking=True), layer, shape)
+
+    def _narrowing_changes_nothing(self) -> bool:
+        sample = self.collator.sample()
+        count, length = self.collator.shape_of(sample)
+        last = torch.arange(1, count + 1, device=self.device) * length - 1
+        (plain,) = self.read(sample, [Site(self.depth)], _as_it_is)
+        # Only the last block is tried, which speaks for the others only if they are built like it.
+        if len({tuple(map(type, block.modules())) for block in self._wiring.blocks or ()}) != 1:
+            return False
+        with self._wiring.only_at(last, self.depth, (count, length)):
+            (narrowed,) = self.read(sample, [Site(self.depth)], _as_it_is)
+        return _same(plain[:, -1], narrowed[:, -1])
+
     def logits(self, keywords: Keywords, *hooks: Hooks, gradient: bool = False) -> Tensor:
         """From the whole model. With `gradient`, they can be differentiated by whatever the hooks brought in."""
-        with torch.set_grad_enabled(gradient), arithmetic(self.precision, self.device), ExitStack() as edits:
+        with torch.set_grad_enabled(gradient), self._computing(), ExitStack() as edits:
             edits.enter_context(self.one_pass_at_a_time)
             for each in hooks:
                 edits.enter_context(self.editing(each))
@@ -221,13 +308,13 @@ class Runner:
 
     @torch.no_grad()
     def generate(self, keywords: Keywords, **options: Any) -> Tensor:
-        with self.one_pass_at_a_time, arithmetic(self.precision, self.device), quietly():
+        with self.one_pass_at_a_time, self._computing(), quietly():
             return self.model.generate(**keywords, **options)
 
     @torch.no_grad()
     def cache_after(self, keywords: Keywords) -> Keywords:
         """A causal model's key–value cache after these unpadded inputs, under the keyword by which it takes one."""
-        with self.one_pass_at_a_time, arithmetic(self.precision, self.device):
+        with self.one_pass_at_a_time, self._computing():
             output = self.stack(**keywords, use_cache=True)
         return {name: each for name, each in output.items() if isinstance(each, Cache)}
 
@@ -238,7 +325,17 @@ class Runner:
 
     def sample_output(self, padding: int = 0, filler: int = 0) -> Tensor:
         sample = self.collator.sample(padding, filler)
-        return self.at("float32").read(sample, [Site(self.depth)], _as_it_is)[0]
+        return self.at("auto").read(sample, [Site(self.depth)], _as_it_is)[0]
+
+    def passes(self, shortcut: str, check: "Callable[[Runner], bool]") -> bool:
+        """Whether a shortcut gives this model's own states. It is checked once, in float32."""
+        if shortcut not in self._measured:
+            try:
+                with self.one_pass_at_a_time, quietly():
+                    self._measured[shortcut] = self._is_known and check(self.exact())
+            except Exception:  # Models refuse what they do not support in many ways.
+                self._measured[shortcut] = False
+        return self._measured[shortcut]
 
     @property
     def ignores_padding(self) -> bool:

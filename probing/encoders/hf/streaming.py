@@ -23,8 +23,9 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from probing.encoders.encoder import NO_SUBTOKEN, NO_VECTOR, Coverage, Site, Store, Vectors, check_finite
+from probing.encoders.hf.prefix_tree import batches_of, length_of
 from probing.encoders.hf.preprocessing import Batch, Preprocessor, Window
-from probing.encoders.hf.runner import Runner, pack
+from probing.encoders.hf.runner import Runner
 from probing.encoders.sae.dictionary import Dictionary
 from probing.errors import DimprobeError
 from probing.probe.prefilter import RunningSums
@@ -228,7 +229,7 @@ class Stream:
 
     def __post_init__(self) -> None:
         self.inputs = self.preprocessor.inputs
-        self._batch_tokens, self._max_padding = self.runner.batch_tokens(), self.runner.max_padding
+        self._batch_tokens = self.runner.batch_tokens()
         self._batch_rows = sys.maxsize
 
     def encode(self, store: Store, progress: Progress) -> Vectors:
@@ -262,7 +263,7 @@ class Stream:
             np.where(has_vector & wanted, rows, NO_VECTOR),
             NO_SUBTOKEN,
             [*self.preprocessor.notes(), *self.runner.notes(self.sites[0])],
-            self._precision_notes(rows) if dense and self.runner.precision != "float32" else {},
+            self._precision_notes(rows) if dense and not self.runner.is_exact else {},
             min(explained, default=None),
             self.runner.device.type,
         )
@@ -316,14 +317,8 @@ class Stream:
                 yield chunk.stop, ahead.popleft().result()
 
     def _batches(self, inputs: Sequence[int]) -> list[list[Window]]:
-        windows = self.preprocessor.windows(inputs)
-        return pack(
-            windows,
-            _length,
-            self._batch_tokens,
-            self._max_padding,
-            load=lambda window: len(window.pieces),
-            max_load=self._batch_rows,
+        return batches_of(
+            self.runner, self.preprocessor.windows(inputs), self._batch_tokens, self._batch_rows
         )
 
     def _run(self, runner: Runner, batches: list[list[Window]], pools: Pools) -> Generator[Output]:
@@ -332,12 +327,12 @@ class Stream:
         def pooled(runner: Runner, windows: list[Window]) -> Output:
             batch, keywords = Batch.of(windows), runner.collate([window.content for window in windows])
             return batch, runner.read(
-                keywords, list(pools), lambda site, state: pools[site].pool(state, batch)
+                keywords, list(pools), lambda site, state: pools[site].pool(state, batch), batch.pooled
             )
 
         # An SAE's pool keeps running totals, which two threads must not update at once.
         may_overlap = self.may_overlap and not any(site.sae for site in pools)
-        return runner.map(pooled, batches, _length, may_overlap=may_overlap)
+        return runner.map(pooled, batches, length_of, may_overlap=may_overlap)
 
     def _write(
         self, pools: Pools, batch: Batch, pooled: list[Pooled], copies: list[torch.cuda.Event]
@@ -365,21 +360,17 @@ class Stream:
 
         pools = {site: DensePool(site, self.pooling, Store(), row_of_span, "float32") for site in self.sites}
 
-        def embed_sample(precision: str) -> list[Tensor]:
-            parts = [rows for _, rows in self._run(self.runner.at(precision), batches, pools)]
+        def embed_sample(runner: Runner) -> list[Tensor]:
+            parts = [rows for _, rows in self._run(runner, batches, pools)]
             return [torch.cat([each.rows for each in layer]) for layer in zip(*parts, strict=True)]
 
         return {
-            site.layer: f"In {self.runner.precision}, layer {site.layer} differs from float32 by a relative error of "
-            f"{float((fast - exact).norm() / exact.norm()):.1e}, measured on {len(exact):,} vectors."
+            site.layer: f"In {self.runner.arithmetic}, layer {site.layer} differs from float32 arithmetic by a "
+            f"relative error of {float((fast - exact).norm() / exact.norm()):.1e}, measured on {len(exact):,} vectors."
             for site, fast, exact in zip(
-                pools, embed_sample(self.runner.precision), embed_sample("float32"), strict=False
+                pools, embed_sample(self.runner), embed_sample(self.runner.exact()), strict=False
             )
         }
-
-
-def _length(window: Window) -> int:
-    return window.length
 
 
 def _keep_freed_memory() -> None:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from probing.data.dataset import UNUSED, Dataset
 from probing.data.inputs import Spans
-from probing.devices import suggest_bfloat16
+from probing.devices import may_have_gpu, resolve_device
 from probing.encoders.encoder import Address, Encoder, Objective, Site, Store, Vectors, choose_layers
 from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.sae.files import Sae
@@ -16,7 +17,7 @@ from probing.errors import DimprobeError
 from probing.io.disk import Answer, digest_of, remembered
 from probing.probe.prefilter import RunningSums
 from probing.progress import Progress
-from probing.schema.probe_request import Layers, Pooling, Precision, TextFormat, VectorsType, WeightsType
+from probing.schema.probe_request import Layers, Pooling, Precision, TextFormat, VectorsType
 from probing.schema.results import Result
 from probing.wording import listing
 
@@ -34,7 +35,6 @@ class Transformer(Encoder):
     pooling: Pooling = "mean"
     precision: Precision = "float32"
     start_token: bool = True
-    weights_type: WeightsType = "float32"
     vectors_type: VectorsType = "float32"
     text_format: TextFormat = field(default_factory=TextFormat)
     untrained_seed: int | None = None
@@ -57,7 +57,12 @@ class Transformer(Encoder):
 
     def identity(self) -> dict[str, Any]:
         key = self.weights.fingerprint() if isinstance(self.weights, Checkpoint) else self.weights.cache_key
-        return {**super().identity(), "text_format": self.text_format.model_dump(), "revision": key}
+        return {
+            **super().identity(),
+            "text_format": self.text_format.model_dump(),
+            "revision": key,
+            "precision": self._precision,
+        }
 
     def is_known(self) -> bool:
         return isinstance(self.weights, Checkpoint) or self.weights.is_known
@@ -73,7 +78,7 @@ class Transformer(Encoder):
             "text_format": self.text_format,
             "pooling": self.pooling,
             "start_token": self.start_token,
-            "weights_type": self.weights_type,
+            "precision": self._precision,
         }
 
     def sites(self, layers: Layers, component: str | None = None, sae: Sae | None = None) -> list[Site]:
@@ -223,8 +228,8 @@ class Transformer(Encoder):
 
     def language_model(self, progress: Progress) -> "LanguageModel":
         model = self._model()
-        loaded = model.language_model(self.objective(), self.device, self.weights_type, progress)
-        return replace(loaded, runner=loaded.runner.at("float32"), tokenizer=self.tokenizer())
+        loaded = model.language_model(self.objective(), self.device, self._weights_type, progress)
+        return replace(loaded, runner=loaded.runner.at(self._precision), tokenizer=self.tokenizer())
 
     def lens(
         self, addresses: Sequence[Address], progress: Progress, loaded: "LanguageModel | None" = None
@@ -235,7 +240,11 @@ class Transformer(Encoder):
         runner = loaded.runner if loaded else self._runner([each.site for each in addresses], progress)
         tokenizer = self.tokenizer()
         return Lens(
-            addresses, runner.at(self.precision), tokenizer, self.pooling, model.unembedding(runner, progress)
+            addresses,
+            runner.at(self._precision),
+            tokenizer,
+            self.pooling,
+            model.unembedding(runner, progress),
         )
 
     def causal(self) -> "Transformer":
@@ -257,26 +266,41 @@ class Transformer(Encoder):
                 )
         return loaded
 
+    @cached_property
+    def _precision(self) -> str:
+        """The one that the model runs in here. A model in memory that is in half precision stays so."""
+        if not isinstance(self.weights, Checkpoint) and (self.weights.half_type or self.precision == "auto"):
+            return self.weights.half_type or "float32"
+        if self.precision not in ("auto", "tf32"):
+            return self.precision
+        if not (may_have_gpu(self.device) and resolve_device(self.device).type == "cuda"):
+            return "float32"
+        if self.precision == "auto":
+            return self._fact("half type", lambda model: model.half_type) or "float32"
+        return self.precision
+
+    @property
+    def _weights_type(self) -> str:
+        return "float32" if self._precision == "tf32" else self._precision
+
     def _runner(self, sites: Sequence[Site], progress: Progress) -> "Runner":
         deepest = max((site.layer for site in sites), default=0)
-        return self._model().runner(self.device, self.weights_type, progress, deepest)
+        return self._model().runner(self.device, self._weights_type, progress, deepest)
 
     def _stream(self, spans: Spans, sites: Sequence[Site], progress: Progress) -> "Stream":
         from probing.encoders.hf.preprocessing import TextPreprocessor  # noqa: PLC0415
         from probing.encoders.hf.streaming import Stream  # noqa: PLC0415
 
-        if self.weights_type == self.precision == "float32" and self.is_stored():
-            suggest_bfloat16(self.device, sum(map(len, spans.forms)))
         if self.untrained_seed is None:
             runner = self._runner(sites, progress)
         else:
             runner = self._model().untrained_runner(
-                self.untrained_seed, self.device, self.weights_type, progress
+                self.untrained_seed, self.device, self._weights_type, progress
             )
         preprocessor = TextPreprocessor(spans, self.tokenizer(), self.pooling, sites)
         return Stream(
             self.name,
-            runner.at(self.precision),
+            runner.at(self._precision),
             preprocessor,
             sites,
             self.pooling,

@@ -62,7 +62,7 @@ def test_the_probe_stays_on_the_cpu_if_the_request_says_so(circuit, monkeypatch)
 @pytest.mark.parametrize("instructions", ["avx2", "amx_bf16"])
 def test_bfloat16_on_a_cpu_without_it_warns(circuit, monkeypatch, caplog, instructions):
     monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {instructions: True})
-    outcome = patch(agreement_pairs(), circuit, layers=[2], k=1, weights_type="bfloat16", device="cpu")
+    outcome = patch(agreement_pairs(), circuit, layers=[2], k=1, precision="bfloat16", device="cpu")
     for said in (caplog.text, " ".join(outcome.notes)):
         assert ("no bfloat16 instructions" in said) == (instructions == "avx2")
 

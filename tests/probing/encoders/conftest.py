@@ -22,10 +22,10 @@ def passes(monkeypatch):
     seen = []
     read = Runner.read
 
-    def recorded(runner, keywords, sites, take):
+    def recorded(runner, keywords, sites, take, *rest):
         if not is_sample(keywords):
             seen.append(([site.layer for site in sites], tuple(keywords["input_ids"].shape)))
-        return read(runner, keywords, sites, take)
+        return read(runner, keywords, sites, take, *rest)
 
     monkeypatch.setattr(Runner, "read", recorded)
     return seen

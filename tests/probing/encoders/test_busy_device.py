@@ -46,11 +46,13 @@ def device(monkeypatch):
             result = super().__torch_function__(function, types, args, kwargs)
             return result.as_subclass(torch.Tensor) if copies or name == "cpu" else result
 
-    def read(runner, keywords, sites, take, read=Runner.read):
+    def read(runner, keywords, sites, take, *rest, read=Runner.read):
         if is_sample(keywords):
-            return read(runner, keywords, sites, take)
+            return read(runner, keywords, sites, take, *rest)
         seen.batches += 1
-        return read(runner, keywords, sites, lambda site, state: take(site, state.as_subclass(OnDevice)))
+        return read(
+            runner, keywords, sites, lambda site, state: take(site, state.as_subclass(OnDevice)), *rest
+        )
 
     monkeypatch.setattr(Runner, "read", read)
     set_pace(monkeypatch, 10_000, 64, 16)

@@ -4,11 +4,10 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-import torch
 
 from probing.encoders.hf import models
 from tests.support.embedding import assert_close, embed_with, reference_vectors
-from tests.support.models import SENTENCES, random_sentences, save_tiny_model, word_vectors
+from tests.support.models import SENTENCES, save_tiny_model, word_vectors
 
 SHAPES = {
     "bert": {},
@@ -35,23 +34,6 @@ def test_a_low_layer_loads_only_the_blocks_that_it_needs(kind, tmp_path, monkeyp
         assert loaded_blocks() == blocks
 
 
-@pytest.mark.parametrize(
-    ("has_amx", "sentences", "options", "advised"),
-    [
-        (True, 1200, {}, True),
-        (False, 1200, {}, False),
-        (True, 10, {}, False),
-        (True, 1200, {"weights_type": "bfloat16"}, False),
-    ],
-)
-def test_matrix_units_are_pointed_out_before_a_long_pass(
-    tiny_bert, monkeypatch, caplog, has_amx, sentences, options, advised
-):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": has_amx})
-    embed_with(tiny_bert, random_sentences(sentences), **options)
-    assert ("much faster than float32" in caplog.text) == advised
-
-
 @pytest.mark.parametrize(("memory", "warned"), [(10**4, True), (10**9, False)])
 def test_a_model_that_will_not_fit_is_warned_of(tmp_path, monkeypatch, caplog, memory, warned):
     model, usual = save_tiny_model(tmp_path, seed=memory), psutil.virtual_memory()
@@ -59,4 +41,4 @@ def test_a_model_that_will_not_fit_is_warned_of(tmp_path, monkeypatch, caplog, m
         psutil, "virtual_memory", lambda: SimpleNamespace(**usual._asdict() | {"total": memory})
     )
     embed_with(model, SENTENCES)
-    assert ("Use weights_type 'bfloat16', which halves that" in caplog.text) == warned
+    assert ("Use precision 'bfloat16', which halves that" in caplog.text) == warned

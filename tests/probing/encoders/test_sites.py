@@ -268,7 +268,7 @@ def test_weights_and_vectors_each_have_a_type(tiny_bert):
     exact = word_vectors(embed_with(tiny_bert, TEXTS), 3)
     halved, stored = (
         word_vectors(embed_with(tiny_bert, TEXTS, **option), 3)
-        for option in ({"weights_type": "bfloat16"}, {"vectors_type": "float16"})
+        for option in ({"precision": "bfloat16"}, {"vectors_type": "float16"})
     )
     assert 1e-4 < np.linalg.norm(halved - exact) / np.linalg.norm(exact) < 0.05
     assert (halved.dtype, stored.dtype) == (np.float32, np.float16)
