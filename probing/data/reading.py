@@ -1,6 +1,8 @@
 """From files to examples: labelled ones to probe, and new text for a fitted probe."""
 
-from collections.abc import Iterable
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,19 @@ from probing.schema.fields import Unit
 from probing.schema.probe_request import CorpusSettings
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Reading makes millions of rows and no cycles. The collector would search them again and again for nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def read_dataset(
     location: str,
     files: Files,

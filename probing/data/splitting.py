@@ -75,7 +75,8 @@ def _in_several(items: NDArray[np.int64], split: NDArray[np.int8]) -> int:
 def leaks(dataset: Dataset) -> list[str]:
     """A remark on the texts that are in two splits, if any are."""
     used = np.flatnonzero(dataset.split != UNUSED)
-    texts = text_numbers(dataset.spans)
+    # Unless a column names them, a table's groups are its distinct texts.
+    texts = text_numbers(dataset.spans) if dataset.groups is None or dataset.group_column else dataset.groups
     count = _in_several(texts[dataset.spans.input_of(used)], dataset.split[used])
     remark = f"Texts that are in more than one split: {count:,}. Such a leak can raise the scores: remove the copies."
     return [remark] if count else []
@@ -124,7 +125,7 @@ def _strata(dataset: Dataset, spans: NDArray[np.int64], group_of: NDArray[np.int
 def _kinds(dataset: Dataset, spans: NDArray[np.int64]) -> NDArray[np.int64]:
     """A number for each span, equal where the labels are equal. A numeric label counts by its range."""
     if not dataset.numeric:
-        return numbered(id(dataset.labels[span]) for span in spans.tolist())
+        return numbered(map(id, map(dataset.labels.__getitem__, spans.tolist())))
     tallies = Tallies(dataset)
     columns = (tallies.labels(name, tallies.values(name))[spans].tolist() for name in tallies.attributes)
     return numbered(zip(*columns, strict=True))

@@ -6,6 +6,7 @@ from ast import literal_eval
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -237,6 +238,6 @@ def value_key(label: str) -> str:
 
 def text_numbers(spans: Spans) -> NDArray[np.int64]:
     """Texts that differ only in spacing, letter case or Unicode form get one number."""
-    return numbered(
-        " ".join(unicodedata.normalize("NFKC", str(text)).casefold().split()) for text in spans.texts()
-    )
+    texts = map(str, spans.texts()) if spans.written is None else spans.written
+    folded = map(str.casefold, map(partial(unicodedata.normalize, "NFKC"), texts))
+    return numbered(map(" ".join, map(str.split, folded)))

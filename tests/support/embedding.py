@@ -96,8 +96,8 @@ def run_python(code, *arguments, **options):
 
 
 def is_sample(keywords):
-    """Whether this is the fixed input with which a model is examined, and not a batch of text."""
-    return keywords["input_ids"][0, :3].tolist() == [5, 6, 7]
+    """Whether this is a fixed input with which a model is examined, and not a batch of text."""
+    return keywords["input_ids"][0, :2].tolist() in ([5, 6], [5, 12], [13, 6])
 
 
 def set_pace(monkeypatch, chunk_words, batch_tokens, max_padding, hardware="cpu"):

@@ -2,10 +2,10 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate, chain, compress, pairwise
+from itertools import accumulate, chain, compress, pairwise, repeat
 from pathlib import PurePath
 from typing import Any
 from unicodedata import is_normalized
@@ -113,6 +113,12 @@ def _token_lists(rows: Rows, roles: Roles) -> Found:
 
 
 def _written(rows: Rows, heading: str) -> list[Text]:
+    if (
+        set(map(type, rows[heading])) == {str}
+        and not holds_messages(rows.first(heading))
+        and max(map(len, rows[heading])) <= MAX_LINE_CHARACTERS
+    ):
+        return rows[heading]
     texts: list[Any] = [cell if isinstance(cell, Sized) else as_text(cell) for cell in rows[heading]]
     if holds_messages(rows.first(heading)):
         texts = [_conversation(rows, row, cell) for row, cell in enumerate(texts)]
@@ -250,7 +256,7 @@ def dataset_of_tables(name: str, tables: Tables, choices: Choices, *, labelled: 
         packed_lemmas=[NO_VALUE] * len(found.spans),
         labels=_mappings(found),
         split=found.spans.spread(split.clip(0)),
-        text_ids=[str(number) for number in range(1, found.spans.input_count + 1)],
+        text_ids=list(map(str, range(1, found.spans.input_count + 1))),
         notes=(*notes, *regrouped),
         warnings=(*warnings, *numerals.warnings),
         numeric=tuple(name for name in numerals.columns if name in found.labels),
@@ -365,11 +371,16 @@ def _digest(found: Found, split: NDArray[np.int8], groups: NDArray[np.int64] | N
     """A hash of the spans, labels, splits and groups, but not of the format, the headings or the columns' order."""
     spans, digest = found.spans, hashlib.sha256()
     labels = [[label or NO_VALUE for label in found.labels[name]] for name in sorted(found.labels)]
-    columns, starts = [spans.forms, *labels], spans.starts.tolist()
+    columns: list[Iterable[str]] = [spans.forms, *labels]
+    if (np.diff(spans.starts) != 1).any():  # A text's cells of one column come together.
+        bounds = list(pairwise(spans.starts.tolist()))
+        columns = [
+            ["\t".join(column[start:stop]) for start, stop in bounds] for column in (spans.forms, *labels)
+        ]
     for number in np.unique(split):
-        for text in np.flatnonzero(split == number).tolist():
-            cells = [cell for column in columns for cell in column[starts[text] : starts[text + 1]]]
-            digest.update("\t".join([*cells, "\n"]).encode(errors="replace"))
+        in_split = (split == number).tolist()
+        lines = compress(zip(*columns, repeat("\n"), strict=False), in_split)
+        digest.update("".join(map("\t".join, lines)).encode(errors="replace"))
         digest.update(f"{SPLITS[number]}\n\n".encode())
     if spans.written is not None:
         digest.update(spans.digest.encode())

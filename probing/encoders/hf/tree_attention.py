@@ -86,6 +86,6 @@ class TreeMask(Tensor):
             each.transpose(1, 2).flatten(0, 1).index_select(0, keys.flatten()).unflatten(0, keys.shape)
             for each in (key, value)
         )
-        inputs = (each.transpose(1, 2) for each in (queries, *gathered))
-        output = scaled_dot_product_attention(*inputs, attn_mask=sees, **options).transpose(1, 2)
+        query, key, value = (each.transpose(1, 2) for each in (queries, *gathered))
+        output = scaled_dot_product_attention(query, key, value, sees, **options).transpose(1, 2)
         return output.reshape(trees, -1, heads, output.shape[-1])[:, :length].transpose(1, 2)

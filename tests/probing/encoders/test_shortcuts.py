@@ -28,6 +28,7 @@ OTHERS = {
 }
 MODELS = {name: shape for name, (shape, *_) in FAMILIES.items()} | ARCHITECTURES | OTHERS
 SHARING = {
+    "gpt_neo",
     "gpt2",
     "gpt_neox",
     "opt",
