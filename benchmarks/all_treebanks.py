@@ -23,7 +23,6 @@ schema = "unimorph"
 split_by = "lemma"
 k = {STEPS[-1]}
 min_types = 20
-precision = "bfloat16"
 bootstrap = 0
 share_values = false
 models = [

@@ -7,10 +7,12 @@ A prefiltered search is read in one of three ways, which give the same shortlist
     larger                       a sample gives running sums, and a second pass reads only the shortlist
 """
 
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -19,11 +21,11 @@ from scipy import sparse
 
 from probing.data.dataset import SPLITS, Task
 from probing.data.inputs import Inputs
-from probing.devices import blas, chunks, in_threads
+from probing.devices import blas, chunks, in_threads, may_have_gpu
 from probing.encoders.cache import Entry, cached_vectors, size_limit, stored_vectors
 from probing.encoders.encoder import NO_SUBTOKEN, NO_VECTOR, Encoder, Layout, Site, Vectors
 from probing.encoders.hf.transformer import Transformer
-from probing.io.disk import remembered
+from probing.io.disk import cache_folder, remembered
 from probing.probe.classes.target import Classes
 from probing.probe.examples import Examples, Shortlist, Splits, Target, joined
 from probing.probe.numbers.fitting import Numbers
@@ -169,7 +171,7 @@ class Reader:
         (layout,), encoder, sites = self.layouts, self.encoder, self._sites
         examples = np.unique(np.concatenate([part.spans for task in tasks for part in task.parts]))
         needed = self._spans.wanting(examples)
-        fits = 4 * layout.width * len(examples) <= min(HELD_BYTES, size_limit() // 2)
+        fits = 4 * layout.width * len(examples) <= self._room_to_hold()
         prefilters = {task.digest: self._prefilter(task) for task in tasks}
 
         @cache
@@ -219,6 +221,13 @@ class Reader:
     def _model(self) -> Transformer:
         """The encoder, which is a transformer wherever the vectors are not kept whole."""
         return cast(Transformer, self.encoder)
+
+    def _room_to_hold(self) -> int:
+        """The most bytes that may lie in the cache for a while, to save a second pass of the model."""
+        # A disk keeps up with a CPU, but a GPU runs the model again sooner than it writes everything.
+        on_gpu = may_have_gpu(getattr(self.encoder, "device", "cpu"))
+        free = shutil.disk_usage(next(filter(Path.exists, (cache_folder(), *cache_folder().parents)))).free
+        return min(HELD_BYTES if on_gpu else 4 * HELD_BYTES, size_limit() // 2, free // 2)
 
     def _prefilter(self, task: Task) -> Prefilter:
         parts = [
