@@ -7,7 +7,9 @@ from benchmarks import (
     embedding,
     expected_curves,
     joint,
+    many_classes,
     patching,
+    peers,
     reading,
     scale,
     selection,
@@ -21,6 +23,8 @@ if __name__ == "__main__":
     modules = (
         selection,
         scale,
+        many_classes,
+        peers,
         embedding,
         joint,
         cards,

@@ -131,7 +131,8 @@ class Inputs(ABC):
 
     def wanting(self, examples: NDArray[np.int64]) -> Self:
         """A copy in which only these examples need a vector."""
-        return replace(self, wanted=np.isin(np.arange(len(self)), examples))  # type: ignore[type-var]
+        wanted = np.isin(np.arange(len(self)), examples)
+        return replace(self, wanted=None if wanted.all() else wanted)  # type: ignore[type-var]
 
 
 @dataclass(frozen=True)

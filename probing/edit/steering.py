@@ -101,7 +101,7 @@ _RANDOM_DRAWS = 32
 _SCORED_TOKENS = 64
 _FEW_EXAMPLES = 20
 
-Vectors = dict[str, NDArray[np.float32]]
+SteeringVectors = dict[str, NDArray[np.float32]]
 """What each method adds at strength 1, or sets, over the whole of each site that it touches."""
 
 
@@ -370,7 +370,7 @@ def _doubts(steerable: Steerable) -> Iterator[str]:
         yield f"The dense means rest on as few as {fewest} examples of a value, so that control may be too weak."
 
 
-def _vectors(steerable: Steerable, selected: Edit, dense: Edit, dense_site: Site) -> Vectors:
+def _vectors(steerable: Steerable, selected: Edit, dense: Edit, dense_site: Site) -> SteeringVectors:
     layout, vectors = steerable.layout, {f"dense/L{dense_site.layer}.residual": dense.values.numpy()}
     whole = np.zeros(layout.width, np.float32)
     whole[steerable.result.dimensions] = selected.values.numpy()

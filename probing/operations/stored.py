@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from pydantic import ConfigDict, Field, InstanceOf
 
 from probing.data.inputs import Spans
-from probing.encoders.encoder import Encoder, Layout, Site, Store
+from probing.encoders.encoder import Encoder, Layout, Site, Store, Vectors
 from probing.encoders.naming import parse_source
 from probing.encoders.reader import Features, features_at
 from probing.encoders.sae.files import read_saes, revision_of
 from probing.errors import DimprobeError, blaming
+from probing.io.disk import digest_of
 from probing.operations.context import Context
 from probing.operations.inputs import sites_of
 from probing.outcomes.folders import read_probe
@@ -26,6 +27,8 @@ from probing.progress import Progress
 from probing.schema.edits import SteeringBasis
 from probing.schema.fields import IN_MEMORY, Input, Role
 from probing.schema.results import Result, listed
+
+_last_vectors: dict[str, Vectors] = {}
 
 
 class FittedResult(Result):
@@ -177,11 +180,24 @@ def dimensions_in(layout: Layout, result: Result, model: str) -> NDArray[np.int6
 def selected_features(
     results: Sequence[Result], encoder: Encoder, spans: Spans, progress: Progress
 ) -> Features:
-    """The results' selected dimensions, computed for new text."""
+    """The results' selected dimensions, computed for new text.
+
+    The last vectors are kept in memory, since `transfer` and `predict` are often asked about the same texts.
+    """
+
+    def encode(sites: Sequence[Site]) -> Vectors:
+        key = digest_of([encoder.identity(), repr(sites), spans.digest])
+        if (vectors := _last_vectors.get(key)) is None:
+            vectors = encoder.encode(spans, sites, Store(), progress)
+            _last_vectors.clear()
+            if encoder.is_known() and all(site.columns for site in sites):
+                _last_vectors[key] = vectors
+        return vectors
+
     features, _ = features_at(
         encoder,
         probed_sites(results, encoder),
-        lambda sites: encoder.encode(spans, sites, Store(), progress),
+        encode,
         lambda layout: np.concatenate([dimensions_in(layout, result, encoder.name) for result in results]),
         progress,
     )

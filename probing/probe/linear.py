@@ -26,6 +26,8 @@ PENALTIES = 2.0 ** np.arange(-10, 8)
 """The ridge penalties that are tried, as multiples of an example's mean squared norm."""
 # The Krylov space gets as many passes as read this many cells in all, within these limits.
 _CELLS_IN_ALL_PASSES, _PASSES = 2e8, (16, 48)
+# The Krylov bases of all the problems hold at most the first of these, and are computed the second at a time.
+_MOST_BASIS_CELLS, _CELLS_AT_ONCE = 2**26, 2**23
 
 
 @dataclass(frozen=True)
@@ -62,27 +64,41 @@ def fit_ridge(
     outputs = responses.shape[1]
     # All the outputs of all the fits are solved as one batch of problems. The last fit sees every example.
     seen = np.repeat(folds != np.append(inner, -1)[:, None], outputs, axis=0)
-    columns = True if usable is None else np.repeat(usable[[*inner, FOLDS]], outputs, axis=0)
+    fit_of = np.repeat([*inner, FOLDS], outputs)
     targets = np.tile(responses.T, (len(inner) + 1, 1))
     means = targets.mean(1, where=seen, keepdims=True)
     cells = matrix.data if sparse.issparse(matrix) else matrix.ravel()
-    passes = int(np.clip(_CELLS_IN_ALL_PASSES / max(len(cells), 1), *_PASSES))
+    passes = int(
+        np.clip(min(_CELLS_IN_ALL_PASSES / max(len(cells), 1), _MOST_BASIS_CELLS / targets.size), *_PASSES)
+    )
+    penalties = PENALTIES * max(float(cells @ cells) / len(folds), 1e-12)
+    duals, features = np.empty((2, len(targets), passes, len(folds)), np.float32)
+    slopes = np.empty((len(targets), passes, len(penalties)))
     with blas().limit(limits=1):
-        duals, features = _krylov_features(matrix, (targets - means) * seen, seen, columns, passes)
-        own = features * seen[:, None]
-        spectrum, turns = np.linalg.eigh(own @ own.mT)
-        penalties = PENALTIES * max(float(cells @ cells) / len(folds), 1e-12)
-        shrunk = (turns.mT @ (own @ targets[..., None])) / (spectrum.clip(min=0)[..., None] + penalties)
-        slopes = turns @ shrunk  # (problems, passes, penalties)
-        fitted = (features.mT @ slopes).reshape(-1, outputs, len(folds), len(penalties))
+        # With hundreds of classes, the work on all the problems at once would take gigabytes.
+        for block in chunks(len(targets), passes * len(folds), _CELLS_AT_ONCE):
+            columns = True if usable is None else usable[fit_of[block]]
+            centred = (targets[block] - means[block]) * seen[block]
+            duals[block], own = _krylov_features(matrix, centred, seen[block], columns, passes)
+            features[block] = own
+            own *= seen[block, None]
+            spectrum, turns = np.linalg.eigh(own @ own.mT)
+            loadings = turns.mT @ (own @ targets[block, :, None])
+            slopes[block] = turns @ (loadings / (spectrum.clip(min=0)[..., None] + penalties))
         held_out = np.flatnonzero(np.isin(folds, inner))
-        unseen = fitted[(folds[held_out, None] == inner).argmax(1), :, held_out]
+        unseen = np.empty((len(held_out), outputs, len(penalties)))
+        for number, fold in enumerate(inner):
+            fit = slice(number * outputs, (number + 1) * outputs)
+            unseen[folds[held_out] == fold] = (features[fit][..., folds == fold].mT @ slopes[fit]).swapaxes(
+                0, 1
+            )
         best = _most_correlated(unseen, responses[held_out])
+        fitted = np.einsum("qpn,qp->qn", features, slopes[..., best]).reshape(-1, outputs, len(folds))
         dual = np.einsum("opn,op->on", duals[-outputs:], slopes[-outputs:, :, best])
         weights = (_times(dual, matrix) * (True if usable is None else usable[FOLDS])).T.astype(np.float64)
     centre = means[-outputs:, 0]
     intercepts = centre - (matrix @ weights.astype(np.float32)).mean(0)
-    by_fold = dict(zip([*inner, FOLDS], fitted[..., best].mT, strict=True))
+    by_fold = dict(zip([*inner, FOLDS], fitted.mT, strict=True))
     return Ridge(weights, intercepts, float(penalties[best]), held_out, unseen[..., best] + centre, by_fold)
 
 

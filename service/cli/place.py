@@ -21,6 +21,7 @@ from probing.progress import Progress, in_words
 from probing.report.rows import to_csv
 from probing.report.study_tables import omitted
 from probing.report.view import left_out
+from probing.schema.applications import ApplySettings
 from probing.schema.fields import Settings, parse_settings
 from probing.studies.plan import StudyPlan
 from service.cli.group import quick_imports
@@ -219,7 +220,9 @@ class Place:
                 show(outcome)
                 is_shown = True
 
-        in_background = is_typed_at_a_prompt() and not (self.out or self.as_json)
+        # Predictions are piped on, and take less time than MLflow does to open.
+        is_awaited = is_typed_at_a_prompt() or isinstance(settings, ApplySettings)
+        in_background = is_awaited and not (self.out or self.as_json)
         with Working() as progress:
             with quick_imports():
                 from tasks.queue.finishing import log_in_background  # noqa: PLC0415

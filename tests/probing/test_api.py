@@ -15,9 +15,10 @@ import transformers
 import probing
 from probing import DimprobeError
 from probing.data.reading import spans_of_texts
+from probing.encoders.hf.transformer import Transformer
 from probing.report.rows import read_token_scores
 from tests.support.embedding import reference_vectors, run_python
-from tests.support.models import save_tiny_model
+from tests.support.models import random_sentences, save_tiny_model
 from tests.support.planted import write_treebank, write_vectors
 from tests.support.treebanks import conllu, load, row, write
 
@@ -365,3 +366,19 @@ def test_a_notebook_without_widgets_gets_no_warning_about_them():
         print("tqdm.notebook" in sys.modules, [str(each.message) for each in shown])
     """
     assert run_python(code) == "True []\n"
+
+
+def test_transfer_and_then_predict_on_the_same_texts_run_the_model_once(tmp_path, monkeypatch):
+    texts = list(dict.fromkeys(map(" ".join, random_sentences(300))))
+    first, second = (
+        pandas.DataFrame({"text": part, "label": ["dog" in text for text in part]})
+        for part in (texts[:150], texts[150:])
+    )
+    outcome = probing.run(first, model=save_tiny_model(tmp_path), layers=1, k=2, quiet=True)
+    passes, encode = [], Transformer.encode
+    monkeypatch.setattr(Transformer, "encode", lambda *arguments: passes.append(1) or encode(*arguments))
+    outcome.transfer(second)
+    same = outcome.predict(second)
+    assert len(passes) == 1
+    fewer = outcome.predict(second[1:])
+    assert (len(passes), fewer.value.tolist()) == (2, same.value[1:].tolist())
