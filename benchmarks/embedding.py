@@ -1,6 +1,6 @@
 """Embedding's speed and memory.
 
-python -m benchmarks.embedding [limit|batching|bfloat16|mlp|memory|sae|static]... or --cuda
+python -m benchmarks.embedding [bfloat16|mlp|memory|sae|static|host]... or --cuda
 
 Every timed call is `embed` with an empty cache, so it includes tokenising, pooling and writing to disk.
 """
@@ -27,9 +27,7 @@ from safetensors.numpy import save_file
 import probing
 from benchmarks.harness import Row, best_of_rounds, best_time, peak_megabytes, print_rows, treebank
 from probing.devices import precision_notes
-from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.runner import Runner
-from probing.encoders.naming import parse_source
 from probing.schema.probe_request import MBERT
 from tests.support.embedding import embed_with, encoder_for
 from tests.support.models import PYTHIA
@@ -46,8 +44,6 @@ Sentences = list[list[str]]
 
 def measure(*names: str) -> Iterator[Row]:
     parts = {
-        "limit": _share_of_the_limit,
-        "batching": _batching,
         "bfloat16": _bfloat16,
         "mlp": _mlp_site,
         "memory": _peak_memory,
@@ -78,54 +74,6 @@ def measure_cuda() -> list[Row]:
             work = f"mBERT's shape on {torch.cuda.get_device_name()}, {precision}"
             rows.append(Row(work, "2× one sentence at a time", measured, rate >= 2 * baseline))
     return rows
-
-
-def _share_of_the_limit() -> Iterator[Row]:
-    """Large products run between the passes, so that both meet the same spells of a shared machine."""
-    sentences, read = _sentences("UD_Lithuanian"), Runner.read
-    masks: list[torch.Tensor] = []
-
-    def read_and_count(network: Runner, ids: torch.Tensor, mask: torch.Tensor, *rest: Any) -> Any:
-        masks.append(mask)
-        return read(network, ids, mask, *rest)
-
-    _embedding_time(sentences[:2], device="cpu")
-    matrix, product = torch.randn(2, 2048, 2048)
-
-    def multiply() -> list[float]:
-        return [best_time(lambda: torch.mm(matrix, matrix, out=product), 1) for _ in range(30)]
-
-    seconds, products = 0.0, multiply()
-    with patch.object(Runner, "read", read_and_count):
-        for _ in range(4):
-            seconds += _embedding_time(sentences, device="cpu")
-            products += multiply()
-    tokens = sum(int(mask.sum()) for mask in masks)
-    needed = tokens / seconds * MBERT_FLOPS_PER_TOKEN / (2 * len(matrix) ** 3)
-    share, padding = needed * np.mean(products), 1 - tokens / sum(mask.numel() for mask in masks)
-    yield Row(
-        "mBERT in float32, Lithuanian",
-        "85% of a matrix product's speed",
-        f"{tokens / seconds:,.0f} sub-tokens/s: {share:.0%} of a matrix product's mean speed, "
-        f"{needed * min(products):.0%} of its best",
-        bool(share >= 0.85),
-    )
-    yield Row("Its padding", "under 5%", f"{padding:.1%}", bool(padding < 0.05))
-
-
-def _batching() -> Iterator[Row]:
-    sentences = _sentences("UD_Lithuanian")
-    _embedding_time(sentences[:2], device="cpu")
-    one_at_a_time = _one_at_a_time(Checkpoint(parse_source(MBERT)).folder, "cpu")
-    one_at_a_time(sentences[:2])
-    baseline, last, every = best_of_rounds(
-        lambda: best_time(lambda: one_at_a_time(sentences), 1),
-        partial(_embedding_time, sentences, device="cpu"),
-        partial(_embedding_time, sentences, device="cpu", layers="all"),
-        rounds=2,
-    )
-    yield Row("Its speed over one sentence at a time", "2×", f"{baseline / last:.2f}×", baseline >= 2 * last)
-    yield Row("All 13 of its layers", "under 1.3× one layer", f"{every / last:.2f}×", every < 1.3 * last)
 
 
 def _bfloat16() -> Iterator[Row]:

@@ -36,9 +36,8 @@ def hooks(name):
 def nnsight(name):
     import nnsight
 
-    plain = transformers.AutoModel.from_pretrained(name, dtype="float32").eval()
-    model = nnsight.NNsight(plain)
-    modules = [model.get(path) for path, _ in plain.named_modules() if NEURONS.fullmatch(path)]
+    model = nnsight.NNsight(transformers.AutoModel.from_pretrained(name, dtype="float32").eval())
+    modules = [module for path, module in model.named_modules() if NEURONS.fullmatch(path)]
 
     def read(ids, mask):
         states = []
