@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from sqlalchemy.exc import OperationalError
 
 from probing.errors import DimprobeError
+from probing.io.disk import make_private
 from probing.schema.fields import Input, Role
 from tasks.config import Config
 from tasks.job import Job, NotFoundError, Removed, State, WrongStateError, is_job_id
@@ -39,7 +40,8 @@ class Stores:
         self.scratch = config.home / "scratch"
         """A folder for files on their way in or out: on the same disk, so that they can be renamed into place."""
         try:
-            self.scratch.mkdir(parents=True, exist_ok=True)
+            make_private(config.home)
+            self.scratch.mkdir(exist_ok=True)
         except OSError as error:
             raise DimprobeError(
                 f"Cannot write in {config.home}: {error.strerror}. Set DIMPROBE_HOME to a folder of yours."

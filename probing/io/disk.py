@@ -5,9 +5,11 @@ import hashlib
 import json
 import os
 import shutil
+import stat
 import tempfile
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -57,13 +59,26 @@ def home_folder() -> Path:
 def cache_folder() -> Path:
     """Vectors and downloads, which can be made again."""
     given = Environment()
-    return given.cache or (given.home / "cache" if given.home else platformdirs.user_cache_path("dimprobe"))
+    folder = given.cache or (given.home / "cache" if given.home else platformdirs.user_cache_path("dimprobe"))
+    with suppress(OSError):  # Whatever then writes to it explains the failure.
+        make_private(folder)
+    return folder
+
+
+def make_private(folder: Path) -> None:
+    """Create a folder if need be, and close it to other users, since it will hold texts."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    # A folder such as /tmp is the whole machine's, and another user's is theirs to close.
+    if status.st_mode & 0o077 and not status.st_mode & stat.S_ISVTX and status.st_uid == os.geteuid():
+        folder.chmod(status.st_mode & 0o700)
 
 
 Answer = TypeVar("Answer")
 
 # Below this, hashing again costs less than remembering.
 _REMEMBER_FROM_BYTES = 2**22
+_MOST_ANSWER_BYTES = 100 * 10**6
 
 
 @contextmanager
@@ -110,11 +125,27 @@ def caching(path: Path) -> Iterator[None]:
 def remembered(question: object, compute: Callable[[], Answer]) -> Answer:
     """The result of `compute`, cached on disk under the key `question`. JSON must be able to hold both."""
     record = cache_folder() / "answers" / digest_of(question)
-    if not record.exists():
-        answer = json.dumps(compute())
-        with caching(record), replacing(record) as draft:
-            draft.write_text(answer)
-    return json.loads(record.read_text())
+    with suppress(FileNotFoundError):
+        return json.loads(record.read_text())
+    answer = json.dumps(compute())
+    prune_answers(_MOST_ANSWER_BYTES)
+    with caching(record), replacing(record) as draft:
+        draft.write_text(answer)
+    return json.loads(answer)
+
+
+def prune_answers(keep_bytes: float, older_than_days: float = 0) -> tuple[int, int]:
+    """Remove the oldest of `remembered`'s answers, which may quote texts. Returns the bytes removed, and those kept."""
+    answers = []
+    for file in (cache_folder() / "answers").glob("[0-9a-f]*"):
+        with suppress(FileNotFoundError):  # Another process pruned it.
+            answers.append((file.stat().st_mtime, file.stat().st_size, file))
+    total = kept = sum(size for _, size, _ in answers)
+    for written, size, file in sorted(answers):
+        if kept > keep_bytes and written <= time.time() - older_than_days * 86_400:
+            file.unlink(missing_ok=True)
+            kept -= size
+    return total - kept, kept
 
 
 def digest_of(value: object) -> str:

@@ -6,13 +6,14 @@ import tempfile
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import PrivateAttr, computed_field
 
 from probing.errors import DimprobeError
+from probing.io.output import deliver
 from probing.report.rows import Row, to_dataframe
 from probing.report.view import View
 from probing.schema.fields import Record, Settings, in_field_names
@@ -85,18 +86,12 @@ class Outcome(Record):
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write what `--out` does into this folder: the data, the figures and report.html."""
-        path = Path(folder).expanduser()
-        try:
-            if self._stored_files:
-                _copy(self._stored_files(), path)
-            else:
-                path.mkdir(parents=True, exist_ok=True)
-                self.write(path)
-        except OSError as error:
-            raise DimprobeError(
-                f"Cannot write to {path}: {error.strerror or error}. Choose another folder."
-            ) from None
-        return path
+        if not self._stored_files:
+            return deliver(folder, self.write)
+        source = self._stored_files()
+        if Path(folder).expanduser().resolve().is_relative_to(source.resolve()):
+            raise DimprobeError(f"These results were read from {source}. Choose a folder outside it.")
+        return deliver(folder, partial(shutil.copytree, source, dirs_exist_ok=True))
 
     def stored_in(self, files: Callable[[], Path]) -> Self:
         """Say where its files are. `files` is called only if they are needed."""
@@ -148,12 +143,6 @@ def temporary_files(fill: Callable[[Path], object]) -> Callable[[], Path]:
         return folder
 
     return lambda: Path(filled().name)
-
-
-def _copy(source: Path, target: Path) -> None:
-    if target.resolve().is_relative_to(source.resolve()):
-        raise DimprobeError(f"These results were read from {source}. Choose a folder outside it.")
-    shutil.copytree(source, target, dirs_exist_ok=True)
 
 
 def skipped_metrics(skipped: Mapping[str, int]) -> Metrics:

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from probing.data.eligibility import counted
 from probing.data.inspection import Inspection
+from probing.io.output import deliver
 from probing.operations.context import with_folders_anchored
 from probing.outcomes.apply import ApplyOutcome
 from probing.outcomes.base import Outcome
@@ -242,10 +243,13 @@ class Place:
             )
         if in_background and not done.job.logged:
             log_in_background(done.job.id)
-        folder = shutil.copytree(done.folder, self.out, dirs_exist_ok=True) if self.out else done.folder
+        folder = done.folder
         if not is_shown:
             show(done.outcome, self.as_json)
-        remark(f"\nJob: {done.job.id}\nFiles: {folder}")
+        remark(f"\nJob: {done.job.id}")  # First, since the job keeps its files even if `--out` is refused.
+        if self.out:
+            folder = deliver(self.out, partial(shutil.copytree, done.folder, dirs_exist_ok=True))
+        remark(f"Files: {folder}")
         if done.job.tracking_error:
             remark(f"Warning: not in MLflow yet; the next run will add it. {done.job.tracking_error}")
         elif not done.job.logged and in_background:

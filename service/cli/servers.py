@@ -1,5 +1,6 @@
 """The commands that run an installation: `serve`, `api`, `worker`, `migrate`, `backup`, `restore` and `cache`."""
 
+import math
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from rich import filesize
 
 from probing.encoders.cache import CachedVectors, list_entries, remove_oldest, size_limit, vectors_folder
 from probing.errors import DimprobeError
+from probing.io.disk import prune_answers
 from probing.io.downloads import Download, list_downloads
 from service.cli.options import json_option
 from service.launch.stack import Stack, run_api
@@ -136,6 +138,8 @@ def cache(context: click.Context, as_json: bool) -> None:
     else:
         _print_entries(entries)
         say(f"{_total(entries)} of at most {filesize.decimal(limit)}, in {folder}")
+        if answers := prune_answers(math.inf)[1]:
+            say(f"{filesize.decimal(answers)} of cards and other small results, which are pruned too.")
         if downloads:
             say()
             _print_downloads(downloads)
@@ -153,11 +157,12 @@ def prune(keep_gb: float | None, unused_days: float | None, downloads: bool, as_
     """Remove cached vectors, the least recently used first; by default, all that are not being written."""
     kept: list[Any] = list_downloads() if downloads else list_entries()
     removed = remove_oldest(kept, int((keep_gb or 0) * 10**9), unused_days or 0)
+    answers = 0 if downloads else prune_answers((keep_gb or 0) * 10**9, unused_days or 0)[0]
     if as_json:
         print_json({"removed": to_jsonable_python(removed)})
     else:
         (_print_downloads if downloads else _print_entries)(removed)
-        say(f"Removed {_total(removed)}.")
+        say(f"Removed {filesize.decimal(answers + sum(each.size for each in removed))}.")
 
 
 def _print_downloads(downloads: list[Download]) -> None:

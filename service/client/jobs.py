@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from urllib.parse import quote
 
 from probing.errors import DimprobeError
+from probing.io.output import deliver
 from probing.outcomes.base import Outcome, temporary_files
 from probing.outcomes.folders import read_outcome, read_probe
 from probing.outcomes.probe import ProbeOutcome
@@ -118,16 +119,19 @@ class RemoteJob(Generic[Found]):
         return self._connection.document(Changes, "GET", f"{self._route}/changes").items
 
     def download(self, folder: str | os.PathLike[str]) -> Path:
-        """Copy every artifact into `folder`."""
-        root, names = Path(folder).expanduser(), self.artifacts()
-        with self._connection.progress() as progress:
-            for done, name in enumerate(names):
-                if leaves_its_folder(name):
-                    raise ServiceError(f"The server named a file {name!r}, which is outside {root}.")
-                progress("downloading", done, len(names))
-                (root / name).parent.mkdir(parents=True, exist_ok=True)
-                (root / name).write_bytes(self.artifact(name))
-        return root
+        """Copy every artifact into `folder`, in place of any result that dimprobe wrote there before."""
+        names = self.artifacts()
+
+        def fetch(draft: Path) -> None:
+            with self._connection.progress() as progress:
+                for done, name in enumerate(names):
+                    if leaves_its_folder(name):
+                        raise ServiceError(f"The server named a file {name!r}, which is outside {folder}.")
+                    progress("downloading", done, len(names))
+                    (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                    (draft / name).write_bytes(self.artifact(name))
+
+        return deliver(folder, fetch)
 
     def _update(self, method: str, action: str) -> JobStatus:
         self.last_status = self._connection.document(JobStatus, method, self._route + action)

@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from probing.errors import DimprobeError
+from probing.io.disk import make_private
 from tasks.config import Config
 from tasks.job import State
 from tasks.storage.artifacts import files_under, staging, sweep_staging
@@ -32,6 +33,8 @@ def holds_mlflow(config: Config) -> bool:
 def write_backup(config: Config, file: Path) -> int:
     """Return how many jobs the backup holds. The service may run on, and its unfinished jobs will start afresh."""
     home = _whole_home(config)
+    if os.path.lexists(file) and not _is_backup(file):
+        raise DimprobeError(f"{file} exists, and is not a backup of dimprobe's. Choose another name.")
     file.parent.mkdir(parents=True, exist_ok=True)
     sweep_staging(file.parent)
     with staging(file.parent) as copies:
@@ -50,8 +53,15 @@ def write_backup(config: Config, file: Path) -> int:
             draft.flush()
             os.fsync(draft.fileno())
         count = len(_snapshots(copies))
+        (copies / "draft").chmod(0o600)
         (copies / "draft").replace(file)
     return count
+
+
+def _is_backup(file: Path) -> bool:
+    with suppress(OSError, EOFError, tarfile.TarError, zlib.error), tarfile.open(file, "r:gz") as archive:
+        return _JOBS in archive.getnames()
+    return False
 
 
 def _add_files(archive: tarfile.TarFile, home: Path, snapshots: dict[str, str | None]) -> None:
@@ -87,7 +97,7 @@ def restore_backup(config: Config, file: Path) -> tuple[int, list[str]]:
             f"{home} holds {', '.join(present)} already. Stop the service and move all of that aside, "
             "or set DIMPROBE_HOME to a new folder."
         )
-    home.mkdir(parents=True, exist_ok=True)
+    make_private(home)
     sweep_staging(home)
     with staging(home) as draft:
         try:

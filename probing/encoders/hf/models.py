@@ -232,6 +232,7 @@ class StoredModel(Model):
             **placement(self._bytes(dtype, blocks), resolve_device(device)),
             use_safetensors="safetensors" in weights,
             output_loading_info=True,
+            use_kernels=False,  # Otherwise a GPU would fetch code from the Hub, and run it.
             **_LOCAL,
         )
         # transformers fills in absent weights at random. Only the pooler's do not matter to us.

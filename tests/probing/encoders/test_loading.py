@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import transformers
 
 from probing.encoders.hf import models
 from tests.support.embedding import assert_close, embed_with, reference_vectors
@@ -42,3 +43,15 @@ def test_a_model_that_will_not_fit_is_warned_of(tmp_path, monkeypatch, caplog, m
     )
     embed_with(model, SENTENCES)
     assert ("Use precision 'bfloat16', which halves that" in caplog.text) == warned
+
+
+def test_no_kernel_is_fetched_from_the_hub(tmp_path, monkeypatch):
+    asked, load = [], transformers.PreTrainedModel.from_pretrained.__func__
+
+    def recorded(kind, *arguments, **options):
+        asked.append(options.get("use_kernels"))
+        return load(kind, *arguments, **options)
+
+    monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(recorded))
+    embed_with(save_tiny_model(tmp_path, seed=917), [["the", "dog"]])
+    assert asked == [False]
