@@ -125,7 +125,7 @@ def caching(path: Path) -> Iterator[None]:
 def remembered(question: object, compute: Callable[[], Answer]) -> Answer:
     """The result of `compute`, cached on disk under the key `question`. JSON must be able to hold both."""
     record = cache_folder() / "answers" / digest_of(question)
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError, NotADirectoryError):
         return json.loads(record.read_text())
     answer = json.dumps(compute())
     prune_answers(_MOST_ANSWER_BYTES)

@@ -244,11 +244,13 @@ class Place:
         if in_background and not done.job.logged:
             log_in_background(done.job.id)
         folder = done.folder
-        if not is_shown:
-            show(done.outcome, self.as_json)
-        remark(f"\nJob: {done.job.id}")  # First, since the job keeps its files even if `--out` is refused.
-        if self.out:
-            folder = deliver(self.out, partial(shutil.copytree, done.folder, dirs_exist_ok=True))
+        try:
+            if self.out:
+                folder = deliver(self.out, partial(shutil.copytree, done.folder, dirs_exist_ok=True))
+        finally:  # The job keeps its answer and its files even if `--out` is refused.
+            if not is_shown:
+                show(done.outcome, self.as_json)
+            remark(f"\nJob: {done.job.id}")
         remark(f"Files: {folder}")
         if done.job.tracking_error:
             remark(f"Warning: not in MLflow yet; the next run will add it. {done.job.tracking_error}")

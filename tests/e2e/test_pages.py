@@ -191,7 +191,7 @@ def test_a_study_shows_what_ran_in_order_and_links_each_run_to_its_report(served
     expect(page.get_by_role("cell", name="estimator", exact=True)).to_have_count(0)
     expect(page.get_by_role("status", name="dimprobe.ending")).to_contain_text("succeeded")
     expect(page.get_by_role("status", name="dimprobe.error")).to_have_count(0)
-    page.get_by_role("link", name="LBNMI curves").scroll_into_view_if_needed()
+    page.get_by_role("link", name="NMI curves of every result", exact=True).scroll_into_view_if_needed()
     page.screenshot(path=tmp_path / "study.png")
 
     follow(page, "tiny · planted, map · Number")

@@ -266,7 +266,7 @@ def test_predicting_the_test_split_gives_the_test_scores(treebank, by_name, tmp_
     assert found == pytest.approx(np.exp(scores.log_probabilities[-1]), abs=1e-3)
 
 
-def test_a_saved_outcome_reads_back_whole_even_among_older_results(by_name, treebank, folder, tmp_path):
+def test_a_saved_outcome_reads_back_whole_and_replaces_an_older_one(by_name, treebank, folder, tmp_path):
     probing.run(treebank, model=folder, **REQUEST | {"layers": [1], "estimator": "map"}).save(
         tmp_path / "out"
     )
@@ -277,7 +277,7 @@ def test_a_saved_outcome_reads_back_whole_even_among_older_results(by_name, tree
         by_name.notes,
         by_name.skipped,
     )
-    assert probing.load(tmp_path / "out/Number-layer1").results[0].estimator == "map"
+    assert not (tmp_path / "out/Number-layer1").exists()
     assert (
         pickle.loads(pickle.dumps(loaded.results[0].probe)).dimensions_.tolist()
         == by_name.results[0].dimensions

@@ -97,11 +97,13 @@ def is_killed_at(step, place, work):
 
 def test_a_killed_backup_leaves_the_earlier_file_or_a_whole_new_one(home, tmp_path):
     file, config, whole, seen = tmp_path / "backups/lab.tar.gz", config_of(home), state(home), set()
-    file.parent.mkdir()
+    write_backup(config, file)
+    # Zeros after a gzip stream are ignored, and tell this backup from any new one.
+    earlier = file.read_bytes() + bytes(8)
     for step in count():
-        file.write_text("earlier")
+        file.write_bytes(earlier)
         was_killed = is_killed_at(step, tmp_path, lambda: write_backup(config, file))
-        seen.add((was_killed, is_new := file.read_bytes() != b"earlier"))
+        seen.add((was_killed, is_new := file.read_bytes() != earlier))
         if is_new:
             restore_backup(config_of(tmp_path / f"after-{step}"), file)
             assert state(tmp_path / f"after-{step}") == whole

@@ -88,6 +88,8 @@ def test_each_site_is_what_a_hook_sees_whatever_the_batch(family, tmp_path, monk
 
 
 def test_layers_of_a_site_share_a_pass_that_ends_inside_the_last_block(tiny_bert, passes, monkeypatch):
+    embed_with(tiny_bert, [["the"]], layers=[1, 2], site="mlp")  # A model's first use measures it.
+    passes.clear()
     finished, forward = [], transformers.models.bert.modeling_bert.BertOutput.forward
     monkeypatch.setattr(
         transformers.models.bert.modeling_bert.BertOutput,
