@@ -14,7 +14,7 @@ x-environment: &environment
 
 x-mlflow-login: &mlflow-login
   MLFLOW_TRACKING_USERNAME: dimprobe
-  MLFLOW_TRACKING_PASSWORD: ${DIMPROBE_MLFLOW_PASSWORD:-}
+  MLFLOW_TRACKING_PASSWORD: ${DIMPROBE_MLFLOW_PASSWORD:?put a random DIMPROBE_MLFLOW_PASSWORD in .env}
 
 x-health: &health
   interval: 15s
@@ -87,7 +87,7 @@ services:
       MLFLOW_BACKEND_STORE_URI: postgresql+psycopg://dimprobe:${POSTGRES_PASSWORD:?put a random POSTGRES_PASSWORD in .env}@postgres:5432/mlflow
       MLFLOW_SERVER_ALLOWED_HOSTS: mlflow:5000,localhost:*,127.0.0.1:*${MLFLOW_HOST:+,${MLFLOW_HOST}}
       MLFLOW_SERVER_CORS_ALLOWED_ORIGINS: ${DIMPROBE_MLFLOW_URL:-}
-      DIMPROBE_MLFLOW_PASSWORD: ${DIMPROBE_MLFLOW_PASSWORD:-}
+      DIMPROBE_MLFLOW_PASSWORD: ${DIMPROBE_MLFLOW_PASSWORD:?put a random DIMPROBE_MLFLOW_PASSWORD in .env}
       <<: *mlflow-login
     ports: ["127.0.0.1:${MLFLOW_PORT:-5001}:5000"]
     volumes: [mlflow:/data]

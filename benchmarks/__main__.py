@@ -1,6 +1,7 @@
 """Every CPU speed target in one table, and the check that results are still the expected ones."""
 
 from benchmarks import (
+    ablation,
     against_release,
     cards,
     circuit_ranking,
@@ -31,6 +32,7 @@ if __name__ == "__main__":
         patching,
         circuit_ranking,
         steering,
+        ablation,
         reading,
         table_reading,
         startup,

@@ -19,9 +19,8 @@ from torch import Tensor
 from benchmarks.circuits import GPT2, PUBLISHED_HEADS, indirect_objects
 from benchmarks.harness import Row, best_time, data_folder, print_rows, print_table
 from probing.data.tables.formats import Tables, tables_in_memory
-from probing.edit.edits import Edit
+from probing.edit.edits import Edit, Units
 from probing.edit.pairs import Columns, pairs_in
-from probing.edit.patching import Units
 from probing.edit.prompts import Prompter, Trial
 from probing.edit.reruns import Editable, Patcher
 from probing.encoders.encoder import Layout

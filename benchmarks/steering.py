@@ -1,6 +1,7 @@
 """Steering GPT-2: its speed against plain generation, and with --effect, what it does to sentiment."""
 
 import sys
+from collections.abc import Iterator
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import transformers
 
 import probing
-from benchmarks.harness import Row, best_of_rounds, best_time, data_folder, print_rows
+from benchmarks.harness import Row, best_of_rounds, best_time, data_folder, print_rows, print_table
 from probing.outcomes.base import Outcome
 
 GPT2, JUDGE = "openai-community/gpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -22,9 +23,13 @@ SUBJECTS = [
     "The book",
     "Our trip",
 ]
-PROMPTS = [" ".join(words) for words in product(SUBJECTS, ["was", "is", "turned out", "seemed", "has been"])]
-NEW_TOKENS, SAMPLES, STRENGTHS = 20, 5, [2, 4, 16]
-MOST_LOSS, LEAST_DIFFERENCE, MOST_TIME = 0.35, 0.5, 1.15
+PROMPTS = [
+    " ".join(words)
+    for words in product(
+        SUBJECTS, ["was", "is", "turned out", "seemed", "has been", "felt", "will be", "looked"]
+    )
+]
+NEW_TOKENS, MOST_TIME = 20, 1.15
 
 
 def sentiment_neurons() -> Outcome:
@@ -57,35 +62,27 @@ def measure() -> list[Row]:
     return rows
 
 
-def effect(folder: Path | None) -> list[Row]:
-    outcome, sweeps = sentiment_neurons(), []
-    sampling = {"samples": SAMPLES, "max_new_tokens": NEW_TOKENS, "batch_size": len(PROMPTS) * SAMPLES}
-    for value in ("positive", "negative"):
-        steered = outcome.steer(
-            PROMPTS, toward=value, strengths=STRENGTHS, judge=JUDGE, judge_label="POSITIVE", **sampling
-        )
-        print(steered, end="\n\n", flush=True)
-        if folder:
-            steered.save(folder / value)
-        sweeps.append([each for each in steered.results if each.loss_change <= MOST_LOSS])
-    rows, found = [], {}
-    for method in ("selected", "random"):
-        up, down = (
-            max((each for each in sweep if each.method == method), key=lambda each: each.strength)
-            for sweep in sweeps
-        )
-        found[method] = (up.judged_share or 0) - (down.judged_share or 0)
-        measured = (
-            f"{found[method]:+.2f}, at strengths {up.strength:g} and {down.strength:g} and losses of "
-            f"{up.loss_change:+.2f} and {down.loss_change:+.2f}"
-        )
-        target, met = f"≥ {LEAST_DIFFERENCE}", found[method] >= LEAST_DIFFERENCE
-        if method == "random":
-            target, met = "under half of that", abs(found[method]) < found["selected"] / 2
-        work = f"Positive share between the two directions, within {MOST_LOSS} nats: {method} neurons"
-        rows.append(Row(work, target, measured, met))
-    return rows
+def effect(folder: Path | None) -> Iterator[list[object]]:
+    """For each dataset and method, the share judged positive when steering toward it, and when steering away."""
+    sets = {
+        "SST-2": (data_folder("sparse-probes", "classes") / "92_glue_sst2.csv", ["1", "0"]),
+        "NusaX": (data_folder("labelled", "nusax-english"), ["positive", "negative"]),
+    }
+    for name, (data, values) in sets.items():
+        outcome = probing.run(data, model=GPT2, cards=False, baselines=[], folds=0, quiet=True)
+        up, down = (outcome.steer(PROMPTS, toward=value, judge=JUDGE, quiet=True) for value in values)
+        for steered, value in zip((up, down), values, strict=True) if folder else ():
+            steered.save(Path(folder or "", f"{name} {value}"))
+        for method in ("none", *up.method_names):
+            raised, lowered = up.best(method), down.best(method)
+            shares = [raised.judged_share or 0, 1 - (lowered.judged_share or 0)]
+            figures = (*shares, shares[0] - shares[1], max(raised.loss_change, lowered.loss_change))
+            yield [name, method, *(f"{each:.2f}" for each in figures)]
 
 
 if __name__ == "__main__":
-    print_rows(effect(Path(sys.argv[2]) if sys.argv[2:] else None) if "--effect" in sys.argv else measure())
+    if "--effect" in sys.argv:
+        headings = ["Labels", "Method", "Toward positive", "Toward negative", "Difference", "Rise in loss"]
+        print_table(headings, effect(Path(sys.argv[2]) if sys.argv[2:] else None))
+    else:
+        print_rows(measure())

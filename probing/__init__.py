@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from probing.errors import DimprobeError
 
 if TYPE_CHECKING:
-    from probing.api import activations, load, patch, run, study
+    from probing.api import ablate, activations, cards, load, patch, run, study
     from probing.operations.inputs import treebank_sentences
     from probing.probe.estimator import DimensionProbe, DimensionRegressor
     from probing.probe.selection import select_dimensions
@@ -17,7 +17,9 @@ __all__ = [
     "DimensionProbe",
     "DimensionRegressor",
     "DimprobeError",
+    "ablate",
     "activations",
+    "cards",
     "load",
     "patch",
     "run",
@@ -30,7 +32,9 @@ __all__ = [
 _MODULES = {
     "DimensionProbe": "probing.probe.estimator",
     "DimensionRegressor": "probing.probe.estimator",
+    "ablate": "probing.api",
     "activations": "probing.api",
+    "cards": "probing.api",
     "study": "probing.api",
     "load": "probing.api",
     "patch": "probing.api",

@@ -1,6 +1,7 @@
 # Written by `make stubs` from the fields of the requests. Edit those instead.
 # mypy: ignore-errors
 
+from probing.api import cards as cards
 from probing.api import load as load
 from probing.errors import DimprobeError as DimprobeError
 from probing.operations.inputs import treebank_sentences as treebank_sentences
@@ -11,6 +12,7 @@ from typing import Any, Literal, Optional, Union
 import collections.abc
 import os
 import probing.operations.activations
+import probing.outcomes.ablate
 import probing.outcomes.patch
 import probing.outcomes.probe
 import probing.outcomes.study
@@ -18,19 +20,70 @@ import typing
 
 __version__: str
 
-def activations(data: Any, *, model: Any = 'google-bert/bert-base-multilingual-cased', dimensions: collections.abc.Sequence[int | str] = (), tokenizer: Any = None, allow_pickle: bool = False, quiet: bool = False, dev_file: str | None = None, test_file: str | None = None, text_column: str | None = None, label_columns: list[str] = [], label_type: Optional[Literal['class', 'number']] = None, group_column: str | None = None, split_column: str | None = None, entities: bool = False, spans: bool = True, language: str | None = None, schema: Literal['ud', 'unimorph'] = 'ud', attributes: list[str] = [], values: list[str] = [], missing_attributes: Literal['fail', 'skip'] = 'fail', pos: list[str] = [], min_types: int = 100, min_examples: int = 3, split_by: Literal['treebank', 'lemma', 'form'] = 'treebank', seed: int = 0, revision: str | None = None, layers: Union[list[int], Literal['last', 'all']] = ..., site: str | None = ..., sae: str | None = None, start_token: bool = True, chat: bool = False, special_tokens: bool = False, precision: Literal['auto', 'float32', 'tf32', 'bfloat16', 'float16'] = 'auto', device: Literal['auto', 'cpu', 'cuda'] = 'auto', pooling: Literal['mean', 'first', 'last', 'max'] = 'mean', tokens: Literal['all', 'user', 'assistant'] = 'all', long_sentences: Literal['window', 'drop'] = 'window', drop_as_mbert: bool = False, vectors_type: Literal['float32', 'float16'] = 'float32', preset: Optional[Literal['paper', 'neurons']] = None, labels_from: str | None = None, min_confidence: float = 0.9) -> probing.operations.activations.Activations:
+def ablate(data: Any, *, model: Any = None, tokenizer: Any = None, allow_pickle: bool = False, quiet: bool = False, dev_file: str | None = None, test_file: str | None = None, text_column: str | list[str] | None = None, label_columns: list[str] = [], label_type: Optional[Literal['class', 'number']] = None, group_column: str | None = None, split_column: str | None = None, entities: bool = False, spans: bool = True, language: str | None = None, schema: Literal['ud', 'unimorph'] = 'ud', attributes: list[str] = [], values: list[str] = [], missing_attributes: Literal['fail', 'skip'] = 'fail', pos: list[str] = [], min_types: int = 100, min_examples: int = 3, split_by: Literal['treebank', 'lemma', 'form'] = 'treebank', seed: int = 0, revision: str | None = None, layers: Union[list[int], Literal['last', 'all']] = 'all', site: str | None = None, sae: str | None = None, start_token: bool = True, chat: bool = False, template_options: dict[str, bool | int | str] = {}, special_tokens: bool = False, precision: Literal['auto', 'float32', 'tf32', 'bfloat16', 'float16'] = 'auto', device: Literal['auto', 'cpu', 'cuda'] = 'auto', pooling: Literal['mean', 'first', 'last', 'max'] = 'mean', tokens: Literal['all', 'user', 'assistant', 'template'] = 'all', long_sentences: Literal['window', 'drop'] = 'window', drop_as_mbert: bool = False, vectors_type: Literal['float32', 'float16'] = 'float32', unit: Literal['dimension', 'head'] = 'dimension', dimensions: list[str] = [], from_result: str | None = None, to: Literal['others', 'zero', 'mean'] = 'others', k: int = 10, examples: int | None = None) -> probing.outcomes.ablate.AblateOutcome:
+    """Find the neurons that a model relies on for each value of a label, and ablate them.
+
+    Args:
+        data: What `run` takes. With `dimensions`, a list of texts will do.
+        model: A causal or masked Hugging Face model: its name, its folder, or the model in memory.
+        tokenizer: The tokenizer of a model in memory.
+        allow_pickle: Load pickled weights, which can run any code, if a model has no others.
+        quiet: Show no progress bar.
+        dev_file: The dev split, when the dataset is a single train file.
+        test_file: The test split, when the dataset is a single train file.
+        text_column: A table's column of texts or words, by heading or number. Several are joined. Default: the obvious one.
+        label_columns: A table's columns of labels, each an attribute. Default: the obvious ones.
+        label_type: Whether a table's labels are classes or numbers. Default: numbers only where there are many decimals.
+        group_column: Rows that agree in this column stay in one split and one fold.
+        split_column: The column that says train, dev or test. Default: one headed 'split'.
+        entities: With BIO tags, probe whole entities instead of their words.
+        spans: Read a table's start and end as offsets of characters. Turn it off where they are times or the like.
+        language: Language code, for the unimorph schema's conventions. Default: from the file names.
+        schema: UD's own features, or the paper's UniMorph labels.
+        attributes: Attributes to probe, in any letter case. Default: every eligible feature.
+        values: The values to ablate for; of a number, high, low or a range. Default: all, or the ten commonest.
+        missing_attributes: What to do about a named attribute that the dataset lacks, or that is not eligible.
+        pos: Keep only words with these parts of speech.
+        min_types: Keep a value of words only if each split has this many distinct forms with it.
+        min_examples: The same for texts and spans. At its default, a lower min_types counts instead.
+        split_by: Keep the dataset's splits, or deal its words anew so that no lemma, or no form, is in two splits.
+        seed: Seed of everything random: splits, controls and resamples.
+        revision: Branch, tag or commit of a Hugging Face model.
+        layers: Layer numbers, 'last' or 'all'. They are ranked together.
+        site: mlp, residual, attention or module:PATH. Default: mlp, or where the dimensions or the SAE are.
+        sae: Probe the features of this sparse autoencoder: a folder, an upload's id, ORG/REPO or ORG/REPO:FOLDER.
+        start_token: Give a decoder its start token where its tokenizer adds none, as GPT-2's and Pythia's do not.
+        chat: Put each text through the model's chat template as the user's turn, followed by the prompt to answer.
+        template_options: Options of the chat template, such as enable_thinking.
+        special_tokens: Read a special token that a plain text spells out, such as <|im_start|>, as that token. That is implied where most texts begin with one.
+        precision: The model's weights and arithmetic. 'auto' is float32 on a CPU, and the checkpoint's own type on a GPU. A lower one is faster, and can change which dimensions are selected.
+        device: Where to compute. 'auto' takes a GPU where there is one.
+        pooling: How a word's sub-tokens become one vector.
+        tokens: Whose messages in a conversation are pooled. 'template' is every sub-token, the template's own too.
+        long_sentences: Embed a sentence that is too long for the model in overlapping windows, or leave it out.
+        drop_as_mbert: Where long sentences are dropped, also drop those too long for mBERT, as the paper does for every model.
+        vectors_type: float16 halves the space that vectors take.
+        unit: What is ranked and ablated: single dimensions, or whole attention heads.
+        dimensions: Also ablate these, in this order, as L4.mlp.669 or L3N669. The texts then need no labels.
+        from_result: Take the probe's dimensions, and their site, from this result. Default: probe the dataset as `run` does.
+        to: What a dimension is set to: its mean on the other values, zero, or its mean on all.
+        k: How many of each ranking to ablate.
+        examples: Held-out examples of the value, and as many of the others. Default: about 1,500 sub-tokens of each."""
+
+def activations(data: Any, *, model: Any = 'google-bert/bert-base-multilingual-cased', dimensions: collections.abc.Sequence[int | str] = (), pooling: Union[Literal['mean', 'first', 'last', 'max'], Literal['none']] = 'mean', tokenizer: Any = None, allow_pickle: bool = False, quiet: bool = False, dev_file: str | None = None, test_file: str | None = None, text_column: str | list[str] | None = None, label_columns: list[str] = [], label_type: Optional[Literal['class', 'number']] = None, group_column: str | None = None, split_column: str | None = None, entities: bool = False, spans: bool = True, language: str | None = None, schema: Literal['ud', 'unimorph'] = 'ud', attributes: list[str] = [], values: list[str] = [], missing_attributes: Literal['fail', 'skip'] = 'fail', pos: list[str] = [], min_types: int = 100, min_examples: int = 3, split_by: Literal['treebank', 'lemma', 'form'] = 'treebank', seed: int = 0, revision: str | None = None, layers: Union[list[int], Literal['last', 'all']] = ..., site: str | None = ..., sae: str | None = None, start_token: bool = True, chat: bool = False, template_options: dict[str, bool | int | str] = {}, special_tokens: bool = False, precision: Literal['auto', 'float32', 'tf32', 'bfloat16', 'float16'] = 'auto', device: Literal['auto', 'cpu', 'cuda'] = 'auto', tokens: Literal['all', 'user', 'assistant', 'template'] = 'all', long_sentences: Literal['window', 'drop'] = 'window', drop_as_mbert: bool = False, vectors_type: Literal['float32', 'float16'] = 'float32', preset: Optional[Literal['paper', 'neurons']] = None, labels_from: str | None = None, min_confidence: float = 0.9) -> probing.operations.activations.Activations:
     """The vectors that `run` would probe, with the layers side by side.
 
     Args:
         data: What `run` takes, or a list of texts.
-        dimensions: Keep only these, given by name or by number. Default: all.
+        dimensions: Keep only these, by number or by name, as L4.mlp.669 or L3N669. Names imply their site and layers.
+        pooling: How an example's sub-tokens become one row. 'none' gives a row for each sub-token of each text.
         model: A Hugging Face name or folder, a file of vectors, or a Hugging Face model in memory.
         tokenizer: The tokenizer of a model in memory.
         allow_pickle: Load pickled weights, which can run any code, if a model has no others.
         quiet: Show no progress bar.
         dev_file: The dev split, when the dataset is a single train file.
         test_file: The test split, when the dataset is a single train file.
-        text_column: A table's column of texts or words, by heading or number. Default: the obvious one.
+        text_column: A table's column of texts or words, by heading or number. Several are joined. Default: the obvious one.
         label_columns: A table's columns of labels, each an attribute. Default: the obvious ones.
         label_type: Whether a table's labels are classes or numbers. Default: numbers only where there are many decimals.
         group_column: Rows that agree in this column stay in one split and one fold.
@@ -53,11 +106,11 @@ def activations(data: Any, *, model: Any = 'google-bert/bert-base-multilingual-c
         sae: Probe the features of this sparse autoencoder: a folder, an upload's id, ORG/REPO or ORG/REPO:FOLDER.
         start_token: Give a decoder its start token where its tokenizer adds none, as GPT-2's and Pythia's do not.
         chat: Put each text through the model's chat template as the user's turn, followed by the prompt to answer.
-        special_tokens: Read a special token that a plain text spells out, such as <|im_start|>, as that token.
+        template_options: Options of the chat template, such as enable_thinking.
+        special_tokens: Read a special token that a plain text spells out, such as <|im_start|>, as that token. That is implied where most texts begin with one.
         precision: The model's weights and arithmetic. 'auto' is float32 on a CPU, and the checkpoint's own type on a GPU. A lower one is faster, and can change which dimensions are selected.
         device: Where to compute. 'auto' takes a GPU where there is one.
-        pooling: How a word's sub-tokens become one vector.
-        tokens: Whose sub-tokens of a conversation are pooled. 'all' includes the template's own.
+        tokens: Whose messages in a conversation are pooled. 'template' is every sub-token, the template's own too.
         long_sentences: Embed a sentence that is too long for the model in overlapping windows, or leave it out.
         drop_as_mbert: Where long sentences are dropped, also drop those too long for mBERT, as the paper does for every model.
         vectors_type: float16 halves the space that vectors take.
@@ -65,7 +118,7 @@ def activations(data: Any, *, model: Any = 'google-bert/bert-base-multilingual-c
         labels_from: Take the labels from this trained tagger instead of the dataset.
         min_confidence: With labels from a tagger, use only labels at least this probable."""
 
-def patch(pairs: Any, *, model: Any, tokenizer: Any = None, allow_pickle: bool = False, quiet: bool = False, revision: str | None = None, layers: Union[list[int], Literal['last', 'all']] = 'last', site: str | None = None, sae: str | None = None, start_token: bool = True, chat: bool = False, special_tokens: bool = False, precision: Literal['auto', 'float32', 'tf32', 'bfloat16', 'float16'] = 'auto', device: Literal['auto', 'cpu', 'cuda'] = 'auto', test_file: str | None = None, prefix_column: str | None = None, other_prefix_column: str | None = None, answer_column: str | None = None, other_answer_column: str | None = None, answer_ids: bool = False, label_column: str | None = None, add_space: bool = True, joint: bool = False, unit: Literal['dimension', 'head'] = 'dimension', position: Optional[Literal['last', 'differing', 'all']] = None, k: int = 50, from_result: str | None = None, attribute: str | None = None, bootstrap: int = 1000, seed: int = 0) -> probing.outcomes.patch.PatchOutcome:
+def patch(pairs: Any, *, model: Any, tokenizer: Any = None, allow_pickle: bool = False, quiet: bool = False, revision: str | None = None, layers: Union[list[int], Literal['last', 'all']] = 'last', site: str | None = None, sae: str | None = None, start_token: bool = True, chat: bool = False, template_options: dict[str, bool | int | str] = {}, special_tokens: bool = False, precision: Literal['auto', 'float32', 'tf32', 'bfloat16', 'float16'] = 'auto', device: Literal['auto', 'cpu', 'cuda'] = 'auto', test_file: str | None = None, prefix_column: str | None = None, other_prefix_column: str | None = None, answer_column: str | None = None, other_answer_column: str | None = None, answer_ids: bool = False, label_column: str | None = None, add_space: bool = True, joint: bool = False, unit: Literal['dimension', 'head'] = 'dimension', position: Optional[Literal['last', 'differing', 'all']] = None, k: int = 50, from_result: str | None = None, attribute: str | None = None, bootstrap: int = 1000, seed: int = 0) -> probing.outcomes.patch.PatchOutcome:
     """Patch a language model's dimensions on minimal pairs, and see whether its answers follow.
 
     Args:
@@ -80,7 +133,8 @@ def patch(pairs: Any, *, model: Any, tokenizer: Any = None, allow_pickle: bool =
         sae: Probe the features of this sparse autoencoder: a folder, an upload's id, ORG/REPO or ORG/REPO:FOLDER.
         start_token: Give a decoder its start token where its tokenizer adds none, as GPT-2's and Pythia's do not.
         chat: Put each text through the model's chat template as the user's turn, followed by the prompt to answer.
-        special_tokens: Read a special token that a plain text spells out, such as <|im_start|>, as that token.
+        template_options: Options of the chat template, such as enable_thinking.
+        special_tokens: Read a special token that a plain text spells out, such as <|im_start|>, as that token. That is implied where most texts begin with one.
         precision: The model's weights and arithmetic. 'auto' is float32 on a CPU, and the checkpoint's own type on a GPU. A lower one is faster, and can change which dimensions are selected.
         device: Where to compute. 'auto' takes a GPU where there is one.
         test_file: The test pairs, when `pairs` is the file of training pairs.
@@ -100,7 +154,7 @@ def patch(pairs: Any, *, model: Any, tokenizer: Any = None, allow_pickle: bool =
         bootstrap: Resamples of the test pairs behind each 95% interval. 0 for no intervals.
         seed: Seed of the split, the random ranking and the resamples."""
 
-def run(data: Any, *, model: Any = 'google-bert/bert-base-multilingual-cased', tokenizer: Any = None, allow_pickle: bool = False, quiet: bool = False, dev_file: str | None = None, test_file: str | None = None, text_column: str | None = None, label_columns: list[str] = [], label_type: Optional[Literal['class', 'number']] = None, group_column: str | None = None, split_column: str | None = None, entities: bool = False, spans: bool = True, language: str | None = None, schema: Literal['ud', 'unimorph'] = 'ud', attributes: list[str] = [], values: list[str] = [], missing_attributes: Literal['fail', 'skip'] = 'fail', pos: list[str] = [], min_types: int = 100, min_examples: int = 3, split_by: Literal['treebank', 'lemma', 'form'] = 'treebank', seed: int = 0, revision: str | None = None, layers: Union[list[int], Literal['last', 'all']] = ..., site: str | None = ..., sae: str | None = None, start_token: bool = True, chat: bool = False, special_tokens: bool = False, precision: Literal['auto', 'float32', 'tf32', 'bfloat16', 'float16'] = 'auto', device: Literal['auto', 'cpu', 'cuda'] = 'auto', pooling: Literal['mean', 'first', 'last', 'max'] = 'mean', tokens: Literal['all', 'user', 'assistant'] = 'all', long_sentences: Literal['window', 'drop'] = 'window', drop_as_mbert: bool = False, vectors_type: Literal['float32', 'float16'] = 'float32', preset: Optional[Literal['paper', 'neurons']] = None, joint: bool = ..., labels_from: str | None = None, min_confidence: float = 0.9, train_share: float = 1.0, k: int = ..., estimator: Literal['blend', 'map', 'mle'] = 'blend', diagonal: bool = False, imitate: bool = ..., prior_strength: float | None = None, prior_dof: float | None = None, criterion: Literal['likelihood', 'mi', 'accuracy'] = 'likelihood', engine: Literal['auto', 'numba', 'torch', 'triton'] = 'auto', bootstrap: int = 1000, lower_bounds: bool = False, folds: Union[int, Literal['auto'], NoneType] = ..., baselines: list[typing.Literal['dense', 'text']] = ..., stability: int = 0, dev_score: bool = False, controls: list[typing.Literal['random_labels', 'untrained']] = [], rankings: list[typing.Literal['random', 'probeless', 'linear', 'rotation', 'one_vs_rest']] = [], given_dimensions: list[int | str] = [], intervene: int = 0, plot_pairs: list[tuple[int | str, int | str]] = [], cards: bool = ..., card_corpus: str | None = None) -> probing.outcomes.probe.ProbeOutcome:
+def run(data: Any, *, model: Any = 'google-bert/bert-base-multilingual-cased', tokenizer: Any = None, allow_pickle: bool = False, quiet: bool = False, dev_file: str | None = None, test_file: str | None = None, text_column: str | list[str] | None = None, label_columns: list[str] = [], label_type: Optional[Literal['class', 'number']] = None, group_column: str | None = None, split_column: str | None = None, entities: bool = False, spans: bool = True, language: str | None = None, schema: Literal['ud', 'unimorph'] = 'ud', attributes: list[str] = [], values: list[str] = [], missing_attributes: Literal['fail', 'skip'] = 'fail', pos: list[str] = [], min_types: int = 100, min_examples: int = 3, split_by: Literal['treebank', 'lemma', 'form'] = 'treebank', seed: int = 0, revision: str | None = None, layers: Union[list[int], Literal['last', 'all']] = ..., site: str | None = ..., sae: str | None = None, start_token: bool = True, chat: bool = False, template_options: dict[str, bool | int | str] = {}, special_tokens: bool = False, precision: Literal['auto', 'float32', 'tf32', 'bfloat16', 'float16'] = 'auto', device: Literal['auto', 'cpu', 'cuda'] = 'auto', pooling: Literal['mean', 'first', 'last', 'max'] = 'mean', tokens: Literal['all', 'user', 'assistant', 'template'] = 'all', long_sentences: Literal['window', 'drop'] = 'window', drop_as_mbert: bool = False, vectors_type: Literal['float32', 'float16'] = 'float32', preset: Optional[Literal['paper', 'neurons']] = None, joint: bool = ..., labels_from: str | None = None, min_confidence: float = 0.9, train_share: float = 1.0, k: int = ..., estimator: Literal['blend', 'map', 'mle'] = 'blend', diagonal: bool = False, imitate: bool = ..., prior_strength: float | None = None, prior_dof: float | None = None, criterion: Literal['likelihood', 'mi', 'accuracy'] = 'likelihood', engine: Literal['auto', 'numba', 'torch', 'triton'] = 'auto', bootstrap: int = 1000, lower_bounds: bool = False, folds: Union[int, Literal['auto'], NoneType] = ..., baselines: list[typing.Literal['dense', 'text']] = ..., stability: int = 0, dev_score: bool = False, controls: list[typing.Literal['random_labels', 'untrained']] = [], rankings: list[typing.Literal['random', 'probeless', 'linear', 'rotation', 'one_vs_rest']] = [], given_dimensions: list[int | str] = [], plot_pairs: list[tuple[int | str, int | str]] = [], cards: bool = ..., card_corpus: str | None = None) -> probing.outcomes.probe.ProbeOutcome:
     """Find the dimensions of a model that encode a dataset's labels.
 
     With no layer, site or SAE named, it selects 20 from all the MLP neurons, as `preset="neurons"` does.
@@ -113,7 +167,7 @@ def run(data: Any, *, model: Any = 'google-bert/bert-base-multilingual-cased', t
         quiet: Show no progress bar.
         dev_file: The dev split, when the dataset is a single train file.
         test_file: The test split, when the dataset is a single train file.
-        text_column: A table's column of texts or words, by heading or number. Default: the obvious one.
+        text_column: A table's column of texts or words, by heading or number. Several are joined. Default: the obvious one.
         label_columns: A table's columns of labels, each an attribute. Default: the obvious ones.
         label_type: Whether a table's labels are classes or numbers. Default: numbers only where there are many decimals.
         group_column: Rows that agree in this column stay in one split and one fold.
@@ -136,11 +190,12 @@ def run(data: Any, *, model: Any = 'google-bert/bert-base-multilingual-cased', t
         sae: Probe the features of this sparse autoencoder: a folder, an upload's id, ORG/REPO or ORG/REPO:FOLDER.
         start_token: Give a decoder its start token where its tokenizer adds none, as GPT-2's and Pythia's do not.
         chat: Put each text through the model's chat template as the user's turn, followed by the prompt to answer.
-        special_tokens: Read a special token that a plain text spells out, such as <|im_start|>, as that token.
+        template_options: Options of the chat template, such as enable_thinking.
+        special_tokens: Read a special token that a plain text spells out, such as <|im_start|>, as that token. That is implied where most texts begin with one.
         precision: The model's weights and arithmetic. 'auto' is float32 on a CPU, and the checkpoint's own type on a GPU. A lower one is faster, and can change which dimensions are selected.
         device: Where to compute. 'auto' takes a GPU where there is one.
         pooling: How a word's sub-tokens become one vector.
-        tokens: Whose sub-tokens of a conversation are pooled. 'all' includes the template's own.
+        tokens: Whose messages in a conversation are pooled. 'template' is every sub-token, the template's own too.
         long_sentences: Embed a sentence that is too long for the model in overlapping windows, or leave it out.
         drop_as_mbert: Where long sentences are dropped, also drop those too long for mBERT, as the paper does for every model.
         vectors_type: float16 halves the space that vectors take.
@@ -160,18 +215,17 @@ def run(data: Any, *, model: Any = 'google-bert/bert-base-multilingual-cased', t
         bootstrap: Resamples of the test sentences behind each curve's 95% interval. 0 for no intervals.
         lower_bounds: Lead with the paper's LBNMI and LBA, the running maxima of NMI and accuracy.
         folds: Score every example, selecting again without each of this many folds. 'auto' takes 5 where dimprobe would draw a test split of under 200 examples.
-        baselines: Also score a linear probe on the whole vector, or on character n-grams with no model.
+        baselines: Also score a linear probe on the whole vector, or on character n-grams and length with no model.
         stability: Select again on this many resamples, and count how often each dimension comes back.
-        dev_score: Also score on dev a probe fitted on train alone, by which to choose a layer without looking at test.
+        dev_score: Also score on dev a probe fitted on train alone. With several layers that is always done, to choose one.
         controls: Also probe a fixed random label per word type, or an untrained model of the same shape.
         rankings: Rival rankings of the dimensions, each scored by this probe and by a logistic regression.
         given_dimensions: A ranking of your own, by number or by name (L9.mlp.642), scored like the rivals.
-        intervene: Change the selected dimensions of this many test words, and measure what the model then predicts.
         plot_pairs: Further pairs of dimensions to plot, by number or by name.
         cards: Show what each of the first 20 dimensions responds to, and the vocabulary that it promotes.
         card_corpus: Also show on the cards what each does on this text: CoNLL-U, a table, or one text on each line."""
 
-def study(source: str | os.PathLike[str] | None = None, *, datasets: Any = None, model: Any = None, tokenizer: Any = None, allow_pickle: bool = False, quiet: bool = False, text_column: str | None = None, label_columns: list[str] = [], label_type: Optional[Literal['class', 'number']] = None, group_column: str | None = None, split_column: str | None = None, entities: bool = False, spans: bool = True, language: str | None = None, schema: Literal['ud', 'unimorph'] = 'ud', attributes: list[str] = [], values: list[str] = [], pos: list[str] = [], min_types: int = 100, min_examples: int = 3, split_by: Literal['treebank', 'lemma', 'form'] = 'treebank', seed: int = 0, revision: str | None = None, layers: Union[list[int], Literal['last', 'all']] = ..., site: str | None = ..., sae: str | None = None, start_token: bool = True, chat: bool = False, special_tokens: bool = False, precision: Literal['auto', 'float32', 'tf32', 'bfloat16', 'float16'] = 'auto', device: Literal['auto', 'cpu', 'cuda'] = 'auto', pooling: Literal['mean', 'first', 'last', 'max'] = 'mean', tokens: Literal['all', 'user', 'assistant'] = 'all', long_sentences: Literal['window', 'drop'] = 'window', drop_as_mbert: bool = False, vectors_type: Literal['float32', 'float16'] = 'float32', preset: Optional[Literal['paper', 'neurons']] = None, joint: bool = ..., labels_from: str | None = None, min_confidence: float = 0.9, train_share: float = 1.0, k: int = ..., estimator: Literal['blend', 'map', 'mle'] = 'blend', diagonal: bool = False, imitate: bool = ..., prior_strength: float | None = None, prior_dof: float | None = None, criterion: Literal['likelihood', 'mi', 'accuracy'] = 'likelihood', engine: Literal['auto', 'numba', 'torch', 'triton'] = 'auto', bootstrap: int = 1000, lower_bounds: bool = False, folds: Union[int, Literal['auto'], NoneType] = ..., baselines: list[typing.Literal['dense', 'text']] = ..., stability: int = 0, dev_score: bool = False, controls: list[typing.Literal['random_labels', 'untrained']] = [], rankings: list[typing.Literal['random', 'probeless', 'linear', 'rotation', 'one_vs_rest']] = [], given_dimensions: list[int | str] = [], intervene: int = 0, plot_pairs: list[tuple[int | str, int | str]] = [], cards: bool = ..., card_corpus: str | None = None, name: str = 'study', models: list[str | dict[str, typing.Any]] = [ModelEntry(model='google-bert/bert-base-multilingual-cased', name=None, revision=None, layers=None, pooling=None, site=None, sae=None, joint=None, step=None, steps=None)], estimators: list[typing.Literal['blend', 'map', 'mle']] = [], seeds: list[int] = [], share_values: bool = True, transfer: bool = False, ud_folder: str | None = None) -> probing.outcomes.study.StudyOutcome:
+def study(source: str | os.PathLike[str] | None = None, *, datasets: Any = None, model: Any = None, tokenizer: Any = None, allow_pickle: bool = False, quiet: bool = False, text_column: str | list[str] | None = None, label_columns: list[str] = [], label_type: Optional[Literal['class', 'number']] = None, group_column: str | None = None, split_column: str | None = None, entities: bool = False, spans: bool = True, language: str | None = None, schema: Literal['ud', 'unimorph'] = 'ud', attributes: list[str] = [], values: list[str] = [], pos: list[str] = [], min_types: int = 100, min_examples: int = 3, split_by: Literal['treebank', 'lemma', 'form'] = 'treebank', seed: int = 0, revision: str | None = None, layers: Union[list[int], Literal['last', 'all']] = ..., site: str | None = ..., sae: str | None = None, start_token: bool = True, chat: bool = False, template_options: dict[str, bool | int | str] = {}, special_tokens: bool = False, precision: Literal['auto', 'float32', 'tf32', 'bfloat16', 'float16'] = 'auto', device: Literal['auto', 'cpu', 'cuda'] = 'auto', pooling: Literal['mean', 'first', 'last', 'max'] = 'mean', tokens: Literal['all', 'user', 'assistant', 'template'] = 'all', long_sentences: Literal['window', 'drop'] = 'window', drop_as_mbert: bool = False, vectors_type: Literal['float32', 'float16'] = 'float32', preset: Optional[Literal['paper', 'neurons']] = None, joint: bool = ..., labels_from: str | None = None, min_confidence: float = 0.9, train_share: float = 1.0, k: int = ..., estimator: Literal['blend', 'map', 'mle'] = 'blend', diagonal: bool = False, imitate: bool = ..., prior_strength: float | None = None, prior_dof: float | None = None, criterion: Literal['likelihood', 'mi', 'accuracy'] = 'likelihood', engine: Literal['auto', 'numba', 'torch', 'triton'] = 'auto', bootstrap: int = 1000, lower_bounds: bool = False, folds: Union[int, Literal['auto'], NoneType] = ..., baselines: list[typing.Literal['dense', 'text']] = ..., stability: int = 0, dev_score: bool = False, controls: list[typing.Literal['random_labels', 'untrained']] = [], rankings: list[typing.Literal['random', 'probeless', 'linear', 'rotation', 'one_vs_rest']] = [], given_dimensions: list[int | str] = [], plot_pairs: list[tuple[int | str, int | str]] = [], cards: bool = ..., card_corpus: str | None = None, name: str = 'study', models: list[str | dict[str, typing.Any]] = [ModelEntry(model='google-bert/bert-base-multilingual-cased', name=None, revision=None, layers=None, pooling=None, site=None, sae=None, joint=None, step=None, steps=None)], estimators: list[typing.Literal['blend', 'map', 'mle']] = [], seeds: list[int] = [], share_values: bool = True, transfer: bool = False, ud_folder: str | None = None) -> probing.outcomes.study.StudyOutcome:
     """Probe many datasets with many models, and compare them.
 
     Args:
@@ -181,7 +235,7 @@ def study(source: str | os.PathLike[str] | None = None, *, datasets: Any = None,
         tokenizer: The tokenizer of a model in memory.
         allow_pickle: Load pickled weights, which can run any code, if a model has no others.
         quiet: Show no progress bar.
-        text_column: A table's column of texts or words, by heading or number. Default: the obvious one.
+        text_column: A table's column of texts or words, by heading or number. Several are joined. Default: the obvious one.
         label_columns: A table's columns of labels, each an attribute. Default: the obvious ones.
         label_type: Whether a table's labels are classes or numbers. Default: numbers only where there are many decimals.
         group_column: Rows that agree in this column stay in one split and one fold.
@@ -203,11 +257,12 @@ def study(source: str | os.PathLike[str] | None = None, *, datasets: Any = None,
         sae: Probe the features of this sparse autoencoder: a folder, an upload's id, ORG/REPO or ORG/REPO:FOLDER.
         start_token: Give a decoder its start token where its tokenizer adds none, as GPT-2's and Pythia's do not.
         chat: Put each text through the model's chat template as the user's turn, followed by the prompt to answer.
-        special_tokens: Read a special token that a plain text spells out, such as <|im_start|>, as that token.
+        template_options: Options of the chat template, such as enable_thinking.
+        special_tokens: Read a special token that a plain text spells out, such as <|im_start|>, as that token. That is implied where most texts begin with one.
         precision: The model's weights and arithmetic. 'auto' is float32 on a CPU, and the checkpoint's own type on a GPU. A lower one is faster, and can change which dimensions are selected.
         device: Where to compute. 'auto' takes a GPU where there is one.
         pooling: How a word's sub-tokens become one vector.
-        tokens: Whose sub-tokens of a conversation are pooled. 'all' includes the template's own.
+        tokens: Whose messages in a conversation are pooled. 'template' is every sub-token, the template's own too.
         long_sentences: Embed a sentence that is too long for the model in overlapping windows, or leave it out.
         drop_as_mbert: Where long sentences are dropped, also drop those too long for mBERT, as the paper does for every model.
         vectors_type: float16 halves the space that vectors take.
@@ -227,13 +282,12 @@ def study(source: str | os.PathLike[str] | None = None, *, datasets: Any = None,
         bootstrap: Resamples of the test sentences behind each curve's 95% interval. 0 for no intervals.
         lower_bounds: Lead with the paper's LBNMI and LBA, the running maxima of NMI and accuracy.
         folds: Score every example, selecting again without each of this many folds. 'auto' takes 5 where dimprobe would draw a test split of under 200 examples.
-        baselines: Also score a linear probe on the whole vector, or on character n-grams with no model.
+        baselines: Also score a linear probe on the whole vector, or on character n-grams and length with no model.
         stability: Select again on this many resamples, and count how often each dimension comes back.
-        dev_score: Also score on dev a probe fitted on train alone, by which to choose a layer without looking at test.
+        dev_score: Also score on dev a probe fitted on train alone. With several layers that is always done, to choose one.
         controls: Also probe a fixed random label per word type, or an untrained model of the same shape.
         rankings: Rival rankings of the dimensions, each scored by this probe and by a logistic regression.
         given_dimensions: A ranking of your own, by number or by name (L9.mlp.642), scored like the rivals.
-        intervene: Change the selected dimensions of this many test words, and measure what the model then predicts.
         plot_pairs: Further pairs of dimensions to plot, by number or by name.
         cards: Show what each of the first 20 dimensions responds to, and the vocabulary that it promotes.
         card_corpus: Also show on the cards what each does on this text: CoNLL-U, a table, or one text on each line.

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pandas
 
@@ -11,19 +11,24 @@ from probing.data.inputs import Spans
 from probing.data.reading import spans_of_texts
 from probing.data.tables.formats import tables_in_memory
 from probing.errors import DimprobeError
-from probing.operations.activations import Activations, read_activations
+from probing.operations.activations import Activations, read_activations, read_subtokens
 from probing.operations.context import Context
 from probing.operations.inputs import open_model, prepare_dataset
 from probing.operations.probe import probe
 from probing.operations.stored import with_probes
 from probing.operations.study import study as run_study
-from probing.outcomes.folders import read_probe
+from probing.outcomes.ablate import AblateOutcome
+from probing.outcomes.cards import CardsOutcome
+from probing.outcomes.folders import read_outcome, read_probe
 from probing.outcomes.patch import PatchOutcome
 from probing.outcomes.probe import ProbeOutcome
 from probing.outcomes.study import StudyOutcome
+from probing.schema.ablation import AblateSettings
+from probing.schema.cards import CardsSettings
 from probing.schema.edits import PatchSettings
 from probing.schema.fields import IN_MEMORY, as_json
-from probing.schema.probe_request import MBERT, CorpusSettings, EmbeddingSettings, ProbeSettings
+from probing.schema.names import is_name, place_of
+from probing.schema.probe_request import MBERT, CorpusSettings, EmbeddingSettings, Pooling, ProbeSettings
 from probing.schema.signatures import takes
 from probing.studies.request import StudySettings, study_fields
 
@@ -78,6 +83,7 @@ def activations(
     *,
     model: Any = MBERT,
     dimensions: Sequence[int | str] = (),
+    pooling: Pooling | Literal["none"] = "mean",
     tokenizer: Any = None,
     allow_pickle: bool = False,
     quiet: bool = False,
@@ -87,7 +93,8 @@ def activations(
 
     Args:
         data: What `run` takes, or a list of texts.
-        dimensions: Keep only these, given by name or by number. Default: all.
+        dimensions: Keep only these, by number or by name, as L4.mlp.669 or L3N669. Names imply their site and layers.
+        pooling: How an example's sub-tokens become one row. 'none' gives a row for each sub-token of each text.
         model: A Hugging Face name or folder, a file of vectors, or a Hugging Face model in memory.
         tokenizer: The tokenizer of a model in memory.
         allow_pickle: Load pickled weights, which can run any code, if a model has no others.
@@ -99,15 +106,21 @@ def activations(
     if texts is not None and not len(texts):
         raise DimprobeError("There are no texts. Give at least one.", field="data")
     context = Context(allow_pickle=allow_pickle)
+    given = [dimensions] if isinstance(dimensions, str | int) else as_json({"given": dimensions})["given"]
+    if given and all(isinstance(each, str) and is_name(each) for each in given):
+        options = place_of(given) | options
     fields = options | {
+        "pooling": "mean" if pooling == "none" else pooling,
         "dataset": IN_MEMORY if texts else data,
         "model": context.hold_model(model, tokenizer),
     }
     with context.python_call(ProbeSettings, fields, quiet) as request:
         encoder, sites, notes = open_model(request.model_copy(update={"joint": True}), context)
         read = texts or prepare_dataset(request, context, encoder).noting(*notes)
-        given = [dimensions] if isinstance(dimensions, str | int) else as_json({"given": dimensions})["given"]
-        encoder = encoder.reading(read if isinstance(read, Spans) else read.spans)
+        spans = read if isinstance(read, Spans) else read.spans
+        encoder = encoder.reading(spans)
+        if pooling == "none":
+            return read_subtokens(spans, encoder, sites(), given, context.progress)
         return read_activations(read, encoder, sites(), given, context.progress)
 
 
@@ -153,6 +166,70 @@ def study(
         return run_study(request.located(), context)
 
 
+def cards(
+    dimensions: str | Sequence[str],
+    *,
+    model: Any,
+    texts: Any = None,
+    sae: str | None = None,
+    tokenizer: Any = None,
+    allow_pickle: bool = False,
+    device: str = "auto",
+    quiet: bool = False,
+) -> CardsOutcome:
+    """What any dimensions of a model respond to, and the vocabulary that they promote. No probe or label is needed.
+
+    Args:
+        dimensions: Their names, as L4.mlp.669 or, with layers counted from 0, L3N669.
+        model: A Hugging Face name or folder, or a Hugging Face model in memory.
+        texts: A file, a table in memory, or a list. Default: a few assorted texts.
+        sae: The sparse autoencoder whose features are named.
+        tokenizer: The tokenizer of a model in memory.
+        allow_pickle: Load pickled weights, which can run any code, if a model has no others.
+        device: Where to compute.
+        quiet: Show no progress bar.
+    """
+    from probing.operations.cards import cards  # noqa: PLC0415 (scikit-learn)
+
+    context = Context(allow_pickle=allow_pickle)
+    fields = {"dimensions": dimensions, "card_corpus": texts, "sae": sae, "device": device}
+    with context.python_call(
+        CardsSettings, fields | {"model": context.hold_model(model, tokenizer)}, quiet
+    ) as request:
+        return cards(request, context)
+
+
+@takes(AblateSettings, without={"dataset"})
+def ablate(
+    data: Any,
+    *,
+    model: Any = None,
+    tokenizer: Any = None,
+    allow_pickle: bool = False,
+    quiet: bool = False,
+    **options: Any,
+) -> AblateOutcome:
+    """Find the neurons that a model relies on for each value of a label, and ablate them.
+
+    Args:
+        data: What `run` takes. With `dimensions`, a list of texts will do.
+        model: A causal or masked Hugging Face model: its name, its folder, or the model in memory.
+        tokenizer: The tokenizer of a model in memory.
+        allow_pickle: Load pickled weights, which can run any code, if a model has no others.
+        quiet: Show no progress bar.
+    """
+    from probing.operations.ablate import ablate  # noqa: PLC0415 (torch)
+
+    context = Context(allow_pickle=allow_pickle)
+    data = pandas.DataFrame({"text": data}) if isinstance(data, list | tuple) else data
+    fields = options | {
+        "dataset": data,
+        "model": None if model is None else context.hold_model(model, tokenizer),
+    }
+    with context.python_call(AblateSettings, fields, quiet) as request:
+        return ablate(request, context)
+
+
 @takes(PatchSettings)
 def patch(
     pairs: Any,
@@ -187,8 +264,8 @@ def load(
     tokenizer: Any = None,
     allow_pickle: bool = False,
     device: str = "auto",
-) -> ProbeOutcome:
-    """Read a probe's results back, with their fitted probes.
+) -> Any:
+    """Read an outcome back. That of a probe comes with its fitted probes.
 
     Args:
         folder: One that `save`, `--out` or a job's `download` wrote, or one result's folder in it.
@@ -203,4 +280,10 @@ def load(
         context.substitute = None if model is None else context.hold_model(model, tokenizer)
         return context
 
-    return with_probes(read_probe(Path(folder).expanduser().absolute())).continued_in(later)
+    path = Path(folder).expanduser().absolute()
+    outcome = read_outcome(path) or read_probe(path)
+    return (
+        with_probes(outcome).continued_in(later)
+        if isinstance(outcome, ProbeOutcome)
+        else outcome.stored_in(lambda: path)
+    )

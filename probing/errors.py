@@ -3,7 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-REPLACED = {"treebank": "dataset", "treebanks": "datasets", "weights_type": "precision"}
+REPLACED = {
+    "treebank": "dataset",
+    "treebanks": "datasets",
+    "weights_type": "precision",
+    "intervene": "`dimprobe ablate`",
+}
 """Options that were removed, and what to give instead."""
 
 

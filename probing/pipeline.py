@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, product
 from typing import Any
 
-from probing.cards import brief_cards, cards_of
+from probing.card_maker import brief_cards, cards_of
 from probing.checks.finding import Finding
 from probing.checks.rounds import Probed
 from probing.checks.suite import Checks, Search, checked
-from probing.data.dataset import Dataset, Task
+from probing.data.dataset import Dataset, Task, pooled_spans
 from probing.data.eligibility import Eligibility, build_tasks, rare_examples, skipped_attributes
 from probing.data.inputs import Spans
 from probing.data.splitting import thinned
@@ -20,11 +20,13 @@ from probing.encoders.sae.files import revision_of
 from probing.errors import DimprobeError
 from probing.io.disk import digest_of
 from probing.outcomes.probe import ProbeOutcome
+from probing.probe.numbers.fitting import extremes
 from probing.probe.prefilter import SHORTLIST
 from probing.progress import Progress, in_parts, no_progress
 from probing.schema.probe_request import ProbeOptions, ProbeSettings
 from probing.schema.results import Folds, Result, SaeUse, Software
 from probing.stats.aggregates import dimensions_to_reach
+from probing.wording import counted_as, listing
 
 # The paper's estimators see every column of a joint search up to this width, where one covariance takes 1.2 GB.
 _WIDEST_GAUSSIAN = 12_288
@@ -88,7 +90,7 @@ def embed(
         return experiment, []
     variants = [variant for task in tasks for variant in checks.variants(task, experiment.dataset)]
     searches = [
-        Search(reader, features)
+        Search(features)
         for features in reader.features(tasks + variants, named, experiment.options.k, checks.seed)
     ]
     if untrained:
@@ -131,6 +133,7 @@ def findings(
         result = result.model_copy(
             update={"cards": brief_cards(result, rounds.task, fitted.splits, layout, dataset.spans)}
         )
+        experiment.encoder.check_unchanged()
         found = ([layout.find(each) for each in pair] for pair in experiment.plot_pairs)
         yield Finding.of(
             result, probed, direction, [(x, y) for x, y in found if x is not None and y is not None]
@@ -224,6 +227,22 @@ def _describe(probed: Probed, experiment: Experiment, name: str, recurrence: lis
         folds=Folds(count=folds, examples=len(scored), recurrence=recurrence) if folds else None,
         **splits.target.details(fitted),
         dimensions_to_reach=dimensions_to_reach(fitted.curves),
-        warnings=[*dataset.warnings, *splits.target.cautions(fitted, probed.options)],
+        warnings=[
+            *dataset.warnings,
+            *_extreme_rows(probed.task, dataset),
+            *splits.target.cautions(fitted, probed.options),
+        ],
         folder=f"{name}-joint" if is_joint else f"{name}-layer{site.layer}",
     )
+
+
+def _extreme_rows(task: Task, dataset: Dataset) -> Iterator[str]:
+    examples = pooled_spans(task.parts)
+    if examples.numbers is not None and len(far := extremes(examples.numbers)):
+        ids = (dataset.text_ids[text] for text in dataset.spans.input_of(examples.spans[far]))
+        rows = [f"{row} ({number:.15g})" for row, number in zip(ids, examples.numbers[far], strict=True)]
+        yield (
+            f"Most of the variance of {task.attribute} comes from {counted_as(len(far), 'label')}, in row "
+            f"{listing(rows, 5)}, counted from the first example. R² rests on those, so the verdict goes by Spearman's "
+            "ρ. If they are totals or codes for no answer, blank them."
+        )

@@ -77,7 +77,7 @@ class JobStatus(Document):
     experiment_id: str | None
     run_id: str | None
     report_url: str | None = None
-    """Where a browser opens the job's report. With a token, the link is signed and lasts ten minutes."""
+    """Where a browser opens the job's report. The link is signed and lasts ten minutes."""
     mlflow_url: str | None
     """The run's page in MLflow."""
     curves_url: str | None = None

@@ -4,17 +4,22 @@ import json
 import logging
 import math
 import os
+import secrets
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, PositiveFloat, field_validator
+from filelock import FileLock
+from pydantic import AfterValidator, BaseModel, Field, PositiveFloat, ValidationError, field_validator
 from pydantic_settings import NoDecode
 
-from probing.io.disk import Folder, Variables, home_folder
+from probing.errors import DimprobeError
+from probing.io.disk import Folder, Variables, home_folder, make_private, replacing
 from probing.io.downloads import without_password
+from tasks.network import is_loopback_url
 
 MLFLOW_USER = "dimprobe"
+_SECRETS = "secrets.json"
 
 
 def _is_server(tracking_uri: str) -> bool:
@@ -25,15 +30,37 @@ def _mlflow_page(earlier: dict[str, Any]) -> str | None:
     return without_password(earlier["tracking_uri"]) if _is_server(earlier["tracking_uri"]) else None
 
 
+class Secrets(BaseModel):
+    """What a home's first server made up, for the secrets that the environment does not set."""
+
+    token: str
+    mlflow_password: str
+
+
 class ApiAccess(Variables):
     """Where the API is, and what lets one in."""
 
+    home: Folder = Field(default_factory=home_folder)
     url: str | None = Field(None, repr=False)
     token: str | None = Field(None, repr=False)
 
+    def token_for(self, url: str) -> str | None:
+        """The home's own token is offered to this machine alone."""
+        if self.token or not (is_loopback_url(url) and (self.home / _SECRETS).is_file()):
+            return self.token
+        return _read_secrets(self.home).token
+
+
+def _read_secrets(home: Path) -> Secrets:
+    try:
+        return Secrets.model_validate_json((home / _SECRETS).read_bytes())
+    except ValidationError:
+        raise DimprobeError(
+            f"{home / _SECRETS} is damaged. Delete it, and start the service again."
+        ) from None
+
 
 class Config(ApiAccess):
-    home: Folder = Field(default_factory=home_folder)
     # URLs may hold passwords, so they stay out of the repr and hence out of logs.
     database_url: str = Field(
         default_factory=lambda earlier: f"sqlite:///{earlier['home']}/jobs.db", repr=False
@@ -72,6 +99,11 @@ class Config(ApiAccess):
         return url
 
     @property
+    def scratch(self) -> Path:
+        """For files on their way in or out. It is on the home's disk, so that they can be renamed into place."""
+        return self.home / "scratch"
+
+    @property
     def mlflow_files(self) -> Path:
         """Where a store of this home's own keeps its runs' files."""
         return self.home / "mlflow-artifacts"
@@ -80,6 +112,30 @@ class Config(ApiAccess):
     def tracks_on_server(self) -> bool:
         """Whether MLflow is reached over HTTP, and not as a database."""
         return _is_server(self.tracking_uri)
+
+    def with_secrets(self) -> Self:
+        """With a token and MLflow's password. One that is not set is the home's own, which is made on first use."""
+        if self.token and self.mlflow_password:
+            return self
+        self.open_home()
+        with FileLock(self.home / "secrets.lock"):
+            if not (self.home / _SECRETS).exists():
+                made = Secrets(token=secrets.token_hex(24), mlflow_password=secrets.token_hex(24))
+                with replacing(self.home / _SECRETS) as draft:
+                    draft.touch(mode=0o600)
+                    draft.write_text(made.model_dump_json(indent=1))
+        stored = _read_secrets(self.home)
+        return self.model_copy(update={name: getattr(self, name) or secret for name, secret in stored})
+
+    def open_home(self) -> None:
+        """Make the home folder if need be, and close it to other users."""
+        try:
+            make_private(self.home)
+            self.scratch.mkdir(exist_ok=True)
+        except OSError as error:
+            raise DimprobeError(
+                f"Cannot write in {self.home}: {error.strerror}. Set DIMPROBE_HOME to a folder of yours."
+            ) from error
 
 
 _BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime"}

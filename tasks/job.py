@@ -2,6 +2,7 @@
 
 import errno
 import re
+import shutil
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -167,10 +168,15 @@ class LeaseLostError(DimprobeError):
         )
 
 
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
 def is_disk_full(error: BaseException | None) -> bool:
     """Whether a full disk is behind this error, whatever was made of it on the way."""
     if error is None:
         return False
-    from_system = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    from_system = isinstance(error, OSError) and error.errno in _FULL
+    # `shutil.copytree` gathers its files' errors as text.
+    from_copying = isinstance(error, shutil.Error) and any(f"[Errno {code}]" in str(error) for code in _FULL)
     from_sqlite = getattr(error, "sqlite_errorname", None) == "SQLITE_FULL"
-    return from_system or from_sqlite or is_disk_full(error.__cause__ or error.__context__)
+    return from_system or from_copying or from_sqlite or is_disk_full(error.__cause__ or error.__context__)

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from probing.encoders.naming import parse_source
 from probing.errors import DimprobeError
 from probing.io.disk import digest_of, write_record
+from probing.outcomes.ablate import AblateOutcome
 from probing.outcomes.apply import ApplyOutcome
 from probing.outcomes.base import Outcome
 from probing.outcomes.cards import CardsOutcome
@@ -23,6 +24,7 @@ from probing.outcomes.steer import SteerOutcome
 from probing.outcomes.study import StudyOutcome
 from probing.outcomes.tagger import EvaluationOutcome, TaggerOutcome, TaggingOutcome
 from probing.report.verdict import verdict
+from probing.schema.ablation import AblateSettings
 from probing.schema.applications import ApplySettings
 from probing.schema.cards import CardsSettings
 from probing.schema.edits import PatchSettings, SteerSettings
@@ -36,6 +38,13 @@ from tasks.tracking.runs import Run, as_markdown, key
 _SOME_ID = "0" * 32
 _SOME_UPLOAD = f"upload-{_SOME_ID}"
 AnyOutcome = TypeVar("AnyOutcome", bound=Outcome | Result)
+
+
+def _spelt_out(options: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{name}={'+'.join(map(str, value)) if isinstance(value, list) else PurePath(str(value)).name}"
+        for name, value in options.items()
+    )
 
 
 @dataclass(frozen=True)
@@ -82,7 +91,10 @@ class Kind:
 
     def variant(self, settings: Any) -> str:
         """The options that tell this run from others with its title."""
-        return ""
+        chosen = settings.model_dump(
+            include={"site", "layers", "unit", "position", "to", "values"}, exclude_defaults=True
+        )
+        return _spelt_out(chosen)
 
     def params(self, settings: dict[str, Any]) -> dict[str, Any]:
         """The stored request, as the run's params."""
@@ -114,10 +126,12 @@ class ProbeKind(Kind):
         chosen = settings.model_dump(
             exclude={"dataset", "model", "missing_attributes", "dev_score", "device", "engine", "cards"}
         )
-        return ", ".join(
-            f"{name}={'+'.join(map(str, value)) if isinstance(value, list) else PurePath(str(value)).name}"
-            for name, value in chosen.items()
-            if value != usual[name] or (name, value) == ("preset", "paper")
+        return _spelt_out(
+            {
+                name: value
+                for name, value in chosen.items()
+                if value != usual[name] or (name, value) == ("preset", "paper")
+            }
         )
 
     def outcome_so_far(self, settings: ProbeSettings, checkpoint: Path) -> ProbeOutcome:
@@ -257,6 +271,14 @@ KINDS: dict[str, Kind] = {
             PatchOutcome,
             "probing.operations.patch:patch",
             {"pairs": _SOME_UPLOAD, "model": "EleutherAI/pythia-70m", "site": "mlp", "layers": [5]},
+        ),
+        Kind(
+            "ablation",
+            "/ablations",
+            AblateSettings,
+            AblateOutcome,
+            "probing.operations.ablate:ablate",
+            {"dataset": _SOME_UPLOAD, "model": "EleutherAI/pythia-70m", "values": ["German"]},
         ),
         Kind(
             "steer",

@@ -85,7 +85,11 @@ def plan(
         for name, member_kind, member in kind.members(settings)
     ]
     # The dataset and the model get columns, for the filters of the list. A study is found through its members.
-    first = {} if members else {named.role: named.text for named in reversed(settings.inputs())}
+    first = (
+        {}
+        if members
+        else {named.role: named.text for named in reversed(settings.inputs()) if named.field != "judge"}
+    )
     request = NewJob(
         kind=kind_name,
         settings=settings.model_dump(mode="json"),

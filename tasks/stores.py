@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from sqlalchemy.exc import OperationalError
 
 from probing.errors import DimprobeError
-from probing.io.disk import make_private
+from probing.io.disk import prune_answers
 from probing.schema.fields import Input, Role
 from tasks.config import Config
 from tasks.job import Job, NotFoundError, Removed, State, WrongStateError, is_job_id
@@ -37,15 +37,8 @@ class Stores:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.scratch = config.home / "scratch"
-        """A folder for files on their way in or out: on the same disk, so that they can be renamed into place."""
-        try:
-            make_private(config.home)
-            self.scratch.mkdir(exist_ok=True)
-        except OSError as error:
-            raise DimprobeError(
-                f"Cannot write in {config.home}: {error.strerror}. Set DIMPROBE_HOME to a folder of yours."
-            ) from None
+        self.scratch = config.scratch
+        config.open_home()
         finish_restore(config.home)
         self.engine = open_database(config.database_url)
         adopt_local_jobs(self.engine, config.home / "local-jobs.db")
@@ -169,6 +162,7 @@ def delete(
     if not dry_run:
         stores.jobs.remove(*(job.id for job in jobs))
         stores.clear_leftovers()
+        prune_answers(0)  # Cached cards quote the data, and do not record which job asked for them.
         for upload in uploads:
             with staging(stores.scratch) as aside:  # Moved first, so that nobody sees half of it.
                 stores.uploads.folder(upload.id).rename(aside / upload.id)

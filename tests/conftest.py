@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.requirements import missing
+from tests.support.secrets import SECRETS
 from tests.support.servers import free_port
 
 settings.register_profile(
@@ -28,6 +29,8 @@ def private_folders(tmp_path_factory):
             if name.startswith(("DIMPROBE_", "MLFLOW_")) and not name.startswith("DIMPROBE_TEST_"):
                 patch.delenv(name)
         patch.setenv("DIMPROBE_HOME", str(tmp_path_factory.mktemp("home")))
+        for name, secret in SECRETS.items():
+            patch.setenv(name, secret)
         # Never a service that happens to be running here.
         patch.setattr("service.client.connection.DEFAULT_URL", f"http://127.0.0.1:{free_port()}")
         base = tmp_path_factory.getbasetemp()

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
+from probing.checks.presence import fit_presence, save_presence
 from probing.checks.rounds import Probed
 from probing.edit.basis import basis_of
 from probing.probe import saved
@@ -106,6 +107,7 @@ class Finding:
     basis: SteeringBasis
     direction: Direction | None
     """The weights of the dense baseline, if it was run."""
+    presence: "Classifier | None"
 
     @classmethod
     def of(
@@ -115,9 +117,10 @@ class Finding:
         direction: Direction | None,
         plot_pairs: Sequence[tuple[int, int]],
     ) -> Self:
-        basis = basis_of(probed.dataset.spans, probed.task, probed.splits.train, result.dimensions)
+        basis = basis_of(probed.task, probed.splits.train, result.dimensions)
+        presence = fit_presence(probed.task, probed.dataset, probed.features)
         scores, plots = _token_scores(probed), plots_of(probed, plot_pairs)
-        return cls(result, probed.options, probed.fitted.probe, scores, plots, basis, direction)
+        return cls(result, probed.options, probed.fitted.probe, scores, plots, basis, direction, presence)
 
     def write(self, folder: Path) -> None:
         """Write the result's files, except result.json and its figures."""
@@ -127,10 +130,14 @@ class Finding:
         saved.to_file(
             folder / PROBE_FILE, self.fit, self.options.parameters, result.values, result.width, about
         )
-        (folder / BASIS_FILE).write_text(self.basis.model_dump_json(), encoding="utf-8")
+        (folder / BASIS_FILE).write_text(
+            self.basis.model_dump_json(exclude={"examples", "held_out"}), encoding="utf-8"
+        )
         (folder / DIRECTION_FILE).unlink(missing_ok=True)
         if self.direction:
             self.direction.save(folder / DIRECTION_FILE)
+        if self.presence:
+            save_presence(self.presence, result.width, folder)
         write_token_scores(self.scores, folder / "test_scores.csv")
 
 

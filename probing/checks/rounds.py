@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.data.dataset import Dataset, LabelledSpans, Task
+from probing.data.dataset import Dataset, LabelledSpans, Task, pooled_spans
 from probing.encoders.reader import Features
 from probing.errors import DimprobeError
 from probing.probe.examples import Fitted, Splits
@@ -83,14 +83,6 @@ class Rounds:
             chosen_again.append(np.isin(fitted.dimensions, again.dimensions))
         pooled = self.pooled(scores, len(fitted.dimensions))
         return replace(fitted, scores=pooled, curves=pooled.curves()), np.mean(chosen_again, axis=0).tolist()
-
-
-def pooled_spans(parts: Sequence[LabelledSpans]) -> LabelledSpans:
-    order = np.concatenate([part.spans for part in parts]).argsort()
-    given = [name for name, each in vars(parts[0]).items() if each is not None]
-    return LabelledSpans(
-        **{name: np.concatenate([getattr(part, name) for part in parts])[order] for name in given}
-    )
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from probing.checks.presence import presence_task
 from probing.checks.rounds import Probed, Rounds
 from probing.data.dataset import Dataset, LabelledSpans, Task
 from probing.data.values import numbered
 from probing.encoders.encoder import Layout
-from probing.encoders.reader import Features, Reader
+from probing.encoders.reader import Features
 from probing.errors import DimprobeError
 from probing.probe.examples import Examples, Splits, Target
 from probing.probe.linear import Direction, LinearProbe, even_sample
@@ -27,6 +28,8 @@ from probing.stats.scores import Scores, differences
 # The text baseline learns from a sample with about this many characters, which take some seconds.
 _MOST_CHARACTERS = 3_000_000
 _NGRAM_LENGTHS = range(1, 6)
+# A text's n-grams have a norm of 1 in all. Each step in length weighs this much beside them.
+_LENGTH_QUANTILES, _LENGTH_WEIGHT = np.arange(1, 10) / 10, 0.2
 
 
 def dense_baseline(probed: Probed) -> tuple[Baseline, Direction]:
@@ -47,7 +50,7 @@ def text_baseline(probed: Probed) -> Baseline:
 
 
 def _spelt(target: Target, task: Task, forms: Sequence[str]) -> Splits:
-    """The task with character n-grams for vectors: the TF-IDF of each example's own word, span or text."""
+    """The task with vectors that need no model: the n-grams and the length of each example's word, span or text."""
     characters = sum(len(forms[span]) for part in task.parts[:2] for span in part.spans.tolist())
     train, dev = (
         part.take(even_sample(part.labels, len(part.spans) * _MOST_CHARACTERS // max(characters, 1)))
@@ -56,12 +59,22 @@ def _spelt(target: Target, task: Task, forms: Sequence[str]) -> Splits:
     parts = train, dev, task.test
     texts = [forms[span] for part in parts for span in part.spans.tolist()]
     rows = np.split(numbered(texts), np.cumsum([len(train.spans), len(dev.spans)]))
-    matrix = _ngrams(list(dict.fromkeys(texts)), learnt=np.concatenate(rows[:2]).max() + 1)
+    distinct, learnt = list(dict.fromkeys(texts)), np.concatenate(rows[:2]).max() + 1
+    matrix = sparse.hstack([_ngrams(distinct, learnt), _lengths(distinct, learnt)], "csr")
     examples = (
         Examples(matrix, own, part.labels, groups=part.groups, numbers=part.numbers)
         for own, part in zip(rows, parts, strict=True)
     )
     return Splits(target, *examples)
+
+
+def _lengths(texts: list[str], learnt: int) -> sparse.csr_array:
+    """For characters and for words, whether each text is longer than each of some quantiles of the first `learnt`."""
+    steps = []
+    for lengths in np.array([(len(text), len(text.split())) for text in texts]).T:
+        edges = np.unique(np.quantile(lengths[:learnt], _LENGTH_QUANTILES, method="lower"))
+        steps.append(lengths[:, None] > edges)
+    return sparse.csr_array(np.hstack(steps) * np.float32(_LENGTH_WEIGHT))
 
 
 def _ngrams(texts: list[str], learnt: int) -> sparse.csr_array:
@@ -191,7 +204,6 @@ class Checks:
     controls: Sequence[str] = ()
     rankings: Sequence[str] = ()
     given_dimensions: Sequence[int | str] = ()
-    intervene: int = 0
     baselines: Sequence[str] = ()
     folds: int | Literal["auto"] | None = None
     split_by: str = "treebank"
@@ -213,20 +225,20 @@ class Checks:
         return []
 
     def variants(self, task: Task, dataset: Dataset) -> Iterator[Task]:
-        """The further tasks on which the checks select: folds and random labels. Each needs its own prefilter."""
+        """The further tasks on which probes are selected, such as folds. Each needs its own prefilter."""
         yield from self.rounds(task, dataset).folds
         if "random_labels" in self.controls:
             yield (shuffled := with_random_labels(task, dataset, self.seed))
             yield from self.rounds(shuffled, dataset).folds
         if self.dev_score:
             yield _scored_on_dev(task)
+        yield from filter(None, [presence_task(task, dataset)])
 
 
 @dataclass(frozen=True)
 class Search:
     """The features that one selection is made from, with the further ones that its checks compare them to."""
 
-    reader: Reader
     features: Features
     untrained: Features | None = None
 
@@ -238,7 +250,7 @@ def checked(
     dataset, task, layout = probed.dataset, probed.task, probed.features.layout
     given = [each for each in map(layout.find, checks.given_dimensions) if each is not None]
     shuffles, ranks = "random_labels" in checks.controls, checks.rankings or given
-    asked = (shuffles, search.untrained, ranks, checks.stability, checks.intervene)
+    asked = (shuffles, search.untrained, ranks, checks.stability)
     parts = in_parts(progress, "checking", sum(map(bool, asked)))
     intervals, warnings = (
         probed.intervals(probed.fitted.scores),
@@ -267,24 +279,6 @@ def checked(
             warnings.append(f"The linear probes saw an even sample of {MAX_EXAMPLES:,} tokens per split.")
     if checks.stability:
         found["stability"] = measure_stability(probed, checks.stability, next(parts))
-    if checks.intervene:
-        from probing.edit.intervention import intervene  # noqa: PLC0415 (torch)
-
-        encoder, means = (
-            search.reader.encoder,
-            search.reader.means(task.train.spans, task.train.labels, layout),
-        )
-        found["intervention"] = intervene(
-            encoder,
-            layout,
-            dataset,
-            task,
-            means,
-            result.dimensions,
-            checks.intervene,
-            checks.seed,
-            next(parts),
-        )
     if checks.dev_score:
         found[f"dev_{result.curves.lead.name}"] = _dev_score(probed)
     baselines, direction = {}, None
@@ -334,7 +328,11 @@ def _interval_doubts(result: Result, intervals: Intervals | None, grouped: bool)
         within = "groups" if grouped else "sentences" if result.unit == "word" else "distinct texts"
         return [f"There are no intervals: the test {result.unit}s are in under {MIN_SENTENCES} {within}."]
     lead = result.curves.lead
-    if lead.best and intervals.low.last <= 0 < result.curves.named()[lead.best.name][-1]:
+    if (
+        (result.lower_bounds or result.estimator == "map")
+        and lead.best
+        and intervals.low.last <= 0 < result.curves.named()[lead.best.name][-1]
+    ):
         return [
             f"At {len(result.dimensions)} dimensions {lead.label} is not clearly above zero. {lead.best.label} is a "
             "running maximum of test scores, so it can be positive by chance: read the raw curve and its interval."

@@ -1,6 +1,6 @@
 """Labelled text in memory, and the examples that it gives for one attribute."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -14,6 +14,7 @@ from probing.schema.fields import Unit
 
 SPLITS = ("train", "dev", "test")
 UNUSED = -1
+OTHER_POS = "another part of speech"
 
 
 @dataclass(frozen=True)
@@ -125,3 +126,11 @@ class Task:
 
     def with_parts(self, train: LabelledSpans, dev: LabelledSpans, test: LabelledSpans) -> Self:
         return replace(self, train=train, dev=dev, test=test)
+
+
+def pooled_spans(parts: Sequence[LabelledSpans]) -> LabelledSpans:
+    order = np.concatenate([part.spans for part in parts]).argsort()
+    given = [name for name, each in vars(parts[0]).items() if each is not None]
+    return LabelledSpans(
+        **{name: np.concatenate([getattr(part, name) for part in parts])[order] for name in given}
+    )

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from probing.data.dataset import SPLITS, Dataset, LabelledSpans, Task
-from probing.data.tables.table import MANY, holds_numbers
+from probing.data.tables.table import holds_numbers
 from probing.data.values import UNLABELLED, Tallies, Tally, value_key
 from probing.errors import DimprobeError, dataset_error
 from probing.schema.fields import Unit
@@ -38,6 +38,19 @@ class Eligibility:
             return self.min_types
         return min(MIN_EXAMPLES, self.min_types) if self.min_examples == MIN_EXAMPLES else self.min_examples
 
+    def kept(self, tally: Tally, dataset: Dataset) -> list[str]:
+        """The values that are probed. None are if that would drop much of the data without being asked to."""
+        values = tally.kept(self.minimum(dataset))
+        was_asked = self.values or self.min_examples != MIN_EXAMPLES
+        return [] if dataset.unit != "word" and not was_asked and _loses_much(tally, values) else values
+
+
+def _loses_much(tally: Tally, kept: list[str]) -> bool:
+    """Whether keeping these values leaves out over a fifth of the examples, or over half of the values."""
+    sizes = tally.tokens.sum(axis=1)
+    lost = sizes[~np.isin(tally.values, kept)]
+    return bool(5 * lost.sum() > sizes.sum() or 2 * np.count_nonzero(lost) > np.count_nonzero(sizes))
+
 
 def counted(unit: Unit) -> str:
     return "distinct forms" if unit == "word" else f"distinct {unit}s"
@@ -53,7 +66,7 @@ def build_tasks(dataset: Dataset, wanted: Eligibility) -> list[Task]:
     tasks, refused = [], {}
     for attribute in chosen_attributes(dataset, tallies, wanted):
         tally = tallies.of(attribute)
-        if values := tally.kept(wanted.minimum(dataset)):
+        if values := wanted.kept(tally, dataset):
             shared = [value for value in values if value in wanted.shared.get(attribute, values)]
             tasks.append(_task(dataset, tallies, attribute, shared if len(shared) > 1 else values))
         else:
@@ -80,7 +93,7 @@ def skipped_attributes(dataset: Dataset, wanted: Eligibility) -> dict[str, str]:
         except DimprobeError as error:
             reasons[asked] = str(error)
             continue
-        if not (tally := tallies.of(name)).kept(wanted.minimum(dataset)):
+        if not wanted.kept(tally := tallies.of(name), dataset):
             reasons[asked] = why_refused(dataset, name, tally, wanted)
     return reasons
 
@@ -94,7 +107,7 @@ def rare_examples(dataset: Dataset, wanted: Eligibility) -> tuple[dict[str, int]
     skipped, notes = {}, []
     for attribute in chosen_attributes(dataset, tallies, wanted):
         tally = tallies.of(attribute)
-        kept = tally.kept(minimum)
+        kept = wanted.kept(tally, dataset)
         if kept and (rare := [row for row in tally.rows_by_tokens() if tally.values[row] not in kept]):
             skipped[f"a rare value of {attribute}"] = lost = int(tally.tokens[rare].sum())
             values = listing([excerpt(tally.values[row], 30) for row in rare], _MAX_LISTED)
@@ -173,6 +186,8 @@ def missing_split(dataset: Dataset) -> str | None:
 def why_refused(dataset: Dataset, attribute: str, tally: Tally, wanted: Eligibility) -> str:
     if attribute in dataset.numeric:
         return _why_no_numbers(dataset, attribute, tally, wanted)
+    if common := tally.kept(wanted.minimum(dataset)):
+        return _why_too_few_are_left(dataset, attribute, tally, common)
     fewest = tally.types.min(axis=1)
     rows = sorted(tally.rows_by_tokens(), key=lambda row: -fewest[row])[:_MAX_LISTED]
     listed = ", ".join(f"{tally.values[row]} {fewest[row]}" for row in rows)
@@ -190,6 +205,18 @@ def why_refused(dataset: Dataset, attribute: str, tally: Tally, wanted: Eligibil
     )
 
 
+def _why_too_few_are_left(dataset: Dataset, attribute: str, tally: Tally, common: list[str]) -> str:
+    sizes, is_common = tally.tokens.sum(axis=1), np.isin(tally.values, common)
+    rare = [excerpt(tally.values[row], 30) for row in tally.rows_by_tokens() if not is_common[row]]
+    remedy = _as_numbers(attribute, tally) or " Merge or correct them, or give more examples of each."
+    return (
+        f"{attribute} cannot be probed in {dataset.name}: {len(rare):,} of its {np.count_nonzero(sizes):,} values "
+        f"are too rare to be in every split ({listing(rare, _MAX_LISTED)}), so {sizes[~is_common].sum():,} of "
+        f"{sizes.sum():,} {dataset.unit}s would be left out.{remedy} To probe the others alone, name each "
+        "with --value."
+    )
+
+
 def _why_no_numbers(dataset: Dataset, attribute: str, tally: Tally, wanted: Eligibility) -> str:
     start = f"{attribute} cannot be probed in {dataset.name}:"
     if len(tally.values) < 2:
@@ -204,11 +231,11 @@ def _why_no_numbers(dataset: Dataset, attribute: str, tally: Tally, wanted: Elig
 
 def _as_numbers(attribute: str, tally: Tally) -> str:
     hint = f" If {attribute} holds quantities or dates, add --label-type number."
-    return hint if len(tally.values) > MANY and holds_numbers(tally.values) else ""
+    return hint if len(tally.values) > 2 and holds_numbers(tally.values) else ""
 
 
 def why_nothing(dataset: Dataset, tallies: Tallies, refused: Mapping[str, Tally], wanted: Eligibility) -> str:
-    if refused and refused.keys() <= set(dataset.numeric):
+    if refused and (dataset.unit != "word" or refused.keys() <= set(dataset.numeric)):
         return why_refused(dataset, *next(iter(refused.items())), wanted)
     thresholds = {name: tally.workable_threshold() for name, tally in refused.items()}
     workable = sorted((name for name in thresholds if thresholds[name]), key=lambda name: -thresholds[name])
@@ -220,7 +247,7 @@ def why_nothing(dataset: Dataset, tallies: Tallies, refused: Mapping[str, Tally]
     else:
         remedy = "It marks no features, so no --min-types would do."
     remedy += "".join(_as_numbers(*pair) for pair in refused.items())
-    by_name = [name for name in dataset.on_request if tallies.of(name).kept(wanted.minimum(dataset))]
+    by_name = [name for name in dataset.on_request if wanted.kept(tallies.of(name), dataset)]
     if by_name:
         remedy += f" With --attribute you can probe {' or '.join(by_name)}."
     if dataset.removed:
@@ -232,7 +259,7 @@ def why_nothing(dataset: Dataset, tallies: Tallies, refused: Mapping[str, Tally]
 
 
 def _eligible_now(dataset: Dataset, tallies: Tallies, wanted: Eligibility) -> str:
-    names = [name for name in tallies.attributes if tallies.of(name).kept(wanted.minimum(dataset))]
+    names = [name for name in tallies.attributes if wanted.kept(tallies.of(name), dataset)]
     return f" Eligible as it is: {', '.join(names)}." if names else ""
 
 

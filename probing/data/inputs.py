@@ -4,7 +4,7 @@ import ast
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,6 +18,15 @@ from probing.errors import DimprobeError
 from probing.io.disk import digest_of
 
 MAX_MESSAGES = 200
+# Each joins the two parts of a text. It shows as a line break, and its invisible character marks the place.
+PAIR = "\n\N{INVISIBLE SEPARATOR}"
+REPLY = "\n\N{INVISIBLE PLUS}"
+"""Between a question and its answer, which in a chat is the assistant's turn."""
+JOINT = re.compile(f"{PAIR}|{REPLY}")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+CALL_KEYS = ("tool_calls", "function_call")
+# Any other key of a message, such as a time or a rating, is no part of the model's input.
+_EXTRA_KEYS = (*REASONING_KEYS, *CALL_KEYS, "tool_call_id", "name")
 _KEYS = ("role", "content"), ("from", "value")
 _ROLES = {
     "human": "user",
@@ -32,23 +41,45 @@ _EXAMPLE = '{"role": "user", "content": "Hello"}'
 class Message(NamedTuple):
     role: str
     content: str
+    extras: str = ""
+    """Any reasoning, tool calls and the like, as a JSON object."""
+
+    def as_given(self) -> dict[str, Any]:
+        """The message as a chat template takes it."""
+        return {"role": self.role, "content": self.content, **json.loads(self.extras or "{}")}
+
+    def __str__(self) -> str:
+        return f"{self.role}: {self.content} {self.extras}" if self.extras else f"{self.role}: {self.content}"
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: tuple[Message, ...]
+    tools: str = ""
+    """The tools on offer, as a JSON list."""
 
     def __str__(self) -> str:
         """A transcript, for whatever shows, groups or counts texts. A model is given the messages."""
-        return "\n".join(f"{role}: {content}" for role, content in self.messages)
+        lines = [f"tools: {self.tools}"] if self.tools else []
+        return "\n".join([*lines, *map(str, self.messages)])
 
 
 Text = str | Conversation
 
 
-def messages_of(text: Text) -> tuple[Message, ...]:
-    """A plain text is the user's turn."""
-    return text.messages if isinstance(text, Conversation) else (Message("user", text),)
+def as_conversation(text: Text) -> Conversation:
+    """A plain text is the user's turn, and any answer that is joined to it is the assistant's."""
+    if isinstance(text, Conversation):
+        return text
+    turns = text.replace(PAIR, "\n").split(REPLY, maxsplit=1)
+    return Conversation(tuple(map(Message, ("user", "assistant"), turns)))
+
+
+def prompt_of(text: Text) -> str:
+    """What several examples may share: the user's turns of a conversation, or the first part of a pair."""
+    if isinstance(text, Conversation):
+        return "\n".join(message.content for message in text.messages if message.role == "user") or str(text)
+    return JOINT.split(text, maxsplit=1)[0]
 
 
 def holds_messages(cell: Any) -> bool:
@@ -57,14 +88,27 @@ def holds_messages(cell: Any) -> bool:
     return isinstance(first, Mapping) and any(speaker in first for speaker, _ in _KEYS)
 
 
-def conversation_in(cell: Any) -> Conversation:
+def conversation_in(cell: Any, tools: Any = None) -> Conversation:
     """From messages with a role and content, or ShareGPT's from and value. The caller adds the place to an error."""
     cell = _parsed(cell)
     if not isinstance(cell, list | tuple | np.ndarray):
         raise DimprobeError(f"{cell!r:.40} is not a conversation. Give a list of messages like {_EXAMPLE}.")
     if len(cell) > MAX_MESSAGES:
         raise DimprobeError(f"this conversation is over the limit of {MAX_MESSAGES} messages. Split it.")
-    return Conversation(tuple(_message(entry, number) for number, entry in enumerate(cell, 1)))
+    messages = tuple(_message(entry, number) for number, entry in enumerate(cell, 1))
+    offered = _parsed(tools)
+    return Conversation(
+        messages, _as_json(offered) if isinstance(offered, list | np.ndarray) and len(offered) else ""
+    )
+
+
+def _as_json(value: Any) -> str:
+    """pandas gives the lists within a Parquet file as arrays."""
+    return json.dumps(
+        value,
+        ensure_ascii=False,
+        default=lambda each: each.tolist() if hasattr(each, "tolist") else str(each),
+    )
 
 
 def _parsed(cell: Any) -> Any:
@@ -81,14 +125,19 @@ def _message(entry: Any, number: int) -> Message:
     role, content = next(
         ((fields[who], fields.get(what)) for who, what in _KEYS if fields.get(who)), (None, None)
     )
-    if any(fields.get(key) is not None and len(fields[key]) for key in ("tool_calls", "function_call")):
-        raise DimprobeError(f"message {number} calls a tool. Write the call into its content, as text.")
-    if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("text") for part in content):
+    extras = {
+        key: fields[key] for key in _EXTRA_KEYS if isinstance(fields.get(key), Sized) and len(fields[key])
+    }
+    if content is None and extras.keys() & CALL_KEYS:
+        content, extras["content"] = "", None  # A template may tell no content from an empty one.
+    if isinstance(content, list | np.ndarray) and all(
+        isinstance(part, Mapping) and part.get("text") for part in content
+    ):
         content = "".join(str(part["text"]) for part in content)
     # A template prints the role as it is, so a role must not be able to spell a special token.
     if not (isinstance(role, str) and re.fullmatch(r"\w[\w -]*", role) and isinstance(content, str)):
         raise DimprobeError(f"message {number} is {entry!r:.60}. Give a role and its text, as in {_EXAMPLE}.")
-    return Message(_ROLES.get(role.lower(), role.lower()), content)
+    return Message(_ROLES.get(role.lower(), role.lower()), content, _as_json(extras) if extras else "")
 
 
 class Inputs(ABC):
@@ -179,7 +228,10 @@ class Spans(Inputs):
     def digest(self) -> str:
         content = self.forms if self.offsets is None else [self.written, self.offsets.tolist()]
         wanted = [] if self.wanted is None else [np.flatnonzero(self.wanted).tolist()]
-        messages = [each.messages for each in self.conversations.values()]
+        # The transcripts hold the rest of a conversation, but do not show where one message ends.
+        messages = [
+            [(each.role, each.content) for each in own.messages] for own in self.conversations.values()
+        ]
         return digest_of([content, self.starts.tolist(), *wanted, *messages])
 
     def blanked(self, texts: Collection[int]) -> "Spans":

@@ -65,7 +65,7 @@ def inspect_dataset(dataset: Dataset, wanted: Eligibility) -> Inspection:
     sizes, minimum = _sizes(dataset), wanted.minimum(dataset)
     counts, eligible, left_out, notes = {}, {}, {}, [*dataset.notes, *dataset.warnings]
     for attribute, tally in chosen.items():
-        kept = tally.kept(minimum)
+        kept = wanted.kept(tally, dataset)
         others = [row for row in tally.rows_by_tokens() if tally.values[row] not in kept]
         if hidden := len(others[_MAX_LEFT_OUT_SHOWN:]):
             notes.append(f"{attribute} has {hidden:,} rarer values that are left out too, and not listed.")
@@ -138,4 +138,6 @@ def _reason(tally: Tally, row: int, minimum: int, unit: Unit, sizes: Mapping[str
     short = [f"{split} has {number}" for split, number in types if number < minimum]
     if short:
         return f"needs {minimum} {counted(unit)} in each split; {', '.join(short)}"
+    if unit != "word" and tally.kept(minimum):
+        return "too many of the other values are rare"
     return f"the only value with enough {counted(unit).removeprefix('distinct ')}, and a probe needs two"

@@ -11,17 +11,18 @@ import numpy as np
 import regex
 
 from probing.data.conllu import is_conllu, looks_like_conllu, read_blocks
-from probing.data.dataset import SPLITS, Dataset
+from probing.data.dataset import OTHER_POS, SPLITS, Dataset
 from probing.data.eligibility import Eligibility
 from probing.data.inputs import Spans, Text, conversation_in, holds_messages
 from probing.data.labels import Labeller, label_words, words_for
 from probing.data.languages import language_code
 from probing.data.lines import read_lines
 from probing.data.sources import Files, dataset_name, find_files, paths_of, source_notes, suffix_of
-from probing.data.splitting import Splitter, leaks, without_hidden_test
+from probing.data.splitting import Splitter, without_hidden_test, without_leaks
 from probing.data.tables.assembly import dataset_of_tables
 from probing.data.tables.formats import TABLE_SUFFIXES, Tables, read_table
-from probing.data.tables.roles import Choices
+from probing.data.tables.layouts import JOINED, tables_by_name
+from probing.data.tables.roles import Choices, TextColumns
 from probing.data.tables.table import Table
 from probing.errors import DimprobeError, blaming, dataset_error
 from probing.progress import Progress, no_progress
@@ -75,13 +76,13 @@ def split_tables(
     if labeller.pos:
         raise DimprobeError("A table marks no parts of speech. Leave out --pos.", field="pos")
     dataset = without_hidden_test(dataset_of_tables(name, tables, choices))
-    dataset = splitter.split(replace(dataset, language=labeller.language))
+    dataset = replace(dataset, language=labeller.language)
     if splitter.deals_types:
-        return dataset
-    if dataset.unit != "word":
-        return replace(dataset, warnings=(*dataset.warnings, *leaks(dataset)))
-    # Running text repeats its short sentences, and a list of words has none.
-    return dataset.noting(*leaks(dataset)) if len(dataset.spans) > dataset.spans.input_count else dataset
+        return splitter.split(dataset)
+    # Drawn splits keep copies together, unless the groups are others or the examples are running words.
+    if dataset.group_column or dataset.unit == "word":
+        return without_leaks(splitter.split(dataset))
+    return splitter.split(without_leaks(dataset))
 
 
 def read_table_files(files: Files, choices: Choices, progress: Progress) -> Tables:
@@ -134,7 +135,7 @@ def _read_treebank(
         on_request=labelling.on_request,
         removed=labelling.removed,
     )
-    return splitter.split(dataset).without_spans(labelling.other_pos, "another part of speech")
+    return splitter.split(dataset).without_spans(labelling.other_pos, OTHER_POS)
 
 
 # A word or a punctuation mark. Unlike that of `re`, this module's \w includes combining marks.
@@ -171,11 +172,13 @@ def spans_of_texts(texts: Iterable[Any], unit: Unit = "word") -> Spans:
 
 
 def spans_in_tables(
-    tables: Tables, unit: Unit, text_column: str | None = None, usual: str | None = None
+    tables: Tables, unit: Unit, text_column: TextColumns = None, usual: str | None = None
 ) -> Spans:
     """New text in a table, which needs no labels. `usual` is the heading of the texts that were probed."""
     first = next(iter(tables.values()))[0]
-    text_column = text_column or (usual if usual in first.columns else None)
+    if not text_column and usual:
+        parts = [usual] if usual in first.columns else usual.split(JOINED)
+        text_column = parts if first.columns.keys() >= set(parts) else None
     dataset = dataset_of_tables("", tables, Choices(text_column, spans=unit == "span"), labelled=False)
     if unit == "span" and dataset.unit == "word":
         dataset = dataset_of_tables("", tables, Choices(text_column, entities=True))
@@ -188,7 +191,7 @@ def spans_in_tables(
     return spans_of_texts(dataset.spans.texts(), unit)
 
 
-def spans_in_file(location: str, unit: Unit, text_column: str | None, usual: str | None) -> Spans:
+def spans_in_file(location: str, unit: Unit, text_column: TextColumns, usual: str | None) -> Spans:
     """New text from CoNLL-U, from a table, or from each line of plain text."""
     with blaming("file"):
         files = find_files(location)
@@ -211,6 +214,15 @@ def eligibility_of(request: CorpusSettings) -> Eligibility:
     return Eligibility(**request.model_dump(include={each.name for each in fields(Eligibility)}))
 
 
+def data_of(request: CorpusSettings, progress: Progress = no_progress) -> tuple[Files, Tables | None]:
+    """The files of the request's dataset; or its tables, if it is a folder whose names give the labels."""
+    if not (request.label_columns or request.dev_file or request.test_file) and (
+        tables := tables_by_name(request.dataset)
+    ):
+        return {}, tables
+    return find_files(request.dataset, request.dev_file, request.test_file, progress), None
+
+
 def dataset_of(
     request: CorpusSettings, files: Files, tables: Tables | None = None, progress: Progress = no_progress
 ) -> Dataset:
@@ -218,5 +230,5 @@ def dataset_of(
     labeller, splitter = labeller_of(request, files), Splitter(request.split_by, request.seed)
     choices = Choices(**{each.name: getattr(request, each.name) for each in fields(Choices)})
     if tables:
-        return split_tables(request.dataset, tables, labeller, splitter, choices)
+        return split_tables(dataset_name(request.dataset), tables, labeller, splitter, choices)
     return read_dataset(request.dataset, files, labeller, splitter, progress, choices)

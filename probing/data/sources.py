@@ -20,6 +20,7 @@ from probing.errors import DimprobeError, dataset_error
 from probing.io.disk import Environment, cache_folder, caching, replacing
 from probing.io.downloads import NoSuchDownloadError, Repository, download, stored_folder, without_password
 from probing.progress import Progress, no_progress
+from probing.schema.fields import IN_MEMORY
 from probing.wording import listing
 
 Files = dict[str, list[Path]]
@@ -148,6 +149,26 @@ def _holds_splits(folder: Path) -> bool:
 
 def _is_train(name: str) -> bool:
     return bool((found := _SPLIT_IN_NAME.match(name)) and found["train"])
+
+
+def split_in(folder: Path, path: Path) -> str | None:
+    """The split that a file's name shows, or one of the folders that lead to it."""
+    *folders, name = path.relative_to(folder).parts
+    found = _SPLIT_IN_NAME.match(name)
+    in_name = next(split for split in _SPLIT_NAMES if found[split]) if found else None
+    return next(filter(None, map(split_named, folders)), in_name)
+
+
+def name_without_split(path: Path) -> str:
+    """A file's name without its suffix, and without any word for a split: `calm` for calm_train.json."""
+    stem = path.name.removesuffix(".gz").rpartition(".")[0]
+    found = _SPLIT_IN_NAME.match(stem)
+    return (found["prefix"] + stem[found.end() :] if found else stem).strip("-_. ")
+
+
+def folder_at(location: str) -> Path | None:
+    """The folder that a dataset's location names, if it names one."""
+    return _as_path(location) if os.path.isdir(_as_path(location)) else None  # noqa: PTH112 (never raises)
 
 
 def flat_name(folder: Path, path: Path) -> str:
@@ -330,6 +351,8 @@ def dataset_name(text: str) -> str:
     """What results call it. A UD name gains its release."""
     if is_named(text):
         return str(remote_dataset(text) or SAMPLE)
+    if text.endswith(IN_MEMORY):
+        return text
     return Path(os.path.abspath(_as_path(text))).name  # noqa: PTH100 (resolving would follow links)
 
 

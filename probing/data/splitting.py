@@ -72,14 +72,32 @@ def _in_several(items: NDArray[np.int64], split: NDArray[np.int8]) -> int:
     return int(np.count_nonzero(np.bincount(np.unique(items * len(SPLITS) + split) // len(SPLITS)) > 1))
 
 
-def leaks(dataset: Dataset) -> list[str]:
-    """A remark on the texts that are in two splits, if any are."""
-    used = np.flatnonzero(dataset.split != UNUSED)
+def without_leaks(dataset: Dataset) -> Dataset:
+    """The dataset without the texts of dev and test that an earlier split has too, or whose prompt it has."""
+    used = dataset.split != UNUSED
     # Unless a column names them, a table's groups are its distinct texts.
     texts = text_numbers(dataset.spans) if dataset.groups is None or dataset.group_column else dataset.groups
-    count = _in_several(texts[dataset.spans.input_of(used)], dataset.split[used])
-    remark = f"Texts that are in more than one split: {count:,}. Such a leak can raise the scores: remove the copies."
-    return [remark] if count else []
+    of_span = dataset.spans.spread(texts)
+    first_split = np.full(texts.max() + 1, len(SPLITS))
+    np.minimum.at(first_split, of_span[used], dataset.split[used])
+    leaked = used & (dataset.split > first_split[of_span])
+    if dataset.unit != "word":
+        # What little would be left of a split joins train, and that split is then drawn anew.
+        spent = [
+            split for split in np.unique(dataset.split[leaked]) if leaked[dataset.split == split].mean() > 0.9
+        ]
+        if spent and not dataset.group_column:
+            dataset = replace(
+                dataset, split=np.where(np.isin(dataset.split, spent), np.int8(TRAIN), dataset.split)
+            )
+        return dataset.without_spans(leaked, "an earlier split has a copy, or the same prompt")
+    # Running text repeats its short sentences, and a list of words has none.
+    count = len(np.unique(of_span[leaked])) if len(dataset.spans) > dataset.spans.input_count else 0
+    return (
+        dataset.noting(f"Sentences that are in more than one split, as published: {count:,}.")
+        if count
+        else dataset
+    )
 
 
 def fill_missing_splits(dataset: Dataset, seed: int) -> Dataset:

@@ -6,7 +6,6 @@ from ast import literal_eval
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -14,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.data.dataset import SPLITS, UNUSED, Dataset
-from probing.data.inputs import Spans
+from probing.data.inputs import JOINT, Spans, prompt_of
 from probing.stats.quantiles import range_names, ranges_of
 from probing.wording import listing
 
@@ -55,6 +54,11 @@ def entities_in(tags: Sequence[str], types: Sequence[str]) -> Iterator[tuple[int
 
 NUMERAL = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?")
 _MOST_LISTED = 5
+_MISSING = {"n/a", "#n/a", "<na>", "nan", "null"}
+_MISSING_UNLESS_AMONG = {"?": r"\W+", "NA": r"[A-Z]{2}", "-1": r"[-+]?[\d.]+"}
+_MOST_WITH_ONE_PROMPT = 0.1
+OFTEN = 0.2
+"""The share of examples from which conflicting labels are a fault in reading the data, and not noise."""
 _PUNCTUATION = ".,;:!?'\"’” "
 
 
@@ -231,13 +235,78 @@ def numbered(items: Iterable[object]) -> NDArray[np.int64]:
 
 
 def value_key(label: str) -> str:
-    """A key that is equal for spellings that differ only in letter case or Unicode form, and for 1 and 1.0."""
+    """A key that is equal for spellings that differ only in case, Unicode form or a full stop, and for 1 and 1.0."""
     folded = unicodedata.normalize("NFKC", label).casefold().strip().replace("−", "-")
-    return re.sub(r"^(-?\d+)\.0$", r"\1", folded)
+    return re.sub(r"^(-?\d+)\.0$", r"\1", re.sub(r"(?<=\w)\.$", "", folded))
+
+
+class _Unpunctuated(dict[int, int]):
+    """A table for `str.translate` that turns punctuation into spaces. It is filled as characters are met."""
+
+    def __missing__(self, code: int) -> int:
+        self[code] = ord(" ") if unicodedata.category(chr(code)).startswith("P") else code
+        return self[code]
+
+
+def copy_numbers(texts: Iterable[str]) -> NDArray[np.int64]:
+    """Texts that differ only in spacing, punctuation, letter case or Unicode form get one number."""
+    table = _Unpunctuated()
+
+    def key(text: str) -> str:
+        folded = unicodedata.normalize("NFKC", text).casefold()
+        words = " ".join(folded.translate(table).split())
+        # In a text that is mostly punctuation, such as a string of brackets, the punctuation is the content.
+        return words if 2 * len(words) > len(folded) else " ".join(folded.split())
+
+    return numbered(map(key, texts))
 
 
 def text_numbers(spans: Spans) -> NDArray[np.int64]:
-    """Texts that differ only in spacing, letter case or Unicode form get one number."""
-    texts = map(str, spans.texts()) if spans.written is None else spans.written
-    folded = map(str.casefold, map(partial(unicodedata.normalize, "NFKC"), texts))
-    return numbered(map(" ".join, map(str.split, folded)))
+    """A number for each text, which its copies share, and so do texts with the same prompt or first part.
+
+    A prompt that much of the dataset has is its setting, and groups nothing.
+    """
+    texts = spans.written or list(map(str, spans.texts()))
+    if not (spans.conversations or JOINT.search("".join(texts[:1]))):
+        return copy_numbers(texts)
+    by_prompt, by_text = copy_numbers(map(prompt_of, spans.texts())), copy_numbers(texts)
+    is_setting = np.bincount(by_prompt)[by_prompt] > _MOST_WITH_ONE_PROMPT * len(texts)
+    return numbered(np.where(is_setting, -1 - by_text, by_prompt).tolist())
+
+
+def conflicting(inputs: NDArray[np.int64], labels: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Marks the examples whose input, given by its number, also occurs with another label."""
+    pairs = np.unique(inputs * (labels.max() + 1) + labels) // (labels.max() + 1)
+    return np.bincount(pairs)[inputs] > 1
+
+
+def without_missing(labels: list[str], named: Sequence[str]) -> list[str]:
+    """The labels, with an empty one for each mark of a missing value, such as N/A.
+
+    A mark counts as a value if it is `named`, or stands among others of its kind, as NA does among EU and AS.
+    """
+    distinct = set(filter(None, labels))
+    marks = {label for label in distinct if label.casefold() in _MISSING}
+    for mark, kind in _MISSING_UNLESS_AMONG.items():
+        if mark in distinct and not any(re.fullmatch(kind, other) for other in distinct - marks - {mark}):
+            marks.add(mark)
+    marks -= set(named)
+    return ["" if label in marks else label for label in labels] if marks else labels
+
+
+def as_lists(cells: list[Any]) -> list[Any]:
+    """The cells as lists if commas join several labels in them, as in `4,27`, and otherwise as they are.
+
+    That is so if most cells hold one label, and the joined ones are among those. A column of 3,5 and 4,5 is numbers.
+    """
+    if not all(isinstance(cell, str) for cell in cells) or not (
+        joined := [cell for cell in cells if "," in cell]
+    ):
+        return cells
+    alone, parts = set(cells), {cell: [part.strip() for part in cell.split(",")] for cell in set(cells)}
+    listed = [part for cell in joined for part in parts[cell]]
+    are_known = sum(part in alone for part in listed) >= 0.9 * len(listed)
+    ends_vary = len({parts[cell][-1] for cell in joined}) > 1 or not "".join(listed).isdecimal()
+    return (
+        [parts[cell] for cell in cells] if are_known and ends_vary and 2 * len(joined) < len(cells) else cells
+    )

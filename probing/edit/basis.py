@@ -1,6 +1,8 @@
-"""What steering needs of a probe's data: each value's mean, and a sample of texts. It loads no model."""
+"""What steering needs of a probe's data: each value's mean, and samples of its examples. It loads no model."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,50 +13,44 @@ from probing.probe.examples import Examples
 from probing.schema.edits import KeptExample, SteeringBasis
 
 HELD_OUT_TEXTS = 64
-_EXAMPLES, _CHARACTERS = 600, 150_000
 _EXAMPLES_IN_A_MEAN = 2000
 
 
-def basis_of(spans: Spans, task: Task, train: Examples, dimensions: list[int]) -> SteeringBasis:
-    generator, values = np.random.default_rng(0), len(task.values)
-    members = [generator.permutation(np.flatnonzero(task.train.labels == value)) for value in range(values)]
+def basis_of(task: Task, train: Examples, dimensions: list[int]) -> SteeringBasis:
+    generator = np.random.default_rng(0)
+    members = [
+        generator.permutation(np.flatnonzero(task.train.labels == value)) for value in range(len(task.values))
+    ]
     means = [train.take(np.sort(own[:_EXAMPLES_IN_A_MEAN])).columns(dimensions).mean(0) for own in members]
-    test_texts = np.unique(spans.input_of(task.test.spans), return_index=True)[1]
-    return SteeringBasis(
-        counts=list(map(len, members)),
-        means=np.array(means).tolist(),
-        examples=[
-            example
-            for own in members
-            for example in _kept(
-                spans, task.train.take(own[: _EXAMPLES // values + 1]), _CHARACTERS // values
-            )
-        ],
-        held_out=_kept(
-            spans, task.test.take(generator.permutation(test_texts)[:HELD_OUT_TEXTS]), _CHARACTERS // 3
-        ),
-    )
+    return SteeringBasis(counts=list(map(len, members)), means=np.array(means).tolist())
 
 
-def _kept(spans: Spans, chosen: LabelledSpans, characters: int) -> list[KeptExample]:
-    """The first examples whose texts have about this many characters in all."""
-    kept = []
-    texts = spans.input_of(chosen.spans).tolist()
-    for span, text, value in zip(chosen.spans.tolist(), texts, chosen.labels.tolist(), strict=True):
-        if characters <= 0:
-            break
-        if spans.written is None or spans.offsets is None:
-            example = KeptExample(text=spans.in_text(text), place=span - int(spans.starts[text]), value=value)
-        else:
-            written = spans.text(text)
-            stored = list(written.messages) if isinstance(written, Conversation) else written
-            example = KeptExample(text=stored, place=spans.offsets[span].tolist(), value=value)
-        kept.append(example)
-        characters -= len(str(text_of(example)))
-    return kept
+@dataclass(frozen=True)
+class Sample:
+    """Examples to learn a direction from, and other texts to measure the loss on."""
+
+    spans: Spans
+    examples: LabelledSpans
+    held_out: list[Text]
+
+    @classmethod
+    def of_task(cls, spans: Spans, task: Task) -> Self:
+        texts = np.random.default_rng(0).permutation(np.unique(spans.input_of(task.test.spans)))[
+            :HELD_OUT_TEXTS
+        ]
+        return cls(spans, task.train, list(map(spans.text, texts.tolist())))
+
+    @classmethod
+    def of_kept(cls, examples: Sequence[KeptExample], held_out: Sequence[KeptExample]) -> Self:
+        spans, own = _spans_of(examples)
+        return cls(
+            spans,
+            LabelledSpans(own, np.array([each.value for each in examples])),
+            list(map(_text_of, held_out)),
+        )
 
 
-def text_of(example: KeptExample) -> Text:
+def _text_of(example: KeptExample) -> Text:
     if isinstance(example.text, str):
         return example.text
     if isinstance(example.place, int):
@@ -62,10 +58,10 @@ def text_of(example: KeptExample) -> Text:
     return Conversation(tuple(Message(*message) for message in example.text))
 
 
-def spans_of(examples: Sequence[KeptExample]) -> tuple[Spans, NDArray[np.int64]]:
+def _spans_of(examples: Sequence[KeptExample]) -> tuple[Spans, NDArray[np.int64]]:
     """The examples' texts as spans, and the number of each example's own span."""
     places = [example.place for example in examples]
     if offsets := [[place] for place in places if not isinstance(place, int)]:
-        return Spans.within(list(map(text_of, examples)), offsets), np.arange(len(examples))
+        return Spans.within(list(map(_text_of, examples)), offsets), np.arange(len(examples))
     spans = Spans.of_words(list(map(str, example.text)) for example in examples)
     return spans, spans.starts[:-1] + np.array(places)

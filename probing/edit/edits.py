@@ -1,17 +1,19 @@
-"""The one way to change a model at addresses. Patching, interventions and steering differ only in the edit."""
+"""The one way to change a model at addresses. Patching, ablation and steering differ only in the edit."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from probing.encoders.encoder import Site
+from probing.encoders.encoder import Layout, Site
 from probing.encoders.hf.hooks import Hooks
 from probing.encoders.hf.runner import Runner
+from probing.stats.intervals import Floats
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,15 @@ class Editor:
         sae = self._dictionaries.get(site)
         return sae.encode(sae.prepared(states)).to_dense() if sae else states.float()
 
-    def applying(self, edit: Edit) -> AbstractContextManager[None]:
-        """While this lasts, every pass of the model is edited."""
-        return self._runner.editing(self.hooks(edit))
+    def slopes(self, site: Site, states: Tensor, gradients: Tensor) -> Tensor:
+        """The gradient by the site's dimensions, from that by the model's state there. Both are by token."""
+        if not (sae := self._dictionaries.get(site)):
+            return gradients.float()
+        features = torch.arange(sae.width, device=self._runner.device)
+        with torch.enable_grad():
+            changes = torch.zeros(len(states), sae.width, device=features.device, requires_grad=True)
+            decoded = sae.decode_change(changes, features, sae.prepared(states))
+            return torch.autograd.grad(decoded, changes, gradients.to(decoded))[0]
 
     def hooks(self, edit: Edit) -> Hooks:
         hooks: dict[Site, Callable[[Tensor], Tensor]] = {}
@@ -82,3 +90,33 @@ class Editor:
         state = state.clone()
         state[where] = states.view_as(chosen).to(state)
         return state
+
+
+@dataclass(frozen=True)
+class Units:
+    """What is ranked and patched whole: dimensions, or attention heads."""
+
+    layout: Layout
+    """The layout that numbers and names the units."""
+    owners: NDArray[np.int64]  # (dimensions,) the unit of each
+
+    @classmethod
+    def dimensions_of(cls, layout: Layout) -> "Units":
+        return cls(layout, np.arange(layout.width))
+
+    @classmethod
+    def heads_of(cls, layout: Layout, runner: Runner) -> "Units":
+        counts = {site: width // runner.head_width(site) for site, width in layout.widths.items()}
+        widths = [layout.widths[site] // count for site, count in counts.items() for _ in range(count)]
+        heads = Layout(counts, lambda site: f"L{site.layer}.head{{}}".format)
+        return cls(heads, np.repeat(np.arange(heads.width), widths))
+
+    def dimensions(self, units: Sequence[int]) -> list[int]:
+        return np.flatnonzero(np.isin(self.owners, units)).tolist()
+
+    def holding(self, dimensions: Sequence[int]) -> list[int]:
+        """The units that hold these dimensions, in order of first appearance."""
+        return list(dict.fromkeys(self.owners[list(dimensions)].tolist()))
+
+    def totals(self, by_dimension: Floats) -> Floats:
+        return np.bincount(self.owners, by_dimension).astype(np.float64)

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from transformers import Cache
 
+from probing.encoders.hf.chat import after_reasoning
 from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.hooks import Hooks
 from probing.encoders.hf.models import LanguageModel, StoredModel
@@ -22,17 +23,12 @@ from probing.progress import Progress
 from probing.stats.intervals import Floats
 from probing.wording import listing
 
-# Batches for the loss are small, since each token has a logit for the whole vocabulary.
-_LOSS_BATCH_TOKENS = 1024
-
 # Generation takes one step for a whole batch, so it gains from more rows than a pass over whole texts does.
 _GENERATION_BATCH_TOKENS = 16_384
-_RECURRENT_STATES = ("cache", "cache_params", "state")
+_CACHES = ("cache", "past_key_values", "cache_params", "state")
 
 HooksFor = Callable[[list[int]], Hooks]
 """The hooks for a batch, from the numbers of its inputs."""
-Scored = tuple[list[int], list[int]]
-"""An input, and the positions whose sub-tokens are predicted."""
 
 
 @contextmanager
@@ -49,6 +45,8 @@ def steered(runner: Runner, hooks: Hooks) -> Iterator[None]:
         return edited if first is None else torch.where(first.to(state.device)[..., None], state, edited)
 
     with (
+        # A compiled model would run a graph that was traced without the hooks.
+        torch.compiler.set_stance("force_eager"),
         runner.stack.register_forward_pre_hook(note_first, with_kwargs=True),
         runner.editing({site: partial(sparing_first, hook) for site, hook in hooks.items()}),
     ):
@@ -59,19 +57,30 @@ def _first_positions(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | 
     """Which tokens of a pass begin their text, after any padding and any cache. None if none does."""
     inputs = (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
     length = next(each for each in inputs if each is not None).shape[1]
-    mask, positions, cache = (
-        kwargs.get(name) for name in ("attention_mask", "position_ids", "past_key_values")
-    )
-    if isinstance(mask, Tensor) and mask.ndim == 2:
+    mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
+    cache = next((kwargs[name] for name in _CACHES if kwargs.get(name) is not None), None)
+    if isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] > length:
         first = mask.long().cumsum(1)[:, -length:] <= 1
-    elif positions is not None and positions.ndim == 2:  # With a static cache the mask has four axes.
-        first = positions == 0
+    elif _has_seen_tokens(cache):
+        return None
+    elif isinstance(mask, Tensor) and mask.ndim == 2:
+        first = mask.long().cumsum(1) <= 1
+    elif (
+        positions is not None
+    ):  # With a static cache the mask has four axes. Qwen3.5 stacks several kinds of position.
+        first = (positions[0] if positions.ndim == 3 else positions) == 0
     else:
-        # A recurrent model's state does not count its tokens, and it is given one at a time once it has any.
-        is_recurrent_step = length == 1 and any(kwargs.get(name) is not None for name in _RECURRENT_STATES)
-        seen = int(is_recurrent_step) if cache is None else int(cache.get_seq_length())
-        first = torch.arange(seen, seen + length)[None] == 0
+        first = torch.arange(length)[None] == 0
     return first if first.any() else None
+
+
+def _has_seen_tokens(cache: Any) -> bool:
+    if not isinstance(cache, Cache):
+        return cache is not None  # RWKV's state is a list, which is made by the first pass.
+    try:
+        return bool(cache.get_seq_length())
+    except ValueError:  # Mamba's cache does not count its tokens.
+        return cache.has_previous_state()
 
 
 @dataclass(frozen=True)
@@ -125,27 +134,6 @@ class Writer:
                 progress("generating", len(texts), len(prompts))
         return [texts[row] for row in range(len(prompts))]
 
-    def losses(self, texts: Sequence[Scored], hooks: HooksFor) -> Floats:
-        """Each text's summed loss, in nats."""
-        runner, sums = self.model.runner, np.zeros(len(texts))
-
-        def length(row: int) -> int:
-            return len(texts[row][0])
-
-        def score(runner: Runner, rows: list[int]) -> None:
-            with steered(runner, hooks(rows)):
-                logits = runner.logits(runner.collate([texts[row][0] for row in rows]) | {"use_cache": False})
-            for row, predicted in zip(rows, logits, strict=True):
-                tokens, places = (torch.tensor(each, device=logits.device) for each in texts[row])
-                sums[row] = float(
-                    cross_entropy(predicted[places - 1].float(), tokens[places], reduction="sum")
-                )
-
-        list(
-            runner.map(score, pack(range(len(texts)), length, _LOSS_BATCH_TOKENS, runner.max_padding), length)
-        )
-        return sums
-
     def _continuation(self, prompt: list[int], new: list[int]) -> str:
         """The text that `new` adds. It is decoded after the prompt, or SentencePiece would drop its leading space."""
         decode = partial(self.model.tokenizer.decode, special_tokens=False)
@@ -171,6 +159,8 @@ class Judge:
                     field="judge",
                 )
             alike = [each for each in self._labels if each.casefold() == (label or "").casefold()]
+            # A dataset's class id names the judge's class of that number.
+            alike = alike or [each for number, each in enumerate(self._labels) if str(number) == label]
             if not alike:
                 raise DimprobeError(
                     f"The judge's labels are {listing(self._labels, _MOST_LISTED)}. Say which to count, with "
@@ -185,6 +175,7 @@ class Judge:
         with blaming("judge", ("model",)):
             classifier = self._model.classifier(self._device, progress)
         tokenizer, config = self._model.tokenizer(start_token=False), self._model.config
+        texts = list(map(after_reasoning, texts))
         distinct = list(dict.fromkeys(texts))
         inputs = {
             text: [*tokenizer.opening, *tokens[: tokenizer.capacity], *tokenizer.closing]

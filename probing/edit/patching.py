@@ -4,20 +4,21 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from probing.cards import cards_on
+from probing.card_maker import cards_on
 from probing.data.inputs import Spans
 from probing.data.values import numbered
+from probing.edit.edits import Units
 from probing.edit.pairs import Pairs, check_enough
 from probing.edit.prompts import Prompter, Trial
 from probing.edit.reruns import Editable, PatchedBatch, Patcher
 from probing.encoders.encoder import Encoder, Layout, Site
-from probing.encoders.hf.runner import Runner
 from probing.encoders.hf.subtokens import SpanTokenizer
 from probing.encoders.sae.files import Sae, revision_of
 from probing.errors import DimprobeError
@@ -40,36 +41,6 @@ from probing.schema.edits import (
 from probing.schema.probe_request import ProbeOptions
 from probing.schema.results import Software
 from probing.stats.intervals import MIN_SENTENCES, Floats, Resampling, Shares
-
-
-@dataclass(frozen=True)
-class Units:
-    """What is ranked and patched whole: dimensions, or attention heads."""
-
-    layout: Layout
-    """The layout that numbers and names the units."""
-    owners: NDArray[np.int64]  # (dimensions,) the unit of each
-
-    @classmethod
-    def dimensions_of(cls, layout: Layout) -> "Units":
-        return cls(layout, np.arange(layout.width))
-
-    @classmethod
-    def heads_of(cls, layout: Layout, runner: Runner) -> "Units":
-        counts = {site: width // runner.head_width(site) for site, width in layout.widths.items()}
-        widths = [layout.widths[site] // count for site, count in counts.items() for _ in range(count)]
-        heads = Layout(counts, lambda site: f"L{site.layer}.head{{}}".format)
-        return cls(heads, np.repeat(np.arange(heads.width), widths))
-
-    def dimensions(self, units: Sequence[int]) -> list[int]:
-        return np.flatnonzero(np.isin(self.owners, units)).tolist()
-
-    def holding(self, dimensions: Sequence[int]) -> list[int]:
-        """The units that hold these dimensions, in order of first appearance."""
-        return list(dict.fromkeys(self.owners[list(dimensions)].tolist()))
-
-    def totals(self, by_dimension: Floats) -> Floats:
-        return np.bincount(self.owners, by_dimension).astype(np.float64)
 
 
 @dataclass
@@ -118,7 +89,7 @@ class Ranked:
 
 
 def rank(
-    batches: Iterable[PatchedBatch],
+    batches: Iterable[tuple[PatchedBatch, Floats]],
     units: Units,
     seen: PairVectors,
     probed: list[int] | None,
@@ -127,11 +98,11 @@ def rank(
 ) -> Ranked:
     """Rank the units by estimated effect, by a probe, by mean difference and at random.
 
-    `probed` are a stored probe's dimensions, which replace those of the probe fitted here.
+    Each batch comes with its effects. `probed` are a stored probe's dimensions, which replace those fitted here.
     """
     effects, changed, clean, other = np.zeros(len(units.owners)), np.zeros(len(units.owners)), 0.0, 0.0
-    for batch in batches:
-        effects += batch.effects()
+    for batch, own_effects in batches:
+        effects += own_effects
         changed += batch.movable()
         clean, other = clean + batch.clean.sum(), other + batch.other.sum()
         seen.add(batch)
@@ -178,8 +149,10 @@ def whole_by_position(
     for offset in offsets:
         having = [trial for trial in trials if trial.prompts[0].positions(offset)]
         moved = gap = 0.0
-        for batch in Patcher(editable, having, offset).batches(having):
-            moved += (batch.clean - batch.patched()).sum()
+        for batch, patched in Patcher(editable, having, offset).map(
+            lambda each: (each, each.patched()), having
+        ):
+            moved += (batch.clean - patched).sum()
             gap += (batch.clean - batch.other).sum()
         if gap > 0:
             recoveries[offset] = moved / gap
@@ -193,9 +166,9 @@ def circuit_by_position(
     dimensions, gap = units.dimensions(circuit), 0.0
     membership = units.owners[dimensions][:, None] == np.array(circuit)
     effects: list[Counter[int]] = [Counter() for _ in circuit]
-    for batch in patcher.batches(trials):
+    for batch, estimates in patcher.map(lambda each: (each, each.effects_by_spot(dimensions)), trials):
         gap += (batch.clean - batch.other).sum()
-        by_spot, offsets = batch.effects_by_spot(dimensions) @ membership, np.array(batch.offsets)
+        by_spot, offsets = estimates @ membership, np.array(batch.offsets)
         for offset in set(batch.offsets):
             for own, effect in zip(effects, by_spot[offsets == offset].sum(0), strict=True):
                 own[offset] += effect
@@ -256,7 +229,7 @@ def patch_sites(patching: Patching, shown: PatchSettings, progress: Progress = n
         )
         patcher = Patcher(editable, train, "onward" if onward else patching.position)
         ranked = rank(
-            _reported(patcher.batches(train), part),
+            patcher.map(partial(_with_effects, part), train),
             units,
             PairVectors(pairs.classes, "training", is_sparse=bool(sites[0].sae)),
             patching.probed.get(sites[-1].layer),
@@ -305,11 +278,9 @@ def _texts(trials: Iterable[Trial]) -> Spans:
     return Spans.of_whole_texts(sorted({text for trial in trials for text in trial.pair.group}))
 
 
-def _reported(batches: Iterable[PatchedBatch], progress: Progress) -> Iterator[PatchedBatch]:
-    """The batches, with progress reported before each, which lets the job be cancelled."""
-    for batch in batches:
-        progress("patching", 0, 1)
-        yield batch
+def _with_effects(progress: Progress, batch: PatchedBatch) -> tuple[PatchedBatch, Floats]:
+    progress("patching", 0, 1)  # This lets the job be cancelled.
+    return batch, batch.effects()
 
 
 def _tested(
@@ -327,12 +298,16 @@ def _tested(
     ]
     scores: list[Floats] = []  # (3 + points, pairs) for each batch
     groups: list[frozenset[str]] = []
-    for batch in patcher.batches(test):
+
+    def tested(batch: PatchedBatch) -> tuple[PatchedBatch, Floats]:
         rows = [batch.clean, batch.other, batch.patched()]
         for done, (way, dimensions) in enumerate(points):
             progress("patching", len(groups) + len(batch.trials) * done // len(points), len(test))
             rows.append(way(batch, dimensions))
-        scores.append(np.stack(rows))
+        return batch, np.stack(rows)
+
+    for batch, rows in patcher.map(tested, test):
+        scores.append(rows)
         held_out.add(batch)
         groups += [trial.pair.group for trial in batch.trials]
     (clean, other, emptied), *curves = np.split(

@@ -17,6 +17,8 @@ _GAP = re.compile(r"\[MASK\]|<mask>")
 # Closing punctuation and English clitics follow a word with no space.
 _ATTACHED = re.compile(r"([.,;:!?…%)\]}”»。，、；：！？]|n?['’](s|t|d|m|re|ve|ll))(?!\w)")
 
+# Nor is there a space after a line break, an opening bracket or an opening quotation mark.
+_OPENING = re.compile(r"""([\s(\[{“‘«]|\s["'])\Z""")
 Where = Position | Literal["onward"] | int
 """`onward` is from where the two prefixes part, and a number counts from `last`."""
 Choice = tuple[int, ...]
@@ -136,7 +138,7 @@ class Prompter:
         start, text = (tokenizer.prompt(prefix), "") if tokenizer.is_chat else self._without_start(prefix)
         before, after = [*_GAP.split(text, maxsplit=1), ""][:2]
         self._plain_texts.update((before, after))
-        before, encode = before.strip() if self._add_space else before, tokenizer.encode
+        before, encode = before.strip(" ") if self._add_space else before, tokenizer.encode
         if not isinstance(pair.answer, str) or not isinstance(pair.other_answer, str):
             head, tail = encode([before, after])
             good, bad = (self._choice(answer, before) for answer in (pair.answer, pair.other_answer))
@@ -165,7 +167,11 @@ class Prompter:
     def _spaced(self, answer: str, before: str) -> str:
         if not self._add_space:
             return answer
-        return f" {answer.strip()}" if before and not _ATTACHED.match(answer) else answer.strip()
+        return (
+            f" {answer.strip()}"
+            if before and not (_ATTACHED.match(answer) or _OPENING.search(before))
+            else answer.strip()
+        )
 
     def _choice(self, answer: Answer, before: str) -> Choice:
         members = [answer] if isinstance(answer, str) else answer

@@ -11,7 +11,7 @@ the sum of its members'.
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby
@@ -28,7 +28,7 @@ from probing.edit.prompts import Prompt, Trial, Where
 from probing.encoders.encoder import Site
 from probing.encoders.hf.hooks import Hooks
 from probing.encoders.hf.models import LanguageModel
-from probing.encoders.hf.runner import pack
+from probing.encoders.hf.runner import pack, replacing_forward
 from probing.errors import DimprobeError
 from probing.stats.intervals import Floats
 
@@ -156,16 +156,13 @@ class Rerun:
         runner, narrow = model.runner, self._words is not None and self._editable.narrows
         with runner.one_pass_at_a_time, ExitStack() as changes:
             for module, output in self._outputs.items():
-                changes.enter_context(_replacing_forward(module, partial(_play_back, output)))
-            if narrow:
-                head = model.model.get_output_embeddings()
-                bias = None if head.bias is None else head.bias[self._words]
-                few_words = partial(nn.functional.linear, weight=head.weight[self._words], bias=bias)
-                changes.enter_context(_replacing_forward(head, few_words))
+                changes.enter_context(replacing_forward(module, partial(_play_back, output)))
             # The head is the costliest layer, so it gets only the places that are read.
             only_places = {Site(runner.depth): lambda state: state[self._places][None]}
             inputs = copy.deepcopy(self._inputs)  # A pass adds to its cache.
-            logits = runner.logits(inputs, hooks, only_places, gradient=with_gradient)
+            logits = runner.logits(
+                inputs, hooks, only_places, gradient=with_gradient, words=self._words if narrow else None
+            )
         if logits.shape[:2] != (1, len(self._places[0])):
             raise DimprobeError(f"{model.name} cannot be edited. Use another model.", field="model")
         wanted = logits[0] if narrow or self._words is None else logits[0][:, self._words]
@@ -174,18 +171,6 @@ class Rerun:
 
 def _play_back(output: Any, *_args: Any, **_kwargs: Any) -> Any:
     return copy.deepcopy(output)  # What comes next may change it in place.
-
-
-@contextmanager
-def _replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get("forward")  # Accelerate sets one on a model that spans GPUs.
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-        if own:
-            vars(module)["forward"] = own
 
 
 class _Scored:
@@ -290,17 +275,21 @@ class Patcher:
         self._editable, self._position = editable, position
         self._mean: Tensor | None = None
         if not train[0].prompts[0].other:
-            totals = [(batch.values.sum(0), len(batch.values)) for batch in self.batches(train)]
+            totals = self.map(lambda batch: (batch.values.sum(0), len(batch.values)), train)
             sums, counts = zip(*totals, strict=True)
             self._mean = torch.stack(sums).sum(0) / sum(counts)
 
-    def batches(self, trials: Sequence[Trial]) -> Iterator[PatchedBatch]:
-        """The trials in batches of similar length, and so not in the order given."""
-        for _, alike in groupby(
-            sorted(trials, key=lambda trial: (len(trial.prompts), _longest(trial))),
-            lambda trial: len(trial.prompts),
-        ):
-            patched = partial(PatchedBatch, self._editable, position=self._position, mean=self._mean)
+    def map(self, work: Callable[[PatchedBatch], Found], trials: Sequence[Trial]) -> Iterator[Found]:
+        """What `work` makes of each batch. Batches are of similar lengths, and so not in the order given.
+
+        A batch that runs out of memory comes again in halves, so `work` must keep nothing itself.
+        """
+
+        def patched(batch: list[Trial]) -> Found:
+            return work(PatchedBatch(self._editable, batch, self._position, self._mean))
+
+        ordered = sorted(trials, key=lambda trial: (len(trial.prompts), _longest(trial)))
+        for _, alike in groupby(ordered, lambda trial: len(trial.prompts)):
             yield from self._editable.batches(patched, alike, _longest, lambda trial: len(trial.prompts))
 
 

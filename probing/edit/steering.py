@@ -1,108 +1,53 @@
-"""Steering: move a result's dimensions while the model writes, beside three controls.
+"""Steering: each method edits the model while it writes, at strengths that cost the same in loss."""
 
-selected:  x[D] ← x[D] + strength · (the value's mean − the others' mean)
-random:    the same numbers, added to other dimensions of the same layers, drawn anew for each prompt
-dense:     the same difference of means, over the whole residual at one layer
-none:      the model as it is
-"""
-
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice, product
-from typing import Self
+from itertools import islice
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from probing.data.inputs import Text
-from probing.devices import resolve_device
-from probing.edit.basis import HELD_OUT_TEXTS, spans_of
+from probing.data.inputs import Conversation, Text, as_conversation
+from probing.edit.basis import HELD_OUT_TEXTS, Sample
+from probing.edit.directions import Aim, Directions
 from probing.edit.edits import Edit, Editor
-from probing.edit.generation import Judge, Scored, Writer, steered
-from probing.encoders.cache import cached_vectors
-from probing.encoders.encoder import NO_VECTOR, Layout, Site
+from probing.edit.generation import Judge, Writer, steered
+from probing.edit.loss import Passage, losses
+from probing.encoders.encoder import Layout, Site
 from probing.encoders.hf.hooks import Hooks
+from probing.encoders.hf.models import LanguageModel, runners_of
 from probing.encoders.hf.runner import Runner
 from probing.encoders.hf.subtokens import SpanTokenizer
 from probing.encoders.hf.transformer import Transformer
-from probing.encoders.reader import features_at
 from probing.errors import DimprobeError
 from probing.outcomes.steer import SteerOutcome
-from probing.progress import Progress, in_parts, no_progress
-from probing.schema.edits import SteeringBasis, SteerMethod, SteerResult, SteerSettings
+from probing.progress import Progress
+from probing.schema.edits import (
+    COSTS,
+    EffectEdit,
+    SteeringBasis,
+    SteerMethod,
+    SteerResult,
+    SteerSettings,
+    merit,
+)
 from probing.schema.results import Result, Software
 from probing.stats.intervals import Floats, ratio_interval, share_interval
-from probing.wording import listing
 
-_MOST_LISTED = 20
-
-
-@dataclass(frozen=True)
-class Aim:
-    """Where to steer, as weights on the values' means. Their sum is the shift to add or, to erase, the point to set."""
-
-    weights: Floats  # (values,)
-    erases: bool = False
-
-    @classmethod
-    def of(cls, toward: str | None, result: Result, counts: list[int]) -> Self:
-        """The aim for a value, a number, "low" or "high". With None, it erases."""
-        shares = np.array(counts) / sum(counts)
-        if toward is None:
-            return cls(shares, erases=True)
-        if not result.values and toward.casefold() not in ("low", "high"):
-            return cls(_along_the_line(toward, result, shares))
-        value = _place_of(toward, result)
-        weights = -shares / (1 - shares[value])
-        weights[value] = 1
-        return cls(weights)
-
-    def edit(self, dimensions: list[int] | None, means: Floats) -> Edit:
-        """The edit at strength 1. `means` is (values, dimensions)."""
-        return Edit("set" if self.erases else "add", dimensions, torch.tensor(self.weights @ means).float())
-
-
-def _place_of(toward: str, result: Result) -> int:
-    if not result.values:
-        return 0 if toward.casefold() == "low" else -1
-    alike = [value for value in result.values if value.casefold() == toward.casefold()]
-    if toward not in result.values and len(alike) != 1:
-        raise DimprobeError(
-            f"{result.attribute} has no value {toward!r}. Its values are {listing(result.values, _MOST_LISTED)}.",
-            field="toward",
-        )
-    return result.values.index(toward if toward in result.values else alike[0])
-
-
-def _along_the_line(toward: str, result: Result, shares: Floats) -> Floats:
-    """Weights that move from the mean label to this number, along the least-squares line through the ranges' means."""
-    try:
-        number = float(toward)
-    except ValueError:
-        number = math.nan
-    low, high = result.ranges[0].low, result.ranges[-1].high
-    if not low <= number <= high:
-        raise DimprobeError(
-            f"{result.attribute} is a number from {low:g} to {high:g}. Give one of those, high or low; to go "
-            "further, raise the strength.",
-            field="toward",
-        )
-    labels = np.array([each.mean for each in result.ranges])
-    centred = labels - shares @ labels
-    return (number - shares @ labels) * shares * centred / (shares @ centred**2)
-
-
-_RANDOM_DRAWS = 32
 _SCORED_TOKENS = 64
 _FEW_EXAMPLES = 20
-
+# With a judge, the dense direction is tried at this many of the layers that its gradient favours.
+_DENSE_LAYERS_TRIED = 3
+# The search for a strength stops once the loss is within this share of the cost, or after this many tries.
+_NEAR, _MOST_TRIES = 0.06, 8
 SteeringVectors = dict[str, NDArray[np.float32]]
-"""What each method adds at strength 1, or sets, over the whole of each site that it touches."""
+"""What each method adds at strength 1, over the whole of each site that it touches."""
+Steerer = Callable[[float, list[int]], Hooks]
+"""A method's hooks, from a strength and the numbers of a batch's prompts."""
 
 
 @dataclass(frozen=True)
@@ -119,50 +64,29 @@ class Steerable:
     def layout(self) -> Layout:
         return Layout({site: self.result.widths[site.layer] for site in self.sites}, self.encoder.namer)
 
-    def selected(self, progress: Progress) -> Edit:
-        dimensions, stored = self.result.dimensions, self.basis.means
-        return self.aim.edit(
-            dimensions, np.array(stored) if stored else self.means(self.sites, dimensions, progress)
-        )
+    @property
+    def selected(self) -> Edit:
+        return self.aim.edit(self.result.dimensions, np.array(self.basis.means), self.sites[0])
 
-    def means(self, sites: Sequence[Site], dimensions: list[int] | None, progress: Progress) -> Floats:
-        """Each value's mean over the kept examples: (values, dimensions)."""
-        spans, own = spans_of(self.basis.examples)
-        features, chosen = features_at(
-            self.encoder,
-            sites,
-            lambda narrowed: cached_vectors(self.encoder, spans, narrowed, progress),
-            lambda layout: np.array(dimensions or range(layout.width)),
-            progress,
-        )
-        rows, values = (
-            features.vectors.row_of_span[own],
-            np.array([each.value for each in self.basis.examples]),
-        )
-        points, values = features.read(rows[rows != NO_VECTOR], chosen), values[rows != NO_VECTOR]
-        return np.array(
-            [points[values == value].mean(0, dtype=float) for value in range(len(self.basis.counts))]
-        )
 
-    def editor(self, runner: Runner) -> Editor:
-        if (
-            runner.depth < self.result.layer
-            or (editor := Editor(runner, self.sites)).widths != self.layout.widths
-        ):
-            raise DimprobeError(
-                f"This model has another shape than {self.result.model}. Give the one that was probed.",
-                field="model",
-            )
-        return editor
+def editor_for(runner: Runner, widths: Mapping[Site, int], probed: str) -> Editor:
+    """An editor of these sites, which must have the widths that they had in the `probed` model."""
+    if (
+        runner.depth < max(site.layer for site in widths)
+        or (editor := Editor(runner, list(widths))).widths != widths
+    ):
+        raise DimprobeError(
+            f"This model has another shape than {probed}. Give the one that was probed.", field="model"
+        )
+    return editor
 
 
 def steering(
-    steerable: Steerable, strength: float, twin: Runner, own: Runner
+    model: object, widths: Mapping[Site, int], probed: str, edit: Edit
 ) -> AbstractContextManager[None]:
-    """A block within which the caller's `own` model is steered. Its widths are measured on `twin`, a copy of it."""
-    return steered(
-        own, steerable.editor(twin).hooks(replace(steerable.selected(no_progress), strength=strength))
-    )
+    """A block within which a caller's own model is steered."""
+    twin, own = runners_of(model)
+    return steered(own, editor_for(twin, widths, probed).hooks(edit))
 
 
 @dataclass(frozen=True)
@@ -170,106 +94,144 @@ class Sweep:
     """A request to steer, resolved."""
 
     steerable: Steerable
+    sample: Sample
     tokenizer: SpanTokenizer
     """The tokenizer for the prompts and the held-out texts."""
     prompts: list[Text]
     held_out: list[Text]
-    dense_site: Site
+    residuals: list[Site]
+    """The layers at which the dense direction may be added."""
     judge: Judge | None
     notes: list[str]
 
 
-@dataclass(frozen=True)
-class _Edits:
-    """Each method's edit at strength 1."""
+class _Bench:
+    """The model, the prompts and the held-out texts, on which every method is tried alike."""
 
-    selected: Edit
-    random: Callable[[list[int]], Edit]
-    dense: Edit
-    residual_means: Floats
-
-
-def run_sweep(sweep: Sweep, settings: SteerSettings, progress: Progress) -> SteerOutcome:
-    steerable, judge = sweep.steerable, sweep.judge
-    prompts, held_out = _tokenised_prompts(sweep, settings.max_new_tokens), _scored_texts(sweep)
-    # The means come first, since loading the model with its head replaces the copy that computes them.
-    selected, means = steerable.selected(progress), steerable.means([sweep.dense_site], None, progress)
-    random = _random(steerable, selected, settings.seed, progress)
-    edits = _Edits(selected, random, steerable.aim.edit(None, means), means)
-    results, loss = _results(sweep, edits, prompts, held_out, settings, progress)
-    outcome = SteerOutcome(
-        settings=settings,
-        dataset=steerable.result.dataset,
-        attribute=steerable.result.attribute,
-        model=steerable.encoder.name,
-        model_revision=steerable.encoder.revision,
-        software=Software.here(resolve_device(steerable.encoder.device).type),
-        dimension_names=steerable.result.dimension_names,
-        shift=None if steerable.aim.erases else selected.values.tolist(),
-        dense_layer=sweep.dense_site.layer,
-        judge_label=judge.label if judge else None,
-        judge_revision=judge.revision if judge else None,
-        prompts=list(map(str, sweep.prompts)),
-        loss=loss,
-        loss_tokens=sum(len(places) for _, places in held_out),
-        results=_judged(results, judge, settings.samples, progress) if judge else results,
-        notes=[*sweep.notes, *_doubts(steerable)],
-    )
-    return outcome.with_vectors(_vectors(steerable, selected, edits.dense, sweep.dense_site))
-
-
-def _results(
-    sweep: Sweep,
-    edits: _Edits,
-    prompts: list[list[int]],
-    held_out: list[Scored],
-    settings: SteerSettings,
-    progress: Progress,
-) -> tuple[list[SteerResult], float]:
-    """The result of every method at every strength, and the unsteered loss."""
-    model, samples = (
-        replace(sweep.steerable.encoder.generator(progress), tokenizer=sweep.tokenizer),
-        settings.samples,
-    )
-    editor, residual = sweep.steerable.editor(model.runner), Editor(model.runner, [sweep.dense_site])
-    temperature = float(samples > 1) if settings.temperature is None else settings.temperature
-    writer = Writer(model, settings.max_new_tokens, temperature, settings.batch_size, settings.seed)
-
-    def hooks(method: SteerMethod, strength: float, per_prompt: int, rows: list[int]) -> Hooks:
-        if method == "none":
-            return {}
-        if method == "dense":
-            whole = residual.hooks(replace(edits.dense, strength=strength))
-            return _along_differences(whole, edits.residual_means) if sweep.steerable.aim.erases else whole
-        edit = edits.random([row // per_prompt for row in rows]) if method == "random" else edits.selected
-        return editor.hooks(replace(edit, strength=strength * edit.strength))
-
-    methods: tuple[SteerMethod, ...] = ("selected", "random", "dense")
-    points: list[tuple[SteerMethod, float]] = [("none", 0.0), *product(methods, settings.sweep)]
-    inputs = [prompt for prompt in prompts for _ in range(samples)]
-    tokens, unsteered = (
-        np.array([len(places) for _, places in held_out], float),
-        writer.losses(held_out, lambda _: {}),
-    )
-    results = []
-    for (method, strength), part in zip(points, in_parts(progress, "generating", len(points)), strict=True):
-        losses = (
-            unsteered if method == "none" else writer.losses(held_out, partial(hooks, method, strength, 1))
+    def __init__(
+        self, sweep: Sweep, model: LanguageModel, settings: SteerSettings, progress: Progress
+    ) -> None:
+        self._sweep, self._settings, self._progress, self._runner = sweep, settings, progress, model.runner
+        temperature = float(settings.samples > 1) if settings.temperature is None else settings.temperature
+        writing = replace(model, tokenizer=sweep.tokenizer)
+        self._writer = Writer(
+            writing, settings.max_new_tokens, temperature, settings.batch_size, settings.seed
         )
-        if not np.isfinite(losses).all():
+        self._prompts = _tokenised_prompts(sweep.tokenizer, sweep.prompts, settings.max_new_tokens)
+        self._passages = _held_out_passages(sweep)
+        self.tokens = np.array([len(each.scored) for each in self._passages], float)
+        self.unsteered = self._losses(self._passages, lambda _: {})
+
+    def _losses(self, passages: list[Passage], hooks: Callable[[list[int]], Hooks]) -> Floats:
+        """Each held-out text's summed loss."""
+
+        def sparing_first(batch: list[Passage]) -> Hooks:
+            return {
+                site: partial(_after_first, hook)
+                for site, hook in hooks([each.example for each in batch]).items()
+            }
+
+        self._progress("measuring the loss", 0, 1)
+        return np.array([own.sum() for own in losses(self._runner, passages, sparing_first)])
+
+    def _rises(self, steerer: Steerer, strength: float) -> Floats:
+        return self._losses(self._passages, partial(steerer, strength)) - self.unsteered
+
+    def results(
+        self, method: SteerMethod, steerer: Steerer, points: slice = slice(None)
+    ) -> list[SteerResult]:
+        """A result at each strength that was asked for, or else at each cost."""
+        if self._settings.sweep:
+            found = [(strength, self._rises(steerer, strength)) for strength in self._settings.sweep[points]]
+        else:
+            tried: dict[float, Floats] = {}
+            found = [self._at_cost(steerer, cost, tried) for cost in COSTS[points]]
+        return [
+            self._result(method, strength, rises, self._prompts, partial(steerer, strength))
+            for strength, rises in found
+        ]
+
+    def _at_cost(self, steerer: Steerer, cost: float, tried: dict[float, Floats]) -> tuple[float, Floats]:
+        """The strength at which the loss rises by `cost`, and each text's rise there. `tried` gathers the attempts."""
+
+        def mean(strength: float) -> float:
+            return float(np.nan_to_num(tried[strength].sum(), nan=np.inf) / self.tokens.sum())
+
+        for _ in range(_MOST_TRIES):
+            strength = _next_strength({each: mean(each) for each in tried}, cost)
+            tried[strength] = self._rises(steerer, strength)
+            if abs(mean(strength) / cost - 1) <= _NEAR:
+                break
+        nearest = min(tried, key=lambda each: abs(mean(each) - cost))
+        return nearest, tried[nearest]
+
+    def plain(self) -> SteerResult:
+        return self._result("none", 0, np.zeros(len(self.tokens)), self._prompts, lambda _: {})
+
+    def instructed(self, instruction: str) -> SteerResult:
+        sweep, told = self._sweep, partial(_with_instruction, instruction)
+        prompts = _tokenised_prompts(
+            sweep.tokenizer, list(map(told, sweep.prompts)), self._settings.max_new_tokens
+        )
+        rises = self._losses(_held_out_passages(sweep, told), lambda _: {}) - self.unsteered
+        return self._result("instruction", 0, rises, prompts, lambda _: {})
+
+    def _result(
+        self,
+        method: SteerMethod,
+        strength: float,
+        rises: Floats,
+        prompts: list[list[int]],
+        hooks: Callable[[list[int]], Hooks],
+    ) -> SteerResult:
+        if not np.isfinite(rises).all():
             raise DimprobeError(
                 f"At strength {strength:g} the model overflows. Use a lower one.", field="strengths"
             )
-        results.append(
-            SteerResult(
-                method=method,
-                strength=strength,
-                loss_change=(losses - unsteered).sum() / tokens.sum(),
-                loss_interval=ratio_interval(losses - unsteered, tokens),
-                generations=writer.generate(inputs, partial(hooks, method, strength, samples), part),
-            )
+        samples = self._settings.samples
+        inputs = [prompt for prompt in prompts for _ in range(samples)]
+        return SteerResult(
+            method=method,
+            strength=strength,
+            loss_change=rises.sum() / self.tokens.sum(),
+            loss_interval=ratio_interval(rises, self.tokens),
+            generations=self._writer.generate(
+                inputs, lambda rows: hooks([row // samples for row in rows]), self._progress
+            ),
         )
-    return results, unsteered.sum() / tokens.sum()
+
+
+def _after_first(hook: Callable[[Tensor], Tensor], state: Tensor) -> Tensor:
+    return torch.cat([state[:, :1], hook(state)[:, 1:]], 1)
+
+
+def _next_strength(tried: Mapping[float, float], cost: float) -> float:
+    """The next guess, from the rise in loss at each strength so far. That grows about as a power of the strength."""
+    below = max((each for each, rise in tried.items() if rise < cost), default=None)
+    above = min((each for each, rise in tried.items() if rise >= cost and each > (below or 0)), default=None)
+    if below and above:
+        low, high = np.log(np.clip([tried[below], tried[above]], cost / 100, cost * 100))
+        guess = below * (above / below) ** np.clip((np.log(cost) - low) / (high - low), 0.05, 0.95)
+    elif known := below or above:
+        guess = known * np.sqrt(cost / np.clip(tried[known], cost / 36, cost * 36))
+    else:
+        guess = 2
+    return float(f"{guess:.3g}")
+
+
+def _steerer(editor: Editor, edit: Callable[[list[int]], Edit]) -> Steerer:
+    def hooks(strength: float, prompts: list[int]) -> Hooks:
+        own = edit(prompts)
+        return editor.hooks(replace(own, strength=strength * own.strength))
+
+    return hooks
+
+
+def _dense(runner: Runner, directions: Directions, site: Site) -> Steerer:
+    means = directions.residual_means(site)
+    edit = directions.aim.edit(None, means, site)
+    whole = _steerer(Editor(runner, [site]), lambda _: edit)
+    return (lambda *given: _along_differences(whole(*given), means)) if directions.aim.erases else whole
 
 
 def _along_differences(hooks: Hooks, means: Floats) -> Hooks:
@@ -283,39 +245,95 @@ def _along_differences(hooks: Hooks, means: Floats) -> Hooks:
     return {site: partial(projected, hook) for site, hook in hooks.items()}
 
 
-def _random(
-    steerable: Steerable, selected: Edit, seed: int, progress: Progress
-) -> Callable[[list[int]], Edit]:
-    """The random control: a function from a batch's prompt numbers to its edit.
-
-    Prompts get different random dimensions, since a single unlucky draw could pass for an effect.
-    """
-    generator, layout, dimensions = np.random.default_rng(seed), steerable.layout, steerable.result.dimensions
-    draws = np.zeros((_RANDOM_DRAWS, len(dimensions)), np.int64)
-    for site, start in layout.starts.items():
-        everywhere = np.arange(start, start + layout.widths[site])
-        own, others = np.isin(dimensions, everywhere), np.setdiff1d(everywhere, dimensions)
-        for draw in draws:
-            draw[own] = generator.choice(
-                others if len(others) >= own.sum() else everywhere, own.sum(), replace=False
-            )
-    drawn, places = np.unique(draws, return_inverse=True)
-    spread = partial(
-        torch.zeros(_RANDOM_DRAWS, len(drawn)).scatter, 1, torch.tensor(places).view(draws.shape)
+def run_sweep(sweep: Sweep, settings: SteerSettings, progress: Progress) -> SteerOutcome:
+    steerable, judge, result = sweep.steerable, sweep.judge, sweep.steerable.result
+    layout, model = steerable.layout, steerable.encoder.language_model(progress)
+    editor, bench = (
+        editor_for(model.runner, layout.widths, result.model),
+        _Bench(sweep, model, settings, progress),
     )
-    if steerable.aim.erases:
-        edit = steerable.aim.edit(drawn.tolist(), steerable.means(steerable.sites, drawn.tolist(), progress))
-        strengths = spread(1.0)
-    else:
-        edit, strengths = (
-            Edit("add", drawn.tolist(), torch.tensor(1.0)),
-            spread(selected.values.expand(draws.shape)),
+    directions = Directions.measure(
+        model, steerable.aim, layout, sweep.residuals, sweep.sample, result.pooling or "mean", progress
+    )
+    effect = directions.by_effect(len(result.dimensions))
+    edits: dict[SteerMethod, Callable[[list[int]], Edit]] = {
+        "effect": lambda _: effect,
+        "selected": lambda _: steerable.selected,
+        "random": directions.at_random(effect, settings.seed),
+    }
+    results = [bench.plain()]
+    for method, edit in edits.items():
+        if method == "effect" or method in settings.controls:
+            results += bench.results(method, _steerer(editor, edit))
+    dense_site = None
+    if "dense" in settings.controls:
+        dense_site, dense = _best_dense(
+            sweep, bench, model.runner, directions, results[0], settings, progress
         )
-    return lambda prompts: replace(edit, strength=strengths[torch.tensor(prompts) % _RANDOM_DRAWS, None])
+        results += dense
+    if settings.instruction:
+        results.append(bench.instructed(settings.instruction))
+
+    outcome = SteerOutcome(
+        settings=settings,
+        dataset=result.dataset,
+        attribute=result.attribute,
+        model=result.model_name,
+        model_revision=steerable.encoder.revision,
+        software=Software.here(model.runner.device.type),
+        dimension_names=result.dimension_names,
+        shift=None if steerable.aim.erases else steerable.selected.values.tolist(),
+        effect=EffectEdit(
+            site=result.site,
+            sae=result.sae and result.sae.name,
+            layer_widths=result.widths,
+            dimensions=list(effect.dimensions or ()),
+            dimension_names=layout.names(effect.dimensions),
+            values=effect.values.tolist(),
+        ),
+        dense_layer=dense_site and dense_site.layer,
+        judge_label=judge.label if judge else None,
+        judge_revision=judge.revision if judge else None,
+        prompts=list(map(str, sweep.prompts)),
+        loss=bench.unsteered.sum() / bench.tokens.sum(),
+        loss_tokens=int(bench.tokens.sum()),
+        results=_judged(results, judge, settings.samples, progress) if judge else results,
+        notes=[*sweep.notes, *_doubts(directions)],
+    )
+    vectors = _vectors("effect", effect, layout) | _vectors("selected", steerable.selected, layout)
+    if dense_site:
+        means = directions.residual_means(dense_site)
+        vectors[f"dense/L{dense_site.layer}.residual"] = steerable.aim.edit(
+            None, means, dense_site
+        ).values.numpy()
+    return outcome.with_vectors({} if steerable.aim.erases else vectors)
 
 
-def _tokenised_prompts(sweep: Sweep, new_tokens: int) -> list[list[int]]:
-    prompts, positions = list(map(sweep.tokenizer.prompt, sweep.prompts)), sweep.tokenizer.positions
+def _best_dense(
+    sweep: Sweep,
+    bench: _Bench,
+    runner: Runner,
+    directions: Directions,
+    plain: SteerResult,
+    settings: SteerSettings,
+    progress: Progress,
+) -> tuple[Site, list[SteerResult]]:
+    """The layer whose dense direction moves the judged share furthest at the last point, and its results."""
+    best, *rivals = directions.promising_residuals()[:_DENSE_LAYERS_TRIED]
+    if not (sweep.judge and rivals):
+        return best, bench.results("dense", _dense(runner, directions, best))
+    sites = [best, *rivals]
+    lasts = [bench.results("dense", _dense(runner, directions, site), slice(-1, None))[0] for site in sites]
+    unsteered, *judged = _judged([plain, *lasts], sweep.judge, settings.samples, progress)
+    winner = max(range(len(sites)), key=lambda at: merit(judged[at], unsteered, settings))
+    return sites[winner], [
+        *bench.results("dense", _dense(runner, directions, sites[winner]), slice(-1)),
+        lasts[winner],
+    ]
+
+
+def _tokenised_prompts(tokenizer: SpanTokenizer, texts: Sequence[Text], new_tokens: int) -> list[list[int]]:
+    prompts, positions = list(map(tokenizer.prompt, texts)), tokenizer.positions
     for number, tokens in enumerate(prompts, 1):
         if not tokens:
             raise DimprobeError(
@@ -330,23 +348,39 @@ def _tokenised_prompts(sweep: Sweep, new_tokens: int) -> list[list[int]]:
     return prompts
 
 
-def _scored_texts(sweep: Sweep) -> list[Scored]:
-    """The start of each held-out text.
+def _with_instruction(instruction: str, text: Text) -> Conversation:
+    """The instruction goes before the user's first words."""
+    conversation = as_conversation(text)
+    messages = list(conversation.messages)
+    first = next((at for at, message in enumerate(messages) if message.role == "user"), 0)
+    messages[first] = messages[first]._replace(content=f"{instruction}\n\n{messages[first].content}")
+    return replace(conversation, messages=tuple(messages))
 
-    Scoring skips the second sub-token, which the unsteered first position predicts.
+
+def _held_out_passages(sweep: Sweep, told: Callable[[Text], Text] | None = None) -> list[Passage]:
+    """The start of each held-out text. If it is `told` something first, only its own sub-tokens are scored.
+
+    The second sub-token is not scored, since the first position predicts it and is not steered.
     """
-    texts, positions = [], sweep.tokenizer.positions or np.inf
-    for tokens, own in map(
-        sweep.tokenizer.said, islice((text for text in sweep.held_out if str(text).strip()), HELD_OUT_TEXTS)
-    ):
-        if places := [at for at in own if 2 <= at < positions][:_SCORED_TOKENS]:
-            texts.append((tokens[: places[-1] + 1], places))
-    if not texts:
+    passages: list[Passage] = []
+    positions = sweep.tokenizer.positions or np.inf
+    for text in islice((text for text in sweep.held_out if str(text).strip()), HELD_OUT_TEXTS):
+        tokens, own = sweep.tokenizer.said(text)
+        kept = [place for place, at in enumerate(own) if 2 <= at < positions][:_SCORED_TOKENS]
+        if told and kept:
+            tokens, longer = sweep.tokenizer.said(told(text))
+            own = longer[-len(own) :]
+        if places := [own[place] for place in kept]:
+            scored = [at - 1 for at in places]
+            passages.append(
+                Passage(len(passages), tokens[: places[-1]], [], [], scored, [tokens[at] for at in places])
+            )
+    if not passages:
         raise DimprobeError(
             "The held-out texts are too short to measure a loss on. Give some sentences with --loss-text.",
             field="loss_text",
         )
-    return texts
+    return passages
 
 
 def _judged(results: list[SteerResult], judge: Judge, samples: int, progress: Progress) -> list[SteerResult]:
@@ -365,17 +399,16 @@ def _judged(results: list[SteerResult], judge: Judge, samples: int, progress: Pr
     ]
 
 
-def _doubts(steerable: Steerable) -> Iterator[str]:
-    if (fewest := np.bincount([each.value for each in steerable.basis.examples]).min()) < _FEW_EXAMPLES:
-        yield f"The dense means rest on as few as {fewest} examples of a value, so that control may be too weak."
+def _doubts(directions: Directions) -> Iterator[str]:
+    if (fewest := np.bincount(directions.labels).min()) < _FEW_EXAMPLES:
+        yield f"The directions rest on as few as {fewest} examples of a value, so they may be weak."
 
 
-def _vectors(steerable: Steerable, selected: Edit, dense: Edit, dense_site: Site) -> SteeringVectors:
-    layout, vectors = steerable.layout, {f"dense/L{dense_site.layer}.residual": dense.values.numpy()}
+def _vectors(method: str, edit: Edit, layout: Layout) -> SteeringVectors:
     whole = np.zeros(layout.width, np.float32)
-    whole[steerable.result.dimensions] = selected.values.numpy()
-    for site, indices in layout.by_site(steerable.result.dimensions).items():
-        if indices:
-            name = f"selected/L{site.layer}.{'sae' if site.sae else site.component}"
-            vectors[name] = whole[layout.starts[site] :][: layout.widths[site]]
-    return {} if steerable.aim.erases else vectors
+    whole[edit.dimensions] = edit.values.numpy()
+    return {
+        f"{method}/L{site.layer}.{'sae' if site.sae else site.component}": whole[layout.columns(site)]
+        for site, indices in layout.by_site(edit.dimensions or ()).items()
+        if indices
+    }

@@ -18,6 +18,7 @@ from probing.encoders.sae.files import Sae
 from probing.errors import DimprobeError
 from probing.io.disk import file_digest
 from probing.progress import Progress
+from probing.schema.names import own_spelling
 from probing.schema.probe_request import Layers
 from probing.schema.results import Result
 
@@ -44,6 +45,11 @@ class Site:
     """With an SAE, the dimensions are its features, and the last residual is read before the final norm."""
     columns: tuple[int, ...] | None = None
     """If given, only these indices are read. The encoder must know its `widths`."""
+
+    @property
+    def has_threshold(self) -> bool:
+        """Whether 0 means that a dimension is off, as it does for a neuron or a feature."""
+        return bool(self.sae) or self.component == "mlp"
 
 
 @dataclass(frozen=True)
@@ -140,6 +146,10 @@ class Encoder(Protocol):
         """Whether its identity covers the whole model, head included, so that its cards may be cached."""
         return True
 
+    def check_unchanged(self) -> None:
+        """Raise if what the vectors are read from has changed since `revision` was taken."""
+        return
+
     def sites(self, layers: Layers, component: str | None = None, sae: Sae | None = None) -> list[Site]:
         if sae or component not in (None, "residual"):
             raise DimprobeError(
@@ -226,8 +236,8 @@ class Encoder(Protocol):
 
     def _predicts_no_words(self) -> DimprobeError:
         return DimprobeError(
-            "Patching or an intervention needs a masked or causal language model from Hugging Face, with its head, "
-            f"and {self.name} is neither. Use a model such as GPT-2 or mBERT, or probe without intervene.",
+            "Patching or ablation needs a masked or causal language model from Hugging Face, with its head, "
+            f"and {self.name} is neither. Use a model such as GPT-2 or mBERT.",
             field="model",
         )
 
@@ -334,6 +344,9 @@ class Layout:
         """The dimension at which each site begins."""
         return dict(zip(self.widths, accumulate(self.widths.values(), initial=0), strict=False))
 
+    def columns(self, site: Site) -> slice:
+        return slice(self.starts[site], self.starts[site] + self.widths[site])
+
     def address(self, dimension: int) -> Address:
         site = self.sites[bisect_right(list(self.starts.values()), dimension) - 1]
         index = dimension - self.starts[site]
@@ -348,8 +361,14 @@ class Layout:
     def find(self, given: int | str) -> int | None:
         """The dimension with this number or printed name, if there is one."""
         if isinstance(given, str):
-            return self._by_name.get(given)
+            return self._by_name.get(own_spelling(given))
         return given if given < self.width else None
+
+    def named(self, given: Sequence[int | str], model: str) -> list[int]:
+        """The dimensions with these numbers or names. Raises if any is not here."""
+        if len(found := [each for each in map(self.find, given) if each is not None]) < len(given):
+            raise DimprobeError(f"dimensions {missing_from([self], given, model)}", field="dimensions")
+        return found
 
     def by_site(self, dimensions: Iterable[int]) -> dict[Site, list[int]]:
         """These dimensions' indices within each site, in the order given."""

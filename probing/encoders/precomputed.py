@@ -19,6 +19,7 @@ from safetensors import SafetensorError, safe_open
 from probing.data.inputs import Spans
 from probing.encoders.encoder import Coverage, FileEncoder, Site, Store, Vectors, check_finite, reading
 from probing.errors import DimprobeError
+from probing.io.disk import file_digest
 from probing.progress import Progress
 
 WORD_ORDER = (
@@ -51,7 +52,17 @@ class ArrayFile(FileEncoder):
     def layers(self) -> list[int]:
         return sorted(self._mapped)
 
+    def check_unchanged(self) -> None:
+        """The file is mapped into memory, so a write to it would change the vectors under a running probe."""
+        with reading(self.name):
+            if self.revision != file_digest(self.path):
+                raise DimprobeError(
+                    f"{self.path} changed while it was being probed. Run again, and leave it alone meanwhile.",
+                    field="model",
+                )
+
     def encode(self, spans: Spans, sites: Sequence[Site], store: Store, progress: Progress) -> Vectors:
+        self.check_unchanged()
         at = {site: self._mapped[site.layer] for site in sites}
         for array in at.values():
             if len(array) != len(spans):

@@ -29,7 +29,7 @@ from probing.io.disk import cache_folder, remembered
 from probing.probe.classes.target import Classes
 from probing.probe.examples import Examples, Shortlist, Splits, Target, joined
 from probing.probe.numbers.fitting import Numbers
-from probing.probe.prefilter import SHORTLIST, Prefilter, RunningSums, membership, passing
+from probing.probe.prefilter import SHORTLIST, Prefilter, RunningSums, passing
 from probing.progress import Progress
 
 _MOST_CELLS_IN_MEMORY = 2**28
@@ -100,6 +100,14 @@ class Features:
         if len(self.layout.sites) == 1:
             return arrays[0]
         return sparse.hstack(arrays, "csr") if self.is_sparse else None
+
+
+def layout_of(encoder: Encoder, sites: Sequence[Site], progress: Progress) -> Layout:
+    """The layout of a Hugging Face model's sites, without reading any text."""
+    return Layout(
+        encoder.widths(sites, progress) or cast(Transformer, encoder).sae_widths(sites, progress),
+        encoder.namer,
+    )
 
 
 def features_at(
@@ -209,13 +217,6 @@ class Reader:
         if held:
             Entry.of(encoder, needed, sites).remove()
         return [Features(layout, vectors, shortlists)]
-
-    def means(
-        self, spans: NDArray[np.int64], labels: NDArray[np.int64], layout: Layout
-    ) -> NDArray[np.floating]:
-        """Each label's mean on every dimension, shortlisted or not: (labels, width)."""
-        weights = membership(spans, labels, (len(self._spans), labels.max() + 1))
-        return np.hstack([each.means for each in self._sums(weights, layout.sites, self._whole)])
 
     @property
     def _model(self) -> Transformer:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import platformdirs
 from filelock import AcquireReturnProxy, BaseFileLock, Timeout
@@ -134,18 +134,31 @@ def remembered(question: object, compute: Callable[[], Answer]) -> Answer:
     return json.loads(answer)
 
 
-def prune_answers(keep_bytes: float, older_than_days: float = 0) -> tuple[int, int]:
-    """Remove the oldest of `remembered`'s answers, which may quote texts. Returns the bytes removed, and those kept."""
+class CachedAnswer(NamedTuple):
+    written: float
+    size: int
+    file: Path
+
+
+def list_answers() -> list[CachedAnswer]:
+    """What `remembered` has stored, the oldest first. It may quote texts."""
     answers = []
     for file in (cache_folder() / "answers").glob("[0-9a-f]*"):
         with suppress(FileNotFoundError):  # Another process pruned it.
-            answers.append((file.stat().st_mtime, file.stat().st_size, file))
-    total = kept = sum(size for _, size, _ in answers)
-    for written, size, file in sorted(answers):
-        if kept > keep_bytes and written <= time.time() - older_than_days * 86_400:
+            status = file.stat()
+            answers.append(CachedAnswer(status.st_mtime, status.st_size, file))
+    return sorted(answers)
+
+
+def prune_answers(keep_bytes: float, older_than_days: float = 0) -> int:
+    """Remove the oldest answers, and return the bytes freed."""
+    answers, freed = list_answers(), 0
+    excess = sum(answer.size for answer in answers) - keep_bytes
+    for written, size, file in answers:
+        if freed < excess and written <= time.time() - older_than_days * 86_400:
             file.unlink(missing_ok=True)
-            kept -= size
-    return total - kept, kept
+            freed += size
+    return freed
 
 
 def digest_of(value: object) -> str:
@@ -157,12 +170,12 @@ def file_digest(path: Path) -> str:
     """SHA-256 of a file. A large one is read again only once it has been changed or replaced."""
     status = path.stat()
     if status.st_size < _REMEMBER_FROM_BYTES:
-        return _hash_file(path)
+        return hash_file(path)
     state = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    return remembered(state, lambda: _hash_file(path))
+    return remembered(state, lambda: hash_file(path))
 
 
-def _hash_file(path: Path) -> str:
+def hash_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

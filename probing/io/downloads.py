@@ -34,6 +34,10 @@ class NoSuchDownloadError(DimprobeError):
     """The server has no such file. The caller knows which name to suspect."""
 
 
+class UnreachableError(DimprobeError):
+    """The Hub gave no answer at all, as when there is no network."""
+
+
 class _PassingError(Exception):
     """A transient failure, which is worth another attempt."""
 
@@ -60,15 +64,18 @@ def download(url: str, destination: Path, progress: Progress = no_progress) -> P
     return destination
 
 
-def _fetch_with_retries(url: str, partial: Path, progress: Progress) -> None:
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(tuple(_PASSING_CAUSES)),
+def _retrying(when: tenacity.retry_base) -> tenacity.Retrying:
+    return tenacity.Retrying(
+        retry=when,
         wait=tenacity.wait_exponential(FIRST_PAUSE_SECONDS, exp_base=3),
         stop=tenacity.stop_after_attempt(ATTEMPTS),
         reraise=True,
     )
+
+
+def _fetch_with_retries(url: str, partial: Path, progress: Progress) -> None:
     try:
-        retrying(_fetch, url, partial, progress)
+        _retrying(tenacity.retry_if_exception_type(tuple(_PASSING_CAUSES)))(_fetch, url, partial, progress)
     except tuple(_PASSING_CAUSES) as error:
         cause = next(cause for kind, cause in _PASSING_CAUSES.items() if isinstance(error, kind))
         raise DimprobeError(
@@ -167,18 +174,24 @@ class Repository:
         """The revision's commit, and its files. Only a dataset's come with their sizes in bytes."""
         is_dataset = self.holds == "dataset"
         look_up = huggingface_hub.dataset_info if is_dataset else huggingface_hub.model_info
-        with self.explained():
-            about = look_up(
-                self.name, revision=self.revision, files_metadata=is_dataset, timeout=_LISTING_SECONDS
-            )
+        about = self.ask(
+            look_up, self.name, revision=self.revision, files_metadata=is_dataset, timeout=_LISTING_SECONDS
+        )
         return about.sha, {file.rfilename: file.size or 0 for file in about.siblings or []}
 
     def download(self, file: str, commit: str | None, **options: Any) -> Path:
         kind = "dataset" if self.holds == "dataset" else None
-        with self.explained():
-            return Path(
-                huggingface_hub.hf_hub_download(self.name, file, repo_type=kind, revision=commit, **options)
+        return Path(
+            self.ask(
+                huggingface_hub.hf_hub_download, self.name, file, repo_type=kind, revision=commit, **options
             )
+        )
+
+    def ask(self, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Call the Hub, and again if it answers that it is busy or broken."""
+        is_passing = tenacity.retry_if_exception(lambda error: _status_of(error) in _PASSING_STATUSES)
+        with self.explained():
+            return _retrying(is_passing)(call, *arguments, **options)
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -199,7 +212,14 @@ class Repository:
             problem = (
                 f"Could not fetch {self.name!r} from {self.url} ({first_line(error)}). Check the network."
             )
-            status = getattr(getattr(error, "response", None), "status_code", None)
+            status = _status_of(error)
             if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
                 problem = f"The Hugging Face Hub has no {self.holds} {self.name!r}, or it is private (set HF_TOKEN)."
-            raise DimprobeError(f"{problem} {self.advice()}".strip(), field=field) from error
+            kind = DimprobeError if status else UnreachableError
+            raise kind(f"{problem} {self.advice()}".strip(), field=field) from error
+
+
+def _status_of(error: BaseException | None) -> int | None:
+    """The HTTP status behind an error, if the server gave one."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status or (_status_of(error.__cause__) if error else None)

@@ -1,6 +1,5 @@
 """Putting a result's files into a folder of the user's, without losing or mixing anything."""
 
-import hashlib
 import json
 import os
 import tempfile
@@ -9,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from probing.errors import DimprobeError
+from probing.io.disk import hash_file
 
 MANIFEST = ".dimprobe-files.json"
 """The name and the hash of each file that dimprobe wrote in a folder."""
@@ -71,7 +71,4 @@ def _unchanged_files(target: Path) -> set[str]:
 
 
 def _hash(path: Path) -> str | None:
-    if not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return hash_file(path) if path.is_file() else None

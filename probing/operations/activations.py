@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from probing.data.dataset import SPLITS, UNUSED, Dataset
 from probing.data.inputs import Spans
 from probing.encoders.cache import cached_vectors
-from probing.encoders.encoder import NO_VECTOR, Encoder, Layout, Site, Vectors, missing_from
-from probing.encoders.reader import features_at
+from probing.encoders.encoder import NO_VECTOR, Encoder, Layout, Site, Vectors
+from probing.encoders.reader import features_at, layout_of
 from probing.errors import DimprobeError
 from probing.progress import Progress
 from probing.report.view import left_out
@@ -47,11 +47,7 @@ def read_activations(
     spans = data if isinstance(data, Spans) else data.spans
 
     def choose(layout: Layout) -> NDArray[np.int64]:
-        if None in (found := list(map(layout.find, given))):
-            raise DimprobeError(
-                f"dimensions {missing_from([layout], given, encoder.name)}", field="dimensions"
-            )
-        return np.array(found or range(layout.width))
+        return np.array(layout.named(given, encoder.name) or range(layout.width))
 
     def encode(narrowed: Sequence[Site]) -> Vectors:
         # Whole sites share their cache with `run`.
@@ -76,6 +72,24 @@ def read_activations(
     array = features.matrix[:, dimensions][rows] if features.is_sparse else features.read(rows, dimensions)
     names = features.layout.names(dimensions.tolist() if given else None)
     return Activations(array, names, examples, [*notes, *vectors.notes])
+
+
+def read_subtokens(
+    spans: Spans, encoder: Encoder, sites: Sequence[Site], given: Sequence[int | str], progress: Progress
+) -> Activations:
+    """The same with a row for each sub-token of each text, and no pooling."""
+    if not encoder.has_subtokens:
+        raise DimprobeError(f"{encoder.name} has no sub-tokens. Leave out pooling.", field="pooling")
+    layout = layout_of(encoder, sites, progress)
+    dimensions = layout.named(given, encoder.name) or list(range(layout.width))
+    lens, blocks, rows = encoder.lens(list(map(layout.address, dimensions)), progress), [], []
+    for trace in lens.traces(spans, range(spans.input_count)):
+        blocks.append(trace.activations)
+        tokens = lens.speller.spelt(spans, trace.text, trace.tokenised.tokens)
+        rows += [(trace.text + 1, position, token) for position, token in enumerate(tokens, 1)]
+        progress("embedding", trace.text + 1, spans.input_count)
+    examples = pandas.DataFrame(rows, columns=["text", "position", "token"])
+    return Activations(np.concatenate(blocks), layout.names(dimensions), examples, [])
 
 
 def _examples(dataset: Dataset, kept: NDArray[np.int64]) -> pandas.DataFrame:

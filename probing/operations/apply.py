@@ -1,6 +1,7 @@
 """Applying a stored probe to new text."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from probing.encoders.encoder import NO_VECTOR
 from probing.errors import DimprobeError
@@ -16,6 +17,7 @@ from probing.outcomes.apply import ApplyOutcome
 from probing.probe.estimator import answers
 from probing.schema.applications import MAX_PREDICTIONS, ApplySettings, Prediction
 from probing.schema.fields import Input, Role
+from probing.schema.results import Result
 
 
 def apply(request: ApplySettings, context: Context) -> ApplyOutcome:
@@ -31,19 +33,31 @@ def apply(request: ApplySettings, context: Context) -> ApplyOutcome:
             field="file",
         )
     encoder, notes = probed_encoder(results[0], context, request.model)
-    features = selected_features(results, encoder, spans, context.progress)
+    gates = [
+        each.model_copy(update={"dimensions": each.presence.dimensions}) if each.presence else None
+        for each in results
+    ]
+    features = selected_features([*results, *filter(None, gates)], encoder, spans, context.progress)
     vectors = features.vectors
     has_vector = vectors.row_of_span != NO_VECTOR
     texts = spans.input_of(np.arange(len(spans)))
     places = np.column_stack([texts, np.arange(len(spans)) - spans.starts[texts]]) + 1
 
     predictions = []
-    for result in results:
-        points = features.read(
-            vectors.row_of_span[has_vector], dimensions_in(features.layout, result, encoder.name)
+
+    def points_of(result: Result, wanted: NDArray[np.bool_]) -> NDArray[np.floating]:
+        return features.read(
+            vectors.row_of_span[wanted], dimensions_in(features.layout, result, encoder.name)
         )
-        rows = iter(answers(result.probe, points))
-        for (text, position), form, is_read in zip(places.tolist(), spans.forms, has_vector, strict=True):
+
+    for result, gate in zip(results, gates, strict=True):
+        has_value = has_vector.copy()
+        if gate and has_vector.any():
+            has_value[has_vector] = result.presence.prefix_log_proba(points_of(gate, has_vector))[-1].argmax(
+                1
+            )
+        rows = iter(answers(result.probe, points_of(result, has_value)) if has_value.any() else ())
+        for (text, position), form, is_read in zip(places.tolist(), spans.forms, has_value, strict=True):
             value, chances = next(rows) if is_read else (None, {})
             predictions.append(
                 Prediction(text, position, form, result.attribute, result.layer, value, chances)

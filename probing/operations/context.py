@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from probing.data.inputs import Spans
 from probing.data.reading import spans_in_file, spans_in_tables, spans_of_texts
 from probing.data.tables.formats import Tables, tables_in_memory
+from probing.data.tables.roles import TextColumns
 from probing.encoders.encoder import Encoder, FileEncoder
 from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.transformer import Transformer
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
     from probing.studies.request import StudySettings
 
 
-_TAKE_OBJECTS = {"result", "file", "card_corpus", "prompts", "loss_text"}
+_TAKE_OBJECTS = {"result", "from_result", "file", "card_corpus", "prompts", "loss_text"}
 
 _FILES: dict[str, type[FileEncoder]] = {
     "fasttext": FastText,
@@ -94,7 +95,7 @@ class Context:
         """The dataset's tables if it is in memory, and otherwise None."""
         return self.in_memory.get(location)
 
-    def texts(self, location: str, unit: Unit, column: str | None = None, usual: str | None = None) -> Spans:
+    def texts(self, location: str, unit: Unit, column: TextColumns = None, usual: str | None = None) -> Spans:
         """Text without labels. `column` is the heading that was asked for, and `usual` the one to try otherwise."""
         if location not in self.in_memory:
             return spans_in_file(location, unit, column, usual)
@@ -187,7 +188,7 @@ def _listed(kind: type[Settings], option: str, value: Any) -> Any:
     """The value as a list if the option takes one, as in `layers=4`. "last" and "all" stay as they are."""
     if option == "layers":
         return [value] if isinstance(value, int) else value
-    takes_list = option in kind.model_fields and kind.model_fields[option].default == []
+    takes_list = option in kind.model_fields and isinstance(kind.model_fields[option].default, list)
     return [value] if takes_list and isinstance(value, str | int | float) else value
 
 

@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from probing.cards import check_corpus
+from probing.card_maker import check_corpus
 from probing.checks.finding import Finding
 from probing.checks.suite import Checks
 from probing.data.dataset import Dataset
 from probing.data.eligibility import build_tasks
 from probing.data.reading import eligibility_of
-from probing.errors import DimprobeError, blaming
+from probing.errors import DimprobeError
 from probing.operations.context import Context
 from probing.operations.inputs import card_corpus, open_model, prepare_dataset
 from probing.outcomes.probe import ProbeOutcome, write_results
@@ -83,7 +83,7 @@ def _corpus(request: ProbeSettings) -> str:
     return request.model_dump_json(include=_CORPUS)
 
 
-_FOR_CLASSES = {"estimator", "diagonal", "prior_strength", "prior_dof", "criterion", "engine", "intervene"}
+_FOR_CLASSES = {"estimator", "diagonal", "prior_strength", "prior_dof", "criterion", "engine"}
 
 _surveyed: dict[str, Survey] = {}
 """Each study's survey by its id, so that a worker reads a study's datasets once and not for each probe."""
@@ -120,9 +120,6 @@ def resolve(asked: ProbeSettings, context: Context) -> Experiment:
     """The experiment that a request asks for. All that can be refused without running the model is refused here."""
     request = asked.with_inputs(context.locate)
     encoder, find_sites, notes = open_model(request, context)
-    if request.intervene:
-        with blaming("intervene", ("model",)):
-            encoder.objective()
     dataset, wanted = prepare_dataset(request, context, encoder).noting(*notes), eligibility_of(request)
     if (corpus := card_corpus(request.card_corpus, dataset.text_column, context)) is not None:
         check_corpus(corpus, encoder)
@@ -135,6 +132,7 @@ def resolve(asked: ProbeSettings, context: Context) -> Experiment:
         replace(site, sae=replace(site.sae, name=asked.sae)) if site.sae and asked.sae else site
         for site in (find_sites() if tasks else [])
     ]
+    checks = Checks(**{each.name: getattr(request, each.name) for each in fields(Checks)})
     origin = {"job_id": context.job_id, "model_file": context.upload_name(asked.model)}
     return Experiment(
         dataset=replace(dataset, name=context.upload_name(asked.dataset) or dataset.name),
@@ -143,7 +141,7 @@ def resolve(asked: ProbeSettings, context: Context) -> Experiment:
         model=asked.model,
         sites=sites,
         options=request.probe_options(),
-        checks=Checks(**{each.name: getattr(request, each.name) for each in fields(Checks)}),
+        checks=replace(checks, dev_score=request.dev_score or (len(sites) > 1 and not request.joint)),
         plot_pairs=request.plot_pairs,
         joint=request.joint,
         train_share=request.train_share,

@@ -2,14 +2,19 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import ConfigDict, Field, InstanceOf
 
+from probing.checks.presence import load_presence
+from probing.data.dataset import Dataset, Task
+from probing.data.eligibility import build_tasks
 from probing.data.inputs import Spans
+from probing.data.reading import eligibility_of
 from probing.encoders.encoder import Encoder, Layout, Site, Store, Vectors
 from probing.encoders.naming import parse_source
 from probing.encoders.reader import Features, features_at
@@ -17,7 +22,7 @@ from probing.encoders.sae.files import read_saes, revision_of
 from probing.errors import DimprobeError, blaming
 from probing.io.disk import digest_of
 from probing.operations.context import Context
-from probing.operations.inputs import sites_of
+from probing.operations.inputs import prepare_dataset, sites_of
 from probing.outcomes.folders import read_probe
 from probing.outcomes.probe import SUMMARY_FILE, ProbeOutcome
 from probing.probe.estimator import AnyEstimator, estimator_around, load_estimator
@@ -26,6 +31,7 @@ from probing.probe.saved import PROBE_FILE
 from probing.progress import Progress
 from probing.schema.edits import SteeringBasis
 from probing.schema.fields import IN_MEMORY, Input, Role
+from probing.schema.probe_request import MBERT, ProbeSettings
 from probing.schema.results import Result, listed
 
 _last_vectors: dict[str, Vectors] = {}
@@ -41,6 +47,8 @@ class FittedResult(Result):
     """What steering needs, or the folder from which to read it."""
     dense_direction: InstanceOf[Direction] | None = Field(None, exclude=True, repr=False)
     """The weights of the dense baseline, if it was run."""
+    presence: Any = Field(None, exclude=True, repr=False)
+    """For words, the probe of whether one has the attribute at all."""
 
 
 def with_probes(outcome: ProbeOutcome) -> ProbeOutcome:
@@ -52,11 +60,21 @@ def with_probes(outcome: ProbeOutcome) -> ProbeOutcome:
         if finding := outcome.findings.get(result.folder):
             probe = estimator_around(finding.fit, finding.options.parameters, result.values, result.width)
             return FittedResult(
-                **dict(result), probe=probe, basis=finding.basis, dense_direction=finding.direction
+                **dict(result),
+                probe=probe,
+                basis=finding.basis,
+                dense_direction=finding.direction,
+                presence=finding.presence,
             )
         folder = outcome.files_of(result)
         probe, direction = load_estimator(folder / PROBE_FILE), Direction.load(folder / DIRECTION_FILE)
-        return FittedResult(**dict(result), probe=probe, basis=folder, dense_direction=direction)
+        return FittedResult(
+            **dict(result),
+            probe=probe,
+            basis=folder,
+            dense_direction=direction,
+            presence=load_presence(folder),
+        )
 
     return outcome.model_copy(update={"results": list(map(fitted, outcome.results))})
 
@@ -202,3 +220,34 @@ def selected_features(
         progress,
     )
     return features
+
+
+def probed_task(
+    result: Result, asked: ProbeSettings, encoder: Encoder, location: str | None, context: Context
+) -> tuple[Dataset, Task]:
+    """The dataset that gave a result, read again from `location` or from where it was; and the result's examples."""
+    location = location or asked.dataset
+    if location.endswith(IN_MEMORY) and location not in context.in_memory:
+        raise DimprobeError(
+            f"The result does not say where {result.dataset} is. Give it as --dataset.", field="dataset"
+        )
+    unused = {"model": MBERT, "sae": None, "card_corpus": None}
+    request = asked.model_copy(update={"dataset": location, **unused}).with_inputs(context.locate)
+    dataset = prepare_dataset(request, context, encoder)
+    if dataset.digest != result.data_hash:
+        raise DimprobeError(
+            f"{dataset.name} has changed since it was probed. Give the original as --dataset.",
+            field="dataset",
+        )
+    wanted = replace(
+        eligibility_of(request),
+        attributes=[result.attribute],
+        values=result.values,
+        missing_attributes="fail",
+    )
+    (task,) = build_tasks(dataset, wanted)
+    if len(task.values) != len(result.strata):
+        raise DimprobeError(
+            f"{dataset.name} does not give the values that were probed. Probe it again.", field="dataset"
+        )
+    return dataset, task

@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from probing.checks.rounds import pooled_spans
-from probing.data.dataset import SPLITS, UNUSED, Dataset, Task
+from probing.data.dataset import SPLITS, UNUSED, Dataset, Task, pooled_spans
 from probing.data.eligibility import Eligibility, build_tasks
-from probing.data.reading import dataset_of
-from probing.data.sources import find_files
+from probing.data.reading import data_of, dataset_of
 from probing.encoders.encoder import NO_VECTOR, Encoder
 from probing.encoders.reader import target_of
 from probing.errors import DimprobeError
@@ -48,9 +46,7 @@ def transfer(outcome: ProbeOutcome, request: CorpusSettings, context: Context) -
         fitted_results(outcome, request.attributes, (), context),
         context.tables(request.dataset),
     )
-    files = (
-        {} if tables else find_files(request.dataset, request.dev_file, request.test_file, context.progress)
-    )
+    files, tables = ({}, tables) if tables else data_of(request, context.progress)
     dataset = dataset_of(request, files, tables, context.progress)
     encoder, notes = probed_encoder(results[0], context)
     own = [_row(each, each.dataset, each.scored, each.curves, each.intervals) for each in results]

@@ -95,7 +95,9 @@ class CardsOutcome(Outcome):
         """Each result's title and cards."""
         return [
             (
-                f"{each.attribute}{' (model-labelled)' if each.model_labelled else ''}, {each.place}",
+                f"{each.attribute}{' (model-labelled)' if each.model_labelled else ''}, {each.place}".removeprefix(
+                    ", "
+                ),
                 card_views(each.cards, each.unit, each.score),
             )
             for each in self.results
@@ -118,12 +120,20 @@ def _verdict(title: str, first: CardView) -> str:
     claims = [first.verdict] if first.verdict else []
     if first.gist:
         claims.append(f"peaks on {', '.join(map(_word, first.gist[:3]))}")
+    if first.card.rank:
+        claims.append(f"ranks {first.card.rank[0]:,} of {first.card.rank[1]:,} by itself")
     return f"{title}: the first is {first.card.name}" + "".join(f"; {claim}" for claim in claims) + "."
 
 
 def _line(view: CardView) -> dict[str, Cell]:
     listed = {"Highest on": view.gist, "Promotes": view.card.promotes}
-    cells: dict[str, Cell] = {"Dimension": view.card.name, "Alone": view.verdict}
+    facts = {
+        "In papers": view.card.in_papers,
+        "Alone": view.verdict,
+        "Rank": view.card.rank and view.card.rank[0],
+    }
+    cells: dict[str, Cell] = {"Dimension": view.card.name}
+    cells |= {name: fact for name, fact in facts.items() if fact}
     return cells | {heading: " ".join(map(_word, texts[:4])) for heading, texts in listed.items() if texts}
 
 

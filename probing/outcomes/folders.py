@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 from probing.errors import DimprobeError
+from probing.outcomes.ablate import ABLATION_FILE, AblateOutcome
 from probing.outcomes.base import Outcome
 from probing.outcomes.patch import PATCH_FILE, PatchOutcome
 from probing.outcomes.probe import SUMMARY_FILE, ProbeOutcome
@@ -37,7 +38,12 @@ def read_outcome(folder: Path) -> Outcome | None:
     """The outcome in a folder, of whichever kind wrote it. None if the folder lacks the request."""
     if os.path.isfile(folder / SUMMARY_FILE):  # noqa: PTH113 (never raises)
         return read_probe(folder)
-    for kind, name in ((StudyOutcome, STUDY_FILE), (PatchOutcome, PATCH_FILE), (SteerOutcome, STEERING_FILE)):
+    for kind, name in (
+        (StudyOutcome, STUDY_FILE),
+        (PatchOutcome, PATCH_FILE),
+        (SteerOutcome, STEERING_FILE),
+        (AblateOutcome, ABLATION_FILE),
+    ):
         if outcome := read_if_there(kind, folder / name):
             return outcome
     if os.path.isfile(folder / "summary.json"):  # noqa: PTH113
@@ -113,7 +119,7 @@ def _recorded_request(results: Sequence[Result]) -> ProbeSettings:
         "joint": bool(first.layer_widths),
         "sae": first.sae and first.sae.name,
         "min_types": 1,
-        **first.text_format.model_dump(exclude={"template"}),
+        **first.text_format.model_dump(exclude={"template", "date"}),
     }
     return parse_settings(ProbeSettings, request, stored=True)
 

@@ -35,6 +35,7 @@ from probing.schema.probe_request import CorpusSettings, ProbeSettings
 from probing.schema.results import Control, Ranking, Result
 from probing.schema.signatures import takes
 from probing.stats.aggregates import group_by, leading, score_at, steps_up_to
+from probing.wording import counted_as
 
 if TYPE_CHECKING:
     import pandas
@@ -54,7 +55,7 @@ Found = TypeVar("Found", bound=Outcome)
 class ProbeOutcome(Outcome):
     """What `run` found, `load` read back, or the client fetched."""
 
-    format_version: Literal[2] = 2
+    format_version: Literal[3] = 3
     settings: ProbeSettings
     results: list[Result]
     """One for each attribute and layer, or in a joint search for each attribute."""
@@ -64,7 +65,7 @@ class ProbeOutcome(Outcome):
     skipped_attributes: dict[str, str] = {}
     """Why each named attribute that has no result was left out. `notes` says the same."""
 
-    _migrate = migrating(migrations.probe_outcome_2)
+    _migrate = migrating(migrations.probe_outcome_2, migrations.outcome_3)
     # The fitted probes and their scores, by the result's folder, for results whose files are not written yet.
     _findings: dict[str, Any] = PrivateAttr({})
     # Where each result's files were read from. That may be the outcome's own folder, or one that was renamed.
@@ -90,6 +91,10 @@ class ProbeOutcome(Outcome):
             verdicts.append(prefix + verdict(leading(layers)))
             findings.append(prefix + in_context(leading(layers), len(layers)))
         first = results[0]
+        if self.unit != "word" and (lost := sum(self.skipped.values())):
+            reason = max(self.skipped, key=self.skipped.__getitem__)
+            mostly = "mostly: " if len(self.skipped) > 1 else ""
+            verdicts[-1] += f" Left out: {counted_as(lost, self.unit)} ({mostly}{reason})."
         if first.sae and (share := first.sae.explained_variance) is not None:
             which = "The poorest SAE" if first.layer_widths else "The SAE"
             findings.append(
@@ -211,6 +216,7 @@ class ProbeOutcome(Outcome):
         self,
         texts: Any = None,
         *,
+        dimensions: str | Sequence[str] = (),
         attributes: str | Sequence[str] = (),
         layers: int | Sequence[int] = (),
         dataset: Any = None,
@@ -220,6 +226,7 @@ class ProbeOutcome(Outcome):
 
         Args:
             texts: Other text to show them on: a file, a table in memory, or a list.
+            dimensions: Show these instead, by name. Each card then says where it ranks by itself.
             attributes: Use only the results for these attributes. Default: all.
             layers: Use only the results at these layers. Default: all.
             dataset: The data that was probed, if it was in memory when the results were saved, or has moved.
@@ -227,18 +234,25 @@ class ProbeOutcome(Outcome):
         """
         from probing.operations.cards import cards  # noqa: PLC0415 (scikit-learn)
 
-        fields = {"card_corpus": texts, "attributes": attributes, "layers": layers, "dataset": dataset}
+        fields = {
+            "dimensions": dimensions,
+            "card_corpus": texts,
+            "attributes": attributes,
+            "layers": layers,
+            "dataset": dataset,
+        }
         return self._follow_up(cards, CardsSettings, fields, quiet)
 
     @takes(SteerSettings, without={"result", "model", "device"})
     def steer(
-        self, prompts: Any, *, loss_text: Any = None, quiet: bool = False, **options: Any
+        self, prompts: Any, *, loss_text: Any = None, dataset: Any = None, quiet: bool = False, **options: Any
     ) -> SteerOutcome:
-        """Generate from the prompts with the selected dimensions moved toward a value, beside controls.
+        """Generate from the prompts, steered toward a value by the neurons with most effect, beside controls.
 
         Args:
             prompts: A file, a table in memory, or a list of texts or of conversations.
             loss_text: Texts on which to measure the rise in loss, given likewise. Default: some of the test split.
+            dataset: The data that was probed, if it was in memory when the results were saved, or has moved.
             quiet: Show no progress bar.
         """
         from probing.operations.steer import steer  # noqa: PLC0415 (torch)
@@ -246,12 +260,17 @@ class ProbeOutcome(Outcome):
         for name in sorted(options.keys() & {"result", "model", "device"}):
             raise DimprobeError(f"{name} is that of these results. Give it to `load` or `run`.", field=name)
         return self._follow_up(
-            steer, SteerSettings, {"prompts": prompts, "loss_text": loss_text, **options}, quiet
+            steer,
+            SteerSettings,
+            {"prompts": prompts, "loss_text": loss_text, "dataset": dataset, **options},
+            quiet,
         )
 
     @takes(BlockSettings)
     def steering(self, model: Any, **options: Any) -> AbstractContextManager[None]:
-        """Within the `with` block, a model of your own is steered on every pass, at every position but the first.
+        """Within the `with` block, the probe's dimensions are moved in a model of your own, on every pass.
+
+        What `steer` returns has the same method, for the dimensions with most effect.
 
         Args:
             model: A causal Hugging Face model in memory, of the shape that was probed.

@@ -1,7 +1,7 @@
 """What a model wrote while it was steered, and what that cost in loss."""
 
-from itertools import pairwise
-from math import copysign, sqrt
+from contextlib import AbstractContextManager
+from math import copysign
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -11,23 +11,27 @@ from safetensors.numpy import save_file
 from probing.io.disk import write_record
 from probing.outcomes.base import Metrics, Outcome
 from probing.report.rows import Row, with_interval, write_csv
+from probing.report.verdict import noun_at
 from probing.report.view import Cell, Table, View, with_bounds
-from probing.schema.edits import SteerResult, SteerSettings
+from probing.schema.edits import COSTS, EffectEdit, SteerResult, SteerSettings, merit
 from probing.schema.results import Software
 from probing.stats.aggregates import group_by
-from probing.wording import counted_as, excerpt
+from probing.wording import counted_as, excerpt, listing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 STEERING_FILE = "steering.json"
-_WIDEST_STEP = 4
-"""No share is interpolated between strengths further apart than this factor, since a line would understate it."""
 
 _FIRST_GENERATION = 50  # characters
 _PROMPTS_SHOWN = 20
-# The verdict passes over strengths that raise the loss by more nats than this, since they break the text.
-_TOLERABLE_LOSS = 0.5
+_WAYS = {
+    "effect": "{} by effect",
+    "selected": "the probe's {}",
+    "random": "{} at random",
+    "dense": "the dense direction",
+    "instruction": "the instruction",
+}
 
 
 class SteerOutcome(Outcome):
@@ -39,9 +43,12 @@ class SteerOutcome(Outcome):
     model_revision: str
     software: Software
     dimension_names: list[str]
+    """The probe's."""
     shift: list[float] | None
     """What is added to each of those at strength 1. None where they are erased."""
-    dense_layer: int
+    effect: EffectEdit | None = None
+    """None in an outcome from before that method."""
+    dense_layer: int | None
     judge_label: str | None
     judge_revision: str | None
     prompts: list[str]
@@ -60,54 +67,97 @@ class SteerOutcome(Outcome):
 
     @property
     def method_names(self) -> dict[str, str]:
-        return {
-            "selected": f"The {len(self.dimension_names)} selected",
-            "random": "As many at random",
+        """Of the methods that were run, besides none."""
+        count = len(self.dimension_names)
+        names = {
+            "effect": f"{count} by effect",
+            "selected": f"The probe's {count}",
+            "random": f"{count} at random",
             "dense": f"Dense, at layer {self.dense_layer}",
+            "instruction": "The instruction",
         }
+        return {
+            method: name
+            for method, name in names.items()
+            if any(each.method == method for each in self.results)
+        }
+
+    def best(self, method: str = "effect") -> SteerResult:
+        """A method's result at the strength that moves the text furthest without breaking it."""
+        own = [each for each in self.results if each.method == method]
+        return max(own[::-1], key=lambda each: merit(each, self.results[0], self.settings))
+
+    def side_by_side(self) -> dict[str, list[SteerResult]]:
+        """Every method's result at each strength or cost, beside those that have none, under a heading."""
+        by_method = group_by(self.results, lambda each: each.method)
+        fixed = [*by_method.pop("none"), *by_method.pop("instruction", [])]
+        points = list(zip(*by_method.values(), strict=True))
+        if self.settings.sweep or not self.effect:
+            return {f"Strength {own[0].strength:g}": [*fixed, *own] for own in points}
+        return {
+            f"At a rise in loss of {cost:g} nats": [*fixed, *own]
+            for cost, own in zip(COSTS, points, strict=True)
+        }
+
+    def steering(self, model: Any, *, strength: float | None = None) -> AbstractContextManager[None]:
+        """Within the `with` block, a model of your own is steered by the dimensions with most effect.
+
+        Args:
+            model: A causal Hugging Face model in memory, of the shape that was steered.
+            strength: Default: the one that steered best here.
+        """
+        from probing.operations.steer import effect_block  # noqa: PLC0415 (torch)
+
+        return effect_block(self, model, strength)
 
     def view(self) -> View:
         remarks = list(self.notes)
         if not self.settings.judge:
             remarks.append("Nothing scored what was written. Add --judge for that.")
         heading = (
-            f"{self.dataset}, {self.model}: {self.aim}, on {len(self.dimension_names)} dimensions\n"
+            f"{self.dataset}, {self.model}: {self.aim}\n"
             f"{len(self.results[0].generations):,} generations a point, from {len(self.prompts):,} prompts"
         )
-        return View([self._verdict()], heading, [self._table()], remarks=remarks)
+        named = [f"By effect: {listing(self.effect.dimension_names, 5)}."] if self.effect else []
+        named += (
+            [f"The dense direction is at layer {self.dense_layer}."] if self.dense_layer is not None else []
+        )
+        return View([self._verdict()], heading, [self._table()], named, remarks)
 
     def _verdict(self) -> str:
-        """A sentence about the strength that moves the text furthest at a tolerable loss."""
-        unsteered, own = self.results[0], [each for each in self.results if each.method == "selected"]
-
-        def changed(point: SteerResult) -> int:
-            return sum(map(str.__ne__, point.generations, unsteered.generations))
-
-        def effect(point: SteerResult) -> tuple[float, float]:
-            moved = (point.judged_share or 0) - (unsteered.judged_share or 0)
-            return abs(moved) if self.judge_label else changed(point), -point.loss_change
-
-        tolerable = [each for each in own if each.loss_change <= _TOLERABLE_LOSS]
-        best = max(tolerable, key=effect) if tolerable else min(own, key=lambda each: each.loss_change)
-        moved = counted_as(len(self.dimension_names), "dimension")
+        """Each method at its best strength, the best method first."""
+        unsteered, names = self.results[0], self.method_names
+        points = list(map(self.best, names))
+        if self.judge_label:
+            points.sort(key=lambda each: merit(each, unsteered, self.settings), reverse=True)
+        first, *others = points
+        way = _WAYS[first.method].format(counted_as(len(self.dimension_names), self._noun))
         action = (
-            f"Erasing {moved}" if self.settings.erase else f"Moving {moved} toward {self.settings.toward}"
+            f"Erasing with {way}"
+            if self.settings.erase
+            else f"Steering toward {self.settings.toward} with {way}"
         )
-        action += f" at strength {best.strength:g}"
-        cost = f"for a rise in loss of {best.loss_change:z.2f} nats"
-        if best.judged_share is None:
-            return f"{action} changes {changed(best):,} of {len(best.generations):,} generations, {cost}."
-        controls = (
-            f"{name} {each.judged_share:.2f} for {each.loss_change:z.2f}"
-            for method, name in (("random", "random ones give"), ("dense", "the dense direction"))
-            for each in self.results
-            if (each.method, each.strength) == (method, best.strength)
+        cost = f"for a rise in loss of {first.loss_change:z.2f} nats"
+        if first.judged_share is None:
+            changed = sum(map(str.__ne__, first.generations, unsteered.generations))
+            return f"{action} changes {changed:,} of {len(first.generations):,} generations, {cost}."
+        shares = f"from {unsteered.judged_share:.2f} to {first.judged_share:.2f}"
+        verdict = f"{action} takes the share judged {self.judge_label} {shares}, {cost}."
+        if not others:
+            return verdict
+        low, high = first.judged_interval or (0, 1)
+        lead = (
+            "does best, though not clearly" if low <= (others[0].judged_share or 0) <= high else "does best"
         )
-        shares = f"from {unsteered.judged_share:.2f} to {best.judged_share:.2f}"
-        return (
-            f"{action} takes the share judged {self.judge_label} {shares}, {cost}. "
-            f"At that strength {', and '.join(controls)}."
+        rivals = (
+            f"{_WAYS[each.method].format(f'{self._noun}s')}, {each.judged_share:.2f} for {each.loss_change:z.2f}"
+            for each in others
         )
+        return f"{verdict} That {lead}: with {'; with '.join(rivals)}."
+
+    @property
+    def _noun(self) -> str:
+        return noun_at(self.effect.site, bool(self.effect.sae)) if self.effect else "dimension"
 
     def _table(self) -> Table:
         lines: list[dict[str, Cell]] = []
@@ -120,50 +170,14 @@ class SteerOutcome(Outcome):
             lines.append(line)
         caption = (
             f"The loss is {self.loss:.2f} nats unsteered, on {self.loss_tokens:,} held-out sub-tokens. Compare "
-            "methods at equal loss, as the report does, and not at equal strength."
+            "methods at equal loss, not at equal strength."
         )
         return Table(lines, caption=caption)
 
-    def at_equal_loss(self) -> Table:
-        """Each judged strength of the selected dimensions, beside what the controls would give at its loss."""
-        lines: list[dict[str, Any]] = [
-            {
-                "Strength": f"{each.strength:g}",
-                "Loss\nchange": each.loss_change,
-                "Selected": each.judged_share,
-            }
-            | {method.title(): self.share_at_loss_of(each, method) for method in ("random", "dense")}
-            for each in self.results
-            if each.method == "selected" and each.strength and each.judged_share is not None
-        ]
-        caption = "A control's share is interpolated between nearby strengths, and missing elsewhere."
-        return Table(lines, f"The share judged {self.judge_label}, at equal loss", caption)
-
     def path_of(self, method: str, sign: float) -> list[SteerResult]:
         """A method's results at its strengths of one sign, from no steering outwards."""
-        own = (each for each in self.results if each.method == method and each.strength * sign > 0)
+        own = (each for each in self.results if each.method == method and copysign(1, each.strength) == sign)
         return [self.results[0], *sorted(own, key=lambda each: abs(each.strength))]
-
-    def share_at_loss_of(self, point: SteerResult, method: str) -> float | None:
-        """The share that another method would reach at this point's loss, or None if its strengths do not bracket
-        that.
-
-        It is interpolated in the root of the loss, since an edit's effect is linear in its strength and its loss
-        quadratic.
-        """
-
-        def root(result: SteerResult) -> float:
-            return copysign(sqrt(abs(result.loss_change)), result.loss_change)
-
-        for weaker, stronger in pairwise(self.path_of(method, point.strength)):
-            low, high = root(weaker), root(stronger)
-            is_close = not weaker.strength or stronger.strength / weaker.strength <= _WIDEST_STEP
-            if low <= root(point) <= high and low < high and is_close:
-                assert weaker.judged_share is not None
-                assert stronger.judged_share is not None
-                along = (root(point) - low) / (high - low)
-                return (1 - along) * weaker.judged_share + along * stronger.judged_share
-        return None
 
     def rows(self) -> list[Row]:
         """One for each generation, with the scores of its method and strength."""
@@ -211,4 +225,6 @@ class SteerOutcome(Outcome):
         return found
 
     def tags(self) -> dict[str, Any]:
-        return self.model_dump(include={"attribute", "model_revision", "judge_label", "judge_revision"})
+        return self.model_dump(
+            include={"attribute", "model", "dataset", "model_revision", "judge_label", "judge_revision"}
+        )

@@ -35,12 +35,12 @@ STUDY_FILE = "study.json"
 
 
 class StudyOutcome(Outcome):
-    format_version: Literal[2] = 2
+    format_version: Literal[3] = 3
     settings: StudySettings
     results: list[StudyResult]
     summary: StudySummary
 
-    _migrate = migrating(migrations.study_outcome_2)
+    _migrate = migrating(migrations.study_outcome_2, migrations.outcome_3)
     # The outcomes of the members that succeeded, by their numbers. Only writing the report needs them.
     _members: dict[int, ProbeOutcome] = PrivateAttr({})
 

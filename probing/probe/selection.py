@@ -171,7 +171,7 @@ def selection_of(fitted: Fitted, options: ProbeOptions) -> Selection:
         warnings=target.cautions(fitted, options),
         test_log_probabilities=scores.log_probabilities,
         test_predictions=scores.predictions,
-        **target.details(fitted),
+        **{name: each for name, each in target.details(fitted).items() if name != "is_distorted"},
     )
 
 

@@ -18,17 +18,22 @@ _SELDOM = 0.5
 
 
 def sufficient(result: Result) -> int:
-    """How few of the selected dimensions come within 5% of the score of them all."""
-    curve = getattr(result.curves, result.headlines[0].name)
-    if curve[-1] <= 0:
-        return len(curve)
-    return next(count for count, score in enumerate(curve, 1) if score >= _SUFFICIENT * curve[-1])
+    """How few of the selected dimensions come within 5% of what they all score above chance."""
+    score = _quoted(result)[0]
+    gains = [each - (score.chance or 0) for each in getattr(result.curves, score.name)]
+    if gains[-1] <= 0:
+        return 1 if result.is_above_chance else len(gains)
+    return next(count for count, gain in enumerate(gains, 1) if gain >= _SUFFICIENT * gains[-1])
+
+
+def _quoted(result: Result) -> list[Score]:
+    return [each for each in result.headlines if each.name in ("lbnmi", "lba")] or [result.deciding]
 
 
 def verdict(result: Result) -> str:
     """How few dimensions hold the label, and which is first."""
     total, noun, first = len(result.dimensions), noun_of(result), result.dimension_names[0]
-    scores = [each for each in result.headlines if each.name in ("lbnmi", "lba")] or result.headlines[:1]
+    scores = _quoted(result)
     curve, doubt = getattr(result.curves, scores[0].name), _against_chance(result)
     count = total if doubt else sufficient(result)
     if first.isdigit():
@@ -48,7 +53,10 @@ def verdict(result: Result) -> str:
 
 def in_context(result: Result, among: int = 1) -> str:
     """The score of all the dimensions with its interval, against the baselines; and the chief doubt."""
-    scores, total = result.curves.against_chance, len(result.dimensions)
+    scores, total = (
+        list(dict.fromkeys([result.deciding, *result.curves.against_chance])),
+        len(result.dimensions),
+    )
     lead, *others = (estimate(result.curves, result.intervals, score.name) for score in scores)
     interval = "" if lead.low is None else f" (95% interval {lead.low:z.2f} to {lead.high:z.2f})"
     figures = f"{scores[0].label} {lead.mean:z.2f}{interval}"
@@ -57,60 +65,70 @@ def in_context(result: Result, among: int = 1) -> str:
     )
     subject = "It gives" if total == 1 else f"All {total} give"
     if among > 1:
-        subject = f"At the best of {among} layers on {'test' if result.on_dev is None else 'dev'}, {subject.lower()}"
+        which = f"deepest of {among} layers" if result.on_dev is None else f"best of {among} layers on dev"
+        subject = f"At the {which}, {subject.lower()}"
     sentences = [
         f"{subject} {figures}.",
         _against_baselines(result, scores),
-        _chief_doubt(result, lead, among),
+        _chief_doubt(result, lead),
     ]
     return " ".join(filter(None, sentences))
 
 
 def noun_of(result: Result) -> str:
-    if result.sae:
+    return noun_at(result.site, bool(result.sae))
+
+
+def noun_at(site: str, has_sae: bool) -> str:
+    """What a dimension at this site is called."""
+    if has_sae:
         return "SAE feature"
-    return {"mlp": "neuron", "residual": "dimension"}.get(result.site, f"{result.site} dimension")
+    return {"mlp": "neuron", "residual": "dimension"}.get(site, f"{site} dimension")
 
 
 def _against_chance(result: Result) -> str:
-    """The end of a sentence, unless the leading score is clearly above chance or has no interval."""
-    if not result.intervals:
+    """The end of a sentence, unless the result is clearly above chance or has no interval."""
+    if not result.intervals or result.is_above_chance:
         return ""
-    scores, lows = result.curves.against_chance, result.intervals.low
-    clear = [score for score in scores if getattr(lows, score.name)[-1] > (score.chance or 0)]
-    if scores[0] in clear:
-        return ""
-    if result.lower_bounds:
-        return f"; the raw {scores[0].label} is not clearly above chance"
-    if clear:
-        return f"; only {clear[0].label} is clearly above chance"
-    return ", which is not clearly above chance"
+    return (
+        "; the raw scores are not clearly above chance"
+        if result.lower_bounds
+        else ", which is not clearly above chance"
+    )
 
 
 def _against_baselines(result: Result, scores: Sequence[Score]) -> str:
     whole = (
         f"all {result.shortlist:,} shortlisted {noun_of(result)}s" if result.shortlist else "the whole vector"
     )
-    rivals = {"dense": f"a linear probe on {whole}", "text": "the spelling alone"}
+    rivals = {"dense": f"a linear probe on {whole}", "text": "spelling and length alone"}
     clauses = [
-        f"{_comparison(baseline, scores)} {rivals[name]} "
+        f"{_comparison(result, baseline)} {rivals[name]} "
         f"({', '.join(f'{score.label} {baseline.scores[score.name]:z.2f}' for score in scores)})"
         for name, baseline in result.baselines.items()
     ]
     return f"That is {', and '.join(clauses)}." if clauses else ""
 
 
-def _comparison(baseline: Baseline, scores: Sequence[Score]) -> str:
-    """How the result compares with a baseline, by the leading score or else by another, which is then named."""
+def _comparison(result: Result, baseline: Baseline) -> str:
     if not baseline.differences:
         return "untested against"
-    for score in scores:
-        if sign := baseline.differences[score.name].sign:
-            return f"{'better' if sign > 0 else 'worse'}{'' if score == scores[0] else f' in {score.label}'} than"
-    return "not clearly different from"
+    return {1: "better than", -1: "worse than", 0: "not clearly different from"}[_sign(result, baseline)]
 
 
-def _chief_doubt(result: Result, lead: Estimate, among: int) -> str:
+def _sign(result: Result, baseline: Baseline) -> int:
+    """1 if the result clearly beats the baseline, −1 if it clearly loses, and 0 otherwise.
+
+    The winner must also be above chance, since of two probes that know nothing one can still be the less lucky.
+    """
+    difference, by_rank = baseline.differences.get(result.deciding.name), result.curves.by_rank
+    if not (difference and difference.sign):
+        return 0
+    baseline_is_above = baseline.intervals[by_rank.name][0] > (by_rank.chance or 0)
+    return difference.sign if (result.is_above_chance if difference.sign > 0 else baseline_is_above) else 0
+
+
+def _chief_doubt(result: Result, lead: Estimate) -> str:
     """The gravest doubt that applies to this result."""
     text = result.baselines.get("text")
     if lead.low is None or lead.high is None:
@@ -119,16 +137,14 @@ def _chief_doubt(result: Result, lead: Estimate, among: int) -> str:
         return f"Only {result.scored:,} examples were scored, so the figures are rough."
     if result.model_labelled:
         return "The labels are a tagger's, not annotators'."
-    if among > 1 and result.on_dev is None:
-        return "Choosing the layer on test flatters it; a dev score would choose fairly."
-    if text and not (text.differences and text.differences[result.curves.lead.name].sign > 0):
-        return "So this does not show that these dimensions hold more than the spelling tells."
+    if text and _sign(result, text) <= 0:
+        return "So this does not show that these dimensions hold more than spelling and length tell."
     if result.folds and 2 * sum(share < _SELDOM for share in result.folds.recurrence) > len(
         result.dimensions
     ):
         return f"Most of these {noun_of(result)}s recur in under half of the folds, so others would serve."
     if not text:
-        return "No text baseline was run, so the spelling alone may do as well."
+        return "No text baseline was run, so spelling and length alone may do as well."
     return "That the label can be read there does not show that the model uses it."
 
 

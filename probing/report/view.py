@@ -161,11 +161,13 @@ class CardView:
     def verdict(self) -> str:
         card = self.card
         if (rho := card.correlation) is not None:
-            trend = "no steady trend" if abs(rho) < _WEAK else "rises" if rho > 0 else "falls"
+            trend = (
+                "no clear trend" if abs(rho) < _WEAK or not card.is_clear else "rises" if rho > 0 else "falls"
+            )
             return f"{trend} with the label, ρ {rho:z.2f}".replace("-", "−")
         if card.serves is None:
             return ""
-        is_weak = card.auroc is not None and 2 * card.auroc - 1 < _WEAK
+        is_weak = not card.is_clear or (card.auroc is not None and 2 * card.auroc - 1 < _WEAK)
         verdict = f"{'not clearly high' if is_weak else 'high'} on {card.serves}" + (
             f", AUROC {card.auroc:.2f}" if card.auroc is not None else ""
         )
@@ -187,6 +189,8 @@ class CardView:
             f"{_share(share)} of {what}" for what, share in shares.items() if share is not None
         )
         facts = [f"Above 0 on {fires}."] if fires else []
+        if card.rank:
+            facts.insert(0, f"By itself it ranks {card.rank[0]:,} of {card.rank[1]:,}.")
         if card.added is not None:
             facts.insert(0, f"Its step adds {card.added:z.3f} to {self.score}.".replace("-", "−"))
         return facts

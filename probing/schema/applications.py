@@ -12,6 +12,7 @@ from probing.schema.fields import (
     Name,
     ResultLocation,
     Settings,
+    TextColumn,
     last_part,
 )
 
@@ -26,7 +27,7 @@ class ApplySettings(Settings):
     """A probe's job id, or the folder of its files, or of one of its results."""
     file: FileLocation
     """CoNLL-U, a table, or one text on each line: a file or an upload's id."""
-    text_column: Name | None = None
+    text_column: TextColumn = None
     """A table's column of texts. Default: the one with the probed column's heading, or the obvious one."""
     attributes: list[Name] = Field([], max_length=200)
     """Use only the results for these attributes. Default: all."""
@@ -53,5 +54,5 @@ class Prediction:
     attribute: str
     layer: int
     value: str | float | None
-    """The most probable one, or the expected number. None where the model has no vector for the word."""
+    """The most probable one, or the expected number. None for a word that lacks the attribute, or has no vector."""
     probabilities: dict[str, float]

@@ -1,7 +1,10 @@
 """What one dimension does: the format of a card, and the request for a stored probe's cards."""
 
-from pydantic import Field
+from typing import Self
 
+from pydantic import Field, model_validator
+
+from probing.errors import DimprobeError
 from probing.schema.fields import (
     DatasetLocation,
     Device,
@@ -11,10 +14,13 @@ from probing.schema.fields import (
     Name,
     Record,
     ResultLocation,
+    SaeLocation,
     Settings,
     Unit,
     last_part,
 )
+from probing.schema.names import papers_spelling
+from probing.wording import listing
 
 MOST_CARDS = 20
 """How many of a result's first dimensions get cards."""
@@ -29,7 +35,7 @@ class ScoredWord(Record):
 
 
 class Spread(Record):
-    """One dimension over one value's test examples."""
+    """One dimension over one value's scored examples."""
 
     percentiles: list[float]
     """The 5th, 25th, 50th, 75th and 95th."""
@@ -88,12 +94,16 @@ class Card(Snippets):
     serves: str | None = None
     """The value on which it is highest, judged on train and dev."""
     auroc: float | None = None
-    """This dimension's own AUROC on test, for that value against the rest."""
+    """This dimension's own AUROC on the examples that the result scores, for that value against the rest."""
     aurocs: dict[str, float] = {}
     """The same for every value. Under 0.5, the dimension is low on that value."""
     correlation: float | None = None
-    """Spearman's, on test, with a label that is a number."""
+    """Spearman's, on those examples, with a label that is a number."""
+    is_clear: bool = True
+    """Whether that AUROC or correlation is beyond chance, given how many dimensions were tried."""
     by_value: dict[str, Spread] = {}
+    rank: tuple[int, int] | None = None
+    """For a dimension that was named: its place by that score among all that were searched, and their number."""
     added: float | None = None
     """What it adds to the result's leading score, after the dimensions before it."""
     fires: float | None = None
@@ -111,12 +121,21 @@ class Card(Snippets):
     neuronpedia: str | None = None
     """The address of an SAE feature's page there."""
 
+    @property
+    def in_papers(self) -> str | None:
+        """A neuron's name with its layer counted from 0."""
+        return papers_spelling(self.name)
+
 
 class CardsSettings(Settings):
-    """Show what the dimensions of a stored probe do."""
+    """Show what the dimensions of a stored probe do, or any that are named."""
 
-    result: ResultLocation
+    result: ResultLocation | None = None
     """A probe's job id, or the folder of its files, or of one of its results."""
+    dimensions: list[Name] = Field([], max_length=MOST_CARDS)
+    """Show these, as L4.mlp.669 or L3N669. With a result, each is also ranked by how well it alone reads the label."""
+    sae: SaeLocation | None = None
+    """Without a result, the sparse autoencoder whose features are named."""
     card_corpus: FileLocation | None = None
     """Also show what each dimension does on this text: CoNLL-U, a table, or one text on each line."""
     attributes: list[Name] = Field([], max_length=200)
@@ -126,12 +145,20 @@ class CardsSettings(Settings):
     dataset: DatasetLocation | None = None
     """Where the probed dataset is now. Default: as its request names it."""
     model: ModelLocation | None = None
-    """Where the probed model is now. Default: as the result names it."""
+    """The model whose dimensions are named, or where the probed one is now."""
     device: Device = "auto"
     """Where to compute. 'auto' takes a GPU where there is one."""
 
     def title(self) -> str:
-        return f"cards · {last_part(self.result)}"
+        return " · ".join(
+            filter(None, ["cards", listing(self.dimensions, 2), last_part(self.result or self.model or "")])
+        )
+
+    @model_validator(mode="after")
+    def _check_subject(self) -> Self:
+        if not (self.result or (self.dimensions and self.model)):
+            raise DimprobeError("give a probe's result, or a model and each --dimension", field="result")
+        return self
 
 
 class ResultCards(Record):

@@ -133,6 +133,11 @@ class Curves:
         """The leading score with all the dimensions."""
         return self.named()[self.lead.name][-1]
 
+    @property
+    def by_rank(self) -> Score:
+        """AUROC or Spearman's ρ, which neither a shift in the labels' shares nor a few extreme labels can sway."""
+        return self.against_chance[-1]
+
 
 def with_maxima(scores: Iterable[Score]) -> list[Score]:
     """Each score once, followed by its running maximum where it has one."""
@@ -156,7 +161,7 @@ class Difference:
     high: float
     """With `low`, a 95% bootstrap interval over sentences."""
     p_value: float
-    """Two-sided, from swapping the two results at random within each sentence."""
+    """Two-sided: the level at which that interval would just reach 0."""
 
     @property
     def sign(self) -> int:

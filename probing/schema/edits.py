@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
 from probing.errors import DimprobeError
 from probing.schema.cards import Card
@@ -159,13 +159,17 @@ class PatchResult(Record):
 
 
 MAX_PROMPTS = 1000
+# A rise in loss of more nats than this breaks the text.
+_TOLERABLE_LOSS = 0.5
 
 BASIS_FILE = "steering_basis.json"
 MAX_GENERATED_TOKENS = 2_000_000
 """The most sub-tokens that one job may generate, over all its methods and strengths."""
-_SWEEP, _ERASING_SWEEP = (1.0, 2.0, 4.0, 8.0, 16.0), (1.0,)
+COSTS = [0.05, 0.2]
+"""Unless strengths are given, each method is run at those that raise the loss by this many nats."""
 
-SteerMethod = Literal["selected", "random", "dense", "none"]
+SteerControl = Literal["selected", "random", "dense"]
+SteerMethod = Literal["effect", "instruction", "none", SteerControl]
 Toward = Annotated[
     Name, BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)
 ]
@@ -178,7 +182,7 @@ class AimSettings(Settings):
     toward: Toward | None = None
     """The value to move toward. For a numeric label, a number, 'high' or 'low'."""
     erase: Flag = False
-    """Instead, set the dimensions to their mean over all the values."""
+    """Instead, take the label out: set neurons to their lowest value's mean, and other dimensions to their mean."""
     attribute: Name | None = None
     """Which attribute, if the probe has several."""
     layer: Index | None = None
@@ -199,7 +203,7 @@ class BlockSettings(AimSettings):
 
 
 class SteerSettings(AimSettings):
-    """Move a probe's dimensions toward a value while its model writes, beside controls."""
+    """Steer a model toward a value by the neurons that have most effect, beside controls."""
 
     result: ResultLocation
     """A probe's job id, or the folder of its files, or of one of its results."""
@@ -210,7 +214,12 @@ class SteerSettings(AimSettings):
     chat: Flag = False
     """Make each prompt the user's turn. That is implied if the prompts or the probe's texts are conversations."""
     strengths: list[SteeringStrength] = Field([], max_length=12)
-    """Multiples of the gap between the value's mean and the others'. Default: 1, 2, 4, 8 and 16; to erase, 1."""
+    """Multiples of the gap between the value's mean and the others'. Default: for each method, those that raise the
+    loss by 0.05 and 0.2 nats; to erase, 1."""
+    controls: list[SteerControl] = Field(["selected", "random", "dense"], max_length=3)
+    """What else to steer by: the probe's dimensions, random ones, and the dense difference of means."""
+    instruction: Annotated[str, StringConstraints(min_length=1, max_length=2000)] | None = None
+    """For a chat model, also try just putting this before each prompt."""
     max_new_tokens: Annotated[Count, Field(le=1024)] = 30
     """The longest that a generation may be."""
     samples: Annotated[Count, Field(le=100)] = 1
@@ -224,7 +233,9 @@ class SteerSettings(AimSettings):
     loss_text: FileLocation | None = None
     """Texts on which to measure the rise in loss. Default: some of the probe's test split."""
     dense_layer: Index | None = None
-    """The residual layer of the dense mean difference. Default: the probed one, or the middle of several."""
+    """The residual layer of the dense mean difference. Default: the one that steers best."""
+    dataset: DatasetLocation | None = None
+    """Where the probed dataset is now. Default: as its request names it."""
     model: ModelLocation | None = None
     """Where the probed model is now. Default: as the result names it."""
     batch_size: Annotated[Count, Field(le=4096)] = 64
@@ -236,7 +247,8 @@ class SteerSettings(AimSettings):
 
     @property
     def sweep(self) -> list[float]:
-        return list(dict.fromkeys(self.strengths or (_ERASING_SWEEP if self.erase else _SWEEP)))
+        """The strengths to run at. Empty where they are to be found."""
+        return list(dict.fromkeys(self.strengths or ([1.0] if self.erase else [])))
 
     def title(self) -> str:
         aim = "erased" if self.erase else f"toward {self.toward}"
@@ -268,6 +280,35 @@ class SteerResult(Record):
     """For each generation, the judge's probability of its label."""
 
 
+def merit(point: SteerResult, unsteered: SteerResult, settings: SteerSettings) -> tuple[bool, float]:
+    """A key that is greatest for the point that moves the text furthest without breaking it."""
+    if point.judged_share is None or unsteered.judged_share is None:
+        moved: float = sum(map(str.__ne__, point.generations, unsteered.generations))
+    else:
+        moved = point.judged_share - unsteered.judged_share
+        # Unless the judge counts the very value that is aimed at, which way is right is not known.
+        is_aimed_at = (
+            settings.toward
+            and (settings.judge_label or settings.toward).casefold() == settings.toward.casefold()
+        )
+        moved = (-moved if point.strength < 0 else moved) if is_aimed_at else abs(moved)
+    is_tolerable = point.loss_change <= _TOLERABLE_LOSS
+    return is_tolerable, moved if is_tolerable else -point.loss_change
+
+
+class EffectEdit(Record):
+    """The dimensions with most effect, and what is done to them."""
+
+    site: str
+    sae: str | None
+    layer_widths: dict[int, int]
+    dimensions: list[int]
+    """Counted through those layers, laid end to end."""
+    dimension_names: list[str]
+    values: list[float]
+    """What is added to each at strength 1, or what erasure sets it to."""
+
+
 class KeptExample(Record):
     """An example in its text, which is as written, a list of words, or a conversation's roles and contents."""
 
@@ -278,14 +319,13 @@ class KeptExample(Record):
 
 
 class SteeringBasis(Record):
-    """`steering_basis.json`: all that steering needs of a result's dataset, which may be gone by then."""
+    """`steering_basis.json`: what it takes to move a result's own dimensions without its dataset."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     counts: list[int]
     """Each value's examples in train. For a numeric label, each range's."""
-    means: list[list[float]] | None
-    """Each value's mean on the selected dimensions. None where that has to be computed from `examples`."""
-    examples: list[KeptExample]
-    """A sample of train, from which the controls get their means."""
-    held_out: list[KeptExample]
-    """A sample of test, for the loss."""
+    means: list[list[float]]
+    """Each value's mean on the selected dimensions."""
+    examples: list[KeptExample] = []
+    held_out: list[KeptExample] = []
+    """With `examples`, samples of test and of train. Only format 1 has them."""

@@ -38,6 +38,7 @@ Flag = Annotated[bool, Field(strict=True)]
 Strength = Annotated[float, Field(gt=0, le=1e12, strict=True)]
 Device = Literal["auto", "cpu", "cuda"]
 
+TextColumn = Name | Annotated[list[Name], Field(min_length=1, max_length=10)] | None
 Interval = tuple[float, float]
 Unit = Literal["word", "span", "text"]
 """What one example is."""

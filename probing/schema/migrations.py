@@ -38,7 +38,7 @@ def request(stored: Document) -> Document:
     """A request of any kind under today's names, with what its preset used to imply spelt out."""
     if "target" in stored:  # A tagger's training, for which no preset meant the paper's model.
         return stored | {"preset": stored.get("preset") or "paper"}
-    stored = _with_one_precision(stored)
+    stored = {name: value for name, value in _with_one_precision(stored).items() if name != "intervene"}
     if not stored.keys() & _RENAMED.keys():
         return stored
     new, preset = _renamed(stored), stored.get("preset")
@@ -120,6 +120,14 @@ def _brief_cards(result: Document, extreme_words: list[Document]) -> list[Docume
     return cards
 
 
+def result_3(result: Document) -> Document:
+    """`all` used to pool a chat template's own sub-tokens too, which is now called `template`."""
+    text_format = result.get("text_format", {})
+    if text_format.get("template") is None or text_format["tokens"] != "all":
+        return result
+    return result | {"text_format": text_format | {"tokens": "template"}}
+
+
 def outcome_2(outcome: Document) -> Document:
     """For any outcome whose request changed."""
     asked, notes = outcome["settings"], outcome.get("notes", [])
@@ -130,6 +138,11 @@ def outcome_2(outcome: Document) -> Document:
                 f"This ran with the estimator {name}, since removed. Its settings now say blend.",
             ]
     return outcome | {"settings": runnable_request(asked), "notes": notes}
+
+
+def outcome_3(outcome: Document) -> Document:
+    """For an outcome whose request had `intervene`."""
+    return outcome | {"settings": runnable_request(outcome["settings"])}
 
 
 def probe_outcome_2(outcome: Document) -> Document:

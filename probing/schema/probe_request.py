@@ -7,7 +7,15 @@ from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StrictBool,
+    StrictInt,
+    StringConstraints,
+    model_validator,
+)
 
 from probing.errors import DimprobeError
 from probing.schema.fields import (
@@ -26,6 +34,8 @@ from probing.schema.fields import (
     Settings,
     Strength,
     TaggerLocation,
+    TextColumn,
+    absent,
     last_part,
 )
 from probing.schema.migrations import REMOVED_ESTIMATORS
@@ -98,6 +108,7 @@ class ProbeOptions:
 
 MBERT = "google-bert/bert-base-multilingual-cased"
 MIN_EXAMPLES = 3
+PINNED_DATE = "2025-01-01"
 PRESETS: dict[str, dict[str, object]] = {
     "paper": {
         "schema": "unimorph",
@@ -153,15 +164,21 @@ Component = Annotated[Name, AfterValidator(_known_component)]
 Dimension = Index | Name
 """Its number, or its printed name."""
 Precision = Literal["auto", "float32", "tf32", "bfloat16", "float16"]
-Speaker = Literal["all", "user", "assistant"]
+Speaker = Literal["all", "user", "assistant", "template"]
+TemplateOptions = dict[
+    Annotated[str, StringConstraints(max_length=50, pattern=r"^[a-z]\w*$")], StrictBool | StrictInt | Name
+]
 
 
 class TextFormat(Record):
-    """How a text becomes a model's input. The first three fields are those of a request."""
+    """How a text becomes a model's input. The first four fields are those of a request."""
 
     chat: bool = False
     tokens: Speaker = "all"
     special_tokens: bool = False
+    template_options: TemplateOptions = absent(dict)
+    date: str | None = absent()
+    """The day that a chat template is told it is."""
     template: str | None = None
     """Where the texts are conversations, a hash of the chat template's file, or "" if it has none of its own."""
 
@@ -173,8 +190,8 @@ class CorpusSettings(AboutDataset):
     """The dev split, when the dataset is a single train file."""
     test_file: FileLocation | None = None
     """The test split, when the dataset is a single train file."""
-    text_column: Name | None = None
-    """A table's column of texts or words, by heading or number. Default: the obvious one."""
+    text_column: TextColumn = None
+    """A table's column of texts or words, by heading or number. Several are joined. Default: the obvious one."""
     label_columns: list[Name] = Field([], max_length=200)
     """A table's columns of labels, each an attribute. Default: the obvious ones."""
     label_type: LabelType | None = None
@@ -236,8 +253,11 @@ class SiteSettings(Settings):
     """Give a decoder its start token where its tokenizer adds none, as GPT-2's and Pythia's do not."""
     chat: Flag = False
     """Put each text through the model's chat template as the user's turn, followed by the prompt to answer."""
+    template_options: TemplateOptions = Field({}, max_length=20)
+    """Options of the chat template, such as enable_thinking."""
     special_tokens: Flag = False
-    """Read a special token that a plain text spells out, such as <|im_start|>, as that token."""
+    """Read a special token that a plain text spells out, such as <|im_start|>, as that token. That is
+    implied where most texts begin with one."""
     precision: Precision = "auto"
     """The model's weights and arithmetic. 'auto' is float32 on a CPU, and the checkpoint's own type on a GPU. A
     lower one is faster, and can change which dimensions are selected."""
@@ -254,7 +274,7 @@ class EmbeddingSettings(SiteSettings):
     pooling: Pooling = "mean"
     """How a word's sub-tokens become one vector."""
     tokens: Speaker = "all"
-    """Whose sub-tokens of a conversation are pooled. 'all' includes the template's own."""
+    """Whose messages in a conversation are pooled. 'template' is every sub-token, the template's own too."""
     long_sentences: Literal["window", "drop"] = "window"
     """Embed a sentence that is too long for the model in overlapping windows, or leave it out."""
 
@@ -306,11 +326,11 @@ class ProbeSettings(EmbeddingSettings, CorpusSettings):
     """Score every example, selecting again without each of this many folds. 'auto' takes 5 where dimprobe would draw
     a test split of under 200 examples."""
     baselines: list[Literal["dense", "text"]] = Field([], max_length=2)
-    """Also score a linear probe on the whole vector, or on character n-grams with no model."""
+    """Also score a linear probe on the whole vector, or on character n-grams and length with no model."""
     stability: Annotated[Index, Field(le=1000)] = 0
     """Select again on this many resamples, and count how often each dimension comes back."""
     dev_score: Flag = False
-    """Also score on dev a probe fitted on train alone, by which to choose a layer without looking at test."""
+    """Also score on dev a probe fitted on train alone. With several layers that is always done, to choose one."""
     controls: list[Literal["random_labels", "untrained"]] = Field([], max_length=2)
     """Also probe a fixed random label per word type, or an untrained model of the same shape."""
     rankings: list[Literal["random", "probeless", "linear", "rotation", "one_vs_rest"]] = Field(
@@ -319,8 +339,6 @@ class ProbeSettings(EmbeddingSettings, CorpusSettings):
     """Rival rankings of the dimensions, each scored by this probe and by a logistic regression."""
     given_dimensions: list[Dimension] = Field([], max_length=4096)
     """A ranking of your own, by number or by name (L9.mlp.642), scored like the rivals."""
-    intervene: Index = 0
-    """Change the selected dimensions of this many test words, and measure what the model then predicts."""
     plot_pairs: list[tuple[Dimension, Dimension]] = Field([], max_length=20)
     """Further pairs of dimensions to plot, by number or by name."""
     cards: Flag = False
@@ -342,8 +360,6 @@ class ProbeSettings(EmbeddingSettings, CorpusSettings):
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         self.probe_options()
-        if self.sae and self.intervene:
-            raise DimprobeError("use `dimprobe patch` to change an SAE's features", field="intervene")
         if self.card_corpus and not self.cards:
             raise DimprobeError("this text is for cards, which are turned off", field="card_corpus")
         if self.folds == 1:

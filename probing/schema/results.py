@@ -31,6 +31,8 @@ MASSES = (0.5, 0.9)
 """The share of each value's fitted distribution that its contours enclose."""
 
 Points = list[list[float]]
+# A 99% interval is this much wider than a 95% one.
+_WIDER = 1.31
 
 
 class Plane(Record):
@@ -189,7 +191,7 @@ class Effect(Record):
 
 
 class Intervention(Record):
-    """Whether the model uses the selected dimensions."""
+    """What `--intervene` found, in a result from a release that had it."""
 
     model_kind: Literal["masked", "causal"]
     words: int
@@ -236,7 +238,7 @@ def _commit() -> str | None:
 class Result(Record):
     """One attribute at one layer, or in a joint search at several."""
 
-    format_version: Literal[2] = 2
+    format_version: Literal[3] = 3
     dataset: str
     language: str | None
     model: str
@@ -300,8 +302,10 @@ class Result(Record):
     """Whether LBNMI and LBA lead its tables and figures."""
 
     intervals: Intervals | None = None
+    is_distorted: bool = False
+    """Whether a shift in the values' shares, or a few extreme labels, make NMI or R² mislead."""
     dev_nmi: float | None = None
-    """On dev, with all the dimensions of a probe fitted on train alone. Only if `dev_score` was set."""
+    """On dev, with all the dimensions of a probe fitted on train alone. Only with several layers, or `dev_score`."""
     dev_r2: OptionalScore = absent()
     """The same, of a numeric label."""
     entropy: OptionalScore = absent()
@@ -335,12 +339,35 @@ class Result(Record):
     run_id: str | None = None
     """The MLflow child run."""
 
-    _migrate = migrating(migrations.result_2)
+    _migrate = migrating(migrations.result_2, migrations.result_3)
 
     @property
     def headlines(self) -> list[Score]:
         """The scores that stand for this result, of which the first leads."""
         return [score.best or score if self.lower_bounds else score for score in self.curves.headlines]
+
+    @property
+    def is_above_chance(self) -> bool:
+        """Whether the rank score is above chance with the first dimension or with all.
+
+        The first can show a faint label that the others drown. With two looks, each is made at about 99%.
+        """
+        if not self.intervals:
+            return False
+        score = self.curves.by_rank
+        curve, lows = getattr(self.curves, score.name), getattr(self.intervals.low, score.name)
+        return any(
+            curve[step] - _WIDER * (curve[step] - lows[step]) > (score.chance or 0) for step in (0, -1)
+        )
+
+    @property
+    def deciding(self) -> Score:
+        """The one score that the verdict quotes and compares: the leading one, unless only the ranks can be trusted."""
+        lead = self.curves.lead
+        only_ranks = self.is_distorted or (
+            self.is_above_chance and self.intervals and self.intervals.low.last <= 0
+        )
+        return self.curves.by_rank if only_ranks else lead
 
     @property
     def has_full_cards(self) -> bool:

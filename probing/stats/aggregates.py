@@ -40,10 +40,10 @@ def score_at(result: Result, metric: str, step: int) -> float:
 
 
 def leading(layers: Sequence[Result]) -> Result:
-    """The best on dev, where all have a dev score, and otherwise on test."""
+    """The best on dev, or without dev scores the deepest. The best on test would be flattered by its luck."""
     if all(each.on_dev is not None for each in layers):
         return max(layers, key=lambda each: each.on_dev or 0)
-    return max(layers, key=lambda each: each.curves.last)
+    return max(layers, key=lambda each: each.layer)
 
 
 def mean_at(results: Iterable[Result], metric: str, step: int) -> float:

@@ -61,10 +61,10 @@ class ScoreTerms:
         return self.numerators / np.mean(self.denominators)
 
 
-def bounds(
+def bootstrap_ends(
     scores: Sequence[ScoreTerms], groups: NDArray[np.int64], resamples: int, seed: int
 ) -> list[tuple[Floats, Floats]]:
-    """Each score's 95% interval at each step, by a Bayesian bootstrap over groups with one example added (Gaffke).
+    """Each score's low and high draws, (resamples, steps), by a Bayesian bootstrap over groups (Gaffke).
 
     A small sample usually holds none of the rare confident mistakes, so no resampling of it can show them. The lower
     bound therefore adds a worst example, and the upper a best. For a proportion that is Clopper and Pearson's.
@@ -84,12 +84,23 @@ def bounds(
     ):
         added = extra * _design_effect(terms, groups)
         denominators = sums[:, -1:] + added * np.mean(terms.denominators)
-        low, high = (
-            np.quantile((sums[:, :-1] + added * end) / denominators, quantile, axis=0)
-            for end, quantile in zip((terms.worst, terms.best), QUANTILES, strict=True)
-        )
-        found.append((np.minimum(low, terms.estimates), np.maximum(high + terms.bias, terms.estimates)))
+        low, high = ((sums[:, :-1] + added * end) / denominators for end in (terms.worst, terms.best))
+        found.append((low, high + terms.bias))
     return found
+
+
+def interval_of(terms: ScoreTerms, lows: Floats, highs: Floats) -> tuple[Floats, Floats]:
+    """The 95% interval at each step, from the draws of `bootstrap_ends`."""
+    low, high = np.quantile(lows, QUANTILES[0], axis=0), np.quantile(highs, QUANTILES[1], axis=0)
+    return np.minimum(low, terms.estimates), np.maximum(high, terms.estimates)
+
+
+def bounds(
+    scores: Sequence[ScoreTerms], groups: NDArray[np.int64], resamples: int, seed: int
+) -> list[tuple[Floats, Floats]]:
+    """Each score's 95% interval at each step."""
+    draws = bootstrap_ends(scores, groups, resamples, seed)
+    return [interval_of(terms, *ends) for terms, ends in zip(scores, draws, strict=True)]
 
 
 def _design_effect(terms: ScoreTerms, groups: NDArray[np.int64]) -> Floats:

@@ -12,7 +12,14 @@ from scipy.special import entr
 from probing.errors import DimprobeError
 from probing.schema.curves import HEADLINES, Curves, Difference, Intervals
 from probing.schema.results import TokenScores, ValueScores
-from probing.stats.intervals import MIN_SENTENCES, Floats, ScoreTerms, batch_sizes, bounds, sentence_totals
+from probing.stats.intervals import (
+    MIN_SENTENCES,
+    Floats,
+    ScoreTerms,
+    bootstrap_ends,
+    bounds,
+    interval_of,
+)
 
 Value = TypeVar("Value")
 
@@ -52,6 +59,16 @@ def auroc_contributions(log_proba: Floats, labels: NDArray[np.int64]) -> Floats:
     if log_proba.shape[1] == 2:  # Log-odds keep apart the probabilities that round to 1.
         return _of_one_value(log_proba[:, 1] - log_proba[:, 0], labels == 1)
     return np.mean([_of_one_value(log_proba[:, value], labels == value) for value in present], axis=0)
+
+
+def column_aurocs(matrix: NDArray[np.floating], is_own: NDArray[np.bool_]) -> Floats:
+    """Each column's AUROC for telling the marked rows from the others."""
+    from scipy.stats import rankdata  # noqa: PLC0415 (it is slow to import)
+
+    own, others = is_own.sum(), (~is_own).sum()
+    blocks = np.array_split(matrix, matrix.size // 2**20 + 1, axis=1)
+    rank_sums = np.concatenate([rankdata(block, axis=0)[is_own].sum(0) for block in blocks])
+    return (rank_sums - own * (own + 1) / 2) / (own * others)
 
 
 def greatest_influence(labels: NDArray[np.int64]) -> float:
@@ -152,7 +169,7 @@ def paired_test(first: TokenScores, second: TokenScores, k: int | None = None) -
 def differences(
     first: Mapping[str, Floats], second: Mapping[str, Floats], groups: NDArray[np.int64], resamples: int
 ) -> dict[str, Difference]:
-    """A paired bootstrap interval and a sign-flip test for each headline score that both sides have.
+    """A paired bootstrap interval and its p-value for each headline score that both sides have.
 
     Each side gives a number for each example, whose mean is that score.
     """
@@ -161,13 +178,11 @@ def differences(
     # An example that the sample missed may favour either side, by as much as any did or by a score's whole range.
     # Only a result that is compared with itself can have no such example.
     reach = abs(gaps).max(1).clip(min=1) * gaps.any()
-    [(low, high)] = bounds([ScoreTerms(gaps, 1.0, -reach, reach)], groups, resamples, seed=0)
-    totals, generator = sentence_totals(gaps, groups), np.random.default_rng(0)
-    as_extreme = np.zeros(len(names))
-    for size in batch_sizes(resamples, len(totals)):
-        swapped = generator.choice([-1.0, 1.0], (size, len(totals))) @ totals
-        as_extreme += (abs(swapped) >= abs(totals.sum(0)) * (1 - 1e-9)).sum(0)
-    figures = np.stack([gaps.mean(1), low, high, (as_extreme + 1) / (resamples + 1)], axis=1)
+    terms = ScoreTerms(gaps, 1.0, -reach, reach)
+    [(lows, highs)] = bootstrap_ends([terms], groups, resamples, seed=0)
+    beyond_zero = np.minimum((lows <= 0).sum(0), (highs >= 0).sum(0))
+    p_values = np.minimum(2 * (beyond_zero + 1) / (resamples + 1), 1)
+    figures = np.stack([gaps.mean(1), *interval_of(terms, lows, highs), p_values], axis=1)
     return {name: Difference(*row) for name, row in zip(names, figures.tolist(), strict=True)}
 
 

@@ -30,6 +30,7 @@ from probing.schema.fields import (
     SaeLocation,
     Seed,
     Settings,
+    TextColumn,
     parse_settings,
 )
 from probing.schema.probe_request import (
@@ -57,7 +58,7 @@ class DatasetEntry(AboutDataset):
     """Language code. Default: from the file names."""
     dev_file: FileLocation | None = None
     test_file: FileLocation | None = None
-    text_column: Name | None = None
+    text_column: TextColumn = None
     label_columns: Annotated[list[Name], Field(max_length=200)] | None = None
     group_column: Name | None = None
     split_column: Name | None = None
@@ -387,7 +388,7 @@ class StudySettings(_SharedSettings):
             shared["layers"] = "last"
         if kind != "transformer":
             controls = [control for control in self.controls if control != "untrained"]
-            shared |= {"revision": None, "intervene": 0, "site": None, "sae": None, "controls": controls}
+            shared |= {"revision": None, "site": None, "sae": None, "controls": controls}
         if len(self.seeds) > 1 and self.split_by == "treebank" and self.train_share == 1:
             shared["train_share"] = REPLICATE_SHARE
         if model.sae and self.joint and self.site == "mlp":  # An SAE knows its own site.

@@ -29,7 +29,6 @@ from service.api.routing import (
     answer_errors_with_problems,
     control_access,
     invalid_parameter,
-    problems,
     reply,
 )
 from service.documents import Health, PartHealth, Problem, Readiness
@@ -89,7 +88,7 @@ def _workers(backend: Backend) -> tuple[bool, str]:
 
 def health_blueprint() -> APIBlueprint:
     """The health routes need no token."""
-    blueprint = APIBlueprint("health", __name__, abp_tags=[Tag(name="health")], abp_responses=problems(403))
+    blueprint = APIBlueprint("health", __name__, abp_tags=[Tag(name="health")])
 
     @blueprint.get("/healthz", operation_id="healthz", responses={200: Health})
     def healthz() -> Response:
@@ -128,7 +127,7 @@ def create_app(backend: Backend, limits: Limits) -> Flask:
     app.json.sort_keys = False
     app.url_map.merge_slashes = False
     _log_requests(app)
-    control_access(app, backend.config.token)
+    control_access(app, str(backend.config.with_secrets().token))
     answer_errors_with_problems(app)
     for blueprint in (
         *map(job_blueprint, KINDS.values()),

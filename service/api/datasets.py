@@ -26,9 +26,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from probing.data.inspection import Inspection, inspect_dataset
-from probing.data.reading import dataset_of, eligibility_of
+from probing.data.reading import data_of, dataset_of, eligibility_of
 from probing.data.sources import (
-    Files,
     data_in,
     find_files,
     flat_name,
@@ -37,6 +36,7 @@ from probing.data.sources import (
     split_named,
 )
 from probing.data.tables.formats import unpacked_size
+from probing.data.tables.layouts import named_files
 from probing.errors import DimprobeError
 from probing.schema.fields import Input, Name, parse_settings
 from probing.schema.probe_request import CorpusSettings
@@ -340,7 +340,8 @@ def inspections_blueprint() -> APIBlueprint:
         if not turn.acquire(timeout=_PATIENCE_SECONDS):
             raise Refusal(429, "Another dataset is being inspected. Try again in a moment.")
         try:
-            dataset = dataset_of(located, _small_files(located))
+            _check_size(located)
+            dataset = dataset_of(located, *data_of(located))
             if is_upload_id(request.dataset):
                 dataset = replace(dataset, name=backend().uploads.get(request.dataset).name)
             return reply(inspect_dataset(dataset, eligibility_of(request)))
@@ -357,20 +358,21 @@ def _locate(named: Input) -> str:
     return confined(named, backend().config.data_dirs)
 
 
-def _small_files(request: CorpusSettings) -> Files:
+def _check_size(request: CorpusSettings) -> None:
     elsewhere = "Run `dimprobe inspect` on your own machine"
     if pending_download(request.dataset):
         raise DimprobeError(
             f"This server has not downloaded {request.dataset}, and downloads only for a job. {elsewhere}.",
             field="dataset",
         )
-    files = find_files(request.dataset, request.dev_file, request.test_file)
+    paths = named_files(request.dataset) or paths_of(
+        find_files(request.dataset, request.dev_file, request.test_file)
+    )
     megabytes = limits().max_inspect_mb
-    if sum(unpacked_size(path, megabytes * 10**6) for path in paths_of(files)) > megabytes * 10**6:
+    if sum(unpacked_size(path, megabytes * 10**6) for path in paths) > megabytes * 10**6:
         raise Refusal(
             413,
             f"This route reads at most {megabytes} MB, unpacked. {elsewhere}, or raise DIMPROBE_MAX_INSPECT_MB "
             "on the server.",
             field="dataset",
         )
-    return files

@@ -248,9 +248,9 @@ def _find(kind: Kind | None, job_id: str) -> Job:
 
 
 def _link(job: Job, name: str) -> str:
-    """The path at which a browser opens one of a job's files, signed if the server has a token."""
+    """The path at which a browser opens one of a job's files without the token."""
     route = f"{request.script_root}{API_PREFIX}{kind_named(job.kind).route}"
-    return signed(f"{route}/{job.id}/artifacts/{quote(name)}", backend().config.token)
+    return signed(f"{route}/{job.id}/artifacts/{quote(name)}")
 
 
 def _with_signed_links(job: Job, page: str) -> str:

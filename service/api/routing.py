@@ -26,7 +26,6 @@ from probing.schema.probe_request import ProbeSettings
 from service.documents import API_PREFIX, Deletion, Problem
 from tasks.job import LeaseLostError, NotFoundError, QueueFullError, WrongStateError, is_disk_full
 from tasks.kinds import KINDS
-from tasks.network import is_loopback, is_loopback_url
 from tasks.queue.backend import Backend
 from tasks.stores import delete
 
@@ -100,17 +99,15 @@ def answer_errors_with_problems(app: Flask) -> None:
 
 
 _OPEN_BLUEPRINTS = ("health", "docs")
-_PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP")
 LINK_SECONDS = 600
 
 
-def control_access(app: Flask, token: str | None) -> None:
+def control_access(app: Flask, token: str) -> None:
+    app.extensions["token"] = token
+
     @app.before_request
     def admit() -> None:
-        if token is None:
-            _require_this_machine()
-            _refuse_other_sites()
-        elif request.blueprint not in _OPEN_BLUEPRINTS and not _is_signed(token):
+        if request.blueprint not in _OPEN_BLUEPRINTS and not _is_signed(token):
             _require_token(token)
 
     @app.after_request
@@ -120,12 +117,10 @@ def control_access(app: Flask, token: str | None) -> None:
         return response
 
 
-def signed(address: str, token: str | None) -> str:
+def signed(address: str) -> str:
     """A link that a browser can open, though it cannot send the token. It is good for this path alone."""
-    if token is None:
-        return address
     path = unquote(address).removeprefix(request.script_root)
-    return f"{address}?signature={_signer(token, path).sign('').decode()}"
+    return f"{address}?signature={_signer(current_app.extensions['token'], path).sign('').decode()}"
 
 
 def _signer(token: str, path: str) -> TimestampSigner:
@@ -144,27 +139,11 @@ def _is_signed(token: str) -> bool:
 def _require_token(token: str) -> None:
     scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not hmac.compare_digest(offered.strip().encode(), token.encode()):
-        detail = "This server needs its token. Set DIMPROBE_TOKEN, or send 'Authorization: Bearer TOKEN'."
+        detail = (
+            "This server needs its token, which `dimprobe secrets` prints for the user who runs it. "
+            "Set DIMPROBE_TOKEN, or send 'Authorization: Bearer TOKEN'."
+        )
         raise Refusal(401, detail, field="Authorization")
-
-
-def _require_this_machine() -> None:
-    remedy = "Set DIMPROBE_TOKEN on the server to let others in."
-    if not is_loopback(request.remote_addr or "") or any(name in request.headers for name in _PROXY_HEADERS):
-        raise Refusal(403, f"Without a token this server answers its own machine only. {remedy}")
-    # A web page can point its own host name at 127.0.0.1, and would then count as the same origin.
-    if not is_loopback_url(f"//{request.host}"):
-        raise Refusal(403, f"Without a token the host must be localhost or 127.0.0.1. {remedy}", field="Host")
-
-
-def _refuse_other_sites() -> None:
-    """Refuse cross-site requests. Any page that the user has open can make their browser send a form to localhost."""
-    if request.method in ("GET", "HEAD", "OPTIONS"):
-        return
-    own_origin = f"{request.scheme}://{request.host}"
-    foreign = request.headers.get("Origin", own_origin) != own_origin
-    if foreign or request.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):
-        raise Refusal(403, "Pages from other sites may not send requests to this server.", field="Origin")
 
 
 MAX_BODY_BYTES = 10**6
@@ -239,13 +218,12 @@ def _is_too_deep(value: Any, levels_left: int = MAX_JSON_DEPTH) -> bool:
 
 
 SECURITY_SCHEMES = {
-    "token": {"type": "http", "scheme": "bearer", "description": "DIMPROBE_TOKEN, if it is set."}
+    "token": {"type": "http", "scheme": "bearer", "description": "`dimprobe secrets` prints it."}
 }
 
 _PROBLEMS = {
     400: "The body cannot be read.",
     401: "The token is missing or wrong.",
-    403: "No token is set, and the request came from another machine or site.",
     404: "There is no such thing.",
     409: "The job's state does not allow this.",
     413: "The request is too large.",
@@ -294,9 +272,8 @@ def api_blueprint(route: str, description: str) -> APIBlueprint:
         __name__,
         url_prefix=API_PREFIX + route,
         abp_tags=[Tag(name=route, description=description)],
-        # The empty alternative says that a server may have no token.
-        abp_security=[{"token": []}, {}],
-        abp_responses=problems(401, 403, 422, 503),
+        abp_security=[{"token": []}],
+        abp_responses=problems(401, 422, 503),
         operation_id_callback=lambda *, name, bp_name, **_: f"{bp_name}_{name}",
     )
 

@@ -50,7 +50,7 @@ def demo(model: str | None, story: Path | None) -> None:
         remark(f"Warning: the result is not in MLflow yet. {status.tracking_error or ''}")
         return
     say(f"\nTo see the curves, figures and report in MLflow, run\n    {_serve_command(port, mlflow_port)}")
-    say(f"and open\n    {status.mlflow_url}")
+    say(f"and open\n    {stack.mlflow_link(status.mlflow_url)}")
 
 
 def _tell_story(stack: Stack, client: Client, model: str, folder: Path) -> RemoteJob[Any]:

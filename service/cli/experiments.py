@@ -1,4 +1,4 @@
-"""The commands that do the work: `inspect`, `run`, `apply`, `cards`, `patch`, `steer`, `study` and `tagger`."""
+"""The commands that do the work, here or through the API."""
 
 import io
 from typing import Any
@@ -9,6 +9,7 @@ from probing.errors import DimprobeError
 from probing.io.disk import home_folder
 from probing.operations.context import Context, with_folders_anchored
 from probing.operations.inputs import inspect_request
+from probing.schema.ablation import AblateSettings
 from probing.schema.applications import ApplySettings
 from probing.schema.cards import CardsSettings
 from probing.schema.edits import PatchSettings, SteerSettings
@@ -93,16 +94,29 @@ def apply(**options: Any) -> None:
 
 
 @click.command()
-@click.argument("result")
+@click.argument("result", required=False)
 @settings_options(CardsSettings, skip={"result"})
 @place_options()
 def cards(**options: Any) -> None:
-    """Show what a stored probe's dimensions respond to, and the vocabulary that they promote.
+    """Show what a stored probe's dimensions, or any that you name, respond to, and the vocabulary that they promote.
 
-    RESULT is a probe's job id, or the folder of its files. The report has each dimension's shaded texts.
+    RESULT is a probe's job id, or the folder of its files. Without one, give --model and each --dimension.
     """
     place, request = split_place(options)
     place.queue_or_run(CardsSettings, Client.cards, request)
+
+
+@click.command(cls=Sectioned)
+@click.argument("dataset", metavar="DATASET")
+@settings_options(AblateSettings, skip={"dataset", "missing_attributes", "vectors_type", "drop_as_mbert"})
+@place_options()
+def ablate(**options: Any) -> None:
+    """Find the neurons that a model relies on for each value of a label, and ablate them.
+
+    DATASET is whatever `run` takes. With --dimension it may also be texts without labels, one on each line.
+    """
+    place, request = split_place(options)
+    place.queue_or_run(AblateSettings, Client.ablate, request)
 
 
 @click.command()
@@ -125,7 +139,7 @@ def patch(**options: Any) -> None:
 @settings_options(SteerSettings, skip={"result", "prompts"})
 @place_options()
 def steer(**options: Any) -> None:
-    """Move a probe's dimensions toward a value while its model writes, beside random ones and a dense direction.
+    """Steer a probe's model toward a value by the neurons with most effect, beside controls.
 
     RESULT is a probe's job id, or the folder of its files. PROMPTS has one prompt on each line, or is a table.
     """

@@ -25,11 +25,12 @@ _SECTIONS = {
     "Without the service": {
         "inspect": ("experiments", "Show what a dataset offers to probe."),
         "run": ("experiments", "Find the neurons that encode a dataset's labels."),
+        "ablate": ("experiments", "Find the neurons that the model relies on, and ablate them."),
         "apply": ("experiments", "Predict the values of new words with a stored probe."),
-        "cards": ("experiments", "Show what the dimensions of a stored probe do."),
+        "cards": ("experiments", "Show what a probe's dimensions do, or any neuron by name."),
         "study": ("experiments", "Probe many datasets with many models."),
         "compare": ("remote", "Test whether one probe beats another."),
-        "steer": ("experiments", "Move a probe's dimensions while its model writes, beside controls."),
+        "steer": ("experiments", "Steer a model by the neurons with most effect, beside controls."),
         "patch": ("experiments", "Test on minimal pairs whether a model uses its dimensions."),
         "tagger": ("experiments", "Train, score and apply a morphological tagger."),
         "cache": ("servers", "List or prune the cached vectors and downloads."),
@@ -39,6 +40,7 @@ _SECTIONS = {
         "serve": ("servers", "Run the API, MLflow and a worker until Ctrl-C."),
         "api": ("servers", "Run the API alone."),
         "worker": ("servers", "Run one worker alone."),
+        "secrets": ("servers", "Print the API's token and MLflow's login."),
         "migrate": ("servers", "Bring the job table up to this version."),
         "backup": ("servers", "Write the jobs, uploads and MLflow runs into one file."),
         "restore": ("servers", "Unpack a backup into a new home folder."),
@@ -80,6 +82,25 @@ def _in_option_names(message: str, command: click.Command) -> str:
     return _FIELD.sub(lambda field: spellings.get(field[0], field[0]), message)
 
 
+def _refuse_repeats(command: click.Command, ctx: click.Context, args: list[str]) -> None:
+    """Refuse an option that takes one value and is given twice. click would keep the last."""
+    while isinstance(command, click.Group) and args and (inner := command.get_command(ctx, args[0])):
+        command, args = inner, args[1:]
+    try:
+        _, _, in_order = command.make_parser(click.Context(command)).parse_args(list(args))
+    except click.UsageError:
+        return  # The command reports it, with its own usage.
+    for option in in_order:
+        if (
+            isinstance(option, click.Option)
+            and not (option.multiple or option.is_flag)
+            and in_order.count(option) > 1
+        ):
+            ctx.fail(
+                f"{option.opts[0]} takes one value, and is given {in_order.count(option)} times. Give it once."
+            )
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
@@ -100,6 +121,7 @@ class _Commands(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if args[0] not in _MODULES and not args[0].startswith("-") and not ctx.resilient_parsing:
             ctx.fail(f"No such command {args[0]!r}. The commands are: {', '.join(_MODULES)}.")
+        _refuse_repeats(self, ctx, args)
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -111,7 +133,8 @@ class _Commands(click.Group):
             ctx.exit(_SYSTEM_ERROR if is_disk_full(error) else _USERS_ERROR)
         except click.NoSuchOption as error:
             if replacement := REPLACED.get(error.option_name.removeprefix("--").replace("-", "_")):
-                ctx.fail(f"The option {error.option_name} was removed. Use --{replacement}.")
+                dashes = "--" if replacement.isalpha() else ""
+                ctx.fail(f"The option {error.option_name} was removed. Use {dashes}{replacement}.")
             raise
         except BrokenPipeError:
             raise  # click ends quietly, as after `| head`.

@@ -1,5 +1,7 @@
 """Command-line options, generated from the models that validate a request."""
 
+import json
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from types import NoneType, UnionType
@@ -18,12 +20,14 @@ _SINGULAR = {
     "attributes",
     "baselines",
     "controls",
+    "dimensions",
     "given_dimensions",
     "label_columns",
     "layers",
     "plot_pairs",
     "rankings",
     "strengths",
+    "template_options",
     "values",
 }
 # What `--help` lists for a probe. `--help-all` has the rest.
@@ -51,8 +55,19 @@ def _read_tags(
 ) -> dict[str, str] | None:
     tags = dict(pair.split("=", 1) for pair in pairs if "=" in pair)
     if len(tags) < len(pairs):
-        raise click.BadParameter("Write each tag as NAME=VALUE, and give each name once.")
+        raise click.BadParameter("Write each as NAME=VALUE, and give each name once.")
     return tags or None
+
+
+def _read_options(
+    context: click.Context, option: click.Parameter, pairs: tuple[str, ...]
+) -> dict[str, Any] | None:
+    """Like tags, but true, false and whole numbers are not text."""
+    given = _read_tags(context, option, pairs) or {}
+    return {
+        name: json.loads(value.lower()) if re.fullmatch(r"(?i)true|false|0|[1-9]\d*", value) else value
+        for name, value in given.items()
+    } or None
 
 
 def tag_option(purpose: str) -> Callable[[Command], Command]:
@@ -143,6 +158,11 @@ def _option(field: str, info: FieldInfo, is_probe: bool) -> Callable[[Command], 
     if shapes == [bool]:
         flags = f"{flag}/--no-{word}" if info.default or is_preset else flag
         return click.option(flags, field, is_flag=True, **common)
+    if get_origin(shapes[0]) is dict:
+        common["help"] += " Repeat for several."
+        return click.option(
+            flag, field, metavar="NAME=VALUE", multiple=True, callback=_read_options, **common
+        )
     lists = [shape for shape in shapes if get_origin(shape) is list]
     if not lists:
         return click.option(flag, field, type=_click_type(info.annotation), **common)
@@ -151,9 +171,11 @@ def _option(field: str, info: FieldInfo, is_probe: bool) -> Callable[[Command], 
     words = [word for shape in shapes if get_origin(shape) is Literal for word in get_args(shape)]
     common["help"] += " Repeat for several."
     item_type = _NumberOrWord(words) if words else _click_type(item)
-    if is_preset and isinstance(item_type, click.Choice):
+    if (is_preset or info.default) and isinstance(item_type, click.Choice):
         words, item_type = [_NONE], click.Choice([*item_type.choices, _NONE])
-    return click.option(flag, field, type=item_type, multiple=True, callback=_collect(words), **common)
+    return click.option(
+        flag, field, type=item_type, multiple=True, callback=_collect(words, str in shapes), **common
+    )
 
 
 def _alternatives(annotation: Any) -> Iterator[Any]:
@@ -188,14 +210,20 @@ def _help(field: str, info: FieldInfo, is_probe: bool) -> str:
         return f"{text} Default: {PRESETS['neurons']['k']}, or {default} at a place that you name."
     if info.is_required() or isinstance(default, bool) or default in (None, []):
         return text
-    return f"{text} Default: {default}."
+    return f"{text} Default: {', '.join(default) if isinstance(default, list) else default}."
 
 
-def _collect(words: Collection[str]) -> Callable[[click.Context, click.Parameter, tuple[Any, ...]], Any]:
+def _collect(
+    words: Collection[str], takes_one: bool
+) -> Callable[[click.Context, click.Parameter, tuple[Any, ...]], Any]:
+    """Makes a list of an option's values. If its field `takes_one` too, a lone value stays as it is."""
+
     def collect(context: click.Context, option: click.Parameter, values: tuple[Any, ...]) -> Any:
         word = next((value for value in values if value in words), None)
         if word and len(values) > 1:
             raise click.BadParameter(f"{word!r} stands alone. Leave it out, or the others.")
+        if takes_one and len(values) == 1:
+            return values[0]
         return [] if word == _NONE else word or list(values) or None
 
     return collect

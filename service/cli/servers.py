@@ -1,6 +1,6 @@
 """The commands that run an installation: `serve`, `api`, `worker`, `migrate`, `backup`, `restore` and `cache`."""
 
-import math
+import shlex
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +13,7 @@ from rich import filesize
 
 from probing.encoders.cache import CachedVectors, list_entries, remove_oldest, size_limit, vectors_folder
 from probing.errors import DimprobeError
-from probing.io.disk import prune_answers
+from probing.io.disk import list_answers, prune_answers
 from probing.io.downloads import Download, list_downloads
 from service.cli.options import json_option
 from service.launch.stack import Stack, run_api
@@ -42,15 +42,12 @@ def serve(port: int, mlflow_port: int) -> None:
     config = Config()
     log_file = config.home / "serve.log"
     stack = Stack(config, port, mlflow_port, log_file)
-    login = f"  (log in as {MLFLOW_USER})" if stack.owns_mlflow and config.mlflow_password else ""
-    say(f"API     {stack.api_url}  (documented at {stack.api_url}/docs)")
-    say(f"MLflow  {stack.mlflow_url}{login}")
     say(f"State   {config.home}")
     say(f"Log     {log_file}")
     with suppress(KeyboardInterrupt), stack.running():
-        if stack.runs_url:
-            say(f"Runs    {stack.runs_url}")
-        say("Ready. Ctrl-C stops everything.")
+        say(f"API     {stack.docs_link}")
+        say(f"MLflow  {stack.mlflow_link()}")
+        say("Ready. These links log you in, so keep them to yourself. Ctrl-C stops everything.")
         while True:
             time.sleep(0.5)
             stack.revive()
@@ -58,13 +55,27 @@ def serve(port: int, mlflow_port: int) -> None:
 
 
 @click.command()
-@click.option(
-    "--host", default="127.0.0.1", show_default=True, help="Any other address needs DIMPROBE_TOKEN."
-)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @_port_option
 def api(host: str, port: int) -> None:
     """Run the API alone."""
     run_api(Config(), host, port)
+
+
+@click.command()
+def secrets() -> None:
+    """Print the API's token and MLflow's login, for curl and your own MLflow scripts.
+
+    Load them into a shell with: eval "$(dimprobe secrets)"
+    """
+    config = Config().with_secrets()
+    variables = {
+        "DIMPROBE_TOKEN": config.token,
+        "MLFLOW_TRACKING_USERNAME": MLFLOW_USER,
+        "MLFLOW_TRACKING_PASSWORD": config.mlflow_password,
+    }
+    for name, value in variables.items():
+        click.echo(f"export {name}={shlex.quote(str(value))}")
 
 
 @click.command()
@@ -138,7 +149,7 @@ def cache(context: click.Context, as_json: bool) -> None:
     else:
         _print_entries(entries)
         say(f"{_total(entries)} of at most {filesize.decimal(limit)}, in {folder}")
-        if answers := prune_answers(math.inf)[1]:
+        if answers := sum(each.size for each in list_answers()):
             say(f"{filesize.decimal(answers)} of cards and other small results, which are pruned too.")
         if downloads:
             say()
@@ -157,7 +168,7 @@ def prune(keep_gb: float | None, unused_days: float | None, downloads: bool, as_
     """Remove cached vectors, the least recently used first; by default, all that are not being written."""
     kept: list[Any] = list_downloads() if downloads else list_entries()
     removed = remove_oldest(kept, int((keep_gb or 0) * 10**9), unused_days or 0)
-    answers = 0 if downloads else prune_answers((keep_gb or 0) * 10**9, unused_days or 0)[0]
+    answers = 0 if downloads else prune_answers((keep_gb or 0) * 10**9, unused_days or 0)
     if as_json:
         print_json({"removed": to_jsonable_python(removed)})
     else:

@@ -8,6 +8,7 @@ from service.client.jobs import RemoteJob as RemoteJob
 from typing import Any, Literal, Optional, Union
 import os
 import probing.data.inspection
+import probing.outcomes.ablate
 import probing.outcomes.apply
 import probing.outcomes.cards
 import probing.outcomes.patch
@@ -19,14 +20,14 @@ import service.client.jobs
 import typing
 
 class Client(_Client):
-    def submit(self, dataset: Any = None, *, dev_file: str | None = None, test_file: str | None = None, text_column: str | None = None, label_columns: list[str] = [], label_type: Optional[Literal['class', 'number']] = None, group_column: str | None = None, split_column: str | None = None, entities: bool = False, spans: bool = True, language: str | None = None, schema: Literal['ud', 'unimorph'] = 'ud', attributes: list[str] = [], values: list[str] = [], missing_attributes: Literal['fail', 'skip'] = 'fail', pos: list[str] = [], min_types: int = 100, min_examples: int = 3, split_by: Literal['treebank', 'lemma', 'form'] = 'treebank', seed: int = 0, model: str = 'google-bert/bert-base-multilingual-cased', revision: str | None = None, layers: Union[list[int], Literal['last', 'all']] = ..., site: str | None = ..., sae: str | None = None, start_token: bool = True, chat: bool = False, special_tokens: bool = False, precision: Literal['auto', 'float32', 'tf32', 'bfloat16', 'float16'] = 'auto', device: Literal['auto', 'cpu', 'cuda'] = 'auto', pooling: Literal['mean', 'first', 'last', 'max'] = 'mean', tokens: Literal['all', 'user', 'assistant'] = 'all', long_sentences: Literal['window', 'drop'] = 'window', drop_as_mbert: bool = False, vectors_type: Literal['float32', 'float16'] = 'float32', preset: Optional[Literal['paper', 'neurons']] = None, joint: bool = ..., labels_from: str | None = None, min_confidence: float = 0.9, train_share: float = 1.0, k: int = ..., estimator: Literal['blend', 'map', 'mle'] = 'blend', diagonal: bool = False, imitate: bool = ..., prior_strength: float | None = None, prior_dof: float | None = None, criterion: Literal['likelihood', 'mi', 'accuracy'] = 'likelihood', engine: Literal['auto', 'numba', 'torch', 'triton'] = 'auto', bootstrap: int = 1000, lower_bounds: bool = False, folds: Union[int, Literal['auto'], NoneType] = ..., baselines: list[typing.Literal['dense', 'text']] = ..., stability: int = 0, dev_score: bool = False, controls: list[typing.Literal['random_labels', 'untrained']] = [], rankings: list[typing.Literal['random', 'probeless', 'linear', 'rotation', 'one_vs_rest']] = [], given_dimensions: list[int | str] = [], intervene: int = 0, plot_pairs: list[tuple[int | str, int | str]] = [], cards: bool = ..., card_corpus: str | None = None, name: str | None = None, tags: dict[str, str] = {}, idempotency_key: str | None = None, time_limit: int | None = None, upload: bool = True) -> service.client.jobs.RemoteJob[probing.outcomes.probe.ProbeOutcome]:
+    def submit(self, dataset: Any = None, *, dev_file: str | None = None, test_file: str | None = None, text_column: str | list[str] | None = None, label_columns: list[str] = [], label_type: Optional[Literal['class', 'number']] = None, group_column: str | None = None, split_column: str | None = None, entities: bool = False, spans: bool = True, language: str | None = None, schema: Literal['ud', 'unimorph'] = 'ud', attributes: list[str] = [], values: list[str] = [], missing_attributes: Literal['fail', 'skip'] = 'fail', pos: list[str] = [], min_types: int = 100, min_examples: int = 3, split_by: Literal['treebank', 'lemma', 'form'] = 'treebank', seed: int = 0, model: str = 'google-bert/bert-base-multilingual-cased', revision: str | None = None, layers: Union[list[int], Literal['last', 'all']] = ..., site: str | None = ..., sae: str | None = None, start_token: bool = True, chat: bool = False, template_options: dict[str, bool | int | str] = {}, special_tokens: bool = False, precision: Literal['auto', 'float32', 'tf32', 'bfloat16', 'float16'] = 'auto', device: Literal['auto', 'cpu', 'cuda'] = 'auto', pooling: Literal['mean', 'first', 'last', 'max'] = 'mean', tokens: Literal['all', 'user', 'assistant', 'template'] = 'all', long_sentences: Literal['window', 'drop'] = 'window', drop_as_mbert: bool = False, vectors_type: Literal['float32', 'float16'] = 'float32', preset: Optional[Literal['paper', 'neurons']] = None, joint: bool = ..., labels_from: str | None = None, min_confidence: float = 0.9, train_share: float = 1.0, k: int = ..., estimator: Literal['blend', 'map', 'mle'] = 'blend', diagonal: bool = False, imitate: bool = ..., prior_strength: float | None = None, prior_dof: float | None = None, criterion: Literal['likelihood', 'mi', 'accuracy'] = 'likelihood', engine: Literal['auto', 'numba', 'torch', 'triton'] = 'auto', bootstrap: int = 1000, lower_bounds: bool = False, folds: Union[int, Literal['auto'], NoneType] = ..., baselines: list[typing.Literal['dense', 'text']] = ..., stability: int = 0, dev_score: bool = False, controls: list[typing.Literal['random_labels', 'untrained']] = [], rankings: list[typing.Literal['random', 'probeless', 'linear', 'rotation', 'one_vs_rest']] = [], given_dimensions: list[int | str] = [], plot_pairs: list[tuple[int | str, int | str]] = [], cards: bool = ..., card_corpus: str | None = None, name: str | None = None, tags: dict[str, str] = {}, idempotency_key: str | None = None, time_limit: int | None = None, upload: bool = True) -> service.client.jobs.RemoteJob[probing.outcomes.probe.ProbeOutcome]:
         """Queue a probe.
 
         Args:
             dataset: A path, a name, an upload's id, or a table in memory.
             dev_file: The dev split, when the dataset is a single train file.
             test_file: The test split, when the dataset is a single train file.
-            text_column: A table's column of texts or words, by heading or number. Default: the obvious one.
+            text_column: A table's column of texts or words, by heading or number. Several are joined. Default: the obvious one.
             label_columns: A table's columns of labels, each an attribute. Default: the obvious ones.
             label_type: Whether a table's labels are classes or numbers. Default: numbers only where there are many decimals.
             group_column: Rows that agree in this column stay in one split and one fold.
@@ -50,11 +51,12 @@ class Client(_Client):
             sae: Probe the features of this sparse autoencoder: a folder, an upload's id, ORG/REPO or ORG/REPO:FOLDER.
             start_token: Give a decoder its start token where its tokenizer adds none, as GPT-2's and Pythia's do not.
             chat: Put each text through the model's chat template as the user's turn, followed by the prompt to answer.
-            special_tokens: Read a special token that a plain text spells out, such as <|im_start|>, as that token.
+            template_options: Options of the chat template, such as enable_thinking.
+            special_tokens: Read a special token that a plain text spells out, such as <|im_start|>, as that token. That is implied where most texts begin with one.
             precision: The model's weights and arithmetic. 'auto' is float32 on a CPU, and the checkpoint's own type on a GPU. A lower one is faster, and can change which dimensions are selected.
             device: Where to compute. 'auto' takes a GPU where there is one.
             pooling: How a word's sub-tokens become one vector.
-            tokens: Whose sub-tokens of a conversation are pooled. 'all' includes the template's own.
+            tokens: Whose messages in a conversation are pooled. 'template' is every sub-token, the template's own too.
             long_sentences: Embed a sentence that is too long for the model in overlapping windows, or leave it out.
             drop_as_mbert: Where long sentences are dropped, also drop those too long for mBERT, as the paper does for every model.
             vectors_type: float16 halves the space that vectors take.
@@ -74,13 +76,12 @@ class Client(_Client):
             bootstrap: Resamples of the test sentences behind each curve's 95% interval. 0 for no intervals.
             lower_bounds: Lead with the paper's LBNMI and LBA, the running maxima of NMI and accuracy.
             folds: Score every example, selecting again without each of this many folds. 'auto' takes 5 where dimprobe would draw a test split of under 200 examples.
-            baselines: Also score a linear probe on the whole vector, or on character n-grams with no model.
+            baselines: Also score a linear probe on the whole vector, or on character n-grams and length with no model.
             stability: Select again on this many resamples, and count how often each dimension comes back.
-            dev_score: Also score on dev a probe fitted on train alone, by which to choose a layer without looking at test.
+            dev_score: Also score on dev a probe fitted on train alone. With several layers that is always done, to choose one.
             controls: Also probe a fixed random label per word type, or an untrained model of the same shape.
             rankings: Rival rankings of the dimensions, each scored by this probe and by a logistic regression.
             given_dimensions: A ranking of your own, by number or by name (L9.mlp.642), scored like the rivals.
-            intervene: Change the selected dimensions of this many test words, and measure what the model then predicts.
             plot_pairs: Further pairs of dimensions to plot, by number or by name.
             cards: Show what each of the first 20 dimensions responds to, and the vocabulary that it promotes.
             card_corpus: Also show on the cards what each does on this text: CoNLL-U, a table, or one text on each line.
@@ -90,7 +91,7 @@ class Client(_Client):
             time_limit: Seconds that the job may run, if fewer than the server allows.
             upload: Upload the files on this machine that the request names. Otherwise every path is the server's."""
 
-    def inspect(self, dataset: Any = None, *, upload: bool = True, dev_file: str | None = None, test_file: str | None = None, text_column: str | None = None, label_columns: list[str] = [], label_type: Optional[Literal['class', 'number']] = None, group_column: str | None = None, split_column: str | None = None, entities: bool = False, spans: bool = True, language: str | None = None, schema: Literal['ud', 'unimorph'] = 'ud', attributes: list[str] = [], values: list[str] = [], missing_attributes: Literal['fail', 'skip'] = 'fail', pos: list[str] = [], min_types: int = 100, min_examples: int = 3, split_by: Literal['treebank', 'lemma', 'form'] = 'treebank', seed: int = 0) -> probing.data.inspection.Inspection:
+    def inspect(self, dataset: Any = None, *, upload: bool = True, dev_file: str | None = None, test_file: str | None = None, text_column: str | list[str] | None = None, label_columns: list[str] = [], label_type: Optional[Literal['class', 'number']] = None, group_column: str | None = None, split_column: str | None = None, entities: bool = False, spans: bool = True, language: str | None = None, schema: Literal['ud', 'unimorph'] = 'ud', attributes: list[str] = [], values: list[str] = [], missing_attributes: Literal['fail', 'skip'] = 'fail', pos: list[str] = [], min_types: int = 100, min_examples: int = 3, split_by: Literal['treebank', 'lemma', 'form'] = 'treebank', seed: int = 0) -> probing.data.inspection.Inspection:
         """What a dataset offers to probe. This queues nothing.
 
         Args:
@@ -98,7 +99,7 @@ class Client(_Client):
             upload: Upload the dataset if it is on this machine. Otherwise its path is the server's.
             dev_file: The dev split, when the dataset is a single train file.
             test_file: The test split, when the dataset is a single train file.
-            text_column: A table's column of texts or words, by heading or number. Default: the obvious one.
+            text_column: A table's column of texts or words, by heading or number. Several are joined. Default: the obvious one.
             label_columns: A table's columns of labels, each an attribute. Default: the obvious ones.
             label_type: Whether a table's labels are classes or numbers. Default: numbers only where there are many decimals.
             group_column: Rows that agree in this column stay in one split and one fold.
@@ -116,7 +117,7 @@ class Client(_Client):
             split_by: Keep the dataset's splits, or deal its words anew so that no lemma, or no form, is in two splits.
             seed: Seed of everything random: splits, controls and resamples."""
 
-    def apply(self, result: Union[service.client.jobs.RemoteJob[Any], str], file: str | os.PathLike[str], *, text_column: str | None = None, attributes: list[str] = [], layers: list[int] = [], model: str | None = None, device: Literal['auto', 'cpu', 'cuda'] = 'auto', name: str | None = None, tags: dict[str, str] = {}, idempotency_key: str | None = None, time_limit: int | None = None, upload: bool = True) -> service.client.jobs.RemoteJob[probing.outcomes.apply.ApplyOutcome]:
+    def apply(self, result: Union[service.client.jobs.RemoteJob[Any], str], file: str | os.PathLike[str], *, text_column: str | list[str] | None = None, attributes: list[str] = [], layers: list[int] = [], model: str | None = None, device: Literal['auto', 'cpu', 'cuda'] = 'auto', name: str | None = None, tags: dict[str, str] = {}, idempotency_key: str | None = None, time_limit: int | None = None, upload: bool = True) -> service.client.jobs.RemoteJob[probing.outcomes.apply.ApplyOutcome]:
         """Queue a stored probe's predictions for new text.
 
         Args:
@@ -133,16 +134,18 @@ class Client(_Client):
             time_limit: Seconds that the job may run, if fewer than the server allows.
             upload: Upload the files on this machine that the request names. Otherwise every path is the server's."""
 
-    def cards(self, result: Union[service.client.jobs.RemoteJob[Any], str], *, card_corpus: str | None = None, attributes: list[str] = [], layers: list[int] = [], dataset: str | None = None, model: str | None = None, device: Literal['auto', 'cpu', 'cuda'] = 'auto', name: str | None = None, tags: dict[str, str] = {}, idempotency_key: str | None = None, time_limit: int | None = None, upload: bool = True) -> service.client.jobs.RemoteJob[probing.outcomes.cards.CardsOutcome]:
-        """Queue the cards of a stored probe's dimensions.
+    def cards(self, result: Union[service.client.jobs.RemoteJob[Any], str, NoneType] = None, *, dimensions: list[str] = [], sae: str | None = None, card_corpus: str | None = None, attributes: list[str] = [], layers: list[int] = [], dataset: str | None = None, model: str | None = None, device: Literal['auto', 'cpu', 'cuda'] = 'auto', name: str | None = None, tags: dict[str, str] = {}, idempotency_key: str | None = None, time_limit: int | None = None, upload: bool = True) -> service.client.jobs.RemoteJob[probing.outcomes.cards.CardsOutcome]:
+        """Queue the cards of a stored probe's dimensions, or of a model's `dimensions` by name.
 
         Args:
             result: A finished probe: its job, or its id.
+            dimensions: Show these, as L4.mlp.669 or L3N669. With a result, each is also ranked by how well it alone reads the label.
+            sae: Without a result, the sparse autoencoder whose features are named.
             card_corpus: Also show what each dimension does on this text: CoNLL-U, a table, or one text on each line.
             attributes: Use only the results for these attributes. Default: all.
             layers: Use only the results at these layers. Default: all.
             dataset: Where the probed dataset is now. Default: as its request names it.
-            model: Where the probed model is now. Default: as the result names it.
+            model: The model whose dimensions are named, or where the probed one is now.
             device: Where to compute. 'auto' takes a GPU where there is one.
             name: What lists and MLflow call the job.
             tags: Tags to find the job by, here and in MLflow. A tag's name has letters, digits, `_`, `-` and `.`.
@@ -150,7 +153,59 @@ class Client(_Client):
             time_limit: Seconds that the job may run, if fewer than the server allows.
             upload: Upload the files on this machine that the request names. Otherwise every path is the server's."""
 
-    def patch(self, pairs: Any, *, model: str = None, revision: str | None = None, layers: Union[list[int], Literal['last', 'all']] = 'last', site: str | None = None, sae: str | None = None, start_token: bool = True, chat: bool = False, special_tokens: bool = False, precision: Literal['auto', 'float32', 'tf32', 'bfloat16', 'float16'] = 'auto', device: Literal['auto', 'cpu', 'cuda'] = 'auto', test_file: str | None = None, prefix_column: str | None = None, other_prefix_column: str | None = None, answer_column: str | None = None, other_answer_column: str | None = None, answer_ids: bool = False, label_column: str | None = None, add_space: bool = True, joint: bool = False, unit: Literal['dimension', 'head'] = 'dimension', position: Optional[Literal['last', 'differing', 'all']] = None, k: int = 50, from_result: str | None = None, attribute: str | None = None, bootstrap: int = 1000, seed: int = 0, name: str | None = None, tags: dict[str, str] = {}, idempotency_key: str | None = None, time_limit: int | None = None, upload: bool = True) -> service.client.jobs.RemoteJob[probing.outcomes.patch.PatchOutcome]:
+    def ablate(self, dataset: Any, *, dev_file: str | None = None, test_file: str | None = None, text_column: str | list[str] | None = None, label_columns: list[str] = [], label_type: Optional[Literal['class', 'number']] = None, group_column: str | None = None, split_column: str | None = None, entities: bool = False, spans: bool = True, language: str | None = None, schema: Literal['ud', 'unimorph'] = 'ud', attributes: list[str] = [], values: list[str] = [], missing_attributes: Literal['fail', 'skip'] = 'fail', pos: list[str] = [], min_types: int = 100, min_examples: int = 3, split_by: Literal['treebank', 'lemma', 'form'] = 'treebank', seed: int = 0, model: str | None = None, revision: str | None = None, layers: Union[list[int], Literal['last', 'all']] = 'all', site: str | None = None, sae: str | None = None, start_token: bool = True, chat: bool = False, template_options: dict[str, bool | int | str] = {}, special_tokens: bool = False, precision: Literal['auto', 'float32', 'tf32', 'bfloat16', 'float16'] = 'auto', device: Literal['auto', 'cpu', 'cuda'] = 'auto', pooling: Literal['mean', 'first', 'last', 'max'] = 'mean', tokens: Literal['all', 'user', 'assistant', 'template'] = 'all', long_sentences: Literal['window', 'drop'] = 'window', drop_as_mbert: bool = False, vectors_type: Literal['float32', 'float16'] = 'float32', unit: Literal['dimension', 'head'] = 'dimension', dimensions: list[str] = [], from_result: str | None = None, to: Literal['others', 'zero', 'mean'] = 'others', k: int = 10, examples: int | None = None, name: str | None = None, tags: dict[str, str] = {}, idempotency_key: str | None = None, time_limit: int | None = None, upload: bool = True) -> service.client.jobs.RemoteJob[probing.outcomes.ablate.AblateOutcome]:
+        """Queue an ablation of the neurons that a model relies on.
+
+        Args:
+            dataset: A path, a name, an upload's id, or a table in memory.
+            dev_file: The dev split, when the dataset is a single train file.
+            test_file: The test split, when the dataset is a single train file.
+            text_column: A table's column of texts or words, by heading or number. Several are joined. Default: the obvious one.
+            label_columns: A table's columns of labels, each an attribute. Default: the obvious ones.
+            label_type: Whether a table's labels are classes or numbers. Default: numbers only where there are many decimals.
+            group_column: Rows that agree in this column stay in one split and one fold.
+            split_column: The column that says train, dev or test. Default: one headed 'split'.
+            entities: With BIO tags, probe whole entities instead of their words.
+            spans: Read a table's start and end as offsets of characters. Turn it off where they are times or the like.
+            language: Language code, for the unimorph schema's conventions. Default: from the file names.
+            schema: UD's own features, or the paper's UniMorph labels.
+            attributes: Attributes to probe, in any letter case. Default: every eligible feature.
+            values: The values to ablate for; of a number, high, low or a range. Default: all, or the ten commonest.
+            missing_attributes: What to do about a named attribute that the dataset lacks, or that is not eligible.
+            pos: Keep only words with these parts of speech.
+            min_types: Keep a value of words only if each split has this many distinct forms with it.
+            min_examples: The same for texts and spans. At its default, a lower min_types counts instead.
+            split_by: Keep the dataset's splits, or deal its words anew so that no lemma, or no form, is in two splits.
+            seed: Seed of everything random: splits, controls and resamples.
+            model: A causal or masked Hugging Face model, or its folder. With a result, by default the one that was probed.
+            revision: Branch, tag or commit of a Hugging Face model.
+            layers: Layer numbers, 'last' or 'all'. They are ranked together.
+            site: mlp, residual, attention or module:PATH. Default: mlp, or where the dimensions or the SAE are.
+            sae: Probe the features of this sparse autoencoder: a folder, an upload's id, ORG/REPO or ORG/REPO:FOLDER.
+            start_token: Give a decoder its start token where its tokenizer adds none, as GPT-2's and Pythia's do not.
+            chat: Put each text through the model's chat template as the user's turn, followed by the prompt to answer.
+            template_options: Options of the chat template, such as enable_thinking.
+            special_tokens: Read a special token that a plain text spells out, such as <|im_start|>, as that token. That is implied where most texts begin with one.
+            precision: The model's weights and arithmetic. 'auto' is float32 on a CPU, and the checkpoint's own type on a GPU. A lower one is faster, and can change which dimensions are selected.
+            device: Where to compute. 'auto' takes a GPU where there is one.
+            pooling: How a word's sub-tokens become one vector.
+            tokens: Whose messages in a conversation are pooled. 'template' is every sub-token, the template's own too.
+            long_sentences: Embed a sentence that is too long for the model in overlapping windows, or leave it out.
+            drop_as_mbert: Where long sentences are dropped, also drop those too long for mBERT, as the paper does for every model.
+            vectors_type: float16 halves the space that vectors take.
+            unit: What is ranked and ablated: single dimensions, or whole attention heads.
+            dimensions: Also ablate these, in this order, as L4.mlp.669 or L3N669. The texts then need no labels.
+            from_result: Take the probe's dimensions, and their site, from this result. Default: probe the dataset as `run` does.
+            to: What a dimension is set to: its mean on the other values, zero, or its mean on all.
+            k: How many of each ranking to ablate.
+            examples: Held-out examples of the value, and as many of the others. Default: about 1,500 sub-tokens of each.
+            name: What lists and MLflow call the job.
+            tags: Tags to find the job by, here and in MLflow. A tag's name has letters, digits, `_`, `-` and `.`.
+            idempotency_key: One call makes one job, however often it is sent. With the same key, a later call gives that job too.
+            time_limit: Seconds that the job may run, if fewer than the server allows.
+            upload: Upload the files on this machine that the request names. Otherwise every path is the server's."""
+
+    def patch(self, pairs: Any, *, model: str = None, revision: str | None = None, layers: Union[list[int], Literal['last', 'all']] = 'last', site: str | None = None, sae: str | None = None, start_token: bool = True, chat: bool = False, template_options: dict[str, bool | int | str] = {}, special_tokens: bool = False, precision: Literal['auto', 'float32', 'tf32', 'bfloat16', 'float16'] = 'auto', device: Literal['auto', 'cpu', 'cuda'] = 'auto', test_file: str | None = None, prefix_column: str | None = None, other_prefix_column: str | None = None, answer_column: str | None = None, other_answer_column: str | None = None, answer_ids: bool = False, label_column: str | None = None, add_space: bool = True, joint: bool = False, unit: Literal['dimension', 'head'] = 'dimension', position: Optional[Literal['last', 'differing', 'all']] = None, k: int = 50, from_result: str | None = None, attribute: str | None = None, bootstrap: int = 1000, seed: int = 0, name: str | None = None, tags: dict[str, str] = {}, idempotency_key: str | None = None, time_limit: int | None = None, upload: bool = True) -> service.client.jobs.RemoteJob[probing.outcomes.patch.PatchOutcome]:
         """Queue patching on minimal pairs.
 
         Args:
@@ -162,7 +217,8 @@ class Client(_Client):
             sae: Probe the features of this sparse autoencoder: a folder, an upload's id, ORG/REPO or ORG/REPO:FOLDER.
             start_token: Give a decoder its start token where its tokenizer adds none, as GPT-2's and Pythia's do not.
             chat: Put each text through the model's chat template as the user's turn, followed by the prompt to answer.
-            special_tokens: Read a special token that a plain text spells out, such as <|im_start|>, as that token.
+            template_options: Options of the chat template, such as enable_thinking.
+            special_tokens: Read a special token that a plain text spells out, such as <|im_start|>, as that token. That is implied where most texts begin with one.
             precision: The model's weights and arithmetic. 'auto' is float32 on a CPU, and the checkpoint's own type on a GPU. A lower one is faster, and can change which dimensions are selected.
             device: Where to compute. 'auto' takes a GPU where there is one.
             test_file: The test pairs, when `pairs` is the file of training pairs.
@@ -187,26 +243,29 @@ class Client(_Client):
             time_limit: Seconds that the job may run, if fewer than the server allows.
             upload: Upload the files on this machine that the request names. Otherwise every path is the server's."""
 
-    def steer(self, result: Union[service.client.jobs.RemoteJob[Any], str], prompts: Any, *, toward: str | None = None, erase: bool = False, attribute: str | None = None, layer: int | None = None, text_column: str | None = None, chat: bool = False, strengths: list[float] = [], max_new_tokens: int = 30, samples: int = 1, temperature: float | None = None, judge: str | None = None, judge_label: str | None = None, loss_text: str | None = None, dense_layer: int | None = None, model: str | None = None, batch_size: int = 64, seed: int = 0, device: Literal['auto', 'cpu', 'cuda'] = 'auto', name: str | None = None, tags: dict[str, str] = {}, idempotency_key: str | None = None, time_limit: int | None = None, upload: bool = True) -> service.client.jobs.RemoteJob[probing.outcomes.steer.SteerOutcome]:
+    def steer(self, result: Union[service.client.jobs.RemoteJob[Any], str], prompts: Any, *, toward: str | None = None, erase: bool = False, attribute: str | None = None, layer: int | None = None, text_column: str | None = None, chat: bool = False, strengths: list[float] = [], controls: list[typing.Literal['selected', 'random', 'dense']] = ['selected', 'random', 'dense'], instruction: str | None = None, max_new_tokens: int = 30, samples: int = 1, temperature: float | None = None, judge: str | None = None, judge_label: str | None = None, loss_text: str | None = None, dense_layer: int | None = None, dataset: str | None = None, model: str | None = None, batch_size: int = 64, seed: int = 0, device: Literal['auto', 'cpu', 'cuda'] = 'auto', name: str | None = None, tags: dict[str, str] = {}, idempotency_key: str | None = None, time_limit: int | None = None, upload: bool = True) -> service.client.jobs.RemoteJob[probing.outcomes.steer.SteerOutcome]:
         """Queue steering by a stored probe.
 
         Args:
             result: A finished probe: its job, or its id.
             prompts: A file, a table in memory, or a list of texts or conversations.
             toward: The value to move toward. For a numeric label, a number, 'high' or 'low'.
-            erase: Instead, set the dimensions to their mean over all the values.
+            erase: Instead, take the label out: set neurons to their lowest value's mean, and other dimensions to their mean.
             attribute: Which attribute, if the probe has several.
             layer: Which layer, if the probe has several.
             text_column: A table's column of prompts. Default: the obvious one.
             chat: Make each prompt the user's turn. That is implied if the prompts or the probe's texts are conversations.
-            strengths: Multiples of the gap between the value's mean and the others'. Default: 1, 2, 4, 8 and 16; to erase, 1.
+            strengths: Multiples of the gap between the value's mean and the others'. Default: for each method, those that raise the loss by 0.05 and 0.2 nats; to erase, 1.
+            controls: What else to steer by: the probe's dimensions, random ones, and the dense difference of means.
+            instruction: For a chat model, also try just putting this before each prompt.
             max_new_tokens: The longest that a generation may be.
             samples: Generations for each prompt.
             temperature: 0 is greedy. Default: 0 for one sample, and 1 for several.
             judge: A Hugging Face text classifier that scores what was written.
             judge_label: The judge's label to count. Default: the one called like the value.
             loss_text: Texts on which to measure the rise in loss. Default: some of the probe's test split.
-            dense_layer: The residual layer of the dense mean difference. Default: the probed one, or the middle of several.
+            dense_layer: The residual layer of the dense mean difference. Default: the one that steers best.
+            dataset: Where the probed dataset is now. Default: as its request names it.
             model: Where the probed model is now. Default: as the result names it.
             batch_size: Generations made at once.
             seed: Seed of sampling and of the random dimensions.
@@ -217,12 +276,12 @@ class Client(_Client):
             time_limit: Seconds that the job may run, if fewer than the server allows.
             upload: Upload the files on this machine that the request names. Otherwise every path is the server's."""
 
-    def study(self, source: str | os.PathLike[str] | None = None, *, text_column: str | None = None, label_columns: list[str] = [], label_type: Optional[Literal['class', 'number']] = None, group_column: str | None = None, split_column: str | None = None, entities: bool = False, spans: bool = True, language: str | None = None, schema: Literal['ud', 'unimorph'] = 'ud', attributes: list[str] = [], values: list[str] = [], pos: list[str] = [], min_types: int = 100, min_examples: int = 3, split_by: Literal['treebank', 'lemma', 'form'] = 'treebank', seed: int = 0, revision: str | None = None, layers: Union[list[int], Literal['last', 'all']] = ..., site: str | None = ..., sae: str | None = None, start_token: bool = True, chat: bool = False, special_tokens: bool = False, precision: Literal['auto', 'float32', 'tf32', 'bfloat16', 'float16'] = 'auto', device: Literal['auto', 'cpu', 'cuda'] = 'auto', pooling: Literal['mean', 'first', 'last', 'max'] = 'mean', tokens: Literal['all', 'user', 'assistant'] = 'all', long_sentences: Literal['window', 'drop'] = 'window', drop_as_mbert: bool = False, vectors_type: Literal['float32', 'float16'] = 'float32', preset: Optional[Literal['paper', 'neurons']] = None, joint: bool = ..., labels_from: str | None = None, min_confidence: float = 0.9, train_share: float = 1.0, k: int = ..., estimator: Literal['blend', 'map', 'mle'] = 'blend', diagonal: bool = False, imitate: bool = ..., prior_strength: float | None = None, prior_dof: float | None = None, criterion: Literal['likelihood', 'mi', 'accuracy'] = 'likelihood', engine: Literal['auto', 'numba', 'torch', 'triton'] = 'auto', bootstrap: int = 1000, lower_bounds: bool = False, folds: Union[int, Literal['auto'], NoneType] = ..., baselines: list[typing.Literal['dense', 'text']] = ..., stability: int = 0, dev_score: bool = False, controls: list[typing.Literal['random_labels', 'untrained']] = [], rankings: list[typing.Literal['random', 'probeless', 'linear', 'rotation', 'one_vs_rest']] = [], given_dimensions: list[int | str] = [], intervene: int = 0, plot_pairs: list[tuple[int | str, int | str]] = [], cards: bool = ..., card_corpus: str | None = None, name: str | None = None, datasets: list[str | dict[str, typing.Any]] = None, models: list[str | dict[str, typing.Any]] = [ModelEntry(model='google-bert/bert-base-multilingual-cased', name=None, revision=None, layers=None, pooling=None, site=None, sae=None, joint=None, step=None, steps=None)], estimators: list[typing.Literal['blend', 'map', 'mle']] = [], seeds: list[int] = [], share_values: bool = True, transfer: bool = False, ud_folder: str | None = None, tags: dict[str, str] = {}, idempotency_key: str | None = None, time_limit: int | None = None, upload: bool = True) -> service.client.jobs.RemoteJob[probing.outcomes.study.StudyOutcome]:
+    def study(self, source: str | os.PathLike[str] | None = None, *, text_column: str | list[str] | None = None, label_columns: list[str] = [], label_type: Optional[Literal['class', 'number']] = None, group_column: str | None = None, split_column: str | None = None, entities: bool = False, spans: bool = True, language: str | None = None, schema: Literal['ud', 'unimorph'] = 'ud', attributes: list[str] = [], values: list[str] = [], pos: list[str] = [], min_types: int = 100, min_examples: int = 3, split_by: Literal['treebank', 'lemma', 'form'] = 'treebank', seed: int = 0, revision: str | None = None, layers: Union[list[int], Literal['last', 'all']] = ..., site: str | None = ..., sae: str | None = None, start_token: bool = True, chat: bool = False, template_options: dict[str, bool | int | str] = {}, special_tokens: bool = False, precision: Literal['auto', 'float32', 'tf32', 'bfloat16', 'float16'] = 'auto', device: Literal['auto', 'cpu', 'cuda'] = 'auto', pooling: Literal['mean', 'first', 'last', 'max'] = 'mean', tokens: Literal['all', 'user', 'assistant', 'template'] = 'all', long_sentences: Literal['window', 'drop'] = 'window', drop_as_mbert: bool = False, vectors_type: Literal['float32', 'float16'] = 'float32', preset: Optional[Literal['paper', 'neurons']] = None, joint: bool = ..., labels_from: str | None = None, min_confidence: float = 0.9, train_share: float = 1.0, k: int = ..., estimator: Literal['blend', 'map', 'mle'] = 'blend', diagonal: bool = False, imitate: bool = ..., prior_strength: float | None = None, prior_dof: float | None = None, criterion: Literal['likelihood', 'mi', 'accuracy'] = 'likelihood', engine: Literal['auto', 'numba', 'torch', 'triton'] = 'auto', bootstrap: int = 1000, lower_bounds: bool = False, folds: Union[int, Literal['auto'], NoneType] = ..., baselines: list[typing.Literal['dense', 'text']] = ..., stability: int = 0, dev_score: bool = False, controls: list[typing.Literal['random_labels', 'untrained']] = [], rankings: list[typing.Literal['random', 'probeless', 'linear', 'rotation', 'one_vs_rest']] = [], given_dimensions: list[int | str] = [], plot_pairs: list[tuple[int | str, int | str]] = [], cards: bool = ..., card_corpus: str | None = None, name: str | None = None, datasets: list[str | dict[str, typing.Any]] = None, models: list[str | dict[str, typing.Any]] = [ModelEntry(model='google-bert/bert-base-multilingual-cased', name=None, revision=None, layers=None, pooling=None, site=None, sae=None, joint=None, step=None, steps=None)], estimators: list[typing.Literal['blend', 'map', 'mle']] = [], seeds: list[int] = [], share_values: bool = True, transfer: bool = False, ud_folder: str | None = None, tags: dict[str, str] = {}, idempotency_key: str | None = None, time_limit: int | None = None, upload: bool = True) -> service.client.jobs.RemoteJob[probing.outcomes.study.StudyOutcome]:
         """Queue a study.
 
         Args:
             source: A TOML file or a name such as "paper", whose fields those given here beat.
-            text_column: A table's column of texts or words, by heading or number. Default: the obvious one.
+            text_column: A table's column of texts or words, by heading or number. Several are joined. Default: the obvious one.
             label_columns: A table's columns of labels, each an attribute. Default: the obvious ones.
             label_type: Whether a table's labels are classes or numbers. Default: numbers only where there are many decimals.
             group_column: Rows that agree in this column stay in one split and one fold.
@@ -244,11 +303,12 @@ class Client(_Client):
             sae: Probe the features of this sparse autoencoder: a folder, an upload's id, ORG/REPO or ORG/REPO:FOLDER.
             start_token: Give a decoder its start token where its tokenizer adds none, as GPT-2's and Pythia's do not.
             chat: Put each text through the model's chat template as the user's turn, followed by the prompt to answer.
-            special_tokens: Read a special token that a plain text spells out, such as <|im_start|>, as that token.
+            template_options: Options of the chat template, such as enable_thinking.
+            special_tokens: Read a special token that a plain text spells out, such as <|im_start|>, as that token. That is implied where most texts begin with one.
             precision: The model's weights and arithmetic. 'auto' is float32 on a CPU, and the checkpoint's own type on a GPU. A lower one is faster, and can change which dimensions are selected.
             device: Where to compute. 'auto' takes a GPU where there is one.
             pooling: How a word's sub-tokens become one vector.
-            tokens: Whose sub-tokens of a conversation are pooled. 'all' includes the template's own.
+            tokens: Whose messages in a conversation are pooled. 'template' is every sub-token, the template's own too.
             long_sentences: Embed a sentence that is too long for the model in overlapping windows, or leave it out.
             drop_as_mbert: Where long sentences are dropped, also drop those too long for mBERT, as the paper does for every model.
             vectors_type: float16 halves the space that vectors take.
@@ -268,13 +328,12 @@ class Client(_Client):
             bootstrap: Resamples of the test sentences behind each curve's 95% interval. 0 for no intervals.
             lower_bounds: Lead with the paper's LBNMI and LBA, the running maxima of NMI and accuracy.
             folds: Score every example, selecting again without each of this many folds. 'auto' takes 5 where dimprobe would draw a test split of under 200 examples.
-            baselines: Also score a linear probe on the whole vector, or on character n-grams with no model.
+            baselines: Also score a linear probe on the whole vector, or on character n-grams and length with no model.
             stability: Select again on this many resamples, and count how often each dimension comes back.
-            dev_score: Also score on dev a probe fitted on train alone, by which to choose a layer without looking at test.
+            dev_score: Also score on dev a probe fitted on train alone. With several layers that is always done, to choose one.
             controls: Also probe a fixed random label per word type, or an untrained model of the same shape.
             rankings: Rival rankings of the dimensions, each scored by this probe and by a logistic regression.
             given_dimensions: A ranking of your own, by number or by name (L9.mlp.642), scored like the rivals.
-            intervene: Change the selected dimensions of this many test words, and measure what the model then predicts.
             plot_pairs: Further pairs of dimensions to plot, by number or by name.
             cards: Show what each of the first 20 dimensions responds to, and the vocabulary that it promotes.
             card_corpus: Also show on the cards what each does on this text: CoNLL-U, a table, or one text on each line.

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from probing.data.inspection import Inspection
 from probing.errors import DimprobeError
+from probing.outcomes.ablate import AblateOutcome
 from probing.outcomes.apply import ApplyOutcome
 from probing.outcomes.cards import CardsOutcome
 from probing.outcomes.patch import PatchOutcome
@@ -17,6 +18,7 @@ from probing.outcomes.steer import SteerOutcome
 from probing.outcomes.study import StudyOutcome
 from probing.outcomes.tagger import EvaluationOutcome, TaggerOutcome, TaggingOutcome
 from probing.report.rows import to_dataframe
+from probing.schema.ablation import AblateSettings
 from probing.schema.applications import ApplySettings
 from probing.schema.cards import CardsSettings
 from probing.schema.edits import PatchSettings, SteerSettings
@@ -58,7 +60,7 @@ class Client:
 
         Args:
             url: The API's address. Default: DIMPROBE_URL, or http://127.0.0.1:8000.
-            token: The bearer token. Default: DIMPROBE_TOKEN.
+            token: The bearer token. Default: DIMPROBE_TOKEN, or for a server on this machine the one in DIMPROBE_HOME.
             retry_for: Seconds for which a request is repeated while the server is away or busy.
             quiet: Show no progress on stderr.
         """
@@ -107,13 +109,22 @@ class Client:
         return self._start(ApplySettings, result=result, file=file, **options)
 
     @takes(CardsSettings, JobOptions)
-    def cards(self, result: RemoteJob[Any] | str, **options: Any) -> RemoteJob[CardsOutcome]:
-        """Queue the cards of a stored probe's dimensions.
+    def cards(self, result: RemoteJob[Any] | str | None = None, **options: Any) -> RemoteJob[CardsOutcome]:
+        """Queue the cards of a stored probe's dimensions, or of a model's `dimensions` by name.
 
         Args:
             result: A finished probe: its job, or its id.
         """
         return self._start(CardsSettings, result=result, **options)
+
+    @takes(AblateSettings, JobOptions)
+    def ablate(self, dataset: Any, **options: Any) -> RemoteJob[AblateOutcome]:
+        """Queue an ablation of the neurons that a model relies on.
+
+        Args:
+            dataset: A path, a name, an upload's id, or a table in memory.
+        """
+        return self._start(AblateSettings, dataset=dataset, **options)
 
     @takes(PatchSettings, JobOptions)
     def patch(self, pairs: Any, **options: Any) -> RemoteJob[PatchOutcome]:

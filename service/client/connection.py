@@ -16,7 +16,8 @@ from pydantic import BaseModel, ValidationError
 from urllib3.fields import format_multipart_header_param
 
 from probing.data.sources import dataset_name, find_files, flat_name, paths_of, unread_files
-from probing.data.tables.formats import tables_in_memory
+from probing.data.tables.formats import Tables, tables_in_memory
+from probing.data.tables.layouts import tables_by_name
 from probing.encoders.naming import anchored, as_typed, parse_source
 from probing.encoders.sae.files import sae_as_typed, sae_upload
 from probing.errors import DimprobeError
@@ -50,15 +51,12 @@ class Connection:
 
     def __init__(self, url: str | None, token: str | None, retry_for: float, *, quiet: bool) -> None:
         self._quiet = quiet
-        default = ApiAccess()
-        self.url = (url or default.url or DEFAULT_URL).rstrip("/")
+        self._access = ApiAccess(token=token) if token else ApiAccess()
+        self.url = (url or self._access.url or DEFAULT_URL).rstrip("/")
         if not self.url.startswith(("http://", "https://")):
             raise ServiceError(f"{self.url!r} is not an address of the API. Give one like {DEFAULT_URL}.")
         self.retry_for = retry_for
         self._session = session_for(self.url)
-        self._token = (token or default.token or "").strip()
-        if not (self._token.isascii() and self._token.isprintable()):
-            raise ServiceError("The token holds characters that no token has. Check DIMPROBE_TOKEN.")
         # As `auth`, so that a ~/.netrc entry does not replace it.
         self._session.auth = self._authorise
         self._has_answered = False
@@ -113,8 +111,12 @@ class Connection:
         return response
 
     def _authorise(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        if self._token:
-            request.headers["Authorization"] = f"Bearer {self._token}"
+        # Looked up each time, since a server's first start may come after this client was made.
+        token = (self._access.token_for(self.url) or "").strip()
+        if not (token.isascii() and token.isprintable()):
+            raise ServiceError("The token holds characters that no token has. Check DIMPROBE_TOKEN.")
+        if token:
+            request.headers["Authorization"] = f"Bearer {token}"
         return request
 
 
@@ -144,6 +146,8 @@ class Uploader:
     def upload(self, location: str) -> StoredUpload:
         """A dataset's folder, an archive, or any one file."""
         path = Path(os.path.expanduser(location))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+        if tables := tables_by_name(str(path.absolute())):
+            return self._upload_tables(tables, dataset_name(location))
         by_split = find_files(str(path.absolute()))
         # The unread ones go too, so that the result says that they were not read.
         paths = [*paths_of(by_split), *unread_files(location, by_split)]
@@ -184,15 +188,17 @@ class Uploader:
         )
 
     def upload_from_memory(self, data: Any) -> StoredUpload:
-        """A DataFrame or a Hugging Face dataset, as a JSON file for each split."""
+        """A DataFrame or a Hugging Face dataset."""
+        return self._upload_tables(tables_in_memory(data), type(data).__name__)
+
+    def _upload_tables(self, tables: Tables, name: str) -> StoredUpload:
+        """Sent as a JSON file for each split."""
         with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch, type(data).__name__)
-            folder.mkdir()
-            for split, (table,) in tables_in_memory(data).items():
-                cells = zip(*table.columns.values(), strict=True)
-                rows = [dict(zip(table.columns, row, strict=True)) for row in cells]
-                (folder / f"{split}.json").write_text(json.dumps(rows, default=str), encoding="utf-8")
-            return self.upload(str(folder))
+            files = {f"{split}.json": Path(scratch, f"{split}.json") for split in tables}
+            for file, parts in zip(files.values(), tables.values(), strict=True):
+                rows = [row for table in parts for row in table.records()]
+                file.write_text(json.dumps(rows, default=str), encoding="utf-8")
+            return self._store(files, name)
 
     def with_uploads(self, settings: Settings) -> Settings:
         settings = settings.with_inputs(

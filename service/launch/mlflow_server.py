@@ -1,4 +1,4 @@
-"""`mlflow server`, with the same arguments, and behind MLflow's own login if DIMPROBE_MLFLOW_PASSWORD is set."""
+"""`mlflow server`, with the same arguments, behind MLflow's own login."""
 
 import os
 import secrets
@@ -12,34 +12,30 @@ from tasks.config import MLFLOW_USER, Config
 _LOGIN_SETTINGS = """[mlflow]
 database_uri = sqlite:///{accounts}
 default_permission = NO_PERMISSIONS
+authorization_function = tasks.tracking.login:authenticate
 auth_cache_ttl_seconds = 600
 """
 
 
 def run_mlflow(config: Config, arguments: list[str]) -> None:
+    # MLflow keeps an account's first password for good, so the one account is made anew at each start.
+    folder = config.home / "mlflow-login"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(mode=0o700, parents=True)
+    settings = _LOGIN_SETTINGS.format(accounts=str(folder / "accounts.db").replace("%", "%%"))
+    (folder / "login.ini").write_text(settings)
     environment = {
         # MLflow's job runner would take nine more processes and 1.6 GB.
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
         "MLFLOW_ENABLE_AI_GATEWAY": "false",
         "MLFLOW_DISABLE_TELEMETRY": "true",
+        "MLFLOW_AUTH_CONFIG_PATH": str(folder / "login.ini"),
+        "MLFLOW_AUTH_ADMIN_USERNAME": MLFLOW_USER,
+        "MLFLOW_AUTH_ADMIN_PASSWORD": config.with_secrets().mlflow_password or "",
+        "MLFLOW_FLASK_SERVER_SECRET_KEY": secrets.token_hex(32),
     }
-    if config.mlflow_password:
-        # MLflow keeps an account's first password for good, so the one account is made anew at each start.
-        folder = config.home / "mlflow-login"
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(mode=0o700, parents=True)
-        settings = _LOGIN_SETTINGS.format(accounts=str(folder / "accounts.db").replace("%", "%%"))
-        (folder / "login.ini").write_text(settings)
-        arguments = [*arguments, "--app-name", "basic-auth"]
-        environment |= {
-            "MLFLOW_AUTH_CONFIG_PATH": str(folder / "login.ini"),
-            "MLFLOW_AUTH_ADMIN_USERNAME": MLFLOW_USER,
-            "MLFLOW_AUTH_ADMIN_PASSWORD": config.mlflow_password,
-            "MLFLOW_FLASK_SERVER_SECRET_KEY": secrets.token_hex(32),
-        }
-    os.execve(
-        sys.executable, [sys.executable, "-P", "-m", "mlflow", "server", *arguments], os.environ | environment
-    )
+    command = [sys.executable, "-P", "-m", "mlflow", "server", *arguments, "--app-name", "basic-auth"]
+    os.execve(sys.executable, command, os.environ | environment)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
 
 import tenacity
 from flask import Flask
@@ -22,7 +23,7 @@ from probing.errors import DimprobeError
 from service.api.app import create_app
 from service.api.routing import Limits
 from service.terminal import remark
-from tasks.config import Config, configure_logs
+from tasks.config import MLFLOW_USER, Config, configure_logs
 from tasks.network import answers, is_loopback
 from tasks.pages import runs_page
 from tasks.queue.backend import Backend
@@ -37,6 +38,7 @@ _PATIENCE_SECONDS = 5
 
 def run_api(config: Config, host: str, port: int) -> None:
     """Serve until SIGTERM or Ctrl-C."""
+    config = config.with_secrets()
     _check_exposure(config, host)
     limits = Limits()
     listener = listen(host, port, "--port")
@@ -49,8 +51,8 @@ def run_api(config: Config, host: str, port: int) -> None:
 def _check_exposure(config: Config, host: str) -> None:
     if not is_loopback(host) and len(config.token or "") < _SHORTEST_TOKEN:
         raise DimprobeError(
-            f"Listening on {host or 'every address'} lets other machines in, so DIMPROBE_TOKEN must be set, to "
-            f"{_SHORTEST_TOKEN} characters or more. Make one with: openssl rand -hex 32"
+            f"Listening on {host or 'every address'} lets other machines in, so DIMPROBE_TOKEN must have "
+            f"{_SHORTEST_TOKEN} characters or more. Unset it, or make one with: openssl rand -hex 32"
         )
 
 
@@ -179,13 +181,26 @@ class Stack:
         self.api_url = f"http://{HOST}:{port}"
         self.owns_mlflow = not config.tracks_on_server
         self.mlflow_url = f"http://{HOST}:{mlflow_port}" if self.owns_mlflow else config.mlflow_url
-        self.runs_url: str | None = None
-        self._config = config
+        self._runs_page = ""
+        self._config = config.with_secrets()
         self._port = port
         self._mlflow_port = mlflow_port
         self._log_file = log_file
         self._children: list[_Child] = []
         self._check_before_starting()
+
+    @property
+    def docs_link(self) -> str:
+        """The API's documentation, logged in."""
+        return f"{self.api_url}/docs?{urlencode({'token': self._config.token})}"
+
+    def mlflow_link(self, page_url: str | None = None) -> str | None:
+        """A page of MLflow, by default its runs. If this stack started MLflow, the link logs in."""
+        if not self.owns_mlflow:
+            return page_url or self.mlflow_url
+        page = urlsplit(page_url or self._runs_page).fragment
+        login = f"{MLFLOW_USER}:{quote(self._config.mlflow_password or '', safe='')}"
+        return f"http://{login}@{HOST}:{self._mlflow_port}/?then={quote(page, safe='/?=')}"
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -206,7 +221,7 @@ class Stack:
         self._spawn("The worker", "service.cli", "worker")
         if self.owns_mlflow:
             experiment = experiment_id(prepare_store(self._config), self._config)
-            self.runs_url = f"{self.mlflow_url}/{runs_page(experiment)}"
+            self._runs_page = runs_page(experiment)
             self._spawn("MLflow", *self._mlflow_arguments())
             self._await("MLflow", f"{self.mlflow_url}/health")
         self._await("The API", f"{self.api_url}/healthz")
@@ -234,11 +249,6 @@ class Stack:
             listen(HOST, self._mlflow_port, "--mlflow-port").close()
         Stores(self._config).close()
         self._log_file.touch(mode=0o600)
-        if self.owns_mlflow and self._config.token and not self._config.mlflow_password:
-            remark(
-                "Warning: the token guards the API alone. MLflow shows every report, with its texts, to anyone on this "
-                "machine. Set DIMPROBE_MLFLOW_PASSWORD to put it behind a login."
-            )
 
     def _mlflow_arguments(self) -> list[str]:
         return [

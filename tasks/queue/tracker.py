@@ -22,10 +22,11 @@ from sqlalchemy.exc import DBAPIError
 from probing.io.disk import digest_of, replacing
 from probing.outcomes.base import Outcome
 from probing.outcomes.folders import read_if_there
+from probing.schema.fields import Input, Role, last_part
 from probing.schema.results import Result, Undrawn
 from probing.wording import excerpt
 from tasks.config import Config
-from tasks.job import Job, LeaseLostError, NotFoundError, State
+from tasks.job import Job, LeaseLostError, NotFoundError, State, is_job_id
 from tasks.kinds import PROBE, Finished, kind_named, probe_results, settings_of, with_run_id
 from tasks.queue.child import Child
 from tasks.storage.artifacts import REPORT, staging
@@ -131,9 +132,18 @@ class Recorder:
         given = job.name if job.name != job.kind else None  # A study with no name is called "study".
         if given:  # A member's name already has all that tells it from the study's other members.
             return given
-        kind, uploads = kind_named(job.kind), self.stores.uploads
-        settings = settings_of(job.kind, job.settings).with_inputs(lambda named: uploads.name_of(named.text))
+        kind = kind_named(job.kind)
+        settings = settings_of(job.kind, job.settings).with_inputs(self._readable)
         return " · ".join(filter(None, [settings.title(), kind.variant(settings)]))
+
+    def _readable(self, named: Input) -> str:
+        """An input for a title: an upload by its name, and a stored probe by its dataset and its model."""
+        name_of = self.stores.uploads.name_of
+        with suppress(NotFoundError):
+            if named.role is Role.RESULT and is_job_id(named.text):
+                probe = self.stores.jobs.get(named.text)
+                return " · ".join(last_part(name_of(each or "")) for each in (probe.dataset, probe.model))
+        return name_of(named.text)
 
     def _files_at(self, job: Job) -> str:
         """The folder of the job's report among its run's artifacts, or a member's among its study's."""

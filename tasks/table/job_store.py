@@ -4,6 +4,7 @@ A worker's every write names the lease under which it is made, in the statement 
 cancelled, or given up for dead, can change nothing however late it wakes.
 """
 
+import json
 import secrets
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -89,7 +90,7 @@ class JobStore(SqlStore):
         max_queued: float | None = None,
         reserve: Callable[[str], None],
     ) -> Job:
-        """SqlStore a job with its members, all or none. A repeated key gives the job it first made.
+        """Store a job with its members, all or none. A repeated key gives the job it first made.
 
         `reserve` gets the id of the job once it is accepted, before any worker can see it.
         """
@@ -353,9 +354,16 @@ class LeaseStore(LeasingStore):
             add_to_outbox(connection, [lease.job_id], State.RUNNING)
 
     def succeed(self, lease: Lease, outcome: str) -> None:
-        """SqlStore the result, the state and the outbox event in one transaction."""
+        """Store the result, the state and the outbox event in one transaction."""
+        # A request that names only a stored probe says nothing of its model or dataset, and the outcome does.
+        told = json.loads(outcome)
+        known = {
+            name: func.coalesce(jobs.c[name], told[name][:600])
+            for name in ("dataset", "model")
+            if name in told
+        }
         with self._engine.begin() as connection:
-            _write(connection, lease, {"done": jobs.c.total})
+            _write(connection, lease, {"done": jobs.c.total, **known})
             end_jobs(connection, _held(lease), State.SUCCEEDED)
             connection.execute(insert(outcomes).values(job_id=lease.job_id, document=outcome))
 

@@ -102,7 +102,9 @@ def check_without_running(script):
 
 
 def check_compose_override(file):
-    secrets = dict.fromkeys(["DIMPROBE_TOKEN", "POSTGRES_PASSWORD", "REDIS_PASSWORD"], "unused")
+    secrets = dict.fromkeys(
+        ["DIMPROBE_TOKEN", "POSTGRES_PASSWORD", "REDIS_PASSWORD", "DIMPROBE_MLFLOW_PASSWORD"], "unused"
+    )
     options = ["--env-file", os.devnull, "--profile", "gpu", "-f", "docker-compose.yml", "-f", file]
     subprocess.run(
         [program("docker-compose"), *options, "config", "-q"], cwd=PROJECT, env=secrets, check=True

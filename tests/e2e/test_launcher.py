@@ -14,11 +14,11 @@ import psutil
 
 from tasks.network import answers
 from tests.support.models import MINILM, PYTHIA
+from tests.support.secrets import PASSWORD
 from tests.support.served import Serve, assert_behind_login
 from tests.support.servers import wait_for
 
 PROJECT = Path(__file__).parents[2]
-PASSWORD = "100% the tests' own"
 
 
 def descendants(serve):
@@ -44,11 +44,14 @@ def workers_of(serve):
 
 
 def test_serve_revives_its_children_and_never_leaves_them_behind(tmp_path):
-    with Serve(tmp_path, DIMPROBE_TOKEN="the-token-of-this-test") as first:
-        warning, *lines = first.output().splitlines()
-        assert "Set DIMPROBE_MLFLOW_PASSWORD" in warning
-        assert [line.split()[0] for line in lines] == ["API", "MLflow", "State", "Log", "Runs", "Ready."]
-        assert [line.split()[1] for line in lines[:2]] == [first.url, first.mlflow_url]
+    with Serve(tmp_path) as first:
+        assert [line.split()[0] for line in first.output().splitlines()] == [
+            "State",
+            "Log",
+            "API",
+            "MLflow",
+            "Ready.",
+        ]
         listening = [
             connection.laddr.ip
             for process in descendants(first)
@@ -63,7 +66,7 @@ def test_serve_revives_its_children_and_never_leaves_them_behind(tmp_path):
 
         orphans = descendants(first)
         os.kill(first.pid, signal.SIGKILL)
-        with Serve(tmp_path, first.ports, DIMPROBE_MLFLOW_PASSWORD=PASSWORD) as second:
+        with Serve(tmp_path, first.ports) as second:
             wait_for(lambda: not alive(orphans), lambda: f"the end of {alive(orphans)}")
             assert answers(f"{second.url}/healthz")
             assert_behind_login(second.mlflow_url, PASSWORD)
@@ -110,7 +113,7 @@ def test_the_demo_runs_from_a_wheel_though_its_ports_are_taken(tmp_path):
     [tense] = [line.split() for line in output.splitlines() if line.startswith("Tense ")]
     assert 0.3 < float(tense[tense.index("more") + 1]) < 1
     port = re.search(r"serve --port \d+ --mlflow-port (\d+)", output)[1]
-    assert re.search(rf"http://127.0.0.1:{port}/#/experiments/\d+/runs/[0-9a-f]{{32}}", output)
+    assert re.search(rf"@127.0.0.1:{port}/\?then=/experiments/\d+/runs/[0-9a-f]{{32}}", output)
     assert not answers(f"http://127.0.0.1:{port}/health")
 
 

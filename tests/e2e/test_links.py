@@ -1,20 +1,16 @@
-"""Every link of every report, clicked in the four places where a report is read."""
+"""Every link of every report, clicked in the three places where a report is read."""
 
-from contextlib import closing
 from pathlib import Path
 from urllib.parse import unquote, urljoin, urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
-from service.client import Client
 from tasks.pages import run_page
-from tests.support.api import App, serving
 from tests.support.browser import open_tab
 from tests.support.circuit import agreement_pairs, save_circuit
 from tests.support.stack import tiny_request, tiny_study
 
-TOKEN = "the-token-of-this-test"
 KINDS = ["probe", "study", "patch"]
 
 
@@ -73,18 +69,16 @@ def click_every_link(page, job, name="report.html"):
     return clicked
 
 
-@pytest.mark.parametrize("place", ["folder", "API", "signed link"])
-def test_every_link_works(served, jobs, page, tmp_path, place):
-    guarded, clicked = App(tmp_path, DIMPROBE_HOME=served.home, DIMPROBE_TOKEN=TOKEN), {}
-    with closing(guarded.backend), serving(guarded.flask) as url:
-        for kind, job in jobs.items():
-            if place == "folder":
-                page.goto((job.download(tmp_path / kind) / "report.html").as_uri())
-            else:
-                client = served.client if place == "API" else Client(url, TOKEN)
-                page.goto(client.job(job.id).last_status.report_url)
-            expect(page.locator("h1")).to_have_count(1)
-            clicked[kind] = click_every_link(page, job)
+@pytest.mark.parametrize("place", ["folder", "API"])
+def test_every_link_works(jobs, page, tmp_path, place):
+    clicked = {}
+    for kind, job in jobs.items():
+        if place == "folder":
+            page.goto((job.download(tmp_path / kind) / "report.html").as_uri())
+        else:
+            page.goto(job.status().report_url)
+        expect(page.locator("h1")).to_have_count(1)
+        clicked[kind] = click_every_link(page, job)
     assert clicked["study"] >= 5
 
 

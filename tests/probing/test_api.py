@@ -119,11 +119,8 @@ def test_a_model_is_left_as_it_was_found(treebank, held):
         )
 
     before = copy.deepcopy(state())
-    outcome = probing.run(
-        treebank, model=model, tokenizer=tokenizer, **REQUEST, controls=["untrained"], intervene=3
-    )
+    probing.run(treebank, model=model, tokenizer=tokenizer, **REQUEST, controls=["untrained"])
     assert state() == before
-    assert outcome.results[0].intervention.model_kind == "masked"
     model(**tokenizer("the dog", return_tensors="pt")).logits.sum().backward()
     assert any(each.grad is not None for each in model.parameters())
 
@@ -221,7 +218,6 @@ def test_a_model_on_a_gpu_stays_there(treebank, held, by_name):
             lambda held: held | {"model": torch.nn.Sequential(held["model"], copy.deepcopy(held["model"]))},
             "several",
         ),
-        (lambda held: held | {"model": held["model"].bert, "intervene": 3}, "needs a masked or causal"),
         (lambda held: held | {"revision": "main"}, "Only a model on the Hugging Face Hub"),
         (lambda held: held["tokenizer"].add_tokens(["zebra"]) and held, "pass its own tokenizer"),
         (

@@ -71,7 +71,9 @@ def test_a_joint_search_with_every_check_is_saved_loaded_and_applied(wide, table
         r2_score(table["height"], predicted)
     )
     with pytest.raises(DimprobeError, match="label_type='number'"):
-        outcome.transfer(table.assign(height=table["height"].round()), label_columns=["height"])
+        outcome.transfer(
+            table.assign(height=table["height"] > table["height"].mean()), label_columns=["height"]
+        )
 
 
 def test_compare_finds_the_better_of_two_and_no_difference_from_itself(wide, table, tmp_path):

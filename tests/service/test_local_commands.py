@@ -101,7 +101,7 @@ def test_inspect_counts_and_explains(dimprobe, lithuanian):
 
 @pytest.mark.usefixtures("tiny")
 def test_run_prints_json_alone_or_a_table_and_copies_its_files(dimprobe):
-    command = ["run", "tiny", "--model", "tiny.npy", *SMALL, "--bootstrap", "50"]
+    command = ["run", "tiny", "--model", "tiny.npy", *SMALL[:-1], 50]
     done = dimprobe(*command, "--json", "--out", "first")
     [result] = json.loads(done.stdout)["results"]
     assert (done.exit_code, result["dimensions"][0], len(result["run_id"])) == (0, TELLING_DIMENSION, 32)
@@ -228,7 +228,7 @@ def test_a_dry_run_of_the_papers_study(dimprobe, test_data):
         ("compare tiny tiny", "--out"),
         ("run tiny --model tiny/en-ud-dev.conllu", "numpy.save"),
         ("probe sample", "inspect, run"),
-        ("api --host 0.0.0.0", "DIMPROBE_TOKEN"),
+        ("run tiny -k 2 -k 3", "-k takes one value"),
         ("serve --port 8123 --mlflow-port 8123", "--mlflow-port"),
     ],
 )

@@ -12,6 +12,7 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
 from tests.support.api import App, serving
+from tests.support.secrets import BEARER
 from tests.support.stack import tiny_request
 
 CHECKS = [
@@ -65,6 +66,6 @@ def test_answers_about_real_jobs_are_as_documented(stocked):
         if "get" in methods and "{id}" in path and not path.endswith("/changes") and resource in stocked.ids:
             names = {"name": "report.html"} if "{name}" in path else {}
             case = document[path]["GET"].Case(path_parameters={"id": stocked.ids[resource], **names})
-            assert case.call_and_validate(checks=CHECKS).status_code == 200
+            assert case.call_and_validate(checks=CHECKS, headers=BEARER).status_code == 200
             answered += 1
     assert answered == 10

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import stat
 from pathlib import Path
 
@@ -11,7 +12,9 @@ import pytest
 import probing
 from probing.errors import DimprobeError
 from probing.io import disk
+from probing.io.disk import list_answers, remembered
 from probing.io.output import MANIFEST, deliver
+from tasks.worker.job_process import explain
 from tests.support.models import save_tiny_model
 from tests.support.stack import tiny_request
 
@@ -105,3 +108,22 @@ def test_the_texts_on_cached_cards_are_listed_pruned_and_limited(dimprobe, tmp_p
     for number in range(10):
         disk.remembered(number, lambda: "x" * 98)
     assert len(contents("cache/answers")) == 3
+
+
+def test_a_full_disk_is_known_through_copytree(tmp_path):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "from").mkdir()
+    (tmp_path / "from/file").touch()
+    with pytest.raises(shutil.Error) as raised:
+        shutil.copytree(tmp_path / "from", tmp_path / "to", copy_function=full)
+    assert "disk is full" in explain(raised.value, "a job").message
+
+
+def test_deleting_a_job_removes_the_cached_cards(app, tmp_path, monkeypatch):
+    monkeypatch.setenv("DIMPROBE_CACHE", str(tmp_path / "cache"))
+    job = app.run(app.submit(**tiny_request(app.data)))
+    remembered("cards", lambda: "a text of the dataset")
+    assert app.http.delete(f"/api/v1/probes/{job}").status_code == 200
+    assert not list_answers()

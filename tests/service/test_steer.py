@@ -1,7 +1,8 @@
-"""`steer` by route, client and command."""
+"""`steer`, `ablate` and named cards by route, client and command."""
 
 import json
 
+import pandas
 import pytest
 from click.testing import CliRunner
 from mlflow import MlflowClient
@@ -32,12 +33,19 @@ def lab(tmp_path_factory):
 def test_the_route_steers_with_a_finished_probe(lab):
     job = lab.client.steer(lab.probe, ["the dog", "a cat"], judge=lab.judge, **AIM)
     lab.run(job.id)
-    unsteered, selected, *_ = job.results().results
+    unsteered, _, selected, *_ = job.results().results
 
     assert (unsteered.generations, unsteered.judged_share) == ([" sees", " sees"], 0)
     assert (selected.generations, selected.judged_share) == ([" see", " see"], 1)
     assert job.csv() == job.artifact("generations.csv").decode()
-    assert list(job.results().to_dataframe().method.unique()) == ["none", "selected", "random", "dense"]
+    assert list(job.results().to_dataframe().method.unique()) == [
+        "none",
+        "effect",
+        "selected",
+        "random",
+        "dense",
+    ]
+    assert job.status().model == lab.probe.status().model
 
 
 def test_the_route_guards_its_paths(lab, tmp_path):
@@ -78,11 +86,30 @@ def test_the_command_prints_the_sweep_and_records_it_in_mlflow(lab, tmp_path):
         1: selected[-2]["loss_change"],
         2: selected[1]["loss_change"],
     }
-    assert for_people.stdout.startswith(
-        "Moving 1 dimension toward see at strength 1 takes the share judged SEE"
-    )
+    assert for_people.stdout.startswith("Steering toward see with")
     assert "&lt;b&gt;the dog" in (tmp_path / "out/report.html").read_text()
     again = CliRunner().invoke(
         main, ["rerun", str(tmp_path / "out")], env={"DIMPROBE_HOME": str(tmp_path / "home")}
     )
     assert "Nothing has changed" in again.stderr
+
+
+def test_ablation_and_named_cards_run_by_route_and_by_command(lab, tmp_path):
+    pairs, model = agreement_pairs(), lab.probe.status().model
+    table = pandas.DataFrame({"text": pairs.prefix + " " + pairs.answer, "label": pairs.answer})
+    ablation, cards = (
+        lab.client.ablate(table, model=model, values=["see"], k=2),
+        lab.client.cards(model=model, dimensions=["L1N11"]),
+    )
+    lab.run(ablation.id), lab.run(cards.id)
+    (result,) = ablation.results().results
+    assert result.rankings["effect"].dimension_names == ["L2.mlp.11", "L2.mlp.40"]
+    assert cards.results()[0].name == "L2.mlp.11"
+
+    table.to_csv(tmp_path / "rows.csv", index=False)
+    command = ["ablate", str(tmp_path / "rows.csv"), "--model", model, "--value", "see", "-k", "2", "--json"]
+    outcome = json.loads(CliRunner().invoke(main, command, env={"DIMPROBE_HOME": str(tmp_path)}).stdout)
+    history = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db").get_metric_history(
+        outcome["run_id"], "loss_change/see/effect"
+    )
+    assert [point.value for point in history] == pytest.approx(result.rankings["effect"].loss_change)

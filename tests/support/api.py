@@ -13,6 +13,7 @@ from tasks.queue.backend import Backend
 from tasks.storage.artifacts import staging
 from tasks.worker.workspace import Workspace
 from tests.support.jobs import read_from
+from tests.support.secrets import TOKEN
 
 
 class App:
@@ -22,10 +23,16 @@ class App:
         self.data = folder / "data"
         self.data.mkdir(parents=True)
         self.home = folder / "home"
-        environment = {"DIMPROBE_HOME": str(self.home), "DIMPROBE_DATA_DIRS": str(self.data), **environment}
+        environment = {
+            "DIMPROBE_HOME": str(self.home),
+            "DIMPROBE_DATA_DIRS": str(self.data),
+            "DIMPROBE_TOKEN": TOKEN,
+            **environment,
+        }
         self.backend = Backend(read_from(Config, environment))
         self.flask = create_app(self.backend, read_from(Limits, environment))
-        self.http = self.flask.test_client()
+        self.http, self.stranger = self.flask.test_client(), self.flask.test_client()
+        self.http.environ_base["HTTP_AUTHORIZATION"] = f"Bearer {environment['DIMPROBE_TOKEN']}"
 
     def get(self, route, **options):
         return self.http.get(f"/api/v1{route}", **options)

@@ -1,11 +1,13 @@
 """A tiny chat model, a judge for the agreement circuit, and labelled texts for both."""
 
+import json
 import random
 
 import pandas
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from tests.support.models import save_tiny_model
 
@@ -58,4 +60,19 @@ def save_judge(folder):
     model.classifier.weight.copy_(pooled - pooled.mean(0))
     model.classifier.bias.copy_(-torch.mv(model.classifier.weight, pooled.mean(0)))
     model.save_pretrained(folder)
+    return str(folder)
+
+
+def save_sae(folder):
+    """A random SAE of the chat model's first block."""
+    decoder = torch.nn.functional.normalize(torch.randn(96, 32, generator=torch.Generator().manual_seed(0)))
+    weights = {
+        "W_enc": decoder.T.contiguous(),
+        "W_dec": decoder,
+        "b_enc": torch.zeros(96),
+        "b_dec": torch.zeros(32),
+    }
+    save_file(weights, folder / "sae_weights.safetensors")
+    about = {"d_in": 32, "d_sae": 96, "architecture": "standard", "hook_name": "blocks.0.hook_resid_post"}
+    (folder / "cfg.json").write_text(json.dumps(about))
     return str(folder)

@@ -13,6 +13,7 @@ from tasks.config import Config
 from tasks.planning import plan
 from tasks.queue.backend import Backend
 from tasks.table.job_store import LeaseStore
+from tests.support.secrets import TOKEN
 
 
 def read_from(model, environment):
@@ -26,7 +27,7 @@ def read_from(model, environment):
 
 
 def make_backend(home, **environment):
-    return Backend(read_from(Config, {"DIMPROBE_HOME": home, **environment}))
+    return Backend(read_from(Config, {"DIMPROBE_HOME": home, "DIMPROBE_TOKEN": TOKEN, **environment}))
 
 
 def add_job(backend, kind="probe", settings=None, **options):

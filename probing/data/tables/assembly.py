@@ -1,6 +1,7 @@
 """From the tables of each split to a dataset: their labelled spans, and an account of how they were read."""
 
 import hashlib
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field, replace
@@ -19,9 +20,30 @@ from probing.data.inputs import Conversation, Spans, Text, conversation_in, hold
 from probing.data.lines import MAX_LINE_CHARACTERS, MAX_SENTENCE_LINES
 from probing.data.sources import SPLIT_CODES, split_named
 from probing.data.tables.formats import Tables
-from probing.data.tables.roles import ENDS, STARTS, Choices, Roles, find_roles, other_readings
+from probing.data.tables.layouts import with_one_text
+from probing.data.tables.roles import (
+    ENDS,
+    STARTS,
+    Choices,
+    Roles,
+    find_roles,
+    holds_text,
+    other_readings,
+    split_cells,
+)
 from probing.data.tables.table import Rows, as_text, read_numerals
-from probing.data.values import are_tags, entities_in, groups_of, text_numbers, values_of
+from probing.data.values import (
+    OFTEN,
+    are_tags,
+    as_lists,
+    conflicting,
+    entities_in,
+    groups_of,
+    numbered,
+    text_numbers,
+    values_of,
+    without_missing,
+)
 from probing.errors import DimprobeError
 from probing.wording import excerpt, listing
 
@@ -121,7 +143,8 @@ def _written(rows: Rows, heading: str) -> list[Text]:
         return rows[heading]
     texts: list[Any] = [cell if isinstance(cell, Sized) else as_text(cell) for cell in rows[heading]]
     if holds_messages(rows.first(heading)):
-        texts = [_conversation(rows, row, cell) for row, cell in enumerate(texts)]
+        tools = next((rows[each] for each in rows.headed(["tools"])), [None] * len(texts))
+        texts = [_conversation(rows, row, cell, tools[row]) for row, cell in enumerate(texts)]
     for row, text in enumerate(texts):
         if not isinstance(text, Text):
             raise rows.fault(row, f"{heading} is {text!r:.40}. Give a text.")
@@ -130,15 +153,15 @@ def _written(rows: Rows, heading: str) -> list[Text]:
     return texts
 
 
-def _conversation(rows: Rows, row: int, cell: Any) -> Conversation:
+def _conversation(rows: Rows, row: int, cell: Any, tools: Any) -> Conversation:
     try:
-        return conversation_in(cell or [])
+        return conversation_in(cell if len(cell) else [], tools)
     except DimprobeError as error:
         raise rows.fault(row, str(error)) from None
 
 
 def _texts(rows: Rows, roles: Roles) -> Found:
-    columns = {heading: rows[heading] for heading in roles.labels}
+    columns = {heading: as_lists(rows[heading]) for heading in roles.labels}
     notes = [
         f"{heading}: rows that list several labels, and so have none: {several:,}."
         for heading, cells in columns.items()
@@ -222,6 +245,7 @@ _FEW_WORDS, _MOST_LISTED = 20, 5
 
 def dataset_of_tables(name: str, tables: Tables, choices: Choices, *, labelled: bool = True) -> Dataset:
     """A dataset from the tables of each split. New text for a fitted probe need not be `labelled`."""
+    tables, choices = with_one_text(tables, choices)
     rows = Rows([table for parts in tables.values() for table in parts])
     roles = find_roles(rows, choices, labelled=labelled)
     if len(tables) > 1:  # Files that are named for their splits win over a column.
@@ -235,7 +259,11 @@ def dataset_of_tables(name: str, tables: Tables, choices: Choices, *, labelled: 
     # Values are classes, so naming some says what a column of decimals holds.
     label_type = choices.label_type or ("class" if choices.values else None)
     numerals = read_numerals(found.labels, label_type, partial(_fault_at, rows, roles, found))
-    classes = {name: labels for name, labels in found.labels.items() if name not in numerals.columns}
+    classes = {
+        name: labels if unit == "word" else without_missing(labels, choices.values)
+        for name, labels in found.labels.items()
+        if name not in numerals.columns
+    }
     values, merged, warnings = values_of(classes, tags, choices.values)
     notes = [note for table in rows.tables for note in table.notes]
     if labelled:
@@ -243,6 +271,8 @@ def dataset_of_tables(name: str, tables: Tables, choices: Choices, *, labelled: 
         warnings += [*other_readings(rows, roles, choices), *_doubts(rows, roles, found.spans)]
     notes += found.notes + merged + numerals.notes
     found = replace(found, labels=found.labels | values | numerals.columns)
+    if labelled and unit == "text":
+        notes += _check_copies(rows, roles, found)
     if choices.entities and unit != "span":
         found, unit = _whole_entities(rows, found, tags), "span"
 
@@ -310,6 +340,30 @@ def _doubts(rows: Rows, roles: Roles, spans: Spans) -> Iterator[str]:
             yield f"Only the first word, {word!r}, has its label. If that row is a header, begin it with word."
 
 
+def _check_copies(rows: Rows, roles: Roles, found: Found) -> Iterator[str]:
+    """Refuse identical texts that often differ in label if an unread column explains it, and otherwise note them."""
+    texts = numbered(found.spans.forms)
+    if texts.max() + 1 > (1 - OFTEN / 2) * len(texts):
+        return
+    for attribute, cells in found.labels.items():
+        labels, labelled = numbered(cells), np.array(list(map(bool, cells)))
+        if not labelled.any() or (share := conflicting(texts[labelled], labels[labelled]).mean()) < OFTEN:
+            continue
+        trouble = f"{share:.0%} of the rows have the same {roles.text} as one with another {attribute}"
+        for heading in (each for each in rows.headings if each != roles.text and holds_text(rows, each)):
+            both = numbered(zip(texts.tolist(), map(str, rows[heading]), strict=True))
+            if (
+                heading not in roles.labels
+                and conflicting(both[labelled], labels[labelled]).mean() < share / 2
+            ):
+                raise DimprobeError(
+                    f"{rows.source}: {trouble}, and {heading} tells them apart. Read both: --text-column "
+                    f"{shlex.quote(roles.text)} --text-column {shlex.quote(heading)}.",
+                    field="text_column",
+                )
+        yield f"{trouble}, so no probe can be right on all."
+
+
 def _whole_entities(rows: Rows, found: Found, tags: dict[str, list[str]]) -> Found:
     """A sentence becomes its words with a space between them."""
     if not tags:
@@ -337,7 +391,7 @@ def _splits(rows: Rows, roles: Roles, tables: Tables) -> NDArray[np.int8]:
     if roles.split is None:
         sizes = [sum(map(len, parts)) for parts in tables.values()]
         return np.repeat(np.array(list(map(SPLITS.index, tables)), np.int8), sizes)
-    cells = [as_text(cell).strip() for cell in rows[roles.split]]
+    cells = split_cells(rows, roles.split)
     split_of = {cell: split_named(cell) or SPLIT_CODES.get(cell.lower()) for cell in dict.fromkeys(cells)}
     for cell, split in split_of.items():
         if not split and (cell or "train" not in split_of.values()):

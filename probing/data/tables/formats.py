@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from probing.data.dataset import SPLITS
+from probing.data.inputs import holds_messages
 from probing.data.lines import (
     MAX_FILE_BYTES,
     MAX_FILE_LINES,
@@ -30,11 +31,13 @@ from probing.data.tables.roles import STARTS
 from probing.data.tables.table import (
     LABEL_HEADINGS,
     TEXT_HEADINGS,
+    WORD_HEADINGS,
     NumberedRow,
     Table,
     as_text,
     check_width,
     heading_key,
+    is_prose,
     table_of_grid,
 )
 from probing.errors import DimprobeError, dataset_error
@@ -84,6 +87,8 @@ def _separator(path: Path, sample: list[str]) -> str:
     """Tabs if most lines have one; else the one that makes a header; else the one that makes even rows."""
     if 2 * sum("\t" in line for line in sample) > len(sample):
         return "\t"
+    if sample and heading_key(sample[0]) in TEXT_HEADINGS - WORD_HEADINGS:  # There is one column.
+        return "," if suffix_of(path) == "csv" else "\t"
     split = {separator: _split(sample, separator) for separator in _SEPARATORS}
     evenness = {separator: _usual_width(rows)[1] for separator, rows in split.items()}
     headed = [
@@ -156,6 +161,7 @@ Tables = dict[str, list[Table]]
 
 _BINARY = {"parquet", "arrow", "feather", "xlsx"}
 _BATCH_ROWS = 512
+_LABELLED_LINE = re.compile(r"(?P<labels>(?:__label__\S+\s+)+|-?\d+ +)(?P<text>[^\t]+)")
 _JSON_LINES = {"jsonl", "ndjson"}
 # Columns that are not read: vectors, images, sound and a tokenizer's output. It matches Arrow's "heading: type".
 _BULK = re.compile(
@@ -171,6 +177,8 @@ def read_table(path: Path, named: Collection[str]) -> Table:
     suffix = suffix_of(path)
     if suffix == "json" or suffix in _JSON_LINES:
         return _read_json(path)
+    if suffix not in TABLE_SUFFIXES and (table := _labelled_lines(path)):
+        return table
     if suffix not in _BINARY:
         table = _with_lists(read_delimited(path, named))
         firsts = {heading_key(name): cells[0] for name, cells in table.columns.items()}
@@ -243,14 +251,18 @@ def _table_in_memory(source: str, data: Any) -> Table:
 
 
 def _read_json(path: Path) -> Table:
-    """One object on each line, or one list of them."""
-    text = read_text(path) if suffix_of(path) == "json" else ""
-    is_list = text.lstrip().startswith("[")
-    if is_list:
-        records = dict(enumerate(_parse_json(path, 1, text), 1))
+    """One object on each line, or one list, which an object may hold. A list may also be of texts."""
+    text = read_text(path).strip() if suffix_of(path) == "json" else ""
+    is_one_value = text.startswith("[") or (
+        text.startswith("{") and not re.search(r"\}[ \t]*[\r\n]\s*\{", text)
+    )
+    if is_one_value:
+        records = dict(enumerate(_listed_in(path, _parse_json(path, 1, text)), 1))
     else:
         records = {at: _parse_json(path, at, line) for at, line in enumerate(read_lines(path), 1) if line}
-    counted_in = "item" if is_list else "line"
+    counted_in = "item" if is_one_value else "line"
+    if all(isinstance(record, str) or holds_messages(record) for record in records.values()):
+        return Table(str(path), {"text": list(records.values())}, list(records), counted_in)
     names: dict[str, None] = {}
     for number, record in records.items():
         if not isinstance(record, dict):
@@ -259,6 +271,43 @@ def _read_json(path: Path) -> Table:
         check_width(str(path), len(names))
     columns = {name: [record.get(name) for record in records.values()] for name in names}
     return Table(str(path), columns, list(records), counted_in)
+
+
+def _listed_in(path: Path, document: Any) -> list[Any]:
+    """The document if it is a list, or else the one list of rows in it. An object with none is itself the only row."""
+    if isinstance(document, list):
+        return document
+    lists = {
+        key: rows
+        for key, rows in document.items()
+        if isinstance(rows, list) and rows and isinstance(rows[0], dict) and not holds_messages(rows)
+    }
+    if len(lists) > 1:
+        raise dataset_error(
+            f"{path} holds several lists of rows: {', '.join(lists)}. Save each as a file of its own."
+        )
+    return next(iter(lists.values()), [document])
+
+
+def _labelled_lines(path: Path) -> Table | None:
+    """A table from lines that each begin with their labels and a space, if all do: `__label__glad …`, or `0 …`."""
+    matches = {}
+    for number, line in enumerate(read_lines(path), 1):
+        found = _LABELLED_LINE.fullmatch(line)
+        if line and not found:
+            return None
+        if found:
+            matches[number] = found
+    labels = [found["labels"].replace("__label__", "").split() for found in matches.values()]
+    # The words of a sentence in columns may be numbered too, but blank lines part those sentences.
+    if len(matches) < max(matches, default=1) and not any(
+        "__label__" in found[0] for found in matches.values()
+    ):
+        return None
+    texts = [found["text"] for found in matches.values()]
+    if not is_prose(texts) or 2 * len({label for own in labels for label in own}) > len(labels):
+        return None
+    return Table(str(path), {"text": texts, "label": labels}, list(matches), "line")
 
 
 def _parse_json(path: Path, line: int, text: str) -> Any:

@@ -33,15 +33,21 @@ _MOSTLY = 0.8  # A column of numbers may have n/a here and there.
 _COUNT = re.compile(r"(?:.*_)?(?:len|length|count|words|tokens|chars)")
 _LENGTH = re.compile(r"(?:.*_)?(?:len|length|words|tokens|chars)")
 _SPLIT_HEADING = re.compile(r".*split.*|partition|(?:is_)?(?:train|test)")
+_FLAGGED_SPLITS = {"is_test": ("train", "test"), "is_train": ("test", "train")}
+_FLAGS = {"0": 0, "false": 0, "1": 1, "true": 1}
 _SENTENCE_HEADINGS = ("sentence_id", "sent_id", "sentence_#", "sentence_idx", "sentence_number")
 _IDENTIFIER = re.compile(r"(?:.*[_ ])?(?:id|idx|index|uid|guid)|unnamed:.*|__index_level.*")
+
+
+TextColumns = str | Sequence[str] | None
+"""The heading of the texts, or those of the columns that are joined to make them."""
 
 
 @dataclass(frozen=True)
 class Choices:
     """What the request says about reading a table."""
 
-    text_column: str | None = None
+    text_column: TextColumns = None
     label_columns: Sequence[str] = ()
     group_column: str | None = None
     split_column: str | None = None
@@ -51,8 +57,12 @@ class Choices:
     values: Sequence[str] = ()
     label_type: LabelType | None = None
 
+    @property
+    def text_columns(self) -> Sequence[str]:
+        return [self.text_column] if isinstance(self.text_column, str) else self.text_column or []
+
     def headings(self) -> list[str]:
-        named = self.text_column, *self.label_columns, self.group_column, self.split_column
+        named = *self.text_columns, *self.label_columns, self.group_column, self.split_column
         return list(filter(None, named))
 
 
@@ -80,8 +90,11 @@ def find_roles(rows: Rows, choices: Choices, *, labelled: bool) -> Roles:
     if not split and len(rows.headings) > 2:
         split = next((each for each in rows.headings if _holds_splits(rows, each)), None)
     split = None if split in named else split
+    group = group or _group_column(rows, {*named, *rows.headed(map(heading_key, choices.attributes))})
     free = [heading for heading in rows.headings if heading not in (group, split, *named)]
-    text = rows.find(choices.text_column, "text_column") if choices.text_column else _text_column(rows, free)
+    text = (
+        rows.find(choices.text_columns[0], "text_column") if choices.text_column else _text_column(rows, free)
+    )
     if text in named:
         raise rows.asking(f"cannot have {text} as both its text and its label", "label_columns")
     shape, places = _shape(rows, text, named, choices.spans)
@@ -97,7 +110,7 @@ def other_readings(rows: Rows, roles: Roles, choices: Choices) -> Iterator[str]:
     label = (roles.labels or roles.places)[0]
     guessed = not (choices.label_columns or choices.attributes or "label" in heading_key(label))
     for heading in rows.headings:
-        if heading in (roles.text, roles.split, roles.group, *roles.labels, *roles.places):
+        if heading in (roles.text, roles.split, roles.group, *roles.labels, *roles.places, "tools"):
             continue
         key, cells = heading_key(heading), sample_of(rows.wherever(heading))
         splits = sum(str(cell).strip().lower() in SPLIT_WORDS for cell in cells)
@@ -110,9 +123,41 @@ def other_readings(rows: Rows, roles: Roles, choices: Choices) -> Iterator[str]:
                 yield f"{roles.text} is read, and not the conversations in {heading}. Choose with --text-column."
         elif is_prose(cells) and 2 * _distinct(cells) > len(cells):
             if not choices.text_column and roles.shape != "tokens":
-                yield f"{heading} could be the text, and is not embedded. Choose with --text-column."
+                yield f"{heading} could be the text, and is not embedded. To join it, repeat --text-column."
         elif guessed and heading in roles.spare and not is_count and not heading.startswith(label):
             yield f"{label} is probed, but {heading} could be the label. Choose with --label-column."
+
+
+def _group_column(rows: Rows, labels: set[str]) -> str | None:
+    """The column headed `group`, unless it is a label, another spelling of one, or has too few groups to split."""
+    labels = labels or set(rows.headed(LABEL_HEADINGS))
+    for heading in rows.headed(["group", "group_id"]):
+        groups = list(map(as_text, rows.wherever(heading)))
+        repeats_a_label = any(
+            len(set(zip(groups, map(as_text, cells), strict=False)))
+            == len(set(groups))
+            == len(_hashable(cells))
+            and 2 * len(set(groups)) < len(groups)
+            for cells in map(rows.wherever, labels)
+        )
+        if len(rows.headings) > 2 and len(set(groups)) >= _FEW_CLASSES and not repeats_a_label:
+            return heading
+    return None
+
+
+def split_cells(rows: Rows, heading: str) -> list[str]:
+    """Each row's split as it is written. A column such as `is_test` gives test for 1 or true, and otherwise train."""
+    cells = [as_text(cell).strip() for cell in rows.wherever(heading)]
+    sides = _FLAGGED_SPLITS.get(heading_key(heading))
+    flags = [_FLAGS.get(cell.lower()) for cell in cells] if sides else []
+    return [sides[flag] for flag in flags if flag is not None] if sides and None not in flags else cells
+
+
+def holds_text(rows: Rows, heading: str) -> bool:
+    """Whether a model could read this column: it holds words, and is no identifier."""
+    cells = rows.wherever(heading)
+    is_whole = len(cells) == len(rows) and isinstance(rows.first(heading), str)
+    return is_whole and is_prose(cells) and not _IDENTIFIER.fullmatch(heading_key(heading))
 
 
 def _holds_splits(rows: Rows, heading: str) -> bool:
@@ -121,6 +166,8 @@ def _holds_splits(rows: Rows, heading: str) -> bool:
     A blank cell is an error beside "train", but beside only "test" it means train.
     """
     names = SPLIT_WORDS | SPLIT_CODES
+    if heading_key(heading) in _FLAGGED_SPLITS:
+        return set(split_cells(rows, heading)) <= {"train", "test"}
     if str(rows.first(heading)).strip().lower() not in names or heading_key(heading) == "split":
         return heading_key(heading) == "split"
     words = {as_text(cell).strip().lower() for cell in _hashable(rows.wherever(heading))}
@@ -235,6 +282,8 @@ def _label_columns(
     if shape != "tokens" and (choices.label_type == "number" or not candidates):
         candidates = _quantities(rows, others) or candidates
     candidates = [each for each in candidates if not _IDENTIFIER.fullmatch(heading_key(each))] or candidates
+    # Beside a column of texts, one that is headed `sentence` numbers them.
+    candidates = [each for each in candidates if heading_key(each) not in TEXT_HEADINGS] or candidates
     possible = candidates if shape == "tokens" else others
     headed = [heading for heading in rows.headed(LABEL_HEADINGS) if heading in possible]
     asked = [heading for heading in rows.headed(map(heading_key, choices.attributes)) if heading in others]

@@ -54,6 +54,9 @@ class Table:
     def fault(self, row: int, cause: str) -> DimprobeError:
         return dataset_error(f"{self.source}, {self.counted_in} {self.numbers[row]}: {cause}")
 
+    def records(self) -> list[dict[str, Any]]:
+        return [dict(zip(self.columns, row, strict=True)) for row in zip(*self.columns.values(), strict=True)]
+
 
 class Rows:
     """The tables of all the splits, concatenated under the headings of the first that has a header."""
@@ -176,6 +179,8 @@ Fault = Callable[[int, str], DimprobeError]
 MANY = 20
 """A column with more distinct numbers than this is unlikely to hold classes."""
 _MOSTLY, _LARGEST = 0.8, 1e100
+# Up to this many integers, such as 0 and 4, or 200, 404 and 500, are codes for classes.
+_FEW_CODES = 5
 _MISSING = frozenset(
     {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "-", "–", "—", "?", ".", "_"}
 )
@@ -207,26 +212,23 @@ def holds_numbers(cells: Sequence[Any]) -> bool:
 def read_numerals(columns: Mapping[str, list[str]], label_type: LabelType | None, fault: Fault) -> Numerals:
     """The label columns that are numbers.
 
-    Without `label_type` only decimals count, since class ids are integers too.
+    Without `label_type`, class ids and a handful of codes are classes.
     """
     found = Numerals()
     for name, cells in columns.items():
         if label_type == "class" or not holds_numbers(cells):
             continue
-        distinct = set(map(_tidy, set(cells)))
-        decimals = any(
-            each and not any(map(float.is_integer, each.values())) for each in map(_readings, distinct)
-        )
-        if label_type or (decimals and len(distinct - _MISSING) > MANY):
+        distinct = set(map(_tidy, set(cells))) - _MISSING
+        if label_type or _are_measures(distinct):
             _read_column(name, cells, fault, found)
             if not label_type:
                 found.notes.append(
                     f"{name} was read as numbers. If they name classes, add --label-type class."
                 )
-        elif (count := len(distinct - _MISSING)) > MANY:
-            found.warnings.append(
-                f"{name} has {count:,} distinct values, which were read as classes with no order. If they are "
-                "quantities or dates, add --label-type number."
+        elif (count := len(distinct)) > MANY:
+            found.notes.append(
+                f"{name} counts up, so its {count:,} values were read as class ids. If they are quantities, add "
+                "--label-type number."
             )
     if label_type == "number" and not found.columns:
         name, cells = next(iter(columns.items()))
@@ -237,6 +239,20 @@ def read_numerals(columns: Mapping[str, list[str]], label_type: LabelType | None
             "column with --label-column, or leave out --label-type.",
         )
     return found
+
+
+def _are_measures(distinct: set[str]) -> bool:
+    """Whether numerals or dates are quantities. Integers that count up from 0 or 1 are class ids."""
+    readings = [each for each in map(_readings, distinct) if each]
+    if any(not any(map(float.is_integer, each.values())) for each in readings):
+        return len(distinct) > MANY
+    if len(distinct) <= _FEW_CODES or any(re.fullmatch(r"0\d+", text) for text in distinct):
+        return False
+    integers = {max(each.values()) for each in readings}
+    # A rare class may be absent, and -1 may stand for none.
+    return not (
+        integers and abs(min(integers)) <= 1 and len(integers) > _MOSTLY * (max(integers) - min(integers))
+    )
 
 
 def _read_column(name: str, cells: list[str], fault: Fault, found: Numerals) -> None:
@@ -284,7 +300,11 @@ def _convention(cells: Iterable[tuple[str, dict[str, float]]]) -> tuple[str, boo
 
 
 def _tidy(cell: Any) -> str:
-    return " ".join(as_text(cell).lower().replace("−", "-").split())
+    text = " ".join(as_text(cell).lower().replace("−", "-").split())
+    is_bracketed = (
+        text[:1] + text[-1:] == "()" and text[1].isdigit()
+    )  # A negative number, as accountants write it.
+    return f"-{text[1:-1]}" if is_bracketed else text
 
 
 def _readings(text: str) -> dict[str, float]:

@@ -6,11 +6,13 @@ ask the Hub about each optional file on every load.
 
 import io
 import json
+import re
 import threading
 from collections.abc import Collection
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,15 +24,15 @@ from huggingface_hub.utils.tqdm import tqdm
 from probing.encoders.encoder import reading
 from probing.encoders.naming import CHOICES, Source
 from probing.errors import DimprobeError
-from probing.io.disk import digest_of, file_digest
-from probing.io.downloads import Repository
+from probing.io.disk import digest_of, file_digest, remembered
+from probing.io.downloads import Repository, UnreachableError
 from probing.progress import Progress, no_progress
 
 SAFE = ("model.safetensors", "model.safetensors.index.json")
 PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-TOKENIZER_FILES = (
+SMALL_FILES = (
     *(f"*{stem}*.{suffix}" for stem in ("token", "vocab", "merges") for suffix in ("json", "txt")),
-    *("*.model", "*.codes", "*.spm"),
+    *("*.model", "*.codes", "*.spm", "chat_template.jinja", "generation_config.json"),
 )
 
 
@@ -94,23 +96,25 @@ def find_snapshot(name: str, revision: str | None) -> Path:
     """The snapshot folder of this revision. A revision that was seen before costs no network call."""
     if folder := _known_snapshot(name, revision):
         return folder
-    with _repository(name, revision).explained():
-        # A single attempt first: a download retries a dead host for a long time before it gives up.
-        url = huggingface_hub.hf_hub_url(name, "config.json", revision=revision)
-        huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    # Asked first, since a download retries a dead host for a long time before it gives up.
+    url = huggingface_hub.hf_hub_url(name, "config.json", revision=revision)
+    _repository(name, revision).ask(
+        huggingface_hub.get_hf_file_metadata, url, timeout=constants.HF_HUB_ETAG_TIMEOUT
+    )
     return _download(name, revision, "config.json").parent
 
 
-def fetch_small_files(name: str, snapshot: Path, patterns: Collection[str]) -> None:
-    """Fetch those of the model's files that match. Offline, the model is taken to have no more than are here."""
-    with _repository(name, snapshot.name).explained():
-        huggingface_hub.snapshot_download(
-            name,
-            revision=snapshot.name,
-            allow_patterns=["config.json", *patterns],
-            ignore_patterns="*/*",
-            tqdm_class=_Silent,
-        )
+def fetch_small_files(name: str, snapshot: Path) -> None:
+    """Fetch the tokenizer and the other small files. With no network, those that are here must do."""
+    hub = _repository(name, snapshot.name)
+    with suppress(UnreachableError):
+        for file in remembered(["files", name, snapshot.name], lambda: list(hub.listing()[1])):
+            if (
+                "/" not in file
+                and any(fnmatch(file, each) for each in SMALL_FILES)
+                and not (snapshot / file).exists()
+            ):
+                _download(name, snapshot.name, file)
 
 
 def fetch_weights(name: str, snapshot: Path, allow_pickle: bool, progress: Progress) -> None:
@@ -173,6 +177,8 @@ def _other_models() -> str:
     return CHOICES + (f" Already downloaded: {', '.join(known[:20])}." if known else "")
 
 
+# Gemma 2 is run with its soft cap, and Mistral with its corrected tokenizer. A cache may hold vectors from without.
+_CORRECTED = re.compile(r'"attn_logit_softcapping": *\d|"model_type": *"(mistral|ministral|pixtral)')
 # A training folder also holds optimiser states and logs, which change no vector.
 _MODEL_SUFFIXES = (".safetensors", ".json", ".txt", ".model", ".codes", ".spm")
 
@@ -226,22 +232,19 @@ class Checkpoint:
         """
         if self.source.path is not None:
             self.fetch_weights(no_progress)
-        return self.revision
+        with reading(self.name):
+            config = (self.folder / "config.json").read_text(errors="replace")
+        return f"{self.revision} corrected" if _CORRECTED.search(config) else self.revision
 
     def fetch_tokenizer(self) -> None:
         if self.source.path is None:
-            fetch_small_files(self.name, self.folder, TOKENIZER_FILES)
-
-    def optional_file(self, name: str) -> Path | None:
-        if self.source.path is None:
-            with suppress(DimprobeError):
-                fetch_small_files(self.name, self.folder, [name])
-        return self.folder / name if (self.folder / name).is_file() else None
+            fetch_small_files(self.name, self.folder)
 
     def template_revision(self) -> str:
         """A hash of the chat template's own file, which `revision` does not cover."""
+        self.fetch_tokenizer()
         with reading(self.name):
-            return file_digest(file) if (file := self.optional_file("chat_template.jinja")) else ""
+            return file_digest(file) if (file := self.folder / "chat_template.jinja").is_file() else ""
 
     def fetch_weights(self, progress: Progress) -> str:
         """Make sure that the weights are here and may be loaded, and return their file's name."""

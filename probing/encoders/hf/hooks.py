@@ -2,11 +2,11 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,9 +26,10 @@ _PROJECTIONS = {
         r"|layer\.0\.SelfAttention\.o"
     ),
 }
-# Gemma normalises each branch once more before it joins the residual stream.
-_LAST_NORMS = {"mlp": "post_feedforward_layernorm", "attention": "post_attention_layernorm"}
+_BRANCH_OF = {"residual_mid": "attention", "attention_output": "attention", "mlp_output": "mlp"}
 _MOST_LISTED = 40
+# How far the branches' sum may be from a block's change, by rounding.
+_SUM_ERROR = 0.02
 
 
 def block_lists(stack: nn.Module, depth: int) -> dict[str, nn.ModuleList]:
@@ -57,15 +58,6 @@ def has_neurons(stack: nn.Module, depth: int) -> bool:
     return bool(blocks) and all(
         any(_PROJECTIONS["mlp"].fullmatch(path) for path, _ in block.named_modules())
         for block in blocks or ()
-    )
-
-
-def branch_end(stack: nn.Module, block: nn.Module | None, branch: str) -> nn.Module:
-    """The module whose output the branch adds to the residual stream."""
-    return (
-        getattr(block, _LAST_NORMS[branch])
-        if hasattr(block, _LAST_NORMS["mlp"])
-        else projection(stack, block, branch)
     )
 
 
@@ -135,6 +127,57 @@ Hooks = Mapping[Site, Callable[[Tensor], Tensor]]
 
 
 @dataclass(frozen=True)
+class Branches:
+    """How a block's two branches, attention and the MLP, join the residual stream."""
+
+    ends: Mapping[str, nn.Module]
+    """For each branch that is known, its last module: its projection, or a norm that follows that."""
+    scale: float | None
+    """What their outputs are multiplied by. None if the block is no such sum, as BERT's is not."""
+
+    @classmethod
+    def measure(cls, blocks: nn.ModuleList, run: Callable[[], object]) -> list[Self]:
+        """Each block's, found by watching one pass, since each family has its own names for the norms."""
+        seen: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+        def note(module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+            given = args[0] if args else kwargs.get("hidden_states")
+            returned = output[0] if isinstance(output, tuple | list) else output
+            if isinstance(given, Tensor) and isinstance(returned, Tensor):
+                seen[module] = given.flatten().cpu().double(), returned.flatten().cpu().double()
+
+        with ExitStack() as handles:
+            for module in blocks.modules():
+                handles.enter_context(module.register_forward_hook(note, with_kwargs=True))
+            run()
+        return [cls._of(block, seen) for block in blocks]
+
+    @classmethod
+    def _of(cls, block: nn.Module, seen: Mapping[nn.Module, tuple[Tensor, Tensor]]) -> Self:
+        """`seen` has each module's input and output."""
+        norms = [
+            module for module in block.modules() if module in seen and type(module).__name__.endswith("Norm")
+        ]
+        ends = {}
+        for branch, pattern in _PROJECTIONS.items():
+            if end := next(
+                (each for path, each in block.named_modules() if pattern.fullmatch(path) and each in seen),
+                None,
+            ):
+                ends[branch] = next((norm for norm in norms if torch.equal(seen[norm][0], seen[end][1])), end)
+        # A mixture of experts has no one projection, and so no sum to check.
+        if (
+            len(ends) < len(_PROJECTIONS)
+            or len({seen[each][1].shape for each in (block, *ends.values())}) > 1
+        ):
+            return cls(ends, getattr(block, "residual_multiplier", 1.0))
+        change, added = seen[block][1] - seen[block][0], seen[ends["mlp"]][1] + seen[ends["attention"]][1]
+        scale = float(added @ change / (added @ added))
+        fits = (change - scale * added).norm() <= _SUM_ERROR * change.norm()
+        return cls(ends, (1.0 if abs(scale - 1) < _SUM_ERROR else scale) if fits else None)
+
+
+@dataclass(frozen=True)
 class Wiring:
     """Which module each site is. Layer `n`'s residual enters block `n + 1`, and the last follows any final norm."""
 
@@ -142,6 +185,8 @@ class Wiring:
     depth: int
     blocks: nn.ModuleList | None
     """None for a model such as ALBERT, which reuses one block."""
+    branches: Sequence[Branches] = ()
+    """For each block."""
 
     @contextmanager
     def attached(self, hooks: Hooks, shape: list[int]) -> Iterator[None]:
@@ -155,6 +200,11 @@ class Wiring:
                     note = partial(_on_input, partial(noted, entering))
                     handles.enter_context(block.register_forward_pre_hook(note, with_kwargs=True))
                     hook = partial(_after_attention, hook, entering)
+                if site.component in _BRANCH_OF and (scale := self.branches[site.layer - 1].scale) not in (
+                    None,
+                    1,
+                ):
+                    hook = partial(_scaled, hook, scale)
                 by_token = partial(_by_token, hook, shape)
                 handles.enter_context(
                     module.register_forward_pre_hook(partial(_on_input, by_token), with_kwargs=True)
@@ -191,6 +241,11 @@ class Wiring:
                     handles.enter_context(module.register_forward_hook(widen, prepend=True))
             yield
 
+    def branch_end(self, layer: int, branch: str) -> nn.Module:
+        """The module whose output this branch adds to the residual stream."""
+        known = projection(self.stack, self.blocks[layer - 1] if self.blocks else None, branch)
+        return self.branches[layer - 1].ends.get(branch, known)
+
     def _module_of(self, site: Site) -> tuple[nn.Module, bool]:
         """The module, and whether the site is its input or its output."""
         kind, _, path = site.component.partition(":")
@@ -207,10 +262,14 @@ class Wiring:
                 )
             return (self.blocks[-1], False) if site.layer == self.depth else (self.blocks[site.layer], True)
         block = self.blocks[site.layer - 1] if self.blocks else None
-        if kind == "residual_mid":
-            return branch_end(self.stack, block, "attention"), False
-        if kind.endswith("_output"):
-            return branch_end(self.stack, block, kind.removesuffix("_output")), False
+        if kind == "residual_mid" and block and self.branches[site.layer - 1].scale is None:
+            raise DimprobeError(
+                f"The blocks of a {type(self.stack).__name__} do not just add their branches to the residual, so it "
+                "has none between them. Name a module, as module:PATH.",
+                field="site",
+            )
+        if kind in _BRANCH_OF:
+            return self.branch_end(site.layer, _BRANCH_OF[kind]), False
         return projection(self.stack, block, kind), True
 
 
@@ -236,9 +295,14 @@ def _by_token(hook: Callable[[Tensor], Tensor], shape: list[int], state: Tensor)
     return hook(state)
 
 
+def _scaled(hook: Callable[[Tensor], Tensor], scale: float, output: Tensor) -> Tensor:
+    """Show the hook a branch's output as the residual gets it."""
+    return hook(output * scale) / scale
+
+
 def _after_attention(hook: Callable[[Tensor], Tensor], entering: list[Tensor], added: Tensor) -> Tensor:
     """Edit the residual between attention and the MLP. No module outputs it, so the change is added to attention's."""
-    state = entering.pop() + added
+    state = entering.pop().to(added.device) + added
     return added + (hook(state.clone()) - state)
 
 

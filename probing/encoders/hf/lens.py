@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from probing.data.inputs import Spans
 from probing.encoders.encoder import Address, Site
 from probing.encoders.hf.checkpoint import shards
-from probing.encoders.hf.hooks import block_lists, branch_end, projection
+from probing.encoders.hf.hooks import block_lists, projection
 from probing.encoders.hf.prefix_tree import batches_of, length_of
 from probing.encoders.hf.preprocessing import Batch, TextPreprocessor, Window, windows_of
 from probing.encoders.hf.runner import Runner
@@ -39,7 +39,7 @@ def at_the_head(runner: Runner, site: Site, changes: Tensor, norm: nn.Module | N
         return None
     elif kind in ("mlp", "attention"):
         block = next(iter(block_lists(stack, runner.depth).values()))[site.layer - 1]
-        steps += dict.fromkeys([projection(stack, block, kind), branch_end(stack, block, kind)])
+        steps += dict.fromkeys([projection(stack, block, kind), runner.branch_end(site)])
     if norm and site != Site(runner.depth):  # The last residual is read after the final norm.
         steps.append(norm)
     for step in steps:

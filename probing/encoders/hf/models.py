@@ -118,8 +118,13 @@ class Model(ABC):
         """The head's weights, found without loading the model a second time."""
         if _prediction(self.config) is None:
             return None
-        is_tied = getattr(self.config.get_text_config(), "tie_word_embeddings", False)
-        return runner.stack.get_input_embeddings().weight if is_tied else self.untied_head(progress)
+        # A model of text and images has two configurations, which may disagree.
+        tied = [
+            getattr(each, "tie_word_embeddings", False)
+            for each in (self.config, self.config.get_text_config())
+        ]
+        stored = None if all(tied) else self.untied_head(progress)
+        return runner.stack.get_input_embeddings().weight if stored is None and any(tied) else stored
 
     def untrained_runner(self, seed: int, device: str, dtype: str, progress: Progress) -> Runner:
         def load() -> Runner:
@@ -146,7 +151,11 @@ class Model(ABC):
 
     def _runner_of(self, stack: Any, depth: int | None = None, model: Any = None) -> Runner:
         return Runner(
-            stack, depth or self.depth, TokenCollator(self._bare.padding), model, is_known=self.is_known
+            stack,
+            depth or self.depth,
+            TokenCollator(self._bare.padding, self._bare.segment_end),
+            model,
+            is_known=self.is_known,
         )
 
     def _with_head(self, kind: Objective, model: Any) -> LanguageModel:
@@ -164,7 +173,9 @@ class StoredModel(Model):
             with torch.device("meta"):
                 skeleton = _base_class(config).from_config(copy.deepcopy(config), trust_remote_code=False)
             self._parameters, self._class = skeleton.num_parameters(), type(skeleton)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, **_LOCAL)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                checkpoint.folder, fix_mistral_regex=True, **_LOCAL
+            )
             # Without its files a tokenizer still loads, and makes every word unknown.
             if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
                 raise ValueError("it has no tokenizer files; save the tokenizer beside the model")
@@ -300,7 +311,12 @@ def _config_in(folder: Path) -> Any:
 
     kind = type(transformers.AutoConfig.from_pretrained(folder, **_LOCAL))
     written, _ = kind.get_config_dict(folder, local_files_only=True)
-    return kind.from_dict(json.loads(json.dumps(written), object_hook=harmless))
+    config = kind.from_dict(json.loads(json.dumps(written), object_hook=harmless))
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        config._attn_implementation = (
+            "eager"  # PyTorch's fused attention has no soft cap, which Gemma 2 needs.
+        )
+    return config
 
 
 def _base_class(config: Any) -> Any:

@@ -91,6 +91,8 @@ _LETTERS_IN_A_WORD = 6
 class TokenCollator:
     padding: int = 0
     """The id to pad with, which the mask hides."""
+    segment_end: int | None = None
+    """The id that ends the first text of a pair, for a model that is told which text each position is in."""
 
     def collate(self, inputs: Sequence[Any], side: str = "right") -> Keywords:
         """From lists of token ids, or from prefix trees."""
@@ -105,10 +107,11 @@ class TokenCollator:
         mask = (positions if side == "right" else positions[::-1]) < lengths[:, None]
         tokens = np.full(mask.shape, self.padding, dtype=np.int64)
         tokens[mask] = [token for row in inputs for token in row]
-        return {
-            "input_ids": torch.from_numpy(tokens),
-            "attention_mask": torch.from_numpy(mask.astype(np.int64)),
-        }
+        keywords = {"input_ids": tokens, "attention_mask": mask}
+        is_end = (tokens == self.segment_end) & mask
+        if (in_second := (is_end.cumsum(1) > is_end) & mask).any():
+            keywords["token_type_ids"] = in_second
+        return {name: torch.from_numpy(array.astype(np.int64)) for name, array in keywords.items()}
 
     def sample(self, padding: int = 0, filler: int = 0) -> Keywords:
         tokens = torch.arange(5, 11).view(2, 3)

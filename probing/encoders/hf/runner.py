@@ -13,6 +13,7 @@ from functools import partial
 from itertools import chain
 from typing import Any, Protocol, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -22,7 +23,7 @@ from transformers.utils import logging as transformers_logging
 
 from probing.devices import arithmetic
 from probing.encoders.encoder import Site
-from probing.encoders.hf.hooks import Hooks, Wiring, block_lists, head_width, noted, site_notes
+from probing.encoders.hf.hooks import Branches, Hooks, Wiring, block_lists, head_width, noted, site_notes
 from probing.encoders.hf.products import accelerate
 from probing.encoders.sae.dictionary import Dictionary
 from probing.errors import DimprobeError
@@ -298,12 +299,22 @@ class Runner:
             (narrowed,) = self.read(sample, [Site(self.depth)], _as_it_is)
         return _same(plain[:, -1], narrowed[:, -1])
 
-    def logits(self, keywords: Keywords, *hooks: Hooks, gradient: bool = False) -> Tensor:
-        """From the whole model. With `gradient`, they can be differentiated by whatever the hooks brought in."""
+    def logits(
+        self, keywords: Keywords, *hooks: Hooks, gradient: bool = False, words: list[int] | None = None
+    ) -> Tensor:
+        """From the whole model, for the whole vocabulary or only for `words`.
+
+        With `gradient`, they can be differentiated by whatever the hooks brought in.
+        """
         with torch.set_grad_enabled(gradient), self._computing(), ExitStack() as edits:
             edits.enter_context(self.one_pass_at_a_time)
             for each in hooks:
                 edits.enter_context(self.editing(each))
+            head = self.model.get_output_embeddings()
+            if words is not None or (
+                isinstance(head, nn.Linear) and self.arithmetic in ("bfloat16", "float16")
+            ):
+                edits.enter_context(replacing_forward(head, partial(_head_in_float32, head, words)))
             return self.model(**keywords).logits
 
     @torch.no_grad()
@@ -361,6 +372,9 @@ class Runner:
 
     def head_width(self, site: Site) -> int:
         return head_width(self.stack, self.depth, site.layer)
+
+    def branch_end(self, site: Site) -> nn.Module:
+        return self._wiring.branch_end(site.layer, site.component)
 
     def notes(self, site: Site) -> list[str]:
         return site_notes(self.stack, site.component)
@@ -428,6 +442,8 @@ class Runner:
                 # Mamba and RWKV leave the embeddings out of their report.
                 without_embeddings = map(_same, hooked[1:], reported[:-2] + reported[-1:])
                 if all(map(_same, hooked, reported)) or all(without_embeddings):
+                    branches = Branches.measure(blocks, self.sample_output)
+                    self._wiring = replace(self._wiring, branches=branches)
                     return
         self._wiring = Wiring(self.stack, self.depth, None)
 
@@ -490,3 +506,33 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(
         first, second.to(first), rtol=1e-3, atol=1e-4, equal_nan=True
     )
+
+
+@contextmanager
+def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    own = vars(module).get("forward")  # Accelerate sets one on a model that spans GPUs.
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if own:
+            vars(module)["forward"] = own
+
+
+def _head_in_float32(head: nn.Linear, words: list[int] | None, state: Tensor) -> Tensor:
+    """In bfloat16 a logit is rounded to 0.125, which is more than most neurons change it by."""
+    rows = slice(None) if words is None else words
+    with torch.autocast(state.device.type, enabled=False):
+        # In blocks, so that no float32 copy of a whole head is held.
+        blocks = head.weight[rows].split(2**14)
+        logits = torch.cat([state.to(block.device, torch.float32) @ block.float().T for block in blocks], -1)
+        return logits if head.bias is None else logits + head.bias[rows]
+
+
+def keep_freed_memory() -> None:
+    """glibc keeps twice the largest block that it has freed, up to 64 MiB, and returns the rest to the system.
+
+    Without this, every layer of every batch faults its activations in anew: a twentieth of a CPU's time.
+    """
+    np.empty(31 * 2**20, np.uint8)

@@ -25,7 +25,7 @@ from torch.nn.functional import embedding_bag
 from probing.encoders.encoder import NO_SUBTOKEN, NO_VECTOR, Coverage, Site, Store, Vectors, check_finite
 from probing.encoders.hf.prefix_tree import batches_of, length_of
 from probing.encoders.hf.preprocessing import Batch, Preprocessor, Window
-from probing.encoders.hf.runner import Runner
+from probing.encoders.hf.runner import Runner, keep_freed_memory
 from probing.encoders.sae.dictionary import Dictionary
 from probing.errors import DimprobeError
 from probing.probe.prefilter import RunningSums
@@ -275,7 +275,7 @@ class Stream:
         return [pool.on_host() for pool in pools.values()]
 
     def _write_from(self, first: int, pools: Pools, store: Store, progress: Progress) -> None:
-        _keep_freed_memory()
+        keep_freed_memory()
         done, total = int(self.inputs.starts[first]), len(self.inputs)
         progress("embedding", done, total)
         writes: deque[Future[None]] = deque()
@@ -371,14 +371,6 @@ class Stream:
                 pools, embed_sample(self.runner), embed_sample(self.runner.exact()), strict=False
             )
         }
-
-
-def _keep_freed_memory() -> None:
-    """glibc keeps twice the largest block that it has freed, up to 64 MiB, and returns the rest to the system.
-
-    Without this, every layer of every batch faults its activations in anew: a twentieth of a CPU's time.
-    """
-    np.empty(31 * 2**20, np.uint8)
 
 
 def _to_host(pooled: list[Pooled]) -> tuple[list[Pooled], list[torch.cuda.Event]]:

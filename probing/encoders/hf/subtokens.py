@@ -8,124 +8,21 @@ the model's chat template, and is one span.
 
 import copy
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain, groupby, pairwise
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.data.inputs import Message, Spans, Text, messages_of
-from probing.errors import DimprobeError, dataset_error, first_line
+from probing.data.inputs import JOINT, Spans, Text, as_conversation
+from probing.data.values import numbered
+from probing.encoders.hf.chat import ChatTemplate, Stretch, mark_control_tokens
+from probing.errors import DimprobeError, dataset_error
 from probing.schema.probe_request import TextFormat
 from probing.wording import excerpt
-
-Stretch = tuple[int, int]
-"""A range of positions, as (start, stop)."""
-_PLACEHOLDER = "\ue000"
-
-
-class ChatTemplate:
-    """The tokenizer's own template, which only transformers renders, in its sandbox."""
-
-    def __init__(self, tokenizer: Any, special: Mapping[int, str]) -> None:
-        if not tokenizer.chat_template:
-            raise DimprobeError(
-                "This model has no chat template, so it cannot read conversations. Use its chat or instruct "
-                "version, or give plain texts and leave out --chat.",
-                field="model",
-            )
-        self._tokenizer, self._special = tokenizer, special
-
-    def encode(self, messages: Sequence[Message], *, prompted: bool) -> tuple[list[int], list[Stretch]]:
-        """The ids of `apply_chat_template`, and each message's content in them. `prompted` adds the prompt to answer.
-
-        The ids differ only where a content spells out a special token, which stays text.
-        """
-        text = self._render(messages, prompted)
-        contents = [self._place_of(number, messages, prompted, text) for number in range(len(messages))]
-        found = self._tokens(text, 0, len(text), as_text=False)
-        forged = {
-            at
-            for at, (token, start, end) in enumerate(found)
-            if token in self._special
-            for message, (low, high) in zip(messages, contents, strict=True)
-            if start < high and low < end and self._special[token] in message.content
-        }
-        if forged:
-            found = list(self._respelt(text, found, forged))
-        tokens, starts, ends = ([each[part] for each in found] for part in range(3))
-        return tokens, [
-            (bisect_right(ends, low), bisect_left(starts, high)) if low < high else (0, 0)
-            for low, high in contents
-        ]
-
-    def _render(self, messages: Sequence[Message], prompted: bool) -> str:
-        try:
-            return self._tokenizer.apply_chat_template(
-                [message._asdict() for message in messages], tokenize=False, add_generation_prompt=prompted
-            )
-        except Exception as error:  # A template raises what it likes.
-            roles = ", ".join(message.role for message in messages[:8])
-            raise DimprobeError(
-                f"The model's chat template fails on a conversation whose roles begin {roles}: "
-                f"{first_line(error)[:200]}. Give the roles that it takes, or use another model.",
-                field="model",
-            ) from None
-
-    def _place_of(self, number: int, messages: Sequence[Message], prompted: bool, text: str) -> Stretch:
-        """Where a message's content lies in the rendered text, found by changing it and comparing.
-
-        Searching for the content would fail where the template trims it.
-        """
-        changed = [
-            *messages[:number],
-            messages[number]._replace(content=_PLACEHOLDER),
-            *messages[number + 1 :],
-        ]
-        other = self._render(changed, prompted)
-        start = len(commonprefix([text, other]))  # noqa: RUF071 (characters are meant)
-        return start, len(text) - len(commonprefix([text[start:][::-1], other[start:][::-1]]))  # noqa: RUF071
-
-    def _tokens(self, text: str, start: int, stop: int, *, as_text: bool) -> list[tuple[int, int, int]]:
-        """Tokenise `text[start:stop]` into (token id, first character, end), with characters counted in the whole
-        text.
-        """
-        encoded = self._tokenizer(
-            text[start:stop],
-            add_special_tokens=False,
-            split_special_tokens=as_text,
-            return_offsets_mapping=True,
-            verbose=False,
-        )
-        return [
-            (piece, start + low, start + high)
-            for token, (low, high) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
-            # SentencePiece reads "</s>" as special whatever it is told.
-            for piece in (
-                self._tokenizer.convert_tokens_to_ids(list(self._special[token]))
-                if as_text and token in self._special
-                else [token]
-            )
-        ]
-
-    def _respelt(
-        self, text: str, found: list[tuple[int, int, int]], forged: set[int]
-    ) -> Iterator[tuple[int, int, int]]:
-        """Tokenise again, as ordinary text, each stretch in which a message spells out a special token."""
-        own = [at for at, (token, _, _) in enumerate(found) if token in self._special and at not in forged]
-        for before, after in zip([-1, *own], [*own, len(found)], strict=True):
-            if forged.isdisjoint(range(before, after)):
-                yield from found[before + 1 : after]
-            else:
-                start = found[before][2] if before >= 0 else 0
-                stop = found[after][1] if after < len(found) else len(text)
-                yield from self._tokens(text, start, stop, as_text=True)
-            yield from found[after : after + 1]
-
 
 Pieces = dict[str, list[int]]
 """The sub-tokens of each form."""
@@ -145,7 +42,7 @@ class Tokenised:
     cuts: Sequence[int]
     """Where the text may be cut into windows, from 0 to its length."""
     turns: Sequence[Stretch] = ()
-    """For a conversation, the stretches that are pooled."""
+    """For a conversation or a pair, the stretches that a mean or a maximum pools."""
     preamble: int = 0
     """How many sub-tokens of a conversation are its system prompt and the template's opening."""
 
@@ -158,7 +55,7 @@ class Tokenised:
 
     def pooled(self, pooling: str) -> Iterator[tuple[int, int, int, int]]:
         """Each stretch that is pooled: its span, its start and stop, and how many sub-tokens the span pools in all."""
-        if len(self.turns) > 1 and pooling not in ("first", "last"):
+        if self.turns and pooling not in ("first", "last"):
             whole = sum(stop - start for start, stop in self.turns)
             yield from ((self.first_span, start, stop, whole) for start, stop in self.turns)
             return
@@ -174,8 +71,9 @@ class Tokenised:
 class SpanTokenizer:
     def __init__(self, tokenizer: Any, positions: int | None) -> None:
         """`positions` is the longest input that the model takes, special tokens included."""
+        mark_control_tokens(tokenizer)
         self._tokenizer = tokenizer
-        self._format = TextFormat()
+        self.text_format = TextFormat()
         self._template: ChatTemplate | None = None
         self._word_start = self._find_word_start()
         self.opening, self.closing = self._find_special_tokens()
@@ -227,12 +125,12 @@ class SpanTokenizer:
 
     def reading(self, text_format: TextFormat) -> "SpanTokenizer":
         reader = copy.copy(self)
-        reader._format = text_format
+        reader.text_format = text_format
         if text_format.template is not None:
             self._check_offsets()
             # A template writes all the special tokens that its model wants.
             reader._template, reader.opening, reader.closing = (
-                ChatTemplate(self._tokenizer, self.special),
+                ChatTemplate(self._tokenizer, self.special, text_format),
                 [],
                 [],
             )
@@ -257,16 +155,16 @@ class SpanTokenizer:
     def prompt(self, text: Text) -> list[int]:
         """The whole input after which a causal model goes on with this text, or in a chat answers it."""
         if self._template:
-            return self._template.encode(messages_of(text), prompted=True)[0]
-        return [*self.opening, *(token for token, _, _ in self._plain([str(text)])[0])]
+            return self._template.encode(as_conversation(text), prompted=True)[0]
+        return [*self.opening, *(token for token, _, _ in self._plain([JOINT.sub("\n", str(text))])[0])]
 
     def said(self, text: Text) -> tuple[list[int], Sequence[int]]:
         """The input for a text, and the positions of its own words. In a chat those are the replies, if it has any."""
         if not self._template:
             tokens = self.prompt(text)
             return tokens, range(len(self.opening), len(tokens))
-        messages = messages_of(text)
-        tokens, contents = self._template.encode(messages, prompted=False)
+        messages = as_conversation(text).messages
+        tokens, contents = self._template.encode(as_conversation(text), prompted=False)
         speaker = "assistant" if any(message.role == "assistant" for message in messages) else "user"
         own = (
             range(*place)
@@ -339,7 +237,7 @@ class SpanTokenizer:
 
     def spelt_out(self, texts: Iterable[str]) -> dict[str, int]:
         """How often each special token stands in the texts, where it would be read as ordinary characters."""
-        if self.is_chat or self._format.special_tokens:
+        if self.is_chat or self.text_format.special_tokens:
             return {}
         whole = "\n".join(texts)
         return {
@@ -369,18 +267,25 @@ class SpanTokenizer:
     def _conversation(self, spans: Spans, text: int) -> Tokenised:
         assert self._template
         assert spans.written is not None
-        messages, speaker = messages_of(spans.text(text)), self._format.tokens
+        conversation, speaker = as_conversation(spans.text(text)), self.text_format.tokens
+        messages = conversation.messages
         if not spans.written[text].strip():
             return Tokenised([], text, [(0, 0)], [0])
-        prompted = self._format.chat and messages[-1].role != "assistant"
-        tokens, contents = self._template.encode(messages, prompted=prompted)
+        prompted = self.text_format.chat and messages[-1].role != "assistant"
+        tokens, contents = self._template.encode(conversation, prompted=prompted)
         said = list(zip(messages, contents, strict=True))
-        turns = [(start, stop) for message, (start, stop) in said if message.role == speaker and start < stop]
-        if speaker == "all":
+        turns = [
+            (start, stop)
+            for message, (start, stop) in said
+            if speaker in ("all", message.role) and start < stop
+        ]
+        if speaker == "template":
             turns = [(0, len(tokens))]
         elif speaker == "assistant" and prompted:
             turns.append((len(tokens) - 1, len(tokens)))  # Where the answer would begin.
         whole = (turns[0][0], turns[-1][1]) if turns else (0, 0)
+        if speaker == "all":  # Its first and last sub-tokens are the template's.
+            whole = (0, len(tokens))
         spoken = (start for message, (start, stop) in said if message.role != "system" and start < stop)
         return Tokenised(tokens, text, [whole], [0, len(tokens)], turns, next(spoken, 0))
 
@@ -405,7 +310,7 @@ class SpanTokenizer:
     def _plain(self, written: list[str]) -> list[list[tuple[int, int, int]]]:
         """Each text's sub-tokens with their characters' places, without the opening and the closing."""
         self._check_offsets()
-        as_text = not self._format.special_tokens
+        as_text = not self.text_format.special_tokens
         encoded = self._tokenizer(
             written,
             add_special_tokens=False,
@@ -430,6 +335,8 @@ class SpanTokenizer:
     def _as_written(self, spans: Spans, texts: Sequence[int]) -> list[Tokenised]:
         assert spans.written is not None
         assert spans.offsets is not None
+        if any(JOINT.search(spans.written[text]) for text in texts):
+            return [self._pair(spans.written[text], int(spans.starts[text])) for text in texts]
         written = [spans.written[text] for text in texts]
         tokenised = []
         for text, string, spelt in zip(texts, written, self._plain(written), strict=True):
@@ -447,11 +354,45 @@ class SpanTokenizer:
             tokenised.append(Tokenised(tokens, first, ranges, range(len(tokens) + 1)))
         return tokenised
 
+    def _pair(self, text: str, span: int) -> Tokenised:
+        """A text of two parts, which are a pair if the tokenizer has a separator, and otherwise two lines."""
+        parts = JOINT.split(text, maxsplit=1) if self.between else [JOINT.sub("\n", text)]
+        first, *rest = ([token for token, _, _ in spelt] for spelt in self._plain(parts))
+        tokens = [*first, *self.between, *rest[0]] if rest else first
+        turns = [(0, len(first)), (len(first) + len(self.between), len(tokens))]
+        turns = [(start, stop) for start, stop in turns if start < stop]
+        return Tokenised(tokens, span, [(0, len(tokens) if turns else 0)], range(len(tokens) + 1), turns)
+
+    @cached_property
+    def between(self) -> list[int]:
+        """The special tokens that the tokenizer puts between the two texts of a pair."""
+        if self._tokenizer.sep_token_id is None:
+            return []
+        pair = self._tokenizer("word", "word")["input_ids"]
+        inner = pair[len(self.opening) : len(pair) - len(self.closing)]
+        return [token for token in inner if token in self._tokenizer.all_special_ids]
+
+    @property
+    def segment_end(self) -> int | None:
+        """The token after which BERT and its like mark the positions as the second text's."""
+        return self._tokenizer.sep_token_id if "token_type_ids" in self._tokenizer.model_input_names else None
+
+    def are_templated(self, texts: Sequence[str]) -> bool:
+        """Whether most texts begin with a special token, as those do that were put into the model's format."""
+        starts = tuple(text for text in self.special.values() if text.strip())
+        return 2 * sum(text.lstrip().startswith(starts) for text in texts) > len(texts)
+
+    def input_numbers(self, spans: Spans) -> list[int]:
+        """A number for each conversation, which those with the same sub-tokens share."""
+        return numbered(
+            tuple(self._conversation(spans, text).tokens) for text in range(spans.input_count)
+        ).tolist()
+
     def encode(self, texts: Iterable[str], *, special_tokens: bool = False) -> list[list[int]]:
         """`special_tokens` adds those that the tokenizer puts around a text."""
         if not (batch := list(texts)):
             return []
-        as_text = not self._format.special_tokens
+        as_text = not self.text_format.special_tokens
         return self._tokenizer(
             batch, add_special_tokens=special_tokens, split_special_tokens=as_text, **_BARE
         ).input_ids

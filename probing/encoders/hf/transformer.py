@@ -9,6 +9,7 @@ import numpy as np
 
 from probing.data.dataset import UNUSED, Dataset
 from probing.data.inputs import Spans
+from probing.data.values import OFTEN, conflicting, numbered
 from probing.devices import may_have_gpu, resolve_device
 from probing.encoders.encoder import Address, Encoder, Objective, Site, Store, Vectors, choose_layers
 from probing.encoders.hf.checkpoint import Checkpoint
@@ -17,7 +18,7 @@ from probing.errors import DimprobeError
 from probing.io.disk import Answer, digest_of, remembered
 from probing.probe.prefilter import RunningSums
 from probing.progress import Progress
-from probing.schema.probe_request import Layers, Pooling, Precision, TextFormat, VectorsType
+from probing.schema.probe_request import PINNED_DATE, Layers, Pooling, Precision, TextFormat, VectorsType
 from probing.schema.results import Result
 from probing.wording import listing
 
@@ -116,6 +117,9 @@ class Transformer(Encoder):
         )
         return dict(zip(sites, widths, strict=True))
 
+    def sae_widths(self, sites: Sequence[Site], progress: Progress) -> dict[Site, int]:
+        return {site: each.width for site, each in self._runner(sites, progress).dictionaries(sites).items()}
+
     def without_subtokens(self, spans: Any) -> list[int]:
         """The spans that would get no vector."""
         return self._fact(
@@ -135,7 +139,9 @@ class Transformer(Encoder):
     def in_conversation(self) -> "Transformer":
         """The encoder with every text going through the chat template."""
         template = self.weights.template_revision()
-        return replace(self, text_format=self.text_format.model_copy(update={"template": template}))
+        return replace(
+            self, text_format=self.text_format.model_copy(update={"template": template, "date": PINNED_DATE})
+        )
 
     def reading_corpus(self, texts: Spans) -> "Transformer":
         # For a probe of conversations, a plain text becomes the user's turn, and has no reply to pool.
@@ -146,12 +152,34 @@ class Transformer(Encoder):
         )
 
     def reading(self, spans: Spans) -> "Transformer":
+        return (self.as_templated() if self.are_templated(spans) else self)._reading(spans)
+
+    def as_templated(self) -> "Transformer":
+        """The encoder for texts that are in the model's format already."""
+        read_once = {"chat": False, "special_tokens": True, "template": None, "date": None}
+        return replace(self, text_format=self.text_format.model_copy(update=read_once))
+
+    def are_templated(self, spans: Spans) -> bool:
+        # Special tokens come in brackets. Most data has none, and then needs no tokenizer.
+        starts = [text.lstrip()[:50] for text in spans.written or ()]
+        if spans.conversations or 2 * sum(text.startswith(("<", "[")) for text in starts) <= len(starts):
+            return False
+        return self._fact(
+            ["templated", digest_of(starts)], lambda model: model.tokenizer().are_templated(starts)
+        )
+
+    def _reading(self, spans: Spans) -> "Transformer":
         asked = self.text_format
         if not (asked.chat or spans.conversations or asked.template is not None):
             if asked.tokens != "all":
                 raise DimprobeError(
                     "Only a conversation has speakers. Add --chat, or give a column of messages.",
                     field="tokens",
+                )
+            if asked.template_options:
+                raise DimprobeError(
+                    "Only a chat template has options. Add --chat, or give a column of messages.",
+                    field="template_options",
                 )
             if asked.special_tokens and spans.written is None:
                 raise DimprobeError(
@@ -183,6 +211,7 @@ class Transformer(Encoder):
     def vetted(self, dataset: Dataset) -> Dataset:
         if self.text_format.template is not None:
             dataset = self._without_silent_conversations(dataset)
+            self._check_distinct(dataset)
         doubts = self.doubts(dataset.spans.written or (), "To read them as special, add --special-tokens.")
         dataset = replace(dataset, warnings=(*dataset.warnings, *doubts))
         return dataset if self.text_format == TextFormat() else self.showing_input(dataset)
@@ -193,13 +222,34 @@ class Transformer(Encoder):
             dataset = replace(dataset, spans=dataset.spans.blanked(self.too_long(dataset.spans)))
         speaker = self.text_format.tokens
         silent = np.isin(np.arange(len(dataset.spans)), self.without_subtokens(dataset.spans))
-        if silent.all() and speaker != "all":
+        if silent.all() and speaker in ("user", "assistant"):
             raise DimprobeError(
                 f"No conversation has a turn by the {speaker}. Choose other tokens, or add --chat for the place where "
                 "an answer would begin.",
                 field="tokens",
             )
         return dataset.without_spans(silent, f"no turn by the {speaker}")
+
+    def _check_distinct(self, dataset: Dataset) -> None:
+        """Refuse a template that drops what tells conversations with different labels apart."""
+        spans = dataset.spans
+        if not any(
+            own.tools or any(each.extras for each in own.messages) for own in spans.conversations.values()
+        ):
+            return
+        inputs = np.array(
+            self._fact(["inputs", spans.digest], lambda _: self.tokenizer().input_numbers(spans))
+        )
+        labels = numbered(map(id, dataset.labels))
+        if (
+            share := (conflicting(inputs, labels) & ~conflicting(numbered(spans.forms), labels)).mean()
+        ) >= OFTEN:
+            raise DimprobeError(
+                f"The chat template of {self.name} drops the reasoning or the tools, so {share:.0%} of the "
+                "conversations read the same as one with another label. Use a model whose template prints them, or "
+                "write them into the messages' content.",
+                field="model",
+            )
 
     def showing_input(self, dataset: Dataset) -> Dataset:
         spans, first = dataset.spans, int(np.argmax(dataset.split != UNUSED))
@@ -212,7 +262,7 @@ class Transformer(Encoder):
 
     def as_recorded(self, result: Result, *, strict: bool) -> tuple[Encoder, list[str]]:
         encoder = self if result.text_format.template is None else self.in_conversation()
-        if strict and encoder.text_format != result.text_format:
+        if strict and encoder.text_format.template != result.text_format.template:
             raise DimprobeError(
                 f"The chat template of {self.name} has changed since the probe was fitted. Restore it, or probe again.",
                 field="model",
@@ -249,22 +299,6 @@ class Transformer(Encoder):
 
     def causal(self) -> "Transformer":
         return self if self._model().predicts == "causal" else super().causal()
-
-    def generator(self, progress: Progress) -> "LanguageModel":
-        """The language model with its own settings for `generate`, which only this needs to download."""
-        from transformers import GenerationConfig  # noqa: PLC0415
-
-        from probing.encoders.hf.models import explained  # noqa: PLC0415
-
-        loaded = self.language_model(progress)
-        if isinstance(self.weights, Checkpoint) and (
-            file := self.weights.optional_file("generation_config.json")
-        ):
-            with explained(self.name):
-                loaded.model.generation_config = GenerationConfig.from_pretrained(
-                    file.parent, local_files_only=True
-                )
-        return loaded
 
     @cached_property
     def _precision(self) -> str:

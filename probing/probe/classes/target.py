@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import minimize
+from scipy.optimize import Bounds, minimize
 from scipy.special import chdtri, log_softmax, rel_entr, softmax
 
 from probing.devices import in_threads, resolve_device
 from probing.errors import DimprobeError
 from probing.probe.classes.experts import Blend, Integers, softmax_loss
 from probing.probe.classes.fitting import BlendModel
-from probing.probe.examples import OUTLIER, Examples, Fitted, Splits, check_learnable, outlier_size
+from probing.probe.examples import OUTLIER, Examples, Fitted, check_learnable, outlier_size
 from probing.progress import Progress, no_progress
 from probing.schema.curves import Curves
 from probing.schema.probe_request import Engine, ProbeOptions
@@ -85,32 +85,38 @@ class ClassScores(Scores):
 
 
 def calibration(outputs: Floats, labels: Integers) -> Callable[[Floats], Floats]:
-    """Platt scaling: fit a map from a regression's outputs to log-probabilities, both (examples, values).
+    """Fit a map from a regression's outputs to log-probabilities, both (examples, values).
 
-    It has one slope for all the values, and for each a penalised change of slope and of intercept.
+    It is a logistic regression on the outputs, which is pulled toward one slope for all, as in Platt scaling. Each
+    value may draw on the others' outputs, since least squares masks a class that lies between two others.
     """
     values, centre = outputs.shape[1], outputs.mean(0)
     scale = np.sqrt(outputs.var(0).mean()) or 1.0
     priors = (np.bincount(labels, minlength=values) + 0.5) / (len(labels) + values / 2)
-    standard = ((outputs - centre) / scale).T
 
-    def logits(flat: Floats, standard: Floats) -> Floats:
-        tilts, shifts = flat[1:].reshape(2, values, 1)
-        return flat[0] * (np.exp(tilts) * standard + shifts) + np.log(priors)[:, None]
+    def standard(outputs: Floats) -> Floats:
+        return np.vstack([((outputs - centre) / scale).T, np.ones(len(outputs))])
+
+    def mixed(flat: Floats, inputs: Floats) -> Floats:
+        return inputs[:-1] + flat[1:].reshape(values, values + 1) @ inputs
+
+    # The weights on other values' outputs are many, so their penalty grows fast with the number of values.
+    inputs, pulls = standard(outputs), np.full((values, values + 1), _PULL * values**3 / 8)
+    pulls[:, -1] = pulls[range(values), range(values)] = _PULL
+    pulls = np.append(_PULL, pulls)
 
     def loss(flat: Floats) -> tuple[float, Floats]:
-        errors, (tilts, shifts) = logits(flat, standard), flat[1:].reshape(2, values)
-        total = softmax_loss(errors, labels).sum() + _PULL / 2 * flat @ flat
-        by_tilt, by_shift = np.exp(tilts) * np.vecdot(errors, standard), errors.sum(1)
-        gradient = np.hstack([by_tilt.sum() + shifts @ by_shift, flat[0] * by_tilt, flat[0] * by_shift])
-        return total, gradient + _PULL * flat
+        unscaled = mixed(flat, inputs)
+        errors = flat[0] * unscaled + np.log(priors)[:, None]
+        total = softmax_loss(errors, labels).sum() + (pulls * flat) @ flat / 2
+        return total, np.append((errors * unscaled).sum(), flat[0] * errors @ inputs.T) + pulls * flat
 
-    limits = [(_LEAST_SLOPE, None), *[(-5, 5)] * (2 * values)]
-    best = minimize(loss, np.eye(1 + 2 * values)[0], jac=True, method="L-BFGS-B", bounds=limits).x
+    limits = Bounds(np.append(_LEAST_SLOPE, np.full(len(pulls) - 1, -np.inf)))
+    best = minimize(loss, np.eye(1, len(pulls))[0], jac=True, method="L-BFGS-B", bounds=limits).x
     smoothing = 1 / (1 + len(labels))
 
     def log_proba(outputs: Floats) -> Floats:
-        proba = softmax(logits(best, ((outputs - centre) / scale).T).T, axis=1)
+        proba = softmax(best[0] * mixed(best, standard(outputs)).T + np.log(priors), axis=1)
         return np.log((1 - smoothing) * proba + smoothing * priors)
 
     return log_proba
@@ -152,23 +158,32 @@ def cautions(parts: Sequence[Examples], dimensions: list[int], options: ProbeOpt
     return messages
 
 
-def shifted_shares(splits: Splits, log_priors: Floats, log_proba: Callable[[], Floats]) -> list[str]:
-    """A warning if the values' frequencies differ between train and test, which lowers NMI.
-
-    `log_proba` gives the test log-probabilities, (examples, values), and is called only if needed.
-    """
-    labels, priors = splits.test.labels, np.exp(log_priors)
+def _test_shares(fitted: Fitted) -> Floats | None:
+    """The values' shares in test, if they differ from those that the probe learnt by enough to lower NMI."""
+    labels, priors = fitted.splits.test.labels, np.exp(fitted.probe.log_priors)
+    if len(fitted.scores.labels) != len(labels):  # Folds are stratified.
+        return None
     shares = np.bincount(labels, minlength=len(priors)) / len(labels)
-    divergence, nats = rel_entr(shares, priors).sum(), entropy(shares) * np.log(2)
     by_chance = chdtri(len(priors) - 1, _SHIFT_BY_CHANCE) / (2 * len(labels))
-    if divergence < max(_COSTLY_SHIFT * nats, by_chance):
+    is_costly = rel_entr(shares, priors).sum() >= max(_COSTLY_SHIFT * entropy(shares) * np.log(2), by_chance)
+    return shares if is_costly else None
+
+
+def shifted_shares(fitted: Fitted) -> list[str]:
+    """A warning if the values' frequencies differ between train and test."""
+    if (shares := _test_shares(fitted)) is None:
         return []
-    corrected = log_softmax(log_proba() + np.log(shares.clip(min=1e-300)) - log_priors, axis=1)
-    nmi, most = 1 + corrected[np.arange(len(labels)), labels].mean() / nats, (shares - priors).argmax()
+    test, log_priors = fitted.splits.test, fitted.probe.log_priors
+    corrected = log_softmax(
+        _log_proba(fitted.probe, test)[-1] + np.log(shares.clip(min=1e-300)) - log_priors, axis=1
+    )
+    nmi = 1 + corrected[np.arange(len(test)), test.labels].mean() / (entropy(shares) * np.log(2))
+    priors = np.exp(log_priors)
+    most = (shares - priors).argmax()
     return [
-        f"The values' shares differ between train and test: {splits.target.values[most]!r} is {priors[most]:.0%} of "
-        f"train and {shares[most]:.0%} of test. That lowers NMI, but not AUROC. With the priors corrected to test's "
-        f"shares, NMI is {nmi:z.2f}."
+        f"The values' shares differ between train and test: {fitted.splits.target.values[most]!r} is "
+        f"{priors[most]:.0%} of train and {shares[most]:.0%} of test. That lowers NMI, but not AUROC. With the priors "
+        f"corrected to test's shares, NMI is {nmi:z.2f}."
     ]
 
 
@@ -224,15 +239,11 @@ class Classes:
         return lambda outputs, others: ClassScores.of(log_proba(outputs)[None], others.labels)
 
     def cautions(self, fitted: Fitted, options: ProbeOptions) -> list[str]:
-        splits, messages = fitted.splits, cautions(fitted.splits.parts, fitted.dimensions, options)
-        # Folds are stratified, so scores from folds have no label shift.
-        shifted = len(fitted.scores.labels) == len(splits.test) and shifted_shares(
-            splits, fitted.probe.log_priors, lambda: _log_proba(fitted.probe, splits.test)[-1]
-        )
+        messages, shifted = cautions(fitted.splits.parts, fitted.dimensions, options), shifted_shares(fitted)
         # Label shift explains a negative NMI, except under the paper's estimator, whose overconfidence matters more.
         if options.estimator == "map" or not shifted:
             messages += overconfidence(fitted.curves, options)
-        return messages + (shifted or [])
+        return messages + shifted
 
     def details(self, fitted: Fitted) -> dict[str, Any]:
         test, scores = fitted.splits.test, cast(ClassScores, fitted.scores)
@@ -243,6 +254,7 @@ class Classes:
             "full_accuracy": cast(ClassFit, fitted.model).full_accuracy(test),
             "per_value": value_scores(confusion, self.values),
             "confusion": confusion.tolist(),
+            "is_distorted": _test_shares(fitted) is not None,
         }
 
 

@@ -342,8 +342,8 @@ def _below(places: Integers, weights: Floats) -> Floats:
     return (totals.cumsum() - totals / 2)[places] / len(places)
 
 
-# A tail is heavy if this share of the examples holds most of the variance.
-_TAIL = 0.02
+# A label is extreme if it lies this many times the range of the middle 80% from the median.
+_EXTREME = 2
 _CLEARLY_NEGATIVE = -0.05
 
 
@@ -394,14 +394,8 @@ class Numbers:
         return scored
 
     def cautions(self, fitted: Fitted, options: ProbeOptions) -> list[str]:
-        messages, numbers = cautions(fitted.splits.parts, fitted.dimensions, options), _all_numbers(fitted)
-        squares = np.sort((numbers - numbers.mean()) ** 2)[::-1]
-        if (share := squares[: max(int(_TAIL * len(squares)), 1)].sum() / squares.sum()) > 0.5:
-            messages.append(
-                f"The label has a heavy tail: {_TAIL:.0%} of the examples hold {share:.0%} of its variance. R² and its "
-                "interval rest on those few, so read Spearman's ρ, or probe the label's logarithm."
-            )
-        elif fitted.curves.r2[-1] < _CLEARLY_NEGATIVE:
+        messages = cautions(fitted.splits.parts, fitted.dimensions, options)
+        if fitted.curves.r2[-1] < _CLEARLY_NEGATIVE and not len(extremes(_all_numbers(fitted))):
             messages.append(
                 f"R² is negative ({fitted.curves.r2[-1]:.2f}): the probe does worse than the test examples' own mean. "
                 "Either there are too few examples, or test differs from train. Spearman's ρ survives a shift."
@@ -415,12 +409,26 @@ class Numbers:
             Range(name=name, low=own.min(), high=own.max(), mean=own.mean(), tokens=len(own))
             for name, own in within
         ]
-        return {"label_type": "number", "ranges": ranges, "full_accuracy": None}
+        return {
+            "label_type": "number",
+            "ranges": ranges,
+            "is_distorted": bool(len(extremes(numbers))),
+            "full_accuracy": None,
+        }
 
 
 def _scores(examples: Examples, grid: Grid, log_probabilities: Floats, expected: Floats) -> NumberScores:
     numbers = examples.quantities
     return NumberScores.of(examples.labels, numbers, grid.bins_of(numbers), log_probabilities, expected)
+
+
+def extremes(numbers: Floats) -> Integers:
+    """The places of the labels that lie far from the rest, farthest first, if they hold most of the variance."""
+    low, median, high = np.quantile(numbers, [0.1, 0.5, 0.9])
+    distances = abs(numbers - median)
+    far = np.flatnonzero(distances > _EXTREME * (high - low))
+    holds_most = high > low and 2 * (distances[far] ** 2).sum() > (distances**2).sum()
+    return far[np.argsort(-distances[far], kind="stable")] if holds_most else far[:0]
 
 
 def _all_numbers(fitted: Fitted) -> Floats:

@@ -149,7 +149,7 @@ def steering_figure(outcome: "SteerOutcome") -> Figure:
                         "yerr": _reaches(up, [each.judged_interval for each in path]),
                     }
                     for each, *place in zip(path[1:], across[1:], up[1:], strict=True):
-                        _label(axes, f"{each.strength:g}", place, style["color"])
+                        _label(axes, f"{each.strength:g}" if each.strength else "", place, style["color"])
                 axes.errorbar(
                     across, up, **bars, fmt="none", ecolor=style["color"], elinewidth=0.6, alpha=0.5
                 )

@@ -14,7 +14,7 @@ from scipy.stats import spearmanr
 from sklearn.metrics import roc_auc_score
 
 import probing
-from probing.cards import aurocs, cards_on, spearman
+from probing.card_maker import aurocs, cards_on, spearman
 from probing.data.inputs import Spans
 from probing.encoders.encoder import Address, Site
 from probing.encoders.hf.transformer import Transformer

@@ -64,7 +64,7 @@ def test_dense_wins_where_the_label_is_spread_out_and_its_direction_is_kept(tmp_
     assert (dense.differences["nmi"].sign, text.differences["nmi"].sign) == (-1, 1)
     assert text.intervals["auroc"][0] < 0.5 < text.intervals["auroc"][1]
     assert "worse than a linear probe on the whole vector" in in_context(result)
-    assert "better than the spelling alone" in in_context(result)
+    assert "better than spelling and length alone" in in_context(result)
     assert in_context(result) in str(outcome)
     written = json.loads((tmp_path / "out" / result.folder / "result.json").read_text())["baselines"]["dense"]
     assert (written["nmi"], written["auroc"]) == (dense.nmi, dense.auroc)
@@ -96,7 +96,7 @@ def test_the_spelling_wins_where_the_vectors_are_noise(tmp_path):
     assert result.baselines["text"].nmi > 0.9
     assert abs(result.baselines["dense"].nmi) < 0.05
     assert "not clearly above chance" in verdict(result)
-    assert "worse than the spelling alone" in in_context(result)
+    assert "worse than spelling and length alone" in in_context(result)
 
 
 def test_folds_score_every_example_and_count_what_recurs(tmp_path):

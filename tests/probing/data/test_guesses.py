@@ -67,7 +67,7 @@ def test_a_row_with_no_split_is_skipped(heading, blank):
 
 @pytest.mark.parametrize(
     "column",
-    [{"set": ["extra", *SPLIT_NAMES[1:]]}, {"set": ["test", "", ""] * 10}, {"is_test": [True, False] * 15}],
+    [{"set": ["extra", *SPLIT_NAMES[1:]]}, {"set": ["test", "", ""] * 10}],
 )
 def test_splits_that_cannot_be_followed_are_not_ignored_in_silence(column):
     dataset = load_in_memory(FRAME.assign(**column))

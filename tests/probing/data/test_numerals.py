@@ -40,13 +40,10 @@ def test_many_decimals_are_numbers_and_are_split_by_quantile(read):
     assert np.array_equal(task.test.numbers, np.array(LATITUDES)[task.test.spans])
 
 
-def test_integers_and_few_decimals_stay_classes_unless_asked(read):
+def test_years_are_numbers_and_few_decimals_stay_classes_unless_asked(read):
     years = [1950 + row % 58 for row in range(600)]
-    assert not (dataset := read(years, "year")).numeric
-    assert "58 distinct values" in dataset.warnings[0]
-    assert "--label-type number" in dataset.warnings[0]
-    assert not read(years, "year", label_type="class").warnings
-    assert read(years, "year", label_type="number").numeric == ("year",)
+    assert read(years, "year").numeric == ("year",)
+    assert not read(years, "year", label_type="class").numeric
     stars = read([row % 10 / 2 for row in range(200)], "stars")
     assert not stars.numeric
     assert not stars.warnings
@@ -55,7 +52,7 @@ def test_integers_and_few_decimals_stay_classes_unless_asked(read):
 
 
 def test_the_refusal_of_distinct_integers_gives_advice_that_works(read):
-    views = np.random.default_rng(0).permutation(10_000)[:200].tolist()
+    views = np.random.default_rng(0).permutation(200).tolist()
     with pytest.raises(DimprobeError, match="add --label-type number"):
         build_tasks(read(views, "views"), Eligibility())
     assert build_tasks(read(views, "views", label_type="number"), Eligibility())[0].is_numeric
@@ -92,15 +89,13 @@ def test_a_comma_that_could_part_thousands_is_read_so_only_on_evidence(read):
     ]
     with pytest.raises(DimprobeError, match="could be"):
         read(views[:100], "views", label_type="number")
-    assert not read(views[:100], "views").numeric
 
 
-def test_iso_dates_are_years_on_request(read):
+def test_iso_dates_are_years(read):
     days = with_cells(
         {0: "2001-01-01", 1: "2000-07-02T12:00:00Z", 2: "1999"}, [f"{1800 + n}-03-01" for n in range(200)]
     )
-    assert read(days, "date", label_type="number").numbers("date")[:3].tolist() == [2001, 2000.5, 1999]
-    assert "--label-type number" in read(days, "date").warnings[0]
+    assert read(days, "date").numbers("date")[:3].tolist() == [2001, 2000.5, 1999]
 
 
 def test_what_cannot_be_numbers_is_refused(read):

@@ -240,12 +240,12 @@ def test_named_columns_and_rows_that_lack_something():
 
 
 def test_spellings_of_a_value(tmp_path):
-    labels = ["Café", "Café", "CAFÉ", "Cafe\u0301", "Café.", "-1", "1"]
+    labels = ["Café", "Café", "CAFÉ", "Cafe\u0301", "Café?", "-1", "1"]
     frame = pandas.DataFrame({"text": TEXTS[:7], "label": labels})
     dataset = load_in_memory(frame)
     assert values(dataset) == ["Café"] * 4 + labels[4:]
     assert "'CAFÉ' (1)" in " ".join(dataset.notes)
-    assert ["'Café.' (1)" in warning and "-1" not in warning for warning in dataset.warnings] == [True]
+    assert ["'Café?' (1)" in warning and "-1" not in warning for warning in dataset.warnings] == [True]
     assert values(load_in_memory(frame, values=["Café", "CAFÉ"]))[:3] == labels[:3]
 
 
@@ -264,9 +264,9 @@ def test_a_split_column_is_followed_and_a_leak_is_counted():
     frame = FRAME.assign(Split=["train", "Validation", "test"] * 10)
     frame.loc[1, "text"] = TEXTS[0]
     dataset = load_in_memory(frame)
-    assert dataset.split.tolist() == [0, 1, 2] * 10
-    assert "more than one split: 1." in dataset.warnings[0]
-    assert load_in_memory(frame.drop(columns="Split")).warnings == ()
+    assert dataset.split.tolist() == [0, -1, 2, *[0, 1, 2] * 9]
+    assert list(dataset.skipped.values()) == [1]
+    assert not load_in_memory(frame.drop(columns="Split")).skipped
 
 
 @pytest.mark.parametrize("given", [{}, {"split": ["train", "dev", "test"] * 40}])
@@ -284,7 +284,7 @@ def test_a_folder_of_tables_beside_a_list_of_values(tmp_path):
     for name in ("train.csv", "valid.csv", "test.csv"):
         write(tmp_path, saved(), name)
     write(tmp_path, "glad\nsad\n", "labels.txt")
-    assert np.bincount(load(tmp_path).split).tolist() == [30, 30, 30]
+    assert len(load(tmp_path).spans) == 90
 
 
 def test_a_further_column_in_one_split_does_not_replace_its_texts():

@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -10,10 +11,14 @@ import transformers
 from safetensors.torch import load_file
 
 import probing
-from probing.edit.reruns import Editable
+from probing.edit.pairs import Pair
+from probing.edit.prompts import Prompter
+from probing.edit.reruns import Editable, PatchedBatch
 from probing.encoders.encoder import Site
 from probing.errors import DimprobeError
+from probing.operations.context import Context
 from probing.progress import no_progress
+from tests.support.chat import save_chat_model
 from tests.support.circuit import COLUMNS, UNUSED, USED, agreement_pairs, save_circuit
 from tests.support.embedding import encoder_for
 from tests.support.models import PYTHIA, save_tiny_model
@@ -372,3 +377,34 @@ def test_a_model_that_predicts_no_words_is_refused(tmp_path):
 def test_cuda_finds_the_same_circuit(circuit):
     (result,) = patch(agreement_pairs(), circuit, site="mlp", layers=[2], device="cuda").results
     assert result.rankings["effect"].dimensions[:3] == USED
+
+
+def test_a_batch_that_runs_out_of_memory_while_it_is_patched_comes_again_in_halves(tmp_path, monkeypatch):
+    patch = partial(
+        probing.patch,
+        agreement_pairs(),
+        model=save_circuit(tmp_path),
+        site="mlp",
+        layers=[2],
+        k=3,
+        quiet=True,
+    )
+    expected, effects = patch().results[0].rankings["effect"], PatchedBatch.effects
+
+    def scarce(batch):
+        if len(batch.trials) > 5:
+            raise torch.OutOfMemoryError
+        return effects(batch)
+
+    monkeypatch.setattr(PatchedBatch, "effects", scarce)
+    assert patch().results[0].rankings["effect"].dimensions == expected.dimensions
+
+
+@pytest.mark.parametrize("prefix", ["the dog\n", "the dog ("])
+def test_an_answer_follows_a_line_break_or_a_bracket_with_no_space(tmp_path, prefix):
+    model = Context().open(save_chat_model(tmp_path)).language_model(no_progress)
+    ((prompt,),) = (
+        trial.prompts for trial in Prompter(model).trials([Pair(prefix, "a", "7")], "last", Counter())
+    )
+    assert model.tokenizer.decode(prompt.tokens[1:]) == prefix
+    assert [model.tokenizer.decode(choice) for choice, _ in prompt.answer_tokens] == ["a", "7"]

@@ -5,22 +5,28 @@ import json
 from contextlib import contextmanager
 
 import numpy as np
+import pandas
 import pytest
 import torch
 import transformers
 from safetensors.numpy import load_file
-from safetensors.torch import save_file
 
 import probing
 from probing import DimprobeError
-from probing.schema.edits import SteerResult
 from probing.stats.intervals import ratio_interval, share_interval
-from tests.support.chat import labelled_texts, save_chat_model, save_judge
-from tests.support.circuit import agreement_pairs, save_circuit
+from tests.support.chat import labelled_texts, save_chat_model, save_judge, save_sae
+from tests.support.circuit import USED, agreement_pairs, save_circuit
 from tests.support.models import save_tiny_model
 
 PROMPTS = ["the", "a ox sees the elk", "see 7 the", "elk elk"]
 NEW = 6
+_HYBRID = {
+    "num_hidden_layers": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
 TABLE = labelled_texts()
 
 
@@ -81,7 +87,9 @@ class Lab:
         return texts
 
     def steer(self, outcome=None, prompts=PROMPTS, **fields):
-        steered = (outcome or self.outcome).steer(prompts, max_new_tokens=NEW, quiet=True, **fields)
+        steered = (outcome or self.outcome).steer(
+            prompts, max_new_tokens=NEW, quiet=True, **{"dense_layer": 2} | fields
+        )
         return steered, {(each.method, each.strength): each for each in steered.results}
 
 
@@ -121,7 +129,10 @@ def test_greedy_output_and_loss_are_those_of_plain_hooks_with_no_cache(lab):
 def test_erasing_is_that_of_plain_hooks(lab):
     _, points = lab.steer(erase=True)
     chosen = torch.zeros(3 * 64, dtype=torch.bool).index_fill(0, torch.tensor(lab.result.dimensions), True)
-    means = torch.tensor(lab.neurons.mean(0)).view(3, 64)
+    by_value = torch.tensor(
+        np.stack([lab.neurons[TABLE.label[:60] == value].mean(0) for value in ("bird", "cat", "dog")])
+    )
+    means = by_value.gather(0, by_value.abs().argmin(0, keepdim=True)).view(3, 64)
     with lab.hooked(lambda block, state: torch.where(chosen.view(3, 64)[block], means[block], state)):
         assert points["selected", 1].generations == lab.greedy()
     residual = lab.train(layers=[2])
@@ -140,7 +151,9 @@ def test_random_dimensions_are_others_of_the_same_layers_moved_as_far(lab):
     mlp, changes = model.model.layers[1].mlp, []
 
     def note(module, inputs, _):
-        if inputs[0].shape[:2] == (2, 9):  # The two prompts, and nothing else.
+        if (
+            inputs[0].shape[:2] == (2, 9) and not torch.is_grad_enabled()
+        ):  # The two prompts, and nothing else.
             changes.append((inputs[0] - before[-1]).numpy())
 
     before = []
@@ -153,14 +166,16 @@ def test_random_dimensions_are_others_of_the_same_layers_moved_as_far(lab):
         strengths=[3],
         loss_text=["a a a a a a a"],
     )
-    _, selected, random, _ = changes
+    _, effect, _, random, _ = changes
 
     assert not random[:, 0].any()
     moved = [np.flatnonzero(row) for row in random[:, -1]]
     assert set(moved[0]) != set(moved[1])
-    assert not {*np.concatenate(moved)} & {*outcome.results[0].dimensions}
-    for change in (selected[0, 1], random[0, 1], random[1, -1]):
-        np.testing.assert_allclose(np.sort(change[change != 0]), np.sort(steered.shift) * 3, atol=1e-5)
+    assert not {*np.concatenate(moved)} & {*steered.effect.dimensions}
+    for change in (effect[0, 1], random[0, 1], random[1, -1]):
+        np.testing.assert_allclose(
+            np.sort(change[change != 0]), np.sort(steered.effect.values) * 3, atol=1e-5
+        )
 
 
 @pytest.mark.parametrize("cache", [{}, {"use_cache": False}, {"cache_implementation": "static"}])
@@ -172,9 +187,15 @@ def test_a_block_steers_the_callers_own_generate(lab, cache):
         assert lab.tokenizer.batch_decode(output[:, inputs.input_ids.shape[1] :], True) == lab.greedy()
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "mamba"])
+@pytest.mark.parametrize("kind", ["gpt2", "mamba", "qwen3_5_text"])
 def test_another_architectures_cache_changes_nothing(kind, tmp_path):
-    name = save_tiny_model(tmp_path, kind, head="AutoModelForCausalLM", initializer_range=0.3)
+    name = save_tiny_model(
+        tmp_path,
+        kind,
+        head="AutoModelForCausalLM",
+        initializer_range=0.3,
+        **_HYBRID if "qwen" in kind else {},
+    )
     outcome = probing.run(TABLE, model=name, joint=True, k=5, quiet=True)
     model, ids = transformers.AutoModelForCausalLM.from_pretrained(name), torch.tensor([[2, 5, 6]])
     options = {
@@ -191,6 +212,15 @@ def test_another_architectures_cache_changes_nothing(kind, tmp_path):
         cached, afresh = logits(use_cache=True), logits(use_cache=False)
     torch.testing.assert_close(cached, afresh, atol=1e-3, rtol=1e-3)
     assert not torch.allclose(cached, logits(use_cache=True), atol=0.1)
+
+    # By hand, with no mask and no positions to say which token is first.
+    with outcome.steering(model, toward="cat", strength=10):
+        whole, start = model(ids).logits, model(ids[:, :2], use_cache=True)
+        cache = {name: each for name, each in start.items() if isinstance(each, transformers.Cache)}
+        torch.testing.assert_close(
+            model(ids[:, 2:], use_cache=True, **cache).logits[0, 0], whole[0, 2], atol=1e-3, rtol=1e-3
+        )
+    torch.testing.assert_close(whole[0, 0], model(ids).logits[0, 0])
 
 
 def test_a_block_leaves_the_model_as_it_was_and_strength_zero_changes_nothing(lab):
@@ -218,7 +248,7 @@ def test_a_block_leaves_the_model_as_it_was_and_strength_zero_changes_nothing(la
 def test_a_saved_result_steers_alike_and_saves_its_vectors(lab, tmp_path):
     loaded = probing.load(lab.outcome.save(tmp_path / "probe"))
     (first, _), (second, points) = (
-        lab.steer(each, toward="CAT", strengths=[4], samples=2) for each in (None, loaded)
+        lab.steer(each, dataset=TABLE, toward="CAT", strengths=[4], samples=2) for each in (None, loaded)
     )
     vectors = load_file(second.save(tmp_path / "out") / "steering.safetensors")
 
@@ -232,17 +262,89 @@ def test_a_saved_result_steers_alike_and_saves_its_vectors(lab, tmp_path):
     np.testing.assert_allclose(vectors["dense/L2.residual"], gap(lab.train(layers=[2])), atol=1e-5)
 
 
-def test_a_result_from_before_steering_uses_its_test_texts_or_says_what_to_do(lab, tmp_path):
+def test_a_folder_hides_no_texts_and_steers_from_its_dataset_its_old_basis_or_its_test_scores(lab, tmp_path):
+    file = next(lab.outcome.save(tmp_path).glob("*/steering_basis.json"))
+    assert not any(text in file.read_text() for text in TABLE.text)
+    steered, _ = lab.steer(probing.load(tmp_path), toward="cat", strengths=[1])
+    assert "half of the test texts" in steered.notes[0]
+
+    kept = [
+        {"text": text, "place": [0, len(text)], "value": ["bird", "cat", "dog"].index(label)}
+        for text, label in zip(TABLE.text, TABLE.label, strict=True)
+    ]
+    file.write_text(
+        json.dumps(
+            json.loads(file.read_text()) | {"format_version": 1, "examples": kept[:60], "held_out": kept[75:]}
+        )
+    )
+    old, new = (lab.steer(each, toward="cat", strengths=[1])[0] for each in (probing.load(tmp_path), None))
+    assert old.effect.dimension_names == new.effect.dimension_names
+
+    file.unlink()
+    measured, _ = lab.steer(probing.load(tmp_path), dataset=TABLE, toward="cat", strengths=[1])
+    np.testing.assert_allclose(measured.shift, new.shift, atol=1e-5)
+
+
+def test_a_probe_of_words_steers(lab):
     words = lab.probe("sample", attributes=["Tense"], k=2, joint=False)
     assert lab.steer(words, toward="Past", strengths=[1])[0].loss_tokens > 100
-    for name, outcome in {"texts": lab.outcome, "words": words}.items():
-        next(outcome.save(tmp_path / name).glob("*/steering_basis.json")).unlink()
-    steered, _ = lab.steer(probing.load(tmp_path / "texts"), toward="cat", strengths=[1])
 
-    assert "half of its test texts" in steered.notes[0]
-    assert np.corrcoef(steered.shift, gap(lab.neurons)[lab.result.dimensions])[0, 1] > 0.7
-    with pytest.raises(DimprobeError, match="dimprobe rerun"):
-        lab.steer(probing.load(tmp_path / "words"), toward="Past")
+
+def test_without_strengths_the_methods_cost_the_same_and_controls_can_be_left_out(lab):
+    steered, _ = lab.steer(toward="cat", controls=["dense"])
+    assert [each.method for each in steered.results] == [
+        "none",
+        "effect",
+        "effect",
+        "dense",
+        "dense",
+    ]
+    assert [each.loss_change for each in steered.results[1:]] == pytest.approx([0.05, 0.2] * 2, rel=0.1)
+
+
+def test_the_outcome_steers_the_callers_own_generate_by_effect(lab, tmp_path):
+    steered, points = lab.steer(toward="cat", strengths=[8], controls=[])
+    with probing.load(steered.save(tmp_path)).steering(lab.model):
+        assert lab.greedy() == points["effect", 8].generations != points["none", 0].generations
+
+
+def test_an_instruction_goes_before_each_prompt(lab):
+    _, points = lab.steer(toward="cat", strengths=[1], controls=[], instruction="see a cat")
+    talks = [[{"role": "user", "content": f"see a cat\n\n{prompt}"}] for prompt in PROMPTS]
+    ids = [
+        lab.tokenizer.apply_chat_template(talk, add_generation_prompt=True, return_dict=False)
+        for talk in talks
+    ]
+    assert points["instruction", 0].generations == lab.greedy(ids)
+
+
+def test_a_compiled_model_is_steered(lab):
+    model, ids = copy.deepcopy(lab.model), torch.tensor([lab.ids("the ox sees")])
+    model.forward = torch.compile(model.forward, backend="eager")
+    model(ids)
+    with lab.outcome.steering(model, toward="cat", strength=8):
+        found = model(ids).logits
+    with lab.adding(8 * gap(lab.neurons)):
+        torch.testing.assert_close(found, lab.model(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_effect_steers_by_the_neurons_that_are_used_and_the_dense_control_is_at_its_best_layer(tmp_path):
+    pairs, judge = agreement_pairs(), save_judge(tmp_path / "judge")
+    texts = pandas.DataFrame({"text": pairs.prefix + " " + pairs.answer, "label": pairs.answer})
+    outcome = probing.run(texts, model=save_circuit(tmp_path / "m"), k=2, quiet=True)
+    singular = list(pairs.prefix[pairs.answer == "sees"])
+    options = {"toward": "see", "strengths": [12], "judge": judge, "max_new_tokens": 1, "quiet": True}
+    steered = outcome.steer(singular, **options)
+    assert set(steered.effect.dimension_names) <= {f"L2.mlp.{index}" for index in USED}
+    assert (steered.best("effect").judged_share, steered.best("random").judged_share) == (
+        1,
+        pytest.approx(0, abs=0.2),
+    )
+    shares = [
+        outcome.steer(singular, dense_layer=layer, **options).best("dense").judged_share
+        for layer in (1, 2, 3)
+    ]
+    assert steered.best("dense").judged_share == max(shares)
 
 
 def test_a_chat_probe_steers_the_answer_to_each_prompt(lab):
@@ -277,16 +379,7 @@ def test_a_number_is_steered_along_its_line(lab):
 
 
 def test_an_saes_features_are_steered_through_its_decoder(lab, tmp_path):
-    decoder = torch.nn.functional.normalize(torch.randn(96, 32, generator=torch.Generator().manual_seed(0)))
-    weights = {
-        "W_enc": decoder.T.contiguous(),
-        "W_dec": decoder,
-        "b_enc": torch.zeros(96),
-        "b_dec": torch.zeros(32),
-    }
-    save_file(weights, tmp_path / "sae_weights.safetensors")
-    about = {"d_in": 32, "d_sae": 96, "architecture": "standard", "hook_name": "blocks.0.hook_resid_post"}
-    (tmp_path / "cfg.json").write_text(json.dumps(about))
+    decoder = torch.tensor(load_file(f"{save_sae(tmp_path)}/sae_weights.safetensors")["W_dec"])
     outcome = probing.run(TABLE, model=lab.name, sae=str(tmp_path), k=4, quiet=True)
     _, points = lab.steer(outcome, toward="cat", strengths=[8])
     chosen = outcome.results[0].dimensions
@@ -353,20 +446,6 @@ def test_a_model_that_cannot_be_steered_is_refused(lab, tmp_path):
         lab.outcome.steering(transformers.AutoModelForCausalLM.from_pretrained(other), toward="cat"),
     ):
         pytest.fail("It was steered.")
-
-
-def test_a_control_is_read_off_at_equal_loss(lab):
-    def point(method, strength, loss, share):
-        fields = {"loss_change": loss, "loss_interval": None, "judged_share": share, "generations": []}
-        return SteerResult(method=method, strength=strength, **fields)
-
-    # The dense effect is 0.1 a unit of strength, and its loss 0.01 a unit squared.
-    results = [point("none", 0, 0, 0.4), point("dense", 4, 0.16, 0.8), point("dense", 1, 0.01, 0.5)]
-    outcome = lab.steer(toward="cat", strengths=[1])[0].model_copy(update={"results": results})
-    assert outcome.share_at_loss_of(point("selected", 9, 0.04, 0), "dense") == pytest.approx(0.6)
-    assert outcome.share_at_loss_of(point("selected", 9, 0.2, 0), "dense") is None
-    results[1] = point("dense", 16, 2.56, 1)
-    assert outcome.share_at_loss_of(point("selected", 9, 0.04, 0), "dense") is None
 
 
 @pytest.mark.parametrize("concentration", [0.5, 1000])

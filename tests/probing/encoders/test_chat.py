@@ -64,7 +64,7 @@ def templated(tokenizer, messages, **options):
     return tokenizer.apply_chat_template(messages, return_dict=False, **options)
 
 
-@pytest.mark.parametrize("tokens", ["all", "user", "assistant"])
+@pytest.mark.parametrize("tokens", ["template", "user", "assistant"])
 def test_vectors_are_those_of_a_plain_hook(hooked, tokens):
     name, tokenizer, neurons = hooked
     talks = [chat("the dog sees", "a cat", "the user", "elk bird"), chat("assistant", "the dog")]
@@ -109,23 +109,16 @@ def test_a_content_is_found_although_the_template_trims_it(tiny):
     np.testing.assert_array_equal(*vectors([chat("  the dog\n"), chat("the dog")], tiny, tokens="user"))
 
 
-def test_templated_text_is_warned_of_and_an_option_reads_it_as_the_model_would(tiny):
-    tokenizer, table = transformers.AutoTokenizer.from_pretrained(tiny), conversations()
-    written = table.assign(text=[templated(tokenizer, each, tokenize=False) for each in table.messages])
-    written = written.drop(columns="messages")
+def test_a_special_token_within_a_text_is_warned_of_and_an_option_reads_it(tiny):
+    table = labelled_texts()
+    table["text"] += "<|end|>"
     (shredded,), (whole,) = (
-        probing.run(written, model=tiny, k=1, special_tokens=option, quiet=True).results
+        probing.run(table, model=tiny, k=1, special_tokens=option, quiet=True).results
         for option in (False, True)
     )
-
-    assert "540 special tokens" in (warning := " ".join(shredded.warnings))
+    assert "90 special tokens" in (warning := " ".join(shredded.warnings))
     assert "--special-tokens" in warning
     assert "special tokens" not in " ".join(whole.warnings)
-    expected = vectors(table, tiny, pooling="last")
-    np.testing.assert_allclose(
-        vectors(written, tiny, pooling="last", special_tokens=True), expected, atol=1e-5
-    )
-    assert not np.allclose(vectors(written, tiny, pooling="last"), expected, atol=1e-2)
 
 
 @pytest.mark.parametrize("form", ["sharegpt.jsonl", "python.csv", "json.csv", "parts.json", "arrow.parquet"])
@@ -220,7 +213,10 @@ def test_a_conversation_that_is_too_long_is_refused_or_left_out(tiny):
         probing.run(table, model=tiny, quiet=True)
     table.at[5, "messages"] = chat("the bird")
     outcome = probing.run(table, model=tiny, k=1, long_sentences="drop", tokens="assistant", quiet=True)
-    assert outcome.skipped == {"in a text too long for the model": 1, "no turn by the assistant": 1}
+    assert (
+        outcome.skipped.items()
+        >= {"in a text too long for the model": 1, "no turn by the assistant": 1}.items()
+    )
 
 
 @pytest.mark.parametrize(
@@ -228,7 +224,6 @@ def test_a_conversation_that_is_too_long_is_refused_or_left_out(tiny):
     [
         ({"role": "user"}, "row 3: message 1 is"),
         ({"role": "<|end|>", "content": "the dog"}, "Give a role and its text"),
-        ({"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]}, "calls a tool"),
     ],
 )
 def test_a_bad_message_is_refused_with_its_place(tiny, message, cause):

@@ -99,7 +99,7 @@ def test_only_the_files_that_we_load_are_fetched_and_only_once(server, fetch):
     assert server.requests == []
 
 
-def test_each_wrong_request_gets_one_message_and_no_retries(server, fetch):
+def test_each_wrong_request_gets_one_message_and_only_a_broken_hub_is_asked_again(server, fetch):
     publish(server, "lab/old", {"pytorch_model.bin": b"1"})
     failures = {
         "/lab/old/resolve/v9/config.json": (404, {"X-Error-Code": "RevisionNotFound"}, b""),
@@ -121,7 +121,7 @@ def test_each_wrong_request_gets_one_message_and_no_retries(server, fetch):
     assert typo.endswith("Already downloaded: lab/old.")
     assert down.startswith(f"model Could not fetch 'lab/down' from {server.url}")
     assert escape == "revision '../../x' is not a branch, a tag or a commit."
-    assert [server.requests.count(path) for path in failures] == [1] * 4
+    assert [server.requests.count(path) for path in failures] == [1, 1, 1, 4]
     assert not any("pytorch_model" in path for path in server.requests)
 
 

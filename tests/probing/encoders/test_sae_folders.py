@@ -73,8 +73,11 @@ def test_a_joint_search_of_saes_predicts_from_the_features_that_it_names(tmp_pat
         for layer in (1, 3)
     ]
     loaded = probing.load(outcome.save(tmp_path / "out"))
-    assert loaded.predict("the dogs").p_Plur.tolist() == pytest.approx(
-        result.probe.predict_proba(np.hstack(alone))[:, 0], abs=1e-4
+    next(
+        (tmp_path / "out").glob("*/presence.safetensors")
+    ).unlink()  # A random SAE cannot tell which words have it.
+    assert loaded.predict("the dogs").p_Plur[1] == pytest.approx(
+        result.probe.predict_proba(np.hstack(alone))[1, 0], abs=1e-4
     )
     shutil.copy(HERE / "saelens/standard/sae_weights.safetensors", tmp_path / "saes/0")
     with pytest.raises(DimprobeError, match="has changed since"):

@@ -252,8 +252,8 @@ def test_a_poor_reconstruction_is_warned_of_and_a_perfect_one_is_not(model, tmp_
 
     features = word_vectors(embed_with(model, [["the", "dogs"]], sae=perfect), 2)
     loaded = probing.load(good.save(tmp_path / "out"))
-    assert loaded.predict("the dogs").p_Plur.tolist() == pytest.approx(
-        result.probe.predict_proba(features)[:, 0], abs=1e-4
+    assert loaded.predict("the dogs").p_Plur[1] == pytest.approx(
+        result.probe.predict_proba(features)[1, 0], abs=1e-4
     )
     save_file({name: 2 * weight for name, weight in weights.items()}, perfect / "sae_weights.safetensors")
     with pytest.raises(DimprobeError, match="has changed since"):

@@ -78,12 +78,17 @@ def test_the_page_leads_with_the_answer_and_of_many_layers_shows_the_best_and_li
     planted, tab, tmp_path
 ):
     worse = planted.result.model_copy(update={"curves": planted.result.controls["random_labels"].curves})
-    results = [(planted.result if n == 7 else worse).model_copy(update={"layer": n}) for n in range(25)]
+    results = [
+        (planted.result if n == 7 else worse).model_copy(
+            update={"layer": n, "dev_nmi": (planted.result if n == 7 else worse).curves.nmi[-1]}
+        )
+        for n in range(25)
+    ]
     report = report_of(planted, tmp_path, results)
     assert len(report) < 1.2 * len((planted.root / "report.html").read_text(encoding="utf-8"))
     tab.page.set_content(report)
     assert tab.page.inner_text(".answer").startswith("One dimension, number 3 of layer 7, gives NMI")
-    assert "the best of 25 layers on test" in tab.page.inner_text("body")
+    assert "the best of 25 layers on dev" in tab.page.inner_text("body")
     parts = (".answer", "img", ".card", ".controls", "#overview")
     tops = [tab.page.locator(part).first.bounding_box()["y"] for part in parts]
     assert tops == sorted(tops)

@@ -34,12 +34,10 @@ def test_members_are_every_combination_and_share_the_other_fields():
 
 
 def test_checks_that_need_a_transformer_do_not_fail_the_other_models():
-    checks = {"controls": ["untrained", "random_labels"], "intervene": 5, "revision": "main"}
+    checks = {"controls": ["untrained", "random_labels"], "revision": "main"}
     bert, *others = study(models=["org/bert", "fasttext:en", "mine.npy"], **checks).members()
     assert bert.model_dump(include=set(checks)) == checks
-    assert [(each.controls, each.intervene, each.revision) for each in others] == [
-        (["random_labels"], 0, None)
-    ] * 2
+    assert [(each.controls, each.revision) for each in others] == [(["random_labels"], None)] * 2
 
 
 def test_a_study_of_one_probe_has_a_probes_defaults():

@@ -14,6 +14,7 @@ from tasks.storage.artifacts import files_under, staging
 from tasks.worker.workspace import Workspace
 from tests.support.api import assert_problem
 from tests.support.jobs import add_job, claim
+from tests.support.secrets import BEARER
 
 
 def upload(backend, files, name="name"):
@@ -34,7 +35,7 @@ def zipped(files, compression=zipfile.ZIP_STORED):
 def exchange(backend, method, job, token, route, body=None):
     http = create_app(backend, Limits()).test_client()
     return http.open(
-        f"/internal/jobs/{job.id}/{route}", method=method, headers={LEASE_HEADER: token}, data=body
+        f"/internal/jobs/{job.id}/{route}", method=method, headers={LEASE_HEADER: token, **BEARER}, data=body
     )
 
 

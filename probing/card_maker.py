@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import regex
 from numpy.typing import NDArray
+from scipy.special import ndtri
 
 from probing.data.dataset import Task
 from probing.data.inputs import Spans
@@ -69,8 +70,8 @@ def aurocs(activations: Floats, labels: NDArray[np.int64], values: Sequence[str]
     }
 
 
-def spearman(activations: Floats, numbers: Floats) -> float:
-    varies = np.ptp(activations) and np.ptp(numbers)
+def spearman(activations: Floats, numbers: NDArray[Any]) -> float:
+    varies = np.ptp(activations) and (numbers != numbers[0]).any()
     return float(np.corrcoef(_ranks(activations), _ranks(numbers))[0, 1]) if varies else 0.0
 
 
@@ -453,16 +454,24 @@ def _measured(
         np.concatenate([getattr(p, name) for p in task.parts]) for name in ("spans", "labels")
     )
     columns = np.concatenate([part.columns(dimensions) for part in splits.parts if len(part)]).T
-    learnt, test = slice(-len(task.test.spans)), slice(-len(task.test.spans), None)
+    learnt = slice(-len(task.test.spans))
+    # Under folds the headline scores every example, and so does a card.
+    test = slice(None) if result.folds else slice(-len(task.test.spans), None)
     words = None if result.unit == "text" else DistinctWords(spans, examples, labels, values)
-    named, numbers = [label for part in task.parts for label in task.written(part)], task.test.numbers
+    named = [label for part in task.parts for label in task.written(part)]
+    numbers = (
+        np.concatenate([part.quantities for part in splits.parts if len(part)])[test]
+        if task.is_numeric
+        else None
+    )
+    least = _least_clear(result, task, spans.input_of(examples), test)
     gains = np.diff(getattr(result.curves, result.curves.lead.name), prepend=0)
     found = []
     for place, activations in enumerate(columns):
         own = _profile(addresses[place], place, examples, activations, named)
         fields: dict[str, Any] = {
             "by_value": spreads(activations[test], labels[test], values),
-            "added": gains[place],
+            "added": gains[place] if place < len(gains) else None,
             "fires": np.mean(activations > 0) if own.has_threshold else None,
             **(words.at_the_ends(activations) if words else {}),
         }
@@ -470,10 +479,27 @@ def _measured(
             before, on_test = (aurocs(activations[part], labels[part], values) for part in (learnt, test))
             serves = max(before, key=before.__getitem__)
             fields |= {"serves": serves, "auroc": on_test.get(serves), "aurocs": on_test}
+            fields["is_clear"] = spearman(activations[test], labels[test] == values.index(serves)) > least
         else:
             fields["correlation"] = spearman(activations[test], numbers)
+            fields["is_clear"] = abs(fields["correlation"]) > least
         found.append((own, fields))
     return found
+
+
+def _least_clear(result: Result, task: Task, texts: NDArray[np.int64], scored: slice) -> float:
+    """The rank correlation with the label that chance gives any of a result's cards one time in twenty.
+
+    Under folds the examples are those from which the dimensions were selected, so every candidate counts as tried.
+    """
+    groups = [part.groups for part in task.parts if part.groups is not None]
+    independent = len(np.unique((np.concatenate(groups) if groups else texts)[scored]))
+    tried = (
+        result.width * max(len(task.values) - 1, 1)
+        if result.folds
+        else min(len(result.dimensions), MOST_CARDS)
+    )
+    return float(-ndtri(0.025 / tried) / np.sqrt(max(independent - 1, 1)))
 
 
 def _profile(
@@ -484,9 +510,7 @@ def _profile(
     values: Sequence[str | None],
 ) -> Profile:
     is_sparse = bool(address.site.sae)
-    return Profile(
-        place, examples, activations, values, place, is_sparse, is_sparse or address.site.component == "mlp"
-    )
+    return Profile(place, examples, activations, values, place, is_sparse, address.site.has_threshold)
 
 
 def _in_corpus(
