@@ -7,7 +7,19 @@ from typing import TYPE_CHECKING, Any
 from probing.errors import DimprobeError
 
 if TYPE_CHECKING:
-    from probing.api import ablate, activations, cards, load, patch, run, study
+    from probing.api import (
+        ablate,
+        activations,
+        answer,
+        cards,
+        load,
+        monitor,
+        patch,
+        run,
+        steer,
+        study,
+        transfer,
+    )
     from probing.operations.inputs import treebank_sentences
     from probing.probe.estimator import DimensionProbe, DimensionRegressor
     from probing.probe.selection import select_dimensions
@@ -19,37 +31,34 @@ __all__ = [
     "DimprobeError",
     "ablate",
     "activations",
+    "answer",
     "cards",
     "load",
+    "monitor",
     "patch",
     "run",
     "select_dimensions",
+    "steer",
     "study",
+    "transfer",
     "treebank_sentences",
 ]
 
-# Imported on first use, so that the API, the client and `--help` never load torch.
+# Imported on first use, so that the API, the client and `--help` never load torch. The rest are in `probing.api`.
 _MODULES = {
     "DimensionProbe": "probing.probe.estimator",
     "DimensionRegressor": "probing.probe.estimator",
-    "ablate": "probing.api",
-    "activations": "probing.api",
-    "cards": "probing.api",
-    "study": "probing.api",
-    "load": "probing.api",
-    "patch": "probing.api",
-    "run": "probing.api",
     "select_dimensions": "probing.probe.selection",
     "treebank_sentences": "probing.operations.inputs",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in _MODULES:
+    if name in __all__:
         # The Hub's client would have a notebook ask for widgets, for bars that we never show.
         with warnings.catch_warnings(action="ignore"):
             import_module("tqdm.auto")
-        return getattr(import_module(_MODULES[name]), name)
+        return getattr(import_module(_MODULES.get(name, "probing.api")), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

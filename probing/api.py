@@ -18,15 +18,20 @@ from probing.operations.probe import probe
 from probing.operations.stored import with_probes
 from probing.operations.study import study as run_study
 from probing.outcomes.ablate import AblateOutcome
+from probing.outcomes.answer import AnswerOutcome
 from probing.outcomes.cards import CardsOutcome
 from probing.outcomes.folders import read_outcome, read_probe
+from probing.outcomes.monitor import Monitor, MonitorOutcome
 from probing.outcomes.patch import PatchOutcome
 from probing.outcomes.probe import ProbeOutcome
+from probing.outcomes.steer import SteerOutcome
 from probing.outcomes.study import StudyOutcome
+from probing.outcomes.transfer import TransferOutcome
 from probing.schema.ablation import AblateSettings
 from probing.schema.cards import CardsSettings
-from probing.schema.edits import PatchSettings
+from probing.schema.edits import PatchSettings, SteerSettings
 from probing.schema.fields import IN_MEMORY, as_json
+from probing.schema.monitoring import AnswerSettings, MonitorSettings, TransferSettings
 from probing.schema.names import is_name, place_of
 from probing.schema.probe_request import MBERT, CorpusSettings, EmbeddingSettings, Pooling, ProbeSettings
 from probing.schema.signatures import takes
@@ -257,6 +262,79 @@ def patch(
         return patch(request, context)
 
 
+@takes(SteerSettings)
+def steer(result: Any, prompts: Any, *, quiet: bool = False, **options: Any) -> SteerOutcome:
+    """Steer a probe's model toward a value by the neurons with most effect, beside controls.
+
+    Args:
+        result: A probe's outcome, or the folder of its files.
+        prompts: A file, a table in memory, or a list of texts or of conversations.
+        quiet: Show no progress bar.
+    """
+    from probing.operations.steer import steer  # noqa: PLC0415 (torch)
+
+    return _probe_in(result).follow_up(steer, SteerSettings, options | {"prompts": prompts}, quiet)
+
+
+@takes(MonitorSettings)
+def monitor(result: Any, texts: Any, *, quiet: bool = False, **options: Any) -> MonitorOutcome:
+    """Flag the texts in which a probe's value occurs anywhere, at a set rate of false alarms.
+
+    Args:
+        result: A probe's outcome, or the folder of its files.
+        texts: A file, a table in memory, or a list of texts or of conversations. So is `calibration`.
+        quiet: Show no progress bar.
+    """
+    from probing.operations.monitor import monitor  # noqa: PLC0415 (torch)
+
+    return _probe_in(result).follow_up(monitor, MonitorSettings, options | {"texts": texts}, quiet)
+
+
+@takes(TransferSettings, without={"dataset"})
+def transfer(result: Any, data: Any, *, quiet: bool = False, **options: Any) -> TransferOutcome:
+    """Score a probe, unchanged, on a second labelled dataset, beside both baselines.
+
+    Args:
+        result: A probe's outcome, or the folder of its files.
+        data: The second dataset, given as it is to `run`.
+        quiet: Show no progress bar.
+    """
+    from probing.operations.transfer import transfer  # noqa: PLC0415 (scikit-learn)
+
+    return _probe_in(result).follow_up(transfer, TransferSettings, options | {"dataset": data}, quiet)
+
+
+def _probe_in(result: Any) -> ProbeOutcome:
+    return result if isinstance(result, ProbeOutcome) else read_probe(Path(result).expanduser().absolute())
+
+
+@takes(AnswerSettings)
+def answer(
+    questions: Any,
+    *,
+    model: Any,
+    tokenizer: Any = None,
+    allow_pickle: bool = False,
+    quiet: bool = False,
+    **options: Any,
+) -> AnswerOutcome:
+    """Put questions to a model, and label each by its answer. `to_dataframe()` is then a table for `run`.
+
+    Args:
+        questions: A file, or a table in memory.
+        model: A causal Hugging Face model: its name, its folder, or the model in memory.
+        tokenizer: The tokenizer of a model in memory.
+        allow_pickle: Load pickled weights, which can run any code, if a model has no others.
+        quiet: Show no progress bar.
+    """
+    from probing.operations.answer import answer  # noqa: PLC0415 (torch)
+
+    context = Context(allow_pickle=allow_pickle)
+    fields = options | {"questions": questions, "model": context.hold_model(model, tokenizer)}
+    with context.python_call(AnswerSettings, fields, quiet) as request:
+        return answer(request, context)
+
+
 def load(
     folder: str | os.PathLike[str],
     *,
@@ -268,7 +346,8 @@ def load(
     """Read an outcome back. That of a probe comes with its fitted probes.
 
     Args:
-        folder: One that `save`, `--out` or a job's `download` wrote, or one result's folder in it.
+        folder: One that `save`, `--out` or a job's `download` wrote, or one result's folder in it. Or a
+            saved monitor's file.
         model: Where the probed model is now, or that model in memory. Default: as the results name it.
         tokenizer: The tokenizer of a model in memory.
         allow_pickle: Load pickled weights, which can run any code, if a model has no others.
@@ -281,6 +360,8 @@ def load(
         return context
 
     path = Path(folder).expanduser().absolute()
+    if path.is_file():
+        return Monitor.load(path).continued_in(later)
     outcome = read_outcome(path) or read_probe(path)
     return (
         with_probes(outcome).continued_in(later)

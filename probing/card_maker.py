@@ -211,7 +211,7 @@ def snippets_of(
     spelt = cache(lambda text: lens.speller.spelt(spans, text, traces[text].tokenised.tokens))
     probed = {text: trace.tokenised.in_examples() for text, trace in traces.items()}
     tokens = [
-        token.strip() for text in texts for token in compress(_in_their_words(spelt(text)), probed[text])
+        token.strip() for text in texts for token in compress(in_their_words(spelt(text)), probed[text])
     ]
     everywhere = np.concatenate([traces[text].activations[probed[text]] for text in texts])
     sampled = np.concatenate([everywhere[:0], *(traces[text].activations[probed[text]] for text in sample)])
@@ -321,7 +321,7 @@ def _snippet(
     )
 
 
-def _in_their_words(tokens: list[str]) -> list[str]:
+def in_their_words(tokens: list[str]) -> list[str]:
     """Each sub-token with the part of its word that comes before it, since "ty" says less than "tasty"."""
     words = tokens[:1]
     for token in tokens[1:]:

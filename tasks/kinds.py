@@ -15,20 +15,24 @@ from probing.encoders.naming import parse_source
 from probing.errors import DimprobeError
 from probing.io.disk import digest_of, write_record
 from probing.outcomes.ablate import AblateOutcome
+from probing.outcomes.answer import AnswerOutcome
 from probing.outcomes.apply import ApplyOutcome
 from probing.outcomes.base import Outcome
 from probing.outcomes.cards import CardsOutcome
+from probing.outcomes.monitor import MonitorOutcome
 from probing.outcomes.patch import PatchOutcome
 from probing.outcomes.probe import ProbeOutcome, result_metrics
 from probing.outcomes.steer import SteerOutcome
 from probing.outcomes.study import StudyOutcome
 from probing.outcomes.tagger import EvaluationOutcome, TaggerOutcome, TaggingOutcome
+from probing.outcomes.transfer import TransferOutcome
 from probing.report.verdict import verdict
 from probing.schema.ablation import AblateSettings
 from probing.schema.applications import ApplySettings
 from probing.schema.cards import CardsSettings
 from probing.schema.edits import PatchSettings, SteerSettings
 from probing.schema.fields import Settings, parse_settings
+from probing.schema.monitoring import AnswerSettings, MonitorSettings, TransferSettings
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Result
 from probing.schema.tagger_jobs import EvaluationSettings, TaggerSettings, TaggingSettings
@@ -287,6 +291,34 @@ KINDS: dict[str, Kind] = {
             SteerOutcome,
             "probing.operations.steer:steer",
             {"result": _SOME_ID, "prompts": _SOME_UPLOAD, "toward": "positive", "strengths": [4, 16]},
+        ),
+        Kind(
+            "monitor",
+            "/monitors",
+            MonitorSettings,
+            MonitorOutcome,
+            "probing.operations.monitor:monitor",
+            {"result": _SOME_ID, "texts": _SOME_UPLOAD, "value": "negative", "calibration": _SOME_UPLOAD},
+        ),
+        Kind(
+            "transfer",
+            "/transfers",
+            TransferSettings,
+            TransferOutcome,
+            "probing.operations.transfer:transfer",
+            {"result": _SOME_ID, "dataset": _SOME_UPLOAD},
+        ),
+        Kind(
+            "answer",
+            "/answers",
+            AnswerSettings,
+            AnswerOutcome,
+            "probing.operations.answer:answer",
+            {
+                "questions": _SOME_UPLOAD,
+                "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+                "answer_column": "answer",
+            },
         ),
         STUDY,
         Kind(

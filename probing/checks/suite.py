@@ -43,13 +43,15 @@ def dense_baseline(probed: Probed) -> tuple[Baseline, Direction]:
 def text_baseline(probed: Probed) -> Baseline:
     rounds = probed.rounds
     if "text" not in rounds.memo:
-        spelt = (_spelt(probed.splits.target, task, probed.dataset.spans.forms) for task in rounds.tasks)
+        spelt = (
+            spelt_splits(probed.splits.target, task, probed.dataset.spans.forms) for task in rounds.tasks
+        )
         fits = [(probe := LinearProbe.fit(each, standardise=False), probe.score(each.test)) for each in spelt]
         rounds.memo["text"] = rounds.pooled([scores for _, scores in fits], 1), fits[0][0].examples
     return _against(probed, *rounds.memo["text"])
 
 
-def _spelt(target: Target, task: Task, forms: Sequence[str]) -> Splits:
+def spelt_splits(target: Target, task: Task, forms: Sequence[str]) -> Splits:
     """The task with vectors that need no model: the n-grams and the length of each example's word, span or text."""
     characters = sum(len(forms[span]) for part in task.parts[:2] for span in part.spans.tolist())
     train, dev = (

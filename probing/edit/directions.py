@@ -49,7 +49,7 @@ class Aim:
             return cls(shares, erases=True)
         if not result.values and toward.casefold() not in ("low", "high"):
             return cls(_along_the_line(toward, result, shares))
-        value = _place_of(toward, result)
+        value = place_of_value(toward, result, "toward")
         weights = -shares / (1 - shares[value])
         weights[value] = 1
         return cls(weights)
@@ -63,16 +63,17 @@ class Aim:
         return Edit("set" if self.erases else "add", dimensions, torch.tensor(values).float())
 
 
-def _place_of(toward: str, result: Result) -> int:
-    if not result.values:
-        return 0 if toward.casefold() == "low" else -1
-    alike = [value for value in result.values if value.casefold() == toward.casefold()]
-    if toward not in result.values and len(alike) != 1:
+def place_of_value(value: str, result: Result, field: str) -> int:
+    """A value's place among a result's, or for a number that of its lowest or highest range."""
+    if not result.values and value.casefold() in ("low", "high"):
+        return 0 if value.casefold() == "low" else -1
+    alike = [each for each in result.values if each.casefold() == value.casefold()]
+    if value not in result.values and len(alike) != 1:
+        known = listing(result.values or ["low", "high"], _MOST_LISTED)
         raise DimprobeError(
-            f"{result.attribute} has no value {toward!r}. Its values are {listing(result.values, _MOST_LISTED)}.",
-            field="toward",
+            f"{result.attribute} has no value {value!r}. Its values are {known}.", field=field
         )
-    return result.values.index(toward if toward in result.values else alike[0])
+    return result.values.index(value if value in result.values else alike[0])
 
 
 def _along_the_line(toward: str, result: Result, shares: Floats) -> Floats:

@@ -13,11 +13,13 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
+from probing.data.inputs import Text
 from probing.encoders.hf.chat import after_reasoning
 from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.hooks import Hooks
 from probing.encoders.hf.models import LanguageModel, StoredModel
 from probing.encoders.hf.runner import Runner, pack
+from probing.encoders.hf.subtokens import SpanTokenizer
 from probing.errors import DimprobeError, blaming
 from probing.progress import Progress
 from probing.stats.intervals import Floats
@@ -38,7 +40,7 @@ def steered(runner: Runner, hooks: Hooks) -> Iterator[None]:
 
     def note_first(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         nonlocal first
-        first = _first_positions(args, kwargs)
+        first = first_positions(args, kwargs)
 
     def sparing_first(hook: Callable[[Tensor], Tensor], state: Tensor) -> Tensor:
         edited = hook(state)
@@ -53,7 +55,7 @@ def steered(runner: Runner, hooks: Hooks) -> Iterator[None]:
         yield
 
 
-def _first_positions(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+def first_positions(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """Which tokens of a pass begin their text, after any padding and any cache. None if none does."""
     inputs = (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
     length = next(each for each in inputs if each is not None).shape[1]
@@ -142,6 +144,8 @@ class Writer:
 
 
 _MOST_LISTED = 20
+ANY_LABEL = ""
+"""For a judge whose verdict is its likeliest label, whichever that is."""
 
 
 class Judge:
@@ -161,17 +165,28 @@ class Judge:
             alike = [each for each in self._labels if each.casefold() == (label or "").casefold()]
             # A dataset's class id names the judge's class of that number.
             alike = alike or [each for number, each in enumerate(self._labels) if str(number) == label]
-            if not alike:
+            if not alike and label != ANY_LABEL:
                 raise DimprobeError(
                     f"The judge's labels are {listing(self._labels, _MOST_LISTED)}. Say which to count, with "
                     "--judge-label.",
                     field="judge_label",
                 )
             checkpoint.fetch_weights(progress)
-        self.label, self.revision = alike[0], checkpoint.revision
+        self.label, self.revision = (alike or self._labels)[0], checkpoint.revision
 
     def verdicts(self, texts: Sequence[str], progress: Progress) -> tuple[Floats, Floats]:
         """For each text, the label's probability, and 1 if it is the likeliest label."""
+        scores, place = self._logits(texts, progress), self._labels.index(self.label)
+        if self._model.config.problem_type == "multi_label_classification":
+            chances, verdicts = scores[:, place].sigmoid(), scores[:, place] > 0
+        else:
+            chances, verdicts = scores.softmax(1)[:, place], scores.argmax(1) == place
+        return np.array(chances.tolist()), np.array(verdicts.tolist(), float)
+
+    def likeliest(self, texts: Sequence[str], progress: Progress) -> list[str]:
+        return [self._labels[place] for place in self._logits(texts, progress).argmax(1).tolist()]
+
+    def _logits(self, texts: Sequence[str], progress: Progress) -> Tensor:
         with blaming("judge", ("model",)):
             classifier = self._model.classifier(self._device, progress)
         tokenizer, config = self._model.tokenizer(start_token=False), self._model.config
@@ -198,9 +213,20 @@ class Judge:
         for logits in classifier.map(classify, batches, length):
             found |= logits
             progress("judging", len(found), len(distinct))
-        scores, place = torch.tensor([found[text] for text in texts]), self._labels.index(self.label)
-        if config.problem_type == "multi_label_classification":
-            chances, verdicts = scores[:, place].sigmoid(), scores[:, place] > 0
-        else:
-            chances, verdicts = scores.softmax(1)[:, place], scores.argmax(1) == place
-        return np.array(chances.tolist()), np.array(verdicts.tolist(), float)
+        return torch.tensor([found[text] for text in texts])
+
+
+def tokenised_prompts(tokenizer: SpanTokenizer, texts: Sequence[Text], new_tokens: int) -> list[list[int]]:
+    prompts, positions = list(map(tokenizer.prompt, texts)), tokenizer.positions
+    for number, tokens in enumerate(prompts, 1):
+        if not tokens:
+            raise DimprobeError(
+                f"The model finds no sub-token in prompt {number}. Check it.", field="prompts"
+            )
+        if positions and len(tokens) + new_tokens > positions:
+            raise DimprobeError(
+                f"Prompt {number} has {len(tokens):,} sub-tokens, and with {new_tokens} new ones it is over the "
+                f"{positions:,} that the model takes. Shorten it, or lower --max-new-tokens.",
+                field="prompts",
+            )
+    return prompts

@@ -28,7 +28,7 @@ from probing.edit.prompts import Prompt, Trial, Where
 from probing.encoders.encoder import Site
 from probing.encoders.hf.hooks import Hooks
 from probing.encoders.hf.models import LanguageModel
-from probing.encoders.hf.runner import pack, replacing_forward
+from probing.encoders.hf.runner import pack, replacing_method
 from probing.errors import DimprobeError
 from probing.stats.intervals import Floats
 
@@ -156,7 +156,7 @@ class Rerun:
         runner, narrow = model.runner, self._words is not None and self._editable.narrows
         with runner.one_pass_at_a_time, ExitStack() as changes:
             for module, output in self._outputs.items():
-                changes.enter_context(replacing_forward(module, partial(_play_back, output)))
+                changes.enter_context(replacing_method(module, "forward", partial(_play_back, output)))
             # The head is the costliest layer, so it gets only the places that are read.
             only_places = {Site(runner.depth): lambda state: state[self._places][None]}
             inputs = copy.deepcopy(self._inputs)  # A pass adds to its cache.

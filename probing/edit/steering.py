@@ -15,7 +15,7 @@ from probing.data.inputs import Conversation, Text, as_conversation
 from probing.edit.basis import HELD_OUT_TEXTS, Sample
 from probing.edit.directions import Aim, Directions
 from probing.edit.edits import Edit, Editor
-from probing.edit.generation import Judge, Writer, steered
+from probing.edit.generation import Judge, Writer, steered, tokenised_prompts
 from probing.edit.loss import Passage, losses
 from probing.encoders.encoder import Layout, Site
 from probing.encoders.hf.hooks import Hooks
@@ -117,7 +117,7 @@ class _Bench:
         self._writer = Writer(
             writing, settings.max_new_tokens, temperature, settings.batch_size, settings.seed
         )
-        self._prompts = _tokenised_prompts(sweep.tokenizer, sweep.prompts, settings.max_new_tokens)
+        self._prompts = tokenised_prompts(sweep.tokenizer, sweep.prompts, settings.max_new_tokens)
         self._passages = _held_out_passages(sweep)
         self.tokens = np.array([len(each.scored) for each in self._passages], float)
         self.unsteered = self._losses(self._passages, lambda _: {})
@@ -170,7 +170,7 @@ class _Bench:
 
     def instructed(self, instruction: str) -> SteerResult:
         sweep, told = self._sweep, partial(_with_instruction, instruction)
-        prompts = _tokenised_prompts(
+        prompts = tokenised_prompts(
             sweep.tokenizer, list(map(told, sweep.prompts)), self._settings.max_new_tokens
         )
         rises = self._losses(_held_out_passages(sweep, told), lambda _: {}) - self.unsteered
@@ -330,22 +330,6 @@ def _best_dense(
         *bench.results("dense", _dense(runner, directions, sites[winner]), slice(-1)),
         lasts[winner],
     ]
-
-
-def _tokenised_prompts(tokenizer: SpanTokenizer, texts: Sequence[Text], new_tokens: int) -> list[list[int]]:
-    prompts, positions = list(map(tokenizer.prompt, texts)), tokenizer.positions
-    for number, tokens in enumerate(prompts, 1):
-        if not tokens:
-            raise DimprobeError(
-                f"The model finds no sub-token in prompt {number}. Check it.", field="prompts"
-            )
-        if positions and len(tokens) + new_tokens > positions:
-            raise DimprobeError(
-                f"Prompt {number} has {len(tokens):,} sub-tokens, and with {new_tokens} new ones it is over the "
-                f"{positions:,} that the model takes. Shorten it, or lower --max-new-tokens.",
-                field="prompts",
-            )
-    return prompts
 
 
 def _with_instruction(instruction: str, text: Text) -> Conversation:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from probing.data.inputs import Spans
-from probing.data.reading import spans_in_file, spans_in_tables, spans_of_texts
-from probing.data.tables.formats import Tables, tables_in_memory
-from probing.data.tables.roles import TextColumns
+from probing.data.reading import read_table_files, spans_in_file, spans_in_tables, spans_of_texts
+from probing.data.sources import find_files, paths_of, suffix_of
+from probing.data.tables.formats import TABLE_SUFFIXES, Tables, tables_in_memory
+from probing.data.tables.roles import Choices, TextColumns
 from probing.encoders.encoder import Encoder, FileEncoder
 from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.transformer import Transformer
@@ -39,7 +40,16 @@ if TYPE_CHECKING:
     from probing.studies.request import StudySettings
 
 
-_TAKE_OBJECTS = {"result", "from_result", "file", "card_corpus", "prompts", "loss_text"}
+_TAKE_OBJECTS = {
+    "result",
+    "from_result",
+    "file",
+    "card_corpus",
+    "prompts",
+    "loss_text",
+    "texts",
+    "calibration",
+}
 
 _FILES: dict[str, type[FileEncoder]] = {
     "fasttext": FastText,
@@ -99,10 +109,18 @@ class Context:
         """Text without labels. `column` is the heading that was asked for, and `usual` the one to try otherwise."""
         if location not in self.in_memory:
             return spans_in_file(location, unit, column, usual)
-        given = self.in_memory[location]
-        if hasattr(given, "columns") or hasattr(given, "features"):
-            return spans_in_tables(tables_in_memory(given), unit, column, usual)
-        return spans_of_texts(given, unit)
+        if tables := self.tables_of(location):
+            return spans_in_tables(tables, unit, column, usual)
+        return spans_of_texts(self.in_memory[location], unit)
+
+    def tables_of(self, location: str) -> Tables:
+        """The tables that `texts` reads. There are none for a list of texts, or a file with one on each line."""
+        if location in self.in_memory:
+            given = self.in_memory[location]
+            return tables_in_memory(given) if hasattr(given, "columns") or hasattr(given, "features") else {}
+        files = find_files(location)
+        is_table = suffix_of(paths_of(files)[0]) in {*TABLE_SUFFIXES, "tsv"}
+        return read_table_files(files, Choices(), no_progress) if is_table else {}
 
     def locate(self, named: Input) -> str:
         """Where this machine finds an input. Pass this method to `Settings.with_inputs`."""
@@ -176,6 +194,8 @@ class Context:
             return given
         if role is Role.DATASET:
             name, given = f"{type(given).__name__}{IN_MEMORY}", tables_in_memory(given)
+            while name in self.in_memory:  # A probe's own dataset may still be held.
+                name = f"another {name}"
         elif option in _TAKE_OBJECTS:
             name = f"{option}{IN_MEMORY}"
         else:

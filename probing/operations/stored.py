@@ -1,7 +1,7 @@
 """From a stored probe to its results, its model and its sites."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -15,6 +15,7 @@ from probing.data.dataset import Dataset, Task
 from probing.data.eligibility import build_tasks
 from probing.data.inputs import Spans
 from probing.data.reading import eligibility_of
+from probing.edit.basis import Sample
 from probing.encoders.encoder import Encoder, Layout, Site, Store, Vectors
 from probing.encoders.naming import parse_source
 from probing.encoders.reader import Features, features_at
@@ -23,16 +24,21 @@ from probing.errors import DimprobeError, blaming
 from probing.io.disk import digest_of
 from probing.operations.context import Context
 from probing.operations.inputs import prepare_dataset, sites_of
-from probing.outcomes.folders import read_probe
+from probing.outcomes.folders import read_if_there, read_probe
 from probing.outcomes.probe import SUMMARY_FILE, ProbeOutcome
 from probing.probe.estimator import AnyEstimator, estimator_around, load_estimator
 from probing.probe.linear import DIRECTION_FILE, Direction
 from probing.probe.saved import PROBE_FILE
 from probing.progress import Progress
-from probing.schema.edits import SteeringBasis
-from probing.schema.fields import IN_MEMORY, Input, Role
+from probing.report.rows import read_token_scores
+from probing.schema.edits import BASIS_FILE, KeptExample, SteeringBasis
+from probing.schema.fields import IN_MEMORY, Input, OfOneResult, Role
 from probing.schema.probe_request import MBERT, ProbeSettings
 from probing.schema.results import Result, listed
+
+_FROM_TEST_SCORES = (
+    "The dataset is not at hand, so half of the test texts stand in for train. Give it as --dataset."
+)
 
 _last_vectors: dict[str, Vectors] = {}
 
@@ -251,3 +257,81 @@ def probed_task(
             f"{dataset.name} does not give the values that were probed. Probe it again.", field="dataset"
         )
     return dataset, task
+
+
+def stored_basis(result: FittedResult) -> SteeringBasis | None:
+    if isinstance(result.basis, SteeringBasis):
+        return result.basis
+    with blaming("result", (None,)):
+        basis = read_if_there(SteeringBasis, result.basis / BASIS_FILE)
+    if basis and not (
+        len(basis.counts) == len(result.strata)
+        and min(basis.counts) > 0
+        and list(map(len, basis.means)) == [len(result.dimensions)] * len(basis.counts)
+        and {each.value for each in basis.examples} in (set(), set(range(len(basis.counts))))
+    ):
+        raise DimprobeError(
+            f"The files in {result.basis} do not belong together. Probe again.", field="result"
+        )
+    return basis
+
+
+def sample_of_probe(
+    result: FittedResult, asked: ProbeSettings, encoder: Encoder, location: str | None, context: Context
+) -> tuple[Sample, list[str]]:
+    """Examples of each value, from the dataset or else from what the result's folder holds of it; and notes."""
+    if not location and (basis := stored_basis(result)) and basis.examples:
+        return Sample.of_kept(basis.examples, basis.held_out), []
+    try:
+        dataset, task = probed_task(result, asked, encoder, location, context)
+        return Sample.of_task(dataset.spans, task), []
+    except DimprobeError as error:
+        # A conversation is in that file only as a transcript.
+        is_whole = (
+            result.unit == "text"
+            and result.values
+            and (result.text_format.template is None or result.text_format.chat)
+        )
+        if location or not (
+            is_whole and isinstance(result.basis, Path) and (result.basis / "test_scores.csv").is_file()
+        ):
+            raise DimprobeError(f"This needs the dataset that was probed. {error}", field="dataset") from None
+        return _from_test_scores(result, result.basis / "test_scores.csv"), [_FROM_TEST_SCORES]
+
+
+def _from_test_scores(result: FittedResult, file: Path) -> Sample:
+    rows = read_token_scores(file.read_bytes().decode(errors="replace")).tokens
+    # The file has an apostrophe before whatever a spreadsheet would take for a formula.
+    numbers = {spelling: at for at, value in enumerate(result.values) for spelling in (f"'{value}", value)}
+    by_value: list[list[KeptExample]] = [[] for _ in result.values]
+    for row in np.random.default_rng(0).permutation(len(rows)):
+        *_, text, value = rows[row]
+        if value in numbers:
+            by_value[numbers[value]].append(
+                KeptExample(text=text, place=(0, len(text)), value=numbers[value])
+            )
+    held_out = [each for own in by_value for each in own[1::2]]
+    shuffled = [held_out[at] for at in np.random.default_rng(0).permutation(len(held_out))]
+    return Sample.of_kept([each for own in by_value for each in own[::2]], shuffled)
+
+
+def one_result(outcome: ProbeOutcome, request: OfOneResult, context: Context) -> FittedResult:
+    attributes = [] if request.attribute is None else [request.attribute]
+    layers = [] if request.layer is None else [request.layer]
+    with blaming("attribute", ("attributes",)), blaming("layer", ("layers",)):
+        chosen = fitted_results(outcome, attributes, layers, context)
+    if len(chosen) > 1:
+        field = "attribute" if len({each.attribute for each in chosen}) > 1 else "layer"
+        raise DimprobeError(f"Choose one result with --{field}. There are: {listed(chosen)}.", field=field)
+    return chosen[0]
+
+
+def stored_sites(
+    component: str, layers: list[int], sae: str | None, encoder: Callable[[], Encoder]
+) -> list[Site]:
+    """The sites that an outcome records. Only an SAE's need the model."""
+    if not sae:
+        return [Site(layer, component) for layer in layers]
+    return sites_of(
+        encoder(), layers, component, read_saes(sae, layers, joint=len(layers) > 1, site=component)
+    )

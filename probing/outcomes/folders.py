@@ -9,11 +9,14 @@ from typing import Any, TypeVar
 
 from probing.errors import DimprobeError
 from probing.outcomes.ablate import ABLATION_FILE, AblateOutcome
+from probing.outcomes.answer import ANSWERS_FILE, AnswerOutcome
 from probing.outcomes.base import Outcome
+from probing.outcomes.monitor import WATCHED_FILE, MonitorOutcome
 from probing.outcomes.patch import PATCH_FILE, PatchOutcome
 from probing.outcomes.probe import SUMMARY_FILE, ProbeOutcome
 from probing.outcomes.steer import STEERING_FILE, SteerOutcome
 from probing.outcomes.study import STUDY_FILE, StudyOutcome
+from probing.outcomes.transfer import TRANSFER_FILE, TransferOutcome
 from probing.schema import migrations
 from probing.schema.fields import IN_MEMORY, Record, parse_settings
 from probing.schema.probe_request import ProbeSettings
@@ -34,16 +37,22 @@ _RECORDED = {
 }
 
 
+_OUTCOME_FILES: dict[str, type[Outcome]] = {
+    STUDY_FILE: StudyOutcome,
+    PATCH_FILE: PatchOutcome,
+    STEERING_FILE: SteerOutcome,
+    ABLATION_FILE: AblateOutcome,
+    WATCHED_FILE: MonitorOutcome,
+    TRANSFER_FILE: TransferOutcome,
+    ANSWERS_FILE: AnswerOutcome,
+}
+
+
 def read_outcome(folder: Path) -> Outcome | None:
     """The outcome in a folder, of whichever kind wrote it. None if the folder lacks the request."""
     if os.path.isfile(folder / SUMMARY_FILE):  # noqa: PTH113 (never raises)
         return read_probe(folder)
-    for kind, name in (
-        (StudyOutcome, STUDY_FILE),
-        (PatchOutcome, PATCH_FILE),
-        (SteerOutcome, STEERING_FILE),
-        (AblateOutcome, ABLATION_FILE),
-    ):
+    for name, kind in _OUTCOME_FILES.items():
         if outcome := read_if_there(kind, folder / name):
             return outcome
     if os.path.isfile(folder / "summary.json"):  # noqa: PTH113

@@ -14,6 +14,7 @@ from probing.errors import DimprobeError
 from probing.io.disk import write_record
 from probing.outcomes.base import Metrics, Outcome, skipped_metrics
 from probing.outcomes.cards import CardsOutcome
+from probing.outcomes.monitor import Monitor
 from probing.outcomes.steer import SteerOutcome
 from probing.report.rows import Row, linear_curves, summary_rows, tidy_rows, to_dataframe
 from probing.report.verdict import (
@@ -31,6 +32,7 @@ from probing.schema.cards import CardsSettings
 from probing.schema.curves import with_maxima
 from probing.schema.edits import BlockSettings, SteerSettings
 from probing.schema.fields import Settings, Unit, migrating
+from probing.schema.monitoring import CalibrationSettings, TransferSettings
 from probing.schema.probe_request import CorpusSettings, ProbeSettings
 from probing.schema.results import Control, Ranking, Result
 from probing.schema.signatures import takes
@@ -47,9 +49,8 @@ if TYPE_CHECKING:
 SUMMARY_FILE = "outcome.json"
 _MILESTONES = (1, 2, 5, 10, 20, 50)
 _MOST_PICTURED_ATTRIBUTES = 6
-_HOW_LABELLED = {"label_schema", "label_type", "attributes", "pos", "entities", "spans"}
 
-Found = TypeVar("Found", bound=Outcome)
+Found = TypeVar("Found")
 
 
 class ProbeOutcome(Outcome):
@@ -203,7 +204,7 @@ class ProbeOutcome(Outcome):
             "attributes": attributes,
             "layers": layers,
         }
-        outcome = self._follow_up(apply, ApplySettings, fields, quiet)
+        outcome = self.follow_up(apply, ApplySettings, fields, quiet)
         for note in outcome.notes:
             warnings.warn(note, stacklevel=2)
         rows = outcome.rows()
@@ -241,7 +242,7 @@ class ProbeOutcome(Outcome):
             "layers": layers,
             "dataset": dataset,
         }
-        return self._follow_up(cards, CardsSettings, fields, quiet)
+        return self.follow_up(cards, CardsSettings, fields, quiet)
 
     @takes(SteerSettings, without={"result", "model", "device"})
     def steer(
@@ -259,7 +260,7 @@ class ProbeOutcome(Outcome):
 
         for name in sorted(options.keys() & {"result", "model", "device"}):
             raise DimprobeError(f"{name} is that of these results. Give it to `load` or `run`.", field=name)
-        return self._follow_up(
+        return self.follow_up(
             steer,
             SteerSettings,
             {"prompts": prompts, "loss_text": loss_text, "dataset": dataset, **options},
@@ -289,14 +290,28 @@ class ProbeOutcome(Outcome):
             data: The second dataset, given as it is to `run`. Its labels are read as the first one's were.
             quiet: Show no progress bar.
         """
-        from probing.operations.study import transfer  # noqa: PLC0415 (scikit-learn)
+        from probing.operations.transfer import transfer  # noqa: PLC0415 (scikit-learn)
 
-        context, inherited = self._context(), self.settings.model_dump(include=_HOW_LABELLED)
-        with context.python_call(CorpusSettings, inherited | options | {"dataset": data}, quiet) as request:
-            rows, notes = transfer(self, request, context)
-        for note in notes:
+        outcome = self.follow_up(transfer, TransferSettings, options | {"dataset": data}, quiet)
+        for note in outcome.notes:
             warnings.warn(note, stacklevel=2)
-        return to_dataframe(rows)
+        return to_dataframe([*outcome.own, *outcome.results])
+
+    @takes(CalibrationSettings, without={"result", "model", "device"})
+    def monitor(
+        self, calibration: Any, *, dataset: Any = None, quiet: bool = False, **options: Any
+    ) -> Monitor:
+        """A monitor on as many dimensions, which finds a value anywhere in long texts, or while a model writes.
+
+        Args:
+            calibration: Ordinary texts, as long as those to be watched: a file, a table in memory, or a list.
+            dataset: The data that was probed, if it was in memory when the results were saved, or has moved.
+            quiet: Show no progress bar.
+        """
+        from probing.operations.monitor import fit_monitor  # noqa: PLC0415 (torch)
+
+        fields = options | {"calibration": calibration, "dataset": dataset}
+        return self.follow_up(fit_monitor, CalibrationSettings, fields, quiet).continued_in(self._new_context)
 
     def continued_in(self, new_context: "Callable[[], Context]") -> Self:
         self._new_context = new_context
@@ -307,7 +322,7 @@ class ProbeOutcome(Outcome):
 
         return self._new_context() if self._new_context else Context()
 
-    def _follow_up(
+    def follow_up(
         self,
         operation: "Callable[[Any, Context], Found]",
         kind: type[Settings],
@@ -315,7 +330,9 @@ class ProbeOutcome(Outcome):
         quiet: bool,
     ) -> Found:
         context = self._context()
-        with context.python_call(kind, fields | {"result": self, "device": context.device}, quiet) as request:
+        with context.python_call(
+            kind, {"device": context.device} | fields | {"result": self}, quiet
+        ) as request:
             return operation(request, context)
 
     def _pictures(self) -> list[str]:

@@ -135,8 +135,6 @@ def _chief_doubt(result: Result, lead: Estimate) -> str:
         return "Without an interval, this may be chance."
     if lead.high - lead.low > _WIDE:
         return f"Only {result.scored:,} examples were scored, so the figures are rough."
-    if result.model_labelled:
-        return "The labels are a tagger's, not annotators'."
     if text and _sign(result, text) <= 0:
         return "So this does not show that these dimensions hold more than spelling and length tell."
     if result.folds and 2 * sum(share < _SELDOM for share in result.folds.recurrence) > len(
@@ -148,7 +146,9 @@ def _chief_doubt(result: Result, lead: Estimate) -> str:
     return "That the label can be read there does not show that the model uses it."
 
 
-MODEL_LABELLED = "These results are model-labelled: their labels came from a tagger."
+MODEL_LABELLED = (
+    "These results are model-labelled: their labels came from a tagger or from a model's answers."
+)
 
 _MOST_VALUES = 8
 

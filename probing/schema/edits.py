@@ -16,10 +16,10 @@ from probing.schema.fields import (
     Interval,
     ModelLocation,
     Name,
+    OfOneResult,
     Record,
     ResultLocation,
     Seed,
-    Settings,
     last_part,
 )
 from probing.schema.probe_request import DEFAULT_K, SiteSettings
@@ -176,17 +176,13 @@ Toward = Annotated[
 SteeringStrength = Annotated[float, Field(ge=-1000, le=1000, strict=True)]
 
 
-class AimSettings(Settings):
+class AimSettings(OfOneResult):
     """Which result's dimensions are moved, and where to."""
 
     toward: Toward | None = None
     """The value to move toward. For a numeric label, a number, 'high' or 'low'."""
     erase: Flag = False
     """Instead, take the label out: set neurons to their lowest value's mean, and other dimensions to their mean."""
-    attribute: Name | None = None
-    """Which attribute, if the probe has several."""
-    layer: Index | None = None
-    """Which layer, if the probe has several."""
 
     @model_validator(mode="after")
     def _check_aim(self) -> Self:

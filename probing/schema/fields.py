@@ -169,6 +169,15 @@ class AboutDataset(Settings):
     or 'sample'."""
 
 
+class OfOneResult(Settings):
+    """Which of a probe's results."""
+
+    attribute: Name | None = None
+    """Which attribute, if the probe has several."""
+    layer: Index | None = None
+    """Which layer, if the probe has several."""
+
+
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
 

@@ -254,7 +254,7 @@ class Result(Record):
     unshared_values: dict[str, list[str]] = {}
     """For each attribute of the probe, the values that its study left out because not all its probes have them."""
     model_labelled: bool = False
-    """True where the labels came from a tagger, not from the treebank's annotators."""
+    """True where the labels came from a tagger or from a model's answers, and not from annotators."""
     unit: Unit = "word"
     """What an example is: a word, a span such as an entity, or a whole text."""
     text_column: str | None = None

@@ -1,6 +1,7 @@
 """The commands that do the work, here or through the API."""
 
 import io
+from pathlib import Path
 from typing import Any
 
 import click
@@ -9,11 +10,13 @@ from probing.errors import DimprobeError
 from probing.io.disk import home_folder
 from probing.operations.context import Context, with_folders_anchored
 from probing.operations.inputs import inspect_request
+from probing.outcomes.answer import check_table_file
 from probing.schema.ablation import AblateSettings
 from probing.schema.applications import ApplySettings
 from probing.schema.cards import CardsSettings
 from probing.schema.edits import PatchSettings, SteerSettings
 from probing.schema.fields import Input, Role, parse_settings
+from probing.schema.monitoring import AnswerSettings, MonitorSettings, TransferSettings
 from probing.schema.probe_request import CorpusSettings, ProbeSettings
 from probing.schema.tagger_jobs import TAGGED_FILE, EvaluationSettings, TaggerSettings, TaggingSettings
 from probing.studies.plan import plan_study
@@ -145,6 +148,61 @@ def steer(**options: Any) -> None:
     """
     place, request = split_place(options)
     place.queue_or_run(SteerSettings, Client.steer, request)
+
+
+@click.command()
+@click.argument("result")
+@click.argument("texts")
+@settings_options(MonitorSettings, skip={"result", "texts"})
+@place_options()
+def monitor(**options: Any) -> None:
+    """Flag the texts in which a probe's value occurs anywhere, at a set rate of false alarms.
+
+    RESULT is a probe's job id, or the folder of its files. TEXTS has one on each line, or is a table.
+    """
+    place, request = split_place(options)
+    place.queue_or_run(MonitorSettings, Client.monitor, request)
+
+
+@click.command()
+@click.argument("result")
+@click.argument("dataset", metavar="DATASET")
+@settings_options(
+    TransferSettings, skip={"result", "dataset", "missing_attributes", "min_types", "min_examples"}
+)
+@place_options()
+def transfer(**options: Any) -> None:
+    """Score a stored probe, unchanged, on a second labelled dataset, beside both baselines.
+
+    RESULT is a probe's job id, or the folder of its files. DATASET is whatever `run` takes.
+    """
+    place, request = split_place(options)
+    place.queue_or_run(TransferSettings, Client.transfer, request)
+
+
+@click.command()
+@click.argument("questions")
+@settings_options(AnswerSettings, skip={"questions"})
+@click.option(
+    "--out",
+    "table",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write the labelled table here, as .csv or .jsonl.",
+)
+@place_options(without={"--wait", "--out"})
+def answer(table: Path, **options: Any) -> None:
+    """Put questions to a model, and write a table that labels each by its answer, for `run` to read.
+
+    QUESTIONS is a table, or with --judge may have one question on each line.
+    """
+    place, request = split_place(options)
+    check_table_file(table)
+    if place.submit:
+        show(outcome := Client(place.url).answer(**request).wait(), place.as_json)
+    else:
+        outcome = place.run_here(parse_settings(AnswerSettings, request))
+    remark(f"Table: {outcome.save_table(table)}")
 
 
 @click.command()

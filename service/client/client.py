@@ -10,19 +10,23 @@ from urllib.parse import quote
 from probing.data.inspection import Inspection
 from probing.errors import DimprobeError
 from probing.outcomes.ablate import AblateOutcome
+from probing.outcomes.answer import AnswerOutcome
 from probing.outcomes.apply import ApplyOutcome
 from probing.outcomes.cards import CardsOutcome
+from probing.outcomes.monitor import MonitorOutcome
 from probing.outcomes.patch import PatchOutcome
 from probing.outcomes.probe import ProbeOutcome
 from probing.outcomes.steer import SteerOutcome
 from probing.outcomes.study import StudyOutcome
 from probing.outcomes.tagger import EvaluationOutcome, TaggerOutcome, TaggingOutcome
+from probing.outcomes.transfer import TransferOutcome
 from probing.report.rows import to_dataframe
 from probing.schema.ablation import AblateSettings
 from probing.schema.applications import ApplySettings
 from probing.schema.cards import CardsSettings
 from probing.schema.edits import PatchSettings, SteerSettings
 from probing.schema.fields import Role, Settings, as_json, parse_settings
+from probing.schema.monitoring import AnswerSettings, MonitorSettings, TransferSettings
 from probing.schema.probe_request import CorpusSettings, ProbeSettings
 from probing.schema.signatures import takes
 from probing.schema.tagger_jobs import EvaluationSettings, TaggerSettings, TaggingSettings
@@ -93,7 +97,11 @@ class Client:
             if request.get(name) is None:
                 request.pop(name, None)
             elif role in (Role.DATASET, Role.FILE) and not isinstance(request[name], str | os.PathLike):
-                request[name] = self.upload(request[name]).id
+                given = request[name]
+                is_list = isinstance(given, list | tuple)
+                request[name] = self.upload(
+                    to_dataframe([{"text": each} for each in given]) if is_list else given
+                ).id
         return as_json(request)
 
     @takes(ApplySettings, JobOptions)
@@ -143,9 +151,38 @@ class Client:
             result: A finished probe: its job, or its id.
             prompts: A file, a table in memory, or a list of texts or conversations.
         """
-        if isinstance(prompts, list | tuple):
-            prompts = to_dataframe([{"prompt": prompt} for prompt in prompts])
         return self._start(SteerSettings, result=result, prompts=prompts, **options)
+
+    @takes(MonitorSettings, JobOptions)
+    def monitor(self, result: RemoteJob[Any] | str, texts: Any, **options: Any) -> RemoteJob[MonitorOutcome]:
+        """Queue the watching of texts by a stored probe.
+
+        Args:
+            result: A finished probe: its job, or its id.
+            texts: A file, a table in memory, or a list of texts or conversations. So is `calibration`.
+        """
+        return self._start(MonitorSettings, result=result, texts=texts, **options)
+
+    @takes(TransferSettings, JobOptions)
+    def transfer(
+        self, result: RemoteJob[Any] | str, dataset: Any, **options: Any
+    ) -> RemoteJob[TransferOutcome]:
+        """Queue the scoring of a stored probe on a second labelled dataset.
+
+        Args:
+            result: A finished probe: its job, or its id.
+            dataset: A path, a name, an upload's id, or a table in memory.
+        """
+        return self._start(TransferSettings, result=result, dataset=dataset, **options)
+
+    @takes(AnswerSettings, JobOptions)
+    def answer(self, questions: Any, **options: Any) -> RemoteJob[AnswerOutcome]:
+        """Queue the labelling of questions by a model's answers.
+
+        Args:
+            questions: A file, an upload's id, or a table in memory.
+        """
+        return self._start(AnswerSettings, questions=questions, **options)
 
     @takes(StudySettings, JobOptions)
     def study(self, source: str | os.PathLike[str] | None = None, **options: Any) -> RemoteJob[StudyOutcome]:

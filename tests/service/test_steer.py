@@ -113,3 +113,37 @@ def test_ablation_and_named_cards_run_by_route_and_by_command(lab, tmp_path):
         outcome["run_id"], "loss_change/see/effect"
     )
     assert [point.value for point in history] == pytest.approx(result.rankings["effect"].loss_change)
+
+
+def test_monitors_transfers_and_answers_run_by_route_and_by_command(lab, tmp_path):
+    pairs, model = agreement_pairs(), lab.probe.status().model
+    table = pandas.DataFrame({"text": pairs.prefix, "label": pairs.answer})
+    ordinary, aim = list(table.text[table.label == "sees"]), {"value": "see", "false_positive_rate": 0.1}
+    asking = {"answer_column": "label", "samples": 1, "max_new_tokens": 1}
+    jobs = [
+        lab.client.monitor(lab.probe, ["a cat", "a dog the cats a dog"], calibration=ordinary, **aim),
+        lab.client.transfer(lab.probe, table),
+        lab.client.answer(table, model=model, **asking),
+    ]
+    for job in jobs:
+        lab.run(job.id)
+    watched, transferred, answered = (job.results() for job in jobs)
+    assert watched.texts[1].flagged
+    assert "cats" in watched.texts[1].passage
+    assert transferred.results[0]["auroc"] == 1
+    assert set(answered.to_dataframe().label) == {"right"}
+
+    table.to_csv(rows := tmp_path / "rows.csv", index=False)
+    (calm := tmp_path / "calm.txt").write_text("\n".join(ordinary))
+    probe, out = lab.probe.download(tmp_path / "probe"), tmp_path / "answers.csv"
+
+    def command(*words):
+        ran = CliRunner().invoke(main, [*map(str, words), "--json"], env={"DIMPROBE_HOME": str(tmp_path)})
+        assert ran.exit_code == 0, ran.output
+        return json.loads(ran.stdout)
+
+    options = ["--value", "see", "--calibration", calm, "--false-positive-rate", 0.1, "--dataset", rows]
+    assert command("monitor", probe, rows, *options)["detection"]["monitor"]["recall"] == 1
+    assert command("transfer", probe, rows)["results"][0]["auroc"] == 1
+    command("answer", rows, "--model", model, "--answer-column", "label", "--max-new-tokens", 1, "--out", out)
+    assert pandas.read_csv(out).model_labelled.all()

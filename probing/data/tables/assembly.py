@@ -31,7 +31,7 @@ from probing.data.tables.roles import (
     other_readings,
     split_cells,
 )
-from probing.data.tables.table import Rows, as_text, read_numerals
+from probing.data.tables.table import MODEL_LABELLED_COLUMN, Rows, as_text, read_numerals
 from probing.data.values import (
     OFTEN,
     are_tags,
@@ -291,6 +291,7 @@ def dataset_of_tables(name: str, tables: Tables, choices: Choices, *, labelled: 
         warnings=(*warnings, *numerals.warnings),
         numeric=tuple(name for name in numerals.columns if name in found.labels),
         on_request=tuple(roles.spare),
+        model_labelled=MODEL_LABELLED_COLUMN in rows.headings,
         unit=unit,
         groups=groups,
         group_column=roles.group,

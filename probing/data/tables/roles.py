@@ -10,6 +10,7 @@ from probing.data.inputs import holds_messages
 from probing.data.sources import SPLIT_CODES, SPLIT_WORDS
 from probing.data.tables.table import (
     LABEL_HEADINGS,
+    MODEL_LABELLED_COLUMN,
     TEXT_HEADINGS,
     WORD_HEADINGS,
     Rows,
@@ -107,6 +108,8 @@ def find_roles(rows: Rows, choices: Choices, *, labelled: bool) -> Roles:
 
 def other_readings(rows: Rows, roles: Roles, choices: Choices) -> Iterator[str]:
     """Warnings of unread columns that could be the text, the label or the splits."""
+    if MODEL_LABELLED_COLUMN in rows.headings:  # Its other columns hold the replies.
+        return
     label = (roles.labels or roles.places)[0]
     guessed = not (choices.label_columns or choices.attributes or "label" in heading_key(label))
     for heading in rows.headings:

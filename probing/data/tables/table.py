@@ -20,6 +20,8 @@ MAX_COLUMNS = 1000
 
 WORD_HEADINGS = frozenset({"word", "words", "form", "forms", "token", "tokens", "wordform"})
 TEXT_HEADINGS = WORD_HEADINGS | {"text", "texts", "sentence", "sentences", "utterance"}
+MODEL_LABELLED_COLUMN = "model_labelled"
+"""A table with this column has labels from what a model did, as one that `answer` wrote has."""
 LABEL_HEADINGS = frozenset({"label", "labels", "class", "category", "target", "gold_label"})
 
 _SAMPLED_CELLS = 2000

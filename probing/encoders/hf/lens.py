@@ -1,5 +1,6 @@
 """A close look at a few dimensions: their activation on every sub-token, and the vocabulary that they write."""
 
+import copy
 import math
 import re
 import zipfile
@@ -9,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
@@ -22,7 +24,7 @@ from probing.encoders.hf.checkpoint import shards
 from probing.encoders.hf.hooks import block_lists, projection
 from probing.encoders.hf.prefix_tree import batches_of, length_of
 from probing.encoders.hf.preprocessing import Batch, TextPreprocessor, Window, windows_of
-from probing.encoders.hf.runner import Runner
+from probing.encoders.hf.runner import Runner, pack
 from probing.encoders.hf.subtokens import SpanTokenizer, Tokenised
 from probing.errors import DimprobeError
 
@@ -141,7 +143,7 @@ class Speller:
         return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
 
-_TEXTS_AT_ONCE = 256
+_TEXTS_AT_ONCE, _CELLS_AT_ONCE = 256, 2**26
 
 
 @dataclass(frozen=True)
@@ -178,26 +180,41 @@ class Lens:
 
     def traces(self, spans: Spans, texts: Sequence[int]) -> Iterator[Trace]:
         """Each text's activations. Texts are read in the same windows as for probing, a few at a time."""
-        runner, preprocessor = (
-            self._runner,
-            TextPreprocessor(spans, self._tokenizer, self.pooling, list(self._places)),
-        )
+        preprocessor = TextPreprocessor(spans, self._tokenizer, self.pooling, list(self._places))
         for first in range(0, len(texts), _TEXTS_AT_ONCE):
             chunk = texts[first : first + _TEXTS_AT_ONCE]
             tokenised = preprocessor.tokenised(chunk)
-            found = [np.empty((len(text.tokens), self._count), np.float32) for text in tokenised]
-            # Each window counts as one example, whose rows of its text's activations are `targets[example]`.
-            windows: list[Window] = []
-            targets: list[NDArray[np.float32]] = []
-            for text, activations in zip(tokenised, found, strict=True):
-                as_one_span, done = replace(text, ranges=[(0, len(text.tokens))], turns=()), 0
-                for window in windows_of(as_one_span, preprocessor.tokenizer):
-                    (piece,) = window.pieces
-                    windows.append(replace(window, pieces=[piece._replace(example=len(targets))]))
-                    targets.append(activations[done : (done := done + piece.stop - piece.start)])
-            batches = batches_of(runner, windows, runner.batch_tokens())
-            list(runner.map(partial(self._fill, targets), batches, length_of))
+            parts = pack(
+                tokenised, lambda text: len(text.tokens), _CELLS_AT_ONCE // self._count, in_order=True
+            )
+            found = (each for part in parts for each in self._activations(part, preprocessor.tokenizer))
             yield from map(Trace, chunk, tokenised, found)
+
+    def _activations(self, tokenised: list[Tokenised], tokenizer: SpanTokenizer) -> list[NDArray[np.float32]]:
+        found = [np.empty((len(text.tokens), self._count), np.float32) for text in tokenised]
+        # Each window counts as one example, whose rows of its text's activations are `targets[example]`.
+        windows: list[Window] = []
+        targets: list[NDArray[np.float32]] = []
+        for text, activations in zip(tokenised, found, strict=True):
+            as_one_span, done = replace(text, ranges=[(0, len(text.tokens))], turns=()), 0
+            for window in windows_of(as_one_span, tokenizer):
+                (piece,) = window.pieces
+                windows.append(replace(window, pieces=[piece._replace(example=len(targets))]))
+                targets.append(activations[done : (done := done + piece.stop - piece.start)])
+        batches = batches_of(self._runner, windows, self._runner.batch_tokens())
+        list(self._runner.map(partial(self._fill, targets), batches, length_of))
+        return found
+
+    def cutting_conversations(self) -> Self:
+        """A lens that reads a conversation of any length, in windows, where probing would refuse it."""
+        lens = copy.copy(self)
+        lens._tokenizer = copy.copy(self._tokenizer)
+        lens._tokenizer.cuts_conversations = True
+        return lens
+
+    @property
+    def special_tokens(self) -> list[int]:
+        return list(self._tokenizer.special)
 
     @torch.inference_mode()
     def vocabulary(self, count: int) -> list[tuple[list[str], list[str]]]:

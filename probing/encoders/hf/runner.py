@@ -314,7 +314,7 @@ class Runner:
             if words is not None or (
                 isinstance(head, nn.Linear) and self.arithmetic in ("bfloat16", "float16")
             ):
-                edits.enter_context(replacing_forward(head, partial(_head_in_float32, head, words)))
+                edits.enter_context(replacing_method(head, "forward", partial(_head_in_float32, head, words)))
             return self.model(**keywords).logits
 
     @torch.no_grad()
@@ -509,15 +509,15 @@ def _same(first: Tensor, second: Tensor) -> bool:
 
 
 @contextmanager
-def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get("forward")  # Accelerate sets one on a model that spans GPUs.
-    vars(module)["forward"] = forward
+def replacing_method(module: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    own = vars(module).get(name)  # Accelerate sets a `forward` on a model that spans GPUs.
+    vars(module)[name] = method
     try:
         yield
     finally:
-        del vars(module)["forward"]
+        del vars(module)[name]
         if own:
-            vars(module)["forward"] = own
+            vars(module)[name] = own
 
 
 def _head_in_float32(head: nn.Linear, words: list[int] | None, state: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ the model's chat template, and is one span.
 import copy
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, chain, groupby, pairwise
 from typing import Any
@@ -77,7 +77,7 @@ class SpanTokenizer:
         self._template: ChatTemplate | None = None
         self._word_start = self._find_word_start()
         self.opening, self.closing = self._find_special_tokens()
-        self.positions = positions
+        self.positions, self.cuts_conversations = positions, False
         self.padding: int = tokenizer.pad_token_id or 0  # GPT-2 has none; padding is masked anyway.
         self.mask: int = tokenizer.mask_token_id
         self.unknown: int | None = tokenizer.unk_token_id
@@ -87,6 +87,10 @@ class SpanTokenizer:
             for token, text in zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=True)
             if token != self.unknown
         }
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._tokenizer.chat_template)
 
     @property
     def is_chat(self) -> bool:
@@ -291,6 +295,8 @@ class SpanTokenizer:
 
     def _whole_conversation(self, spans: Spans, text: int) -> Tokenised:
         tokenised = self._conversation(spans, text)
+        if self.cuts_conversations:
+            return replace(tokenised, cuts=range(len(tokenised.tokens) + 1))
         if self.capacity and len(tokenised.tokens) > self.capacity:
             raise dataset_error(
                 f"Conversation {text + 1}, {excerpt(spans.forms[text], 40)!r}, has {len(tokenised.tokens):,} "

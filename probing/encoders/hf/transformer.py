@@ -136,6 +136,9 @@ class Transformer(Encoder):
         """The one way from a text to this model's input."""
         return self._model().tokenizer(self.start_token).reading(self.text_format)
 
+    def has_chat_template(self) -> bool:
+        return self._model().tokenizer().has_template
+
     def in_conversation(self) -> "Transformer":
         """The encoder with every text going through the chat template."""
         template = self.weights.template_revision()
