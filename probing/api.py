@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import pandas
 
-from probing.data.inputs import Spans
-from probing.data.reading import spans_of_texts
+from probing.data.inputs import Inputs
+from probing.data.reading import inputs_in_list
 from probing.data.tables.formats import tables_in_memory
 from probing.errors import DimprobeError
 from probing.operations.activations import Activations, read_activations, read_subtokens
@@ -64,7 +64,7 @@ def run(
     Args:
         data: A path or a name, a DataFrame, a Hugging Face dataset, or a mapping from splits to those.
         model: A Hugging Face name or folder, a file of vectors, or a Hugging Face model in memory.
-        tokenizer: The tokenizer of a model in memory.
+        tokenizer: The tokenizer or processor of a model in memory.
         allow_pickle: Load pickled weights, which can run any code, if a model has no others.
         quiet: Show no progress bar.
     """
@@ -101,13 +101,13 @@ def activations(
         dimensions: Keep only these, by number or by name, as L4.mlp.669 or L3N669. Names imply their site and layers.
         pooling: How an example's sub-tokens become one row. 'none' gives a row for each sub-token of each text.
         model: A Hugging Face name or folder, a file of vectors, or a Hugging Face model in memory.
-        tokenizer: The tokenizer of a model in memory.
+        tokenizer: The tokenizer or processor of a model in memory.
         allow_pickle: Load pickled weights, which can run any code, if a model has no others.
         quiet: Show no progress bar.
     """
     for name in sorted(options.keys() & _ONLY_FOR_PROBING):
         raise DimprobeError(f"{name} is for probing, and changes no vector. Leave it out.", field=name)
-    texts = spans_of_texts(data, "text") if isinstance(data, list | tuple | pandas.Series) else None
+    texts = inputs_in_list(data, "text") if isinstance(data, list | tuple | pandas.Series) else None
     if texts is not None and not len(texts):
         raise DimprobeError("There are no texts. Give at least one.", field="data")
     context = Context(allow_pickle=allow_pickle)
@@ -122,10 +122,10 @@ def activations(
     with context.python_call(ProbeSettings, fields, quiet) as request:
         encoder, sites, notes = open_model(request.model_copy(update={"joint": True}), context)
         read = texts or prepare_dataset(request, context, encoder).noting(*notes)
-        spans = read if isinstance(read, Spans) else read.spans
+        spans = read if isinstance(read, Inputs) else read.spans
         encoder = encoder.reading(spans)
         if pooling == "none":
-            return read_subtokens(spans, encoder, sites(), given, context.progress)
+            return read_subtokens(spans.as_texts(), encoder, sites(), given, context.progress)
         return read_activations(read, encoder, sites(), given, context.progress)
 
 
@@ -146,7 +146,7 @@ def study(
         source: A TOML file or a named study, whose fields those given here beat.
         datasets: A list of datasets, or a mapping from names to data, which may then be in memory.
         model: Stands for `models` of one, and may be in memory.
-        tokenizer: The tokenizer of a model in memory.
+        tokenizer: The tokenizer or processor of a model in memory.
         allow_pickle: Load pickled weights, which can run any code, if a model has no others.
         quiet: Show no progress bar.
     """
@@ -189,7 +189,7 @@ def cards(
         model: A Hugging Face name or folder, or a Hugging Face model in memory.
         texts: A file, a table in memory, or a list. Default: a few assorted texts.
         sae: The sparse autoencoder whose features are named.
-        tokenizer: The tokenizer of a model in memory.
+        tokenizer: The tokenizer or processor of a model in memory.
         allow_pickle: Load pickled weights, which can run any code, if a model has no others.
         device: Where to compute.
         quiet: Show no progress bar.
@@ -219,7 +219,7 @@ def ablate(
     Args:
         data: What `run` takes. With `dimensions`, a list of texts will do.
         model: A causal or masked Hugging Face model: its name, its folder, or the model in memory.
-        tokenizer: The tokenizer of a model in memory.
+        tokenizer: The tokenizer or processor of a model in memory.
         allow_pickle: Load pickled weights, which can run any code, if a model has no others.
         quiet: Show no progress bar.
     """
@@ -250,7 +250,7 @@ def patch(
     Args:
         pairs: A file or a folder of minimal pairs, or a table in memory.
         model: A causal or masked Hugging Face model: its name, its folder, or the model in memory.
-        tokenizer: The tokenizer of a model in memory.
+        tokenizer: The tokenizer or processor of a model in memory.
         allow_pickle: Load pickled weights, which can run any code, if a model has no others.
         quiet: Show no progress bar.
     """
@@ -323,7 +323,7 @@ def answer(
     Args:
         questions: A file, or a table in memory.
         model: A causal Hugging Face model: its name, its folder, or the model in memory.
-        tokenizer: The tokenizer of a model in memory.
+        tokenizer: The tokenizer or processor of a model in memory.
         allow_pickle: Load pickled weights, which can run any code, if a model has no others.
         quiet: Show no progress bar.
     """
@@ -349,7 +349,7 @@ def load(
         folder: One that `save`, `--out` or a job's `download` wrote, or one result's folder in it. Or a
             saved monitor's file.
         model: Where the probed model is now, or that model in memory. Default: as the results name it.
-        tokenizer: The tokenizer of a model in memory.
+        tokenizer: The tokenizer or processor of a model in memory.
         allow_pickle: Load pickled weights, which can run any code, if a model has no others.
         device: Where `predict`, `cards` and `steer` are to compute.
     """

@@ -4,7 +4,7 @@ The measures need only the probe's vectors. The snippets take a short second pas
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import compress
@@ -16,15 +16,17 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from probing.data.dataset import Task
-from probing.data.inputs import Spans
-from probing.data.values import numbered
+from probing.data.inputs import Inputs, Spans
+from probing.data.media import Media
+from probing.data.thumbnails import thumbnail
+from probing.data.values import conflicting, numbered
 from probing.devices import chunks
 from probing.encoders.encoder import Address, Encoder, Layout
 from probing.encoders.reader import Features
 from probing.errors import DimprobeError
 from probing.io.disk import remembered
 from probing.probe.examples import Examples, Splits
-from probing.progress import Progress
+from probing.progress import Progress, no_progress
 from probing.schema.cards import (
     MOST_CARDS,
     MOST_CORPUS_TEXTS,
@@ -41,7 +43,8 @@ from probing.wording import excerpt
 
 if TYPE_CHECKING:
     from probing.encoders.hf.lens import Lens, Trace
-    from probing.encoders.hf.models import LanguageModel
+    from probing.encoders.hf.media import MediaLens
+    from probing.encoders.hf.runner import Runner
 
 
 _STAND_INS, _STAND_IN_EXAMPLES = 3, 2000
@@ -169,7 +172,7 @@ class Profile:
         """Each example's rank, from 0 for the highest activation."""
         return np.argsort(np.argsort(-self.activations, kind="stable"))
 
-    def shown(self, spans: Spans, texts: Iterable[int] | None = None) -> dict[str, list[int]]:
+    def shown(self, spans: Inputs, texts: Iterable[int] | None = None) -> dict[str, list[int]]:
         """The examples, among those in `texts`, that are nearest to each part of the range.
 
         No text comes twice, nor any word: one common word would fill the card.
@@ -236,8 +239,11 @@ def snippets_of(
     ]
 
 
-def examples_in_context(own: Profile, spans: Spans) -> Snippets:
+def examples_in_context(own: Profile, inputs: Inputs) -> Snippets:
     """Unshaded snippets, which need no model: each example between a little of the text around it."""
+    if isinstance(inputs, Media):
+        return media_snippets([own], inputs, None, no_progress)[0]
+    spans = inputs.as_texts()
 
     def snippet(example: int) -> Snippet:
         span = int(own.examples[example])
@@ -257,7 +263,53 @@ def examples_in_context(own: Profile, spans: Spans) -> Snippets:
     return Snippets(**parts, ranked=len(own.examples))
 
 
-def _worth_reading(profiles: Sequence[Profile], spans: Spans) -> set[int]:
+def media_snippets(
+    profiles: Sequence[Profile], media: Media, lens: "MediaLens | None", progress: Progress
+) -> list[Snippets]:
+    """Thumbnails from across each range. With a lens, they show where the dimension fires."""
+    inputs, firings = sorted(_worth_reading(profiles, media)) if lens else None, {}
+    if lens and inputs:
+        for number, firing in zip(inputs, lens.firings(media, inputs), strict=True):
+            firings[number] = firing
+            progress("cards", len(firings), len(inputs))
+
+    def snippets(own: Profile) -> Snippets:
+        shown = own.shown(media, inputs)
+        numbers = {each: int(media.input_of(own.examples[each])) for part in shown.values() for each in part}
+        levels = _levels(
+            {each: firings[at].activations[own.column] for each, at in numbers.items() if lens}, own
+        )
+
+        def snippet(example: int) -> Snippet:
+            span, number = int(own.examples[example]), numbers[example]
+            return Snippet(
+                tokens=[media.preview(span)],
+                activations=[],
+                text=number,
+                value=own.values[example],
+                activation=float(own.activations[example]),
+                rank=own.ranks[example] + 1,
+                **thumbnail(media, span, firings[number].seen if lens else None, levels.get(example)),
+            )
+
+        return Snippets(
+            **{name: list(map(snippet, part)) for name, part in shown.items()}, ranked=len(own.examples)
+        )
+
+    return list(map(snippets, profiles))
+
+
+def _levels(activations: Mapping[int, NDArray[np.float32]], own: Profile) -> dict[int, NDArray[np.floating]]:
+    """The activations on one scale for the whole card, from −1 to 1. A few outliers do not set it."""
+    if not activations:
+        return {}
+    pooled = np.concatenate(list(activations.values()))
+    usual = min(np.median(pooled), 0) if own.has_threshold else np.median(pooled)
+    reach = np.quantile(abs(pooled - usual), 0.995) or np.ptp(pooled) or 1
+    return {example: ((each - usual) / reach).clip(-1, 1) for example, each in activations.items()}
+
+
+def _worth_reading(profiles: Sequence[Profile], spans: Inputs) -> set[int]:
     """The texts to reread: the most extreme ones of the earliest dimensions, until the allowance is spent.
 
     A later dimension still finds high and low examples among those. A sparse feature would not, so it gets its own.
@@ -343,7 +395,7 @@ _VOCABULARY, _BRIEF_CARDS = 10, 5
 _VERSION = 5
 
 
-def brief_cards(result: Result, task: Task, splits: Splits, layout: Layout, spans: Spans) -> list[Card]:
+def brief_cards(result: Result, task: Task, splits: Splits, layout: Layout, spans: Inputs) -> list[Card]:
     """Cards for the first few dimensions from the probe's own vectors, with no pass of the model."""
     addresses = list(map(layout.address, result.dimensions[:_BRIEF_CARDS]))
     return [
@@ -357,8 +409,8 @@ def brief_cards(result: Result, task: Task, splits: Splits, layout: Layout, span
 def cards_of(
     probes: Sequence[tuple[Result, Task, Features]],
     encoder: Encoder,
-    spans: Spans,
-    corpus: Spans | None,
+    spans: Inputs,
+    corpus: Inputs | None,
     progress: Progress,
 ) -> list[list[Card]]:
     """For each result, with the task and the features that it came from. They share one short pass of the model."""
@@ -379,8 +431,10 @@ def cards_of(
             addresses.append(address)
             measured.append(fields)
 
-    def look(lens: "Lens") -> list[Snippets]:
-        return snippets_of(profiles, spans, lens, progress)
+    def look(lens: Any) -> list[Snippets]:
+        if isinstance(spans, Media):
+            return media_snippets(profiles, spans, lens, progress)
+        return snippets_of(profiles, spans.as_texts(), lens, progress)
 
     if encoder.has_subtokens and profiles:
         examples = hashlib.sha256()
@@ -403,16 +457,18 @@ def cards_of(
 def cards_on(
     addresses: Sequence[Address],
     encoder: Encoder,
-    texts: Spans,
+    texts: Inputs,
     progress: Progress,
-    loaded: "LanguageModel | None" = None,
+    loaded: "Runner | None" = None,
 ) -> list[Card]:
     """Cards without labels, from whole texts ranked by their highest sub-token."""
     check_corpus(texts, encoder)
     encoder = encoder.reading_corpus(texts)
 
-    def look(lens: "Lens") -> list[Snippets]:
-        return _in_corpus(lens, addresses, texts, progress)
+    def look(lens: Any) -> list[Snippets]:
+        if isinstance(texts, Media):
+            return _in_media(lens, addresses, texts, progress)
+        return _in_corpus(lens, addresses, texts.as_texts(), progress)
 
     shown = _through_lens(encoder, addresses, [texts.digest], look, progress, loaded) if addresses else []
     return [
@@ -430,7 +486,7 @@ def with_other_text(cards: Sequence[Card], on_other_text: Sequence[Card]) -> lis
     ]
 
 
-def check_corpus(texts: Spans, encoder: Encoder) -> None:
+def check_corpus(texts: Inputs, encoder: Encoder) -> None:
     if not encoder.has_subtokens:
         raise DimprobeError(
             f"Only a Hugging Face model has sub-tokens to shade in other text. Leave that out for {encoder.name}.",
@@ -446,7 +502,7 @@ def check_corpus(texts: Spans, encoder: Encoder) -> None:
 
 
 def _measured(
-    result: Result, task: Task, splits: Splits, addresses: Sequence[Address], spans: Spans
+    result: Result, task: Task, splits: Splits, addresses: Sequence[Address], spans: Inputs
 ) -> list[tuple[Profile, dict[str, Any]]]:
     """Each dimension's range over all the examples, and the fields of its card that need no model."""
     dimensions, values = result.dimensions[: len(addresses)], task.values
@@ -457,7 +513,8 @@ def _measured(
     learnt = slice(-len(task.test.spans))
     # Under folds the headline scores every example, and so does a card.
     test = slice(None) if result.folds else slice(-len(task.test.spans), None)
-    words = None if result.unit == "text" else DistinctWords(spans, examples, labels, values)
+    has_words = isinstance(spans, Spans) and result.unit != "text"
+    words = DistinctWords(spans.as_texts(), examples, labels, values) if has_words else None
     named = [label for part in task.parts for label in task.written(part)]
     numbers = (
         np.concatenate([part.quantities for part in splits.parts if len(part)])[test]
@@ -493,7 +550,13 @@ def _least_clear(result: Result, task: Task, texts: NDArray[np.int64], scored: s
     Under folds the examples are those from which the dimensions were selected, so every candidate counts as tried.
     """
     groups = [part.groups for part in task.parts if part.groups is not None]
-    independent = len(np.unique((np.concatenate(groups) if groups else texts)[scored]))
+    group_of, labels = (
+        (np.concatenate(groups) if groups else texts)[scored],
+        np.concatenate([part.labels for part in task.parts])[scored],
+    )
+    # A group of one value is one observation. Within one of several values, such as a speaker, each example is.
+    is_mixed = conflicting(group_of, labels) & (result.unit != "word")
+    independent = np.count_nonzero(is_mixed) + len(np.unique(group_of[~is_mixed]))
     tried = (
         result.width * max(len(task.values) - 1, 1)
         if result.folds
@@ -540,13 +603,29 @@ def _in_corpus(
     ]
 
 
+def _in_media(
+    lens: "MediaLens", addresses: Sequence[Address], media: Media, progress: Progress
+) -> list[Snippets]:
+    """Whole files, ranked by their mean activations."""
+    read, means = np.flatnonzero(media.is_readable[media.starts[:-1]]), []
+    for firing in lens.firings(media, read.tolist()):
+        means.append([each.mean() for each in firing.activations])
+        progress("cards", len(means), len(read))
+    whole = replace(media, starts=np.arange(media.input_count + 1), times=None)
+    profiles = [
+        _profile(address, place, read, own, [None] * len(read))
+        for place, (address, own) in enumerate(zip(addresses, np.transpose(means), strict=True))
+    ]
+    return media_snippets(profiles, whole, lens, progress)
+
+
 def _through_lens(
     encoder: Encoder,
     addresses: Sequence[Address],
     question: list[Any],
     look: "Callable[[Lens], list[Snippets]]",
     progress: Progress,
-    loaded: "LanguageModel | None" = None,
+    loaded: "Runner | None" = None,
 ) -> list[dict[str, Any]]:
     """What `look` finds, with each dimension's vocabulary. It is cached, so that a repeat loads no model.
 

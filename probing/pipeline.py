@@ -12,7 +12,7 @@ from probing.checks.rounds import Probed
 from probing.checks.suite import Checks, Search, checked
 from probing.data.dataset import Dataset, Task, pooled_spans
 from probing.data.eligibility import Eligibility, build_tasks, rare_examples, skipped_attributes
-from probing.data.inputs import Spans
+from probing.data.inputs import Inputs
 from probing.data.splitting import thinned
 from probing.encoders.encoder import Encoder, Layout, Site, missing_from
 from probing.encoders.reader import Reader
@@ -49,7 +49,7 @@ class Experiment:
     joint: bool = False
     """Whether one selection is made from all the sites, and not one from each."""
     cards: bool = False
-    card_corpus: Spans | None = None
+    card_corpus: Inputs | None = None
     origin: Mapping[str, Any] = field(default_factory=dict)
     """Fields that every result records as they are."""
 

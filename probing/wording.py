@@ -35,3 +35,7 @@ def counted_as(count: int, noun: str) -> str:
 def shorten(name: str, limit: int = 40) -> str:
     """Keep the end, where a path or a model's name says most."""
     return name if len(name) <= limit else "…" + name[1 - limit :]
+
+
+SURFACES = {"text": "spelling and length", "pictures": "pixels", "sound": "mean spectra and length"}
+"""What the baseline with no model sees of each medium."""

@@ -43,7 +43,8 @@ class Rounds:
                     f"{task.attribute} has too few examples or groups for {count} folds. Ask for fewer.",
                     field="folds",
                 )
-            in_dev = grouped_folds(examples.labels[rest], groups[rest], _DEV_ONE_IN) == _DEV_ONE_IN // 2
+            dealt = grouped_folds(examples.labels[rest], groups[rest], _DEV_ONE_IN)
+            in_dev = dealt == min(_DEV_ONE_IN // 2, dealt.max())  # A few speakers fill only the first parts.
             learnt = examples.take(rest)
             folds.append(task.with_parts(learnt.take(~in_dev), learnt.take(in_dev), examples.take(~rest)))
         return cls(task, folds)

@@ -1,35 +1,28 @@
 """The checks that follow a selection: baselines, controls and stability."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
 from probing.checks.presence import presence_task
 from probing.checks.rounds import Probed, Rounds
+from probing.checks.surface import surface_splits
 from probing.data.dataset import Dataset, LabelledSpans, Task
 from probing.data.values import numbered
 from probing.encoders.encoder import Layout
 from probing.encoders.reader import Features
 from probing.errors import DimprobeError
-from probing.probe.examples import Examples, Splits, Target
-from probing.probe.linear import Direction, LinearProbe, even_sample
+from probing.probe.examples import Examples
+from probing.probe.linear import Direction, LinearProbe
 from probing.progress import Progress, in_parts
 from probing.schema.curves import Intervals
 from probing.schema.results import Baseline, Control, Result, SaeUse, Stability
 from probing.stats.intervals import MIN_SENTENCES
 from probing.stats.scores import Scores, differences
-
-# The text baseline learns from a sample with about this many characters, which take some seconds.
-_MOST_CHARACTERS = 3_000_000
-_NGRAM_LENGTHS = range(1, 6)
-# A text's n-grams have a norm of 1 in all. Each step in length weighs this much beside them.
-_LENGTH_QUANTILES, _LENGTH_WEIGHT = np.arange(1, 10) / 10, 0.2
 
 
 def dense_baseline(probed: Probed) -> tuple[Baseline, Direction]:
@@ -43,71 +36,10 @@ def dense_baseline(probed: Probed) -> tuple[Baseline, Direction]:
 def text_baseline(probed: Probed) -> Baseline:
     rounds = probed.rounds
     if "text" not in rounds.memo:
-        spelt = (
-            spelt_splits(probed.splits.target, task, probed.dataset.spans.forms) for task in rounds.tasks
-        )
+        spelt = (surface_splits(probed.splits.target, task, probed.dataset.spans) for task in rounds.tasks)
         fits = [(probe := LinearProbe.fit(each, standardise=False), probe.score(each.test)) for each in spelt]
         rounds.memo["text"] = rounds.pooled([scores for _, scores in fits], 1), fits[0][0].examples
     return _against(probed, *rounds.memo["text"])
-
-
-def spelt_splits(target: Target, task: Task, forms: Sequence[str]) -> Splits:
-    """The task with vectors that need no model: the n-grams and the length of each example's word, span or text."""
-    characters = sum(len(forms[span]) for part in task.parts[:2] for span in part.spans.tolist())
-    train, dev = (
-        part.take(even_sample(part.labels, len(part.spans) * _MOST_CHARACTERS // max(characters, 1)))
-        for part in task.parts[:2]
-    )
-    parts = train, dev, task.test
-    texts = [forms[span] for part in parts for span in part.spans.tolist()]
-    rows = np.split(numbered(texts), np.cumsum([len(train.spans), len(dev.spans)]))
-    distinct, learnt = list(dict.fromkeys(texts)), np.concatenate(rows[:2]).max() + 1
-    matrix = sparse.hstack([_ngrams(distinct, learnt), _lengths(distinct, learnt)], "csr")
-    examples = (
-        Examples(matrix, own, part.labels, groups=part.groups, numbers=part.numbers)
-        for own, part in zip(rows, parts, strict=True)
-    )
-    return Splits(target, *examples)
-
-
-def _lengths(texts: list[str], learnt: int) -> sparse.csr_array:
-    """For characters and for words, whether each text is longer than each of some quantiles of the first `learnt`."""
-    steps = []
-    for lengths in np.array([(len(text), len(text.split())) for text in texts]).T:
-        edges = np.unique(np.quantile(lengths[:learnt], _LENGTH_QUANTILES, method="lower"))
-        steps.append(lengths[:, None] > edges)
-    return sparse.csr_array(np.hstack(steps) * np.float32(_LENGTH_WEIGHT))
-
-
-def _ngrams(texts: list[str], learnt: int) -> sparse.csr_array:
-    """Sublinear TF-IDF of the character n-grams within words, with the vocabulary of the first `learnt` texts.
-
-    It equals scikit-learn's `TfidfVectorizer` with `analyzer="char_wb"`, which takes longer to import than this takes
-    to run, and cuts a word up again each time that it occurs.
-    """
-    word_counts, words = _counts(text.split() for text in texts)
-    ngram_counts, _ = _counts(
-        [word[start : start + n] for n in _NGRAM_LENGTHS for start in range(len(word) - n + 1)]
-        for word in map(" {} ".format, words)
-    )
-    matrix = word_counts @ ngram_counts
-    frequencies = np.bincount(matrix[:learnt].indices, minlength=matrix.shape[1])
-    matrix.data = (1 + np.log(matrix.data)) * (1 + np.log((1 + learnt) / (1 + frequencies)))[matrix.indices]
-    matrix = matrix[:, np.flatnonzero(frequencies)]
-    norms = np.sqrt((matrix * matrix).sum(1))
-    matrix.data /= np.repeat(norms, np.diff(matrix.indptr))
-    return matrix.astype(np.float32)
-
-
-def _counts(rows: Iterable[list[str]]) -> tuple[sparse.csr_array, list[str]]:
-    """How often each distinct item occurs in each row, and those items."""
-    column_of: dict[str, int] = {}
-    columns = [[column_of.setdefault(item, len(column_of)) for item in row] for row in rows]
-    starts = np.cumsum([0, *map(len, columns)])
-    flat = np.fromiter(chain.from_iterable(columns), np.int32)
-    counts = sparse.csr_array((np.ones(len(flat)), flat, starts), (len(columns), len(column_of)))
-    counts.sum_duplicates()
-    return counts, list(column_of)
 
 
 def _against(probed: Probed, scores: Scores, examples: int) -> Baseline:
@@ -327,7 +259,15 @@ def _sae_doubts(sae: SaeUse | None, layout: Layout) -> list[str]:
 
 def _interval_doubts(result: Result, intervals: Intervals | None, grouped: bool) -> list[str]:
     if not intervals:
-        within = "groups" if grouped else "sentences" if result.unit == "word" else "distinct texts"
+        within = (
+            "groups"
+            if grouped
+            else "sentences"
+            if result.unit == "word"
+            else "distinct texts"
+            if result.medium == "text"
+            else "files"
+        )
         return [f"There are no intervals: the test {result.unit}s are in under {MIN_SENTENCES} {within}."]
     lead = result.curves.lead
     if (

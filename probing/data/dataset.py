@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.data.inputs import Spans
+from probing.data.inputs import Inputs
 from probing.io.disk import digest_of
 from probing.schema.fields import Unit
 
@@ -28,7 +28,7 @@ class Dataset:
     language: str | None
     digest: str
     """A hash of the content."""
-    spans: Spans
+    spans: Inputs
     packed_lemmas: Iterable[str]
     labels: list[Mapping[str, str]]  # (spans,) attribute → value
     split: NDArray[np.int8]  # (spans,) an index into SPLITS, or UNUSED
@@ -57,6 +57,11 @@ class Dataset:
     @cached_property
     def lemmas(self) -> list[str]:
         return list(self.packed_lemmas)
+
+    @cached_property
+    def has_letters(self) -> bool:
+        """Whether its words are single capitals, as a protein's residues are, of which there are few distinct ones."""
+        return all(len(form) == 1 and "*" <= form <= "Z" for form in self.spans.forms)
 
     def numbers(self, attribute: str) -> NDArray[np.float64]:
         """Each span's numeric label, or NaN where it has none."""

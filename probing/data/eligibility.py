@@ -34,7 +34,7 @@ class Eligibility:
 
     def minimum(self, dataset: Dataset) -> int:
         """How many distinct examples a value needs in each split."""
-        if dataset.unit == "word":
+        if dataset.unit == "word" and not dataset.has_letters:
             return self.min_types
         return min(MIN_EXAMPLES, self.min_types) if self.min_examples == MIN_EXAMPLES else self.min_examples
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from probing.errors import DimprobeError
 from probing.io.disk import digest_of
+from probing.schema.fields import Medium
 
 MAX_MESSAGES = 200
 # Each joins the two parts of a text. It shows as a line break, and its invisible character marks the place.
@@ -150,6 +151,12 @@ class Inputs(ABC):
     """Each input's first example, and last the number of examples: (inputs + 1,)."""
     wanted: NDArray[np.bool_] | None
     """Where only some examples need a vector, a mask of those. An input with none of them is not read."""
+    forms: list[str]
+    """For each example, a key that its copies share."""
+
+    @property
+    @abstractmethod
+    def medium(self) -> Medium: ...
 
     @property
     @abstractmethod
@@ -163,6 +170,14 @@ class Inputs(ABC):
     @abstractmethod
     def preview(self, example: int) -> str:
         """What messages, tables and figures show of an example."""
+
+    def as_texts(self) -> "Spans":
+        """These inputs, for work that only text allows."""
+        if not isinstance(self, Spans):
+            raise DimprobeError(
+                f"This needs text, and was given {self.medium}. Use a dataset of texts or words."
+            )
+        return self
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -223,6 +238,10 @@ class Spans(Inputs):
         return cls(
             forms, np.cumsum([0, *map(len, offsets)]), written, flat, conversations=_conversations_in(texts)
         )
+
+    @property
+    def medium(self) -> Medium:
+        return "text"
 
     @cached_property
     def digest(self) -> str:

@@ -1,7 +1,7 @@
 """From files to examples: labelled ones to probe, and new text for a fitted probe."""
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
@@ -9,21 +9,24 @@ from typing import Any
 
 import numpy as np
 import regex
+from PIL import Image
 
 from probing.data.conllu import is_conllu, looks_like_conllu, read_blocks
 from probing.data.dataset import OTHER_POS, SPLITS, Dataset
 from probing.data.eligibility import Eligibility
-from probing.data.inputs import Spans, Text, conversation_in, holds_messages
+from probing.data.inputs import Inputs, Spans, Text, conversation_in, holds_messages
 from probing.data.labels import Labeller, label_words, words_for
 from probing.data.languages import language_code
 from probing.data.lines import read_lines
+from probing.data.media import Media
 from probing.data.sources import Files, dataset_name, find_files, paths_of, source_notes, suffix_of
 from probing.data.splitting import Splitter, without_hidden_test, without_leaks
 from probing.data.tables.assembly import dataset_of_tables
+from probing.data.tables.files import table_of_files, tables_of_media
 from probing.data.tables.formats import TABLE_SUFFIXES, Tables, read_table
 from probing.data.tables.layouts import JOINED, tables_by_name
 from probing.data.tables.roles import Choices, TextColumns
-from probing.data.tables.table import Table
+from probing.data.tables.table import Table, are_sequences
 from probing.errors import DimprobeError, blaming, dataset_error
 from probing.progress import Progress, no_progress
 from probing.schema.fields import Unit
@@ -138,6 +141,7 @@ def _read_treebank(
     return splitter.split(dataset).without_spans(labelling.other_pos, OTHER_POS)
 
 
+WHOLE_FILES = ("picture", "recording")
 # A word or a punctuation mark. Unlike that of `re`, this module's \w includes combining marks.
 _WORD = regex.compile(r"\w+(?:['’.-]\w+)*|\S")
 _MARK_SPANS = (
@@ -153,7 +157,9 @@ def spans_of_texts(texts: Iterable[Any], unit: Unit = "word") -> Spans:
             if not isinstance(text, list | tuple) or len(text) != 3 or isinstance(text[1], str):
                 raise DimprobeError(f"This probe is of spans, and text {number} marks none. {_MARK_SPANS}")
         columns = {name: [text[at] for text in texts] for at, name in enumerate(("text", "start", "end"))}
-        return spans_in_tables({"train": [Table("The list", columns, range(1, len(texts) + 1))]}, unit)
+        return spans_in_tables(
+            {"train": [Table("The list", columns, range(1, len(texts) + 1))]}, unit
+        ).as_texts()
     for number, text in enumerate(texts, 1):
         if unit == "text" and not isinstance(text, Text) and holds_messages(text):
             try:
@@ -166,34 +172,54 @@ def spans_of_texts(texts: Iterable[Any], unit: Unit = "word") -> Spans:
             raise DimprobeError(
                 f"Text {number} is {text!r:.40}. Give a string, or a list of its words or messages."
             )
-    if unit == "text":
+    if unit != "word":
         return Spans.of_whole_texts([text if isinstance(text, Text) else " ".join(text) for text in texts])
-    return Spans.of_words(_WORD.findall(str(text)) if isinstance(text, Text) else text for text in texts)
+    cut = list if are_sequences(texts) else _WORD.findall  # The words of a protein are its residues.
+    return Spans.of_words(cut(str(text)) if isinstance(text, Text) else text for text in texts)
+
+
+def inputs_in_list(items: Iterable[Any], unit: Unit) -> Inputs:
+    """A Python caller's texts; or Pillow's images, or the paths of pictures or recordings."""
+    items = list(items)
+    if items and (unit in WHOLE_FILES or isinstance(items[0], Path | Image.Image)):
+        return spans_in_tables({"train": [table_of_files("The list", items)]}, "picture")
+    return spans_of_texts(items, unit)
 
 
 def spans_in_tables(
     tables: Tables, unit: Unit, text_column: TextColumns = None, usual: str | None = None
-) -> Spans:
+) -> Inputs:
     """New text in a table, which needs no labels. `usual` is the heading of the texts that were probed."""
     first = next(iter(tables.values()))[0]
     if not text_column and usual:
         parts = [usual] if usual in first.columns else usual.split(JOINED)
         text_column = parts if first.columns.keys() >= set(parts) else None
-    dataset = dataset_of_tables("", tables, Choices(text_column, spans=unit == "span"), labelled=False)
+    dataset = dataset_of_tables(
+        "",
+        tables,
+        Choices(text_column, spans=unit == "span", prefers_text=lambda: unit not in WHOLE_FILES),
+        labelled=False,
+    )
     if unit == "span" and dataset.unit == "word":
         dataset = dataset_of_tables("", tables, Choices(text_column, entities=True))
-    if dataset.unit == unit:
+    if dataset.unit == unit or (isinstance(dataset.spans, Media) and unit != "span"):
         return dataset.spans
+    if isinstance(dataset.spans, Media):
+        raise DimprobeError(
+            f"This probe is of spans, and {first.source} has no start and end. Add them.", field="file"
+        )
     if unit == "span":
         raise DimprobeError(
             f"This probe is of spans, and {first.source} marks none. {_MARK_SPANS}", field="file"
         )
-    return spans_of_texts(dataset.spans.texts(), unit)
+    return spans_of_texts(dataset.spans.as_texts().texts(), unit)
 
 
-def spans_in_file(location: str, unit: Unit, text_column: TextColumns, usual: str | None) -> Spans:
-    """New text from CoNLL-U, from a table, or from each line of plain text."""
+def spans_in_file(location: str, unit: Unit, text_column: TextColumns, usual: str | None) -> Inputs:
+    """New text from CoNLL-U, from a table, or from each line of plain text; or pictures or recordings."""
     with blaming("file"):
+        if tables := tables_of_media(location):
+            return spans_in_tables(tables, unit)
         files = find_files(location)
         first = paths_of(files)[0]
         if not (text_column or suffix_of(first) in {*TABLE_SUFFIXES, "tsv"} or looks_like_conllu(first)):
@@ -201,7 +227,7 @@ def spans_in_file(location: str, unit: Unit, text_column: TextColumns, usual: st
         if not holds_conllu(first):
             headings = Choices(text_column or usual)
             return spans_in_tables(read_table_files(files, headings, no_progress), unit, text_column, usual)
-        words = read_dataset(location, files, Labeller(), Splitter()).spans
+        words = read_dataset(location, files, Labeller(), Splitter()).spans.as_texts()
         return words if unit == "word" else spans_of_texts(words.by_text(), unit)
 
 
@@ -224,11 +250,17 @@ def data_of(request: CorpusSettings, progress: Progress = no_progress) -> tuple[
 
 
 def dataset_of(
-    request: CorpusSettings, files: Files, tables: Tables | None = None, progress: Progress = no_progress
+    request: CorpusSettings,
+    files: Files,
+    tables: Tables | None = None,
+    progress: Progress = no_progress,
+    prefers_text: Callable[[], bool] = lambda: True,
 ) -> Dataset:
     """The request's dataset, read from its files or from `tables` in memory."""
     labeller, splitter = labeller_of(request, files), Splitter(request.split_by, request.seed)
-    choices = Choices(**{each.name: getattr(request, each.name) for each in fields(Choices)})
+    choices = Choices(
+        **request.model_dump(include={each.name for each in fields(Choices)}), prefers_text=prefers_text
+    )
     if tables:
         return split_tables(dataset_name(request.dataset), tables, labeller, splitter, choices)
     return read_dataset(request.dataset, files, labeller, splitter, progress, choices)

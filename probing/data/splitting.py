@@ -15,6 +15,7 @@ from probing.errors import DimprobeError
 from probing.schema.probe_request import MIN_EXAMPLES
 
 TRAIN = SPLITS.index("train")
+_INPUTS = {"text": "texts", "pictures": "pictures", "sound": "recordings"}
 _SENTENCE_SHARE = 0.1
 # Splits by lemma or form get a larger share, since `min_types` counts types and these splits share none.
 _TYPE_SHARE = 0.2
@@ -121,9 +122,10 @@ def fill_missing_splits(dataset: Dataset, seed: int) -> Dataset:
     made = " and ".join(
         f"{np.count_nonzero(split[train[firsts]] == SPLITS.index(name)):,} became {name}" for name in missing
     )
+    inputs = "sentences" if dataset.unit == "word" else _INPUTS[dataset.spans.medium]
     note = (
-        f"The dataset has no {' or '.join(missing)} split. Of {len(firsts):,} "
-        f"{'sentences' if dataset.unit == 'word' else 'texts'} in train, {made}, drawn{how} with seed {seed}."
+        f"The dataset has no {' or '.join(missing)} split. Of {len(firsts):,} {inputs} in train, {made}, "
+        f"drawn{how} with seed {seed}."
     )
     return replace(dataset, split=split, test_is_drawn="test" in missing).noting(note)
 

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.data.dataset import SPLITS, UNUSED, Dataset
-from probing.data.inputs import JOINT, Spans, prompt_of
+from probing.data.inputs import JOINT, Inputs, prompt_of
+from probing.data.media import Media
 from probing.stats.quantiles import range_names, ranges_of
 from probing.wording import listing
 
@@ -261,11 +262,14 @@ def copy_numbers(texts: Iterable[str]) -> NDArray[np.int64]:
     return numbered(map(key, texts))
 
 
-def text_numbers(spans: Spans) -> NDArray[np.int64]:
+def text_numbers(spans: Inputs) -> NDArray[np.int64]:
     """A number for each text, which its copies share, and so do texts with the same prompt or first part.
 
     A prompt that much of the dataset has is its setting, and groups nothing.
     """
+    if isinstance(spans, Media):
+        return numbered(each.digest for each in spans.examined)
+    spans = spans.as_texts()
     texts = spans.written or list(map(str, spans.texts()))
     if not (spans.conversations or JOINT.search("".join(texts[:1]))):
         return copy_numbers(texts)

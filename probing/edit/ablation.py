@@ -4,20 +4,32 @@ One backward pass estimates what ablating each would cost, as in attribution pat
 to m changes the loss by about Σ_t (m − a_tj) · ∂loss/∂a_tj. The leading ones are then really ablated, on other texts.
 """
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from probing.data.dataset import LabelledSpans, Task, pooled_spans
-from probing.data.inputs import Spans
+from probing.data.inputs import Inputs
+from probing.data.media import Media
 from probing.edit.edits import Edit, Editor, Units
-from probing.edit.loss import Moments, Passage, balanced, gradients_of, losses, marked, passages_of
+from probing.edit.loss import (
+    Moments,
+    Passage,
+    balanced,
+    classified,
+    gradients_of,
+    losses,
+    marked,
+    passages_of,
+)
 from probing.encoders.hf.hooks import Hooks
 from probing.encoders.hf.models import LanguageModel
+from probing.encoders.hf.runner import Runner
 from probing.errors import dataset_error
 from probing.progress import Progress, in_parts
 from probing.schema.ablation import AblatedRanking, AblateSettings, AblationRanking, AblationResult, HurtToken
@@ -25,7 +37,7 @@ from probing.schema.fields import Interval
 from probing.stats.intervals import Floats, ratio_interval, sentence_totals
 from probing.stats.scores import column_aurocs
 
-RANKED_EXAMPLES = 600
+RANKED_EXAMPLES, _RANKED_FILES = 600, 200
 # Unless a number is asked for, each side is measured on examples with this many sub-tokens that are scored.
 _TESTED_TOKENS, _FEWEST_TESTED, _MOST_TESTED = 1500, 24, 96
 _HURT_TOKENS, _TOKENS_BEFORE = 10, 8
@@ -36,12 +48,24 @@ _CLOUD_SAMPLE, _CLOUD_EXTREMES = 1500, 150
 class Ablation:
     """A request, resolved."""
 
-    model: LanguageModel
+    runner: Runner
+    model: LanguageModel | None
+    """None for a classifier."""
+    classes: Mapping[int, int]
+    """For a classifier, each example's class."""
     editor: Editor
     units: Units
-    spans: Spans
+    spans: Inputs
     request: AblateSettings
     given: list[int]
+
+    def passages(self, examples: Iterable[int]) -> list[Passage]:
+        if self.model:
+            return list(
+                passages_of(self.model, self.spans.as_texts(), examples, self.request.pooling).values()
+            )
+        classes = {example: self.classes[example] for example in examples}
+        return classified(self.runner, cast(Media, self.spans), classes, self.request.pooling)
 
 
 @dataclass(frozen=True)
@@ -54,15 +78,17 @@ class Attribution:
 
     @classmethod
     def of(cls, ablation: Ablation, task: Task, progress: Progress) -> Self:
-        labels = balanced(pooled_spans([task.train, task.dev]), RANKED_EXAMPLES, ablation.request.seed)
-        passages = list(
-            passages_of(ablation.model, ablation.spans, labels, ablation.request.pooling).values()
+        labels = balanced(
+            pooled_spans([task.train, task.dev]),
+            RANKED_EXAMPLES if ablation.model else _RANKED_FILES,
+            ablation.request.seed,
         )
+        passages = ablation.passages(labels)
         _check_every_value(task, {labels[each.example] for each in passages})
         width = len(ablation.units.owners)
         moments, pooled = Moments(len(task.values), width), np.empty((len(passages), width), np.float32)
         order: list[int] = []
-        for found in gradients_of(ablation.model.runner, ablation.editor, passages, progress):
+        for found in gradients_of(ablation.runner, ablation.editor, passages, progress):
             moments.add(found, labels)
             pooled[len(order) : len(order) + len(found.passages)] = found.pooled.numpy()
             order += [labels[each.example] for each in found.passages]
@@ -137,7 +163,7 @@ def ablate_value(
         other_examples=len(sides[1]),
         loss=np.concatenate(test.unchanged[: len(sides[0])]).mean(),
         rankings={name: ranking(order, changes[name]) for name, order in orders.items()},
-        hurt=_hurt(ablation.model, sides[0], next(iter(changes.values()))[-1]),
+        hurt=_hurt(ablation.model, sides[0], next(iter(changes.values()))[-1]) if ablation.model else [],
         cloud=[] if aurocs is None else _cloud(aurocs, estimates),
     )
 
@@ -152,8 +178,11 @@ def _aurocs(attribution: Attribution, value: int, units: Units) -> Floats:
 def _held_out(ablation: Ablation, part: LabelledSpans) -> list[Passage]:
     request = ablation.request
     examples = np.random.default_rng(request.seed).permutation(part.spans)[: request.examples or _MOST_TESTED]
-    passages = list(passages_of(ablation.model, ablation.spans, examples.tolist(), request.pooling).values())
-    enough = np.searchsorted(np.cumsum([len(each.scored) for each in passages]), _TESTED_TOKENS) + 1
+    passages = ablation.passages(examples.tolist())
+    enough = (
+        np.searchsorted(np.cumsum([each.positions or len(each.scored) for each in passages]), _TESTED_TOKENS)
+        + 1
+    )
     return passages if request.examples else passages[: max(int(enough), _FEWEST_TESTED)]
 
 
@@ -164,7 +193,7 @@ class _Test:
         self._ablation, self._level = ablation, torch.tensor(level, dtype=torch.float32)
         self._passages = [*sides[0], *sides[1]]
         self._sides = slice(len(sides[0])), slice(len(sides[0]), None)
-        self.unchanged = losses(ablation.model.runner, self._passages, lambda _: {})
+        self.unchanged = losses(ablation.runner, self._passages, lambda _: {})
 
     def changes(self, order: list[int], progress: Progress) -> list[list[Floats]]:
         """For each prefix of these units, how each passage's loss changes at each sub-token."""
@@ -172,14 +201,18 @@ class _Test:
         for done in range(len(order)):
             progress("ablating", done, len(order))
             hooks = partial(self._hooks, self._ablation.units.dimensions(order[: done + 1]))
-            ablated = losses(self._ablation.model.runner, self._passages, hooks)
+            ablated = losses(self._ablation.runner, self._passages, hooks)
             steps.append(list(map(np.subtract, ablated, self.unchanged)))
         return steps
 
     def _hooks(self, dimensions: list[int], batch: list[Passage]) -> Hooks:
-        return self._ablation.editor.hooks(
-            Edit("set", dimensions, self._level[dimensions], where=marked(batch, "changed"))
-        )
+        changed = marked(batch, "changed")
+
+        def where(state: torch.Tensor) -> Any:
+            """A convolutional network's lower grids are finer, and are changed whole."""
+            return changed if state.shape[:2] == changed.shape else ...
+
+        return self._ablation.editor.hooks(Edit("set", dimensions, self._level[dimensions], where=where))
 
     def curve(self, steps: list[list[Floats]], side: int) -> tuple[list[float], list[Interval] | None]:
         """One side's mean change at each step, with intervals that take each text as one observation."""

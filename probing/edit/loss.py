@@ -1,11 +1,11 @@
-"""A language model's own loss on labelled examples, and its gradient by every dimension of some sites."""
+"""A model's own loss on labelled examples, and its gradient by every dimension of some sites."""
 
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -15,9 +15,11 @@ from torch.nn.functional import cross_entropy
 
 from probing.data.dataset import LabelledSpans
 from probing.data.inputs import Spans
+from probing.data.media import Media
 from probing.edit.edits import Editor
 from probing.encoders.encoder import Site
 from probing.encoders.hf.hooks import Hooks
+from probing.encoders.hf.media import MediaPreprocessor
 from probing.encoders.hf.models import LanguageModel
 from probing.encoders.hf.runner import Runner, keep_freed_memory, pack
 from probing.encoders.hf.subtokens import Pieces, Tokenised
@@ -41,17 +43,20 @@ _MOST_BATCH_TOKENS = {"cpu": 150, "cuda": 8192}
 
 @dataclass(frozen=True)
 class Passage:
-    """One example as a language model is given it. All but `tokens` and `targets` are positions."""
+    """One example as a model is given it. `changed`, `pooled` and `scored` are positions."""
 
     example: int
-    tokens: list[int]
+    tokens: Any
+    """Token ids, or what a processor made of a picture or a recording."""
     changed: list[int]
     """Where an ablation acts."""
     pooled: list[int]
     """Whose mean stands for the example, as it does for a probe."""
     scored: list[int]
     targets: list[int]
-    """The sub-token that each scored position should predict."""
+    """The sub-token that each scored position should predict. For a classifier, the one class."""
+    positions: int | None = None
+    """How many a classifier makes of its input."""
 
 
 def passages_of(
@@ -75,6 +80,16 @@ def passages_of(
             and (found := _passage(model, example, text, own, pooling, is_whole or to_write, is_whole)).scored
         ):
             passages[example] = found
+    return passages
+
+
+def classified(runner: Runner, media: Media, classes: Mapping[int, int], pooling: str) -> list[Passage]:
+    """A passage for each example, given with its class. Of a long recording, only the first window is used."""
+    preprocessor, passages = MediaPreprocessor(media, runner.collator, pooling), []
+    for example, target in classes.items():
+        content, length, real = preprocessor.parts(example)[0]
+        pooled = list(range(*preprocessor.pooled(example, real)))
+        passages.append(Passage(example, content, list(range(real)), pooled, [0], [target], length))
     return passages
 
 
@@ -135,7 +150,7 @@ def marked(batch: Sequence[Passage], positions: Literal["changed", "pooled", "sc
 
 
 def _length(passage: Passage) -> int:
-    return len(passage.tokens)
+    return passage.positions or len(passage.tokens)
 
 
 def in_batches(
@@ -145,7 +160,7 @@ def in_batches(
     kept_floats: int = 0,
 ) -> Iterator[Found]:
     """What `work` makes of each batch, longest first. `kept_floats` is what it holds for a token, beyond the logits."""
-    logits = 3 * runner.model.config.get_text_config().vocab_size
+    logits = 3 * getattr(runner.model.config.get_text_config(), "vocab_size", 1)
     most = _MOST_BATCH_TOKENS.get(runner.device.type, _MOST_BATCH_TOKENS["cpu"])
     keep_freed_memory()
     return runner.map(
@@ -159,12 +174,12 @@ def token_losses(
     runner: Runner, batch: Sequence[Passage], hooks: Hooks, *, gradient: bool = False
 ) -> list[Tensor]:
     """Each passage's loss at each of its scored positions, in nats."""
-    scored = marked(batch, "scored")
-    # The head is the costliest layer, so it gets only the positions that are scored.
-    only_scored = {Site(runner.depth): lambda state: state[scored.to(state.device)][None]}
-    logits = runner.logits(
-        runner.collate([each.tokens for each in batch]), hooks, only_scored, gradient=gradient
-    )[0]
+    keywords, scored = runner.collate([each.tokens for each in batch]), marked(batch, "scored")
+    if batch[0].positions:
+        logits = runner.logits(keywords, hooks, gradient=gradient)
+    else:  # The head is the costliest layer, so it gets only the positions that are scored.
+        only_scored = {Site(runner.depth): lambda state: state[scored.to(state.device)][None]}
+        logits = runner.logits(keywords, hooks, only_scored, gradient=gradient)[0]
     targets = torch.tensor([target for each in batch for target in each.targets], device=logits.device)
     return list(
         cross_entropy(logits.float(), targets, reduction="none").split([len(each.scored) for each in batch])
@@ -236,10 +251,17 @@ def gradients_of(
                 each.unflatten(0, (len(batch), -1))
                 for each in (editor.read(site, state), editor.slopes(site, state, gradient))
             )
-            sums.append(torch.cat([weights @ values, changed @ slopes, changed @ (values * slopes)], 1))
+            if values.shape[1] == changed.shape[2]:
+                sums.append(torch.cat([weights @ values, changed @ slopes, changed @ (values * slopes)], 1))
+            else:  # A convolutional network's lower grids are finer, and are changed whole.
+                mean = values.mean(1)
+                sums.append(
+                    torch.stack([mean, mean * changed.sum(2), slopes.sum(1), (values * slopes).sum(1)], 1)
+                )
         return Gradients(batch, *torch.cat(sums, 2).cpu().unbind(1))
 
     kept = _WIDTHS_KEPT * runner.depth * runner.width(Site(runner.depth)) + 4 * max(editor.widths.values())
+    kept += 3 * sum(width for site, width in editor.widths.items() if site.component == "experts")
     done = 0
     progress("ranking by effect", done, len(passages))
     for found in in_batches(runner, passages, differentiate, kept):

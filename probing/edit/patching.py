@@ -244,7 +244,9 @@ def patch_sites(patching: Patching, shown: PatchSettings, progress: Progress = n
             }
             if patching.unit == "dimension":
                 addresses = list(map(layout.address, circuit[:MOST_CARDS]))
-                placed["cards"] = cards_on(addresses, patching.encoder, _texts(sample), no_progress, model)
+                placed["cards"] = cards_on(
+                    addresses, patching.encoder, _texts(sample), no_progress, model.runner
+                )
         else:
             placed = {"by_position": whole_by_position(example, editable, sample)}
         results.append(result.model_copy(update=placed))

@@ -13,11 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probing.data.dataset import Dataset
-from probing.data.inputs import Inputs, Spans
+from probing.data.inputs import Inputs
 from probing.encoders.sae.files import Sae
 from probing.errors import DimprobeError
 from probing.io.disk import file_digest
 from probing.progress import Progress
+from probing.schema.fields import Medium
 from probing.schema.names import own_spelling
 from probing.schema.probe_request import Layers
 from probing.schema.results import Result
@@ -25,6 +26,7 @@ from probing.schema.results import Result
 if TYPE_CHECKING:
     from probing.encoders.hf.lens import Lens
     from probing.encoders.hf.models import LanguageModel
+    from probing.encoders.hf.runner import Runner
     from probing.encoders.hf.transformer import Transformer
 
 
@@ -49,7 +51,7 @@ class Site:
     @property
     def has_threshold(self) -> bool:
         """Whether 0 means that a dimension is off, as it does for a neuron or a feature."""
-        return bool(self.sae) or self.component == "mlp"
+        return bool(self.sae) or self.component in ("mlp", "experts")
 
 
 @dataclass(frozen=True)
@@ -170,17 +172,22 @@ class Encoder(Protocol):
         """The fields of a result that it takes to compute such vectors again."""
         return {"pooling": "mean"}
 
-    def reading(self, spans: Spans) -> "Encoder":
-        """The encoder, set up for these texts, which may be conversations. Raises if it cannot read them."""
+    def reading(self, spans: Inputs) -> "Encoder":
+        """The encoder, set up for these inputs, such as conversations or pictures. Raises if it cannot read them."""
+        if self.reads_text:
+            check_medium(self.name, "text", spans.medium)
         return self
 
-    def reading_corpus(self, texts: Spans) -> "Encoder":
+    def reading_corpus(self, texts: Inputs) -> "Encoder":
         """The same, for text other than the dataset's."""
         return self.reading(texts)
 
-    def has_neurons(self) -> bool:
-        """Whether every layer has the site mlp."""
-        return False
+    def neuron_site(self) -> str | None:
+        """The site at which every layer has neurons: mlp or experts."""
+        return None
+
+    def medium(self) -> Medium:
+        return "text"
 
     def vetted(self, dataset: Dataset) -> Dataset:
         """The dataset without the examples that this encoder cannot read, and with warnings about the rest."""
@@ -206,7 +213,7 @@ class Encoder(Protocol):
         )
 
     def lens(
-        self, addresses: "Sequence[Address]", progress: Progress, loaded: "LanguageModel | None" = None
+        self, addresses: "Sequence[Address]", progress: Progress, loaded: "Runner | None" = None
     ) -> "Lens":
         """A lens that reads these dimensions on every sub-token. A caller that has `loaded` the model passes it."""
         raise DimprobeError(f"Only a Hugging Face model has sub-tokens to show, and {self.name} is not one.")
@@ -215,7 +222,7 @@ class Encoder(Protocol):
         """Warnings of what it would misread in texts as written."""
         return []
 
-    def too_long(self, spans: Spans) -> list[int]:
+    def too_long(self, spans: Any) -> list[int]:
         """The texts that do not fit in one input."""
         return []
 
@@ -269,6 +276,19 @@ def reading(model: str) -> Iterator[None]:
             "(DIMPROBE_CACHE) can be written and has space.",
             field="model",
         ) from error
+
+
+def check_medium(model: str, own: Medium, given: Medium) -> None:
+    if own != given:
+        examples = {
+            "text": "EleutherAI/pythia-70m",
+            "pictures": "facebook/dinov2-small",
+            "sound": "openai/whisper-base",
+        }
+        raise DimprobeError(
+            f"{model} reads {own}, and this needs a model that reads {given}, such as {examples[given]}.",
+            field="model",
+        )
 
 
 def check_finite(

@@ -1,19 +1,22 @@
 """Ablating the dimensions that a model relies on for each value of a label."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
 from probing.card_maker import cards_on
-from probing.data.dataset import Dataset, LabelledSpans, Task
+from probing.data.dataset import Dataset, LabelledSpans, Task, pooled_spans
 from probing.data.eligibility import build_tasks
-from probing.data.inputs import Spans
+from probing.data.inputs import Inputs, Spans
 from probing.data.reading import eligibility_of, spans_in_tables
 from probing.data.sources import dataset_name
 from probing.data.values import value_key
 from probing.edit.ablation import Ablation, Attribution, ablate_value
 from probing.edit.edits import Editor, Units
 from probing.encoders.encoder import Encoder, Layout, Site
+from probing.encoders.hf.transformer import MediaTransformer
 from probing.errors import DimprobeError, blaming
 from probing.operations.context import Context
 from probing.operations.inputs import open_model, prepare_dataset
@@ -41,9 +44,11 @@ def ablate(request: AblateSettings, context: Context) -> AblateOutcome:
     asked = _as_probe(request, stored)
     located = asked.with_inputs(context.locate)
     encoder, find_sites, notes = open_model(located, context)
-    encoder.objective()
+    if encoder.medium() == "text":
+        encoder.objective()
     dataset, tasks = _labelled(located, request, encoder, context)
     encoder, chosen = encoder.reading(dataset.spans), _chosen_values(tasks, request.values)
+    classes = _classes(encoder, dataset, tasks) if isinstance(encoder, MediaTransformer) else {}
     if not request.values and (
         spare := sum(len(task.values) for task in tasks) - sum(len(own) for _, own in chosen)
     ):
@@ -57,13 +62,21 @@ def ablate(request: AblateSettings, context: Context) -> AblateOutcome:
             for each in findings(*embed(resolve(named, context), context.progress), context.progress)
         ]
 
-    model = encoder.language_model(context.progress)
-    editor = Editor(model.runner, sites)
+    model = None if classes else encoder.language_model(context.progress)
+    runner = model.runner if model else cast(MediaTransformer, encoder).classifier(context.progress)
+    editor = Editor(runner, sites)
     layout = Layout(editor.widths, encoder.namer)
     by_head = request.unit == "head" or any(map(is_head, request.dimensions))
-    units = Units.heads_of(layout, model.runner) if by_head else Units.dimensions_of(layout)
+    units = Units.heads_of(layout, runner) if by_head else Units.dimensions_of(layout)
     ablation = Ablation(
-        model, editor, units, dataset.spans, request, units.layout.named(request.dimensions, encoder.name)
+        runner,
+        model,
+        classes,
+        editor,
+        units,
+        dataset.spans,
+        request,
+        units.layout.named(request.dimensions, encoder.name),
     )
     results = []
     for task, values in chosen:
@@ -74,7 +87,7 @@ def ablate(request: AblateSettings, context: Context) -> AblateOutcome:
             if not by_head:
                 leading = layout.named(result.rankings[result.lead].dimension_names[:_CARDS], encoder.name)
                 cards = cards_on(
-                    list(map(layout.address, leading)), encoder, _texts_of(task, dataset), no_progress, model
+                    list(map(layout.address, leading)), encoder, _texts_of(task, dataset), no_progress, runner
                 )
                 result = result.model_copy(update={"cards": cards})
             results.append(result)
@@ -84,9 +97,10 @@ def ablate(request: AblateSettings, context: Context) -> AblateOutcome:
         data_hash=dataset.digest,
         model=asked.model,
         model_revision=encoder.revision,
-        software=Software.here(model.runner.device.type),
+        software=Software.here(runner.device.type),
         noun="head" if by_head else noun_at(sites[0].component, bool(sites[0].sae)),
         width=units.layout.width,
+        scored="sub-token" if model else dataset.unit,
         results=results,
         notes=[*left_out(dataset.skipped, dataset.unit), *notes, *dataset.notes, *dataset.warnings],
     )
@@ -118,7 +132,13 @@ def _labelled(
         dataset = prepare_dataset(located, context, encoder)
         return dataset, build_tasks(dataset, eligibility_of(located))
     except DimprobeError as error:
-        if not request.dimensions or request.values or request.attributes or request.label_columns:
+        if (
+            not request.dimensions
+            or encoder.medium() != "text"
+            or request.values
+            or request.attributes
+            or request.label_columns
+        ):
             raise
         note = f"The texts were read without labels. {error}"
     tables = context.tables(located.dataset)
@@ -190,9 +210,35 @@ def _check_same_place(stored: Sequence[Result], sites: Sequence[Site], encoder: 
             )
 
 
-def _texts_of(task: Task, dataset: Dataset) -> Spans:
-    """A sample of the held-out texts, for the cards."""
-    texts = np.random.default_rng(0).permutation(np.unique(dataset.spans.input_of(task.test.spans)))[
-        :_CARD_TEXTS
-    ]
-    return Spans.of_whole_texts(list(map(dataset.spans.text, sorted(texts.tolist()))))
+def _texts_of(task: Task, dataset: Dataset) -> Inputs:
+    """A sample of the held-out inputs, whole, for the cards."""
+    inputs = np.sort(
+        np.random.default_rng(0).permutation(np.unique(dataset.spans.input_of(task.test.spans)))[:_CARD_TEXTS]
+    )
+    sample = dataset.spans.take(inputs)
+    return Spans.of_whole_texts(sample.texts()) if isinstance(sample, Spans) else sample
+
+
+def _classes(encoder: MediaTransformer, dataset: Dataset, tasks: list[Task]) -> dict[int, int]:
+    """Each example's class among the classifier's. ImageNet's have several names each, with commas between."""
+    names, (task, *others) = encoder.classes(), tasks
+    if others or dataset.unit == "span":
+        raise DimprobeError(
+            "A classifier gives one class for each whole file. Give one column of those.", field="dataset"
+        )
+    known: defaultdict[str, set[int]] = defaultdict(set)
+    for number, name in enumerate(names):
+        for spelling in (name, *name.split(",")):
+            known[value_key(spelling.replace("_", " "))].add(number)
+    found = [known[value_key(value.replace("_", " "))] for value in task.values]
+    if strays := [value for value, own in zip(task.values, found, strict=True) if len(own) != 1]:
+        raise DimprobeError(
+            f"These values are not each one class of {encoder.name}, so it has no loss for them: {listing(strays, 8)}. "
+            f"Name them as its config.json does: {listing([repr(name) for name in names], 3)}.",
+            field="dataset",
+        )
+    examples = pooled_spans(task.parts)
+    return {
+        example: min(found[label])
+        for example, label in zip(examples.spans.tolist(), examples.labels, strict=True)
+    }

@@ -9,7 +9,8 @@ import pandas
 from numpy.typing import NDArray
 
 from probing.data.dataset import SPLITS, UNUSED, Dataset
-from probing.data.inputs import Spans
+from probing.data.inputs import Inputs, Spans
+from probing.data.media import Media
 from probing.encoders.cache import cached_vectors
 from probing.encoders.encoder import NO_VECTOR, Encoder, Layout, Site, Vectors
 from probing.encoders.reader import features_at, layout_of
@@ -37,14 +38,14 @@ class Activations:
 
 
 def read_activations(
-    data: Dataset | Spans,
+    data: Dataset | Inputs,
     encoder: Encoder,
     sites: Sequence[Site],
     given: Sequence[int | str],
     progress: Progress,
 ) -> Activations:
     """The activations of the `given` dimensions, or else of all. Bare spans are whole texts with no labels."""
-    spans = data if isinstance(data, Spans) else data.spans
+    spans = data if isinstance(data, Inputs) else data.spans
 
     def choose(layout: Layout) -> NDArray[np.int64]:
         return np.array(layout.named(given, encoder.name) or range(layout.width))
@@ -55,9 +56,9 @@ def read_activations(
 
     features, dimensions = features_at(encoder, sites, encode, choose, progress)
     vectors, lacking = features.vectors, features.vectors.row_of_span == NO_VECTOR
-    if isinstance(data, Spans):
+    if isinstance(data, Inputs):
         kept = np.flatnonzero(~lacking)
-        examples = pandas.DataFrame({"text": [spans.forms[span] for span in kept]})
+        examples = pandas.DataFrame({"text": list(map(spans.preview, kept.tolist()))})
         notes = left_out(
             {vectors.coverage.missing_reason: int(lacking.sum())} if lacking.any() else {}, "text"
         )
@@ -94,11 +95,11 @@ def read_subtokens(
 
 def _examples(dataset: Dataset, kept: NDArray[np.int64]) -> pandas.DataFrame:
     spans, texts = dataset.spans, dataset.spans.input_of(kept)
-    whole = list(map(str, spans.texts()))
+    whole = list(map(str, spans.files if isinstance(spans, Media) else spans.as_texts().texts()))
     columns: dict[str, Any] = {"text": [whole[text] for text in texts]}
-    if dataset.unit != "text":
+    if dataset.unit in ("word", "span"):
         columns |= {
-            dataset.unit: [spans.forms[span] for span in kept],
+            dataset.unit: list(map(spans.preview, kept.tolist())),
             "position": kept - spans.starts[texts] + 1,
         }
     columns |= {"split": np.array(SPLITS)[dataset.split[kept]], "group": dataset.group_of(kept)}

@@ -111,7 +111,7 @@ def _questions(request: AnswerSettings, context: Context) -> tuple[list[Text], l
             if tables
             else context.texts(location, "text", request.text_column, "question")
         )
-        return spans.texts(), None
+        return spans.as_texts().texts(), None
     tables = tables or read_table_files(
         find_files(location), Choices(request.text_column, [request.answer_column]), context.progress
     )
@@ -122,7 +122,9 @@ def _questions(request: AnswerSettings, context: Context) -> tuple[list[Text], l
         tables, "text", request.text_column, others[0] if len(others) == 1 else "question"
     )
     listed = (cell if isinstance(cell, list) else as_text(cell).split("|") for cell in rows[heading])
-    return spans.texts(), [[text for each in own if (text := as_text(each).strip())] for own in listed]
+    return spans.as_texts().texts(), [
+        [text for each in own if (text := as_text(each).strip())] for own in listed
+    ]
 
 
 def is_right(reply: str, accepted: Sequence[str]) -> bool:

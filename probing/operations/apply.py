@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from probing.data.inputs import Spans
 from probing.encoders.encoder import NO_VECTOR
 from probing.errors import DimprobeError
 from probing.operations.context import Context
@@ -23,7 +24,7 @@ from probing.schema.results import Result
 def apply(request: ApplySettings, context: Context) -> ApplyOutcome:
     results = fitted_results(open_probe(request.result, context), request.attributes, request.layers, context)
     unit, file = results[0].unit, context.locate(Input("file", request.file, Role.FILE))
-    spans = context.texts(file, unit, request.text_column, results[0].text_column)
+    spans = context.inputs(file, unit, request.text_column, results[0].text_column)
     if not len(spans):
         raise DimprobeError("There are no words to predict for. Give some text.", field="file")
     if context.job_id and len(spans) * len(results) > MAX_PREDICTIONS:
@@ -43,7 +44,7 @@ def apply(request: ApplySettings, context: Context) -> ApplyOutcome:
     texts = spans.input_of(np.arange(len(spans)))
     places = np.column_stack([texts, np.arange(len(spans)) - spans.starts[texts]]) + 1
 
-    predictions = []
+    predictions, shown = [], list(map(spans.preview, range(len(spans))))
 
     def points_of(result: Result, wanted: NDArray[np.bool_]) -> NDArray[np.floating]:
         return features.read(
@@ -57,13 +58,14 @@ def apply(request: ApplySettings, context: Context) -> ApplyOutcome:
                 1
             )
         rows = iter(answers(result.probe, points_of(result, has_value)) if has_value.any() else ())
-        for (text, position), form, is_read in zip(places.tolist(), spans.forms, has_value, strict=True):
+        for (text, position), form, is_read in zip(places.tolist(), shown, has_value, strict=True):
             value, chances = next(rows) if is_read else (None, {})
             predictions.append(
                 Prediction(text, position, form, result.attribute, result.layer, value, chances)
             )
 
-    notes += encoder.doubts(spans.written or (), "To read them as special, probe with --special-tokens.")
+    if isinstance(spans, Spans):
+        notes += encoder.doubts(spans.written or (), "To read them as special, probe with --special-tokens.")
     notes += vectors.notes
     if missing := np.count_nonzero(~has_vector):
         notes.append(f"{unit.title()}s with no prediction ({vectors.coverage.missing_reason}): {missing:,}.")

@@ -98,6 +98,10 @@ def _without_a_probe(request: CardsSettings, context: Context) -> CardsOutcome:
     corpus = card_corpus(located.card_corpus or str(_ASSORTED), None, context)
     assert corpus is not None
     check_corpus(corpus, encoder)
+    if not request.card_corpus and (medium := encoder.medium()) != "text":
+        raise DimprobeError(
+            f"{encoder.name} reads {medium}. Give some with --card-corpus.", field="card_corpus"
+        )
     if not request.card_corpus:
         notes.append(
             f"The cards are of {len(corpus)} assorted generated texts. Give your own with --card-corpus."

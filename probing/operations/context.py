@@ -7,8 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from probing.data.inputs import Spans
-from probing.data.reading import read_table_files, spans_in_file, spans_in_tables, spans_of_texts
+from probing.data.inputs import Inputs, Spans
+from probing.data.reading import (
+    inputs_in_list,
+    read_table_files,
+    spans_in_file,
+    spans_in_tables,
+)
 from probing.data.sources import find_files, paths_of, suffix_of
 from probing.data.tables.formats import TABLE_SUFFIXES, Tables, tables_in_memory
 from probing.data.tables.roles import Choices, TextColumns
@@ -106,12 +111,18 @@ class Context:
         return self.in_memory.get(location)
 
     def texts(self, location: str, unit: Unit, column: TextColumns = None, usual: str | None = None) -> Spans:
-        """Text without labels. `column` is the heading that was asked for, and `usual` the one to try otherwise."""
+        """`inputs`, for work that only text allows."""
+        return self.inputs(location, unit, column, usual).as_texts()
+
+    def inputs(
+        self, location: str, unit: Unit, column: TextColumns = None, usual: str | None = None
+    ) -> Inputs:
+        """Examples without labels. `column` is the heading that was asked for, and `usual` the one to try otherwise."""
         if location not in self.in_memory:
             return spans_in_file(location, unit, column, usual)
         if tables := self.tables_of(location):
             return spans_in_tables(tables, unit, column, usual)
-        return spans_of_texts(self.in_memory[location], unit)
+        return inputs_in_list(self.in_memory[location], unit)
 
     def tables_of(self, location: str) -> Tables:
         """The tables that `texts` reads. There are none for a list of texts, or a file with one on each line."""

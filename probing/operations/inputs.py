@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from probing.data.dataset import Dataset
-from probing.data.inputs import Spans
+from probing.data.inputs import Inputs
 from probing.data.inspection import Inspection, inspect_dataset
 from probing.data.reading import data_of, dataset_of, eligibility_of, labeller_of
 from probing.devices import precision_notes, resolve_device
@@ -41,11 +41,12 @@ def open_model(
         notes = [f"These options do not apply to {request.model}: {', '.join(ignored)}."] if ignored else []
     else:
         notes += precision_notes(request.precision, request.device)
-    if site == "mlp" and request.joint and not saes and not encoder.has_neurons():
-        site = None
-        notes.append(
-            f"{request.model} has no MLP neurons that dimprobe knows of, so its layers' vectors were searched."
-        )
+    if site == "mlp" and not saes:
+        site = encoder.neuron_site() or (None if request.joint else site)
+        if not site:
+            notes.append(
+                f"{request.model} has no MLP neurons that dimprobe knows of, so its layers' vectors were searched."
+            )
     return encoder, partial(sites_of, encoder, request.layers, site, saes), notes
 
 
@@ -55,7 +56,7 @@ def prepare_dataset(request: ProbeSettings, context: Context, encoder: Encoder |
     files, tables = ({}, tables) if tables else data_of(request, progress)
     # With a tagger `pos` means the predicted part of speech, which `relabel` filters by.
     as_read = request.model_copy(update={"pos": []}) if request.labels_from else request
-    dataset = dataset_of(as_read, files, tables, progress)
+    dataset = dataset_of(as_read, files, tables, progress, lambda: not encoder or encoder.medium() == "text")
     if request.labels_from and dataset.unit != "word":
         raise DimprobeError(
             f"labels_from is for words, and {dataset.name} labels {dataset.unit}s. Leave it out.",
@@ -100,12 +101,12 @@ def treebank_sentences(
         test_file: The test split, likewise.
     """
     request = {"dataset": os.fspath(treebank), "dev_file": dev_file, "test_file": test_file}
-    return prepare_dataset(parse_settings(ProbeSettings, request), Context()).spans.by_text()
+    return prepare_dataset(parse_settings(ProbeSettings, request), Context()).spans.as_texts().by_text()
 
 
-def card_corpus(location: str | None, usual_column: str | None, context: Context) -> Spans | None:
+def card_corpus(location: str | None, usual_column: str | None, context: Context) -> Inputs | None:
     with blaming("card_corpus", ("file",)):
-        return None if location is None else context.texts(location, "text", usual=usual_column)
+        return None if location is None else context.inputs(location, "text", usual=usual_column)
 
 
 def sites_of(encoder: Encoder, layers: Layers, component: str | None, saes: Sequence[Sae]) -> list[Site]:

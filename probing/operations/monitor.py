@@ -125,6 +125,10 @@ class _Fit:
     ) -> Self:
         stored, progress = open_probe(request.result, context), context.progress
         result = one_result(stored, request, context)
+        if result.medium != "text":
+            raise DimprobeError(
+                f"A monitor watches text, and this probe is of {result.medium}. Use `apply`.", field="result"
+            )
         value = place_of_value(request.value, result, "value")
         name = result.values[value] if result.values else request.value.casefold()
         ordinary, dropped = _calibration_texts(request, name, context)

@@ -13,7 +13,7 @@ from pydantic import ConfigDict, Field, InstanceOf
 from probing.checks.presence import load_presence
 from probing.data.dataset import Dataset, Task
 from probing.data.eligibility import build_tasks
-from probing.data.inputs import Spans
+from probing.data.inputs import Inputs
 from probing.data.reading import eligibility_of
 from probing.edit.basis import Sample
 from probing.encoders.encoder import Encoder, Layout, Site, Store, Vectors
@@ -202,7 +202,7 @@ def dimensions_in(layout: Layout, result: Result, model: str) -> NDArray[np.int6
 
 
 def selected_features(
-    results: Sequence[Result], encoder: Encoder, spans: Spans, progress: Progress
+    results: Sequence[Result], encoder: Encoder, spans: Inputs, progress: Progress
 ) -> Features:
     """The results' selected dimensions, computed for new text.
 
@@ -284,7 +284,7 @@ def sample_of_probe(
         return Sample.of_kept(basis.examples, basis.held_out), []
     try:
         dataset, task = probed_task(result, asked, encoder, location, context)
-        return Sample.of_task(dataset.spans, task), []
+        return Sample.of_task(dataset.spans.as_texts(), task), []
     except DimprobeError as error:
         # A conversation is in that file only as a transcript.
         is_whole = (

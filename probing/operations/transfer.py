@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import log_softmax
 
-from probing.checks.suite import spelt_splits
+from probing.checks.surface import surface_splits
 from probing.data.dataset import SPLITS, UNUSED, Dataset, LabelledSpans, Task, pooled_spans
 from probing.data.eligibility import Eligibility, build_tasks
 from probing.data.reading import data_of, dataset_of
@@ -67,7 +67,10 @@ def transfer(request: TransferSettings, context: Context) -> TransferOutcome:
     encoder, notes = probed_encoder(results[0], context, request.model)
     tables = context.tables(located.dataset)
     dataset = dataset_of(
-        located, *(({}, tables) if tables else data_of(located, context.progress)), context.progress
+        located,
+        *(({}, tables) if tables else data_of(located, context.progress)),
+        context.progress,
+        lambda: results[0].medium == "text",
     )
     dataset = replace(dataset, name=context.upload_name(request.dataset) or dataset.name)
 
@@ -93,6 +96,7 @@ def transfer(request: TransferSettings, context: Context) -> TransferOutcome:
         settings=request,
         dataset=dataset.name,
         model=results[0].model_name,
+        medium=results[0].medium,
         own=own,
         results=rows,
         examples=examples,
@@ -198,9 +202,7 @@ def _dense_baseline(scored: _Scored, encoder: Encoder, dataset: Dataset, progres
 
 def _text_baseline(scored: _Scored, dataset: Dataset, first: Dataset, task: Task) -> Row:
     test = replace(scored.test, spans=scored.test.spans + len(first.spans))
-    splits = spelt_splits(
-        target_of(task), replace(task, test=test), [*first.spans.forms, *dataset.spans.forms]
-    )
+    splits = surface_splits(target_of(task), replace(task, test=test), first.spans, dataset.spans)
     return _ranked("text", LinearProbe.fit(splits, standardise=False).score(splits.test), scored, dataset)
 
 

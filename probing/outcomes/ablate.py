@@ -33,6 +33,8 @@ class AblateOutcome(Outcome):
     """What was ranked, such as "neuron" or "head"."""
     width: int
     """How many of those there are."""
+    scored: str = "sub-token"
+    """What the loss is a mean over. For a classifier, "picture" or "recording"."""
     results: list[AblationResult]
 
     @property
@@ -52,7 +54,7 @@ class AblateOutcome(Outcome):
         heading = (
             f"{self.dataset} · {self.model}: {self.width:,} {self.noun}s, each ablated to {self.setting}"
         )
-        caption = "The rise in loss on held-out examples, in nats for each sub-token."
+        caption = f"The rise in loss on held-out examples, in nats for each {self.scored}."
         rows = [self._row(result, name) for result in self.results for name in result.rankings]
         return View(
             list(map(self._verdict, self.results)),

@@ -37,6 +37,7 @@ class ApplyOutcome(Outcome):
                 "probability": max(each.probabilities.values(), default=None),
                 **{f"p_{value}": probability for value, probability in each.probabilities.items()},
                 **({"full_text": each.word} if self.unit == "text" else {}),
+                **({"file_name": each.word} if self.unit in ("picture", "recording") else {}),
             }
             for each in self.predictions
         ]

@@ -1,5 +1,6 @@
 """How a stored probe does on a second dataset."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,10 +9,11 @@ from probing.outcomes.base import Metrics, Outcome
 from probing.report.rows import Row, write_csv
 from probing.report.view import Cell, Table, View
 from probing.schema.curves import HEADLINES, Score
+from probing.schema.fields import Medium
 from probing.schema.monitoring import TransferSettings
+from probing.wording import SURFACES
 
 TRANSFER_FILE = "transfer.json"
-_BASELINES = {"dense": "the dense probe", "text": "spelling and length"}
 
 
 class TransferOutcome(Outcome):
@@ -19,6 +21,8 @@ class TransferOutcome(Outcome):
     settings: TransferSettings
     dataset: str
     model: str
+    medium: Medium = "text"
+
     own: list[dict[str, Any]]
     """Each probe's scores on the dataset that it was fitted on."""
     results: list[dict[str, Any]]
@@ -27,7 +31,7 @@ class TransferOutcome(Outcome):
 
     def view(self) -> View:
         rows = [_line(row) for pair in zip(self.own, self.results, strict=True) for row in pair]
-        verdicts = list(map(_verdict, self.own, self.results))
+        verdicts = list(map(partial(_verdict, SURFACES[self.medium]), self.own, self.results))
         return View(verdicts, self.model, [Table(rows)], remarks=self.notes)
 
     def rows(self) -> list[Row]:
@@ -52,14 +56,14 @@ def _by_rank(row: Row) -> Score:
     return [score for score in HEADLINES if score.name in row and score.chance is not None][-1]
 
 
-def _verdict(own: Row, row: Row) -> str:
+def _verdict(surface: str, own: Row, row: Row) -> str:
     score = _by_rank(row)
     low, high = row.get(f"{score.name}_low"), row.get(f"{score.name}_high")
     interval = "" if low is None else f" (95% interval {low:z.2f} to {high:z.2f})"
     doubt = ", which is not clearly above chance" if low is not None and low <= (score.chance or 0) else ""
     rivals = [
         f"{words} {row[column]:z.2f}"
-        for name, words in _BASELINES.items()
+        for name, words in (("dense", "the dense probe"), ("text", surface))
         if (column := f"{name}_{score.name}") in row
     ]
     at_home = f", against {own[score.name]:z.2f} on {own['target']}" if score.name in own else ""
@@ -76,4 +80,7 @@ def _line(row: Row) -> dict[str, Cell]:
     }
     cells |= {score.label: row[score.name] for score in HEADLINES if score.name in row}
     score = _by_rank(row)
-    return cells | {f"{name.title()}\n{score.label}": row.get(f"{name}_{score.name}") for name in _BASELINES}
+    return cells | {
+        f"{heading}\n{score.label}": row.get(f"{name}_{score.name}")
+        for name, heading in (("dense", "Dense"), ("text", "No model"))
+    }

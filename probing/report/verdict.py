@@ -8,7 +8,7 @@ from probing.report.view import Cell, Table
 from probing.schema.curves import Score
 from probing.schema.results import Baseline, Control, Ranking, Result
 from probing.stats.aggregates import Estimate, estimate, score_at
-from probing.wording import listing
+from probing.wording import SURFACES, listing
 
 # The first dimensions suffice once they reach this share of the score of them all.
 _SUFFICIENT = 0.95
@@ -83,7 +83,7 @@ def noun_at(site: str, has_sae: bool) -> str:
     """What a dimension at this site is called."""
     if has_sae:
         return "SAE feature"
-    return {"mlp": "neuron", "residual": "dimension"}.get(site, f"{site} dimension")
+    return {"mlp": "neuron", "experts": "neuron", "residual": "dimension"}.get(site, f"{site} dimension")
 
 
 def _against_chance(result: Result) -> str:
@@ -101,7 +101,7 @@ def _against_baselines(result: Result, scores: Sequence[Score]) -> str:
     whole = (
         f"all {result.shortlist:,} shortlisted {noun_of(result)}s" if result.shortlist else "the whole vector"
     )
-    rivals = {"dense": f"a linear probe on {whole}", "text": "spelling and length alone"}
+    rivals = {"dense": f"a linear probe on {whole}", "text": f"{SURFACES[result.medium]} alone"}
     clauses = [
         f"{_comparison(result, baseline)} {rivals[name]} "
         f"({', '.join(f'{score.label} {baseline.scores[score.name]:z.2f}' for score in scores)})"
@@ -136,13 +136,13 @@ def _chief_doubt(result: Result, lead: Estimate) -> str:
     if lead.high - lead.low > _WIDE:
         return f"Only {result.scored:,} examples were scored, so the figures are rough."
     if text and _sign(result, text) <= 0:
-        return "So this does not show that these dimensions hold more than spelling and length tell."
+        return f"So this does not show that these dimensions hold more than {SURFACES[result.medium]} tell."
     if result.folds and 2 * sum(share < _SELDOM for share in result.folds.recurrence) > len(
         result.dimensions
     ):
         return f"Most of these {noun_of(result)}s recur in under half of the folds, so others would serve."
     if not text:
-        return "No text baseline was run, so spelling and length alone may do as well."
+        return f"No text baseline was run, so {SURFACES[result.medium]} alone may do as well."
     return "That the label can be read there does not show that the model uses it."
 
 
@@ -153,7 +153,10 @@ MODEL_LABELLED = (
 _MOST_VALUES = 8
 
 _INTERVAL = "95% interval"
-_BASELINES = {"dense": "dense baseline", "text": "text baseline"}
+
+
+def _baseline_name(result: Result, name: str) -> str:
+    return SURFACES[result.medium] if name == "text" and result.medium != "text" else f"{name} baseline"
 
 
 def baselines_table(results: Sequence[Result]) -> Table:
@@ -161,7 +164,7 @@ def baselines_table(results: Sequence[Result]) -> Table:
     rows: list[dict[str, Cell]] = [
         {
             **_identity(result),
-            "Baseline": name,
+            "Baseline": _baseline_name(result, name).removesuffix(" baseline"),
             "Score": score.label,
             "Difference": gap.estimate,
             "95% interval": f"{gap.low:z.3f} to {gap.high:z.3f}",
@@ -240,7 +243,11 @@ def _rows_of(result: Result) -> list[dict[str, Cell]]:
     for name, baseline in result.baselines.items():
         scores = {shown.label: baseline.scores[raw.name] for raw, shown in _shown(result)}
         rows.append(
-            {"Probe on": _BASELINES[name], **scores, _INTERVAL: _range(*baseline.intervals.get(lead, ()))}
+            {
+                "Probe on": _baseline_name(result, name),
+                **scores,
+                _INTERVAL: _range(*baseline.intervals.get(lead, ())),
+            }
         )
     for name, check in checks_of(result).items():
         if name != "greedy":

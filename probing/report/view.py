@@ -153,6 +153,11 @@ class CardView:
     is_first: bool = True
 
     @property
+    def is_pictured(self) -> bool:
+        """Whether its examples are pictures or recordings."""
+        return any(each.picture for each in self.card.top)
+
+    @property
     def adds_nothing(self) -> bool:
         """Whether its step leaves the score as it was, to two decimals. It then gets a line, and not a card."""
         return not self.is_first and self.card.added is not None and self.card.added < 0.005

@@ -20,7 +20,7 @@ class AblateSettings(EmbeddingSettings, CorpusSettings):
     model_config = ConfigDict(validate_by_name=True)
 
     model: ModelLocation | None = None  # type: ignore[assignment]
-    """A causal or masked Hugging Face model, or its folder. With a result, by default the one that was probed."""
+    """A causal or masked language model, or a classifier of pictures or sound. Default: the result's."""
     values: list[Name] = Field([], max_length=50)
     """The values to ablate for; of a number, high, low or a range. Default: all, or the ten commonest."""
     layers: Layers = "all"

@@ -17,6 +17,7 @@ from probing.schema.fields import (
     SaeLocation,
     Settings,
     Unit,
+    absent,
     last_part,
 )
 from probing.schema.names import papers_spelling
@@ -63,6 +64,10 @@ class Snippet(Record):
     """The example's activation as the probe saw it. In text without labels, the text's highest."""
     rank: int
     """By that activation, from 1 for the highest."""
+    picture: str | None = absent()
+    """For a picture or a recording, whose name is the only token: a JPEG of it and of where it fires, in base 64."""
+    sound: str | None = absent()
+    """The part of a recording that is pictured, as MP3 in base 64."""
 
 
 class Snippets(Record):

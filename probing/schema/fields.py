@@ -40,8 +40,10 @@ Device = Literal["auto", "cpu", "cuda"]
 
 TextColumn = Name | Annotated[list[Name], Field(min_length=1, max_length=10)] | None
 Interval = tuple[float, float]
-Unit = Literal["word", "span", "text"]
-"""What one example is."""
+Unit = Literal["word", "span", "text", "picture", "recording"]
+"""What one example is. A span is a stretch of a text, or of a recording."""
+Medium = Literal["text", "pictures", "sound"]
+"""What a model reads."""
 LabelType = Literal["class", "number"]
 
 

@@ -16,8 +16,10 @@ _OTHER_SPELLINGS = {
     rf"blocks\.(\d+)\.attn\.hook_z{_INDEX}": "head{}",
     r"blocks\.(\d+)\.attn\.hook_z[.:\[](\d+)[.,] ?(\d+)\]?": "head{}.{}",
 }
-_OWN = re.compile(r"L(?P<layer>\d+)\.(?P<site>mlp|residual|sae|head|expert)(?P<unit>\d*)(?P<index>\.\d+)?")
-_SITES = {"head": "attention", "expert": "experts", "sae": None}
+_OWN = re.compile(
+    r"L(?P<layer>\d+)\.(?P<site>mlp|residual|sae|head|expert|shared)(?P<unit>\d*)(?P<index>\.\d+)?"
+)
+_SITES = {"head": "attention", "expert": "experts", "shared": "experts"}
 
 
 def own_spelling(name: str) -> str:
@@ -55,11 +57,14 @@ def place_of(names: Sequence[str]) -> dict[str, Any]:
                 field="dimensions",
             )
         found.append(parts)
-    if len(sites := {each["site"] for each in found}) > 1:
+    sites = {_SITES.get(each["site"], each["site"]) for each in found}
+    if "experts" in sites:  # That site also holds the neurons of any layer that has no experts.
+        sites.discard("mlp")
+    if len(sites) > 1:
         raise DimprobeError(
             f"These are at {' and '.join(sorted(sites))}. Name one site's at a time.", field="dimensions"
         )
     return {
-        "site": _SITES.get(site := sites.pop(), site),
+        "site": None if sites == {"sae"} else sites.pop(),
         "layers": sorted({int(each["layer"]) for each in found}),
     }

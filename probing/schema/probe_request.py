@@ -152,8 +152,10 @@ def with_implied(request: Any, default_preset: str | None = "neurons") -> Any:
 
 
 def _known_component(site: str) -> str:
-    if not re.fullmatch(r"residual|mlp|attention|module:[\w.*]+", site):
-        raise DimprobeError("should be residual, mlp, attention or module:PATH, such as module:layers.3.mlp")
+    if not re.fullmatch(r"residual|mlp|experts|attention|module:[\w.*]+", site):
+        raise DimprobeError(
+            "should be residual, mlp, experts, attention or module:PATH, such as module:layers.3.mlp"
+        )
     return site
 
 
@@ -191,7 +193,7 @@ class CorpusSettings(AboutDataset):
     test_file: FileLocation | None = None
     """The test split, when the dataset is a single train file."""
     text_column: TextColumn = None
-    """A table's column of texts or words, by heading or number. Several are joined. Default: the obvious one."""
+    """A table's column of texts, words or files, by heading or number. Several are joined. Default: the obvious."""
     label_columns: list[Name] = Field([], max_length=200)
     """A table's columns of labels, each an attribute. Default: the obvious ones."""
     label_type: LabelType | None = None
@@ -245,8 +247,8 @@ class SiteSettings(Settings):
     """Layer numbers, 'last' or 'all'. Layer 0 is the embeddings, and layer n is block n. A probe that names no
     layer, site or SAE searches all MLP neurons."""
     site: Component | None = None
-    """Where in a layer to look: residual, mlp (its neurons), attention (the heads' outputs) or module:PATH, in
-    which * stands for each block's number. With a layer alone it is residual, and with an SAE, where that belongs."""
+    """Where in a layer to look: residual, mlp (its neurons), experts (theirs), attention (the heads' outputs) or
+    module:PATH, with * for each block's number. With a layer alone it is residual, and with an SAE, its own."""
     sae: SaeLocation | None = None
     """Probe the features of this sparse autoencoder: a folder, an upload's id, ORG/REPO or ORG/REPO:FOLDER."""
     start_token: Flag = True
@@ -326,7 +328,7 @@ class ProbeSettings(EmbeddingSettings, CorpusSettings):
     """Score every example, selecting again without each of this many folds. 'auto' takes 5 where dimprobe would draw
     a test split of under 200 examples."""
     baselines: list[Literal["dense", "text"]] = Field([], max_length=2)
-    """Also score a linear probe on the whole vector, or on character n-grams and length with no model."""
+    """Also score a linear probe on the whole vector, or with no model on spelling, pixels or spectra."""
     stability: Annotated[Index, Field(le=1000)] = 0
     """Select again on this many resamples, and count how often each dimension comes back."""
     dev_score: Flag = False

@@ -18,7 +18,7 @@ from probing import __version__
 from probing.schema import migrations
 from probing.schema.cards import Card
 from probing.schema.curves import Curves, Difference, Intervals, Score
-from probing.schema.fields import LabelType, OptionalScore, Record, Unit, absent, migrating
+from probing.schema.fields import LabelType, Medium, OptionalScore, Record, Unit, absent, migrating
 from probing.schema.probe_request import Pooling, Precision, TextFormat
 from probing.wording import in_ranges
 
@@ -271,6 +271,7 @@ class Result(Record):
     start_token: bool = False
     """Whether a decoder whose tokenizer adds no start token was given one."""
     text_format: TextFormat = TextFormat()
+    medium: Medium = "text"
     precision: Precision = "float32"
     """What the model ran in. Never 'auto'."""
     label_type: LabelType = "class"

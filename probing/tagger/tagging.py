@@ -174,7 +174,7 @@ def _syntactic_words(dataset: Dataset, paths: list[Path]) -> Iterator[ConlluSent
     apart.
     """
     if not paths or not holds_conllu(paths[0]):
-        return (unlabelled_sentence(0, forms) for forms in dataset.spans.by_text())
+        return (unlabelled_sentence(0, forms) for forms in dataset.spans.as_texts().by_text())
     return chain.from_iterable(map(read_sentences, paths))
 
 

@@ -1,6 +1,6 @@
 """`/datasets` and `/inspections`: uploads, each named by its content, and what a dataset offers to probe.
 
-An archive's paths are never joined to the folder: only a checked last part is. So nothing can land outside it.
+Each part of an archive's paths is checked before it is joined to the folder, so nothing can land outside it.
 """
 
 import bz2
@@ -8,6 +8,7 @@ import errno
 import gzip
 import io
 import lzma
+import os
 import re
 import stat
 import tarfile
@@ -26,15 +27,18 @@ from pydantic import BaseModel, ConfigDict, Field
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from probing.data.inspection import Inspection, inspect_dataset
+from probing.data.media import medium_of
 from probing.data.reading import data_of, dataset_of, eligibility_of
 from probing.data.sources import (
     data_in,
     find_files,
     flat_name,
+    folder_at,
     paths_of,
     pending_download,
     split_named,
 )
+from probing.data.tables.files import may_name_files, media_in, tables_of_media
 from probing.data.tables.formats import unpacked_size
 from probing.data.tables.layouts import named_files
 from probing.errors import DimprobeError
@@ -65,7 +69,8 @@ from tasks.storage.inputs import Upload, confined, is_upload_id
 Entries = Iterator[tuple[str, IO[bytes]]]
 
 _PIECE_BYTES = 1 << 20
-_ROOM_FOR_HEADERS = 1 << 23
+_MOST_ENTRIES, _DEEPEST = 20_000, 8
+_ROOM_FOR_HEADERS = 2048 * _MOST_ENTRIES
 _TAR_FORMATS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".tar": lambda stream: stream,
     ".tar.gz": gzip.open,
@@ -122,6 +127,9 @@ class Unpacker:
         visible = [path for path, _ in spooled if not any(map(_is_hidden, path.parts))]
         if not visible:
             raise _bad(f"{archive} holds no files. Pack a dataset's files.")
+        if 2 * sum(medium_of(path.name) is not None for path in visible) > len(visible):
+            self._keep_tree(visible, spooled)
+            return
         depth = min(len(path.parts) for path in visible)
         tops = {path.parent for path in visible if len(path.parts) == depth}
         if len(tops) > 1 and all(split_named(folder.name) for folder in tops):
@@ -141,6 +149,15 @@ class Unpacker:
                 f"{archive}: left out {len(left_out)} that are hidden or not in its top folder, "
                 f"such as {str(left_out[0])!r}."
             )
+
+    def _keep_tree(self, visible: list[Path], spooled: list[tuple[Path, Path]]) -> None:
+        """Pictures and recordings keep their folders, which name their classes or are named in a table."""
+        top, kept = os.path.commonpath([path.parent for path in visible]), set(visible)
+        for path, spool in spooled:
+            if path in kept:
+                self._keep(spool, *path.relative_to(top).parts)
+            else:
+                spool.unlink()
 
     def _zip_entries(self, stream: IO[bytes]) -> Entries:
         with zipfile.ZipFile(stream) as archive:
@@ -172,10 +189,8 @@ class Unpacker:
 
     def _count_entry(self) -> int:
         number = next(self._entries)
-        if number > MAX_UPLOAD_FILES:
-            raise Refusal(
-                413, f"An upload holds at most {MAX_UPLOAD_FILES} files and folders.", field="files"
-            )
+        if number > _MOST_ENTRIES:
+            raise Refusal(413, f"An upload holds at most {_MOST_ENTRIES:,} files and folders.", field="files")
         return number
 
     def _spool(self, content: IO[bytes]) -> Path:
@@ -194,15 +209,20 @@ class Unpacker:
                 file.write(piece)
         return spool
 
-    def _keep(self, spool: Path, name: str) -> None:
-        if not _FILE_NAME.fullmatch(name) or len(name.encode()) > 200:
-            raise _bad(
-                f"{name!r} cannot name a file here. Use at most 200 bytes, with no leading dot, slash or "
-                "control character."
-            )
-        if (self._folder / name).exists():
-            raise _bad(f"The upload holds two files called {name}. Send each once.")
-        spool.rename(self._folder / name)
+    def _keep(self, spool: Path, *parts: str) -> None:
+        for name in parts:
+            if not _FILE_NAME.fullmatch(name) or len(name.encode()) > 200:
+                raise _bad(
+                    f"{name!r} cannot name a file here. Use at most 200 bytes, with no leading dot, slash or "
+                    "control character."
+                )
+        if len(parts) > _DEEPEST:
+            raise _bad(f"{parts[-1]} lies over {_DEEPEST} folders deep. Pack the dataset with fewer.")
+        path = self._folder.joinpath(*parts)
+        if path.exists() or any(folder.is_file() for folder in path.parents):
+            raise _bad(f"The upload holds two files called {'/'.join(parts)}. Send each once.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        spool.rename(path)
 
 
 class _SmallReads(io.RawIOBase):
@@ -365,11 +385,19 @@ def _check_size(request: CorpusSettings) -> None:
             f"This server has not downloaded {request.dataset}, and downloads only for a job. {elsewhere}.",
             field="dataset",
         )
-    paths = named_files(request.dataset) or paths_of(
-        find_files(request.dataset, request.dev_file, request.test_file)
-    )
+    paths = []
+    if not tables_of_media(request.dataset):
+        paths = named_files(request.dataset) or paths_of(
+            find_files(request.dataset, request.dev_file, request.test_file)
+        )
+    folder = folder_at(request.dataset) or (paths[0].parent if paths and may_name_files(paths[0]) else None)
+    media = filter(Path.is_file, media_in(folder)) if folder else ()
     megabytes = limits().max_inspect_mb
-    if sum(unpacked_size(path, megabytes * 10**6) for path in paths) > megabytes * 10**6:
+    if (
+        sum(path.stat().st_size for path in media)
+        + sum(unpacked_size(path, megabytes * 10**6) for path in paths)
+        > megabytes * 10**6
+    ):
         raise Refusal(
             413,
             f"This route reads at most {megabytes} MB, unpacked. {elsewhere}, or raise DIMPROBE_MAX_INSPECT_MB "

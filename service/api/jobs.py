@@ -50,7 +50,9 @@ from tasks.table.job_store import Lease
 LINKS_TO_FILES = "LINKS_TO_FILES"
 """The setting of an app that ends with one command, so that a link to the app itself would be dead."""
 # Artifacts hold users' words. In a sandbox a page has an origin of its own, and runs no script.
-_ARTIFACT_POLICY = "sandbox allow-downloads; default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_ARTIFACT_POLICY = (
+    "sandbox allow-downloads; default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:"
+)
 _ANY_FILE = {"content": {"*/*": {"schema": {"type": "string", "format": "binary"}}}}
 _SHOWN_IN_PLACE = (".html", ".json", ".png", ".svg")
 

@@ -9,13 +9,16 @@ from typing import Any, Literal, Optional, Union
 import os
 import probing.data.inspection
 import probing.outcomes.ablate
+import probing.outcomes.answer
 import probing.outcomes.apply
 import probing.outcomes.cards
+import probing.outcomes.monitor
 import probing.outcomes.patch
 import probing.outcomes.probe
 import probing.outcomes.steer
 import probing.outcomes.study
 import probing.outcomes.tagger
+import probing.outcomes.transfer
 import service.client.jobs
 import typing
 
@@ -27,7 +30,7 @@ class Client(_Client):
             dataset: A path, a name, an upload's id, or a table in memory.
             dev_file: The dev split, when the dataset is a single train file.
             test_file: The test split, when the dataset is a single train file.
-            text_column: A table's column of texts or words, by heading or number. Several are joined. Default: the obvious one.
+            text_column: A table's column of texts, words or files, by heading or number. Several are joined. Default: the obvious.
             label_columns: A table's columns of labels, each an attribute. Default: the obvious ones.
             label_type: Whether a table's labels are classes or numbers. Default: numbers only where there are many decimals.
             group_column: Rows that agree in this column stay in one split and one fold.
@@ -47,7 +50,7 @@ class Client(_Client):
             model: A Hugging Face model or folder, a fastText or GloVe file, fasttext:LANG, a file of precomputed vectors, or tagger:FOLDER.
             revision: Branch, tag or commit of a Hugging Face model.
             layers: Layer numbers, 'last' or 'all'. Layer 0 is the embeddings, and layer n is block n. A probe that names no layer, site or SAE searches all MLP neurons.
-            site: Where in a layer to look: residual, mlp (its neurons), attention (the heads' outputs) or module:PATH, in which * stands for each block's number. With a layer alone it is residual, and with an SAE, where that belongs.
+            site: Where in a layer to look: residual, mlp (its neurons), experts (theirs), attention (the heads' outputs) or module:PATH, with * for each block's number. With a layer alone it is residual, and with an SAE, its own.
             sae: Probe the features of this sparse autoencoder: a folder, an upload's id, ORG/REPO or ORG/REPO:FOLDER.
             start_token: Give a decoder its start token where its tokenizer adds none, as GPT-2's and Pythia's do not.
             chat: Put each text through the model's chat template as the user's turn, followed by the prompt to answer.
@@ -76,7 +79,7 @@ class Client(_Client):
             bootstrap: Resamples of the test sentences behind each curve's 95% interval. 0 for no intervals.
             lower_bounds: Lead with the paper's LBNMI and LBA, the running maxima of NMI and accuracy.
             folds: Score every example, selecting again without each of this many folds. 'auto' takes 5 where dimprobe would draw a test split of under 200 examples.
-            baselines: Also score a linear probe on the whole vector, or on character n-grams and length with no model.
+            baselines: Also score a linear probe on the whole vector, or with no model on spelling, pixels or spectra.
             stability: Select again on this many resamples, and count how often each dimension comes back.
             dev_score: Also score on dev a probe fitted on train alone. With several layers that is always done, to choose one.
             controls: Also probe a fixed random label per word type, or an untrained model of the same shape.
@@ -99,7 +102,7 @@ class Client(_Client):
             upload: Upload the dataset if it is on this machine. Otherwise its path is the server's.
             dev_file: The dev split, when the dataset is a single train file.
             test_file: The test split, when the dataset is a single train file.
-            text_column: A table's column of texts or words, by heading or number. Several are joined. Default: the obvious one.
+            text_column: A table's column of texts, words or files, by heading or number. Several are joined. Default: the obvious.
             label_columns: A table's columns of labels, each an attribute. Default: the obvious ones.
             label_type: Whether a table's labels are classes or numbers. Default: numbers only where there are many decimals.
             group_column: Rows that agree in this column stay in one split and one fold.
@@ -160,7 +163,7 @@ class Client(_Client):
             dataset: A path, a name, an upload's id, or a table in memory.
             dev_file: The dev split, when the dataset is a single train file.
             test_file: The test split, when the dataset is a single train file.
-            text_column: A table's column of texts or words, by heading or number. Several are joined. Default: the obvious one.
+            text_column: A table's column of texts, words or files, by heading or number. Several are joined. Default: the obvious.
             label_columns: A table's columns of labels, each an attribute. Default: the obvious ones.
             label_type: Whether a table's labels are classes or numbers. Default: numbers only where there are many decimals.
             group_column: Rows that agree in this column stay in one split and one fold.
@@ -177,7 +180,7 @@ class Client(_Client):
             min_examples: The same for texts and spans. At its default, a lower min_types counts instead.
             split_by: Keep the dataset's splits, or deal its words anew so that no lemma, or no form, is in two splits.
             seed: Seed of everything random: splits, controls and resamples.
-            model: A causal or masked Hugging Face model, or its folder. With a result, by default the one that was probed.
+            model: A causal or masked language model, or a classifier of pictures or sound. Default: the result's.
             revision: Branch, tag or commit of a Hugging Face model.
             layers: Layer numbers, 'last' or 'all'. They are ranked together.
             site: mlp, residual, attention or module:PATH. Default: mlp, or where the dimensions or the SAE are.
@@ -213,7 +216,7 @@ class Client(_Client):
             model: A causal or masked Hugging Face model, or its folder.
             revision: Branch, tag or commit of a Hugging Face model.
             layers: Layer numbers, 'last' or 'all'. Layer 0 is the embeddings, and layer n is block n. A probe that names no layer, site or SAE searches all MLP neurons.
-            site: Where in a layer to look: residual, mlp (its neurons), attention (the heads' outputs) or module:PATH, in which * stands for each block's number. With a layer alone it is residual, and with an SAE, where that belongs.
+            site: Where in a layer to look: residual, mlp (its neurons), experts (theirs), attention (the heads' outputs) or module:PATH, with * for each block's number. With a layer alone it is residual, and with an SAE, its own.
             sae: Probe the features of this sparse autoencoder: a folder, an upload's id, ORG/REPO or ORG/REPO:FOLDER.
             start_token: Give a decoder its start token where its tokenizer adds none, as GPT-2's and Pythia's do not.
             chat: Put each text through the model's chat template as the user's turn, followed by the prompt to answer.
@@ -243,16 +246,16 @@ class Client(_Client):
             time_limit: Seconds that the job may run, if fewer than the server allows.
             upload: Upload the files on this machine that the request names. Otherwise every path is the server's."""
 
-    def steer(self, result: Union[service.client.jobs.RemoteJob[Any], str], prompts: Any, *, toward: str | None = None, erase: bool = False, attribute: str | None = None, layer: int | None = None, text_column: str | None = None, chat: bool = False, strengths: list[float] = [], controls: list[typing.Literal['selected', 'random', 'dense']] = ['selected', 'random', 'dense'], instruction: str | None = None, max_new_tokens: int = 30, samples: int = 1, temperature: float | None = None, judge: str | None = None, judge_label: str | None = None, loss_text: str | None = None, dense_layer: int | None = None, dataset: str | None = None, model: str | None = None, batch_size: int = 64, seed: int = 0, device: Literal['auto', 'cpu', 'cuda'] = 'auto', name: str | None = None, tags: dict[str, str] = {}, idempotency_key: str | None = None, time_limit: int | None = None, upload: bool = True) -> service.client.jobs.RemoteJob[probing.outcomes.steer.SteerOutcome]:
+    def steer(self, result: Union[service.client.jobs.RemoteJob[Any], str], prompts: Any, *, attribute: str | None = None, layer: int | None = None, toward: str | None = None, erase: bool = False, text_column: str | None = None, chat: bool = False, strengths: list[float] = [], controls: list[typing.Literal['selected', 'random', 'dense']] = ['selected', 'random', 'dense'], instruction: str | None = None, max_new_tokens: int = 30, samples: int = 1, temperature: float | None = None, judge: str | None = None, judge_label: str | None = None, loss_text: str | None = None, dense_layer: int | None = None, dataset: str | None = None, model: str | None = None, batch_size: int = 64, seed: int = 0, device: Literal['auto', 'cpu', 'cuda'] = 'auto', name: str | None = None, tags: dict[str, str] = {}, idempotency_key: str | None = None, time_limit: int | None = None, upload: bool = True) -> service.client.jobs.RemoteJob[probing.outcomes.steer.SteerOutcome]:
         """Queue steering by a stored probe.
 
         Args:
             result: A finished probe: its job, or its id.
             prompts: A file, a table in memory, or a list of texts or conversations.
-            toward: The value to move toward. For a numeric label, a number, 'high' or 'low'.
-            erase: Instead, take the label out: set neurons to their lowest value's mean, and other dimensions to their mean.
             attribute: Which attribute, if the probe has several.
             layer: Which layer, if the probe has several.
+            toward: The value to move toward. For a numeric label, a number, 'high' or 'low'.
+            erase: Instead, take the label out: set neurons to their lowest value's mean, and other dimensions to their mean.
             text_column: A table's column of prompts. Default: the obvious one.
             chat: Make each prompt the user's turn. That is implied if the prompts or the probe's texts are conversations.
             strengths: Multiples of the gap between the value's mean and the others'. Default: for each method, those that raise the loss by 0.05 and 0.2 nats; to erase, 1.
@@ -276,12 +279,89 @@ class Client(_Client):
             time_limit: Seconds that the job may run, if fewer than the server allows.
             upload: Upload the files on this machine that the request names. Otherwise every path is the server's."""
 
+    def monitor(self, result: Union[service.client.jobs.RemoteJob[Any], str], texts: Any, *, attribute: str | None = None, layer: int | None = None, value: str = None, calibration: str = None, false_positive_rate: float = 0.01, dataset: str | None = None, model: str | None = None, device: Literal['auto', 'cpu', 'cuda'] = 'auto', text_column: str | list[str] | None = None, name: str | None = None, tags: dict[str, str] = {}, idempotency_key: str | None = None, time_limit: int | None = None, upload: bool = True) -> service.client.jobs.RemoteJob[probing.outcomes.monitor.MonitorOutcome]:
+        """Queue the watching of texts by a stored probe.
+
+        Args:
+            result: A finished probe: its job, or its id.
+            texts: A file, a table in memory, or a list of texts or conversations. So is `calibration`.
+            attribute: Which attribute, if the probe has several.
+            layer: Which layer, if the probe has several.
+            value: The value to watch for. For a numeric label, 'high' or 'low'.
+            calibration: Ordinary texts, as long as those to be watched, on which to set the threshold.
+            false_positive_rate: The share of ordinary texts that may be flagged.
+            dataset: Where the probed dataset is now. Default: as its request names it.
+            model: Where the probed model is now. Default: as the result names it.
+            device: Where to compute. 'auto' takes a GPU where there is one.
+            text_column: A table's column of texts. Default: the obvious one.
+            name: What lists and MLflow call the job.
+            tags: Tags to find the job by, here and in MLflow. A tag's name has letters, digits, `_`, `-` and `.`.
+            idempotency_key: One call makes one job, however often it is sent. With the same key, a later call gives that job too.
+            time_limit: Seconds that the job may run, if fewer than the server allows.
+            upload: Upload the files on this machine that the request names. Otherwise every path is the server's."""
+
+    def transfer(self, result: Union[service.client.jobs.RemoteJob[Any], str], dataset: Any, *, dev_file: str | None = None, test_file: str | None = None, text_column: str | list[str] | None = None, label_columns: list[str] = [], label_type: Optional[Literal['class', 'number']] = None, group_column: str | None = None, split_column: str | None = None, entities: bool = False, spans: bool = True, language: str | None = None, schema: Literal['ud', 'unimorph'] = 'ud', attributes: list[str] = [], values: list[str] = [], missing_attributes: Literal['fail', 'skip'] = 'fail', pos: list[str] = [], min_types: int = 100, min_examples: int = 3, split_by: Literal['treebank', 'lemma', 'form'] = 'treebank', seed: int = 0, model: str | None = None, device: Literal['auto', 'cpu', 'cuda'] = 'auto', name: str | None = None, tags: dict[str, str] = {}, idempotency_key: str | None = None, time_limit: int | None = None, upload: bool = True) -> service.client.jobs.RemoteJob[probing.outcomes.transfer.TransferOutcome]:
+        """Queue the scoring of a stored probe on a second labelled dataset.
+
+        Args:
+            result: A finished probe: its job, or its id.
+            dataset: A path, a name, an upload's id, or a table in memory.
+            dev_file: The dev split, when the dataset is a single train file.
+            test_file: The test split, when the dataset is a single train file.
+            text_column: A table's column of texts, words or files, by heading or number. Several are joined. Default: the obvious.
+            label_columns: A table's columns of labels, each an attribute. Default: the obvious ones.
+            label_type: Whether a table's labels are classes or numbers. Default: numbers only where there are many decimals.
+            group_column: Rows that agree in this column stay in one split and one fold.
+            split_column: The column that says train, dev or test. Default: one headed 'split'.
+            entities: With BIO tags, probe whole entities instead of their words.
+            spans: Read a table's start and end as offsets of characters. Turn it off where they are times or the like.
+            language: Language code, for the unimorph schema's conventions. Default: from the file names.
+            schema: UD's own features, or the paper's UniMorph labels.
+            attributes: Attributes to probe, in any letter case. Default: every eligible feature.
+            values: Probe only these values. Default: every eligible one.
+            missing_attributes: What to do about a named attribute that the dataset lacks, or that is not eligible.
+            pos: Keep only words with these parts of speech.
+            min_types: Keep a value of words only if each split has this many distinct forms with it.
+            min_examples: The same for texts and spans. At its default, a lower min_types counts instead.
+            split_by: Keep the dataset's splits, or deal its words anew so that no lemma, or no form, is in two splits.
+            seed: Seed of everything random: splits, controls and resamples.
+            model: Where the probed model is now. Default: as the result names it.
+            device: Where to compute. 'auto' takes a GPU where there is one.
+            name: What lists and MLflow call the job.
+            tags: Tags to find the job by, here and in MLflow. A tag's name has letters, digits, `_`, `-` and `.`.
+            idempotency_key: One call makes one job, however often it is sent. With the same key, a later call gives that job too.
+            time_limit: Seconds that the job may run, if fewer than the server allows.
+            upload: Upload the files on this machine that the request names. Otherwise every path is the server's."""
+
+    def answer(self, questions: Any, *, model: str = None, text_column: str | None = None, answer_column: str | None = None, judge: str | None = None, samples: int = 3, temperature: float | None = None, max_new_tokens: int = 24, template_options: dict[str, bool | int | str] = {}, batch_size: int = 64, seed: int = 0, precision: Literal['auto', 'float32', 'tf32', 'bfloat16', 'float16'] = 'auto', device: Literal['auto', 'cpu', 'cuda'] = 'auto', name: str | None = None, tags: dict[str, str] = {}, idempotency_key: str | None = None, time_limit: int | None = None, upload: bool = True) -> service.client.jobs.RemoteJob[probing.outcomes.answer.AnswerOutcome]:
+        """Queue the labelling of questions by a model's answers.
+
+        Args:
+            questions: A file, an upload's id, or a table in memory.
+            model: A causal Hugging Face model. If it has a chat template, each question is the user's turn.
+            text_column: The column of questions. Default: the obvious one.
+            answer_column: The column of accepted answers: one, a list, or several parted by |. The labels are then right and wrong.
+            judge: Instead, a Hugging Face text classifier, whose label for the reply is the question's.
+            samples: Replies to each question. One whose replies get different labels is left out.
+            temperature: 0 is greedy. Default: 0 for one sample, and 0.5 for several.
+            max_new_tokens: The longest that a reply may be.
+            template_options: Options of the chat template, such as enable_thinking.
+            batch_size: Replies made at once.
+            seed: Seed of sampling.
+            precision: The model's weights and arithmetic.
+            device: Where to compute. 'auto' takes a GPU where there is one.
+            name: What lists and MLflow call the job.
+            tags: Tags to find the job by, here and in MLflow. A tag's name has letters, digits, `_`, `-` and `.`.
+            idempotency_key: One call makes one job, however often it is sent. With the same key, a later call gives that job too.
+            time_limit: Seconds that the job may run, if fewer than the server allows.
+            upload: Upload the files on this machine that the request names. Otherwise every path is the server's."""
+
     def study(self, source: str | os.PathLike[str] | None = None, *, text_column: str | list[str] | None = None, label_columns: list[str] = [], label_type: Optional[Literal['class', 'number']] = None, group_column: str | None = None, split_column: str | None = None, entities: bool = False, spans: bool = True, language: str | None = None, schema: Literal['ud', 'unimorph'] = 'ud', attributes: list[str] = [], values: list[str] = [], pos: list[str] = [], min_types: int = 100, min_examples: int = 3, split_by: Literal['treebank', 'lemma', 'form'] = 'treebank', seed: int = 0, revision: str | None = None, layers: Union[list[int], Literal['last', 'all']] = ..., site: str | None = ..., sae: str | None = None, start_token: bool = True, chat: bool = False, template_options: dict[str, bool | int | str] = {}, special_tokens: bool = False, precision: Literal['auto', 'float32', 'tf32', 'bfloat16', 'float16'] = 'auto', device: Literal['auto', 'cpu', 'cuda'] = 'auto', pooling: Literal['mean', 'first', 'last', 'max'] = 'mean', tokens: Literal['all', 'user', 'assistant', 'template'] = 'all', long_sentences: Literal['window', 'drop'] = 'window', drop_as_mbert: bool = False, vectors_type: Literal['float32', 'float16'] = 'float32', preset: Optional[Literal['paper', 'neurons']] = None, joint: bool = ..., labels_from: str | None = None, min_confidence: float = 0.9, train_share: float = 1.0, k: int = ..., estimator: Literal['blend', 'map', 'mle'] = 'blend', diagonal: bool = False, imitate: bool = ..., prior_strength: float | None = None, prior_dof: float | None = None, criterion: Literal['likelihood', 'mi', 'accuracy'] = 'likelihood', engine: Literal['auto', 'numba', 'torch', 'triton'] = 'auto', bootstrap: int = 1000, lower_bounds: bool = False, folds: Union[int, Literal['auto'], NoneType] = ..., baselines: list[typing.Literal['dense', 'text']] = ..., stability: int = 0, dev_score: bool = False, controls: list[typing.Literal['random_labels', 'untrained']] = [], rankings: list[typing.Literal['random', 'probeless', 'linear', 'rotation', 'one_vs_rest']] = [], given_dimensions: list[int | str] = [], plot_pairs: list[tuple[int | str, int | str]] = [], cards: bool = ..., card_corpus: str | None = None, name: str | None = None, datasets: list[str | dict[str, typing.Any]] = None, models: list[str | dict[str, typing.Any]] = [ModelEntry(model='google-bert/bert-base-multilingual-cased', name=None, revision=None, layers=None, pooling=None, site=None, sae=None, joint=None, step=None, steps=None)], estimators: list[typing.Literal['blend', 'map', 'mle']] = [], seeds: list[int] = [], share_values: bool = True, transfer: bool = False, ud_folder: str | None = None, tags: dict[str, str] = {}, idempotency_key: str | None = None, time_limit: int | None = None, upload: bool = True) -> service.client.jobs.RemoteJob[probing.outcomes.study.StudyOutcome]:
         """Queue a study.
 
         Args:
             source: A TOML file or a name such as "paper", whose fields those given here beat.
-            text_column: A table's column of texts or words, by heading or number. Several are joined. Default: the obvious one.
+            text_column: A table's column of texts, words or files, by heading or number. Several are joined. Default: the obvious.
             label_columns: A table's columns of labels, each an attribute. Default: the obvious ones.
             label_type: Whether a table's labels are classes or numbers. Default: numbers only where there are many decimals.
             group_column: Rows that agree in this column stay in one split and one fold.
@@ -299,7 +379,7 @@ class Client(_Client):
             seed: Seed of everything random: splits, controls and resamples.
             revision: Branch, tag or commit of a Hugging Face model.
             layers: Layer numbers, 'last' or 'all'. Layer 0 is the embeddings, and layer n is block n. A probe that names no layer, site or SAE searches all MLP neurons.
-            site: Where in a layer to look: residual, mlp (its neurons), attention (the heads' outputs) or module:PATH, in which * stands for each block's number. With a layer alone it is residual, and with an SAE, where that belongs.
+            site: Where in a layer to look: residual, mlp (its neurons), experts (theirs), attention (the heads' outputs) or module:PATH, with * for each block's number. With a layer alone it is residual, and with an SAE, its own.
             sae: Probe the features of this sparse autoencoder: a folder, an upload's id, ORG/REPO or ORG/REPO:FOLDER.
             start_token: Give a decoder its start token where its tokenizer adds none, as GPT-2's and Pythia's do not.
             chat: Put each text through the model's chat template as the user's turn, followed by the prompt to answer.
@@ -328,7 +408,7 @@ class Client(_Client):
             bootstrap: Resamples of the test sentences behind each curve's 95% interval. 0 for no intervals.
             lower_bounds: Lead with the paper's LBNMI and LBA, the running maxima of NMI and accuracy.
             folds: Score every example, selecting again without each of this many folds. 'auto' takes 5 where dimprobe would draw a test split of under 200 examples.
-            baselines: Also score a linear probe on the whole vector, or on character n-grams and length with no model.
+            baselines: Also score a linear probe on the whole vector, or with no model on spelling, pixels or spectra.
             stability: Select again on this many resamples, and count how often each dimension comes back.
             dev_score: Also score on dev a probe fitted on train alone. With several layers that is always done, to choose one.
             controls: Also probe a fixed random label per word type, or an untrained model of the same shape.

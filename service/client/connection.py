@@ -15,9 +15,12 @@ import tenacity
 from pydantic import BaseModel, ValidationError
 from urllib3.fields import format_multipart_header_param
 
+from probing.data.reading import read_table_files
 from probing.data.sources import dataset_name, find_files, flat_name, paths_of, unread_files
+from probing.data.tables.files import has_files, may_name_files, with_files, write_with_files
 from probing.data.tables.formats import Tables, tables_in_memory
 from probing.data.tables.layouts import tables_by_name
+from probing.data.tables.roles import Choices
 from probing.encoders.naming import anchored, as_typed, parse_source
 from probing.encoders.sae.files import sae_as_typed, sae_upload
 from probing.errors import DimprobeError
@@ -149,6 +152,10 @@ class Uploader:
         if tables := tables_by_name(str(path.absolute())):
             return self._upload_tables(tables, dataset_name(location))
         by_split = find_files(str(path.absolute()))
+        if any(map(may_name_files, paths_of(by_split))):
+            tables = read_table_files(by_split, Choices(), no_progress)
+            if has_files(tables):
+                return self._upload_tables(tables, dataset_name(location))
         # The unread ones go too, so that the result says that they were not read.
         paths = [*paths_of(by_split), *unread_files(location, by_split)]
         if not path.is_dir():
@@ -192,13 +199,19 @@ class Uploader:
         return self._upload_tables(tables_in_memory(data), type(data).__name__)
 
     def _upload_tables(self, tables: Tables, name: str) -> StoredUpload:
-        """Sent as a JSON file for each split."""
+        """Sent as a file for each split: JSON, or Parquet that holds any pictures or recordings."""
+        is_media = has_files(tables)
+        if is_media:
+            tables, _ = with_files(tables, Choices(prefers_text=lambda: False))
         with tempfile.TemporaryDirectory() as scratch:
-            files = {f"{split}.json": Path(scratch, f"{split}.json") for split in tables}
-            for file, parts in zip(files.values(), tables.values(), strict=True):
+            paths = [Path(scratch, split + (".parquet" if is_media else ".json")) for split in tables]
+            for path, parts in zip(paths, tables.values(), strict=True):
                 rows = [row for table in parts for row in table.records()]
-                file.write_text(json.dumps(rows, default=str), encoding="utf-8")
-            return self._store(files, name)
+                if is_media:
+                    write_with_files(rows, path)
+                else:
+                    path.write_text(json.dumps(rows, default=str), encoding="utf-8")
+            return self._store({path.name: path for path in paths}, name)
 
     def with_uploads(self, settings: Settings) -> Settings:
         settings = settings.with_inputs(

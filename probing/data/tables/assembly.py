@@ -16,9 +16,11 @@ from numpy.typing import NDArray
 
 from probing.data.conllu import NO_VALUE
 from probing.data.dataset import SPLITS, UNUSED, Dataset
-from probing.data.inputs import Conversation, Spans, Text, conversation_in, holds_messages
+from probing.data.inputs import Conversation, Inputs, Spans, Text, conversation_in, holds_messages
 from probing.data.lines import MAX_LINE_CHARACTERS, MAX_SENTENCE_LINES
+from probing.data.media import UNREADABLE, Media
 from probing.data.sources import SPLIT_CODES, split_named
+from probing.data.tables.files import with_files
 from probing.data.tables.formats import Tables
 from probing.data.tables.layouts import with_one_text
 from probing.data.tables.roles import (
@@ -31,7 +33,7 @@ from probing.data.tables.roles import (
     other_readings,
     split_cells,
 )
-from probing.data.tables.table import MODEL_LABELLED_COLUMN, Rows, as_text, read_numerals
+from probing.data.tables.table import MODEL_LABELLED_COLUMN, Rows, as_text, is_numeric, read_numerals
 from probing.data.values import (
     OFTEN,
     are_tags,
@@ -44,17 +46,19 @@ from probing.data.values import (
     values_of,
     without_missing,
 )
-from probing.errors import DimprobeError
+from probing.errors import DimprobeError, dataset_error
 from probing.wording import excerpt, listing
 
 _LABEL_KEYS = ("label", "labels", "type", "tag", "entity", "entity_group", "entity_type", "category", "class")
 _SPAN_KEYS = STARTS, ENDS, _LABEL_KEYS, ("text", "word", "mention")
+_HOW_TO_TIME = "Give the start and the end in seconds. To read whole files, add --no-spans."
+_LATE_BY_ROUNDING = 0.05  # seconds
 _HOW_TO_COUNT = "Count characters from 0, and end after the last one."
 
 
 @dataclass(frozen=True)
 class Found:
-    spans: Spans
+    spans: Inputs
     labels: dict[str, list[str]]  # by column, (spans,) empty for none
     rows: NDArray[np.int64]  # (texts,) the row that gives each its split and its group
     notes: list[str] = field(default_factory=list)
@@ -63,7 +67,7 @@ class Found:
 def examples_in(rows: Rows, roles: Roles) -> Found:
     _check_short_rows(rows, roles)
     read = {"word": _words, "tokens": _token_lists, "text": _texts, "span": _span_rows, "spans": _span_lists}
-    return read[roles.shape](rows, roles)
+    return (_files if roles.shape == "file" else read[roles.shape])(rows, roles)
 
 
 def _check_short_rows(rows: Rows, roles: Roles) -> None:
@@ -180,6 +184,35 @@ def _texts(rows: Rows, roles: Roles) -> Found:
     return Found(spans, labels, np.arange(len(rows)), notes)
 
 
+def _files(rows: Rows, roles: Roles) -> Found:
+    """Rows with times that follow each other in one recording, split and group share one pass of the model."""
+    files, firsts, times = rows[roles.text], np.arange(len(rows)), None
+    if roles.places:
+        keys = [files, *(rows[each] for each in (roles.split, roles.group) if each)]
+        tables = np.searchsorted(rows.starts, firsts, side="right")
+        firsts = np.array([0, *_changes(list(zip(tables, *keys, strict=True)))])
+        cells = zip(*(rows[each] for each in roles.places), strict=True)
+        times = np.array([[_seconds(rows, row, cell) for cell in pair] for row, pair in enumerate(cells)])
+    media = Media.of([files[row] for row in firsts], np.append(firsts, len(rows)), times)
+    if 2 * media.is_readable.sum() < len(media):
+        raise dataset_error(
+            f"Most files of {rows.source} are of no use. {media.notes()[0]} Mend or remove them."
+        )
+    if times is not None:
+        lengths = media.spread(np.array([each.seconds for each in media.examined]))
+        fits = (times[:, 0] < np.minimum(times[:, 1], lengths)) & (times[:, 1] <= lengths + _LATE_BY_ROUNDING)
+        for row in np.flatnonzero(media.is_readable & ~fits)[:1].tolist():
+            cause = f"{media.preview(row)} is empty, or not within its recording of {lengths[row]:.2f} s."
+            raise rows.fault(row, f"{cause} {_HOW_TO_TIME}")
+    return Found(media, {heading: _labels(rows[heading]) for heading in roles.labels}, firsts, media.notes())
+
+
+def _seconds(rows: Rows, row: int, cell: Any) -> float:
+    if not is_numeric([written := as_text(cell).strip()]) or written.startswith("-"):
+        raise rows.fault(row, f"{written[:40]!r} is not a time. {_HOW_TO_TIME}")
+    return float(written.replace(",", "."))
+
+
 def _offsets(rows: Rows, row: int, text: str, start: Any, end: Any) -> tuple[int, int]:
     numbers = [as_text(cell).strip().removesuffix(".0") for cell in (start, end)]
     if all(number.isdecimal() and len(number) < 10 for number in numbers):
@@ -245,16 +278,20 @@ _FEW_WORDS, _MOST_LISTED = 20, 5
 
 def dataset_of_tables(name: str, tables: Tables, choices: Choices, *, labelled: bool = True) -> Dataset:
     """A dataset from the tables of each split. New text for a fitted probe need not be `labelled`."""
-    tables, choices = with_one_text(tables, choices)
+    tables, choices = with_one_text(*with_files(tables, choices))
     rows = Rows([table for parts in tables.values() for table in parts])
     roles = find_roles(rows, choices, labelled=labelled)
     if len(tables) > 1:  # Files that are named for their splits win over a column.
         roles = replace(roles, split=None)
-    found, unit = examples_in(rows, roles), roles.unit
+    found = examples_in(rows, roles)
+    unit = found.spans.unit if isinstance(found.spans, Media) else roles.unit
     if not rows.has_header and len(found.labels) == 1 and not roles.spare:
         found = replace(found, labels={DEFAULT_ATTRIBUTE: next(iter(found.labels.values()))})
     if labelled and not any(map(any, found.labels.values())):
-        raise rows.fault(0, f"no {unit} has a label. Write each {unit}, a tab or a comma, and its label.")
+        remedy = f"Write each {unit}, a tab or a comma, and its label."
+        if roles.shape == "file":
+            remedy = "Put each class in a folder of its own, or add a metadata.csv with file_name and label."
+        raise rows.fault(0, f"no {unit} has a label. {remedy}")
     tags = {name: labels for name, labels in found.labels.items() if unit == "word" and are_tags(labels)}
     # Values are classes, so naming some says what a column of decimals holds.
     label_type = choices.label_type or ("class" if choices.values else None)
@@ -300,12 +337,16 @@ def dataset_of_tables(name: str, tables: Tables, choices: Choices, *, labelled: 
     dataset = dataset.without_spans(found.spans.spread(split == UNUSED), "no split")
     if unit == "word" or not labelled:
         return dataset
+    if isinstance(found.spans, Media):
+        dataset = dataset.without_spans(~found.spans.is_readable, UNREADABLE)
     dataset = dataset.without_spans(np.array([not form.strip() for form in found.spans.forms]), "no text")
     return dataset.without_spans(np.array([not labels for labels in dataset.labels]), "no label")
 
 
 def _fault_at(rows: Rows, roles: Roles, found: Found, span: int, cause: str) -> DimprobeError:
-    return rows.fault(span if roles.shape == "word" else int(found.spans.spread(found.rows)[span]), cause)
+    return rows.fault(
+        span if roles.shape in ("word", "file") else int(found.spans.spread(found.rows)[span]), cause
+    )
 
 
 def _reading_note(rows: Rows, roles: Roles, found: Found) -> str:
@@ -313,9 +354,10 @@ def _reading_note(rows: Rows, roles: Roles, found: Found) -> str:
     span = next(at for at, labels in enumerate(zip(*found.labels.values(), strict=True)) if any(labels))
     header = "the first row was read as a header" if rows.has_header else "there is no header"
     labels = ", ".join(f"{name} {excerpt(column[span], 40)!r}" for name, column in found.labels.items())
+    inputs = "files" if roles.shape == "file" else "words" if roles.unit == "word" else "texts"
     sentences = [
         f"{PurePath(rows.source).name}: {f'{header}. The' if rows.is_grid else 'the'} "
-        f"{'words' if roles.unit == 'word' else 'texts'} are in {roles.text}, and their labels in "
+        f"{inputs} are in {roles.text}, and their labels in "
         f"{', '.join(roles.labels or roles.places)}.",
         (
             f"The examples are spans, with offsets in {' and '.join(roles.places)}."
@@ -324,13 +366,13 @@ def _reading_note(rows: Rows, roles: Roles, found: Found) -> str:
         ),
         roles.split and f"The splits are in {roles.split}.",
         f"Not read as labels: {listing(roles.spare, _MOST_LISTED)}." if roles.spare else "",
-        f"The first example is {excerpt(found.spans.forms[span], 60)!r}, with {labels}.",
+        f"The first example is {excerpt(found.spans.preview(span), 60)!r}, with {labels}.",
     ]
     return " ".join(filter(None, sentences))
 
 
-def _doubts(rows: Rows, roles: Roles, spans: Spans) -> Iterator[str]:
-    if roles.unit == "span" and spans.offsets is not None:
+def _doubts(rows: Rows, roles: Roles, spans: Inputs) -> Iterator[str]:
+    if roles.unit == "span" and isinstance(spans, Spans) and spans.offsets is not None:
         places = zip(spans.spread(np.array(spans.written, object)), spans.offsets.tolist(), strict=True)
         edges = ([text[at - 1 : at + 1] for at in ends] for text, ends in places if " " in text)
         if 10 * (cut := sum(any(edge[1:] and edge.isalnum() for edge in two) for two in edges)) > len(spans):
@@ -407,7 +449,9 @@ def _splits(rows: Rows, roles: Roles, tables: Tables) -> NDArray[np.int8]:
 def _groups(rows: Rows, roles: Roles, found: Found) -> tuple[NDArray[np.int64] | None, list[str]]:
     """Each text's group. Without a column of groups, equal texts form one. Running words have none."""
     if roles.group is None:
-        return None if roles.shape == "word" and not found.spans.written else text_numbers(found.spans), []
+        return None if roles.shape == "word" and not found.spans.as_texts().written else text_numbers(
+            found.spans
+        ), []
     cells = rows[roles.group]
     names = [as_text(cells[row]).strip() for row in found.rows.tolist()]
     if "" in names:
@@ -437,7 +481,7 @@ def _digest(found: Found, split: NDArray[np.int8], groups: NDArray[np.int64] | N
         lines = compress(zip(*columns, repeat("\n"), strict=False), in_split)
         digest.update("".join(map("\t".join, lines)).encode(errors="replace"))
         digest.update(f"{SPLITS[number]}\n\n".encode())
-    if spans.written is not None:
+    if isinstance(spans, Spans) and spans.written is not None:
         digest.update(spans.digest.encode())
     if groups is not None:
         digest.update(groups.tobytes())

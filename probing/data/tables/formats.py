@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from io import StringIO
 from itertools import chain, islice
 from pathlib import Path
@@ -168,12 +169,18 @@ _BULK = re.compile(
     r"^(?:input_ids|attention_mask|token_type_ids):|: \w*binary\b|: extension<.*tensor"
     r"|^[^<]*: (?:\w*list<\w+: )+(?:\w*float|double)\b"
 )
+# Pictures and sound, as bare bytes or as Hugging Face stores them.
+_EMBEDDED = re.compile(r"\w*binary|struct<(?:path: \w+, )?bytes: .*")
 TABLE_SUFFIXES = {"csv", "json", *_JSON_LINES, *_BINARY}
 """The suffixes of files that are never CoNLL-U or plain text."""
 
 
 def read_table(path: Path, named: Collection[str]) -> Table:
     """The table in a file of any format. `named` are the headings that the request gave."""
+    return replace(_read_table(path, named), folder=path.resolve().parent)
+
+
+def _read_table(path: Path, named: Collection[str]) -> Table:
     suffix = suffix_of(path)
     if suffix == "json" or suffix in _JSON_LINES:
         return _read_json(path)
@@ -362,7 +369,13 @@ def _read_arrow(path: Path, wanted: Callable[[Any], bool]) -> Table:
     with path.open("rb") as file:
         schema, batches = _batches(file, wanted)
         about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-        return _of_arrow(str(path), schema.names, list(batches), about.get("info", {}).get("features", {}))
+        table = _of_arrow(str(path), schema.names, list(batches), about.get("info", {}).get("features", {}))
+
+    def cells_of(name: str) -> list[Any]:
+        return _read_table(path, [name]).columns[name]
+
+    files = [each.name for each in schema if _EMBEDDED.fullmatch(str(each.type)) and not wanted(each)]
+    return replace(table, unread={name: partial(cells_of, name) for name in files})
 
 
 def _of_arrow(source: str, names: list[str], batches: list[Any], features: Mapping[str, Any]) -> Table:

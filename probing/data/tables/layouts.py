@@ -7,15 +7,26 @@ or be a question with a matching and a non-matching answer.
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from probing.data.conllu import looks_like_conllu
 from probing.data.dataset import SPLITS
 from probing.data.inputs import PAIR, REPLY
 from probing.data.lines import read_lines, read_text
 from probing.data.sources import data_files, folder_at, name_without_split, split_in, split_named, suffix_of
+from probing.data.tables.files import tables_of_media
 from probing.data.tables.formats import Tables, read_table
-from probing.data.tables.roles import Choices, find_roles
-from probing.data.tables.table import LABEL_HEADINGS, Rows, Table, as_text, heading_key
+from probing.data.tables.roles import Choices, find_roles, holds_text
+from probing.data.tables.table import (
+    LABEL_HEADINGS,
+    TEXT_HEADINGS,
+    Rows,
+    Table,
+    are_sequences,
+    as_text,
+    heading_key,
+    sample_of,
+)
 from probing.errors import DimprobeError, dataset_error
 
 JOINED = " + "
@@ -43,6 +54,8 @@ def _class_folders(folder: Path) -> list[Path]:
 
 def tables_by_name(location: str) -> Tables | None:
     """The tables of a folder whose files have no labels of their own, or None for any other dataset."""
+    if media := tables_of_media(location):
+        return media
     paths, folder = named_files(location), folder_at(location)
     if not (paths and folder) or looks_like_conllu(paths[0]):
         return None
@@ -123,6 +136,11 @@ def with_one_text(tables: Tables, choices: Choices) -> tuple[Tables, Choices]:
         )
     elif {"question", *_ANSWERS} <= set(rows.headings) and not (choices.text_column or choices.label_columns):
         reshaped = (_row_for_each_answer(table) for table in rows.tables)
+    elif (sequences := _sequences(rows, choices)) is not None:
+        reshaped, choices = (
+            (_with_residues(table, sequences) for table in rows.tables),
+            replace(choices, text_column=sequences),
+        )
     else:
         return tables, choices
     return {split: [next(reshaped) for _ in parts] for split, parts in tables.items()}, choices
@@ -144,3 +162,31 @@ def _row_for_each_answer(table: Table) -> Table:
     ]
     texts, labels, numbers = map(list, zip(*rows, strict=True))
     return Table(table.source, {"text": texts, "label": labels}, numbers, table.counted_in)
+
+
+def _sequences(rows: Rows, choices: Choices) -> str | None:
+    """The heading of the sequences of proteins or of DNA, if those are the table's texts."""
+    named = [rows.find(name, "text_column") for name in choices.text_columns]
+    found = [each for each in named or rows.headings if are_sequences(rows.wherever(each))]
+    if not found or (not named and any(holds_text(rows, each) for each in rows.headed(TEXT_HEADINGS))):
+        return None
+    # A string of labels may look like a sequence, but has fewer letters.
+    return max(found, key=lambda each: len(set("".join(map(str, sample_of(rows.wherever(each)))))))
+
+
+def _with_residues(table: Table, heading: str) -> Table:
+    """If a column has a label for each letter of the sequences, the table with both as lists."""
+    lengths = [len(as_text(cell)) for cell in table.columns[heading]]
+
+    def runs_along(cells: list[Any]) -> bool:
+        return 2 * sum(
+            isinstance(cell, str | list) and len(cell) == size
+            for cell, size in zip(cells, lengths, strict=True)
+        ) > len(cells)
+
+    lists = {
+        name: [list(cell or "") for cell in cells]
+        for name, cells in table.columns.items()
+        if runs_along(cells)
+    }
+    return replace(table, columns=table.columns | lists) if len(lists) > 1 else table

@@ -1,12 +1,13 @@
 """Which column is what. Where two readings are plausible, the user is asked."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Literal
 
 from probing.data.inputs import holds_messages
+from probing.data.media import MediaFile, medium_of
 from probing.data.sources import SPLIT_CODES, SPLIT_WORDS
 from probing.data.tables.table import (
     LABEL_HEADINGS,
@@ -14,6 +15,7 @@ from probing.data.tables.table import (
     TEXT_HEADINGS,
     WORD_HEADINGS,
     Rows,
+    are_sequences,
     as_text,
     heading_key,
     holds_numbers,
@@ -24,11 +26,13 @@ from probing.data.tables.table import (
 from probing.data.values import are_tags
 from probing.schema.fields import LabelType, Unit
 
-Shape = Literal["word", "tokens", "text", "span", "spans"]
-"""What a row holds: a word, a list of words, a text, a text and one span of it, or a text and a list of spans."""
+Shape = Literal["word", "tokens", "text", "span", "spans", "file"]
+"""What a row holds: a word, a list of words, a text, a text with one span or a list of spans, or a file."""
 
 STARTS = ("start", "start_offset", "start_char", "char_start", "span_start", "begin")
 ENDS = ("end", "end_offset", "end_char", "char_end", "span_end")
+_START_TIMES = ("start", "start_time", "start_s", "begin", "onset", "tmin")
+_END_TIMES = ("end", "end_time", "end_s", "stop", "offset", "tmax")
 _FEW_CLASSES = 10
 _MOSTLY = 0.8  # A column of numbers may have n/a here and there.
 _COUNT = re.compile(r"(?:.*_)?(?:len|length|count|words|tokens|chars)")
@@ -57,6 +61,8 @@ class Choices:
     attributes: Sequence[str] = ()
     values: Sequence[str] = ()
     label_type: LabelType | None = None
+    prefers_text: Callable[[], bool] = field(default=lambda: True)
+    """Whether to read the text of a table that also has pictures or sound. Finding that out may load the model."""
 
     @property
     def text_columns(self) -> Sequence[str]:
@@ -81,7 +87,8 @@ class Roles:
 
     @property
     def unit(self) -> Unit:
-        return "word" if self.shape in ("word", "tokens") else "text" if self.shape == "text" else "span"
+        """For files this says only whether they are whole, as "text", or have spans."""
+        return "word" if self.shape in ("word", "tokens") else "span" if self.places else "text"
 
 
 def find_roles(rows: Rows, choices: Choices, *, labelled: bool) -> Roles:
@@ -252,6 +259,10 @@ def _only(rows: Rows, candidates: list[str]) -> str:
 
 
 def _shape(rows: Rows, text: str, named: list[str], spans: bool) -> tuple[Shape, list[str]]:
+    if isinstance(rows.first(text), MediaFile):
+        starts, ends = rows.headed(_START_TIMES), rows.headed(_END_TIMES)
+        is_sound = medium_of(rows.first(text).name) != "pictures"
+        return "file", [starts[0], ends[0]] if spans and is_sound and starts and ends else []
     if holds_messages(rows.first(text)):
         return "text", []
     if _is_nested(rows, text):
@@ -264,7 +275,7 @@ def _shape(rows: Rows, text: str, named: list[str], spans: bool) -> tuple[Shape,
     if spans and starts and ends and key not in WORD_HEADINGS:
         return "span", [starts[0], ends[0]]
     may_be_words = rows.is_grid and (key == "text" or key not in TEXT_HEADINGS)
-    if key in WORD_HEADINGS or (may_be_words and not is_prose(rows[text])):
+    if key in WORD_HEADINGS or (may_be_words and not is_prose(rows[text]) and not are_sequences(rows[text])):
         if key in ("words", "tokens") and is_prose(rows[text]):
             return "text", []
         numbered = [heading for heading in rows.headed(["sentence"]) if is_numeric(rows[heading])]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from itertools import accumulate, chain
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import regex
@@ -25,6 +25,7 @@ MODEL_LABELLED_COLUMN = "model_labelled"
 LABEL_HEADINGS = frozenset({"label", "labels", "class", "category", "target", "gold_label"})
 
 _SAMPLED_CELLS = 2000
+_SEQUENCE = re.compile(r"[A-Z*-]{20,}")
 _NUMBER = re.compile(r"\s*[-+]?\d+(?:[.,]\d*)?\s*")
 # In scripts that put no spaces between words, only its length tells a sentence from a word.
 _UNSPACED = regex.compile(
@@ -44,6 +45,10 @@ class Table:
     """The rows that follow an empty one. None in a format that has no empty rows."""
     short_rows: list[int] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    folder: Path | None = None
+    """The real folder of its file, which paths in its cells start from and may not leave."""
+    unread: Mapping[str, Callable[[], list[Any]]] = field(default_factory=dict)
+    """For each column of pictures or sound that was left empty, a function that reads its cells."""
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -168,6 +173,12 @@ def is_prose(cells: Sequence[Any]) -> bool:
     sample = sample_of(cells)
     texts = [cell[:200].strip() for cell in sample if isinstance(cell, str)]
     return 2 * sum(" " in text or bool(_UNSPACED.search(text)) for text in texts) > len(sample)
+
+
+def are_sequences(cells: Sequence[Any]) -> bool:
+    """Whether most cells are long runs of capitals, as proteins and DNA are written."""
+    sample = sample_of(cells)
+    return 2 * sum(isinstance(cell, str) and bool(_SEQUENCE.fullmatch(cell)) for cell in sample) > len(sample)
 
 
 def is_numeric(cells: Sequence[Any], share: float = 1) -> bool:
@@ -456,6 +467,11 @@ def _stands_out(cells: Cells, below: list[list[str]], prose: list[int]) -> bool:
     if len(cells) < len(below) or any(is_numeric([cell]) or len(cell.split()) > 3 for cell in cells):
         return False
     if any(len(cells[place].split()) < 3 and _all_differ(below[place]) for place in prose):
+        return True
+    if any(
+        are_sequences(own) and not (cell.isupper() and cell[10:])
+        for cell, own in zip(cells, below, strict=False)
+    ):
         return True
     if not holds_numbers(cells[-1:]) and cells[-1] and _are_quantities(below[-1]):
         return True

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self, cast
 
@@ -13,21 +13,24 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from probing.encoders.encoder import Site
+from probing.encoders.hf.experts import Mixture
 from probing.errors import DimprobeError
 
 # Within a block: the projection whose input is the neurons, and the one whose input is the heads' outputs.
 _PROJECTIONS = {
     "mlp": re.compile(
-        r"(mlp|feed_forward)\.(down_proj|c_proj|dense_4h_to_h|fc_out|fc2|Wo)|output\.dense|ffn\.lin2|fc2"
+        r"(mlp|feed_forward)\.(down_proj|c_proj|dense_4h_to_h|fc_out|fc2|Wo|output_dense|weights_out)"
+        r"|output\.dense|ffn\.lin2|fc2"
         r"|layer\.\d\.DenseReluDense\.wo"
     ),
     "attention": re.compile(
-        r"(self_attn|self_attention|attention|attn)(\.(attn|attention|output))?\.(o_proj|out_proj|c_proj|dense|out_lin|Wo|o)"
+        r"(self_attn|self_attention|attention|attn|linear_attn)(\.(attn|attention|output))?"
+        r"\.(o_proj|out_proj|c_proj|dense|out_lin|Wo|o)"
         r"|layer\.0\.SelfAttention\.o"
     ),
 }
 _BRANCH_OF = {"residual_mid": "attention", "attention_output": "attention", "mlp_output": "mlp"}
-_MOST_LISTED = 40
+_MOST_LISTED, _MOST_COMPARED = 40, 2**17
 # How far the branches' sum may be from a block's change, by rounding.
 _SUM_ERROR = 0.02
 
@@ -52,13 +55,24 @@ def projection(stack: nn.Module, block: nn.Module | None, branch: str) -> nn.Mod
     )
 
 
-def has_neurons(stack: nn.Module, depth: int) -> bool:
-    """False for a model that has no MLP, that reuses one block, or that routes every token to experts."""
+def neuron_site(stack: nn.Module, depth: int) -> str | None:
+    """The site at which every block has neurons. None for a model that has no MLP, or that reuses one block."""
+    blocks = next(iter(block_lists(stack, depth).values()), ())
+    others = [
+        each
+        for each in blocks
+        if not any(_PROJECTIONS["mlp"].fullmatch(path) for path, _ in each.named_modules())
+    ]
+    if not blocks or not all(map(Mixture.of, others)):
+        return None
+    return "experts" if others else "mlp"
+
+
+def experts_at(stack: nn.Module, depth: int, layer: int) -> tuple[int, int] | None:
+    """The number of a block's routed experts, and the neurons of each."""
     blocks = next(iter(block_lists(stack, depth).values()), None)
-    return bool(blocks) and all(
-        any(_PROJECTIONS["mlp"].fullmatch(path) for path, _ in block.named_modules())
-        for block in blocks or ()
-    )
+    mixture = Mixture.of(blocks[layer - 1]) if blocks else None
+    return mixture.shape if mixture else None
 
 
 def head_width(stack: Any, depth: int, layer: int) -> int:
@@ -67,7 +81,9 @@ def head_width(stack: Any, depth: int, layer: int) -> int:
     module: Any = projection(stack, blocks[layer - 1] if blocks else None, "attention")
     width = module.nx if hasattr(module, "nx") else module.in_features  # GPT-2 has a linear layer of its own.
     attention = next(each for each in stack.modules() if module in each.children())
-    return width // (getattr(attention, "num_heads", None) or stack.config.num_attention_heads)
+    # In a hybrid, linear attention has its own number of heads.
+    heads = getattr(attention, "num_v_heads", None) or getattr(attention, "num_heads", None)
+    return width // (heads or stack.config.num_attention_heads)
 
 
 def site_notes(stack: nn.Module, component: str) -> list[str]:
@@ -75,7 +91,7 @@ def site_notes(stack: nn.Module, component: str) -> list[str]:
     has_experts = any(path.endswith(".experts") for path, _ in stack.named_modules())
     note = (
         "This model also routes tokens to experts. The site mlp holds only the neurons that every token passes, "
-        "and none of the experts'."
+        "and none of the experts'. For those, add --site experts."
     )
     return [note] if component == "mlp" and has_experts else []
 
@@ -138,13 +154,15 @@ class Branches:
     @classmethod
     def measure(cls, blocks: nn.ModuleList, run: Callable[[], object]) -> list[Self]:
         """Each block's, found by watching one pass, since each family has its own names for the norms."""
-        seen: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        seen: dict[nn.Module, tuple[Tensor, ...]] = {}
 
         def note(module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
             given = args[0] if args else kwargs.get("hidden_states")
             returned = output[0] if isinstance(output, tuple | list) else output
             if isinstance(given, Tensor) and isinstance(returned, Tensor):
-                seen[module] = given.flatten().cpu().double(), returned.flatten().cpu().double()
+                seen[module] = tuple(
+                    each.flatten()[:_MOST_COMPARED].cpu().double() for each in (given, returned)
+                )
 
         with ExitStack() as handles:
             for module in blocks.modules():
@@ -153,7 +171,7 @@ class Branches:
         return [cls._of(block, seen) for block in blocks]
 
     @classmethod
-    def _of(cls, block: nn.Module, seen: Mapping[nn.Module, tuple[Tensor, Tensor]]) -> Self:
+    def _of(cls, block: nn.Module, seen: Mapping[nn.Module, tuple[Tensor, ...]]) -> Self:
         """`seen` has each module's input and output."""
         norms = [
             module for module in block.modules() if module in seen and type(module).__name__.endswith("Norm")
@@ -187,12 +205,19 @@ class Wiring:
     """None for a model such as ALBERT, which reuses one block."""
     branches: Sequence[Branches] = ()
     """For each block."""
+    pools_last_block: bool = False
+    """Whether the stack itself pools its last block for the head, as ResNet does, which an edit must come before."""
 
     @contextmanager
     def attached(self, hooks: Hooks, shape: list[int]) -> Iterator[None]:
         """Attach the hooks for a `with` block. Whenever one runs, `shape` must hold the pass's (inputs, positions)."""
         with ExitStack() as handles:
             for site, hook in hooks.items():
+                if site.component == "experts":
+                    if mixture := self.blocks and Mixture.of(self.blocks[site.layer - 1]):
+                        handles.enter_context(mixture.attached(hook, shape))
+                        continue
+                    site = replace(site, component="mlp")
                 module, at_input = self._module_of(site)
                 if site.component == "residual_mid":
                     entering: list[Tensor] = []
@@ -205,7 +230,7 @@ class Wiring:
                     1,
                 ):
                     hook = partial(_scaled, hook, scale)
-                by_token = partial(_by_token, hook, shape)
+                by_token = partial(by_position, hook, shape)
                 handles.enter_context(
                     module.register_forward_pre_hook(partial(_on_input, by_token), with_kwargs=True)
                     if at_input
@@ -252,7 +277,7 @@ class Wiring:
         if path:
             path = own_path(self.stack, path.replace("*", str(site.layer - 1)))
             return self.stack.get_submodule(path), kind == "input"
-        if kind == "residual" and site.layer == self.depth and not site.sae:
+        if kind == "residual" and site.layer == self.depth and not (site.sae or self.pools_last_block):
             return self.stack, False
         if kind == "residual":
             if self.blocks is None:
@@ -286,12 +311,17 @@ def _on_output(hook: Callable[[Tensor], Tensor], _module: nn.Module, _args: Any,
     return hook(output) if isinstance(output, Tensor) else (hook(output[0]), *output[1:])
 
 
-def _by_token(hook: Callable[[Tensor], Tensor], shape: list[int], state: Tensor) -> Tensor:
+def by_position(hook: Callable[[Tensor], Tensor], shape: list[int], state: Tensor) -> Tensor:
+    """Show the hook the state as (inputs, positions, width), however the model lays it out."""
     if state.ndim == 2 and len(state) == math.prod(shape):  # OPT flattens the batch for its MLP.
         return hook(state.reshape(*shape, -1)).flatten(0, 1)
     # Gemma 3n has several streams, and computes on the first.
     if state.ndim == 4 and list(state.shape[1:3]) == shape:
         return torch.cat([hook(state[0])[None], state[1:]])
+    if state.ndim == 4 and len(state) == shape[0] and state.shape[2] == state.shape[3]:
+        return hook(state.flatten(2).mT).mT.reshape(
+            state.shape
+        )  # A convolution's channels over a square grid.
     return hook(state)
 
 

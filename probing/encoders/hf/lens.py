@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from probing.data.inputs import Spans
 from probing.encoders.encoder import Address, Site
 from probing.encoders.hf.checkpoint import shards
+from probing.encoders.hf.experts import Mixture
 from probing.encoders.hf.hooks import block_lists, projection
 from probing.encoders.hf.prefix_tree import batches_of, length_of
 from probing.encoders.hf.preprocessing import Batch, TextPreprocessor, Window, windows_of
@@ -39,9 +40,13 @@ def at_the_head(runner: Runner, site: Site, changes: Tensor, norm: nn.Module | N
         pass  # A transcoder writes what the MLP would have.
     elif ":" in kind:
         return None
-    elif kind in ("mlp", "attention"):
+    elif kind in ("mlp", "experts", "attention"):
         block = next(iter(block_lists(stack, runner.depth).values()))[site.layer - 1]
-        steps += dict.fromkeys([projection(stack, block, kind), runner.branch_end(site)])
+        if kind == "experts" and (mixture := Mixture.of(block)):
+            changes = mixture.written(changes)
+        else:
+            branch = replace(site, component="mlp" if kind == "experts" else kind)
+            steps += dict.fromkeys([projection(stack, block, branch.component), runner.branch_end(branch)])
     if norm and site != Site(runner.depth):  # The last residual is read after the final norm.
         steps.append(norm)
     for step in steps:
@@ -153,7 +158,40 @@ class Trace:
     activations: NDArray[np.float32]  # (sub-tokens, addresses)
 
 
-class Lens:
+class Columns:
+    """Reads a few dimensions at every position of any input."""
+
+    def __init__(self, addresses: Sequence[Address], runner: Runner) -> None:
+        self._runner, self._count = runner, len(addresses)
+        self._places: dict[Site, list[int]] = {}
+        for place, address in enumerate(addresses):
+            self._places.setdefault(address.site, []).append(place)
+        self._indices = {
+            site: torch.tensor([addresses[place].index for place in places], device=runner.device)
+            for site, places in self._places.items()
+        }
+        self._widths = runner.widths(list(self._places))
+        self._dictionaries = runner.dictionaries(list(self._places))
+
+    def read(self, runner: Runner, inputs: Sequence[Any]) -> Iterator[tuple[list[int], Tensor]]:
+        """For each site, its addresses' places, and their activations: (inputs, positions, addresses)."""
+        columns = runner.read(runner.collate(inputs), list(self._places), self._columns)
+        return zip(self._places.values(), columns, strict=True)
+
+    def vocabulary(self, count: int) -> list[tuple[list[str], list[str]]]:
+        """For each address, the sub-tokens that it promotes and suppresses. Only a language model has any."""
+        return [([], [])] * self._count
+
+    def _columns(self, site: Site, state: Tensor) -> Tensor:
+        indices, dictionary = self._indices[site], self._dictionaries.get(site)
+        if not dictionary:
+            return state.index_select(-1, indices.to(state.device)).float()
+        blocks = dictionary.prepared(state.flatten(0, 1)).split(dictionary.block_rows)
+        features = [dictionary.encode(block).index_select(1, indices).to_dense() for block in blocks]
+        return torch.cat(features).unflatten(0, state.shape[:2])
+
+
+class Lens(Columns):
     """Reads a few dimensions on every sub-token. `unembedding` is the head's weights, (vocabulary, width), if any."""
 
     def __init__(
@@ -164,18 +202,8 @@ class Lens:
         pooling: str,
         unembedding: Tensor | None,
     ) -> None:
-        self._runner, self._unembedding = runner, unembedding
-        self._tokenizer, self.pooling = tokenizer, pooling
-        self._count = len(addresses)
-        self._places: dict[Site, list[int]] = {}
-        for place, address in enumerate(addresses):
-            self._places.setdefault(address.site, []).append(place)
-        self._indices = {
-            site: torch.tensor([addresses[place].index for place in places], device=runner.device)
-            for site, places in self._places.items()
-        }
-        self._widths = runner.widths(list(self._places))
-        self._dictionaries = runner.dictionaries(list(self._places))
+        super().__init__(addresses, runner)
+        self._tokenizer, self.pooling, self._unembedding = tokenizer, pooling, unembedding
         self.speller = Speller(tokenizer)
 
     def traces(self, spans: Spans, texts: Sequence[int]) -> Iterator[Trace]:
@@ -224,7 +252,7 @@ class Lens:
         direction than any row would be to a random one, 99 times in 100. Among V rows of width d, that takes a
         cosine above sqrt(2 ln(100 V) / d). Both lists are empty where no direct path is known.
         """
-        ends: list[tuple[list[str], list[str]]] = [([], [])] * self._count
+        ends = super().vocabulary(count)
         if (unembedding := self._unembedding) is None:
             return ends
         norm = final_norm(self._runner)
@@ -260,11 +288,10 @@ class Lens:
         return torch.nn.functional.one_hot(indices, width).float()
 
     def _fill(self, targets: list[NDArray[np.float32]], runner: Runner, windows: list[Window]) -> None:
-        sites, batch = list(self._places), Batch.of(windows)
-        columns = runner.read(runner.collate([window.content for window in windows]), sites, self._columns)
+        batch = Batch.of(windows)
         rows = np.empty((len(batch.pooled), self._count), np.float32)
-        for site, own in zip(sites, columns, strict=True):
-            rows[:, self._places[site]] = own.flatten(0, 1).cpu()[batch.pooled].numpy()
+        for places, own in self.read(runner, [window.content for window in windows]):
+            rows[:, places] = own.flatten(0, 1).cpu()[batch.pooled].numpy()
         if not np.isfinite(rows).all():
             raise DimprobeError(
                 "The model gives a NaN or an infinite value on one of the cards' texts. Check its weights, and use "
@@ -275,11 +302,3 @@ class Lens:
             batch.pieces[:, 0], np.split(rows, batch.starts[1:].numpy()), strict=True
         ):
             targets[example][:] = own_rows
-
-    def _columns(self, site: Site, state: Tensor) -> Tensor:
-        indices, dictionary = self._indices[site], self._dictionaries.get(site)
-        if not dictionary:
-            return state.index_select(-1, indices.to(state.device)).float()
-        blocks = dictionary.prepared(state.flatten(0, 1)).split(dictionary.block_rows)
-        features = [dictionary.encode(block).index_select(1, indices).to_dense() for block in blocks]
-        return torch.cat(features).unflatten(0, state.shape[:2])

@@ -23,18 +23,19 @@ from accelerate import dispatch_model, infer_auto_device_map
 from torch import nn
 
 from probing.devices import resolve_device, warn_if_too_large
-from probing.encoders.encoder import Objective
+from probing.encoders.encoder import Objective, check_medium
 from probing.encoders.hf.checkpoint import Checkpoint
-from probing.encoders.hf.hooks import block_lists, has_neurons, head_width, layer_of
+from probing.encoders.hf.hooks import block_lists, experts_at, head_width, layer_of, neuron_site
 from probing.encoders.hf.lens import stored_unembedding
+from probing.encoders.hf.media import MEDIUM_OF_INPUT, collator_of
 from probing.encoders.hf.preprocessing import TokenCollator
 from probing.encoders.hf.products import lay_out_by_rows
-from probing.encoders.hf.runner import Runner, quietly, weights_kept
+from probing.encoders.hf.runner import Collator, Runner, quietly, weights_kept
 from probing.encoders.hf.subtokens import SpanTokenizer
 from probing.errors import DimprobeError, first_line
 from probing.io.disk import digest_of
 from probing.progress import Progress
-from probing.schema.fields import IN_MEMORY
+from probing.schema.fields import IN_MEMORY, Medium
 
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
 # An unset model_max_length is 1e30.
@@ -45,6 +46,9 @@ _WORTH_CUTTING = 2**31
 """A model smaller than this is loaded whole, since its next use may need a deeper layer."""
 _CHOOSES_CODE = re.compile(r"(attn|experts)_implementation|use_kernels|kernel_config")
 
+_CLASSIFIED = {"text": "Sequence", "pictures": "Image", "sound": "Audio"}
+# No vector depends on these weights: a pooler, and what wav2vec2 masks with in training.
+_UNUSED_WEIGHTS = re.compile("pooler|masked_spec_embed")
 Loaded = TypeVar("Loaded")
 
 _last_model: dict[Hashable, Any] = {}
@@ -65,16 +69,21 @@ class LanguageModel:
 
 
 class Model(ABC):
-    """A model's shape and tokenizer, which are cheap to know, and the way to its weights."""
+    """A model's shape and its tokenizer or processor, which are cheap to know, and the way to its weights."""
 
     is_known = True
     """False if it holds code of a caller's own."""
 
     def __init__(self, name: str, revision: str, config: Any, tokenizer: Any, stack: Any) -> None:
         self.name, self.revision, self.config = name, revision, config
-        self.depth: int = stack.config.get_text_config().num_hidden_layers
-        self.predicts = _prediction(config)
         self._stack = stack  # It may have no weights.
+        self.medium = MEDIUM_OF_INPUT[stack.main_input_name]
+        self.predicts = _prediction(config) if self.medium == "text" else None
+        own = stack.config.get_text_config() if self.medium == "text" else stack.config
+        self.depth: int = len(own.depths) if hasattr(own, "depths") else own.num_hidden_layers
+        if self.medium != "text":
+            self._processor = tokenizer
+            return
         limits = [tokenizer.model_max_length, _positions(stack)]
         positions = min((limit for limit in limits if limit and 0 < limit < _NO_LIMIT), default=None)
         self._bare = self._started = SpanTokenizer(tokenizer, positions)
@@ -87,6 +96,15 @@ class Model(ABC):
         name = str(self._own_type()).removeprefix("torch.")
         return name if name in ("bfloat16", "float16") else None
 
+    @property
+    def classes(self) -> list[str]:
+        """What a classifier's outputs are called, in order. Any other model has none."""
+        is_classifier = any("Classification" in name for name in self._architectures())
+        return [self.config.id2label[at] for at in range(self.config.num_labels)] if is_classifier else []
+
+    def _architectures(self) -> list[str]:
+        return self.config.architectures or []
+
     def _own_type(self) -> object:
         return self.config.dtype or self.config.get_text_config().dtype
 
@@ -96,10 +114,14 @@ class Model(ABC):
     def layer_of(self, path: str) -> int:
         return layer_of(self._stack, self.depth, path)
 
-    def has_neurons(self) -> bool:
-        return has_neurons(self._stack, self.depth)
+    def neuron_site(self) -> str | None:
+        return neuron_site(self._stack, self.depth)
+
+    def experts_at(self, layer: int) -> tuple[int, int] | None:
+        return experts_at(self._stack, self.depth, layer)
 
     def tokenizer(self, start_token: bool = True) -> SpanTokenizer:
+        check_medium(self.name, self.medium, "text")
         return self._started if start_token else self._bare
 
     @abstractmethod
@@ -109,6 +131,10 @@ class Model(ABC):
     @abstractmethod
     def language_model(self, kind: Objective, device: str, dtype: str, progress: Progress) -> LanguageModel:
         """The model with its head."""
+
+    @abstractmethod
+    def classifier(self, device: str, progress: Progress) -> Runner:
+        """The model with its head, if it has `classes`."""
 
     @abstractmethod
     def untied_head(self, progress: Progress) -> torch.Tensor | None:
@@ -133,7 +159,7 @@ class Model(ABC):
                 model = _base_class(self.config).from_config(
                     self.config, dtype=dtype, trust_remote_code=False
                 )
-            return self._runner_of(text_stack(_placed(model.eval().requires_grad_(False), device)))
+            return self._runner_of(probed_stack(_placed(model.eval().requires_grad_(False), device)))
 
         return self._kept((device, dtype, seed), load, progress)
 
@@ -150,10 +176,15 @@ class Model(ABC):
             return _last_model[key]
 
     def _runner_of(self, stack: Any, depth: int | None = None, model: Any = None) -> Runner:
+        collator: Collator = (
+            TokenCollator(self._bare.padding, self._bare.segment_end)
+            if self.medium == "text"
+            else collator_of(self._processor, stack)
+        )
         return Runner(
             stack,
             depth or self.depth,
-            TokenCollator(self._bare.padding, self._bare.segment_end),
+            collator,
             model,
             is_known=self.is_known,
         )
@@ -173,13 +204,9 @@ class StoredModel(Model):
             with torch.device("meta"):
                 skeleton = _base_class(config).from_config(copy.deepcopy(config), trust_remote_code=False)
             self._parameters, self._class = skeleton.num_parameters(), type(skeleton)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                checkpoint.folder, fix_mistral_regex=True, **_LOCAL
-            )
-            # Without its files a tokenizer still loads, and makes every word unknown.
-            if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
-                raise ValueError("it has no tokenizer files; save the tokenizer beside the model")
-            super().__init__(checkpoint.name, checkpoint.revision, config, tokenizer, text_stack(skeleton))
+            stack = probed_stack(skeleton)
+            reader = _reader_in(checkpoint.folder, MEDIUM_OF_INPUT[stack.main_input_name])
+            super().__init__(checkpoint.name, checkpoint.revision, config, reader, stack)
 
     def runner(self, device: str, dtype: str, progress: Progress, layer: int) -> Runner:
         # One block more, since the last one's output is read after the final norm.
@@ -197,7 +224,9 @@ class StoredModel(Model):
 
         def load() -> Runner:
             kind = _base_class(self.config) if blocks == self.depth else _cut_to(blocks, self._class, *lists)
-            return self._runner_of(text_stack(self._pretrained(kind, weights, device, dtype, blocks)), blocks)
+            return self._runner_of(
+                probed_stack(self._pretrained(kind, weights, device, dtype, blocks)), blocks
+            )
 
         return self._kept((device, dtype), load, progress)
 
@@ -215,13 +244,13 @@ class StoredModel(Model):
             return stored_unembedding(self._checkpoint.folder / self._checkpoint.fetch_weights(progress))
 
     def classifier(self, device: str, progress: Progress) -> Runner:
-        """The model with a head that sorts texts into classes."""
+        """The model with a head that sorts its inputs into classes."""
         weights = self._checkpoint.fetch_weights(progress)
-        auto_class = transformers.AutoModelForSequenceClassification
+        auto_class = getattr(transformers, f"AutoModelFor{_CLASSIFIED[self.medium]}Classification")
 
         def load() -> Runner:
             model = self._pretrained(auto_class, weights, device, "float32", self.depth)
-            return self._runner_of(text_stack(model.base_model), model=model)
+            return self._runner_of(probed_stack(model.base_model), model=model)
 
         return self._kept((device, "classifier"), load, progress).at("float32")
 
@@ -246,8 +275,8 @@ class StoredModel(Model):
             use_kernels=False,  # Otherwise a GPU would fetch code from the Hub, and run it.
             **_LOCAL,
         )
-        # transformers fills in absent weights at random. Only the pooler's do not matter to us.
-        if absent := sorted(name for name in report["missing_keys"] if "pooler" not in name):
+        # transformers fills in absent weights at random.
+        if absent := sorted(name for name in report["missing_keys"] if not _UNUSED_WEIGHTS.search(name)):
             raise DimprobeError(
                 f"{self.name} lacks {len(absent)} of the weights of a {type(model).__name__}, such as "
                 f"{absent[0]}. Use a checkpoint that has them.",
@@ -255,6 +284,19 @@ class StoredModel(Model):
             )
         lay_out_by_rows(model)
         return model.eval().requires_grad_(False)
+
+
+def _reader_in(folder: Path, medium: Medium) -> Any:
+    """The model's tokenizer or processor."""
+    if medium == "pictures":
+        return transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", **_LOCAL)
+    if medium == "sound":
+        return transformers.AutoFeatureExtractor.from_pretrained(folder, **_LOCAL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, fix_mistral_regex=True, **_LOCAL)
+    # Without its files a tokenizer still loads, and makes every word unknown.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+        raise ValueError("it has no tokenizer files; save the tokenizer beside the model")
+    return tokenizer
 
 
 @lru_cache(maxsize=1)
@@ -268,7 +310,7 @@ def _cut_to(blocks: int, whole: Any, path: str) -> Any:
 
     def build(model: Any, config: Any) -> None:
         whole.__init__(model, config)
-        del text_stack(model).get_submodule(path)[blocks:]
+        del probed_stack(model).get_submodule(path)[blocks:]
 
     return type(whole.__name__, (whole,), {"__init__": build, "__module__": whole.__module__})
 
@@ -302,11 +344,6 @@ def _config_in(folder: Path) -> Any:
     """Without the entries by which a file could have transformers fetch a kernel from the Hub and run it."""
 
     def harmless(entries: dict[str, Any]) -> dict[str, Any]:
-        if entries.get("quantization_config"):
-            raise ValueError(
-                "it is quantised. Use the full model with precision 'bfloat16', or load it yourself and "
-                "pass it to probing.run"
-            )
         return {name: entry for name, entry in entries.items() if not _CHOOSES_CODE.search(name)}
 
     kind = type(transformers.AutoConfig.from_pretrained(folder, **_LOCAL))
@@ -327,19 +364,24 @@ def _base_class(config: Any) -> Any:
     return transformers.AutoModelForTextEncoding if alone else transformers.AutoModel
 
 
-def text_stack(model: Any) -> Any:
-    """The part that reads the text: of an encoder-decoder the encoder, and of a multimodal model its language model."""
+def probed_stack(model: Any) -> Any:
+    """The part that is probed: an encoder-decoder's encoder, a multimodal model's language model, or CLIP's vision."""
     is_split = model.config.is_encoder_decoder or "t5" in model.config.model_type
-    stack = model.get_encoder() if is_split else getattr(model, "language_model", model)
+    part = (
+        "vision_model"
+        if hasattr(model, "vision_model") and hasattr(model, "logit_scale")
+        else "language_model"
+    )
+    stack = model.get_encoder() if is_split else getattr(model, part, model)
     if stack.get_output_embeddings() is not None:
         stack = stack.model  # Llama 4's still has its head.
-    if stack.main_input_name != "input_ids":
-        raise ValueError(f"a {model.config.model_type} model does not read text")
+    if stack.main_input_name not in MEDIUM_OF_INPUT:
+        raise ValueError(f"a {model.config.model_type} model reads neither text, pictures nor sound")
     return stack
 
 
 def below_head(model: Any) -> Any:
-    base = text_stack(model.base_model)
+    base = probed_stack(model.base_model)
     return getattr(base, "decoder", base)  # OPT's head calls it directly.
 
 
@@ -382,6 +424,10 @@ def explained(name: str) -> Iterator[None]:
         ) from None
     except Exception as error:
         cause = first_line(error)
+        if isinstance(error, ImportError):
+            cause = (
+                f"it needs a package that is not installed. {' '.join(str(error).split())[:300].rstrip('.')}"
+            )
         if "trust_remote_code" in str(error):
             cause = (
                 "it needs code of its own, which dimprobe never runs. Compute its vectors yourself, and give "
@@ -401,25 +447,32 @@ class BorrowedModel(Model):
     def __init__(self, model: object, tokenizer: Any) -> None:
         self._given = model, tokenizer
         original = _transformer_in(model)
-        if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+        reads_text = original.main_input_name == "input_ids" and not hasattr(original, "logit_scale")
+        if not reads_text:  # A processor may bundle ours with a tokenizer.
+            tokenizer = getattr(tokenizer, "image_processor", None) or getattr(
+                tokenizer, "feature_extractor", tokenizer
+            )
+        if tokenizer is None or reads_text != isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+            needed = "tokenizer" if reads_text else "processor"
             raise DimprobeError(
-                "A model in memory needs its tokenizer. Pass it as tokenizer=.", field="tokenizer"
+                f"A model in memory needs its {needed}. Pass it as tokenizer=.", field="tokenizer"
             )
         name = f"{PurePath(original.name_or_path).name or type(original).__name__}{IN_MEMORY}"
         with explained(name):
             self._model = copy.deepcopy(original, weights_kept(original)).eval()
             tokenizer = copy.deepcopy(tokenizer)
-            self._stack = text_stack(self._model.base_model)
-            if len(tokenizer) > (known := self._stack.get_input_embeddings().weight.shape[0]):
+            self._stack = probed_stack(self._model.base_model)
+            if reads_text and len(tokenizer) > (known := self._stack.get_input_embeddings().weight.shape[0]):
                 raise ValueError(
                     f"it has {known:,} tokens and the tokenizer {len(tokenizer):,}; pass its own tokenizer"
                 )
             structure = _structure(self._stack)
             super().__init__(name, "", self._model.config, tokenizer, self._stack)
-            self._template_revision = digest_of(tokenizer.chat_template)
+            self._template_revision = digest_of(tokenizer.chat_template if reads_text else None)
             self.is_known = structure is not None
             self._runner = self._runner_of(self._stack)
-            self.revision = digest_of([_weights_digest(self._stack), self.tokenizer().description()])
+            reading = self.tokenizer().description() if reads_text else tokenizer.to_json_string()
+            self.revision = digest_of([_weights_digest(self._stack), reading])
             # A hash of the weights and of one output, which reveals a disabled adapter. It detects changes, but does
             # not key the cache.
             self._fingerprint = digest_of([self.revision, self._runner.sample_output().tolist()])
@@ -448,6 +501,12 @@ class BorrowedModel(Model):
 
     def language_model(self, kind: Objective, device: str, dtype: str, progress: Progress) -> LanguageModel:
         return self._with_head(kind, self._model)
+
+    def classifier(self, device: str, progress: Progress) -> Runner:
+        return self._runner_of(self._stack, model=self._model)
+
+    def _architectures(self) -> list[str]:
+        return [type(self._model).__name__]
 
     def untied_head(self, progress: Progress) -> torch.Tensor | None:
         return getattr(self._model.get_output_embeddings(), "weight", None)

@@ -6,7 +6,7 @@ A new kind of input brings a `Collator` and a `Preprocessor`. Those for texts ar
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from probing.data.inputs import Inputs, Spans
-from probing.encoders.encoder import Site
+from probing.encoders.encoder import NO_SUBTOKEN, Site
 from probing.encoders.hf.runner import Keywords
 from probing.encoders.hf.subtokens import Pieces, SpanTokenizer, Tokenised
 from probing.encoders.hf.tree_attention import Tree, TreeMask
@@ -46,6 +46,9 @@ class Window:
 class Preprocessor(Protocol):
     """Cuts some inputs into windows, over one pass of a model."""
 
+    missing_reason: str
+    """Why an example may get no vector."""
+
     @property
     def inputs(self) -> Inputs: ...
 
@@ -69,6 +72,8 @@ class Batch:
     pieces: NDArray[np.int64]  # (pieces, 4) the fields of each `Piece`
     pooled: Tensor  # positions in the flattened batch
     starts: Tensor  # (pieces,)
+    length: int
+    """The positions in each row."""
 
     @classmethod
     def of(cls, windows: Sequence[Window]) -> Self:
@@ -81,7 +86,7 @@ class Batch:
         counts = pieces[:, 2] - pieces[:, 1]
         starts = np.cumsum(counts) - counts
         pooled = places[np.arange(counts.sum()) + np.repeat(shifts + pieces[:, 1] - starts, counts)]
-        return cls(pieces, torch.from_numpy(pooled), torch.from_numpy(starts))
+        return cls(pieces, torch.from_numpy(pooled), torch.from_numpy(starts), longest)
 
 
 _LETTERS_IN_A_WORD = 6
@@ -93,6 +98,7 @@ class TokenCollator:
     """The id to pad with, which the mask hides."""
     segment_end: int | None = None
     """The id that ends the first text of a pair, for a model that is told which text each position is in."""
+    is_ragged: ClassVar[bool] = False
 
     def collate(self, inputs: Sequence[Any], side: str = "right") -> Keywords:
         """From lists of token ids, or from prefix trees."""
@@ -127,6 +133,8 @@ class TokenCollator:
 
 class TextPreprocessor:
     """Tokenises texts for a pass that reads these sites, and keeps count of what it meets."""
+
+    missing_reason = NO_SUBTOKEN
 
     def __init__(self, inputs: Spans, tokenizer: SpanTokenizer, pooling: str, sites: Sequence[Site]) -> None:
         self.inputs, self._pooling = inputs, pooling

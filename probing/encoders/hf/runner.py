@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -23,7 +23,17 @@ from transformers.utils import logging as transformers_logging
 
 from probing.devices import arithmetic
 from probing.encoders.encoder import Site
-from probing.encoders.hf.hooks import Branches, Hooks, Wiring, block_lists, head_width, noted, site_notes
+from probing.encoders.hf.experts import replacing_method
+from probing.encoders.hf.hooks import (
+    Branches,
+    Hooks,
+    Wiring,
+    block_lists,
+    by_position,
+    head_width,
+    noted,
+    site_notes,
+)
 from probing.encoders.hf.products import accelerate
 from probing.encoders.sae.dictionary import Dictionary
 from probing.errors import DimprobeError
@@ -50,6 +60,9 @@ _LEAST_OVERLAPPED, _BATCHES_AHEAD = 8, 3
 
 class Collator(Protocol):
     """Turns inputs of one kind, such as lists of token ids, into a model's keyword arguments."""
+
+    is_ragged: ClassVar[bool]
+    """Whether inputs differ in size and cannot be padded, so that a batch holds only one."""
 
     def collate(self, inputs: Sequence[Any], side: str = "right") -> Keywords:
         """One batch, padded on that side."""
@@ -87,7 +100,8 @@ class Runner:
         self, stack: Any, depth: int, collator: Collator, model: Any = None, *, is_known: bool = True
     ) -> None:
         self.stack, self.depth, self.collator, self.model = stack, depth, collator, model
-        embeddings = next(stack.get_input_embeddings().parameters())
+        self._reads_text = stack.main_input_name == "input_ids"
+        embeddings = next((stack.get_input_embeddings() if self._reads_text else stack).parameters())
         self.device: torch.device = embeddings.device
         self.dtype: torch.dtype = embeddings.dtype
         self._precision, self._is_known = "auto", is_known
@@ -137,6 +151,8 @@ class Runner:
 
     def batch_tokens(self, floats_per_token: int | None = None, most: int | None = None) -> int:
         """How many tokens a batch may have, if each keeps this many floats. By default, those of a plain pass."""
+        if self.collator.is_ragged:
+            return 1
         floats = floats_per_token or _WIDTHS_IN_A_BLOCK * self.width(Site(self.depth))
         room = _CPU_BATCH_BYTES
         if self._hardware == "cuda":
@@ -330,7 +346,8 @@ class Runner:
         return {name: each for name, each in output.items() if isinstance(each, Cache)}
 
     def _on_device(self, keywords: Keywords) -> Keywords:
-        return {name: tensor.to(self.device, non_blocking=True) for name, tensor in keywords.items()}
+        cast = {} if self._reads_text or self.is_exact else {"dtype": self.dtype}
+        return {name: tensor.to(self.device, non_blocking=True, **cast) for name, tensor in keywords.items()}
 
     # What the model is like
 
@@ -397,7 +414,7 @@ class Runner:
                 self.sample_output()
         count, length = self.collator.shape_of(sample)
         for site, states in seen.items():
-            if len(states) != 1 or states[0].shape[:-1] != (count, length):
+            if len(states) != 1 or not self._is_by_position(states[0], (count, length)):
                 raise DimprobeError(
                     f"The site {site.component} does not give one vector for each sub-token, once in a pass. For "
                     f"{count} inputs of {length} it gave the shapes {[tuple(state.shape) for state in states]}. "
@@ -406,6 +423,11 @@ class Runner:
                 )
             self._widths[site] = states[0].shape[-1]
         return {site: self._widths[site] for site in sites}
+
+    def _is_by_position(self, state: Tensor, shape: tuple[int, int]) -> bool:
+        """A model of pictures may have more positions in its lower layers."""
+        has_grids = self.stack.main_input_name == "pixel_values"
+        return state.ndim == 3 and len(state) == shape[0] and (has_grids or state.shape[1] == shape[1])
 
     def dictionaries(self, sites: Sequence[Site]) -> dict[Site, Dictionary]:
         """The SAE of each site that has one, loaded onto the model's device."""
@@ -423,10 +445,12 @@ class Runner:
         with self.one_pass_at_a_time:
             output = self.stack(**self._on_device(keywords), output_hidden_states=True)
         shape = self.collator.shape_of(keywords)
-        # Longformer and its like pad further by themselves.
-        reported = [*output.hidden_states[:-1], output.last_hidden_state]
-        states = [(state[0] if state.ndim == 4 else state)[:, : shape[1]] for state in reported]
-        if len(states) != self.depth + 1 or any(state.shape[:2] != shape for state in states):
+        states: list[Tensor] = []
+        for state in (*output.hidden_states[:-1], output.last_hidden_state):
+            by_position(partial(noted, states), list(shape), state)
+        if self._reads_text:  # Longformer and its like pad further by themselves.
+            states = [state[:, : shape[1]] for state in states]
+        if len(states) != self.depth + 1 or not all(self._is_by_position(state, shape) for state in states):
             raise ValueError("it does not give one vector for each sub-token at each layer")
         return states
 
@@ -443,7 +467,8 @@ class Runner:
                 without_embeddings = map(_same, hooked[1:], reported[:-2] + reported[-1:])
                 if all(map(_same, hooked, reported)) or all(without_embeddings):
                     branches = Branches.measure(blocks, self.sample_output)
-                    self._wiring = replace(self._wiring, branches=branches)
+                    is_grid = any(isinstance(each, nn.Conv2d) for each in blocks[-1].modules())
+                    self._wiring = replace(self._wiring, branches=branches, pools_last_block=is_grid)
                     return
         self._wiring = Wiring(self.stack, self.depth, None)
 
@@ -506,18 +531,6 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(
         first, second.to(first), rtol=1e-3, atol=1e-4, equal_nan=True
     )
-
-
-@contextmanager
-def replacing_method(module: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get(name)  # Accelerate sets a `forward` on a model that spans GPUs.
-    vars(module)[name] = method
-    try:
-        yield
-    finally:
-        del vars(module)[name]
-        if own:
-            vars(module)[name] = own
 
 
 def _head_in_float32(head: nn.Linear, words: list[int] | None, state: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from probing.encoders.encoder import NO_SUBTOKEN, NO_VECTOR, Coverage, Site, Store, Vectors, check_finite
+from probing.encoders.encoder import NO_VECTOR, Coverage, Site, Store, Vectors, check_finite
 from probing.encoders.hf.prefix_tree import batches_of, length_of
 from probing.encoders.hf.preprocessing import Batch, Preprocessor, Window
 from probing.encoders.hf.runner import Runner, keep_freed_memory
@@ -46,6 +46,11 @@ def _peaks(rows: Tensor) -> Tensor:
 
 def _pooled(state: Tensor, batch: Batch, pooling: str) -> Tensor:
     """(pieces, width), on the state's device."""
+    if (
+        state.shape[1] != batch.length
+    ):  # A picture's grid is finer in the lower layers of a convolutional network.
+        whole = state[:, {"first": slice(1), "last": slice(-1, None)}.get(pooling, slice(None))].float()
+        return whole.amax(1) if pooling == "max" else whole.mean(1)
     pooled, starts = (tensor.to(state.device, non_blocking=True) for tensor in (batch.pooled, batch.starts))
     return embedding_bag(
         pooled, state.flatten(0, 1).float(), starts, mode="max" if pooling == "max" else "mean"
@@ -229,7 +234,13 @@ class Stream:
 
     def __post_init__(self) -> None:
         self.inputs = self.preprocessor.inputs
-        self._batch_tokens = self.runner.batch_tokens()
+        # Experts' neurons are laid out for every token, though each token passes few of them.
+        experts = self.runner.widths(
+            [replace(site, columns=None) for site in self.sites if site.component == "experts"]
+        )
+        self._batch_tokens = min(
+            self.runner.batch_tokens(floats) for floats in {None, *(4 * each for each in experts.values())}
+        )
         self._batch_rows = sys.maxsize
 
     def encode(self, store: Store, progress: Progress) -> Vectors:
@@ -261,7 +272,7 @@ class Stream:
         explained = [share for pool in sparse.values() if (share := pool.explained_variance()) is not None]
         coverage = Coverage(
             np.where(has_vector & wanted, rows, NO_VECTOR),
-            NO_SUBTOKEN,
+            self.preprocessor.missing_reason,
             [*self.preprocessor.notes(), *self.runner.notes(self.sites[0])],
             self._precision_notes(rows) if dense and not self.runner.is_exact else {},
             min(explained, default=None),

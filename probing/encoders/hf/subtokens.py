@@ -315,17 +315,19 @@ class SpanTokenizer:
 
     def _plain(self, written: list[str]) -> list[list[tuple[int, int, int]]]:
         """Each text's sub-tokens with their characters' places, without the opening and the closing."""
-        self._check_offsets()
         as_text = not self.text_format.special_tokens
         encoded = self._tokenizer(
             written,
             add_special_tokens=False,
-            return_offsets_mapping=True,
-            split_special_tokens=as_text,
+            return_offsets_mapping=self._tokenizer.is_fast,
+            # ESM's would then no longer split its residues. Special tokens are spelt out below all the same.
+            split_special_tokens=as_text and self._tokenizer.is_fast,
             **_BARE,
         )
+        # A tokenizer without offsets, such as ESM's, still serves for whole texts.
+        offsets = encoded.get("offset_mapping") or [[(0, 0)] * len(ids) for ids in encoded["input_ids"]]
         spellings, texts = self._spellings if as_text else {}, []
-        for ids, places in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
+        for ids, places in zip(encoded["input_ids"], offsets, strict=True):
             # A text that brings its own opening or closing does not get a second.
             start, stop = 0, len(ids)
             if not as_text and ids[: len(self.opening)] == self.opening:
@@ -344,6 +346,8 @@ class SpanTokenizer:
         if any(JOINT.search(spans.written[text]) for text in texts):
             return [self._pair(spans.written[text], int(spans.starts[text])) for text in texts]
         written = [spans.written[text] for text in texts]
+        if any(spans.in_text(text) != [string] for text, string in zip(texts, written, strict=True)):
+            self._check_offsets()
         tokenised = []
         for text, string, spelt in zip(texts, written, self._plain(written), strict=True):
             tokens, starts, ends = (

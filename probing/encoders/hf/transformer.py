@@ -1,23 +1,34 @@
 """A Hugging Face model as an encoder. Only a miss in the cache imports torch and transformers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 
 from probing.data.dataset import UNUSED, Dataset
-from probing.data.inputs import Spans
+from probing.data.inputs import Inputs, Spans
+from probing.data.media import Media
 from probing.data.values import OFTEN, conflicting, numbered
 from probing.devices import may_have_gpu, resolve_device
-from probing.encoders.encoder import Address, Encoder, Objective, Site, Store, Vectors, choose_layers
+from probing.encoders.encoder import (
+    Address,
+    Encoder,
+    Objective,
+    Site,
+    Store,
+    Vectors,
+    check_medium,
+    choose_layers,
+)
 from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.sae.files import Sae
 from probing.errors import DimprobeError
 from probing.io.disk import Answer, digest_of, remembered
 from probing.probe.prefilter import RunningSums
 from probing.progress import Progress
+from probing.schema.fields import Medium
 from probing.schema.probe_request import PINNED_DATE, Layers, Pooling, Precision, TextFormat, VectorsType
 from probing.schema.results import Result
 from probing.wording import listing
@@ -25,6 +36,7 @@ from probing.wording import listing
 if TYPE_CHECKING:
     from probing.encoders.hf.lens import Lens
     from probing.encoders.hf.models import BorrowedModel, LanguageModel, Model
+    from probing.encoders.hf.preprocessing import Preprocessor
     from probing.encoders.hf.runner import Runner
     from probing.encoders.hf.streaming import Stream
     from probing.encoders.hf.subtokens import SpanTokenizer
@@ -71,8 +83,11 @@ class Transformer(Encoder):
     def is_stored(self) -> bool:
         return isinstance(self.weights, Checkpoint)
 
-    def has_neurons(self) -> bool:
-        return self._fact("has neurons", lambda model: model.has_neurons())
+    def neuron_site(self) -> str | None:
+        return self._fact("site of neurons", lambda model: model.neuron_site())
+
+    def medium(self) -> Medium:
+        return self._fact("medium", lambda model: model.medium)
 
     def recorded(self) -> dict[str, Any]:
         return {
@@ -91,6 +106,13 @@ class Transformer(Encoder):
 
     def namer(self, site: Site) -> Callable[[int], str]:
         kind, _, path = site.component.partition(":")
+        if kind == "experts" and not site.sae:
+            shape = self._fact(["experts", site.layer], lambda model: model.experts_at(site.layer))
+            return (
+                partial(_name_among_experts, site.layer, *shape)
+                if shape
+                else f"L{site.layer}.mlp.{{}}".format
+            )
         if site.sae or not (path or kind == "attention"):
             return f"L{site.layer}.{'sae' if site.sae else kind}.{{}}".format
         if path:
@@ -146,16 +168,21 @@ class Transformer(Encoder):
             self, text_format=self.text_format.model_copy(update={"template": template, "date": PINNED_DATE})
         )
 
-    def reading_corpus(self, texts: Spans) -> "Transformer":
+    def reading_corpus(self, texts: Inputs) -> "Transformer":
         # For a probe of conversations, a plain text becomes the user's turn, and has no reply to pool.
-        if self.text_format.template is None or texts.conversations:
+        if self.text_format.template is None or texts.as_texts().conversations:
             return self.reading(texts)
         return replace(self, text_format=self.text_format.model_copy(update={"tokens": "user"})).reading(
             texts
         )
 
-    def reading(self, spans: Spans) -> "Transformer":
+    def reading(self, spans: Inputs) -> "Transformer":
+        if not isinstance(spans, Spans):
+            return self._for_media().reading(spans)
         return (self.as_templated() if self.are_templated(spans) else self)._reading(spans)
+
+    def _for_media(self) -> "MediaTransformer":
+        return MediaTransformer(**{each.name: getattr(self, each.name) for each in fields(self)})
 
     def as_templated(self) -> "Transformer":
         """The encoder for texts that are in the model's format already."""
@@ -215,14 +242,17 @@ class Transformer(Encoder):
         if self.text_format.template is not None:
             dataset = self._without_silent_conversations(dataset)
             self._check_distinct(dataset)
-        doubts = self.doubts(dataset.spans.written or (), "To read them as special, add --special-tokens.")
+        doubts = self.doubts(
+            dataset.spans.as_texts().written or (), "To read them as special, add --special-tokens."
+        )
         dataset = replace(dataset, warnings=(*dataset.warnings, *doubts))
         return dataset if self.text_format == TextFormat() else self.showing_input(dataset)
 
     def _without_silent_conversations(self, dataset: Dataset) -> Dataset:
         if any(reason.endswith("too long for the model") for reason in dataset.skipped):
             # A conversation cannot be read in windows, so the model must not meet those that were dropped.
-            dataset = replace(dataset, spans=dataset.spans.blanked(self.too_long(dataset.spans)))
+            spans = dataset.spans.as_texts()
+            dataset = replace(dataset, spans=spans.blanked(self.too_long(spans)))
         speaker = self.text_format.tokens
         silent = np.isin(np.arange(len(dataset.spans)), self.without_subtokens(dataset.spans))
         if silent.all() and speaker in ("user", "assistant"):
@@ -235,7 +265,7 @@ class Transformer(Encoder):
 
     def _check_distinct(self, dataset: Dataset) -> None:
         """Refuse a template that drops what tells conversations with different labels apart."""
-        spans = dataset.spans
+        spans = dataset.spans.as_texts()
         if not any(
             own.tools or any(each.extras for each in own.messages) for own in spans.conversations.values()
         ):
@@ -255,7 +285,7 @@ class Transformer(Encoder):
             )
 
     def showing_input(self, dataset: Dataset) -> Dataset:
-        spans, first = dataset.spans, int(np.argmax(dataset.split != UNUSED))
+        spans, first = dataset.spans.as_texts(), int(np.argmax(dataset.split != UNUSED))
         marked = self._fact(
             ["marked", self.start_token, self.pooling, spans.digest, first],
             lambda _: self.tokenizer().marked(spans, first, self.pooling),
@@ -264,6 +294,8 @@ class Transformer(Encoder):
         return dataset if note in dataset.notes else dataset.noting(note)
 
     def as_recorded(self, result: Result, *, strict: bool) -> tuple[Encoder, list[str]]:
+        if result.medium != "text":
+            return self._for_media(), []
         encoder = self if result.text_format.template is None else self.in_conversation()
         if strict and encoder.text_format.template != result.text_format.template:
             raise DimprobeError(
@@ -285,12 +317,12 @@ class Transformer(Encoder):
         return replace(loaded, runner=loaded.runner.at(self._precision), tokenizer=self.tokenizer())
 
     def lens(
-        self, addresses: Sequence[Address], progress: Progress, loaded: "LanguageModel | None" = None
+        self, addresses: Sequence[Address], progress: Progress, loaded: "Runner | None" = None
     ) -> "Lens":
         from probing.encoders.hf.lens import Lens  # noqa: PLC0415
 
         model = self._model()
-        runner = loaded.runner if loaded else self._runner([each.site for each in addresses], progress)
+        runner = loaded or self._runner([each.site for each in addresses], progress)
         tokenizer = self.tokenizer()
         return Lens(
             addresses,
@@ -324,8 +356,7 @@ class Transformer(Encoder):
         deepest = max((site.layer for site in sites), default=0)
         return self._model().runner(self.device, self._weights_type, progress, deepest)
 
-    def _stream(self, spans: Spans, sites: Sequence[Site], progress: Progress) -> "Stream":
-        from probing.encoders.hf.preprocessing import TextPreprocessor  # noqa: PLC0415
+    def _stream(self, spans: Inputs, sites: Sequence[Site], progress: Progress) -> "Stream":
         from probing.encoders.hf.streaming import Stream  # noqa: PLC0415
 
         if self.untrained_seed is None:
@@ -334,7 +365,7 @@ class Transformer(Encoder):
             runner = self._model().untrained_runner(
                 self.untrained_seed, self.device, self._weights_type, progress
             )
-        preprocessor = TextPreprocessor(spans, self.tokenizer(), self.pooling, sites)
+        preprocessor = self._preprocessor(spans, sites, runner)
         return Stream(
             self.name,
             runner.at(self._precision),
@@ -344,6 +375,12 @@ class Transformer(Encoder):
             self.vectors_type,
             may_overlap=self.is_stored(),
         )
+
+    def _preprocessor(self, inputs: Inputs, sites: Sequence[Site], runner: "Runner") -> "Preprocessor":
+        from probing.encoders.hf.preprocessing import TextPreprocessor  # noqa: PLC0415
+
+        check_medium(self.name, self.medium(), inputs.medium)
+        return TextPreprocessor(inputs.as_texts(), self.tokenizer(), self.pooling, sites)
 
     def _layers_of(self, component: str) -> list[int]:
         path = component.partition(":")[2]
@@ -383,3 +420,59 @@ class Transformer(Encoder):
             if isinstance(self.weights, Checkpoint)
             else self.weights
         )
+
+
+class MediaTransformer(Transformer):
+    """A model of pictures or of sound. Whatever needs its tokenizer is refused."""
+
+    def recorded(self) -> dict[str, Any]:
+        return {"medium": self.medium(), "pooling": self.pooling, "precision": self._precision}
+
+    def reading(self, spans: Inputs) -> "Transformer":
+        check_medium(self.name, self.medium(), spans.medium)
+        for option in self.text_format.model_dump(exclude_defaults=True):
+            raise DimprobeError(f"{option} is for text. Leave it out for {spans.medium}.", field=option)
+        return self
+
+    def vetted(self, dataset: Dataset) -> Dataset:
+        return dataset
+
+    def showing_input(self, dataset: Dataset) -> Dataset:
+        return dataset
+
+    def without_subtokens(self, spans: Any) -> list[int]:
+        return []
+
+    def too_long(self, spans: Any) -> list[int]:
+        return []
+
+    def classes(self) -> list[str]:
+        """The names of the model's outputs. Raises if it is no classifier."""
+        if not (classes := self._model().classes):
+            raise DimprobeError(
+                f"Ablation needs a loss for the labels, and {self.name} is not a classifier. Use one whose classes "
+                "they are, such as microsoft/resnet-50.",
+                field="model",
+            )
+        return classes
+
+    def classifier(self, progress: Progress) -> "Runner":
+        return self._model().classifier(self.device, progress)
+
+    def lens(self, addresses: Sequence[Address], progress: Progress, loaded: "Runner | None" = None) -> Any:
+        from probing.encoders.hf.media import MediaLens  # noqa: PLC0415
+
+        runner = loaded or self._runner([each.site for each in addresses], progress)
+        return MediaLens(addresses, runner.at(self._precision))
+
+    def _preprocessor(self, inputs: Inputs, sites: Sequence[Site], runner: "Runner") -> "Preprocessor":
+        from probing.encoders.hf.media import MediaPreprocessor  # noqa: PLC0415
+
+        check_medium(self.name, self.medium(), inputs.medium)
+        return MediaPreprocessor(cast(Media, inputs), runner.collator, self.pooling)
+
+
+def _name_among_experts(layer: int, experts: int, width: int, index: int) -> str:
+    if index < experts * width:
+        return f"L{layer}.expert{index // width}.{index % width}"
+    return f"L{layer}.shared.{index - experts * width}"

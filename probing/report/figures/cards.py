@@ -1,5 +1,7 @@
 """Cards for print: each dimension's top texts, shaded, beside its spread by value."""
 
+import base64
+import io
 import unicodedata
 from collections.abc import Sequence
 from functools import partial
@@ -9,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
+from PIL import Image
 
 from probing.errors import DimprobeError
 from probing.report.figures.drawing import (
@@ -22,6 +25,7 @@ from probing.report.figures.drawing import (
     foreign_letters,
 )
 from probing.report.view import LEVELS, CardView, Shaded
+from probing.schema.cards import Snippet
 from probing.wording import excerpt, visible
 
 _TEXTS, _ELSEWHERE, _ENTRIES = 4, 2, 6
@@ -51,12 +55,24 @@ def _block(view: CardView) -> Block:
         lines.append([Shaded(excerpt(f"Promotes: {promotes}", letters))])
     heading = ": ".join(filter(None, [dimension_label(card.name), excerpt(view.verdict, 60)]))
     title = "\n".join(filter(None, [heading, " ".join(view.facts)]))
-    panels: list[Panel] = [partial(_texts, title, lines)]
+    panels: list[Panel] = [
+        partial(_thumbnails, title, card.top[:_TEXTS]) if view.is_pictured else partial(_texts, title, lines)
+    ]
     if card.by_value:
         panels.append(partial(draw_spreads, spreads=view.spreads))
     shares = (_TEXT_WIDTH, _SPREAD_WIDTH)[: len(panels)]
     height, width = 0.15 * max(len(lines), len(view.spreads), 1), fmean(shares)
     return Block(panels, height=height, width=width, shares=shares)
+
+
+def _thumbnails(title: str, snippets: Sequence[Snippet], axes: Axes) -> None:
+    for place, snippet in enumerate(snippets):
+        picture = Image.open(io.BytesIO(base64.b64decode(snippet.picture or "")))
+        axes.imshow(
+            picture, extent=(place, place + 0.96 * min(picture.width / picture.height / 2, 1), 0, 0.48)
+        )
+    axes.set(title=title, xlim=(0, _TEXTS), ylim=(0, 0.48), xticks=[], yticks=[], anchor="N")
+    axes.spines[:].set_visible(False)
 
 
 def _texts(title: str, lines: list[list[Shaded]], axes: Axes) -> None:

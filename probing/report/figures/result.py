@@ -40,7 +40,7 @@ from probing.schema.results import Result, Stability, Trends
 from probing.stats.aggregates import estimate, group_by, leading, mean_at, most_steps
 from probing.stats.intervals import Floats
 from probing.stats.quantiles import quantile_edges
-from probing.wording import shorten
+from probing.wording import SURFACES, shorten
 
 _MOST_POINTS, _MOST_BINS, _LEAST_PER_BIN = 1500, 12, 15
 # A tail is heavy if the whole range is this many times the middle 80%.
@@ -107,7 +107,6 @@ def _scale(axes: Axes, axis: Literal["x", "y"], numbers: Floats) -> None:
 
 _MOST_NAMED_DIMENSIONS = 60
 _MOST_LAYER_TICKS = 12
-_BASELINES = {"dense": "A dense linear probe", "text": "The spelling alone, with no model"}
 
 
 def result_figures(result: Result) -> Iterator[tuple[str, Figure]]:
@@ -151,9 +150,13 @@ def answer_figure(results: Sequence[Result]) -> Figure:
     return compose(title, Block(panels, 2, 1.35 if panels[2:] else 1.7, note=bands))
 
 
+def _baselines(result: Result) -> dict[str, str]:
+    return {"dense": "A dense linear probe", "text": f"No model: {SURFACES[result.medium]}"}
+
+
 def _against_baselines(result: Result, score: Score, axes: Axes) -> None:
     draw_curve(axes, result, score, **line_style(0, "Selected dimensions"))
-    for index, (name, label) in enumerate(_BASELINES.items(), 1):
+    for index, (name, label) in enumerate(_baselines(result).items(), 1):
         if baseline := result.baselines.get(name):
             axes.axhline(
                 baseline.scores[RUNNING_MAXIMA.get(score.name, score.name)], **line_style(index, label)
@@ -180,12 +183,12 @@ def _by_layer(layers: Sequence[Result], axes: Axes) -> None:
     lead = layers[0].curves.lead
     last = {each.layer: estimate(each.curves, each.intervals, lead.name) for each in layers}
     draw_estimates(axes, last, **line_style(0), marker="o")
-    for index, name in enumerate(_BASELINES, 1):
+    for index, name in enumerate(_baselines(layers[0]), 1):
         if scores := {
             each.layer: each.baselines[name].scores[lead.name] for each in layers if name in each.baselines
         }:
             axes.plot(list(scores), list(scores.values()), **line_style(index))
-    for index, name in enumerate(layers[0].controls, 1 + len(_BASELINES)):
+    for index, name in enumerate(layers[0].controls, 1 + len(_baselines(layers[0]))):
         controls = {each.layer: each.controls[name] for each in layers}
         scored = {layer: estimate(each.curves, each.intervals, lead.name) for layer, each in controls.items()}
         draw_estimates(axes, scored, **line_style(index, f"Control: {name.replace('_', ' ')}"))
