@@ -2,7 +2,6 @@
 
 from benchmarks import (
     ablation,
-    against_release,
     cards,
     circuit_ranking,
     embedding,
@@ -38,7 +37,6 @@ if __name__ == "__main__":
         reading,
         table_reading,
         startup,
-        against_release,
         expected_curves,
     )
     print_rows(row for module in modules for row in module.measure())

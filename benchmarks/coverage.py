@@ -12,11 +12,21 @@ from probing.probe.classes.target import Classes, ClassScores
 from probing.probe.examples import Examples
 from probing.probe.folds import grouped_folds
 from probing.schema.probe_request import ProbeOptions
-from probing.stats.intervals import QUANTILES, resampled_totals, sentence_totals
+from probing.stats.intervals import QUANTILES, Floats, batch_sizes, sentence_totals
 from probing.stats.scores import differences, entropy
 
 WIDTH, K, POPULATION, RESAMPLES, TESTS_PER_PROBE = 50, 5, 20_000, 1000, 10
 SCORES = ("nmi", "auroc", "accuracy")
+
+
+def resampled_totals(totals: Floats, resamples: int, generator: np.random.Generator) -> Floats:
+    """Column sums over sentences drawn with replacement: (resamples, columns)."""
+    count = len(totals)
+    batches = []
+    for size in batch_sizes(resamples, count):
+        draws = generator.integers(count, size=(size, count)) + count * np.arange(size)[:, None]
+        batches.append(np.bincount(draws.ravel(), minlength=size * count).reshape(size, count) @ totals)
+    return np.concatenate(batches)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Find the dimensions of a language model that encode a label."""
+"""Find the neurons of a model that encode a label, and those that it relies on."""
 
 import warnings
 from importlib import import_module

@@ -82,6 +82,7 @@ class Job:
     result_runs: list[str]
     """The runs of its first results, as many as one link shows."""
     lead_curve: str
+    """The metrics that its results lead with, between commas."""
     """The metric that the link plots."""
 
     created_at: datetime
@@ -103,7 +104,7 @@ class Job:
     def curves_link(self, mlflow_url: str | None) -> str | None:
         if not (mlflow_url and self.experiment_id and self.result_runs):
             return None
-        page = curves_page([self.experiment_id], self.result_runs, self.lead_curve)
+        page = curves_page([self.experiment_id], self.result_runs, self.lead_curve.split(","))
         return f"{mlflow_url.rstrip('/')}/{page}"
 
 

@@ -37,6 +37,7 @@ from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Result
 from probing.schema.tagger_jobs import EvaluationSettings, TaggerSettings, TaggingSettings
 from probing.studies.request import StudySettings
+from probing.wording import excerpt, listing
 from tasks.tracking.runs import Run, as_markdown, key
 
 _SOME_ID = "0" * 32
@@ -45,10 +46,12 @@ AnyOutcome = TypeVar("AnyOutcome", bound=Outcome | Result)
 
 
 def _spelt_out(options: dict[str, Any]) -> str:
-    return ", ".join(
-        f"{name}={'+'.join(map(str, value)) if isinstance(value, list) else PurePath(str(value)).name}"
-        for name, value in options.items()
+    """The options for a run's name. Its params have them all, in full."""
+    values = (
+        "+".join(map(str, each)) if isinstance(each, list) else PurePath(str(each)).name
+        for each in options.values()
     )
+    return listing([f"{name}={excerpt(value, 24)}" for name, value in zip(options, values, strict=True)], 3)
 
 
 @dataclass(frozen=True)
@@ -149,7 +152,7 @@ class ProbeKind(Kind):
         for position, result in enumerate(outcome.results):
             # A later attempt may find other data or weights, and its result is then another.
             identity = f"{result.folder}/{digest_of([result.data_hash, result.model_revision])[:8]}"
-            name = f"{result.attribute} · {result.place} · {finished.title}"
+            name = _child_name(result, outcome.results, finished.title)
             run = parent.child(identity, name, position, as_markdown(verdict(result)))
             results.append(with_run_id(result, run.id))
             write_record(finished.folder / result.folder / "result.json", results[-1])
@@ -158,6 +161,15 @@ class ProbeKind(Kind):
                     _log_result(run, result, outcome.settings)
                     run.artifacts(finished.folder / result.folder)
         return outcome.model_copy(update={"results": results})
+
+
+def _child_name(result: Result, siblings: Sequence[Result], title: str) -> str:
+    """MLflow's legend shows only the two ends of a name, so what tells a job's results apart comes first."""
+    first, *rest = title.split(" · ")
+    layer = [f"L{result.layer}"] if len({each.layer for each in siblings}) > 1 else []
+    if len({each.attribute for each in siblings}) > 1:
+        return " · ".join([" ".join([*layer, result.attribute]), title])
+    return " · ".join([*layer, first, result.attribute, *rest])
 
 
 def _log_result(run: Run, result: Result, settings: ProbeSettings) -> None:

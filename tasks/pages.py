@@ -22,10 +22,10 @@ def comparison_page(experiment_ids: Sequence[str], run_ids: Sequence[str]) -> st
     return f"#/compare-runs?{_query(runs=run_ids, experiments=experiment_ids)}&{_MODE}"
 
 
-def curves_page(experiment_ids: Sequence[str], run_ids: Sequence[str], metric: str) -> str:
+def curves_page(experiment_ids: Sequence[str], run_ids: Sequence[str], metrics: Sequence[str]) -> str:
     """Each run's score against the number of dimensions, in one plot."""
     runs = run_ids[:MOST_CURVES]
-    query = _query(runs=runs, metric=metric, experiments=experiment_ids, plot_metric_keys=[metric])
+    query = _query(runs=runs, metric=metrics[0], experiments=experiment_ids, plot_metric_keys=metrics)
     return f"#/metric?{query}&x_axis=step&{_MODE}"
 
 

@@ -340,30 +340,22 @@ _REVIEWS = [
     "Their {thing} is always {adjective}, which makes me",
     "Honestly, the {thing} turned out {adjective}. It was so",
 ]
-_PREFIXES = ["The {} was {}, so I was very", "Our {} was {}. I felt", "Their {} is {}, and we are so"]
 _PROMPTS = ["The {} was really", "I think this {} is"]
 
 
 def write_reviews(folder: Path) -> None:
-    """Write reviews.csv, pairs.csv and prompts.txt."""
+    """Write reviews.csv and prompts.txt."""
     generator = random.Random(0)
     reviews = [
         (review.format(thing=generator.choice(_THINGS), adjective=adjective), label, adjective)
         for label, adjectives in _ADJECTIVES.items()
         for adjective, review in product(adjectives, _REVIEWS)
     ]
-    pairs = [
-        (*(prefix.format(thing, generator.choice(each)) for each in _ADJECTIVES.values()), "happy", "sad")
-        for prefix, thing in product(_PREFIXES * 2, _THINGS)
-    ]
     folder.mkdir(parents=True, exist_ok=True)
     import pandas  # noqa: PLC0415 (slow to import)
 
     pandas.DataFrame(reviews, columns=["text", "label", "adjective"]).to_csv(
         folder / "reviews.csv", index=False
-    )
-    pandas.DataFrame(pairs, columns=["prefix", "other_prefix", "answer", "other_answer"]).to_csv(
-        folder / "pairs.csv", index=False
     )
     prompts = (f"{prompt.format(thing)}\n" for prompt, thing in product(_PROMPTS, _THINGS))
     (folder / "prompts.txt").write_text("".join(prompts), encoding="utf-8")

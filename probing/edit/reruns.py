@@ -26,8 +26,7 @@ from torch.nn.utils.rnn import pad_sequence
 from probing.edit.edits import Edit, Editor
 from probing.edit.prompts import Prompt, Trial, Where
 from probing.encoders.encoder import Site
-from probing.encoders.hf.experts import replacing_method
-from probing.encoders.hf.hooks import Hooks
+from probing.encoders.hf.hooks import Hooks, replacing_method
 from probing.encoders.hf.models import LanguageModel
 from probing.encoders.hf.runner import pack
 from probing.errors import DimprobeError

@@ -18,8 +18,9 @@ from probing.edit.edits import Edit, Editor
 from probing.edit.generation import Judge, Writer, steered, tokenised_prompts
 from probing.edit.loss import Passage, losses
 from probing.encoders.encoder import Layout, Site
+from probing.encoders.hf.borrowed import runners_of
 from probing.encoders.hf.hooks import Hooks
-from probing.encoders.hf.models import LanguageModel, runners_of
+from probing.encoders.hf.models import LanguageModel
 from probing.encoders.hf.runner import Runner
 from probing.encoders.hf.subtokens import SpanTokenizer
 from probing.encoders.hf.transformer import Transformer

@@ -13,8 +13,8 @@ from transformers import StoppingCriteria, StoppingCriteriaList
 from probing.edit.generation import first_positions
 from probing.edit.steering import editor_for
 from probing.encoders.encoder import Layout, Site
-from probing.encoders.hf.experts import replacing_method
-from probing.encoders.hf.models import runners_of
+from probing.encoders.hf.borrowed import runners_of
+from probing.encoders.hf.hooks import replacing_method
 from probing.outcomes.monitor import Monitor
 
 

@@ -17,7 +17,6 @@ from scipy import sparse
 from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.linear_model import LogisticRegression, orthogonal_mp
 
-from probing.card_maker import in_their_words
 from probing.data.inputs import Spans
 from probing.edit.basis import Sample
 from probing.edit.loss import balanced
@@ -27,6 +26,7 @@ from probing.encoders.hf.subtokens import SpanTokenizer
 from probing.probe.folds import FOLDS
 from probing.probe.linear import fit_ridge
 from probing.progress import Progress
+from probing.snippets import in_their_words
 from probing.stats.intervals import Floats
 
 _EXAMPLES, _LONGEST_WINDOW = 800, 48

@@ -167,7 +167,7 @@ class Context:
     def hold_model(self, model: Any, tokenizer: Any) -> str:
         """The name by which a request is to give a Python caller's model, which may be in memory."""
         if not isinstance(model, str | os.PathLike):
-            from probing.encoders.hf.models import BorrowedModel  # noqa: PLC0415 (torch)
+            from probing.encoders.hf.borrowed import BorrowedModel  # noqa: PLC0415 (torch)
 
             borrowed = BorrowedModel(model, tokenizer)
             self.in_memory[borrowed.name] = borrowed

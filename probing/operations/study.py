@@ -7,6 +7,7 @@ from typing import Any
 from probing.errors import DimprobeError
 from probing.operations.context import Context
 from probing.operations.probe import probe, resolve, survey_of
+from probing.outcomes.comparison import contests
 from probing.outcomes.probe import ProbeOutcome
 from probing.outcomes.study import StudyOutcome
 from probing.pipeline import embed
@@ -39,6 +40,7 @@ def study(request: StudySettings, context: Context) -> StudyOutcome:
         reasons = dict.fromkeys(each.reason for each in (*summary.failed, *summary.skipped))
         raise DimprobeError(f"The study has no results. {' '.join([*reasons][-5:])}", field="attributes")
     members = {number: run for number, run in enumerate(runs) if isinstance(run, ProbeOutcome)}
+    summary = summary.model_copy(update={"contests": contests(results, members)})
     if request.transfer:
         scored = list(_transfers(request, results, members, context))
         targets = {(each.target, each.series) for each in scored}

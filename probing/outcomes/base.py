@@ -120,6 +120,10 @@ class Outcome(Record):
 
         return list(map(as_html, list(self.figures().values())[:1]))
 
+    def in_field_names(self) -> Self:
+        """A copy whose notes and warnings advise on fields, for somebody who is not at a command line."""
+        return _respelt(self, type(self.settings))
+
     def _view_in_python(self) -> View:
         view = self.view()
         return replace(view, remarks=[in_field_names(each, type(self.settings)) for each in view.remarks])
@@ -147,3 +151,16 @@ def temporary_files(fill: Callable[[Path], object]) -> Callable[[], Path]:
 
 def skipped_metrics(skipped: Mapping[str, int]) -> Metrics:
     return {("skipped", reason): count for reason, count in skipped.items()}
+
+
+def _respelt(record: Any, kind: type[Settings]) -> Any:
+    fields = type(record).model_fields.keys()
+    changes = {
+        name: [in_field_names(each, kind) for each in getattr(record, name)]
+        for name in fields & {"notes", "warnings"}
+    }
+    if "results" in fields:
+        changes["results"] = [
+            _respelt(each, kind) if isinstance(each, Record) else each for each in record.results
+        ]
+    return record.model_copy(update=changes)

@@ -1,12 +1,17 @@
 """Matching the results of two probes, wherever their files are, for paired tests."""
 
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from probing.errors import DimprobeError
 from probing.outcomes.probe import ProbeOutcome
 from probing.report.rows import read_token_scores
 from probing.schema.results import Result, TokenScores, listed
+from probing.stats.aggregates import group_by
+from probing.stats.overlap import holm
 from probing.stats.scores import PairedTest, paired_test
+from probing.studies.summary import Contest, StudyResult, at_chosen_layers, at_last_step
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,35 @@ def paired_tests(
             paired_test(_scores(first, one), _scores(second, other), k),
         )
         for one, other in pairs
+    ]
+
+
+def contests(results: Sequence[StudyResult], members: Mapping[int, ProbeOutcome]) -> list[Contest]:
+    """Each of a study's series against its first. With several seeds there is no one pair of probes to test."""
+    found = []
+    chosen = at_last_step(at_chosen_layers(results)) if len({each.seed for each in results}) == 1 else []
+    for rival, *others in group_by(chosen, lambda each: (each.dataset_name, each.attribute)).values():
+        for other in others:
+            score = rival.deciding if other.deciding == other.curves.lead else other.deciding
+            with suppress(DimprobeError):  # They were scored on other examples, or on too few.
+                test = paired_test(
+                    _scores(members[other.member], other), _scores(members[rival.member], rival)
+                )
+                found.append((other, rival, score, getattr(test, score.name)))
+    adjusted = holm([difference.p_value for *_, difference in found])
+    return [
+        Contest(
+            dataset=own.dataset_name,
+            attribute=own.attribute,
+            series=own.series,
+            rival=rival.series,
+            score=score.label,
+            difference=difference,
+            is_clear=p_value < 0.05
+            and bool(difference.sign)
+            and (own if difference.sign > 0 else rival).is_above_chance,
+        )
+        for (own, rival, score, difference), p_value in zip(found, adjusted, strict=True)
     ]
 
 

@@ -113,7 +113,7 @@ class SteerOutcome(Outcome):
     def view(self) -> View:
         remarks = list(self.notes)
         if not self.settings.judge:
-            remarks.append("Nothing scored what was written. Add --judge for that.")
+            remarks.append("Nothing scored what was written. Name a judge for that.")
         heading = (
             f"{self.dataset}, {self.model}: {self.aim}\n"
             f"{len(self.results[0].generations):,} generations a point, from {len(self.prompts):,} prompts"
@@ -145,7 +145,7 @@ class SteerOutcome(Outcome):
         verdict = f"{action} takes the share judged {self.judge_label} {shares}, {cost}."
         if not others:
             return verdict
-        low, high = first.judged_interval or (0, 1)
+        low, high = (round(end, 6) for end in first.judged_interval or (0, 1))
         lead = (
             "does best, though not clearly" if low <= (others[0].judged_share or 0) <= high else "does best"
         )

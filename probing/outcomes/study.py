@@ -1,6 +1,6 @@
 """What a study found: its probes' results, and how they compare."""
 
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -58,7 +58,11 @@ class StudyOutcome(Outcome):
         tables += transfer_tables(main)
         if len(summary.means) < len(self.results):
             tables.append(means_table(self))
-        findings = [text for attribute in main.attributes[1:] for text in main.findings(attribute)]
+        findings = [
+            text
+            for attribute in main.attributes[1:]
+            for text in (*_contests(main, attribute), *main.findings(attribute))
+        ]
         if any(result.model_labelled for result in self.results):
             findings.append(MODEL_LABELLED)
         findings += [*omitted("Skipped", summary.skipped), *omitted("Failed", summary.failed)]
@@ -114,7 +118,12 @@ class StudyOutcome(Outcome):
             table = MainTable(self)
             write_csv(folder / "table.csv", list(table.rows()))
             (folder / "table.tex").write_text(as_latex(table), encoding="utf-8")
-        self._write_report("study.html", folder, f"Study: {self.settings.name}", **study_page(self, folder))
+        self._write_report(
+            "study.html",
+            folder,
+            f"Study: {self.settings.name}".removesuffix(": study"),
+            **study_page(self, folder),
+        )
 
     def write_tables(self, folder: Path) -> None:
         """The files that hold MLflow's run ids. Each is replaced in one step, since somebody may be reading it."""
@@ -143,4 +152,23 @@ def _verdict(main: MainTable) -> list[str]:
         sentences.append(
             f"{mean}: {lead.label} is {curve[count - 1]:z.2f} with {counted_as(count, noun)}{all_of_them}."
         )
-    return [*sentences, *main.findings(main.attributes[0])]
+    return [*_contests(main, main.attributes[0]), *sentences, *main.findings(main.attributes[0])]
+
+
+def _contests(main: MainTable, attribute: str) -> Iterator[str]:
+    """Which series holds more of the attribute, by the paired tests."""
+    own = [each for each in main.outcome.summary.contests if each.attribute == attribute]
+    for (series, rival), tests in group_by(own, lambda each: (each.series, each.rival)).items():
+        signs = [each.difference.sign * each.is_clear for each in tests]
+        if len(tests) > 1:
+            wins = f"{signs.count(1)} of {len(tests)} datasets, and worse on {signs.count(-1)}"
+            yield f"For {attribute}, {series} is clearly better than {rival} on {wins}."
+            continue
+        gap, how = (
+            tests[0].difference,
+            {1: "better than", -1: "worse than", 0: "not clearly different from"}[signs[0]],
+        )
+        yield (
+            f"For {attribute}, {series} is {how} {rival}: {tests[0].score} {gap.estimate:+z.2f} on the same test "
+            f"examples (95% interval {gap.low:z.2f} to {gap.high:z.2f})."
+        )

@@ -420,6 +420,11 @@ class Result(Record):
         return f"{self.layer_phrase}{site}{' SAE' if self.sae else ''}"
 
 
+def leading_curves(results: Iterable[Result]) -> list[str]:
+    """The names of the scores that these results lead with. Classes and numbers have different ones."""
+    return list(dict.fromkeys(result.headlines[0].name for result in results))
+
+
 def listed(results: Iterable[Result]) -> str:
     """The results' attributes and layers, for a message."""
     return ", ".join(f"{result.attribute} at {result.layer_phrase}" for result in results) or "none"

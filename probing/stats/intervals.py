@@ -29,16 +29,6 @@ def batch_sizes(resamples: int, sentences: int) -> Iterator[int]:
     return (min(size, resamples - start) for start in range(0, resamples, size))
 
 
-def resampled_totals(totals: Floats, resamples: int, generator: np.random.Generator) -> Floats:
-    """Column sums over sentences drawn with replacement: (resamples, columns)."""
-    count = len(totals)
-    batches = []
-    for size in batch_sizes(resamples, count):
-        draws = generator.integers(count, size=(size, count)) + count * np.arange(size)[:, None]
-        batches.append(np.bincount(draws.ravel(), minlength=size * count).reshape(size, count) @ totals)
-    return np.concatenate(batches)
-
-
 @dataclass(frozen=True)
 class ScoreTerms:
     """A score at each step, as the sum of the numerators over the sum of the denominators."""

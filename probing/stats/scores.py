@@ -153,8 +153,8 @@ def paired_test(first: TokenScores, second: TokenScores, k: int | None = None) -
     """Compare at `k` dimensions: by default, as many as both have."""
     if first.tokens != second.tokens:
         raise DimprobeError(
-            f"The two results were scored on different test words ({len(first.tokens)} and {len(second.tokens)} "
-            "tokens). Pair results that share the treebank, the attribute, the schema, the split and the use of folds."
+            f"The two results were scored on different test examples ({len(first.tokens)} and {len(second.tokens)}). "
+            "Pair results that share the dataset, the attribute, the schema, the split and the use of folds."
         )
     steps = min(first.steps, second.steps)
     k = steps if k is None else k

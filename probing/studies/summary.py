@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic.json_schema import SkipJsonSchema
 
+from probing.schema.curves import Difference
 from probing.schema.fields import OptionalScore, Record, absent
 from probing.schema.results import Result
 from probing.stats.aggregates import (
@@ -179,12 +180,28 @@ class Omission(Record):
     reason: str
 
 
+class Contest(Record):
+    """A paired test of one series against the study's first, each at its chosen layer, on the same test examples."""
+
+    dataset: str
+    attribute: str
+    series: str
+    rival: str
+    """The first series. `difference` is the other's score minus its."""
+    score: str
+    """The label of the score that is compared."""
+    difference: Difference
+    is_clear: bool
+    """Whether it is beyond chance, by Holm's method over all of the study's contests."""
+
+
 class StudySummary(Record):
     means: list[SeriesMeans]
     overlaps: list[OverlapFamily]
     skipped: list[Omission]
     failed: list[Omission]
     transfers: list[Transfer] = []
+    contests: list[Contest] = []
 
     def overlaps_of(self, series: str, attribute: str) -> list[OverlapFamily]:
         """One for each layer."""

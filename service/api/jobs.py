@@ -287,7 +287,7 @@ def _status_of(job: Job) -> JobStatus:
     shown_as_stored = {name: getattr(job, name) for name in JobStatus.model_fields if hasattr(job, name)}
     dataset_name = job.dataset and backend().uploads.name_of(job.dataset)
     return JobStatus(
-        **shown_as_stored | {"error": job.error and in_api_words(job.error)},
+        **shown_as_stored | {"error": job.error and in_api_words(job.error, job.kind)},
         progress=StageProgress(done=job.done, total=job.total),
         dataset_name=dataset_name,
         waiting=backend().waiting_reason(job),

@@ -22,7 +22,6 @@ from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 from probing.errors import REPLACED, DimprobeError
 from probing.io.disk import Variables
 from probing.schema.fields import Input, Name, Role, in_field_names
-from probing.schema.probe_request import ProbeSettings
 from service.documents import API_PREFIX, Deletion, Problem
 from tasks.job import LeaseLostError, NotFoundError, QueueFullError, WrongStateError, is_disk_full
 from tasks.kinds import KINDS
@@ -49,6 +48,10 @@ def problem(status: int, detail: str, field: str | None = None) -> Response:
     detail, field = _encodable(detail), field and _encodable(field)
     document = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, field=field)
     response = Response(document.model_dump_json(), status, mimetype=MEDIA_TYPE)
+    if (
+        request.accept_mimetypes["text/html"] > request.accept_mimetypes[MEDIA_TYPE]
+    ):  # Somebody followed a link.
+        response = Response(detail, status, mimetype="text/plain")
     if status == HTTPStatus.UNAUTHORIZED:
         response.headers["WWW-Authenticate"] = "Bearer"
     if status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE):
@@ -70,8 +73,11 @@ def invalid_parameter(error: ValidationError) -> Response:
     return problem(422, f"{field}: {fault['msg']}.", field)
 
 
-def in_api_words(message: str) -> str:
-    return in_field_names(message, ProbeSettings, *(kind.settings_model for kind in KINDS.values()))
+def in_api_words(message: str, kind: str | None = None) -> str:
+    """Options are spelt as the fields of this kind of job, or of the one whose route was called, or else of any."""
+    path = request.path.removeprefix(API_PREFIX)
+    own = [each for each in KINDS.values() if each.name == kind or (not kind and path == each.route)]
+    return in_field_names(message, *(each.settings_model for each in (*own, *KINDS.values())))
 
 
 def answer_errors_with_problems(app: Flask) -> None:
@@ -131,7 +137,10 @@ def _is_signed(token: str) -> bool:
     if request.method not in ("GET", "HEAD") or "signature" not in request.args:
         return False
     if not _signer(token, request.path).validate(request.args["signature"], max_age=LINK_SECONDS):
-        detail = "This link is wrong or has expired. Ask for the job's status to get a new one."
+        detail = (
+            f"This link has expired, as each does after {LINK_SECONDS // 60} minutes, or it is wrong. "
+            "The job's status has a new one."
+        )
         raise Refusal(401, detail, field="signature")
     return True
 

@@ -67,12 +67,12 @@ def _tell_story(stack: Stack, client: Client, model: str, folder: Path) -> Remot
         "neurons",
         client.submit(folder / "reviews.csv", model=model, pooling="last", group_column="adjective"),
     )
-    patch = client.patch(folder / "pairs.csv", model=model, from_result=probe, k=20)
-    step("Does the model use them?", "patched", patch)
-    steer = client.steer(
-        probe, folder / "prompts.txt", toward="negative", strengths=[4, 8], max_new_tokens=8, judge=_JUDGE
+    ablation = client.ablate(
+        folder / "reviews.csv", model=model, values=["negative"], group_column="adjective", from_result=probe
     )
-    step("What does it write when they are moved?", "steered", steer)
+    step("Which neurons does the model rely on?", "ablated", ablation)
+    steering = client.steer(probe, folder / "prompts.txt", toward="negative", max_new_tokens=8, judge=_JUDGE)
+    step("What does it write when they are moved?", "steered", steering)
     return probe
 
 

@@ -15,7 +15,7 @@ from probing.outcomes.folders import read_outcome, read_probe
 from probing.outcomes.probe import ProbeOutcome
 from probing.progress import Progress
 from probing.report.rows import summary_rows, tidy_rows, to_dataframe
-from probing.schema.results import Result
+from probing.schema.results import Result, leading_curves
 from service.client.connection import Connection, ServiceError
 from service.documents import API_PREFIX, ArtifactList, Changes, JobStatus
 from tasks.job import State
@@ -203,7 +203,7 @@ def comparison_of(found: Sequence[Path | RemoteJob[Any]], results: list[Result])
     return Comparison(
         results,
         front + comparison_page(*shown),
-        front + curves_page(*shown, results[0].headlines[0].name),
+        front + curves_page(*shown, leading_curves(results)),
     )
 
 

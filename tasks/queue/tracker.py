@@ -23,7 +23,7 @@ from probing.io.disk import digest_of, replacing
 from probing.outcomes.base import Outcome
 from probing.outcomes.folders import read_if_there
 from probing.schema.fields import Input, Role, last_part
-from probing.schema.results import Result, Undrawn
+from probing.schema.results import Result, Undrawn, leading_curves
 from probing.wording import excerpt
 from tasks.config import Config
 from tasks.job import Job, LeaseLostError, NotFoundError, State, is_job_id
@@ -217,7 +217,7 @@ class Recorder:
             # A probe's results have their folders in their own runs.
             run.artifacts(finished.folder, subfolders=job.kind != PROBE.name)
         result_runs = [result.run_id for result in results if result.run_id]
-        lead_curve = results[0].headlines[0].name if results else ""
+        lead_curve = ",".join(leading_curves(results))
         return Logged(self.experiment_id, run.id, outcome.model_dump_json(), result_runs, lead_curve)
 
 

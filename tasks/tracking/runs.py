@@ -24,7 +24,7 @@ from probing.outcomes.base import Metrics
 from probing.report.rows import result_name
 from probing.report.verdict import score_cells
 from probing.report.view import Cell, Link, Table, as_text
-from probing.schema.results import Result
+from probing.schema.results import Result, leading_curves
 from probing.stats.aggregates import most_steps
 from tasks.config import Config
 from tasks.network import answers
@@ -371,8 +371,10 @@ _MOST_ROWS = 20
 
 def overview(results: Sequence[Result], experiment_id: str, report_page: str) -> str:
     """Links to the report and the curves, and a table whose rows link to their runs, in Markdown."""
-    score = results[0].headlines[0]
-    curves = curves_page([experiment_id], [result.run_id or "" for result in results], score.name)
+    labels = " and ".join(dict.fromkeys(result.headlines[0].label for result in results))
+    curves = curves_page(
+        [experiment_id], [result.run_id or "" for result in results], leading_curves(results)
+    )
     which = f"the first {MOST_CURVES} results" if len(results) > MOST_CURVES else "every result"
     has_seeds = len({result.seed for result in results}) > 1
     table = Table(
@@ -388,7 +390,7 @@ def overview(results: Sequence[Result], experiment_id: str, report_page: str) ->
         ]
     )
     lines = [
-        f"[Report]({report_page}) · [{score.label} curves of {which}]({curves})",
+        f"[Report]({report_page}) · [{labels} curves of {which}]({curves})",
         "",
     ]
     lines += [_row(table.labels), "| --- " * len(table.labels) + "|"]

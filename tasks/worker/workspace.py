@@ -66,6 +66,7 @@ class Workspace(Context):
         operation = pkgutil.resolve_name(kind_named(self.job.kind).operation)
         try:
             outcome = operation(settings_of(self.job.kind, self.job.settings), self)
+            outcome = outcome if self.job.local else outcome.in_field_names()
             self.announce(outcome)
             self.progress("saving", 0, 1)
             outcome.write(self.folder)

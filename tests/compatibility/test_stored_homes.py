@@ -63,7 +63,10 @@ def holds_field(new, key, value):
         return holds(new["cards"], [{end: each[end] for end in ("highest", "lowest")} for each in value])
     if key == "notes":
         return new[key][: len(value)] == value
-    if key == "format_version" or (key in ("precision_effect", "cards") and not value):
+    # A verdict is worded anew from the rest each time.
+    if key in ("format_version", "verdict") or (
+        key in ("precision_effect", "cards", "intervene") and not value
+    ):
         return True
     now = new[RENAMED.get(key, key)]
     return holds(now, value) or any((key, value, now) == (*old, to) for old, to in MIGRATED.items())

@@ -59,3 +59,13 @@ def test_a_stored_result_steers_as_it_did(old):
     old.run(job.id)
     assert job.results().shift == pytest.approx(before.shift)
     assert job.results().results[1].generations == before.results[1].generations
+
+
+@pytest.mark.parametrize("old", sorted(HOMES.iterdir())[6:], indirect=True, ids=lambda archive: archive.stem)
+def test_the_kinds_that_came_with_format_7_open_whole_and_a_monitor_scores_as_it_did(old, tmp_path):
+    for name in ("ablation", "monitor", "transfer", "answers", "pictures"):
+        stored = json.loads(old.backend.jobs.outcome(old.named[name].id))
+        assert holds(old.named[name].results().model_dump(mode="json"), stored)
+    monitor = probing.load(old.named["monitor"].download(tmp_path) / "monitor.safetensors", model=old.model)
+    before = [each.score for each in old.named["monitor"].results().texts]
+    assert list(monitor.score(["a cat", "a dog the cats a dog"]).score) == pytest.approx(before, abs=1e-3)

@@ -12,6 +12,7 @@ from tasks.queue.tracker import Tracker
 from tasks.worker.local import run_locally
 from tests.support.api import App, serving
 from tests.support.circuit import agreement_pairs, save_circuit
+from tests.support.media import save_media_model, save_pictures
 from tests.support.stack import tiny_request
 
 HOMES = Path(__file__).with_name("homes")
@@ -65,6 +66,15 @@ def add_neuron_jobs(app, client):
         client.steer(joint, ["the dog"], toward="see", strengths=[2], max_new_tokens=3, name="steering").id
     )
     app.run(client.patch(pairs, model=model, site="mlp", joint=True, k=3, name="circuit").id)
+    app.run(client.ablate(texts, model=model, values=["see"], k=2, name="ablation").id)
+    ordinary = {"calibration": list(texts.text[texts.label == "sees"]), "false_positive_rate": 0.1}
+    app.run(
+        client.monitor(joint, ["a cat", "a dog the cats a dog"], value="see", name="monitor", **ordinary).id
+    )
+    app.run(client.transfer(joint, texts, name="transfer").id)
+    app.run(client.answer(texts, model=model, answer_column="label", max_new_tokens=1, name="answers").id)
+    pictures, vision = save_pictures(app.data / "pictures", 10), save_media_model(app.data / "vit", "vit")
+    app.run(client.submit(pictures, model=vision, k=1, bootstrap=50, name="pictures").id)
 
 
 if __name__ == "__main__":
@@ -73,4 +83,5 @@ if __name__ == "__main__":
         # Pictures are most of the size, and no code reads them back.
         for picture in (path for path in home.rglob("*") if path.suffix in (".png", ".svg", ".pdf", ".html")):
             picture.unlink()
+        (home / "secrets.json").unlink()
         shutil.make_archive(HOMES / sys.argv[1], "zip", home)

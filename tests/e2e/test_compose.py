@@ -31,8 +31,11 @@ PROJECT = Path(__file__).parents[2]
 DOCKERFILE = (PROJECT / "Dockerfile").read_text()
 LAST_STAGE = DOCKERFILE.rpartition("\nFROM ")[2]
 MANUAL = (PROJECT / "docs/operations.md").read_text()
-SECRETS = {name: secrets.token_hex(16) for name in ("DIMPROBE_TOKEN", "POSTGRES_PASSWORD", "REDIS_PASSWORD")}
-PASSWORD = secrets.token_hex(16)
+SECRETS = {
+    name: secrets.token_hex(16)
+    for name in ("DIMPROBE_TOKEN", "POSTGRES_PASSWORD", "REDIS_PASSWORD", "DIMPROBE_MLFLOW_PASSWORD")
+}
+PASSWORD = SECRETS["DIMPROBE_MLFLOW_PASSWORD"]
 
 
 def compose_config(environment):
@@ -50,7 +53,7 @@ def compose_config(environment):
 
 @pytest.fixture(scope="module")
 def compose():
-    done = compose_config(SECRETS | {"DIMPROBE_MLFLOW_PASSWORD": PASSWORD})
+    done = compose_config(SECRETS)
     assert (done.returncode, done.stderr) == (0, "")
     return json.loads(done.stdout)
 
@@ -111,7 +114,7 @@ def test_no_secret_has_a_default(secret):
 
 
 def test_the_manual_makes_every_secret_and_the_api_logs_in_to_mlflow(compose):
-    assert re.search(r"for name in (.*?);", MANUAL)[1].split() == [*SECRETS, "DIMPROBE_MLFLOW_PASSWORD"]
+    assert re.search(r"for name in (.*?);", MANUAL)[1].split() == list(SECRETS)
     assert compose["services"]["api"]["environment"]["MLFLOW_TRACKING_PASSWORD"] == PASSWORD
 
 

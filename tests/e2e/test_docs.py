@@ -52,6 +52,8 @@ SHRUNK = {
     r"--labels-from": r"--min-types 5 \g<0>",
     r"labels_from=": r"min_types=5, \g<0>",
     r"/srv/": "srv/",
+    r"dimprobe (ablate(?!.*--dimension)) ": r"dimprobe \1 -k 2 ",
+    r"probing\.ablate\(": r"\g<0>k=2, data=",
     r"openai-community/gpt2": PYTHIA,
     r", judge=judge": "",  # The demo runs with its judge, in test_launcher.py.
 }

@@ -137,7 +137,7 @@ def test_the_story_goes_from_a_csv_to_a_steered_model(tmp_path):
     reports = re.findall(r"Report: (.*)", done.stdout)
     assert [Path(each).parent.name for each in reports if Path(each).exists()] == [
         "neurons",
-        "patched",
+        "ablated",
         "steered",
     ]
     found = json.loads((tmp_path / "story/neurons/label-joint/result.json").read_text())

@@ -8,8 +8,7 @@ import pytest
 from mlflow import MlflowClient
 from playwright.sync_api import expect
 
-from service.client import Client
-from tests.support.api import App, serving
+from tests.support.api import App
 from tests.support.browser import open_tab
 from tests.support.jobs import runs_of
 from tests.support.servers import wait_for
@@ -49,13 +48,18 @@ def open_run(page, job):
     expect(page.get_by_text("Run ID")).to_be_visible(**PATIENCE)
 
 
+def printed_link(served, name):
+    """One of the links that `serve` prints, which log in."""
+    return re.search(rf"(?m)^{name} +(\S+)", served.output())[1]
+
+
 def follow(page, link):
     """A description's links open another tab."""
     page.goto(page.get_by_role("link", name=link).evaluate("link => link.href"))
 
 
 def test_the_docs_page_needs_no_other_server_and_can_send_a_request(served, tab, tmp_path):
-    tab.page.goto(served.url)
+    tab.page.goto(printed_link(served, "API"))
     expect(tab.page.locator("h1.title, h2.title")).to_contain_text("dimprobe", **PATIENCE)
     tab.page.screenshot(path=tmp_path / "top.png")
     operation = tab.page.locator(".opblock", has_text="List jobs of every kind")
@@ -68,8 +72,10 @@ def test_the_docs_page_needs_no_other_server_and_can_send_a_request(served, tab,
     assert [url for url in tab.requests if not url.startswith((served.url, "data:", "blob:"))] == []
 
 
-def test_the_report_shows_its_figures_in_an_origin_of_its_own(served, paper_job, tab):
-    tab.page.goto(f"{served.url}/api/v1/probes/{paper_job.id}/artifacts/report.html")
+def test_the_report_shows_its_figures_in_an_origin_of_its_own(paper_job, tab):
+    assert tab.page.goto(paper_job.link().partition("?")[0]).status == 401
+    expect(tab.page.locator("body")).to_contain_text("This server needs its token")
+    tab.page.goto(paper_job.link())
     expect(tab.page.locator("h1")).to_contain_text("UD_Lithuanian")
     assert tab.page.evaluate("window.origin") == "null"
     assert tab.page.evaluate("[...document.images].filter(image => image.naturalWidth > 0).length") >= 1
@@ -85,7 +91,7 @@ def test_a_finished_run_opens_in_mlflow_with_its_report(paper_job, tab, tmp_path
 
 
 def test_the_address_that_serve_prints_lists_the_runs(served, paper_job, tab):
-    tab.page.goto(re.search(r"^Runs +(\S+)", served.output(), re.MULTILINE)[1])
+    tab.page.goto(printed_link(served, "MLflow"))
     expect(tab.page.get_by_text("UD_Lithuanian · bert-base").first).to_be_visible(**PATIENCE)
     expect(tab.page.get_by_role("link", name="Runs", exact=True)).to_be_visible()
 
@@ -124,7 +130,7 @@ def test_the_status_the_description_and_a_comparison_each_link_to_the_curves(
 
 def test_a_run_shows_from_its_start_and_a_result_before_its_job_ends(served, tab, tmp_path, monkeypatch):
     request, page = tiny_request(tmp_path), tab.page
-    result_links = page.get_by_role("link", name="Number · layer 0")
+    result_links = page.get_by_role("link", name="tiny · Number")
     second_worker = App(tmp_path, DIMPROBE_HOME=served.home, DIMPROBE_LEASE_SECONDS="600")
     succeed = second_worker.backend.leases.succeed
 
@@ -164,7 +170,7 @@ def test_runs_that_differ_in_one_option_differ_in_name(served, tab, tmp_path):
         for job in jobs.values():
             job.cancel()
     wait_for(lambda: all(job.status().tracking == "logged" for job in jobs.values()), "their runs")
-    tab.page.goto(re.search(r"^Runs +(\S+)", served.output(), re.MULTILINE)[1])
+    tab.page.goto(printed_link(served, "MLflow"))
     for name in jobs:
         expect(tab.page.get_by_role("link", name=name, exact=True)).to_be_visible(**PATIENCE)
 
@@ -185,7 +191,7 @@ def test_a_study_shows_what_ran_in_order_and_links_each_run_to_its_report(served
     open_run(page, study)
     expect(page.get_by_role("heading", name="study · tiny · planted, twin · blend, map")).to_be_visible()
     newest_first = ["twin, map", "planted, map", "twin, blend", "planted, blend"]
-    children = page.get_by_role("link", name="Number · layer 0 · tiny")
+    children = page.get_by_role("link", name="tiny · Number")
     expect(children).to_contain_text(newest_first, **PATIENCE)
     expect(page.get_by_role("row", name="estimators")).to_contain_text('["blend", "map"]')
     expect(page.get_by_role("cell", name="estimator", exact=True)).to_have_count(0)
@@ -195,9 +201,7 @@ def test_a_study_shows_what_ran_in_order_and_links_each_run_to_its_report(served
     page.screenshot(path=tmp_path / "study.png")
 
     follow(page, "tiny · planted, map · Number")
-    expect(page.get_by_role("heading", name="Number · layer 0 · tiny · planted, map")).to_be_visible(
-        **PATIENCE
-    )
+    expect(page.get_by_role("heading", name="tiny · Number · planted, map")).to_be_visible(**PATIENCE)
     expect(page.get_by_text(f"tiny ({results[2].data_hash[:8]})")).to_be_visible()
     expect(page.get_by_role("status", name="model", exact=True)).to_contain_text("tiny.npy")
     follow(page, "Report")
@@ -208,7 +212,7 @@ def test_a_study_shows_what_ran_in_order_and_links_each_run_to_its_report(served
 def test_the_docs_page_shows_a_picture_and_downloads_a_pdf_whole(served, tab):
     job = served.client.submit(**tiny_request(served.data / "pages"), upload=False)
     job.wait()
-    tab.page.goto(f"{served.url}/docs")
+    tab.page.goto(printed_link(served, "API"))
     operation = tab.page.locator("[id$='-probes_artifact']")
     operation.locator(".opblock-summary-control").click()
     operation.get_by_role("button", name="Try it out").click()
@@ -229,12 +233,3 @@ def test_the_docs_page_shows_a_picture_and_downloads_a_pdf_whole(served, tab):
         operation.get_by_role("link", name="Download file").click()
     assert download.value.suggested_filename == Path(document).name
     assert download.value.path().read_bytes() == job.artifact(document)
-
-
-def test_a_signed_link_opens_a_report_behind_a_token(served, paper_job, tab, tmp_path):
-    guarded = App(tmp_path, DIMPROBE_HOME=served.home, DIMPROBE_TOKEN="the-token-of-this-test")
-    with closing(guarded.backend), serving(guarded.flask) as url:
-        link = Client(url, "the-token-of-this-test").job(paper_job.id).link()
-        assert tab.page.goto(link.partition("?")[0]).status == 401
-        tab.page.goto(link)
-        expect(tab.page.locator("h1")).to_contain_text("UD_Lithuanian")

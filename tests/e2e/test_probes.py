@@ -106,9 +106,12 @@ def test_an_uploaded_folder_of_saes_is_searched_jointly_and_predicts(served, tmp
         local.results[0].dimension_names,
         local.results[0].sae.revision,
     )
-    (tmp_path / "new.txt").write_text("the dogs\n")
+    text = " ".join(word for sentence in probing.treebank_sentences("sample")[:5] for word in sentence)
+    (tmp_path / "new.txt").write_text(text)
     predicted = served.client.apply(job, tmp_path / "new.txt").wait().to_dataframe()
-    assert predicted.p_Plur.tolist() == pytest.approx(local.predict("the dogs").p_Plur.tolist(), abs=1e-3)
+    assert predicted.p_Plur.tolist() == pytest.approx(
+        local.predict(text).p_Plur.tolist(), abs=1e-3, nan_ok=True
+    )
 
 
 def test_numbers_of_words_run_through_to_mlflow_and_predict(served, tmp_path):

@@ -17,7 +17,8 @@ def test_a_study_outlasts_a_killed_worker_a_restart_and_a_failed_member(tmp_path
 
         def members():
             found = stack.call("GET", "/probes", params={"parent_id": study}).json()["items"]
-            return {member["dataset"][-1]: member for member in found}
+            # A link is signed anew each time.
+            return {member["dataset"][-1]: member | {"report_url": None} for member in found}
 
         (held,) = wait_for(
             lambda: [name for name, each in members().items() if doomed.ran(each)], "a held member"

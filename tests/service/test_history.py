@@ -69,7 +69,7 @@ def test_a_local_run_is_found_repeated_and_deleted_with_no_server(
     assert [(job.id, job.last_status.local) for job in client.jobs()] == [(job_id, True)]
     mlflow = prepare_store(app.backend.config)
     (parent,), (child,) = runs_of(mlflow, job_id)
-    assert (parent.info.run_name, child.info.run_name) == ("first", "Number · layer 0 · first")
+    assert (parent.info.run_name, child.info.run_name) == ("first", "first · Number")
     assert parent.data.tags["paper"] == child.data.tags["paper"] == "a=1"
 
     assert "Nothing has changed" in dimprobe("rerun", "copy").stderr
@@ -92,7 +92,7 @@ def test_a_local_run_is_found_repeated_and_deleted_with_no_server(
     assert not any(map(Path.exists, files))
     deleted = mlflow.search_runs([parent.info.experiment_id], run_view_type=ViewType.DELETED_ONLY)
     assert {run.info.run_id for run in deleted} == {parent.info.run_id, child.info.run_id}
-    assert {run.info.run_name for run in deleted} == {"Deleted: first", "Deleted: Number · layer 0 · first"}
+    assert {run.info.run_name for run in deleted} == {"Deleted: first", "Deleted: first · Number"}
     assert "There is no job" in dimprobe("status", job_id).stderr
 
 

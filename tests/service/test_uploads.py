@@ -123,8 +123,8 @@ def test_sizes_are_limited_packed_and_unpacked(make_app):
     halves = {"a": bytes(1_000_000), "b": bytes(1_000_001)}
     for archive in ({"x.zip": zipped(halves)}, {"x.tgz": tarred(halves, "gz")}):
         assert_problem(upload(app, archive), 413, "DIMPROBE_MAX_UNPACKED_MB", field="files")
-    many = zipped({str(number): b"" for number in range(501)})
-    assert_problem(upload(app, {"x.zip": many}), 413, "500 files", field="files")
+    many = zipped({str(number): b"" for number in range(20_001)})
+    assert_problem(upload(make_app(), {"x.zip": many}), 413, "20,000 files", field="files")
     assert upload(app, {"x.zip": zipped({"a": bytes(2_000_000)})}).status_code == 201
 
 

@@ -12,10 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pandas
-from huggingface_hub import try_to_load_from_cache
 
 from probing.data.languages import find_language
 from probing.data.sources import Release, find_files
+from probing.encoders.hf.checkpoint import Checkpoint
+from probing.encoders.naming import parse_source
+from probing.progress import no_progress
 from tests.support import warm
 from tests.support.chat import SMOLLM
 from tests.support.models import MINILM, PYTHIA, save_tiny_model
@@ -27,8 +29,8 @@ from tests.support.stack import tiny_request
 from tests.support.taggers import write_treebank
 from tests.support.treebanks import file_server
 
-REAL_MODELS = [MINILM, PYTHIA]
-SHRUNK_MODELS = ["google-bert/bert-base-multilingual-cased", "FacebookAI/xlm-roberta-base", SMOLLM]
+REAL_MODELS = [MINILM, PYTHIA, SMOLLM, "facebook/dinov2-small"]
+SHRUNK_MODELS = ["google-bert/bert-base-multilingual-cased", "FacebookAI/xlm-roberta-base"]
 """Each of these names leads to a narrow random model."""
 REAL_TREEBANKS = {
     "UD_Lithuanian-HSE@2.1": "ud/r2.1/UD_Lithuanian",
@@ -109,20 +111,18 @@ def archive(release, folder, test_data):
 
 def save_models(hub):
     """A Hugging Face cache."""
-    from transformers import AutoModel, AutoTokenizer
+    from transformers import AutoTokenizer
 
     def place(name):
         return hub / f"models--{name.replace('/', '--')}"
 
     hub.mkdir()
     for name in REAL_MODELS:
-        AutoModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)  # To download them.
-        place(name).symlink_to(Path(try_to_load_from_cache(name, "config.json")).parents[2])
-    encoder = {"num_hidden_layers": 12, "hidden_size": 64}
-    decoder = {"model_type": "llama", "head": "AutoModelForCausalLM"}
+        checkpoint = Checkpoint(parse_source(name))
+        checkpoint.fetch_tokenizer(), checkpoint.fetch_weights(no_progress)
+        place(name).symlink_to(checkpoint.folder.parents[1])
+    shape, tokenizer = {"num_hidden_layers": 12, "hidden_size": 64}, AutoTokenizer.from_pretrained(MINILM)
     for seed, name in enumerate(SHRUNK_MODELS):
-        words, shape = (SMOLLM, decoder) if name == SMOLLM else (MINILM, encoder)
-        tokenizer = AutoTokenizer.from_pretrained(words)
         commit = f"{seed:040}"
         snapshot = place(name) / "snapshots" / commit
         save_tiny_model(snapshot, seed=seed, vocab_size=len(tokenizer), max_position_embeddings=512, **shape)

@@ -40,7 +40,7 @@ def unmarked_text(model):
 
 @every_kind
 def test_every_long_text_says_what_it_names(kind):
-    assert set(unmarked_text(kind.settings_model)) <= {"DatasetEntry.skip"}
+    assert set(unmarked_text(kind.settings_model)) <= {"DatasetEntry.skip", "SteerSettings.instruction"}
 
 
 def test_a_forgotten_role_would_be_found():

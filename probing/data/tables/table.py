@@ -13,6 +13,7 @@ from typing import Any
 
 import regex
 
+from probing.data.media import medium_of
 from probing.errors import DimprobeError, dataset_error
 from probing.schema.fields import LabelType
 
@@ -470,6 +471,11 @@ def _stands_out(cells: Cells, below: list[list[str]], prose: list[int]) -> bool:
         return True
     if any(
         are_sequences(own) and not (cell.isupper() and cell[10:])
+        for cell, own in zip(cells, below, strict=False)
+    ):
+        return True
+    if any(
+        own and all(map(medium_of, own[:5])) and not medium_of(cell)
         for cell, own in zip(cells, below, strict=False)
     ):
         return True

@@ -6,30 +6,19 @@ token that is not routed to that expert, and changing it there does nothing.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from probing.encoders.hf.hooks import Hooks, Wiring, block_lists, has_mlp, replacing_method
 from probing.errors import DimprobeError
 
 _SHARED = ("shared_expert", "shared_experts")
 Swap = Callable[[int, Tensor], Tensor]
 """From a part, 0 for routed and 1 for shared, and its neurons by token, to the neurons that the model goes on with."""
-
-
-@contextmanager
-def replacing_method(module: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get(name)  # Accelerate sets a `forward` on a model that spans GPUs.
-    vars(module)[name] = method
-    try:
-        yield
-    finally:
-        del vars(module)[name]
-        if own:
-            vars(module)[name] = own
 
 
 @dataclass(frozen=True)
@@ -122,3 +111,35 @@ class Mixture:
 
 def _swap_shared(swap: Swap, _module: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
     return swap(1, args[0].flatten(0, -2)).reshape(args[0].shape)
+
+
+def neuron_site(stack: nn.Module, depth: int) -> str | None:
+    """The site at which every block has neurons. None for a model that has no MLP, or that reuses one block."""
+    blocks = next(iter(block_lists(stack, depth).values()), ())
+    others = [each for each in blocks if not has_mlp(each)]
+    if not blocks or not all(map(Mixture.of, others)):
+        return None
+    return "experts" if others else "mlp"
+
+
+def experts_at(stack: nn.Module, depth: int, layer: int) -> tuple[int, int] | None:
+    """The number of a block's routed experts, and the neurons of each."""
+    blocks = next(iter(block_lists(stack, depth).values()), None)
+    mixture = Mixture.of(blocks[layer - 1]) if blocks else None
+    return mixture.shape if mixture else None
+
+
+@contextmanager
+def attached(wiring: Wiring, hooks: Hooks, shape: list[int]) -> Iterator[None]:
+    """`Wiring.attached`, with the site experts too. In a block that has none, that site is its MLP."""
+    plain = {}
+    with ExitStack() as handles:
+        for site, hook in hooks.items():
+            if site.component != "experts":
+                plain[site] = hook
+            elif mixture := wiring.blocks and Mixture.of(wiring.blocks[site.layer - 1]):
+                handles.enter_context(mixture.attached(hook, shape))
+            else:
+                plain[replace(site, component="mlp")] = hook
+        with wiring.attached(plain, shape):
+            yield

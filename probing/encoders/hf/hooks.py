@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, cast
 
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from probing.encoders.encoder import Site
-from probing.encoders.hf.experts import Mixture
 from probing.errors import DimprobeError
 
 # Within a block: the projection whose input is the neurons, and the one whose input is the heads' outputs.
@@ -55,24 +54,8 @@ def projection(stack: nn.Module, block: nn.Module | None, branch: str) -> nn.Mod
     )
 
 
-def neuron_site(stack: nn.Module, depth: int) -> str | None:
-    """The site at which every block has neurons. None for a model that has no MLP, or that reuses one block."""
-    blocks = next(iter(block_lists(stack, depth).values()), ())
-    others = [
-        each
-        for each in blocks
-        if not any(_PROJECTIONS["mlp"].fullmatch(path) for path, _ in each.named_modules())
-    ]
-    if not blocks or not all(map(Mixture.of, others)):
-        return None
-    return "experts" if others else "mlp"
-
-
-def experts_at(stack: nn.Module, depth: int, layer: int) -> tuple[int, int] | None:
-    """The number of a block's routed experts, and the neurons of each."""
-    blocks = next(iter(block_lists(stack, depth).values()), None)
-    mixture = Mixture.of(blocks[layer - 1]) if blocks else None
-    return mixture.shape if mixture else None
+def has_mlp(block: nn.Module) -> bool:
+    return any(_PROJECTIONS["mlp"].fullmatch(path) for path, _ in block.named_modules())
 
 
 def head_width(stack: Any, depth: int, layer: int) -> int:
@@ -213,11 +196,6 @@ class Wiring:
         """Attach the hooks for a `with` block. Whenever one runs, `shape` must hold the pass's (inputs, positions)."""
         with ExitStack() as handles:
             for site, hook in hooks.items():
-                if site.component == "experts":
-                    if mixture := self.blocks and Mixture.of(self.blocks[site.layer - 1]):
-                        handles.enter_context(mixture.attached(hook, shape))
-                        continue
-                    site = replace(site, component="mlp")
                 module, at_input = self._module_of(site)
                 if site.component == "residual_mid":
                     entering: list[Tensor] = []
@@ -339,3 +317,15 @@ def _after_attention(hook: Callable[[Tensor], Tensor], entering: list[Tensor], a
 def noted(states: list[Tensor], state: Tensor) -> Tensor:
     states.append(state)
     return state
+
+
+@contextmanager
+def replacing_method(module: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    own = vars(module).get(name)  # Accelerate sets a `forward` on a model that spans GPUs.
+    vars(module)[name] = method
+    try:
+        yield
+    finally:
+        del vars(module)[name]
+        if own:
+            vars(module)[name] = own

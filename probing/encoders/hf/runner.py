@@ -23,7 +23,7 @@ from transformers.utils import logging as transformers_logging
 
 from probing.devices import arithmetic
 from probing.encoders.encoder import Site
-from probing.encoders.hf.experts import replacing_method
+from probing.encoders.hf import experts
 from probing.encoders.hf.hooks import (
     Branches,
     Hooks,
@@ -32,6 +32,7 @@ from probing.encoders.hf.hooks import (
     by_position,
     head_width,
     noted,
+    replacing_method,
     site_notes,
 )
 from probing.encoders.hf.products import accelerate
@@ -253,7 +254,7 @@ class Runner:
         with (
             self.one_pass_at_a_time,
             self.stack.register_forward_pre_hook(note_shape, with_kwargs=True),
-            self._wiring.attached(hooks, shape),
+            experts.attached(self._wiring, hooks, shape),
         ):
             yield
 

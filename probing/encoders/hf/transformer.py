@@ -34,8 +34,9 @@ from probing.schema.results import Result
 from probing.wording import listing
 
 if TYPE_CHECKING:
+    from probing.encoders.hf.borrowed import BorrowedModel
     from probing.encoders.hf.lens import Lens
-    from probing.encoders.hf.models import BorrowedModel, LanguageModel, Model
+    from probing.encoders.hf.models import LanguageModel, Model
     from probing.encoders.hf.preprocessing import Preprocessor
     from probing.encoders.hf.runner import Runner
     from probing.encoders.hf.streaming import Stream

@@ -11,7 +11,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 import probing
-from probing.checks import suite
+from probing.checks import surface
 from probing.errors import DimprobeError
 from probing.probe.linear import LinearProbe, fit_ridge
 from probing.probe.selection import select, splits_from_arrays
@@ -197,7 +197,7 @@ def test_the_text_baselines_features_are_scikit_learns():
     theirs = TfidfVectorizer(analyzer="char_wb", ngram_range=(1, 5), lowercase=False, sublinear_tf=True)
     expected, ours = (
         theirs.fit(texts[:4]).transform(texts).toarray(),
-        suite._ngrams(texts, learnt=4).toarray(),
+        surface._ngrams(texts, learnt=4).toarray(),
     )
     # The columns come in another order.
     np.testing.assert_allclose(np.sort(ours), np.sort(expected), atol=1e-6)

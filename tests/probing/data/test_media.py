@@ -119,6 +119,13 @@ def test_a_table_with_text_too_is_read_as_text_unless_its_files_are_named(record
     ]
 
 
+def test_a_header_is_found_whatever_its_headings(recordings):
+    (table := recordings / "metadata.csv").write_text(
+        table.read_text().replace("file_name,pitch", "clip,kind")
+    )
+    assert (read(recordings).text_column, len(read(recordings).spans)) == ("clip", 40)
+
+
 def test_times_that_are_not_seconds_are_refused(recordings):
     rows = pandas.read_csv(recordings / "metadata.csv").assign(start=0, end=3200)
     rows.to_csv(recordings / "metadata.csv", index=False)

@@ -39,11 +39,11 @@ def test_an_edit_of_two_layers_holds_while_a_model_generates_with_its_cache(
         return held.model.get_submodule(projection.format(block)).register_forward_pre_hook(hook)
 
     plain = scores(True)
-    with editor.applying(Edit(how, [64 + 3, 10, 64 + 20], values, 0.5)):
+    with held.runner.editing(editor.hooks(Edit(how, [64 + 3, 10, 64 + 20], values, 0.5))):
         edited = scores(True)
     with by_hand(0, [10], values[[1]]), by_hand(2, [3, 20], values[[0, 2]]):
         torch.testing.assert_close(edited, scores(False), atol=1e-4, rtol=1e-4)
     assert (edited - plain).abs().max() > 0.1
-    with editor.applying(Edit(how, [10], values[:1], 0.0)):
+    with held.runner.editing(editor.hooks(Edit(how, [10], values[:1], 0.0))):
         assert torch.equal(scores(True), plain)
     assert torch.equal(scores(True), plain)

@@ -72,10 +72,9 @@ def test_a_joint_search_of_saes_predicts_from_the_features_that_it_names(tmp_pat
         word_vectors(embed_with(encoder.name, [["the", "dogs"]], layers=[layer], sae=options["sae"]), layer)
         for layer in (1, 3)
     ]
-    loaded = probing.load(outcome.save(tmp_path / "out"))
-    next(
-        (tmp_path / "out").glob("*/presence.safetensors")
-    ).unlink()  # A random SAE cannot tell which words have it.
+    # A random SAE cannot tell which words have the attribute.
+    next(outcome.save(tmp_path / "out").glob("*/presence.safetensors")).unlink()
+    loaded = probing.load(tmp_path / "out")
     assert loaded.predict("the dogs").p_Plur[1] == pytest.approx(
         result.probe.predict_proba(np.hstack(alone))[1, 0], abs=1e-4
     )

@@ -238,7 +238,10 @@ def drop_a_weight(folder):
     [
         (lambda folder: (folder / "config.json").unlink(), "not a folder with a config.json"),
         (lambda folder: (folder / "config.json").write_text("{"), "Could not load"),
-        (lambda folder: (folder / "config.json").write_text('{"model_type": "vit"}'), "does not read text"),
+        (
+            lambda folder: (folder / "config.json").write_text('{"model_type": "vit"}'),
+            "Could not load .*image processor",
+        ),
         (lambda folder: (folder / "model.safetensors").unlink(), "has no PyTorch weights"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "Could not load"),
         (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "no tokenizer files"),

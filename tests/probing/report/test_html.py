@@ -93,4 +93,4 @@ def test_the_page_leads_with_the_answer_and_of_many_layers_shows_the_best_and_li
     tops = [tab.page.locator(part).first.bounding_box()["y"] for part in parts]
     assert tops == sorted(tops)
     assert tab.page.locator("#overview table").first.locator("tbody tr").count() == 25
-    assert text_in(layer_map_figure(results)).split().count(f"{planted.result.curves.nmi[-1]:.2f}") == 1
+    assert text_in(layer_map_figure(results)).split().count(f"{planted.result.curves.nmi[-1]:.2f}*") == 1

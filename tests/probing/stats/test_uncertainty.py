@@ -111,7 +111,7 @@ def test_two_results_that_tie_on_one_score_are_not_certain_to():
 
 
 def test_results_on_other_words_cannot_be_paired():
-    with pytest.raises(DimprobeError, match="different test words"):
+    with pytest.raises(DimprobeError, match="different test examples"):
         paired_test(scored(-np.ones(60)), scored(-np.ones(60), word="other"))
     with pytest.raises(DimprobeError, match="k must be from 1 to 1"):
         paired_test(scored(-np.ones(60)), scored(-np.ones(60)), k=2)

@@ -353,5 +353,5 @@ def test_members_are_told_apart_by_name_and_listed_in_order(tracked, mlflow, suc
         False,
         '["blend", "map"]',
     )
-    names = [child.info.run_name.split(" · ")[3] for child in reversed(children)]
+    names = [child.info.run_name.split(" · ")[2] for child in reversed(children)]
     assert names == ["first piece, blend", "last, blend", "first piece, map", "last, map"]

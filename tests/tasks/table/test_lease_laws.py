@@ -1,5 +1,6 @@
 """Leases as a state machine: workers, the sweeper and a user act on one job in any order."""
 
+import json
 from contextlib import closing, nullcontext
 
 import pytest
@@ -72,8 +73,8 @@ class OneJob(RuleBasedStateMachine):
     @once_claimed
     @rule(age=AGE)
     def succeed(self, age):
-        if self.write(age, lambda lease: self.leases.succeed(lease, lease.token)):
-            self.outcome = self.holder.token
+        if self.write(age, lambda lease: self.leases.succeed(lease, json.dumps({"by": lease.token}))):
+            self.outcome = json.dumps({"by": self.holder.token})
             self.release(State.SUCCEEDED)
 
     @once_claimed

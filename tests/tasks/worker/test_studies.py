@@ -124,7 +124,9 @@ def test_a_study_of_uploads_has_short_names_that_differ(tracked, mlflow, tmp_pat
     done = run_locally(tracked.config, "study", settings)
     members = [f"words · mine ({model[7:13]}) · seed {seed}" for seed in (0, 1) for model in models]
     (parent,), children = runs_of(mlflow, done.job.id)
-    assert {run.info.run_name for run in children} == {f"Number · layer 0 · {name}" for name in members}
+    assert {run.info.run_name for run in children} == {
+        name.replace(" · ", " · Number · ", 1) for name in members
+    }
     assert all(name in parent.data.tags["mlflow.note.content"] for name in members)
     assert "upload-" not in parent.info.run_name + (done.folder / "table.csv").read_text()
 
