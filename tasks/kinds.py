@@ -164,7 +164,7 @@ class ProbeKind(Kind):
 
 
 def _child_name(result: Result, siblings: Sequence[Result], title: str) -> str:
-    """MLflow's legend shows only the two ends of a name, so what tells a job's results apart comes first."""
+    """MLflow's lists and legends cut a name short, so what tells a job's results apart comes first."""
     first, *rest = title.split(" · ")
     layer = [f"L{result.layer}"] if len({each.layer for each in siblings}) > 1 else []
     if len({each.attribute for each in siblings}) > 1:

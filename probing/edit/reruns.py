@@ -67,7 +67,9 @@ class Editable(Editor):
 
         self.narrows = True
         self.narrows = agrees()
-        self.caches = model.kind == "causal"
+        # Linear attention updates its cached state in place, and no gradient could then pass through it.
+        is_hybrid = "linear_attention" in (getattr(runner.stack.config, "layer_types", None) or ())
+        self.caches = model.kind == "causal" and not is_hybrid
         self.caches = self.caches and agrees()
         self.below = self._finished_before(sites[0], sample())
         if not agrees():  # Some blocks have side effects, so their outputs cannot be replayed.

@@ -70,7 +70,7 @@ def prepare_dataset(request: ProbeSettings, context: Context, encoder: Encoder |
         if encoder:
             dataset = replace(dataset, warnings=(*dataset.warnings, *tagger.circularity_warnings(encoder)))
     encoder = encoder and encoder.reading(dataset.spans)
-    if request.long_sentences == "drop":
+    if request.long_sentences == "drop" and dataset.spans.medium == "text":
         too_long = (encoder or context.open(request.model, request.revision)).too_long(dataset.spans)
         if request.drop_as_mbert and request.model != MBERT:
             too_long += context.open(MBERT).too_long(dataset.spans)

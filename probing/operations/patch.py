@@ -60,6 +60,8 @@ def resolve_patching(request: PatchSettings, context: Context) -> Patching:
     if request.chat and (pairs.are_sentences or objective == "masked"):
         raise DimprobeError("A chat needs a causal model, and pairs with a prefix to answer.", field="chat")
     encoder = encoder.reading(Spans.of_whole_texts([pair.prefix for pair in pairs.train]))
+    if component == "mlp" and not saes:
+        component = encoder.neuron_site() or component
     sites = sites_of(encoder, layers, component, saes)
     searches = [sites] if joint else [[site] for site in sites]
     return Patching(

@@ -123,7 +123,7 @@ def _layer_key(result: PatchResult) -> str:
 def circuit_sentences(result: PatchResult) -> list[str]:
     """What the units with most effect recover, what the probe's do, and whether the former suffice by themselves."""
     effect = result.rankings["effect"]
-    is_neuron = (result.unit, result.site) == ("dimension", "mlp")
+    is_neuron = result.unit == "dimension" and result.site in ("mlp", "experts")
     unit = "feature" if result.sae_revision else "neuron" if is_neuron else result.unit
     count, enough = len(effect.dimensions), effect.smallest.get("recovery")
     which = f"{counted_as(count, unit)} by effect, led by {effect.dimension_names[0]}"

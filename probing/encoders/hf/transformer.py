@@ -444,9 +444,6 @@ class MediaTransformer(Transformer):
     def without_subtokens(self, spans: Any) -> list[int]:
         return []
 
-    def too_long(self, spans: Any) -> list[int]:
-        return []
-
     def classes(self) -> list[str]:
         """The names of the model's outputs. Raises if it is no classifier."""
         if not (classes := self._model().classes):

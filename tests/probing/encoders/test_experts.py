@@ -11,6 +11,7 @@ import transformers
 import probing
 from probing import DimprobeError
 from tests.support.chat import labelled_texts
+from tests.support.circuit import agreement_pairs
 from tests.support.embedding import assert_close
 from tests.support.models import save_tiny_model
 
@@ -135,6 +136,14 @@ def test_a_hybrid_has_heads_in_both_kinds_of_block(tmp_path):
     found = probing.activations(TEXTS, model=str(tmp_path), site="attention", layers=[1, 2], quiet=True)
     assert_close(found.array[0], torch.cat(seen).numpy())
     assert (found.names[31], found.names[63]) == ("L1.head3.7", "L2.head1.15")
+
+
+@pytest.mark.parametrize("options", [{"site": "mlp"}, {"unit": "head"}])
+def test_a_hybrids_experts_and_heads_can_be_patched(tmp_path, options):
+    model = save_mixture(tmp_path, "qwen3_next")
+    (result,) = probing.patch(agreement_pairs(), model=model, joint=True, k=2, quiet=True, **options).results
+    assert result.site == ("attention" if "unit" in options else "experts")
+    assert result.rankings["effect"].recovery[-1] != 0
 
 
 def quantised(folder, settings):

@@ -182,7 +182,9 @@ def test_ablating_a_classifier_changes_its_loss_as_a_plain_hook_does(pictures, r
 
 
 def test_what_does_not_apply_is_refused_plainly(models, pictures, recordings, tmp_path):
-    probe = probing.run(pictures, model=models["vit"], k=2, cards=False, quiet=True)
+    probe = probing.run(
+        pictures, model=models["vit"], k=2, cards=False, long_sentences="drop", drop_as_mbert=True, quiet=True
+    )
     classifier = save_media_model(tmp_path / "classifier", "vit", "AutoModelForImageClassification")
     for message, attempt in {
         "reads text, and this needs a model that reads pictures": lambda: probing.run(
