@@ -111,9 +111,10 @@ def test_a_p_value_agrees_with_its_interval(random):
 def test_the_headline_layer_is_chosen_without_test(run, random):
     labels, vectors = random.integers(2, size=300), random.normal(size=(3, 300, 4))
     split = np.array(["train"] * 180 + ["dev"] * 60 + ["test"] * 60)
-    vectors[0, :, 0] += labels * np.where(split == "test", 6, 1)
-    vectors[1, :, 0] += labels * 2.5
+    vectors[0, :, 0] += labels * np.where(split == "test", 1.5, 1)
+    vectors[1, :, 0] += labels * np.where(split == "test", 0, 3)
     outcome = run(vectors, {"layers": "all"}, label=labels, split=split)
+    assert outcome.results[0].curves.nmi[-1] > outcome.results[1].curves.nmi[-1]
     assert "of layer 1" in outcome.verdict
 
 

@@ -74,7 +74,7 @@ def _check_short_rows(rows: Rows, roles: Roles) -> None:
     """Refuse rows with too few cells. Only in a table of words and labels may a word stand alone."""
     for table in rows.tables:
         for row in table.short_rows:
-            cells = [column[row] for column in table.columns.values()]
+            cells = [str(column[row]) for column in table.columns.values()]
             if roles.shape != "word" or len(cells) > 2 or " " in cells[0].strip():
                 raise table.fault(
                     row,

@@ -126,6 +126,13 @@ def test_a_header_is_found_whatever_its_headings(recordings):
     assert (read(recordings).text_column, len(read(recordings).spans)) == ("clip", 40)
 
 
+def test_a_row_with_too_few_cells_is_named(recordings):
+    with (recordings / "metadata.csv").open("a") as table:
+        table.write("0.wav\n")
+    with pytest.raises(DimprobeError, match="line 42: expected 2 columns"):
+        read(recordings)
+
+
 def test_times_that_are_not_seconds_are_refused(recordings):
     rows = pandas.read_csv(recordings / "metadata.csv").assign(start=0, end=3200)
     rows.to_csv(recordings / "metadata.csv", index=False)

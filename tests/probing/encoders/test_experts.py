@@ -141,7 +141,9 @@ def test_a_hybrid_has_heads_in_both_kinds_of_block(tmp_path):
 @pytest.mark.parametrize("options", [{"site": "mlp"}, {"unit": "head"}])
 def test_a_hybrids_experts_and_heads_can_be_patched(tmp_path, options):
     model = save_mixture(tmp_path, "qwen3_next")
-    (result,) = probing.patch(agreement_pairs(), model=model, joint=True, k=2, quiet=True, **options).results
+    # This random model happens to prefer the wrong verbs.
+    pairs = agreement_pairs().rename(columns={"answer": "other_answer", "other_answer": "answer"})
+    (result,) = probing.patch(pairs, model=model, joint=True, k=2, quiet=True, **options).results
     assert result.site == ("attention" if "unit" in options else "experts")
     assert result.rankings["effect"].recovery[-1] != 0
 
