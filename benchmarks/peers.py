@@ -49,9 +49,13 @@ def _peers_python() -> str:
     python = project / "build/peers/bin/python"
     if not python.exists():
         venv.create(python.parents[1], with_pip=True)
-    subprocess.run(
-        [python, "-m", "pip", "install", "-q", "-c", project / "requirements.lock", *REQUIREMENTS], check=True
+    # TransformerLens needs an older transformers than ours.
+    pins = (project / "requirements.lock").read_text().splitlines(keepends=True)
+    constraints = python.parents[1] / "constraints.txt"
+    constraints.write_text(
+        "".join(each for each in pins if not each.startswith(("transformers=", "huggingface")))
     )
+    subprocess.run([python, "-m", "pip", "install", "-q", "-c", constraints, *REQUIREMENTS], check=True)
     return str(python)
 
 

@@ -6,6 +6,7 @@ Needs redis-server and PostgreSQL, which it starts on loopback.
 """
 
 import argparse
+import os
 import random
 import statistics
 import tempfile
@@ -39,6 +40,7 @@ from tasks.table.database import jobs as job_table
 from tasks.tracking.runs import experiment_id, prepare_store, search
 from tests.support.circuit import USED, agreement_pairs, save_circuit
 from tests.support.planted import run_into
+from tests.support.secrets import BEARER, SECRETS
 from tests.support.servers import MlflowServer, Postgres, Process, Redis, wait_for
 from tests.support.stack import TELLING_DIMENSION, Stack, helper_of, tiny_request
 
@@ -279,6 +281,7 @@ def _latency(folder: Path, database: str, new_database: Callable[[], str]) -> li
         ),
     }
     with ExitStack() as running, requests.Session() as session:
+        session.headers.update(BEARER)
         services = []
         for count in (100, 100_000):
             stack = running.enter_context(Stack(folder / str(count), DIMPROBE_DATABASE_URL=new_database()))
@@ -327,4 +330,5 @@ if __name__ == "__main__":
     parser.add_argument("--jobs", type=int, default=JOBS)
     parser.add_argument("--only", choices=SECTIONS, action="append")
     arguments = parser.parse_args()
+    os.environ.update(SECRETS)
     print_rows(measure(arguments.jobs, arguments.only or SECTIONS))

@@ -27,6 +27,9 @@ def answer(client, *_):
 
     for number, stream in enumerate(socket.recv_fds(client, 1, 3)[1]):
         os.dup2(stream, number)
+    # The server's own `sys.stdout` remembers the kind of file that it was opened on.
+    sys.stdout = os.fdopen(1, "w", closefd=False)
+
     (program, *arguments), folder, environment = json.loads(client.makefile().readline())
     os.chdir(folder)
     os.environ.clear()

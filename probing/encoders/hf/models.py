@@ -284,7 +284,10 @@ class StoredModel(Model):
 def _reader_in(folder: Path, medium: Medium) -> Any:
     """The model's tokenizer or processor."""
     if medium == "pictures":
-        return transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", **_LOCAL)
+        # By its short name, transformers 5.17 asks for torchvision.
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor  # noqa: PLC0415
+
+        return AutoImageProcessor.from_pretrained(folder, backend="pil", **_LOCAL)
     if medium == "sound":
         return transformers.AutoFeatureExtractor.from_pretrained(folder, **_LOCAL)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, fix_mistral_regex=True, **_LOCAL)
