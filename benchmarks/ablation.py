@@ -18,7 +18,7 @@ def row(name: str, texts: list[str]) -> Row:
     encoder = Context().open(name)
     model = encoder.language_model(no_progress)
     editor = Editor(model.runner, encoder.sites("all", "mlp"))
-    passages = list(passages_of(model, Spans.of_whole_texts(texts), range(len(texts)), "mean").values())
+    passages = passages_of(model, Spans.of_whole_texts(texts), range(len(texts)), "mean")
     plain = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     by_length = sorted((each.tokens for each in passages), key=len)
 

@@ -79,10 +79,8 @@ def measure() -> list[Row]:
 def _each_in_turn(model: Any, trials: Sequence[Trial]) -> Floats:
     """The usual loop, with a hook. Its head, too, gets only the last position."""
     prompts = [trial.prompts[0] for trial in trials]
-    own, other = (
-        torch.tensor([each.tokens for each in prompts]),
-        torch.tensor([each.other.tokens for each in prompts if each.other]),
-    )
+    own = torch.tensor([each.tokens for each in prompts])
+    other = torch.tensor([each.other.tokens for each in prompts if each.other])
     answers = torch.tensor([[token for _, (token,), _ in each.reads] for each in prompts])
     projections, sources = [block.attn.c_proj for block in model.transformer.h], {}
 

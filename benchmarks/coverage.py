@@ -72,10 +72,8 @@ CASES = [
 def runs(case: Case, count: int) -> Iterator[tuple[ClassScores, np.ndarray, dict[str, np.ndarray]]]:
     """Test scores, their groups, and the true curves: with folds, the mean of the folds' probes'."""
     generator, target = np.random.default_rng(0), Classes(list(range(len(case.shares))))
-    population, options = (
-        replace(case, group_size=1).sample(POPULATION, generator),
-        ProbeOptions(k=K, device="cpu"),
-    )
+    population = replace(case, group_size=1).sample(POPULATION, generator)
+    options = ProbeOptions(k=K, device="cpu")
 
     def learnt(train: Examples) -> tuple[object, dict[str, np.ndarray]]:
         _, probe = target.learn(train, train.take(slice(0)), options)

@@ -82,10 +82,8 @@ def _six_attributes() -> Iterator[Row]:
         return [result for experiment in experiments for result in _results(experiment)]
 
     for cases, fields in (("two", {}), ("three", WITH_ACCUSATIVE)):
-        joint, default = (
-            _at_ten(results(preset="neurons", **fields)),
-            _at_ten(results(layers="last", **fields)),
-        )
+        joint = _at_ten(results(preset="neurons", **fields))
+        default = _at_ten(results(layers="last", **fields))
         work = (
             f"Mean NMI at 10 neurons: Case ({cases} values), Number and Gender of Belarusian and Lithuanian"
         )
@@ -114,10 +112,8 @@ def _size(folder: Path) -> int:
 
 
 def _wait() -> Iterator[Row]:
-    tokenizer, model = (
-        transformers.AutoTokenizer.from_pretrained(MBERT),
-        transformers.AutoModel.from_pretrained(MBERT),
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MBERT)
+    model = transformers.AutoModel.from_pretrained(MBERT)
     with empty_cache():
         probing.activations(["Load the model."], layers="last", quiet=True)
     for name in SMALL:

@@ -45,20 +45,16 @@ def detection(name: str, file: str) -> list[Row]:
     outcome, value, hidden, ordinary = fitted(file)
     calibration, watched = documents(200, 15, ordinary, [], 0), documents(240, 15, ordinary, hidden, 1)
     found = probing.monitor(outcome, watched, value=value, calibration=list(calibration.text), quiet=True)
-    own, recalls = (
-        found.detection["monitor"],
-        ", ".join(f"{kind} {each.recall:.2f}" for kind, each in found.detection.items()),
-    )
+    own = found.detection["monitor"]
+    recalls = ", ".join(f"{kind} {each.recall:.2f}" for kind, each in found.detection.items())
     rows = [
         Row(
             f"Recall of {name} among 15 other texts", f"≥ {LEAST_RECALL}", recalls, own.recall >= LEAST_RECALL
         )
     ]
 
-    scores, generator = (
-        found.monitor.score(documents(600, 15, ordinary, [], 2)).score.to_numpy(),
-        np.random.default_rng(0),
-    )
+    scores = found.monitor.score(documents(600, 15, ordinary, [], 2)).score.to_numpy()
+    generator = np.random.default_rng(0)
     splits = (np.split(generator.permutation(scores), [200]) for _ in range(5000))
     rate = np.mean([(rest > conformal_threshold(calibrated, RATE)).mean() for calibrated, rest in splits])
     return [

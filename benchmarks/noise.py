@@ -19,10 +19,8 @@ FAINT = 0.64
 def claims(seed: int, gap: float) -> tuple[bool, bool]:
     """Whether the default run on random texts and vectors says "above chance", and whether it says "better"."""
     generator = np.random.default_rng(seed)
-    labels, vectors = (
-        generator.integers(2, size=TEXTS),
-        generator.standard_normal((LAYERS, TEXTS, WIDTH), np.float32),
-    )
+    labels = generator.integers(2, size=TEXTS)
+    vectors = generator.standard_normal((LAYERS, TEXTS, WIDTH), np.float32)
     vectors[generator.integers(LAYERS), :, generator.integers(WIDTH)] += gap * labels
     words = ["".join(letters) for letters in generator.choice(list("abcdefghijklmnop"), (200, 5))]
     texts = [" ".join(generator.choice(words, generator.integers(4, 12))) for _ in labels]

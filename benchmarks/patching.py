@@ -65,10 +65,8 @@ def _by_full_passes(
     model: AutoModelForCausalLM, trials: Sequence[Trial], order: list[int]
 ) -> list[np.ndarray]:
     """The usual loop, with a hook. Its head, too, gets only the last position."""
-    own, other = (
-        torch.tensor([trial.prompts[0].tokens for trial in trials]),
-        torch.tensor(list(map(_other, trials))),
-    )
+    own = torch.tensor([trial.prompts[0].tokens for trial in trials])
+    other = torch.tensor(list(map(_other, trials)))
     answers = torch.tensor([[token for _, (token,), _ in trial.prompts[0].reads] for trial in trials])
     projection, sources, curve = model.gpt_neox.layers[LAYER - 1].mlp.dense_4h_to_h, [], []
     with projection.register_forward_pre_hook(lambda _, inputs: sources.append(inputs[0][:, -1])):

@@ -87,12 +87,10 @@ def _against_peers(python: str, name: str) -> Row:
     if chat:
         short = [text for text in _texts("banking77") if len(text) <= LONGEST_PROMPT]
         texts = np.random.default_rng(0).choice(short, PROMPTS, replace=False).tolist()
-    request, ours, seconds, errors = (
-        {"model": model, "chat": chat, "device": "cpu", "quiet": True},
-        [],
-        {},
-        [],
-    )
+    request = {"model": model, "chat": chat, "device": "cpu", "quiet": True}
+    ours = []
+    seconds = {}
+    errors = []
     with empty_cache():
         probing.activations(texts[:16], **request)
 

@@ -44,10 +44,8 @@ COLUMNS = {
 def trained(folder: Path, source: str | None, target: str, size: int, **options: Any) -> TaggerOutcome:
     """Train into `folder`, unless an earlier run has finished there with these settings."""
     paths = {"source": source and str(treebank(source)), "target": str(treebank(target))}
-    settings, result = (
-        TaggerSettings(**paths, target_size=size, **{"preset": "paper", **options}),
-        folder / RESULT_FILE,
-    )
+    settings = TaggerSettings(**paths, target_size=size, **{"preset": "paper", **options})
+    result = folder / RESULT_FILE
     if not result.exists() or TaggerOutcome.model_validate_json(result.read_bytes()).settings != settings:
         write_record(result, train_tagger(settings, folder, Context().open))
     return TaggerOutcome.model_validate_json(result.read_bytes())

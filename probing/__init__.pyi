@@ -1,7 +1,6 @@
 # Written by `make stubs` from the fields of the requests. Edit those instead.
 # mypy: ignore-errors
 
-from probing.api import cards as cards
 from probing.api import load as load
 from probing.errors import DimprobeError as DimprobeError
 from probing.operations.inputs import treebank_sentences as treebank_sentences
@@ -14,6 +13,7 @@ import os
 import probing.operations.activations
 import probing.outcomes.ablate
 import probing.outcomes.answer
+import probing.outcomes.cards
 import probing.outcomes.monitor
 import probing.outcomes.patch
 import probing.outcomes.probe
@@ -141,6 +141,19 @@ def answer(questions: Any, *, model: Any, tokenizer: Any = None, allow_pickle: b
         batch_size: Replies made at once.
         seed: Seed of sampling.
         precision: The model's weights and arithmetic.
+        device: Where to compute. 'auto' takes a GPU where there is one."""
+
+def cards(dimensions: str | collections.abc.Sequence[str], *, model: Any, card_corpus: Any = None, tokenizer: Any = None, allow_pickle: bool = False, quiet: bool = False, sae: str | None = None, device: Literal['auto', 'cpu', 'cuda'] = 'auto') -> probing.outcomes.cards.CardsOutcome:
+    """What any dimensions of a model respond to, and the vocabulary that they promote. No probe or label is needed.
+
+    Args:
+        dimensions: Their names, as L4.mlp.669 or, with layers counted from 0, L3N669.
+        model: A Hugging Face name or folder, or a Hugging Face model in memory.
+        card_corpus: A file, a table in memory, or a list. Default: a few assorted texts.
+        tokenizer: The tokenizer or processor of a model in memory.
+        allow_pickle: Load pickled weights, which can run any code, if a model has no others.
+        quiet: Show no progress bar.
+        sae: Without a result, the sparse autoencoder whose features are named.
         device: Where to compute. 'auto' takes a GPU where there is one."""
 
 def monitor(result: Any, texts: Any, *, quiet: bool = False, attribute: str | None = None, layer: int | None = None, value: str = None, calibration: str = None, false_positive_rate: float = 0.01, dataset: str | None = None, model: str | None = None, device: Literal['auto', 'cpu', 'cuda'] = 'auto', text_column: str | list[str] | None = None) -> probing.outcomes.monitor.MonitorOutcome:

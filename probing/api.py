@@ -28,10 +28,12 @@ from probing.outcomes.steer import SteerOutcome
 from probing.outcomes.study import StudyOutcome
 from probing.outcomes.transfer import TransferOutcome
 from probing.schema.ablation import AblateSettings
+from probing.schema.answers import AnswerSettings
+from probing.schema.applications import TransferSettings
 from probing.schema.cards import CardsSettings
 from probing.schema.edits import PatchSettings, SteerSettings
 from probing.schema.fields import IN_MEMORY, as_json
-from probing.schema.monitoring import AnswerSettings, MonitorSettings, TransferSettings
+from probing.schema.monitoring import MonitorSettings
 from probing.schema.names import is_name, place_of
 from probing.schema.probe_request import MBERT, CorpusSettings, EmbeddingSettings, Pooling, ProbeSettings
 from probing.schema.signatures import takes
@@ -171,36 +173,33 @@ def study(
         return run_study(request.located(), context)
 
 
+@takes(CardsSettings, without={"result", "attributes", "layers", "dataset"})
 def cards(
     dimensions: str | Sequence[str],
     *,
     model: Any,
-    texts: Any = None,
-    sae: str | None = None,
+    card_corpus: Any = None,
     tokenizer: Any = None,
     allow_pickle: bool = False,
-    device: str = "auto",
     quiet: bool = False,
+    **options: Any,
 ) -> CardsOutcome:
     """What any dimensions of a model respond to, and the vocabulary that they promote. No probe or label is needed.
 
     Args:
         dimensions: Their names, as L4.mlp.669 or, with layers counted from 0, L3N669.
         model: A Hugging Face name or folder, or a Hugging Face model in memory.
-        texts: A file, a table in memory, or a list. Default: a few assorted texts.
-        sae: The sparse autoencoder whose features are named.
+        card_corpus: A file, a table in memory, or a list. Default: a few assorted texts.
         tokenizer: The tokenizer or processor of a model in memory.
         allow_pickle: Load pickled weights, which can run any code, if a model has no others.
-        device: Where to compute.
         quiet: Show no progress bar.
     """
     from probing.operations.cards import cards  # noqa: PLC0415 (scikit-learn)
 
     context = Context(allow_pickle=allow_pickle)
-    fields = {"dimensions": dimensions, "card_corpus": texts, "sae": sae, "device": device}
-    with context.python_call(
-        CardsSettings, fields | {"model": context.hold_model(model, tokenizer)}, quiet
-    ) as request:
+    fields = options | {"dimensions": dimensions, "card_corpus": card_corpus}
+    fields["model"] = context.hold_model(model, tokenizer)
+    with context.python_call(CardsSettings, fields, quiet) as request:
         return cards(request, context)
 
 

@@ -35,6 +35,7 @@ from probing.schema.cards import (
 from probing.schema.results import Result
 from probing.snippets import LONGEST_SPAN, Profile, examples_in_context, media_snippets, snippets_of
 from probing.stats.intervals import Floats
+from probing.stats.ranks import spearman, value_aurocs
 from probing.wording import excerpt
 
 if TYPE_CHECKING:
@@ -45,6 +46,10 @@ if TYPE_CHECKING:
 
 _STAND_INS, _STAND_IN_EXAMPLES = 3, 2000
 _WORDS_PER_END = 10
+
+_VOCABULARY, _BRIEF_CARDS = 10, 5
+# Part of the key of remembered cards. Raise it when what a card shows of the model changes.
+_VERSION = 5
 
 
 def spreads(activations: Floats, labels: NDArray[np.int64], values: Sequence[str]) -> dict[str, Spread]:
@@ -57,21 +62,6 @@ def spreads(activations: Floats, labels: NDArray[np.int64], values: Sequence[str
         )
         for value, own in by_value.items()
     }
-
-
-def aurocs(activations: Floats, labels: NDArray[np.int64], values: Sequence[str]) -> dict[str, float]:
-    """The AUROC of each value that occurs, against the rest."""
-    counts, rank_sums = np.bincount(labels), np.bincount(labels, _ranks(activations))
-    return {
-        value: float((ranks - count * (count + 1) / 2) / (count * (len(labels) - count)))
-        for value, count, ranks in zip(values, counts, rank_sums, strict=False)
-        if 0 < count < len(labels)
-    }
-
-
-def spearman(activations: Floats, numbers: NDArray[Any]) -> float:
-    varies = np.ptp(activations) and (numbers != numbers[0]).any()
-    return float(np.corrcoef(_ranks(activations), _ranks(numbers))[0, 1]) if varies else 0.0
 
 
 def stand_ins(examples: Examples, dimensions: list[int], layout: Layout) -> list[list[StandIn]]:
@@ -128,17 +118,6 @@ class DistinctWords:
             ]
             for end, words in (("highest", order[::-1]), ("lowest", order))
         }
-
-
-def _ranks(numbers: Floats) -> Floats:
-    """Ranks from 1, with ties sharing their mean. `scipy.stats.rankdata` takes too long to import."""
-    _, places, counts = np.unique(numbers, return_inverse=True, return_counts=True)
-    return (counts.cumsum() - (counts - 1) / 2)[places]
-
-
-_VOCABULARY, _BRIEF_CARDS = 10, 5
-# Part of the key of remembered cards. Raise it when what a card shows of the model changes.
-_VERSION = 5
 
 
 def brief_cards(result: Result, task: Task, splits: Splits, layout: Layout, spans: Inputs) -> list[Card]:
@@ -279,7 +258,9 @@ def _measured(
             **(words.at_the_ends(activations) if words else {}),
         }
         if numbers is None:
-            before, on_test = (aurocs(activations[part], labels[part], values) for part in (learnt, test))
+            before, on_test = (
+                value_aurocs(activations[part], labels[part], values) for part in (learnt, test)
+            )
             serves = max(before, key=before.__getitem__)
             fields |= {"serves": serves, "auroc": on_test.get(serves), "aurocs": on_test}
             fields["is_clear"] = spearman(activations[test], labels[test] == values.index(serves)) > least
@@ -296,10 +277,8 @@ def _least_clear(result: Result, task: Task, texts: NDArray[np.int64], scored: s
     Under folds the examples are those from which the dimensions were selected, so every candidate counts as tried.
     """
     groups = [part.groups for part in task.parts if part.groups is not None]
-    group_of, labels = (
-        (np.concatenate(groups) if groups else texts)[scored],
-        np.concatenate([part.labels for part in task.parts])[scored],
-    )
+    group_of = (np.concatenate(groups) if groups else texts)[scored]
+    labels = np.concatenate([part.labels for part in task.parts])[scored]
     # A group of one value is one observation. Within one of several values, such as a speaker, each example is.
     is_mixed = conflicting(group_of, labels) & (result.unit != "word")
     independent = int(is_mixed.sum()) + len(np.unique(group_of[~is_mixed]))

@@ -4,6 +4,12 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
+SURFACES = {"text": "spelling and length", "pictures": "pixels", "sound": "mean spectra and length"}
+"""What the baseline with no model sees of each medium."""
+
+COMPARISONS = {1: "better than", -1: "worse than", 0: "not clearly different from"}
+"""By the sign of a difference."""
+
 
 def excerpt(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit - 1]}…"
@@ -35,7 +41,3 @@ def counted_as(count: int, noun: str) -> str:
 def shorten(name: str, limit: int = 40) -> str:
     """Keep the end, where a path or a model's name says most."""
     return name if len(name) <= limit else "…" + name[1 - limit :]
-
-
-SURFACES = {"text": "spelling and length", "pictures": "pixels", "sound": "mean spectra and length"}
-"""What the baseline with no model sees of each medium."""

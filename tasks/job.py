@@ -83,7 +83,6 @@ class Job:
     """The runs of its first results, as many as one link shows."""
     lead_curve: str
     """The metrics that its results lead with, between commas."""
-    """The metric that the link plots."""
 
     created_at: datetime
     started_at: datetime | None

@@ -153,10 +153,8 @@ def delete(
     if kept and days is None:
         raise WrongStateError(" ".join([*list(kept.values())[:5], "Nothing was deleted."]))
 
-    jobs, uploads = (
-        [each for each in jobs if each.id not in kept],
-        [each for each in uploads if each.id not in kept],
-    )
+    jobs = [each for each in jobs if each.id not in kept]
+    uploads = [each for each in uploads if each.id not in kept]
     deleted = [_described(stores, families[job.id]) for job in jobs]
     deleted += [Removed(upload.id, "upload", upload.name, sum(upload.files.values())) for upload in uploads]
     if not dry_run:
@@ -195,9 +193,7 @@ def _obstacles(stores: Stores, families: dict[str, list[Job]], upload_ids: list[
 
 
 def _described(stores: Stores, family: list[Job]) -> Removed:
-    job, files = (
-        family[0],
-        (file for each in family for file in files_under(stores.artifacts.place(each.id)).values()),
-    )
+    job = family[0]
+    files = (file for each in family for file in files_under(stores.artifacts.place(each.id)).values())
     name = job.name or (job.dataset and stores.uploads.name_of(job.dataset))
     return Removed(job.id, job.kind, name, sum(file.stat().st_size for file in files))

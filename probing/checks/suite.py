@@ -186,10 +186,8 @@ def checked(
     shuffles, ranks = "random_labels" in checks.controls, checks.rankings or given
     asked = (shuffles, search.untrained, ranks, checks.stability)
     parts = in_parts(progress, "checking", sum(map(bool, asked)))
-    intervals, warnings = (
-        probed.intervals(probed.fitted.scores),
-        result.warnings + _sae_doubts(result.sae, layout),
-    )
+    intervals = probed.intervals(probed.fitted.scores)
+    warnings = result.warnings + _sae_doubts(result.sae, layout)
     controls: dict[str, Control] = {}
     found: dict[str, Any] = {"intervals": intervals, "controls": controls, "warnings": warnings}
     if checks.bootstrap:
@@ -259,15 +257,8 @@ def _sae_doubts(sae: SaeUse | None, layout: Layout) -> list[str]:
 
 def _interval_doubts(result: Result, intervals: Intervals | None, grouped: bool) -> list[str]:
     if not intervals:
-        within = (
-            "groups"
-            if grouped
-            else "sentences"
-            if result.unit == "word"
-            else "distinct texts"
-            if result.medium == "text"
-            else "files"
-        )
+        inputs = "distinct texts" if result.medium == "text" else "files"
+        within = "groups" if grouped else "sentences" if result.unit == "word" else inputs
         return [f"There are no intervals: the test {result.unit}s are in under {MIN_SENTENCES} {within}."]
     lead = result.curves.lead
     if (

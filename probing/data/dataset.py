@@ -139,3 +139,8 @@ def pooled_spans(parts: Sequence[LabelledSpans]) -> LabelledSpans:
     return LabelledSpans(
         **{name: np.concatenate([getattr(part, name) for part in parts])[order] for name in given}
     )
+
+
+def some_inputs(inputs: Inputs, examples: LabelledSpans, most: int) -> NDArray[np.int64]:
+    """A fixed random sample of the inputs that hold these examples."""
+    return np.random.default_rng(0).permutation(np.unique(inputs.input_of(examples.spans)))[:most]

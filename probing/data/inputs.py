@@ -281,10 +281,8 @@ class Spans(Inputs):
         """The text before the span, and the text after it."""
         text = int(self.input_of(np.array(span)))
         if self.written is None or self.offsets is None:
-            before, after = (
-                self.forms[self.starts[text] : span],
-                self.forms[span + 1 : self.starts[text + 1]],
-            )
+            before = self.forms[self.starts[text] : span]
+            after = self.forms[span + 1 : self.starts[text + 1]]
             return "".join(f"{form} " for form in before), "".join(f" {form}" for form in after)
         start, stop = self.offsets[span]
         return self.written[text][:start], self.written[text][stop:]

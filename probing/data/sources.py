@@ -36,9 +36,9 @@ _KINDS = [
 _NOT_DATA = re.compile(r"(?:state|dataset_(?:infos?|dict))\.json|cache-.*\.arrow|~\$.*")
 _SIDE_FILES = {"labels.txt", "classes.txt", "notes.txt", "requirements.txt"}
 _SHARD = re.compile(r"data-\d+-of-\d+\.arrow")
-_SPLIT_NAMES = {"train": "training|train", "dev": "devel|dev|validation|valid|val", "test": "test"}
+_SPLIT_NAMES = {"train": "training|train", "dev": "devel|dev|validation|valid|val", "test": "testing|test"}
 SPLIT_WORDS = {word: split for split, words in _SPLIT_NAMES.items() for word in words.split("|")}
-SPLIT_CODES = {"tr": "train", "va": "dev", "te": "test", "development": "dev", "testing": "test"}
+SPLIT_CODES = {"tr": "train", "va": "dev", "te": "test", "development": "dev"}
 """Abbreviated names of splits. They apply only to a table's cells, since a folder called tr holds Turkish."""
 _SPLIT_IN_NAME = re.compile(
     # The last such word counts, as in my-test-ud-train.conllu.
@@ -151,12 +151,16 @@ def _is_train(name: str) -> bool:
     return bool((found := _SPLIT_IN_NAME.match(name)) and found["train"])
 
 
+def split_in_name(name: str) -> str | None:
+    """The split that a word within a name stands for, as in seg_train."""
+    found = _SPLIT_IN_NAME.match(name)
+    return next(split for split in _SPLIT_NAMES if found[split]) if found else None
+
+
 def split_in(folder: Path, path: Path) -> str | None:
     """The split that a file's name shows, or one of the folders that lead to it."""
     *folders, name = path.relative_to(folder).parts
-    found = _SPLIT_IN_NAME.match(name)
-    in_name = next(split for split in _SPLIT_NAMES if found[split]) if found else None
-    return next(filter(None, map(split_named, folders)), in_name)
+    return next(filter(None, map(split_named, folders)), split_in_name(name))
 
 
 def name_without_split(path: Path) -> str:

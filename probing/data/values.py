@@ -54,6 +54,8 @@ def entities_in(tags: Sequence[str], types: Sequence[str]) -> Iterator[tuple[int
 
 
 NUMERAL = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?")
+
+_FORMULA = re.compile(r"[\t\r]|\s*[-=+@]")
 _MOST_LISTED = 5
 _MISSING = {"n/a", "#n/a", "<na>", "nan", "null"}
 _MISSING_UNLESS_AMONG = {"?": r"\W+", "NA": r"[A-Z]{2}", "-1": r"[-+]?[\d.]+"}
@@ -239,6 +241,16 @@ def value_key(label: str) -> str:
     """A key that is equal for spellings that differ only in case, Unicode form or a full stop, and for 1 and 1.0."""
     folded = unicodedata.normalize("NFKC", label).casefold().strip().replace("−", "-")
     return re.sub(r"^(-?\d+)\.0$", r"\1", re.sub(r"(?<=\w)\.$", "", folded))
+
+
+def not_a_formula(cell: str) -> str:
+    """Put an apostrophe before anything that a spreadsheet would run as a formula. A numeral such as -1 is none."""
+    return f"'{cell}" if _FORMULA.match(cell) and not NUMERAL.fullmatch(cell) else cell
+
+
+def unescaped(cell: str) -> str:
+    """A cell of one of our own CSV files, as it was before `not_a_formula`."""
+    return cell[1:] if cell and not_a_formula(cell[1:]) == cell else cell
 
 
 class _Unpunctuated(dict[int, int]):

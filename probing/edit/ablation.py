@@ -5,7 +5,7 @@ to m changes the loss by about Σ_t (m − a_tj) · ∂loss/∂a_tj. The leading
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, cast
 
@@ -30,12 +30,12 @@ from probing.edit.loss import (
 from probing.encoders.hf.hooks import Hooks
 from probing.encoders.hf.models import LanguageModel
 from probing.encoders.hf.runner import Runner
-from probing.errors import dataset_error
+from probing.errors import DimprobeError, dataset_error
 from probing.progress import Progress, in_parts
 from probing.schema.ablation import AblatedRanking, AblateSettings, AblationRanking, AblationResult, HurtToken
 from probing.schema.fields import Interval
 from probing.stats.intervals import Floats, ratio_interval, sentence_totals
-from probing.stats.scores import column_aurocs
+from probing.stats.ranks import column_aurocs
 
 RANKED_EXAMPLES, _RANKED_FILES = 600, 200
 # Unless a number is asked for, each side is measured on examples with this many sub-tokens that are scored.
@@ -61,9 +61,7 @@ class Ablation:
 
     def passages(self, examples: Iterable[int]) -> list[Passage]:
         if self.model:
-            return list(
-                passages_of(self.model, self.spans.as_texts(), examples, self.request.pooling).values()
-            )
+            return passages_of(self.model, self.spans.as_texts(), examples, self.request.pooling)
         classes = {example: self.classes[example] for example in examples}
         return classified(self.runner, cast(Media, self.spans), classes, self.request.pooling)
 
@@ -84,7 +82,8 @@ class Attribution:
             ablation.request.seed,
         )
         passages = ablation.passages(labels)
-        _check_every_value(task, {labels[each.example] for each in passages})
+        for label in set(range(len(task.values))) - {labels[each.example] for each in passages}:
+            raise _nothing_to_score(task.values[label])
         width = len(ablation.units.owners)
         moments, pooled = Moments(len(task.values), width), np.empty((len(passages), width), np.float32)
         order: list[int] = []
@@ -95,12 +94,10 @@ class Attribution:
         return cls(moments, pooled, np.array(order))
 
 
-def _check_every_value(task: Task, found: set[int]) -> None:
-    if lacking := [value for label, value in enumerate(task.values) if label not in found]:
-        raise dataset_error(
-            f"No example of {lacking[0]} has a sub-token to score: a text needs two, and a word one after it. Give "
-            "longer texts."
-        )
+def _nothing_to_score(value: str) -> DimprobeError:
+    return dataset_error(
+        f"No example of {value} has a sub-token to score: a text needs two, and a word one after it. Give longer texts."
+    )
 
 
 def ablate_value(
@@ -115,9 +112,7 @@ def ablate_value(
     request, units, moments = ablation.request, ablation.units, attribution.moments
     own = np.arange(len(task.values)) == value
     has_others = not own.all()
-    level = moments.level(~own if request.to == "others" and has_others else own | True) * (
-        request.to != "zero"
-    )
+    level = _level(moments, request.to, own)
     estimates = units.totals(moments.rise(level, own))
     # Some neurons serve every value, so what ablating one would cost the others counts against it.
     shared = units.totals(moments.rise(level, ~own)).clip(min=0) if has_others else 0
@@ -138,7 +133,8 @@ def ablate_value(
         _held_out(ablation, task.test.take(side))
         for side in (task.test.labels == value, task.test.labels != value)
     ]
-    _check_every_value(replace(task, values=[task.values[value]]), {0} if sides[0] else set())
+    if not sides[0]:
+        raise _nothing_to_score(task.values[value])
     test = _Test(ablation, sides, level)
     parts = in_parts(progress, "ablating", len(orders))
     changes = {name: test.changes(order, next(parts)) for name, order in orders.items()}
@@ -168,6 +164,14 @@ def ablate_value(
     )
 
 
+def _level(moments: Moments, to: str, own: NDArray[np.bool_]) -> Floats:
+    """What each dimension is set to, for the value that `own` marks."""
+    if to == "others" and not own.all():
+        return moments.level(~own)
+    mean = moments.level(np.ones_like(own))
+    return np.zeros_like(mean) if to == "zero" else mean
+
+
 def _aurocs(attribution: Attribution, value: int, units: Units) -> Floats:
     """Each unit's AUROC for this value. A head has that of its most telling dimension."""
     by_dimension = column_aurocs(attribution.pooled, attribution.labels == value)
@@ -179,11 +183,10 @@ def _held_out(ablation: Ablation, part: LabelledSpans) -> list[Passage]:
     request = ablation.request
     examples = np.random.default_rng(request.seed).permutation(part.spans)[: request.examples or _MOST_TESTED]
     passages = ablation.passages(examples.tolist())
-    enough = (
-        np.searchsorted(np.cumsum([each.positions or len(each.scored) for each in passages]), _TESTED_TOKENS)
-        + 1
-    )
-    return passages if request.examples else passages[: max(int(enough), _FEWEST_TESTED)]
+    if request.examples:
+        return passages
+    tokens = np.cumsum([each.positions or len(each.scored) for each in passages])
+    return passages[: max(int(tokens.searchsorted(_TESTED_TOKENS)) + 1, _FEWEST_TESTED)]
 
 
 class _Test:

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from probing.data.dataset import LabelledSpans, Task
+from probing.data.dataset import LabelledSpans, Task, some_inputs
 from probing.data.inputs import Conversation, Message, Spans, Text
 from probing.probe.examples import Examples
 from probing.schema.edits import KeptExample, SteeringBasis
@@ -35,9 +35,7 @@ class Sample:
 
     @classmethod
     def of_task(cls, spans: Spans, task: Task) -> Self:
-        texts = np.random.default_rng(0).permutation(np.unique(spans.input_of(task.test.spans)))[
-            :HELD_OUT_TEXTS
-        ]
+        texts = some_inputs(spans, task.test, HELD_OUT_TEXTS)
         return cls(spans, task.train, list(map(spans.text, texts.tolist())))
 
     @classmethod

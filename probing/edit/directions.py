@@ -118,11 +118,9 @@ class Directions:
         pooling: str,
         progress: Progress,
     ) -> Self:
-        editor, labels = (
-            Editor(model.runner, [*layout.sites, *residuals]),
-            balanced(sample.examples, _EXAMPLES, 0),
-        )
-        passages = list(passages_of(model, sample.spans, labels, pooling, to_write=True).values())
+        editor = Editor(model.runner, [*layout.sites, *residuals])
+        labels = balanced(sample.examples, _EXAMPLES, 0)
+        passages = passages_of(model, sample.spans, labels, pooling, to_write=True)
         if len({labels[each.example] for each in passages}) < len(aim.weights):
             raise DimprobeError(
                 "A value has no example of two sub-tokens or more. Probe longer texts.", field="result"
@@ -208,8 +206,6 @@ class Directions:
         if self.aim.erases:
             edit, strengths = self.edit(drawn.tolist()), spread(1.0)
         else:
-            edit, strengths = (
-                Edit("add", drawn.tolist(), torch.tensor(1.0)),
-                spread(like.values.expand(draws.shape)),
-            )
+            edit = Edit("add", drawn.tolist(), torch.tensor(1.0))
+            strengths = spread(like.values.expand(draws.shape))
         return lambda prompts: replace(edit, strength=strengths[torch.tensor(prompts) % _RANDOM_DRAWS, None])

@@ -34,11 +34,12 @@ _CONTEXT = 96
 _SHARE_MASKED = 0.15
 # Backpropagation keeps about this many residual widths for each block and token.
 _WIDTHS_KEPT = 40
-Found = TypeVar("Found")
 _FEWEST_OF_A_VALUE = 8
 _SUMS = ("pooled", "pooled squared", "scores", "scores squared", "activations", "slopes", "products")
 # On a CPU a batch's logits should fit in the memory that `keep_freed_memory` keeps.
 _MOST_BATCH_TOKENS = {"cpu": 150, "cuda": 8192}
+
+Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
@@ -61,26 +62,24 @@ class Passage:
 
 def passages_of(
     model: LanguageModel, spans: Spans, examples: Iterable[int], pooling: str, *, to_write: bool = False
-) -> dict[int, Passage]:
+) -> list[Passage]:
     """A passage for each example that has something to score.
 
     A whole text is changed everywhere, and scored on its own sub-tokens. A word or a span is changed alone, and
     scored on what follows. With `to_write` it is scored on itself, and changed wherever that can matter. A masked model
     is scored on what is masked: a word, or some of a text.
     """
-    passages, pieces = {}, Pieces()
+    passages, pieces = [], Pieces()
     for example in examples:
-        (text,) = model.tokenizer.tokenise(spans, [number := int(spans.input_of(np.array(example)))], pieces)
+        number = int(spans.input_of(np.array(example)))
+        (text,) = model.tokenizer.tokenise(spans, [number], pieces)
         own = _positions(text, example, "mean")
         if model.tokenizer.is_chat and model.tokenizer.text_format.tokens == "all":
             own = list(model.tokenizer.said(spans.text(number))[1])
         is_whole = spans.written is not None and spans.forms[example] == spans.written[number]
-        if (
-            own
-            and (found := _passage(model, example, text, own, pooling, is_whole or to_write, is_whole)).scored
-        ):
-            passages[example] = found
-    return passages
+        if own:
+            passages.append(_passage(model, example, text, own, pooling, is_whole or to_write, is_whole))
+    return [each for each in passages if each.scored]
 
 
 def classified(runner: Runner, media: Media, classes: Mapping[int, int], pooling: str) -> list[Passage]:
@@ -108,11 +107,10 @@ def _passage(
     scores_itself: bool,
     is_whole: bool,
 ) -> Passage:
+    """`own` are the example's positions in its text."""
     tokenizer, is_masked = model.tokenizer, model.kind == "masked"
-    own, pooled = (
-        own[-_MOST_SCORED:] if pooling == "last" else own[:_MOST_SCORED],
-        _positions(text, example, pooling),
-    )
+    own = own[-_MOST_SCORED:] if pooling == "last" else own[:_MOST_SCORED]
+    pooled = _positions(text, example, pooling)
     after = 0 if scores_itself else _CONTEXT if is_masked else _FOLLOWING
     stop = min(len(text.tokens), max(own[-1], pooled[-1] if pooling == "last" else 0) + 1 + after)
     start = max(0 if is_whole else own[0] - _CONTEXT, stop - (tokenizer.capacity or stop), 0)
@@ -123,10 +121,8 @@ def _passage(
 
     # A decoder's first position is its attention sink, which is never changed.
     everywhere = [at for at in placed(range(start, stop)) if at or is_masked]
-    changed, pooled = (
-        everywhere if scores_itself else [at for at in placed(own) if at],
-        placed(pooled) or placed(own),
-    )
+    changed = everywhere if scores_itself else [at for at in placed(own) if at]
+    pooled = placed(pooled) or placed(own)
     if not is_masked:
         predicted = placed(own if scores_itself else range(own[-1] + 1, stop))
         scored = [at - 1 for at in predicted if changed and at > (0 if is_whole else changed[0])]

@@ -215,10 +215,8 @@ class PatchedBatch:
         prompts = [prompt for trial in trials for prompt in trial.prompts]
         owners = [number for number, trial in enumerate(trials) for _ in trial.prompts]
         spots = [(row, at) for row, prompt in enumerate(prompts) for at in prompt.positions(position)]
-        self._own, self._owners = (
-            _Scored(editable, prompts, owners, spots),
-            torch.tensor([owners[row] for row, _ in spots]),
-        )
+        self._own = _Scored(editable, prompts, owners, spots)
+        self._owners = torch.tensor([owners[row] for row, _ in spots])
         self.offsets = [at - prompts[row].last for row, at in spots]
         self.values, self.clean = self._own.run.values, _array(self._own.unchanged)
         if prompts[0].other:

@@ -15,7 +15,8 @@ from probing.data.inputs import Conversation, Text, as_conversation
 from probing.edit.basis import HELD_OUT_TEXTS, Sample
 from probing.edit.directions import Aim, Directions
 from probing.edit.edits import Edit, Editor
-from probing.edit.generation import Judge, Writer, steered, tokenised_prompts
+from probing.edit.generation import Writer, steered, tokenised_prompts
+from probing.edit.judge import Judge
 from probing.edit.loss import Passage, losses
 from probing.encoders.encoder import Layout, Site
 from probing.encoders.hf.borrowed import runners_of
@@ -63,7 +64,7 @@ class Steerable:
 
     @property
     def layout(self) -> Layout:
-        return Layout({site: self.result.widths[site.layer] for site in self.sites}, self.encoder.namer)
+        return Layout.at(self.sites, self.result.widths, self.encoder.namer)
 
     @property
     def selected(self) -> Edit:
@@ -72,10 +73,8 @@ class Steerable:
 
 def editor_for(runner: Runner, widths: Mapping[Site, int], probed: str) -> Editor:
     """An editor of these sites, which must have the widths that they had in the `probed` model."""
-    if (
-        runner.depth < max(site.layer for site in widths)
-        or (editor := Editor(runner, list(widths))).widths != widths
-    ):
+    is_too_shallow = runner.depth < max(site.layer for site in widths)
+    if is_too_shallow or (editor := Editor(runner, list(widths))).widths != widths:
         raise DimprobeError(
             f"This model has another shape than {probed}. Give the one that was probed.", field="model"
         )
@@ -113,7 +112,9 @@ class _Bench:
         self, sweep: Sweep, model: LanguageModel, settings: SteerSettings, progress: Progress
     ) -> None:
         self._sweep, self._settings, self._progress, self._runner = sweep, settings, progress, model.runner
-        temperature = float(settings.samples > 1) if settings.temperature is None else settings.temperature
+        temperature = settings.temperature
+        if temperature is None:
+            temperature = 1 if settings.samples > 1 else 0
         writing = replace(model, tokenizer=sweep.tokenizer)
         self._writer = Writer(
             writing, settings.max_new_tokens, temperature, settings.batch_size, settings.seed
@@ -249,10 +250,8 @@ def _along_differences(hooks: Hooks, means: Floats) -> Hooks:
 def run_sweep(sweep: Sweep, settings: SteerSettings, progress: Progress) -> SteerOutcome:
     steerable, judge, result = sweep.steerable, sweep.judge, sweep.steerable.result
     layout, model = steerable.layout, steerable.encoder.language_model(progress)
-    editor, bench = (
-        editor_for(model.runner, layout.widths, result.model),
-        _Bench(sweep, model, settings, progress),
-    )
+    editor = editor_for(model.runner, layout.widths, result.model)
+    bench = _Bench(sweep, model, settings, progress)
     directions = Directions.measure(
         model, steerable.aim, layout, sweep.residuals, sweep.sample, result.pooling or "mean", progress
     )
@@ -263,9 +262,9 @@ def run_sweep(sweep: Sweep, settings: SteerSettings, progress: Progress) -> Stee
         "random": directions.at_random(effect, settings.seed),
     }
     results = [bench.plain()]
-    for method, edit in edits.items():
+    for method, edit_for in edits.items():
         if method == "effect" or method in settings.controls:
-            results += bench.results(method, _steerer(editor, edit))
+            results += bench.results(method, _steerer(editor, edit_for))
     dense_site = None
     if "dense" in settings.controls:
         dense_site, dense = _best_dense(
@@ -304,9 +303,8 @@ def run_sweep(sweep: Sweep, settings: SteerSettings, progress: Progress) -> Stee
     vectors = _vectors("effect", effect, layout) | _vectors("selected", steerable.selected, layout)
     if dense_site:
         means = directions.residual_means(dense_site)
-        vectors[f"dense/L{dense_site.layer}.residual"] = steerable.aim.edit(
-            None, means, dense_site
-        ).values.numpy()
+        edit = steerable.aim.edit(None, means, dense_site)
+        vectors[f"dense/L{dense_site.layer}.residual"] = edit.values.numpy()
     return outcome.with_vectors({} if steerable.aim.erases else vectors)
 
 

@@ -8,17 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import StoppingCriteria, StoppingCriteriaList
+from transformers import StoppingCriteriaList
 
 from probing.edit.generation import first_positions
 from probing.edit.steering import editor_for
 from probing.encoders.encoder import Layout, Site
 from probing.encoders.hf.borrowed import runners_of
 from probing.encoders.hf.hooks import replacing_method
+from probing.errors import DimprobeError
 from probing.outcomes.monitor import Monitor
 
 
-class LiveScores(StoppingCriteria, Sequence[list[float]]):
+class LiveScores(Sequence[list[float]]):
     """For each row of the batch, the score of the window that ends at each sub-token that the model has read.
 
     The newest sub-token gets its score at the next step, when the model reads it.
@@ -44,10 +45,6 @@ class LiveScores(StoppingCriteria, Sequence[list[float]]):
     def flagged(self) -> list[bool]:
         return [score > self.threshold for score in self.highest]
 
-    def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
-        """As a stopping criterion, it ends the rows that are flagged."""
-        return torch.tensor(self.flagged, device=input_ids.device)
-
     def restart(self, rows: int) -> None:
         self._added, self._scores = [[] for _ in range(rows)], [[] for _ in range(rows)]
 
@@ -64,21 +61,23 @@ class LiveScores(StoppingCriteria, Sequence[list[float]]):
 @contextmanager
 def watching(model: Any, monitor: Monitor, sites: Sequence[Site], *, stop: bool) -> Iterator[LiveScores]:
     twin, runner = runners_of(model)
-    layout = Layout({site: monitor.layer_widths[site.layer] for site in sites}, lambda _: str)
-    editor, live = (
-        editor_for(twin, layout.widths, monitor.model),
-        LiveScores(monitor.threshold, monitor.window),
-    )
+    layout = Layout.at(sites, monitor.layer_widths, lambda _: str)
+    editor = editor_for(twin, layout.widths, monitor.model)
+    live = LiveScores(monitor.threshold, monitor.window)
     weights = torch.zeros(layout.width)
     weights[monitor.dimensions] = torch.tensor(monitor.weights)
     ignored, is_chat = torch.tensor(monitor.special_tokens), monitor.text_format.template is not None
     used = [site for site, indices in layout.by_site(monitor.dimensions).items() if indices]
     parts: list[Tensor] = []
-    counts = torch.zeros(0)
+    tokens = counts = torch.zeros(0)  # Of the latest pass.
 
     def note_tokens(_module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        nonlocal counts
-        tokens = (args[0] if args else kwargs["input_ids"]).cpu()
+        nonlocal tokens, counts
+        if (given := args[0] if args else kwargs.get("input_ids")) is None:
+            raise DimprobeError(
+                "A monitor needs to see the tokens. Give the model input_ids, not inputs_embeds."
+            )
+        tokens = given.cpu()
         counts = ~torch.isin(tokens, ignored)
         if (first := first_positions(args, kwargs)) is not None:
             live.restart(len(tokens))
@@ -92,10 +91,19 @@ def watching(model: Any, monitor: Monitor, sites: Sequence[Site], *, stop: bool)
             parts.clear()
         return state
 
-    def generate(*args: Any, stopping_criteria: Any = None, **options: Any) -> Any:
-        return plain(
-            *args, stopping_criteria=StoppingCriteriaList([*(stopping_criteria or ()), live]), **options
-        )
+    def after_step(written: Tensor, *_: Any, **__: Any) -> Tensor:
+        """A stopping criterion. The model must just have read what comes before each row's newest sub-token."""
+        if not torch.equal(written[:, -1 - tokens.shape[-1] : -1].cpu(), tokens):
+            raise DimprobeError(
+                "A monitor follows one text for each row, and this way of generating tries several. Leave out "
+                "num_beams and any assistant, or score the finished texts."
+            )
+        return torch.tensor([stop and each for each in live.flagged], device=written.device)
+
+    def generate(plain: Any, *args: Any, stopping_criteria: Any = None, **options: Any) -> Any:
+        criteria = StoppingCriteriaList([*(stopping_criteria or ()), after_step])
+        # Without a cache, every step would look like a new prompt.
+        return plain(*args, stopping_criteria=criteria, **options | {"use_cache": True})
 
     with ExitStack() as edits:
         # A compiled model would run a graph that was traced without the hooks.
@@ -104,7 +112,6 @@ def watching(model: Any, monitor: Monitor, sites: Sequence[Site], *, stop: bool)
         edits.enter_context(
             runner.editing({site: partial(read, site, weights[layout.columns(site)]) for site in used})
         )
-        if stop:
-            plain = model.generate
-            edits.enter_context(replacing_method(model, "generate", generate))
+        if hasattr(model, "generate"):
+            edits.enter_context(replacing_method(model, "generate", partial(generate, model.generate)))
         yield live

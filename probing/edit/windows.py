@@ -1,4 +1,4 @@
-"""Scoring a text by sliding windows, which finds a short passage that a mean over the whole would drown.
+"""Fitting a scorer of sliding windows, which finds a short passage that a mean over the whole would drown.
 
 A scorer is linear, so a window's score is the sum of what its sub-tokens add, and can be kept up while a model writes.
 It is fitted by multiple-instance learning (mi-SVM; Andrews et al., 2002): an example with the value needs only one high
@@ -7,7 +7,7 @@ window, and ordinary text must have none.
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -35,13 +35,16 @@ _MOST_BEFORE, _CHARACTERS_BEFORE = 12, 800
 # Training stops reading once it holds this many activations, or this many sub-tokens.
 _MOST_CELLS, _MOST_TOKENS = 2**28, 80_000
 # The first round takes a few windows of each example with the value, and each later one the window that scored highest.
-_ROUNDS, _FIRST_OF_EACH, _ORDINARY_WINDOWS = 4, 3, 3000
+_ROUNDS, _FIRST_OF_EACH = 4, 3
+# It takes a sample of the ordinary windows, and each later round adds those that scored highest (hard negatives).
+_ORDINARY_WINDOWS, _HARD_NEGATIVES = 3000, 1000
 # scikit-learn's C. Weights that are held small carry over best to long documents.
 _REGULARISATION = 0.01
 # A fit is judged by its mean recall above these quantiles of the ordinary windows.
 _QUANTILES = (0.99, 0.997, 0.999, 0.9997)
-# Halving the window must gain this much recall, since a short one is easier to overfit.
-_GAIN_OF_HALVING = 0.02
+# Each shorter window must gain this much recall, since it is easier to overfit.
+_GAIN_OF_SHORTENING = 0.02
+_SHORTEST_WINDOW = 2
 _SEPARATORS = ("\n", " ", "\n\n")
 _NGRAM_COLUMNS = 2**15
 Rows = Callable[[Trace, list[str]], Any]
@@ -57,27 +60,6 @@ class Scorer:
     def added(self, rows: Any) -> Floats:
         """What each sub-token adds to the windows that hold it."""
         return np.asarray(rows @ self.weights.astype(rows.dtype), np.float64) - self.offset
-
-
-def window_scores(added: Floats, window: int) -> Floats:
-    """For each sub-token, the score of the window that ends there. The first windows are shorter."""
-    totals = np.cumsum(added)
-    return totals - np.concatenate([np.zeros(window), totals])[: len(totals)]
-
-
-def peak_of(added: Floats, stretches: Sequence[Stretch], window: int) -> tuple[float, int, int]:
-    """The highest window's score, start and stop. No window reaches outside its stretch."""
-    peaks = []
-    for start, stop in stretches:
-        scores = window_scores(added[start:stop], window)
-        end = start + int(scores.argmax()) + 1
-        peaks.append((float(scores.max()), max(start, end - window), end))
-    return max(peaks, default=(0.0, 0, 0))
-
-
-def stretches_of(trace: Trace) -> list[Stretch]:
-    """What is watched of a text: all of it, or a conversation's messages."""
-    return [(start, stop) for _, start, stop, _ in trace.tokenised.pooled("mean")]
 
 
 def conformal_threshold(scores: Floats, rate: float) -> float:
@@ -172,9 +154,10 @@ class TrainingTokens:
 
     def fit_with_window(self, name: str, longest: int, count: int) -> tuple[Scorer, int]:
         """A scorer on `count` columns, and its window. A short one best finds a value that lies in a word or two."""
-        windows = list(dict.fromkeys(max(longest // parts, 1) for parts in (1, 2, 4)))
+        shorter = (longest // 2, longest // 4, _SHORTEST_WINDOW)
+        windows = [longest, *dict.fromkeys(each for each in shorter if _SHORTEST_WINDOW <= each < longest)]
         fits = [self.fit(name, window, count) for window in windows]
-        best = int(np.argmax([recall - _GAIN_OF_HALVING * at for at, (_, recall) in enumerate(fits)]))
+        best = int(np.argmax([recall - _GAIN_OF_SHORTENING * at for at, (_, recall) in enumerate(fits)]))
         return fits[best][0], windows[best]
 
     def fit(self, name: str, window: int, count: int | None = None) -> tuple[Scorer, float]:
@@ -191,6 +174,7 @@ class TrainingTokens:
             scorer = Scorer(weights, float(added[self.ordinary].mean()))
             scores = members @ (added - scorer.offset)
             own = np.array([bag[scores[bag].argmax()] for bag in bags])
+            others = np.union1d(others, self.ordinary[np.argsort(-scores[self.ordinary])[:_HARD_NEGATIVES]])
         return scorer, float(np.mean(scores[own, None] > np.quantile(scores[self.ordinary], _QUANTILES)))
 
     def _members(self, window: int) -> sparse.csr_array:

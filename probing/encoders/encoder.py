@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -342,14 +342,23 @@ class Address:
         return self.name
 
 
+Namer = Callable[[Site], Callable[[int], str]]
+"""For a site, the function that names each of its indices."""
+
+
 @dataclass(frozen=True)
 class Layout:
     """The sites of one search, concatenated. A dimension is an index into that concatenation."""
 
     widths: Mapping[Site, int]
     """Each site's width, in ascending order of layer."""
-    namer: Callable[[Site], Callable[[int], str]]
+    namer: Namer
     """The encoder's `namer`."""
+
+    @classmethod
+    def at(cls, sites: Iterable[Site], layer_widths: Mapping[int, int], namer: Namer) -> Self:
+        """The layout of those sites whose layers a stored result has."""
+        return cls({site: layer_widths[site.layer] for site in sites if site.layer in layer_widths}, namer)
 
     @property
     def sites(self) -> list[Site]:

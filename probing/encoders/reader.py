@@ -50,10 +50,8 @@ class Features:
     def splits(self, task: Task) -> Splits:
         """The task's examples with their vectors."""
         shortlist, folds = self.shortlists[task.digest] if self.shortlists else (None, None)
-        rows, matrix = (
-            np.concatenate([self.vectors.row_of_span[part.spans] for part in task.parts]),
-            self.matrix,
-        )
+        rows = np.concatenate([self.vectors.row_of_span[part.spans] for part in task.parts])
+        matrix = self.matrix
         if shortlist or matrix is None:
             rows, matrix = np.arange(len(rows)), self.read(rows, shortlist.dimensions if shortlist else None)
         ends = np.cumsum([len(task.train.spans), len(task.dev.spans)])

@@ -7,10 +7,10 @@ from typing import cast
 import numpy as np
 
 from probing.card_maker import cards_on
-from probing.data.dataset import Dataset, LabelledSpans, Task, pooled_spans
+from probing.data.dataset import Dataset, LabelledSpans, Task, pooled_spans, some_inputs
 from probing.data.eligibility import build_tasks
 from probing.data.inputs import Inputs, Spans
-from probing.data.reading import eligibility_of, spans_in_tables
+from probing.data.reading import eligibility_of
 from probing.data.sources import dataset_name
 from probing.data.values import value_key
 from probing.edit.ablation import Ablation, Attribution, ablate_value
@@ -49,18 +49,15 @@ def ablate(request: AblateSettings, context: Context) -> AblateOutcome:
     dataset, tasks = _labelled(located, request, encoder, context)
     encoder, chosen = encoder.reading(dataset.spans), _chosen_values(tasks, request.values)
     classes = _classes(encoder, dataset, tasks) if isinstance(encoder, MediaTransformer) else {}
-    if not request.values and (
-        spare := sum(len(task.values) for task in tasks) - sum(len(own) for _, own in chosen)
-    ):
+    spare = sum(len(task.values) for task in tasks) - sum(len(own) for _, own in chosen)
+    if spare and not request.values:
         notes.append(f"Rarer values that were not ablated for: {spare:,}. Name any with --value.")
     sites = find_sites()
     _check_same_place(stored, sites, encoder)
     if not (stored or request.dimensions):
         named = asked.model_copy(update={"attributes": [task.attribute for task, _ in chosen]})
-        stored = [
-            each.result
-            for each in findings(*embed(resolve(named, context), context.progress), context.progress)
-        ]
+        experiment, searches = embed(resolve(named, context), context.progress)
+        stored = [each.result for each in findings(experiment, searches, context.progress)]
 
     model = None if classes else encoder.language_model(context.progress)
     runner = model.runner if model else cast(MediaTransformer, encoder).classifier(context.progress)
@@ -68,16 +65,8 @@ def ablate(request: AblateSettings, context: Context) -> AblateOutcome:
     layout = Layout(editor.widths, encoder.namer)
     by_head = request.unit == "head" or any(map(is_head, request.dimensions))
     units = Units.heads_of(layout, runner) if by_head else Units.dimensions_of(layout)
-    ablation = Ablation(
-        runner,
-        model,
-        classes,
-        editor,
-        units,
-        dataset.spans,
-        request,
-        units.layout.named(request.dimensions, encoder.name),
-    )
+    given = units.layout.named(request.dimensions, encoder.name)
+    ablation = Ablation(runner, model, classes, editor, units, dataset.spans, request, given)
     results = []
     for task, values in chosen:
         attribution = Attribution.of(ablation, task, context.progress)
@@ -86,9 +75,8 @@ def ablate(request: AblateSettings, context: Context) -> AblateOutcome:
             result = ablate_value(ablation, task, attribution, value, probed, part)
             if not by_head:
                 leading = layout.named(result.rankings[result.lead].dimension_names[:_CARDS], encoder.name)
-                cards = cards_on(
-                    list(map(layout.address, leading)), encoder, _texts_of(task, dataset), no_progress, runner
-                )
+                addresses = list(map(layout.address, leading))
+                cards = cards_on(addresses, encoder, _texts_of(task, dataset), no_progress, runner)
                 result = result.model_copy(update={"cards": cards})
             results.append(result)
     return AblateOutcome(
@@ -132,22 +120,12 @@ def _labelled(
         dataset = prepare_dataset(located, context, encoder)
         return dataset, build_tasks(dataset, eligibility_of(located))
     except DimprobeError as error:
-        if (
-            not request.dimensions
-            or encoder.medium() != "text"
-            or request.values
-            or request.attributes
-            or request.label_columns
-        ):
+        wants_labels = request.values or request.attributes or request.label_columns
+        if wants_labels or not request.dimensions or encoder.medium() != "text":
             raise
         note = f"The texts were read without labels. {error}"
-    tables = context.tables(located.dataset)
     with blaming("dataset", ("file",)):
-        spans = (
-            spans_in_tables(tables, "text", request.text_column)
-            if tables
-            else context.texts(located.dataset, "text", request.text_column)
-        )
+        spans = context.texts(located.dataset, "text", request.text_column)
     everything = LabelledSpans(np.arange(len(spans)), np.zeros(len(spans), np.int64))
     ids, split = list(map(str, range(1, len(spans) + 1))), np.zeros(len(spans), np.int8)
     dataset = Dataset(
@@ -187,7 +165,8 @@ def _places_of(name: str, tasks: list[Task]) -> list[tuple[int, int]]:
     for at, task in enumerate(tasks):
         ends = {"low": 0, "high": len(task.values) - 1} if task.is_numeric else {}
         known = {value_key(value): place for place, value in enumerate(task.values)} | ends
-        found += [(at, known[key]) for key in [value_key(name)] if key in known]
+        if value_key(name) in known:
+            found.append((at, known[value_key(name)]))
     if not found:
         values = listing([value for task in tasks for value in task.values], 20)
         raise DimprobeError(
@@ -212,10 +191,7 @@ def _check_same_place(stored: Sequence[Result], sites: Sequence[Site], encoder: 
 
 def _texts_of(task: Task, dataset: Dataset) -> Inputs:
     """A sample of the held-out inputs, whole, for the cards."""
-    inputs = np.sort(
-        np.random.default_rng(0).permutation(np.unique(dataset.spans.input_of(task.test.spans)))[:_CARD_TEXTS]
-    )
-    sample = dataset.spans.take(inputs)
+    sample = dataset.spans.take(np.sort(some_inputs(dataset.spans, task.test, _CARD_TEXTS)))
     return Spans.of_whole_texts(sample.texts()) if isinstance(sample, Spans) else sample
 
 

@@ -65,10 +65,8 @@ def read_activations(
     else:
         data = data.without_spans(lacking, vectors.coverage.missing_reason)
         kept = np.flatnonzero(data.split != UNUSED)
-        examples, notes = (
-            _examples(data, kept),
-            [*left_out(data.skipped, data.unit), *data.notes, *data.warnings],
-        )
+        examples = _examples(data, kept)
+        notes = [*left_out(data.skipped, data.unit), *data.notes, *data.warnings]
     rows = vectors.row_of_span[kept]
     array = features.matrix[:, dimensions][rows] if features.is_sparse else features.read(rows, dimensions)
     names = features.layout.names(dimensions.tolist() if given else None)

@@ -10,14 +10,13 @@ from probing.data.reading import read_table_files, spans_in_tables
 from probing.data.sources import dataset_name, find_files
 from probing.data.tables.roles import Choices
 from probing.data.tables.table import Rows, as_text
-from probing.edit.generation import ANY_LABEL, Judge, Writer, tokenised_prompts
+from probing.edit.generation import Writer, tokenised_prompts
+from probing.edit.judge import ANY_LABEL, Judge
 from probing.encoders.hf.chat import after_reasoning
-from probing.encoders.hf.checkpoint import Checkpoint
-from probing.encoders.naming import parse_source
 from probing.errors import DimprobeError, blaming
 from probing.operations.context import Context
 from probing.outcomes.answer import Answered, AnswerOutcome
-from probing.schema.monitoring import MAX_QUESTIONS, AnswerSettings
+from probing.schema.answers import MAX_QUESTIONS, AnswerSettings
 from probing.schema.probe_request import TextFormat
 
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]")
@@ -27,16 +26,14 @@ def answer(request: AnswerSettings, context: Context) -> AnswerOutcome:
     located, progress = request.with_inputs(context.locate), context.progress
     with blaming("questions", ("dataset", "file", None)):
         questions, accepted = _questions(located, context)
-    asked = [
-        at for at, text in enumerate(questions) if str(text).strip() and (accepted is None or accepted[at])
-    ]
+    asked = [at for at, text in enumerate(questions) if str(text).strip() and (accepted[at] or located.judge)]
     if not 0 < len(asked) <= MAX_QUESTIONS:
         raise DimprobeError(
             f"There are {len(asked):,} questions to ask. Give 1 to {MAX_QUESTIONS:,}.", field="questions"
         )
-    with blaming("judge", ("model",)):
-        checkpoint = located.judge and Checkpoint(parse_source(located.judge), None, context.allow_pickle)
-    judge = Judge(checkpoint, ANY_LABEL, context.device, progress) if checkpoint else None
+    judge = None
+    if located.judge:
+        judge = Judge(located.judge, ANY_LABEL, context.device, context.allow_pickle, progress)
 
     text_format = TextFormat(template_options=request.template_options)
     encoder = context.open(located.model, precision=request.precision, text_format=text_format).causal()
@@ -46,14 +43,8 @@ def answer(request: AnswerSettings, context: Context) -> AnswerOutcome:
         prompts = tokenised_prompts(
             encoder.tokenizer(), [questions[at] for at in asked], request.max_new_tokens
         )
-    temperature = 0.5 * (request.samples > 1) if request.temperature is None else request.temperature
-    writer = Writer(
-        encoder.language_model(progress),
-        request.max_new_tokens,
-        temperature,
-        request.batch_size,
-        request.seed,
-    )
+    model = encoder.language_model(progress)
+    writer = Writer(model, request.max_new_tokens, request.sampling, request.batch_size, request.seed)
     replies = writer.generate(
         [each for each in prompts for _ in range(request.samples)], lambda _: {}, progress
     )
@@ -61,14 +52,8 @@ def answer(request: AnswerSettings, context: Context) -> AnswerOutcome:
     if judge:
         labels = judge.likeliest(replies, progress)
     else:
-        truths = (accepted[at] for at in asked for _ in range(request.samples)) if accepted else ()
-        # A model that is not for chat goes on to make up other questions, so only its first line counts.
-        said = (
-            map(after_reasoning, replies)
-            if is_chat
-            else (reply.strip().partition("\n")[0] for reply in replies)
-        )
-        labels = ["right" if is_right(*each) else "wrong" for each in zip(said, truths, strict=True)]
+        truths = (accepted[at] for at in asked for _ in range(request.samples))
+        labels = [_grade(reply, own, is_chat) for reply, own in zip(replies, truths, strict=True)]
     answers = []
     for place, at in enumerate(asked):
         own = slice(place * request.samples, (place + 1) * request.samples)
@@ -78,16 +63,14 @@ def answer(request: AnswerSettings, context: Context) -> AnswerOutcome:
                 row=at + 1,
                 question=str(questions[at]),
                 messages=messages,
-                accepted=accepted[at] if accepted else [],
+                accepted=accepted[at],
                 replies=replies[own],
                 labels=labels[own],
             )
         )
-    notes = (
-        [f"Rows with no question or no answer, left out: {len(questions) - len(asked):,}."]
-        if len(asked) < len(questions)
-        else []
-    )
+    notes = []
+    if unasked := len(questions) - len(asked):
+        notes.append(f"Rows with no question or no answer, left out: {unasked:,}.")
     if given_away := sum(is_right(each.question, each.accepted) for each in answers):
         notes.append(
             f"Questions that hold their own answer, so that a reply which repeats them is right: {given_away:,}."
@@ -102,20 +85,16 @@ def answer(request: AnswerSettings, context: Context) -> AnswerOutcome:
     )
 
 
-def _questions(request: AnswerSettings, context: Context) -> tuple[list[Text], list[list[str]] | None]:
-    """The questions, and each one's accepted answers if there is a column of them."""
+def _questions(request: AnswerSettings, context: Context) -> tuple[list[Text], list[list[str]]]:
+    """The questions, and each one's accepted answers."""
     location, tables = request.questions, context.tables(request.questions)
     if not request.answer_column:
-        spans = (
-            spans_in_tables(tables, "text", request.text_column, "question")
-            if tables
-            else context.texts(location, "text", request.text_column, "question")
-        )
-        return spans.as_texts().texts(), None
+        texts = context.texts(location, "text", request.text_column, "question").texts()
+        return texts, [[] for _ in texts]
     tables = tables or read_table_files(
         find_files(location), Choices(request.text_column, [request.answer_column]), context.progress
     )
-    rows = Rows([table for parts in tables.values() for table in parts])
+    rows = Rows.of(tables)
     heading = rows.find(request.answer_column, "answer_column")
     others = [each for each in rows.headings if each != heading]
     spans = spans_in_tables(
@@ -125,6 +104,12 @@ def _questions(request: AnswerSettings, context: Context) -> tuple[list[Text], l
     return spans.as_texts().texts(), [
         [text for each in own if (text := as_text(each).strip())] for own in listed
     ]
+
+
+def _grade(reply: str, accepted: Sequence[str], is_chat: bool) -> str:
+    # A model that is not for chat goes on to make up other questions, so only its first line counts.
+    said = after_reasoning(reply) if is_chat else reply.strip().partition("\n")[0]
+    return "right" if is_right(said, accepted) else "wrong"
 
 
 def is_right(reply: str, accepted: Sequence[str]) -> bool:

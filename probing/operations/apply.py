@@ -54,9 +54,8 @@ def apply(request: ApplySettings, context: Context) -> ApplyOutcome:
     for result, gate in zip(results, gates, strict=True):
         has_value = has_vector.copy()
         if gate and has_vector.any():
-            has_value[has_vector] = result.presence.prefix_log_proba(points_of(gate, has_vector))[-1].argmax(
-                1
-            )
+            log_proba = result.presence.prefix_log_proba(points_of(gate, has_vector))[-1]
+            has_value[has_vector] = log_proba.argmax(1)
         rows = iter(answers(result.probe, points_of(result, has_value)) if has_value.any() else ())
         for (text, position), form, is_read in zip(places.tolist(), shown, has_value, strict=True):
             value, chances = next(rows) if is_read else (None, {})

@@ -1,4 +1,4 @@
-"""Cards for a stored probe's dimensions."""
+"""Cards for a stored probe's dimensions, or for any that are named."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -30,7 +30,7 @@ from probing.schema.fields import IN_MEMORY, last_part, parse_settings
 from probing.schema.names import place_of
 from probing.schema.probe_request import ProbeSettings
 from probing.schema.results import Result, listed
-from probing.stats.scores import column_aurocs
+from probing.stats.ranks import column_aurocs
 
 _ASSORTED = Path(__file__).parents[1] / "data/assorted.txt"
 _RANKED_EXAMPLES = 1000
@@ -70,8 +70,9 @@ def cards(request: CardsSettings, context: Context) -> CardsOutcome:
         sites = probed_sites(results, encoder)
         addresses: list[Address] = []
         for result in results:
-            widths = {site: result.widths[site.layer] for site in sites if site.layer in result.widths}
-            addresses += map(Layout(widths, encoder.namer).address, result.dimensions[:MOST_CARDS])
+            addresses += map(
+                Layout.at(sites, result.widths, encoder.namer).address, result.dimensions[:MOST_CARDS]
+            )
         shown = iter(cards_on(addresses, encoder, corpus, progress))
         others = [[next(shown) for _ in result.dimensions[:MOST_CARDS]] for result in results]
         made = [
@@ -108,11 +109,9 @@ def _without_a_probe(request: CardsSettings, context: Context) -> CardsOutcome:
         )
     layout = layout_of(encoder, find_sites(), context.progress)
     addresses = list(map(layout.address, layout.named(request.dimensions, encoder.name)))
-    name = context.upload_name(request.card_corpus or "") or last_part(
-        request.card_corpus or "assorted texts"
-    )
+    source = request.card_corpus or "assorted texts"
     shown = ResultCards(
-        dataset=name,
+        dataset=context.upload_name(source) or last_part(source),
         model=str(request.model),
         attribute="",
         place=f"Named {noun_at(addresses[0].site.component, bool(request.sae))}s",
@@ -133,10 +132,7 @@ def _of_named(
         raise DimprobeError(
             f"Choose the layer of the named dimensions. There are: {listed(results)}.", field="layers"
         )
-    widths = {
-        site: results[0].widths[site.layer] for site in experiment.sites if site.layer in results[0].widths
-    }
-    layout = Layout(widths, experiment.encoder.namer)
+    layout = Layout.at(experiment.sites, results[0].widths, experiment.encoder.namer)
     named = layout.named(names, experiment.model)
     experiment, searches = embed(replace(experiment, sites=layout.sites), progress, named)
     as_if = [result.model_copy(update={"dimensions": named}) for result in results]
@@ -155,10 +151,8 @@ def _ranks(
     experiment: Experiment, layout: Layout, task: Task, result: Result, progress: Progress
 ) -> Iterator[int]:
     """Each card's place among all the dimensions, by AUROC for its value, or for a number's upper half."""
-    sample, spans = (
-        task.train.take(even_sample(task.train.labels, _RANKED_EXAMPLES)),
-        experiment.dataset.spans,
-    )
+    sample = task.train.take(even_sample(task.train.labels, _RANKED_EXAMPLES))
+    spans = experiment.dataset.spans
     needed = spans.wanting(sample.spans) if experiment.encoder.widths(layout.sites, progress) else spans
     features = Features(layout, cached_vectors(experiment.encoder, needed, layout.sites, progress))
     matrix = features.read(features.vectors.row_of_span[sample.spans])

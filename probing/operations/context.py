@@ -15,7 +15,7 @@ from probing.data.reading import (
     spans_in_tables,
 )
 from probing.data.sources import find_files, paths_of, suffix_of
-from probing.data.tables.formats import TABLE_SUFFIXES, Tables, tables_in_memory
+from probing.data.tables.formats import TABLE_SUFFIXES, Tables, are_tables, tables_in_memory
 from probing.data.tables.roles import Choices, TextColumns
 from probing.encoders.encoder import Encoder, FileEncoder
 from probing.encoders.hf.checkpoint import Checkpoint
@@ -128,6 +128,8 @@ class Context:
         """The tables that `texts` reads. There are none for a list of texts, or a file with one on each line."""
         if location in self.in_memory:
             given = self.in_memory[location]
+            if are_tables(given):  # A dataset's are read as soon as it is given.
+                return given
             return tables_in_memory(given) if hasattr(given, "columns") or hasattr(given, "features") else {}
         files = find_files(location)
         is_table = suffix_of(paths_of(files)[0]) in {*TABLE_SUFFIXES, "tsv"}

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Self, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +13,12 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 from probing.data.inputs import Spans
 from probing.data.tables.formats import Tables
-from probing.data.tables.roles import TextColumns
+from probing.data.tables.layouts import JOINED
+from probing.data.tables.roles import Choices, TextColumns
 from probing.data.tables.table import LABEL_HEADINGS, as_text, heading_key
 from probing.data.values import value_key
 from probing.edit.directions import place_of_value
+from probing.edit.scanning import Scanner, lens_on
 from probing.edit.watching import LiveScores, watching
 from probing.edit.windows import (
     Rows,
@@ -25,12 +27,9 @@ from probing.edit.windows import (
     TrainingTokens,
     conformal_threshold,
     fewest_for,
-    peak_of,
     spelling_rows,
-    stretches_of,
 )
 from probing.encoders.encoder import Encoder, Layout, Site
-from probing.encoders.hf.lens import Lens, Trace
 from probing.encoders.hf.transformer import Transformer
 from probing.encoders.naming import parse_source
 from probing.errors import DimprobeError, blaming
@@ -51,13 +50,11 @@ from probing.schema.monitoring import (
     MAX_WATCHED_TEXTS,
     CalibrationSettings,
     Detection,
-    FlaggedPassage,
     MonitorSettings,
     WatchedText,
 )
 from probing.stats.intervals import Floats, share_interval
 
-_PASSAGES, _TOKENS_AROUND, _FIRED = 30, 25, 3
 _MOST_CANDIDATES, _SPREAD_TOKENS = 16_384, 4000
 # Scores are unlike the calibration's if a Kolmogorov–Smirnov test rejects at this level, with this large a gap.
 _UNLIKE_BY_CHANCE, _UNLIKE = 0.001, 0.15
@@ -65,150 +62,125 @@ _TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no
 
 
 @dataclass(frozen=True)
-class _Watcher:
-    """Scores texts with one or more scorers, in one pass of the model."""
-
-    lens: Lens
-    readers: dict[str, Rows]
-    scorers: dict[str, Scorer]
-    window: int
-
-    def peaks(
-        self, spans: Spans, progress: Progress
-    ) -> Iterator[tuple[Trace, list[str], dict[str, tuple[float, int, int]]]]:
-        """Each text's trace, its sub-tokens as they are spelt, and each scorer's highest window."""
-        for trace in self.lens.traces(spans, range(spans.input_count)):
-            progress("watching", trace.text, spans.input_count)
-            tokens, stretches = (
-                self.lens.speller.spelt(spans, trace.text, trace.tokenised.tokens),
-                stretches_of(trace),
-            )
-            added = {
-                name: self.scorers[name].added(read(trace, tokens))
-                for name, read in self.readers.items()
-                if tokens
-            }
-            yield (
-                trace,
-                tokens,
-                {
-                    name: peak_of(added.get(name, np.zeros(0)), stretches, self.window)
-                    for name in self.readers
-                },
-            )
-
-    def scores(self, spans: Spans, progress: Progress) -> dict[str, Floats]:
-        found = [peaks for _, _, peaks in self.peaks(spans, progress)]
-        return {name: np.array([peaks[name][0] for peaks in found]) for name in self.readers}
-
-
-def fit_monitor(request: CalibrationSettings, context: Context) -> Monitor:
-    return _Fit.of(request, context, with_baselines=False).monitor
-
-
-@dataclass(frozen=True)
 class _Fit:
     monitor: Monitor
-    watcher: _Watcher
+    scanner: Scanner
     calibration: dict[str, Floats]
     """Each scorer's score of each calibration text."""
     notes: list[str]
 
-    @classmethod
-    def of(
-        cls,
-        request: CalibrationSettings,
-        context: Context,
-        *,
-        with_baselines: bool,
-        watched: Spans | None = None,
-    ) -> Self:
-        stored, progress = open_probe(request.result, context), context.progress
-        result = one_result(stored, request, context)
-        if result.medium != "text":
-            raise DimprobeError(
-                f"A monitor watches text, and this probe is of {result.medium}. Use `apply`.", field="result"
-            )
-        value = place_of_value(request.value, result, "value")
-        name = result.values[value] if result.values else request.value.casefold()
-        ordinary, dropped = _calibration_texts(request, name, context)
-        encoder, notes = probed_encoder(result, context, request.model)
-        if not encoder.has_subtokens:
-            raise DimprobeError(
-                f"A monitor reads sub-tokens, and {encoder.name} has none. Probe a Hugging Face model.",
-                field="result",
-            )
-        sample, doubts = sample_of_probe(result, stored.settings, encoder, request.dataset, context)
-        sites = probed_sites([result], encoder)
-        layout = Layout({site: result.widths[site.layer] for site in sites}, encoder.namer)
 
-        is_chat = result.text_format.template is not None
-        training = TrainingSet.of(sample, value % len(result.strata), is_chat)
-        candidates = _candidates(result)
-        readers: dict[str, Rows] = {"dense": lambda trace, _: trace.activations}
-        readers |= {"text": spelling_rows()} if with_baselines else {}
-        lens = encoder.lens(list(map(layout.address, candidates)), progress).cutting_conversations()
-        tokens = TrainingTokens.read(training, lens, readers, progress)
-        longest = training.usual_length(cast(Transformer, encoder).tokenizer())
-        fitted, window = tokens.fit_with_window("dense", longest, len(result.dimensions))
-        strengths = abs(fitted.weights) * tokens.rows["dense"][:_SPREAD_TOKENS].std(0)
-        places = np.argsort(-strengths)[: np.count_nonzero(fitted.weights)]
-        dimensions, scorers = (
-            candidates[places].tolist(),
-            {"monitor": Scorer(fitted.weights[places], fitted.offset)},
+def fit_monitor(request: CalibrationSettings, context: Context) -> Monitor:
+    return _fit(request, context).monitor
+
+
+def _fit(
+    request: CalibrationSettings,
+    context: Context,
+    watched: Spans | None = None,
+    heading: str | None = None,
+    *,
+    with_baselines: bool = False,
+) -> _Fit:
+    """`watched` are the texts that the calibration must be like, and `heading` is that of their column."""
+    stored, progress = open_probe(request.result, context), context.progress
+    result = one_result(stored, request, context)
+    encoder, notes = _text_encoder(result, request, context)
+    value = place_of_value(request.value, result, "value")
+    name = result.values[value] if result.values else request.value.casefold()
+    ordinary, dropped = _calibration_texts(request, name, heading or result.text_column, context)
+    if watched and bool(ordinary.conversations) != bool(watched.conversations):
+        raise DimprobeError(
+            "Only one of the calibration and the texts holds conversations. Give the same kind.",
+            field="calibration",
         )
-        if with_baselines:
-            scorers |= {name: tokens.fit(name, window)[0] for name in readers}
-            readers = {"monitor": lambda trace, _: trace.activations[:, places], **readers}
-        else:
-            readers, candidates = {"monitor": readers["dense"]}, candidates[places]
-        del tokens
-        reader = _reader(cast(Transformer, encoder), ordinary, watched or ordinary)
-        lens = reader.lens(list(map(layout.address, candidates)), progress).cutting_conversations()
-        watcher = _Watcher(lens, readers, scorers, window)
-        calibration = watcher.scores(ordinary, progress)
-        monitor = Monitor(
-            **result.model_dump(include={"attribute", "model_revision", "start_token", "site"}),
-            dimensions=dimensions,
-            dimension_names=layout.names(dimensions),
-            value=name,
-            model=request.model or context.substitute or result.model,
-            text_format=reader.text_format,
-            sae=result.sae and result.sae.name,
-            layer_widths=result.widths,
-            weights=scorers["monitor"].weights.tolist(),
-            offset=scorers["monitor"].offset,
-            window=window,
-            special_tokens=lens.special_tokens,
-            threshold=conformal_threshold(calibration["monitor"], request.false_positive_rate),
-            false_positive_rate=request.false_positive_rate,
-            calibration_texts=len(ordinary),
+    sample, doubts = sample_of_probe(result, stored.settings, encoder, request.dataset, context)
+    layout = Layout.at(probed_sites([result], encoder), result.widths, encoder.namer)
+    training = TrainingSet.of(sample, value % len(result.strata), result.text_format.template is not None)
+
+    reader = encoder.reading_corpus(ordinary)
+    dimensions, scanner = _trained(result, training, layout, encoder, reader, with_baselines, progress)
+    calibration = scanner.scores(ordinary, progress)
+    monitor = Monitor(
+        **result.model_dump(include={"attribute", "model_revision", "start_token", "site"}),
+        dimensions=dimensions,
+        dimension_names=layout.names(dimensions),
+        value=name,
+        model=request.model or context.substitute or result.model,
+        text_format=reader.text_format,
+        sae=result.sae and result.sae.name,
+        layer_widths=result.widths,
+        weights=scanner.scorers["monitor"].weights.tolist(),
+        offset=scanner.scorers["monitor"].offset,
+        window=scanner.window,
+        special_tokens=scanner.lens.special_tokens,
+        threshold=conformal_threshold(calibration["monitor"], request.false_positive_rate),
+        false_positive_rate=request.false_positive_rate,
+        calibration_texts=len(ordinary),
+    )
+    return _Fit(monitor, scanner, calibration, [*notes, *doubts, *dropped])
+
+
+def _text_encoder(
+    result: FittedResult, request: CalibrationSettings, context: Context
+) -> tuple[Transformer, list[str]]:
+    if result.medium != "text":
+        raise DimprobeError(
+            f"A monitor watches text, and this probe is of {result.medium}. Use `apply`.", field="result"
         )
-        return cls(monitor, watcher, calibration, [*notes, *doubts, *dropped])
+    encoder, notes = probed_encoder(result, context, request.model)
+    if not isinstance(encoder, Transformer):
+        raise DimprobeError(
+            f"A monitor reads sub-tokens, and {encoder.name} has none. Probe a Hugging Face model.",
+            field="result",
+        )
+    return encoder, notes
 
 
-def _candidates(result: FittedResult) -> NDArray[np.int64]:
+def _trained(
+    result: FittedResult,
+    training: TrainingSet,
+    layout: Layout,
+    encoder: Transformer,
+    reader: Transformer,
+    with_baselines: bool,
+    progress: Progress,
+) -> tuple[list[int], Scanner]:
+    """The monitor's dimensions, strongest first, and its scanner. `reader` is the encoder for the new texts."""
+    candidates = _candidates(result)
+    readers: dict[str, Rows] = {"dense": lambda trace, _: trace.activations}
+    if with_baselines:
+        readers["text"] = spelling_rows()
+    tokens = TrainingTokens.read(training, lens_on(encoder, layout, candidates, progress), readers, progress)
+    longest = training.usual_length(encoder.tokenizer())
+    fitted, window = tokens.fit_with_window("dense", longest, len(result.dimensions))
+    strengths = abs(fitted.weights) * tokens.rows["dense"][:_SPREAD_TOKENS].std(0)
+    places = np.argsort(-strengths)[: np.count_nonzero(fitted.weights)]
+    dimensions = [candidates[place] for place in places]
+    scorers = {"monitor": Scorer(fitted.weights[places], fitted.offset)}
+    if not with_baselines:
+        lens = lens_on(reader, layout, dimensions, progress)
+        return dimensions, Scanner(lens, {"monitor": readers["dense"]}, scorers, window)
+    scorers |= {name: tokens.fit(name, window)[0] for name in readers}
+    readers = {"monitor": lambda trace, _: trace.activations[:, places], **readers}
+    return dimensions, Scanner(lens_on(reader, layout, candidates, progress), readers, scorers, window)
+
+
+def _candidates(result: FittedResult) -> list[int]:
     """What the monitor selects from, and the dense probe reads: what the result's dense baseline did, or a sample.
 
     The probe's dimensions alone may not do, since they were selected for their means over whole examples.
     """
     searched = result.dense_direction.dimensions if result.dense_direction else np.arange(result.width)
-    return np.union1d(result.dimensions, np.random.default_rng(0).permutation(searched)[:_MOST_CANDIDATES])
+    sample = np.random.default_rng(0).permutation(searched)[:_MOST_CANDIDATES]
+    return np.union1d(result.dimensions, sample).tolist()
 
 
-def _reader(encoder: Transformer, ordinary: Spans, watched: Spans) -> Transformer:
-    """The encoder for the calibration, which the watched texts must be read like."""
-    if bool(ordinary.conversations) != bool(watched.conversations):
-        raise DimprobeError(
-            "Only one of the calibration and the texts holds conversations. Give the same kind.",
-            field="calibration",
-        )
-    return encoder.reading_corpus(ordinary)
-
-
-def _calibration_texts(request: CalibrationSettings, value: str, context: Context) -> tuple[Spans, list[str]]:
+def _calibration_texts(
+    request: CalibrationSettings, value: str, heading: str | None, context: Context
+) -> tuple[Spans, list[str]]:
     """The ordinary texts, without any that are blank or labelled as having the value; and a note of those."""
-    spans, labels = _labelled_texts(request.calibration, None, value, "calibration", context)
+    spans, labels = _labelled_texts(request.calibration, None, heading, value, "calibration", context)
     kept = [
         text for text, label in zip(spans.texts(), labels, strict=True) if not label and str(text).strip()
     ]
@@ -223,12 +195,12 @@ def _calibration_texts(request: CalibrationSettings, value: str, context: Contex
 
 
 def _labelled_texts(
-    location: str, column: TextColumns, value: str, field: str, context: Context
+    location: str, column: TextColumns, usual: str | None, value: str, field: str, context: Context
 ) -> tuple[Spans, list[bool | None]]:
     """A file's texts in its own order, and for each whether it has the value, if a column of labels says so."""
     with blaming(field, ("file", "dataset", None)):
         path = context.locate(Input(field, location, Role.FILE))
-        spans, tables = context.texts(path, "text", column), context.tables_of(path)
+        spans, tables = context.texts(path, "text", column, usual), context.tables_of(path)
     if len(spans) > MAX_WATCHED_TEXTS or not len(spans):
         raise DimprobeError(f"There are {len(spans):,} texts. Give 1 to {MAX_WATCHED_TEXTS:,}.", field=field)
     for heading, cells in _short_columns(tables, len(spans)):
@@ -251,10 +223,11 @@ def _short_columns(tables: Tables, count: int) -> Iterator[tuple[str, list[str]]
 
 
 def monitor(request: MonitorSettings, context: Context) -> MonitorOutcome:
-    spans, labels = _labelled_texts(request.texts, request.text_column, request.value, "texts", context)
+    spans, labels = _labelled_texts(request.texts, request.text_column, None, request.value, "texts", context)
     is_labelled = {True, False} <= set(labels)
-    fit = _Fit.of(request, context, with_baselines=is_labelled, watched=spans)
-    texts, passages, scores = _watched(fit.monitor, fit.watcher, spans, context.progress)
+    heading = JOINED.join(Choices(request.text_column).text_columns)
+    fit = _fit(request, context, spans, heading, with_baselines=is_labelled)
+    texts, passages, scores = fit.scanner.verdicts(fit.monitor, spans, context.progress)
     known = np.array([label is not None for label in labels])
     truths = np.array([bool(label) for label in labels])
     detection = {
@@ -278,45 +251,6 @@ def monitor(request: MonitorSettings, context: Context) -> MonitorOutcome:
     )
 
 
-def _watched(
-    monitor: Monitor, watcher: _Watcher, spans: Spans, progress: Progress
-) -> tuple[list[WatchedText], list[FlaggedPassage], dict[str, Floats]]:
-    """Each text's verdict, the highest passages, and every scorer's scores."""
-    texts, passages, scores = [], [], []
-    for trace, tokens, peaks in watcher.peaks(spans, progress):
-        score, start, stop = peaks["monitor"]
-        passage, first = "".join(tokens[start:stop]), len("".join(tokens[:start]))
-        if trace.text in spans.conversations or monitor.text_format.template is not None:
-            # The sub-tokens spell the templated text, so the passage is looked for in the text as it was given.
-            first = max(spans.forms[trace.text].find(passage := passage.strip()), 0)
-        is_flagged = score > monitor.threshold and stop > start
-        texts.append(
-            WatchedText(score=score, flagged=is_flagged, peak=(first, first + len(passage)), passage=passage)
-        )
-        scores.append([peak[0] for peak in peaks.values()])
-        if is_flagged:
-            passages.append(
-                _passage(monitor, watcher.readers["monitor"](trace, tokens), trace.text, tokens, start, stop)
-            )
-            passages = sorted(passages, key=lambda each: -texts[each.text - 1].score)[:_PASSAGES]
-    return texts, passages, dict(zip(watcher.readers, np.transpose(scores), strict=True))
-
-
-def _passage(
-    monitor: Monitor, activations: Floats, text: int, tokens: list[str], start: int, stop: int
-) -> FlaggedPassage:
-    shown, parts = slice(max(start - _TOKENS_AROUND, 0), stop + _TOKENS_AROUND), activations * monitor.weights
-    # Each dimension's part of the peak, beyond what it usually gives in this text.
-    fired = (parts[start:stop] - np.median(parts, axis=0)).sum(0)
-    return FlaggedPassage(
-        text=text + 1,
-        tokens=tokens[shown],
-        scores=(parts[shown].sum(1) - monitor.offset).round(3).tolist(),
-        peak=(start - shown.start, stop - shown.start),
-        fired={monitor.dimension_names[at]: fired[at] for at in np.argsort(-fired)[:_FIRED]},
-    )
-
-
 def _detection(scores: Floats, truths: NDArray[np.bool_], threshold: float) -> Detection:
     own, ordinary = ((scores[side] > threshold).astype(float)[:, None] for side in (truths, ~truths))
     false_positives, recalls, _ = roc_curve(truths, scores)
@@ -332,12 +266,9 @@ def _detection(scores: Floats, truths: NDArray[np.bool_], threshold: float) -> D
 
 def _unlike(scores: Floats, fit: _Fit, is_labelled: bool) -> Iterator[str]:
     """A warning if the ordinary texts score unlike the calibration, which voids the promised rate."""
-    if not is_labelled:  # Those that are flagged may well have the value.
-        scores = (
-            scores[scores <= fit.monitor.threshold]
-            if (scores <= fit.monitor.threshold).mean() > 0.5
-            else scores
-        )
+    unflagged = scores[scores <= fit.monitor.threshold]
+    if not is_labelled and 2 * len(unflagged) > len(scores):
+        scores = unflagged  # The few that are flagged may well have the value.
     if not len(scores):
         return
     test = ks_2samp(scores, usual := fit.calibration["monitor"])
@@ -367,16 +298,15 @@ def score_texts(monitor: Monitor, texts: Any, context: Context | None, quiet: bo
     if isinstance(texts, os.PathLike) or (isinstance(texts, str) and os.path.isfile(texts)):  # noqa: PTH113
         spans = context.texts(os.fspath(texts), "text")
     else:
-        spans = Context(in_memory={IN_MEMORY: [texts] if isinstance(texts, str) else texts}).texts(
-            IN_MEMORY, "text"
-        )
+        held = Context(in_memory={IN_MEMORY: [texts] if isinstance(texts, str) else texts})
+        spans = held.texts(IN_MEMORY, "text")
     sites = _sites(monitor, lambda: encoder)
-    layout = Layout({site: monitor.layer_widths[site.layer] for site in sites}, encoder.namer)
+    layout = Layout.at(sites, monitor.layer_widths, encoder.namer)
     with progress_bar(quiet) as progress:
-        lens = encoder.lens(list(map(layout.address, monitor.dimensions)), progress).cutting_conversations()
+        lens = lens_on(encoder, layout, monitor.dimensions, progress)
         scorers = {"monitor": Scorer(np.array(monitor.weights), monitor.offset)}
-        watcher = _Watcher(lens, {"monitor": lambda trace, _: trace.activations}, scorers, monitor.window)
-        return _watched(monitor, watcher, spans, progress)[0] if len(spans) else []
+        scanner = Scanner(lens, {"monitor": lambda trace, _: trace.activations}, scorers, monitor.window)
+        return scanner.verdicts(monitor, spans, progress)[0]
 
 
 def watch_model(monitor: Monitor, model: Any, *, stop: bool) -> AbstractContextManager[LiveScores]:

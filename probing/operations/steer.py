@@ -12,12 +12,10 @@ from probing.data.inputs import Conversation, Spans, Text, as_conversation
 from probing.edit.basis import Sample
 from probing.edit.directions import Aim
 from probing.edit.edits import Edit
-from probing.edit.generation import Judge
+from probing.edit.judge import Judge
 from probing.edit.steering import Steerable, Sweep, run_sweep, steering
 from probing.encoders.encoder import NO_VECTOR
-from probing.encoders.hf.checkpoint import Checkpoint
 from probing.encoders.hf.transformer import Transformer
-from probing.encoders.naming import parse_source
 from probing.errors import DimprobeError, blaming
 from probing.operations.context import Context
 from probing.operations.stored import (
@@ -149,9 +147,8 @@ def _sweep(
         )
     judge = None
     if request.judge:
-        with blaming("judge", ("model",)):
-            checkpoint = Checkpoint(parse_source(request.judge), None, context.allow_pickle)
-        judge = Judge(checkpoint, request.judge_label or request.toward, context.device, context.progress)
+        label = request.judge_label or request.toward
+        judge = Judge(request.judge, label, context.device, context.allow_pickle, context.progress)
     remarks = list(notes)
     if blank := len(given) - len(prompts):
         remarks.append(f"Blank prompts left out: {blank:,}.")

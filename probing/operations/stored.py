@@ -15,6 +15,7 @@ from probing.data.dataset import Dataset, Task
 from probing.data.eligibility import build_tasks
 from probing.data.inputs import Inputs
 from probing.data.reading import eligibility_of
+from probing.data.values import unescaped
 from probing.edit.basis import Sample
 from probing.encoders.encoder import Encoder, Layout, Site, Store, Vectors
 from probing.encoders.naming import parse_source
@@ -174,11 +175,9 @@ def choose_results(
 
 
 def probed_sites(results: Sequence[Result], encoder: Encoder) -> list[Site]:
-    layers, site, used = (
-        sorted({layer for result in results for layer in result.widths}),
-        results[0].site,
-        results[0].sae,
-    )
+    layers = sorted({layer for result in results for layer in result.widths})
+    site = results[0].site
+    used = results[0].sae
     if not encoder.reads_text:
         return encoder.sites(layers)
     saes = read_saes(used.name, layers, joint=len(layers) > 1, site=site) if used else []
@@ -301,15 +300,12 @@ def sample_of_probe(
 
 def _from_test_scores(result: FittedResult, file: Path) -> Sample:
     rows = read_token_scores(file.read_bytes().decode(errors="replace")).tokens
-    # The file has an apostrophe before whatever a spreadsheet would take for a formula.
-    numbers = {spelling: at for at, value in enumerate(result.values) for spelling in (f"'{value}", value)}
     by_value: list[list[KeptExample]] = [[] for _ in result.values]
     for row in np.random.default_rng(0).permutation(len(rows)):
-        *_, text, value = rows[row]
-        if value in numbers:
-            by_value[numbers[value]].append(
-                KeptExample(text=text, place=(0, len(text)), value=numbers[value])
-            )
+        *_, text, value = map(unescaped, rows[row])
+        if value in result.values:
+            number = result.values.index(value)
+            by_value[number].append(KeptExample(text=text, place=(0, len(text)), value=number))
     held_out = [each for own in by_value for each in own[1::2]]
     shuffled = [held_out[at] for at in np.random.default_rng(0).permutation(len(held_out))]
     return Sample.of_kept([each for own in by_value for each in own[::2]], shuffled)

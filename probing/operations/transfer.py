@@ -32,8 +32,8 @@ from probing.probe.linear import LinearProbe
 from probing.probe.numbers.fitting import NumberScores
 from probing.progress import Progress
 from probing.report.rows import Row, estimate_columns
+from probing.schema.applications import TransferSettings
 from probing.schema.curves import Curves, Intervals
-from probing.schema.monitoring import TransferSettings
 from probing.stats.aggregates import estimate
 from probing.stats.scores import Scores
 from probing.wording import listing
@@ -60,10 +60,8 @@ def transfer(request: TransferSettings, context: Context) -> TransferOutcome:
         name for name, value in request if value != type(request).model_fields[name].default
     }
     asked = request.model_copy(update={name: getattr(stored.settings, name) for name in inherited})
-    results, located = (
-        fitted_results(stored, asked.attributes, (), context),
-        asked.with_inputs(context.locate),
-    )
+    results = fitted_results(stored, asked.attributes, (), context)
+    located = asked.with_inputs(context.locate)
     encoder, notes = probed_encoder(results[0], context, request.model)
     tables = context.tables(located.dataset)
     dataset = dataset_of(
@@ -175,10 +173,8 @@ def _own_baselines(result: FittedResult) -> Row:
 
 def _ranked(name: str, scores: Scores, scored: _Scored, dataset: Dataset) -> Row:
     """A baseline's AUROC or Spearman's ρ. Neither needs a calibration, which would not transfer."""
-    curves, intervals = (
-        scores.curves(),
-        scores.intervals(dataset.group_of(scored.test.spans), _RESAMPLES, seed=0),
-    )
+    curves = scores.curves()
+    intervals = scores.intervals(dataset.group_of(scored.test.spans), _RESAMPLES, seed=0)
     return estimate_columns(f"{name}_{curves.by_rank.name}", estimate(curves, intervals, curves.by_rank.name))
 
 

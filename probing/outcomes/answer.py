@@ -14,8 +14,8 @@ from probing.io.disk import replacing, write_record
 from probing.outcomes.base import Metrics, Outcome
 from probing.report.rows import Row, to_csv, write_csv
 from probing.report.view import Cell, Table, View
+from probing.schema.answers import AnswerSettings
 from probing.schema.fields import Record
-from probing.schema.monitoring import AnswerSettings
 from probing.stats.aggregates import group_by
 from probing.wording import counted_as, excerpt
 
@@ -66,17 +66,7 @@ class AnswerOutcome(Outcome):
 
     def rows(self) -> list[Row]:
         """One for each question whose replies agree. `text` is the question, and `messages` adds its first reply."""
-        return [
-            {"text": each.question, "label": each.label, "reply": each.replies[0]}
-            | (
-                {"messages": _as_json([*each.messages, {"role": "assistant", "content": each.replies[0]}])}
-                if each.messages
-                else {}
-            )
-            | {"replies": _as_json(each.replies), MODEL_LABELLED_COLUMN: True}
-            for each in self.answers
-            if each.label
-        ]
+        return [_row(each) for each in self.answers if each.label]
 
     def write(self, folder: Path) -> None:
         write_record(folder / ANSWERS_FILE, self)
@@ -99,6 +89,13 @@ class AnswerOutcome(Outcome):
 
     def tags(self) -> dict[str, Any]:
         return {"model_labelled": True, "model_revision": self.model_revision}
+
+
+def _row(answered: Answered) -> Row:
+    row: Row = {"text": answered.question, "label": answered.label, "reply": answered.replies[0]}
+    if answered.messages:
+        row["messages"] = _as_json([*answered.messages, {"role": "assistant", "content": row["reply"]}])
+    return row | {"replies": _as_json(answered.replies), MODEL_LABELLED_COLUMN: True}
 
 
 def check_table_file(path: Path) -> None:

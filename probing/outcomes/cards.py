@@ -95,9 +95,7 @@ class CardsOutcome(Outcome):
         """Each result's title and cards."""
         return [
             (
-                f"{each.attribute}{' (model-labelled)' if each.model_labelled else ''}, {each.place}".removeprefix(
-                    ", "
-                ),
+                _title(each),
                 card_views(each.cards, each.unit, each.score),
             )
             for each in self.results
@@ -123,6 +121,11 @@ def _verdict(title: str, first: CardView) -> str:
     if first.card.rank:
         claims.append(f"ranks {first.card.rank[0]:,} of {first.card.rank[1]:,} by itself")
     return f"{title}: the first is {first.card.name}" + "".join(f"; {claim}" for claim in claims) + "."
+
+
+def _title(cards: ResultCards) -> str:
+    attribute = f"{cards.attribute} (model-labelled)" if cards.model_labelled else cards.attribute
+    return f"{attribute}, {cards.place}" if attribute else cards.place
 
 
 def _line(view: CardView) -> dict[str, Cell]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from probing.errors import DimprobeError
 from probing.outcomes.probe import ProbeOutcome
 from probing.report.rows import read_token_scores
+from probing.schema.curves import Difference
 from probing.schema.results import Result, TokenScores, listed
 from probing.stats.aggregates import group_by
 from probing.stats.overlap import holm
@@ -87,12 +88,15 @@ def contests(results: Sequence[StudyResult], members: Mapping[int, ProbeOutcome]
             rival=rival.series,
             score=score.label,
             difference=difference,
-            is_clear=p_value < 0.05
-            and bool(difference.sign)
-            and (own if difference.sign > 0 else rival).is_above_chance,
+            is_clear=p_value < 0.05 and _has_winner(own, rival, difference),
         )
         for (own, rival, score, difference), p_value in zip(found, adjusted, strict=True)
     ]
+
+
+def _has_winner(own: Result, rival: Result, difference: Difference) -> bool:
+    """Of two probes that know nothing, one can still be the less lucky."""
+    return bool(difference.sign) and (own if difference.sign > 0 else rival).is_above_chance
 
 
 def _scores(outcome: ProbeOutcome, result: Result) -> TokenScores:

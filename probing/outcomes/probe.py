@@ -27,12 +27,12 @@ from probing.report.verdict import (
 )
 from probing.report.view import View, left_out, paragraphs, views_of
 from probing.schema import migrations
-from probing.schema.applications import ApplySettings
+from probing.schema.applications import ApplySettings, TransferSettings
 from probing.schema.cards import CardsSettings
 from probing.schema.curves import with_maxima
 from probing.schema.edits import BlockSettings, SteerSettings
 from probing.schema.fields import Settings, Unit, migrating
-from probing.schema.monitoring import CalibrationSettings, TransferSettings
+from probing.schema.monitoring import CalibrationSettings
 from probing.schema.probe_request import CorpusSettings, ProbeSettings
 from probing.schema.results import Control, Ranking, Result
 from probing.schema.signatures import takes

@@ -119,9 +119,8 @@ class SteerOutcome(Outcome):
             f"{len(self.results[0].generations):,} generations a point, from {len(self.prompts):,} prompts"
         )
         named = [f"By effect: {listing(self.effect.dimension_names, 5)}."] if self.effect else []
-        named += (
-            [f"The dense direction is at layer {self.dense_layer}."] if self.dense_layer is not None else []
-        )
+        if self.dense_layer is not None:
+            named.append(f"The dense direction is at layer {self.dense_layer}.")
         return View([self._verdict()], heading, [self._table()], named, remarks)
 
     def _verdict(self) -> str:

@@ -26,7 +26,7 @@ from probing.schema.fields import migrating
 from probing.stats.aggregates import group_by, mean_curve, steps_to_reach
 from probing.studies.request import StudySettings
 from probing.studies.summary import StudyResult, StudySummary, at_last_step
-from probing.wording import counted_as
+from probing.wording import COMPARISONS, counted_as
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -159,15 +159,13 @@ def _contests(main: MainTable, attribute: str) -> Iterator[str]:
     """Which series holds more of the attribute, by the paired tests."""
     own = [each for each in main.outcome.summary.contests if each.attribute == attribute]
     for (series, rival), tests in group_by(own, lambda each: (each.series, each.rival)).items():
-        signs = [each.difference.sign * each.is_clear for each in tests]
+        signs = [each.difference.sign if each.is_clear else 0 for each in tests]
         if len(tests) > 1:
             wins = f"{signs.count(1)} of {len(tests)} datasets, and worse on {signs.count(-1)}"
             yield f"For {attribute}, {series} is clearly better than {rival} on {wins}."
             continue
-        gap, how = (
-            tests[0].difference,
-            {1: "better than", -1: "worse than", 0: "not clearly different from"}[signs[0]],
-        )
+        gap = tests[0].difference
+        how = COMPARISONS[signs[0]]
         yield (
             f"For {attribute}, {series} is {how} {rival}: {tests[0].score} {gap.estimate:+z.2f} on the same test "
             f"examples (95% interval {gap.low:z.2f} to {gap.high:z.2f})."

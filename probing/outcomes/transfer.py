@@ -8,9 +8,9 @@ from probing.io.disk import write_record
 from probing.outcomes.base import Metrics, Outcome
 from probing.report.rows import Row, write_csv
 from probing.report.view import Cell, Table, View
+from probing.schema.applications import TransferSettings
 from probing.schema.curves import HEADLINES, Score
 from probing.schema.fields import Medium
-from probing.schema.monitoring import TransferSettings
 from probing.wording import SURFACES
 
 TRANSFER_FILE = "transfer.json"

@@ -71,10 +71,8 @@ class _Selector(TransformerMixin, BaseEstimator):
     def save(self, path: str | PathLike[str], metadata: Mapping[str, str] | None = None) -> None:
         """Write a safetensors file. `metadata` goes into its header, beside the probe's own."""
         check_is_fitted(self)
-        values, width = (
-            np.array(getattr(self, "classes_", [])).tolist(),
-            getattr(self, "n_features_in_", None),
-        )
+        values = np.array(getattr(self, "classes_", [])).tolist()
+        width = getattr(self, "n_features_in_", None)
         saved.to_file(path, self.probe_, self._settings(), values, width, metadata or {})
 
     @classmethod

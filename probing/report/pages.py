@@ -224,10 +224,8 @@ def _means(table: MainTable) -> Iterator[Picture]:
     """
     lead, shown = table.chosen[0].curves.lead, table.chosen[0].headlines[0]
     results = [each for each in at_last_step(table.chosen) if each.curves.lead == lead]
-    datasets, attributes = (
-        len({each.dataset_name for each in results}),
-        len({each.attribute for each in results}),
-    )
+    datasets = len({each.dataset_name for each in results})
+    attributes = len({each.attribute for each in results})
     if datasets > 1 or attributes > 1:
         yield Picture(
             "mean_curves",

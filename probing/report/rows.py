@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from probing.data.values import NUMERAL
+from probing.data.values import not_a_formula
 from probing.errors import DimprobeError
 from probing.schema import migrations
 from probing.schema.curves import Score
@@ -25,7 +25,6 @@ Row = dict[str, Any]
 
 _IDENTITY = ("dataset", "language", "model", "layer", "attribute", "estimator", "model_labelled", "run_id")
 _STUDY_IDENTITY = ("series", "dataset_name")
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def tidy_rows(results: Iterable[Result]) -> list[Row]:
@@ -91,12 +90,6 @@ def to_dataframe(rows: Sequence[Row]) -> "pandas.DataFrame":
     import pandas  # noqa: PLC0415 (slow to import)
 
     return pandas.DataFrame(rows)
-
-
-def not_a_formula(cell: str) -> str:
-    """Put an apostrophe before anything that a spreadsheet would run as a formula. A numeral such as -1 is none."""
-    risky = cell.startswith(("\t", "\r")) or cell.lstrip().startswith(_FORMULA_STARTS)
-    return f"'{cell}" if risky and not NUMERAL.fullmatch(cell) else cell
 
 
 def identity_columns(result: Result) -> Row:
@@ -177,10 +170,8 @@ _TOKEN_COLUMNS = ["sentence", "sentence_id", "position", "word", "value"]
 def write_token_scores(scores: TokenScores, path: Path) -> None:
     # One format for a whole row is several times as fast as the csv module's cell by cell.
     formats = (",%d" if each.dtype == bool else ",%.7g" for each in scores.columns.values())
-    numbers, table = (
-        "".join(each * scores.steps for each in formats) + "\n",
-        np.vstack([*scores.columns.values()]),
-    )
+    numbers = "".join(each * scores.steps for each in formats) + "\n"
+    table = np.vstack([*scores.columns.values()])
     with path.open("w", encoding="utf-8", newline="") as file:
         file.write(",".join(_header(scores.columns, scores.steps)) + "\n")
         writer = csv.writer(file, lineterminator="", quoting=csv.QUOTE_NONNUMERIC)

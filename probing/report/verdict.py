@@ -8,7 +8,7 @@ from probing.report.view import Cell, Table
 from probing.schema.curves import Score
 from probing.schema.results import Baseline, Control, Ranking, Result
 from probing.stats.aggregates import Estimate, estimate, score_at
-from probing.wording import SURFACES, listing
+from probing.wording import COMPARISONS, SURFACES, listing
 
 # The first dimensions suffice once they reach this share of the score of them all.
 _SUFFICIENT = 0.95
@@ -53,10 +53,8 @@ def verdict(result: Result) -> str:
 
 def in_context(result: Result, among: int = 1) -> str:
     """The score of all the dimensions with its interval, against the baselines; and the chief doubt."""
-    scores, total = (
-        list(dict.fromkeys([result.deciding, *result.curves.against_chance])),
-        len(result.dimensions),
-    )
+    scores = list(dict.fromkeys([result.deciding, *result.curves.against_chance]))
+    total = len(result.dimensions)
     lead, *others = (estimate(result.curves, result.intervals, score.name) for score in scores)
     interval = "" if lead.low is None else f" (95% interval {lead.low:z.2f} to {lead.high:z.2f})"
     figures = f"{scores[0].label} {lead.mean:z.2f}{interval}"
@@ -113,7 +111,7 @@ def _against_baselines(result: Result, scores: Sequence[Score]) -> str:
 def _comparison(result: Result, baseline: Baseline) -> str:
     if not baseline.differences:
         return "untested against"
-    return {1: "better than", -1: "worse than", 0: "not clearly different from"}[_sign(result, baseline)]
+    return COMPARISONS[_sign(result, baseline)]
 
 
 def _sign(result: Result, baseline: Baseline) -> int:

@@ -1,4 +1,4 @@
-"""The request to apply a stored probe to new text, and its outcome."""
+"""The requests to apply a stored probe to new text, and to score it on other labelled data."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,7 @@ from probing.schema.fields import (
     TextColumn,
     last_part,
 )
+from probing.schema.probe_request import CorpusSettings
 
 MAX_PREDICTIONS = 500_000
 """The most predictions that one job may make, since its outcome is one document."""
@@ -56,3 +57,17 @@ class Prediction:
     value: str | float | None
     """The most probable one, or the expected number. None for a word that lacks the attribute, or has no vector."""
     probabilities: dict[str, float]
+
+
+class TransferSettings(CorpusSettings):
+    """Score a stored probe, unchanged, on a second labelled dataset, beside both baselines."""
+
+    result: ResultLocation
+    """A probe's job id, or the folder of its files, or of one of its results."""
+    model: ModelLocation | None = None
+    """Where the probed model is now. Default: as the result names it."""
+    device: Device = "auto"
+    """Where to compute. 'auto' takes a GPU where there is one."""
+
+    def title(self) -> str:
+        return f"transfer · {last_part(self.result)} → {last_part(self.dataset)}"

@@ -61,16 +61,6 @@ def auroc_contributions(log_proba: Floats, labels: NDArray[np.int64]) -> Floats:
     return np.mean([_of_one_value(log_proba[:, value], labels == value) for value in present], axis=0)
 
 
-def column_aurocs(matrix: NDArray[np.floating], is_own: NDArray[np.bool_]) -> Floats:
-    """Each column's AUROC for telling the marked rows from the others."""
-    from scipy.stats import rankdata  # noqa: PLC0415 (it is slow to import)
-
-    own, others = is_own.sum(), (~is_own).sum()
-    blocks = np.array_split(matrix, matrix.size // 2**20 + 1, axis=1)
-    rank_sums = np.concatenate([rankdata(block, axis=0)[is_own].sum(0) for block in blocks])
-    return (rank_sums - own * (own + 1) / 2) / (own * others)
-
-
 def greatest_influence(labels: NDArray[np.int64]) -> float:
     """How far one example of the rarest value, if it were out of order, could move the contributions' sum."""
     counts = np.unique(labels, return_counts=True)[1]

@@ -48,9 +48,8 @@ def problem(status: int, detail: str, field: str | None = None) -> Response:
     detail, field = _encodable(detail), field and _encodable(field)
     document = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, field=field)
     response = Response(document.model_dump_json(), status, mimetype=MEDIA_TYPE)
-    if (
-        request.accept_mimetypes["text/html"] > request.accept_mimetypes[MEDIA_TYPE]
-    ):  # Somebody followed a link.
+    # A browser that followed a link gets plain words.
+    if request.accept_mimetypes["text/html"] > request.accept_mimetypes[MEDIA_TYPE]:
         response = Response(detail, status, mimetype="text/plain")
     if status == HTTPStatus.UNAUTHORIZED:
         response.headers["WWW-Authenticate"] = "Bearer"

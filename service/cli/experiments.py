@@ -12,11 +12,12 @@ from probing.operations.context import Context, with_folders_anchored
 from probing.operations.inputs import inspect_request
 from probing.outcomes.answer import check_table_file
 from probing.schema.ablation import AblateSettings
-from probing.schema.applications import ApplySettings
+from probing.schema.answers import AnswerSettings
+from probing.schema.applications import ApplySettings, TransferSettings
 from probing.schema.cards import CardsSettings
 from probing.schema.edits import PatchSettings, SteerSettings
 from probing.schema.fields import Input, Role, parse_settings
-from probing.schema.monitoring import AnswerSettings, MonitorSettings, TransferSettings
+from probing.schema.monitoring import MonitorSettings
 from probing.schema.probe_request import CorpusSettings, ProbeSettings
 from probing.schema.tagger_jobs import TAGGED_FILE, EvaluationSettings, TaggerSettings, TaggingSettings
 from probing.studies.plan import plan_study

@@ -1,4 +1,4 @@
-"""The commands that run an installation: `serve`, `api`, `worker`, `migrate`, `backup`, `restore` and `cache`."""
+"""The commands that run an installation and look after it."""
 
 import shlex
 import time

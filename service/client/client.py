@@ -22,11 +22,12 @@ from probing.outcomes.tagger import EvaluationOutcome, TaggerOutcome, TaggingOut
 from probing.outcomes.transfer import TransferOutcome
 from probing.report.rows import to_dataframe
 from probing.schema.ablation import AblateSettings
-from probing.schema.applications import ApplySettings
+from probing.schema.answers import AnswerSettings
+from probing.schema.applications import ApplySettings, TransferSettings
 from probing.schema.cards import CardsSettings
 from probing.schema.edits import PatchSettings, SteerSettings
 from probing.schema.fields import Role, Settings, as_json, parse_settings
-from probing.schema.monitoring import AnswerSettings, MonitorSettings, TransferSettings
+from probing.schema.monitoring import MonitorSettings
 from probing.schema.probe_request import CorpusSettings, ProbeSettings
 from probing.schema.signatures import takes
 from probing.schema.tagger_jobs import EvaluationSettings, TaggerSettings, TaggingSettings

@@ -215,10 +215,8 @@ def test_the_files_commands_make_a_service_that_works_and_can_be_restored(compos
         )
         assert [each.is_healthy() for each in (redis, mlflow, api, worker)] == [True] * 4
         for host, status in (("mlflow:5000", 200), ("site.example", 403)):
-            route, login = (
-                f"{mlflow_url}/api/2.0/mlflow/experiments/get?experiment_id=0",
-                ("dimprobe", PASSWORD),
-            )
+            route = f"{mlflow_url}/api/2.0/mlflow/experiments/get?experiment_id=0"
+            login = ("dimprobe", PASSWORD)
             assert requests.get(route, headers={"Host": host}, auth=login, timeout=60).status_code == status
         assert_behind_login(mlflow_url, PASSWORD)
 

@@ -5,7 +5,8 @@ import pandas
 import pytest
 
 import probing
-from probing.report.rows import not_a_formula, read_token_scores
+from probing.data.values import not_a_formula
+from probing.report.rows import read_token_scores
 
 LABELS = [-20, -10, -1, 5, 10] * 20
 FRAME = pandas.DataFrame({"text": [f"Text {n}" for n in range(100)], "label": LABELS})

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ import pytest
 
 from tests.support.models import PYTHIA, save_tiny_model
 from tests.support.servers import free_port
-from tests.support.stack import TELLING_DIMENSION, tiny_request
+from tests.support.stack import DIMPROBE, TELLING_DIMENSION, tiny_request
 
 SMALL = ["-k", 3, "--min-types", 5, "--bootstrap", 0]
 AFTER_THE_ANSWER = {"matplotlib", "jinja2"}
@@ -176,6 +177,14 @@ def test_what_fails_after_the_answer_is_reported(dimprobe, tmp_path, monkeypatch
     undrawn = dimprobe(*command)
     assert (undrawn.exit_code, undrawn.stdout) == (2, unlogged.stdout)
     assert "memory" in undrawn.output.partition("On the test split")[2].partition("Error:")[2]
+
+
+def test_a_label_prints_in_a_locale_that_lacks_its_letters(tmp_path):
+    rows = "".join(f"text number {at},{('żal', 'joy')[at % 2]}\n" for at in range(60))
+    (tmp_path / "rows.csv").write_text(f"text,label\n{rows}", encoding="utf-8")
+    environment = os.environ | {"PYTHONIOENCODING": "latin-1"}
+    done = subprocess.run([*DIMPROBE, "inspect", tmp_path / "rows.csv"], env=environment, capture_output=True)
+    assert (done.returncode, rb"\u017cal" in done.stdout) == (0, True)
 
 
 @pytest.mark.usefixtures("tiny")

@@ -97,10 +97,8 @@ def test_the_command_prints_the_sweep_and_records_it_in_mlflow(lab, tmp_path):
 def test_ablation_and_named_cards_run_by_route_and_by_command(lab, tmp_path):
     pairs, model = agreement_pairs(), lab.probe.status().model
     table = pandas.DataFrame({"text": pairs.prefix + " " + pairs.answer, "label": pairs.answer})
-    ablation, cards = (
-        lab.client.ablate(table, model=model, values=["see"], k=2),
-        lab.client.cards(model=model, dimensions=["L1N11"]),
-    )
+    ablation = lab.client.ablate(table, model=model, values=["see"], k=2)
+    cards = lab.client.cards(model=model, dimensions=["L1N11"])
     lab.run(ablation.id), lab.run(cards.id)
     (result,) = ablation.results().results
     assert result.rankings["effect"].dimension_names == ["L2.mlp.11", "L2.mlp.40"]

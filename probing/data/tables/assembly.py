@@ -43,6 +43,7 @@ from probing.data.values import (
     groups_of,
     numbered,
     text_numbers,
+    unescaped,
     values_of,
     without_missing,
 )
@@ -171,7 +172,10 @@ def _texts(rows: Rows, roles: Roles) -> Found:
         for heading, cells in columns.items()
         if (several := sum(isinstance(cell, list) and len(cell) > 1 for cell in cells))
     ]
-    spans = Spans.of_whole_texts(_written(rows, roles.text))
+    written = _written(rows, roles.text)
+    if MODEL_LABELLED_COLUMN in rows.headings:  # The probe must read the very questions that were asked.
+        written = [unescaped(each) if isinstance(each, str) else each for each in written]
+    spans = Spans.of_whole_texts(written)
     texts = spans.forms
     oddities = {
         "begin or end with white space": sum(text != text.strip() for text in texts),
@@ -279,7 +283,7 @@ _FEW_WORDS, _MOST_LISTED = 20, 5
 def dataset_of_tables(name: str, tables: Tables, choices: Choices, *, labelled: bool = True) -> Dataset:
     """A dataset from the tables of each split. New text for a fitted probe need not be `labelled`."""
     tables, choices = with_one_text(*with_files(tables, choices))
-    rows = Rows([table for parts in tables.values() for table in parts])
+    rows = Rows.of(tables)
     roles = find_roles(rows, choices, labelled=labelled)
     if len(tables) > 1:  # Files that are named for their splits win over a column.
         roles = replace(roles, split=None)
@@ -449,9 +453,8 @@ def _splits(rows: Rows, roles: Roles, tables: Tables) -> NDArray[np.int8]:
 def _groups(rows: Rows, roles: Roles, found: Found) -> tuple[NDArray[np.int64] | None, list[str]]:
     """Each text's group. Without a column of groups, equal texts form one. Running words have none."""
     if roles.group is None:
-        return None if roles.shape == "word" and not found.spans.as_texts().written else text_numbers(
-            found.spans
-        ), []
+        is_running = roles.shape == "word" and not found.spans.as_texts().written
+        return None if is_running else text_numbers(found.spans), []
     cells = rows[roles.group]
     names = [as_text(cells[row]).strip() for row in found.rows.tolist()]
     if "" in names:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice, starmap
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,11 @@ from PIL import Image
 from probing.data.dataset import SPLITS
 from probing.data.lines import read_lines
 from probing.data.media import MediaFile, medium_of
-from probing.data.sources import data_files, folder_at, split_named, suffix_of
-from probing.data.tables.formats import Tables
+from probing.data.sources import data_files, folder_at, split_in_name, suffix_of
+from probing.data.tables.formats import Tables, reshaped
 from probing.data.tables.roles import Choices
 from probing.data.tables.table import TEXT_HEADINGS, Rows, Table, as_text, heading_key, is_prose
+from probing.stats.aggregates import group_by
 
 FILE_HEADING = "file_name"
 _CELLS_TRIED = 20
@@ -40,21 +42,40 @@ def tables_of_media(location: str) -> Tables | None:
     if not (folder := folder_at(location)):
         is_one = medium_of(location) and os.path.isfile(path := Path(location).expanduser())  # noqa: PTH113
         return {"train": [table_of_files(location, [MediaFile(path.name, path)])]} if is_one else None
-    tables = data_files(folder)
-    if any(suffix_of(path) not in ("txt", "json") for path in tables):
+    notes = data_files(folder)
+    if any(suffix_of(path) not in ("txt", "json") for path in notes):
         return None
-    paths = {path.relative_to(folder): path for path in media_in(folder)}
-    if len(paths) < max(1, _FEWEST_BESIDE_NOTES * len(tables)):
+    paths = list(media_in(folder))
+    if len(paths) < max(1, _FEWEST_BESIDE_NOTES * len(notes)):
         return None
+    tables: Tables = {}
+    for split, classes in _classes_by_split(paths).items():
+        files = [MediaFile(path.relative_to(folder).as_posix(), path) for path in classes]
+        tables[split] = [table_of_files(str(folder), files, label=list(classes.values()))]
+    return tables
+
+
+def _classes_by_split(paths: list[Path]) -> dict[str, dict[Path, str]]:
+    """Each file's class, or "" for none, in each split."""
+    folders = _first_folders(paths)
+    members = group_by(paths, lambda path: split_in_name(folders[path]))
+    by_split = {split: _first_folders(members[split]) for split in SPLITS if split in members}
+    labelled = {split: own for split, own in by_split.items() if any(own.values())}
     # Among other classes, a folder called train holds trains.
-    has_splits = all(split_named(name.parts[0]) for name in paths)
-    by_split: Tables = {}
-    for split in SPLITS if has_splits else SPLITS[:1]:
-        if own := [name for name in paths if not has_splits or split_named(name.parts[0]) == split]:
-            labels = ["".join(name.parts[has_splits:-1][:1]) for name in own]
-            files = [MediaFile(name.as_posix(), paths[name]) for name in own]
-            by_split[split] = [table_of_files(str(folder), files, label=labels)]
-    return by_split if len(by_split) > 1 else {"train": by_split.popitem()[1]}
+    if 2 * len(members.get(None, ())) >= len(paths) or not (labelled or len(by_split) > 1):
+        return {"train": folders}
+    # A competition's test folder has no classes. Its files, like any beside the splits, are counted as unlabelled.
+    rest = {path: "" for split, own in members.items() if split not in labelled for path in own}
+    if len(labelled) < 2:
+        return {"train": next(iter(labelled.values()), {}) | rest}
+    first = next(iter(labelled))
+    return labelled | {first: labelled[first] | rest}
+
+
+def _first_folders(paths: list[Path]) -> dict[Path, str]:
+    """Each file's folder at the first level where they differ, or "" for a file that lies beside those."""
+    depth = len(Path(os.path.commonpath([path.parent for path in paths])).parts)
+    return {path: path.parts[depth] if len(path.parent.parts) > depth else "" for path in paths}
 
 
 def table_of_files(source: str, files: list[Any], **columns: list[Any]) -> Table:
@@ -63,7 +84,7 @@ def table_of_files(source: str, files: list[Any], **columns: list[Any]) -> Table
 
 def with_files(tables: Tables, choices: Choices) -> tuple[Tables, Choices]:
     """If the examples are in a column of files, the tables with a `MediaFile` in each cell of it."""
-    rows = Rows([table for parts in tables.values() for table in parts])
+    rows = Rows.of(tables)
     offered = [heading for heading in rows.headings if _holds_files(rows.tables[0], heading)]
     if choices.text_column:
         named = [rows.find(name, "text_column") for name in choices.text_columns]
@@ -81,8 +102,7 @@ def with_files(tables: Tables, choices: Choices) -> tuple[Tables, Choices]:
         return tables, choices
     if others:
         raise rows.asking(f"could have its files in {heading} or {' or '.join(others)}", "text_column")
-    converted = (_with_files(table, heading, set(offered) - {heading}) for table in rows.tables)
-    tables = {split: [next(converted) for _ in parts] for split, parts in tables.items()}
+    tables = reshaped(tables, partial(_with_files, heading=heading, dropped=set(offered) - {heading}))
     return tables, replace(choices, text_column=heading)
 
 

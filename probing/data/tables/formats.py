@@ -13,7 +13,7 @@ from functools import partial
 from io import StringIO
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeGuard
 
 from probing.data.dataset import SPLITS
 from probing.data.inputs import holds_messages
@@ -34,6 +34,7 @@ from probing.data.tables.table import (
     TEXT_HEADINGS,
     WORD_HEADINGS,
     NumberedRow,
+    Rows,
     Table,
     as_text,
     check_width,
@@ -178,6 +179,18 @@ TABLE_SUFFIXES = {"csv", "json", *_JSON_LINES, *_BINARY}
 def read_table(path: Path, named: Collection[str]) -> Table:
     """The table in a file of any format. `named` are the headings that the request gave."""
     return replace(_read_table(path, named), folder=path.resolve().parent)
+
+
+def reshaped(tables: Tables, change: Callable[[Table], Table]) -> Tables:
+    """What `change` makes of each table. It sees them all under the same headings."""
+    changed = map(change, Rows.of(tables).tables)
+    return {split: [next(changed) for _ in parts] for split, parts in tables.items()}
+
+
+def are_tables(given: object) -> TypeGuard[Tables]:
+    return isinstance(given, dict) and all(
+        isinstance(parts, list) and all(isinstance(each, Table) for each in parts) for parts in given.values()
+    )
 
 
 def _read_table(path: Path, named: Collection[str]) -> Table:

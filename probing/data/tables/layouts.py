@@ -4,8 +4,10 @@ Their labels may be the names of files or folders, or lie in a file beside the t
 or be a question with a matching and a non-matching answer.
 """
 
+import operator
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from probing.data.inputs import PAIR, REPLY
 from probing.data.lines import read_lines, read_text
 from probing.data.sources import data_files, folder_at, name_without_split, split_in, split_named, suffix_of
 from probing.data.tables.files import tables_of_media
-from probing.data.tables.formats import Tables, read_table
+from probing.data.tables.formats import Tables, read_table, reshaped
 from probing.data.tables.roles import Choices, find_roles, holds_text
 from probing.data.tables.table import (
     LABEL_HEADINGS,
@@ -127,23 +129,17 @@ def _side_by_side(paths: list[Path]) -> Table:
 
 def with_one_text(tables: Tables, choices: Choices) -> tuple[Tables, Choices]:
     """The tables with each example's text in one column, and the choices that then apply."""
-    rows = Rows([table for parts in tables.values() for table in parts])
+    rows = Rows.of(tables)
     if len(choices.text_columns) > 1:
         headings = [rows.find(name, "text_column") for name in choices.text_columns]
-        reshaped, choices = (
-            (_joined(table, headings) for table in rows.tables),
-            replace(choices, text_column=JOINED.join(headings)),
-        )
-    elif {"question", *_ANSWERS} <= set(rows.headings) and not (choices.text_column or choices.label_columns):
-        reshaped = (_row_for_each_answer(table) for table in rows.tables)
-    elif (sequences := _sequences(rows, choices)) is not None:
-        reshaped, choices = (
-            (_with_residues(table, sequences) for table in rows.tables),
-            replace(choices, text_column=sequences),
-        )
-    else:
-        return tables, choices
-    return {split: [next(reshaped) for _ in parts] for split, parts in tables.items()}, choices
+        tables = reshaped(tables, partial(_joined, headings=headings))
+        return tables, replace(choices, text_column=JOINED.join(headings))
+    if {"question", *_ANSWERS} <= set(rows.headings) and not (choices.text_column or choices.label_columns):
+        return reshaped(tables, _row_for_each_answer), choices
+    if (heading := _sequences(rows, choices)) is not None:
+        tables = reshaped(tables, partial(_with_residues, heading=heading))
+        return tables, replace(choices, text_column=heading)
+    return tables, choices
 
 
 def _joined(table: Table, headings: list[str]) -> Table:
@@ -179,10 +175,8 @@ def _with_residues(table: Table, heading: str) -> Table:
     lengths = [len(as_text(cell)) for cell in table.columns[heading]]
 
     def runs_along(cells: list[Any]) -> bool:
-        return 2 * sum(
-            isinstance(cell, str | list) and len(cell) == size
-            for cell, size in zip(cells, lengths, strict=True)
-        ) > len(cells)
+        sizes = (len(cell) if isinstance(cell, str | list) else None for cell in cells)
+        return 2 * sum(map(operator.eq, sizes, lengths)) > len(cells)
 
     lists = {
         name: [list(cell or "") for cell in cells]

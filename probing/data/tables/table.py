@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from datetime import date
 from itertools import accumulate, chain
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, Self
 
 import regex
 
@@ -75,6 +75,10 @@ class Rows:
         self.source, self.has_header, self.headings = model.source, model.has_header, list(model.columns)
         self.starts = [0, *accumulate(map(len, tables))]
         self.is_grid = all(table.breaks is not None for table in tables)
+
+    @classmethod
+    def of(cls, by_split: Mapping[str, Sequence[Table]]) -> Self:
+        return cls([table for parts in by_split.values() for table in parts])
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -315,9 +319,8 @@ def _convention(cells: Iterable[tuple[str, dict[str, float]]]) -> tuple[str, boo
 
 def _tidy(cell: Any) -> str:
     text = " ".join(as_text(cell).lower().replace("−", "-").split())
-    is_bracketed = (
-        text[:1] + text[-1:] == "()" and text[1].isdigit()
-    )  # A negative number, as accountants write it.
+    # Accountants write a negative number in brackets.
+    is_bracketed = text[:1] + text[-1:] == "()" and text[1].isdigit()
     return f"-{text[1:-1]}" if is_bracketed else text
 
 

@@ -32,14 +32,12 @@ SAFE = ("model.safetensors", "model.safetensors.index.json")
 PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 SMALL_FILES = (
     *(f"*{stem}*.{suffix}" for stem in ("token", "vocab", "merges") for suffix in ("json", "txt")),
-    *(
-        "*.model",
-        "*.codes",
-        "*.spm",
-        "chat_template.jinja",
-        "generation_config.json",
-        "*processor_config.json",
-    ),
+    "*.model",
+    "*.codes",
+    "*.spm",
+    "chat_template.jinja",
+    "generation_config.json",
+    "*processor_config.json",
 )
 
 

@@ -203,10 +203,8 @@ class Wiring:
                     note = partial(_on_input, partial(noted, entering))
                     handles.enter_context(block.register_forward_pre_hook(note, with_kwargs=True))
                     hook = partial(_after_attention, hook, entering)
-                if site.component in _BRANCH_OF and (scale := self.branches[site.layer - 1].scale) not in (
-                    None,
-                    1,
-                ):
+                scale = self.branches[site.layer - 1].scale if site.component in _BRANCH_OF else None
+                if scale and scale != 1:
                     hook = partial(_scaled, hook, scale)
                 by_token = partial(by_position, hook, shape)
                 handles.enter_context(
@@ -297,9 +295,8 @@ def by_position(hook: Callable[[Tensor], Tensor], shape: list[int], state: Tenso
     if state.ndim == 4 and list(state.shape[1:3]) == shape:
         return torch.cat([hook(state[0])[None], state[1:]])
     if state.ndim == 4 and len(state) == shape[0] and state.shape[2] == state.shape[3]:
-        return hook(state.flatten(2).mT).mT.reshape(
-            state.shape
-        )  # A convolution's channels over a square grid.
+        # A convolution has its channels first, over a square grid.
+        return hook(state.flatten(2).mT).mT.reshape(state.shape)
     return hook(state)
 
 

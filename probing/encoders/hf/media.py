@@ -210,10 +210,8 @@ class MediaLens(Columns):
     """Reads a few dimensions at every position of pictures or recordings."""
 
     def firings(self, media: Media, inputs: Sequence[int]) -> Iterator[Firing]:
-        preprocessor, collator = (
-            MediaPreprocessor(media, self._runner.collator, "mean"),
-            self._runner.collator,
-        )
+        preprocessor = MediaPreprocessor(media, self._runner.collator, "mean")
+        collator = self._runner.collator
         for number in inputs:
             parts: list[list[NDArray[np.float32]]] = [[] for _ in range(self._count)]
             for content, length, real in preprocessor.parts(number):

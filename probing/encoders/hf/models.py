@@ -348,9 +348,8 @@ def _config_in(folder: Path) -> Any:
     written, _ = kind.get_config_dict(folder, local_files_only=True)
     config = kind.from_dict(json.loads(json.dumps(written), object_hook=harmless))
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
-        config._attn_implementation = (
-            "eager"  # PyTorch's fused attention has no soft cap, which Gemma 2 needs.
-        )
+        # PyTorch's fused attention has no soft cap, which Gemma 2 needs.
+        config._attn_implementation = "eager"
     return config
 
 
@@ -365,11 +364,8 @@ def _base_class(config: Any) -> Any:
 def probed_stack(model: Any) -> Any:
     """The part that is probed: an encoder-decoder's encoder, a multimodal model's language model, or CLIP's vision."""
     is_split = model.config.is_encoder_decoder or "t5" in model.config.model_type
-    part = (
-        "vision_model"
-        if hasattr(model, "vision_model") and hasattr(model, "logit_scale")
-        else "language_model"
-    )
+    is_clip = hasattr(model, "vision_model") and hasattr(model, "logit_scale")
+    part = "vision_model" if is_clip else "language_model"
     stack = model.get_encoder() if is_split else getattr(model, part, model)
     if stack.get_output_embeddings() is not None:
         stack = stack.model  # Llama 4's still has its head.

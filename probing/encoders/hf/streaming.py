@@ -46,9 +46,8 @@ def _peaks(rows: Tensor) -> Tensor:
 
 def _pooled(state: Tensor, batch: Batch, pooling: str) -> Tensor:
     """(pieces, width), on the state's device."""
-    if (
-        state.shape[1] != batch.length
-    ):  # A picture's grid is finer in the lower layers of a convolutional network.
+    if state.shape[1] != batch.length:
+        # A picture's grid is finer in the lower layers of a convolutional network.
         whole = state[:, {"first": slice(1), "last": slice(-1, None)}.get(pooling, slice(None))].float()
         return whole.amax(1) if pooling == "max" else whole.mean(1)
     pooled, starts = (tensor.to(state.device, non_blocking=True) for tensor in (batch.pooled, batch.starts))

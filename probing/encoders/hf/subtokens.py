@@ -61,10 +61,8 @@ class Tokenised:
             return
         for span, (start, stop) in enumerate(self.ranges, self.first_span):
             if start < stop:
-                first, end = (
-                    stop - 1 if pooling == "last" else start,
-                    start + 1 if pooling == "first" else stop,
-                )
+                first = stop - 1 if pooling == "last" else start
+                end = start + 1 if pooling == "first" else stop
                 yield span, first, end, end - first
 
 
@@ -133,11 +131,9 @@ class SpanTokenizer:
         if text_format.template is not None:
             self._check_offsets()
             # A template writes all the special tokens that its model wants.
-            reader._template, reader.opening, reader.closing = (
-                ChatTemplate(self._tokenizer, self.special, text_format),
-                [],
-                [],
-            )
+            reader._template = ChatTemplate(self._tokenizer, self.special, text_format)
+            reader.opening = []
+            reader.closing = []
         return reader
 
     def within(self, positions: int) -> "SpanTokenizer":

@@ -91,11 +91,9 @@ class BlendModel:
     def __init__(self, train: Examples, dev: Examples, values: int, options: ProbeOptions) -> None:
         parts = [part for part in (train, dev) if len(part)]
         multiplier = _multiplier(parts, options)
-        self._data, self._options, self.device = (
-            ClassMatrix(parts, values, multiplier),
-            options,
-            multiplier or "cpu",
-        )
+        self._data = ClassMatrix(parts, values, multiplier)
+        self._options = options
+        self.device = multiplier or "cpu"
         largest = max(part.extent.sizes.max() for part in parts)
         self._reach = float(np.clip(outlier_size(train), largest, _REACH * largest))
         self._train = train

@@ -154,10 +154,8 @@ def fit_additive(
 ) -> Additive:
     """Fit `targets` on these columns. One that is seldom non-zero is penalised more, unless it is significant."""
     knots = [data.knots(column, column in curved) for column in columns]
-    points, ridge = (
-        data.points(columns)[seen.examples],
-        data.straight.rarity[columns] * ~np.isin(columns, significant),
-    )
+    points = data.points(columns)[seen.examples]
+    ridge = data.straight.rarity[columns] * ~np.isin(columns, significant)
     return Additive.fit(points, knots, targets[seen.examples], ridge)
 
 

@@ -84,11 +84,9 @@ def map_figure(outcome: "PatchOutcome") -> Figure:
         )
     else:
         rows = {f"Layer {result.layer}": result.by_position for result in outcome.results[::-1]}
-        place, label, least = (
-            f"{first.site}, the whole site at one sub-token",
-            "Recovery on training pairs",
-            1.0,
-        )
+        place = f"{first.site}, the whole site at one sub-token"
+        label = "Recovery on training pairs"
+        least = 1.0
         note = ""
     cells = np.array([[row.get(offset, np.nan) for offset in outcome.example] for row in rows.values()])
     tokens = [
@@ -137,11 +135,9 @@ def steering_figure(outcome: "SteerOutcome") -> Figure:
                 if len(path := outcome.path_of(method, sign)) == 1:
                     continue
                 losses, spread = [each.loss_change for each in path], [each.loss_interval for each in path]
-                across, up, bars = (
-                    [each.strength for each in path],
-                    losses,
-                    {"yerr": _reaches(losses, spread)},
-                )
+                across = [each.strength for each in path]
+                up = losses
+                bars = {"yerr": _reaches(losses, spread)}
                 if is_judged:
                     across, up = losses, [each.judged_share or 0 for each in path]
                     bars = {

@@ -141,10 +141,8 @@ def answer_figure(results: Sequence[Result]) -> Figure:
             panels.append(partial(_places, best) if best.layer_widths else partial(_by_layer, group))
         else:
             panels.append(partial(_against_baselines, best, [*others, lead][0]))
-    first, bands = (
-        results[0],
-        "Scores are on held-out examples. " + ("Bands are 95% intervals." if results[0].intervals else ""),
-    )
+    first = results[0]
+    bands = "Scores are on held-out examples. " + ("Bands are 95% intervals." if results[0].intervals else "")
     mark = " (model-labelled)" if first.model_labelled else ""
     title = f"{shorten(first.dataset)}{mark}, {shorten(first.model_name)}"
     return compose(title, Block(panels, 2, 1.35 if panels[2:] else 1.7, note=bands))

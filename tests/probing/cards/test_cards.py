@@ -14,13 +14,14 @@ from scipy.stats import spearmanr
 from sklearn.metrics import roc_auc_score
 
 import probing
-from probing.card_maker import aurocs, cards_on, spearman
+from probing.card_maker import cards_on
 from probing.data.inputs import Spans
 from probing.encoders.encoder import Address, Site
 from probing.encoders.hf.transformer import Transformer
 from probing.errors import DimprobeError
 from probing.progress import no_progress
 from probing.schema.probe_request import ProbeSettings
+from probing.stats.ranks import spearman, value_aurocs
 from probing.studies.request import StudySettings
 from tests.support.embedding import encoder_for
 from tests.support.models import PYTHIA, random_sentences, save_tiny_model
@@ -232,10 +233,8 @@ def test_an_saes_features_are_encoded_token_by_token_and_link_to_neuronpedia(tmp
     outcome = probing.run(frame, model=name, sae=sae, k=2, **QUICK)
 
     model = transformers.AutoModelForCausalLM.from_pretrained(name).requires_grad_(False)
-    tokenizer, weights = (
-        transformers.AutoTokenizer.from_pretrained(name),
-        load_file(sae / "sae_weights.safetensors"),
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    weights = load_file(sae / "sae_weights.safetensors")
     card, feature = outcome.results[0].cards[0], outcome.results[0].dimensions[0]
     states = hooked(model, "layers.1", tokenizer("".join(card.top[0].tokens))["input_ids"], output=True)[1:-1]
     expected = ((states - weights["b_dec"]) @ weights["W_enc"] + weights["b_enc"]).relu()[:, feature]
@@ -294,7 +293,7 @@ def test_a_dimensions_own_scores_match_scikit_learn_and_scipy_with_ties():
     labels = generator.integers(3, size=200)
     activations = (generator.normal(size=200) + labels).round().clip(0)
     expected = {value: roc_auc_score(labels == label, activations) for label, value in enumerate("abc")}
-    assert aurocs(activations, labels, "abcd") == pytest.approx(expected)
+    assert value_aurocs(activations, labels, "abcd") == pytest.approx(expected)
     assert spearman(activations, labels) == pytest.approx(spearmanr(activations, labels).statistic)
 
 

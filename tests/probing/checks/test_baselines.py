@@ -195,10 +195,8 @@ def test_imitation_serves_a_spread_signal_and_spoils_no_other(form, signal):
 def test_the_text_baselines_features_are_scikit_learns():
     texts = ["a a Ab", "the théâtre\tof 犬", "", "theatre of war", "unseen ω words", " "]
     theirs = TfidfVectorizer(analyzer="char_wb", ngram_range=(1, 5), lowercase=False, sublinear_tf=True)
-    expected, ours = (
-        theirs.fit(texts[:4]).transform(texts).toarray(),
-        surface._ngrams(texts, learnt=4).toarray(),
-    )
+    expected = theirs.fit(texts[:4]).transform(texts).toarray()
+    ours = surface._ngrams(texts, learnt=4).toarray()
     # The columns come in another order.
     np.testing.assert_allclose(np.sort(ours), np.sort(expected), atol=1e-6)
     np.testing.assert_allclose(ours @ ours.T, expected @ expected.T, atol=1e-6)

@@ -84,6 +84,30 @@ def test_split_folders_are_splits_and_a_class_called_train_is_a_class(pictures, 
     assert list(dataset.skipped.values()) == [1]
 
 
+@pytest.mark.parametrize(
+    ("places", "tested", "unlabelled"),
+    [
+        (["unzipped/photos/{label}"], None, 0),
+        (["Training/{label}", "Testing/{label}"], 20, 0),
+        (["seg_train/seg_train/{label}", "seg_test/seg_test/{label}"], 20, 0),
+        (["train/{label}", "train/{label}", "test/{label}", "."], 10, 10),
+        (["train/{label}", "train/{label}", "train/{label}", "test"], None, 10),
+    ],
+    ids=["a wrapping folder", "long names", "names within names", "files beside the splits", "a hidden test"],
+)
+def test_the_classes_are_found_at_any_depth_and_a_split_is_never_one(
+    pictures, tmp_path, places, tested, unlabelled
+):
+    for number, path in enumerate(sorted(pictures.glob("*/*.png"))):
+        folder = tmp_path / "moved" / places[number % len(places)].format(label=path.parent.name)
+        folder.mkdir(parents=True, exist_ok=True)
+        path.rename(folder / f"{number}.png")
+    dataset = read(tmp_path / "moved")
+    assert {labels["label"] for labels in dataset.labels if labels} == {"green", "red"}
+    assert dataset.skipped.get("no label", 0) == unlabelled
+    assert (None if dataset.test_is_drawn else np.count_nonzero(dataset.split == 2)) == tested
+
+
 def test_files_that_cannot_be_read_are_named_and_counted(pictures):
     picture("red", 0).resize((400, 400)).save(cut := pictures / "red/cut.jpg")
     cut.write_bytes(cut.read_bytes()[:2000])

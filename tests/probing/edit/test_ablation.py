@@ -35,10 +35,8 @@ def ablate(data=TABLE, **options):
 @pytest.mark.parametrize("to", ["others", "zero", "mean"])
 def test_losses_and_estimates_are_those_of_a_plain_hook(tiny, to):
     (result,) = ablate(model=tiny, values="cat", to=to).results
-    model, tokenizer = (
-        transformers.AutoModelForCausalLM.from_pretrained(tiny),
-        transformers.AutoTokenizer.from_pretrained(tiny),
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
     learnt, test = TABLE[TABLE.split != "test"], TABLE[TABLE.split == "test"]
     source = learnt[learnt.label != "cat"] if to == "others" else learnt
     means = probing.activations(list(source.text), model=tiny, pooling="none", quiet=True).array.mean(0) * (
@@ -127,7 +125,7 @@ def test_it_takes_what_run_takes(tiny, tmp_path, options, first):
 
 def test_a_word_is_changed_alone_and_scored_on_what_follows(tiny):
     model = Context().open(tiny).language_model(no_progress)
-    (passage,) = passages_of(model, Spans.of_words([["the", "dog", "sees", "cat"]]), [1], "mean").values()
+    (passage,) = passages_of(model, Spans.of_words([["the", "dog", "sees", "cat"]]), [1], "mean")
     assert model.tokenizer.decode([passage.tokens[at] for at in passage.changed]) == " dog"
     assert model.tokenizer.decode(passage.targets) == " sees cat"
 
@@ -135,7 +133,7 @@ def test_a_word_is_changed_alone_and_scored_on_what_follows(tiny):
 def test_a_masked_model_is_scored_on_what_is_masked(tmp_path):
     name = save_tiny_model(tmp_path, head="AutoModelForMaskedLM", initializer_range=0.3)
     model = Context().open(name).language_model(no_progress)
-    (passage,) = passages_of(model, Spans.of_words([["the", "dog", "sees"]]), [1], "mean").values()
+    (passage,) = passages_of(model, Spans.of_words([["the", "dog", "sees"]]), [1], "mean")
     assert model.tokenizer.decode(passage.tokens) == "[CLS] the [MASK] sees [SEP]"
     assert (passage.changed, passage.scored, model.tokenizer.decode(passage.targets)) == ([2], [2], "dog")
     assert ablate(model=name, values="dog").results[0].rankings["effect"].loss_change[0] != 0
@@ -188,7 +186,7 @@ def test_activations_and_cards_take_names_alone(tiny):
     np.testing.assert_allclose(
         pandas.DataFrame(tokens.array).groupby(tokens.examples.text).mean(), pooled.array, atol=1e-5
     )
-    (card,) = probing.cards("L1N5", model=tiny, texts=texts, quiet=True)
+    (card,) = probing.cards("L1N5", model=tiny, card_corpus=texts, quiet=True)
     assert card.top[0].activation == pytest.approx(tokens.array[:, 0].max(), abs=1e-5)
     assert "assorted" in probing.cards("L1N5", model=tiny, quiet=True).notes[0]
 

@@ -69,3 +69,14 @@ def test_the_questions_are_never_written_over(circuit, tmp_path):
     with pytest.raises(DimprobeError, match="is not a table of answers"):
         ask(circuit, file, answer_column="accepted").save_table(file)
     assert pandas.read_csv(file).equals(QUESTIONS)
+
+
+def test_a_question_that_looks_like_a_formula_is_inert_in_the_table_and_probed_as_it_was_asked(
+    circuit, tmp_path
+):
+    questions = QUESTIONS.assign(question="- " + QUESTIONS.question)
+    file = ask(circuit, questions, answer_column="accepted").save_table(tmp_path / "answers.csv")
+    assert pandas.read_csv(file).text[0].startswith("'- ")
+    assert list(probing.activations(file, model=circuit, quiet=True).examples.text) == list(
+        questions.question
+    )

@@ -102,10 +102,8 @@ def test_scores_while_generating_are_those_of_the_finished_text(monitor, stop):
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         monitor.model, padding_side="left", pad_token="<|end|>"
     )
-    prompts, replies = (
-        ["<|start|>the dog", "<|start|>a cat sees the"],
-        [" sees the bird a ox elk", " ox a dog see the cat"],
-    )
+    prompts = ["<|start|>the dog", "<|start|>a cat sees the"]
+    replies = [" sees the bird a ox elk", " ox a dog see the cat"]
     inputs, forced = tokenizer(prompts, padding=True, return_tensors="pt"), tokenizer(replies).input_ids
     start, steps = inputs.input_ids.shape[1], min(map(len, forced))
 
@@ -135,3 +133,22 @@ def test_transfer_gives_both_baselines_and_every_row(probe):
     swapped = probing.transfer(probe, other.assign(label=other.label[::-1].to_numpy()), quiet=True)
     assert swapped.results[0]["auroc"] == pytest.approx(1 - row["auroc"])
     assert "not clearly above chance" in swapped.verdict
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 2}, {"prompt_lookup_num_tokens": 3}])
+def test_a_way_of_generating_that_a_monitor_cannot_follow_is_refused(monitor, options):
+    model = transformers.AutoModelForCausalLM.from_pretrained(monitor.model)
+    inputs = transformers.AutoTokenizer.from_pretrained(monitor.model)("a cat a cat a", return_tensors="pt")
+    with monitor.watching(model), pytest.raises(DimprobeError, match="one text for each row"):
+        model.generate(**inputs, max_new_tokens=6, pad_token_id=1, **options)
+
+
+def test_the_calibration_is_read_from_the_column_that_is_named_for_the_texts(probe):
+    def with_titles(bodies):
+        return pandas.DataFrame({"text": "a", "body": bodies})
+
+    watched, calibration = with_titles(texts(20, 8, seed=6)), with_titles(texts(99, 8, seed=7))
+    named = probing.monitor(
+        probe, watched, value="bird", calibration=calibration, text_column="body", quiet=True
+    )
+    assert named.threshold == probe.monitor(list(calibration.body), value="bird", quiet=True).threshold

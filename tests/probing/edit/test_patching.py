@@ -129,10 +129,8 @@ class ByHand:
 
     def __init__(self, folder, head, path):
         self.model = getattr(transformers, head).from_pretrained(folder).requires_grad_(False)
-        self.tokenizer, self.module = (
-            transformers.AutoTokenizer.from_pretrained(folder),
-            self.model.get_submodule(path),
-        )
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self.module = self.model.get_submodule(path)
         self.masked = head == "AutoModelForMaskedLM"
 
     def run(self, prefix, answer, edit=None):
@@ -228,10 +226,8 @@ def test_patching_is_what_a_hook_does_one_input_at_a_time(family, site, layer, p
 def test_an_sae_moves_the_state_by_the_decoded_difference(tmp_path):
     head = "AutoModelForCausalLM"
     folder = save_tiny_model(tmp_path, "gpt_neox", head=head, hidden_size=16, initializer_range=0.5)
-    by_hand, weights = (
-        ByHand(folder, head, "gpt_neox.layers.1"),
-        load_file(SAES / "saelens/standard/sae_weights.safetensors"),
-    )
+    by_hand = ByHand(folder, head, "gpt_neox.layers.1")
+    weights = load_file(SAES / "saelens/standard/sae_weights.safetensors")
     pairs = by_hand.agreeable()
     (result,) = patch(both_splits(pairs), folder, sae=SAES / "saelens/standard").results
     effect = result.rankings["effect"]

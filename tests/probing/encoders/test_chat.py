@@ -199,10 +199,8 @@ def test_patching_reads_a_prefix_as_the_users_turn(tiny):
     (trial,) = Prompter(patching.encoder.language_model(no_progress)).trials(
         patching.pairs.test[:1], "last", Counter()
     )
-    asked, prompt = (
-        templated(tokenizer, chat(trial.pair.prefix), add_generation_prompt=True),
-        trial.prompts[0],
-    )
+    asked = templated(tokenizer, chat(trial.pair.prefix), add_generation_prompt=True)
+    prompt = trial.prompts[0]
     assert (prompt.tokens[: prompt.answer_at], prompt.last) == (asked, len(asked) - 1)
 
 

@@ -132,7 +132,7 @@ def test_a_request_with_no_options_gives_cards_a_baseline_and_predictions(
     )
     assert list(loaded.predict(new).value) == (["low", "high"] if is_sound else ["red", "green"])
     assert probing.transfer(loaded, data, quiet=True).results[0]["text_auroc"] > 0.95
-    named = probing.cards(result.dimension_names[:1], model=models[family], texts=data, quiet=True)
+    named = probing.cards(result.dimension_names[:1], model=models[family], card_corpus=data, quiet=True)
     assert named[0].top[0].tokens == top.tokens
     assert named.plot().axes[0].images
 
@@ -150,15 +150,11 @@ def test_ablating_a_classifier_changes_its_loss_as_a_plain_hook_does(pictures, r
     head, data = f"AutoModelFor{head}Classification", recordings if is_sound else pictures
     folder = save_media_model(tmp_path, family, head, id2label=dict(enumerate(names)))
     outcome = probing.ablate(data, model=folder, values=names[1], to="zero", k=1, layers=[1], quiet=True)
-    effect, rows = (
-        outcome.results[0].rankings["effect"],
-        probing.activations(data, model=folder, quiet=True).examples,
-    )
+    effect = outcome.results[0].rankings["effect"]
+    rows = probing.activations(data, model=folder, quiet=True).examples
     files = rows.text[(rows.split == "test") & (rows.iloc[:, -1] == names[1])]
-    model, index = (
-        getattr(transformers, head).from_pretrained(folder),
-        int(effect.dimension_names[0].split(".")[-1]),
-    )
+    model = getattr(transformers, head).from_pretrained(folder)
+    index = int(effect.dimension_names[0].split(".")[-1])
 
     @torch.no_grad()
     def loss():

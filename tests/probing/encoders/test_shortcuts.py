@@ -73,10 +73,8 @@ def test_every_family_gives_its_own_states_and_only_plain_causal_attention_share
 ):
     folder = save_tiny_model(tmp_path, family, max_position_embeddings=128, **MODELS[family])
     vectors = word_vectors(embed_with(folder, TEXTS, layers=[3]), 3)
-    model, tokenizer = (
-        transformers.AutoModel.from_pretrained(folder),
-        transformers.AutoTokenizer.from_pretrained(folder),
-    )
+    model = transformers.AutoModel.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model, expected = model.get_encoder() if model.config.is_encoder_decoder else model, []
     for text in TEXTS:
         encoded = tokenizer(text, is_split_into_words=True)
@@ -145,10 +143,8 @@ def test_a_site_before_a_fused_activation_is_read_before_it(tmp_path):
 
 def test_a_model_in_memory_keeps_its_classes_and_its_weights(tmp_path, trees):
     folder = save_tiny_model(tmp_path, "gpt2")
-    model, tokenizer = (
-        transformers.AutoModel.from_pretrained(folder),
-        transformers.AutoTokenizer.from_pretrained(folder),
-    )
+    model = transformers.AutoModel.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 
     def described():
         weights = [(weight.data_ptr(), weight.stride()) for weight in model.parameters()]

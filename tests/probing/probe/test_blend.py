@@ -65,11 +65,9 @@ def test_searches_that_share_their_passes_choose_what_each_would_alone(narrow, m
 def test_a_product_with_the_covariance_needs_no_covariance(form, narrow, monkeypatch):
     monkeypatch.setattr(search, "_NARROW", narrow)
     held = pool_of([(form(vectors.clip(0)), labels) for vectors, labels in random_problem(0)])
-    points, labels, directions = (
-        held.points(list(range(12))),
-        held.labels,
-        np.arange(24.0).reshape(2, 12) / 24,
-    )
+    points = held.points(list(range(12)))
+    labels = held.labels
+    directions = np.arange(24.0).reshape(2, 12) / 24
     within = sum(np.cov(points[labels == v].T, ddof=0) * (labels == v).mean() for v in range(3))
     np.testing.assert_allclose(
         held.covariance_times(directions, held.moments()), directions @ within, atol=1e-5
@@ -98,10 +96,8 @@ def test_rescoring_chooses_the_likeliest_finalist():
     held = pool_of(random_problem(2, sizes=(900, 100, 10), separation=0.2))
     held.ridge[:] = 0
     rescoring, points = search.Rescoring(held, held.moments(), kept=1), held.points(list(range(12)))
-    fitted, chosen = (
-        reference.fit(points, held.labels, "pooled", prior_strength=search._RESCORING_STRENGTH),
-        [],
-    )
+    fitted = reference.fit(points, held.labels, "pooled", prior_strength=search._RESCORING_STRENGTH)
+    chosen = []
 
     def likelihood(dimension):
         scores = reference.log_posteriors(

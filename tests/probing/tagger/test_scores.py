@@ -25,11 +25,9 @@ def test_scores_match_scikit_learn(seed):
 
 
 def test_absences_count_for_accuracy_and_not_for_f1():
-    noun, plural, dual = (
-        {"UPOS": "NOUN"},
-        {"UPOS": "NOUN", "Number": "Plur"},
-        {"UPOS": "NOUN", "Number": "Dual"},
-    )
+    noun = {"UPOS": "NOUN"}
+    plural = {"UPOS": "NOUN", "Number": "Plur"}
+    dual = {"UPOS": "NOUN", "Number": "Dual"}
     scores = score([noun, noun, plural, dual], [noun, plural, plural, plural], seen=[noun])
     assert scores.accuracy == 0.5
     assert scores.category_f1 == {"Number": pytest.approx(2 / 5), "UPOS": 1}

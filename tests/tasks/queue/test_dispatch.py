@@ -56,11 +56,9 @@ def test_only_lost_messages_are_sent_again(brokered):
 
 def test_a_job_that_prefers_a_gpu_waits_for_one_only_while_there_is_one(brokered):
     brokered.roster.sign_in("with a GPU", ["gpu", "cpu"])
-    prefers, needs, static = (
-        submit(brokered),
-        submit(brokered, device="cuda"),
-        submit(brokered, model="fasttext:lt"),
-    )
+    prefers = submit(brokered)
+    needs = submit(brokered, device="cuda")
+    static = submit(brokered, model="fasttext:lt")
     assert take(brokered, "cpu") == [static]
     brokered.leases.claim(static, "a worker")
 

@@ -91,10 +91,8 @@ def as_gemma_scope(inputs):
     }
     before = inputs @ weights["W_enc"] + weights["b_enc"]
     features = before * (before > weights["threshold"])
-    first, second = (
-        HERE / "gemma-scope-pt-res/layer_1/width_32",
-        HERE / "gemma-scope-2/attn_out/layer_1_width_32",
-    )
+    first = HERE / "gemma-scope-pt-res/layer_1/width_32"
+    second = HERE / "gemma-scope-2/attn_out/layer_1_width_32"
     for folder in (first, second):
         folder.mkdir(parents=True)
         yield folder, features.clone(), features @ weights["W_dec"] + weights["b_dec"]

@@ -119,10 +119,8 @@ def as_llama_scope(inputs):
         ("llama_scope_lxr_8x", "l16r_8x", 16),
         ("llama_scope_r1_distill", "l15r_800m_slimpajama", 15),
     ]:
-        hook, average = (
-            f"blocks.{layer}.hook_resid_post",
-            WIDTH**0.5 / get_norm_scaling_factor(release, sae_id),
-        )
+        hook = f"blocks.{layer}.hook_resid_post"
+        average = WIDTH**0.5 / get_norm_scaling_factor(release, sae_id)
         cfg = {"hook_point_in": hook, "hook_point_out": hook, "d_model": WIDTH, "expansion_factor": 2}
         cfg |= {
             "act_fn": "jumprelu",
