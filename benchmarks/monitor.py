@@ -55,14 +55,14 @@ def detection(name: str, file: str) -> list[Row]:
 
     scores = found.monitor.score(documents(600, 15, ordinary, [], 2)).score.to_numpy()
     generator = np.random.default_rng(0)
-    splits = (np.split(generator.permutation(scores), [200]) for _ in range(5000))
+    splits = (np.split(generator.permutation(scores), [200]) for _ in range(200_000))
     rate = np.mean([(rest > conformal_threshold(calibrated, RATE)).mean() for calibrated, rest in splits])
     return [
         *rows,
         Row(
-            "Ordinary documents flagged, over 5,000 calibrations",
+            "Ordinary documents flagged, over 200,000 calibrations",
             f"≤ {RATE:.0%}",
-            f"{rate:.2%}",
+            f"{rate:.3%}",
             rate <= RATE,
         ),
     ]

@@ -40,10 +40,9 @@ _ROUNDS, _FIRST_OF_EACH = 4, 3
 _ORDINARY_WINDOWS, _HARD_NEGATIVES = 3000, 1000
 # scikit-learn's C. Weights that are held small carry over best to long documents.
 _REGULARISATION = 0.01
-# A fit is judged by its mean recall above these quantiles of the ordinary windows.
-_QUANTILES = (0.99, 0.997, 0.999, 0.9997)
-# Each shorter window must gain this much recall, since it is easier to overfit.
-_GAIN_OF_SHORTENING = 0.02
+# A fit's margin is the usual example's highest window, as a multiple of this quantile of the ordinary windows.
+# Recall in training could not choose between windows, since it is near 1 for most.
+_ORDINARY_QUANTILE = 0.999
 _SHORTEST_WINDOW = 2
 _SEPARATORS = ("\n", " ", "\n\n")
 _NGRAM_COLUMNS = 2**15
@@ -104,7 +103,8 @@ class TrainingSet:
             earlier = generator.integers(len(ordinary), size=generator.integers(most + 1))
             before = "".join(ordinary[each] + separator for each in earlier)
             texts.append(before + spans.forms[example])
-            places.append([(0, len(before)), (len(before), len(texts[-1]))])
+            # The last separator is in neither span, since a space is part of the example's first sub-token.
+            places.append([(0, len(before.rstrip())), (len(before), len(texts[-1]))])
         return cls(Spans.within(texts, places), np.arange(2 * len(texts)), np.tile([False, True], len(texts)))
 
     def usual_length(self, tokenizer: SpanTokenizer) -> int:
@@ -156,12 +156,12 @@ class TrainingTokens:
         """A scorer on `count` columns, and its window. A short one best finds a value that lies in a word or two."""
         shorter = (longest // 2, longest // 4, _SHORTEST_WINDOW)
         windows = [longest, *dict.fromkeys(each for each in shorter if _SHORTEST_WINDOW <= each < longest)]
-        fits = [self.fit(name, window, count) for window in windows]
-        best = int(np.argmax([recall - _GAIN_OF_SHORTENING * at for at, (_, recall) in enumerate(fits)]))
-        return fits[best][0], windows[best]
+        fits = {window: self.fit(name, window, count) for window in windows}
+        best = max(windows, key=lambda window: fits[window][1])
+        return fits[best][0], best
 
     def fit(self, name: str, window: int, count: int | None = None) -> tuple[Scorer, float]:
-        """A scorer on this reader's rows, or on `count` of their columns; and its recall in training."""
+        """A scorer on this reader's rows, or on `count` of their columns; and its margin in training."""
         rows, generator, members = self.rows[name], np.random.default_rng(0), self._members(window)
         # A window with the value must be filled by its example, or hold all of it.
         bags = [np.arange(min(start + window, stop) - 1, stop) for start, stop in self.own]
@@ -175,7 +175,8 @@ class TrainingTokens:
             scores = members @ (added - scorer.offset)
             own = np.array([bag[scores[bag].argmax()] for bag in bags])
             others = np.union1d(others, self.ordinary[np.argsort(-scores[self.ordinary])[:_HARD_NEGATIVES]])
-        return scorer, float(np.mean(scores[own, None] > np.quantile(scores[self.ordinary], _QUANTILES)))
+        high = np.quantile(scores[self.ordinary], _ORDINARY_QUANTILE)
+        return scorer, float(np.median(scores[own]) / max(high, 1e-9))
 
     def _members(self, window: int) -> sparse.csr_array:
         """Which sub-tokens each window holds: (windows, sub-tokens). None reaches into another text."""

@@ -10,7 +10,14 @@ import transformers
 
 import probing
 from probing import DimprobeError
-from probing.edit.windows import conformal_threshold, fewest_for
+from probing.data.dataset import LabelledSpans
+from probing.data.inputs import Spans
+from probing.edit.basis import Sample
+from probing.edit.scanning import lens_on
+from probing.edit.windows import TrainingSet, TrainingTokens, conformal_threshold, fewest_for
+from probing.encoders.reader import layout_of
+from probing.operations.context import Context
+from probing.progress import no_progress
 from tests.support.chat import save_chat_model
 
 WORDS = ["the", "see", "sees", "ox", "elk", "a", "7", "dog", "cat"]
@@ -152,3 +159,14 @@ def test_the_calibration_is_read_from_the_column_that_is_named_for_the_texts(pro
         probe, watched, value="bird", calibration=calibration, text_column="body", quiet=True
     )
     assert named.threshold == probe.monitor(list(calibration.body), value="bird", quiet=True).threshold
+
+
+def test_no_sub_token_of_an_example_is_also_learnt_as_ordinary(probe):
+    rows = table(40, 4, 8)
+    examples = LabelledSpans(np.arange(80), (rows.label == "other").to_numpy(np.int64))
+    training = TrainingSet.of(Sample(Spans.of_whole_texts(list(rows.text)), examples, []), 0, is_chat=False)
+    encoder = Context().open(probe.results[0].model)
+    lens = lens_on(encoder, layout_of(encoder, encoder.sites([1], "mlp"), no_progress), [5], no_progress)
+    tokens = TrainingTokens.read(training, lens, {}, no_progress)
+    own = {at for start, stop in tokens.own for at in range(start, stop)}
+    assert (len(tokens.own), own & set(tokens.ordinary)) == (40, set())
