@@ -10,6 +10,7 @@ import numpy as np
 import regex
 from numpy.typing import NDArray
 
+from probing.data.dataset import some_inputs
 from probing.data.inputs import Inputs, Spans
 from probing.data.media import Media
 from probing.data.thumbnails import thumbnail
@@ -229,8 +230,7 @@ def _sample(profiles: Sequence[Profile], spans: Spans) -> list[int]:
     """
     if len(spans) > spans.input_count or not any(own.has_threshold and not own.is_sparse for own in profiles):
         return []
-    texts = np.unique(spans.input_of(np.concatenate([own.examples for own in profiles])))
-    return np.random.default_rng(0).permutation(texts)[:_SAMPLED_TEXTS].tolist()
+    return some_inputs(spans, np.concatenate([own.examples for own in profiles]), _SAMPLED_TEXTS).tolist()
 
 
 def _snippet(

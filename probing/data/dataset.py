@@ -141,6 +141,6 @@ def pooled_spans(parts: Sequence[LabelledSpans]) -> LabelledSpans:
     )
 
 
-def some_inputs(inputs: Inputs, examples: LabelledSpans, most: int) -> NDArray[np.int64]:
-    """A fixed random sample of the inputs that hold these examples."""
-    return np.random.default_rng(0).permutation(np.unique(inputs.input_of(examples.spans)))[:most]
+def some_inputs(inputs: Inputs, examples: NDArray[np.int64], most: int | None = None) -> NDArray[np.int64]:
+    """The inputs that hold these examples, in a fixed random order."""
+    return np.random.default_rng(0).permutation(np.unique(inputs.input_of(examples)))[:most]

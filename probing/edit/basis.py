@@ -35,7 +35,7 @@ class Sample:
 
     @classmethod
     def of_task(cls, spans: Spans, task: Task) -> Self:
-        texts = some_inputs(spans, task.test, HELD_OUT_TEXTS)
+        texts = some_inputs(spans, task.test.spans, HELD_OUT_TEXTS)
         return cls(spans, task.train, list(map(spans.text, texts.tolist())))
 
     @classmethod

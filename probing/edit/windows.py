@@ -17,6 +17,7 @@ from scipy import sparse
 from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.linear_model import LogisticRegression, orthogonal_mp
 
+from probing.data.dataset import some_inputs
 from probing.data.inputs import Spans
 from probing.edit.basis import Sample
 from probing.edit.loss import balanced
@@ -127,7 +128,7 @@ class TrainingTokens:
     @classmethod
     def read(cls, training: TrainingSet, lens: Lens, readers: Mapping[str, Rows], progress: Progress) -> Self:
         spans, is_own = training.spans, dict(zip(training.examples.tolist(), training.is_own, strict=True))
-        order = np.random.default_rng(0).permutation(np.unique(spans.input_of(training.examples))).tolist()
+        order = some_inputs(spans, training.examples).tolist()
         rows: dict[str, list[Any]] = {name: [] for name in readers}
         texts: list[int] = []
         ordinary: list[int] = []

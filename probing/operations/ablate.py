@@ -191,7 +191,7 @@ def _check_same_place(stored: Sequence[Result], sites: Sequence[Site], encoder: 
 
 def _texts_of(task: Task, dataset: Dataset) -> Inputs:
     """A sample of the held-out inputs, whole, for the cards."""
-    sample = dataset.spans.take(np.sort(some_inputs(dataset.spans, task.test, _CARD_TEXTS)))
+    sample = dataset.spans.take(np.sort(some_inputs(dataset.spans, task.test.spans, _CARD_TEXTS)))
     return Spans.of_whole_texts(sample.texts()) if isinstance(sample, Spans) else sample
 
 

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from probing.data.inputs import Inputs, Spans
 from probing.data.reading import (
+    data_of,
     inputs_in_list,
     read_table_files,
     spans_in_file,
     spans_in_tables,
 )
-from probing.data.sources import find_files, paths_of, suffix_of
+from probing.data.sources import Files, find_files, paths_of, suffix_of
 from probing.data.tables.formats import TABLE_SUFFIXES, Tables, are_tables, tables_in_memory
 from probing.data.tables.roles import Choices, TextColumns
 from probing.encoders.encoder import Encoder, FileEncoder
@@ -37,7 +38,7 @@ from probing.schema.fields import (
     as_json,
     parse_settings,
 )
-from probing.schema.probe_request import ProbeSettings
+from probing.schema.probe_request import CorpusSettings, ProbeSettings
 
 if TYPE_CHECKING:
     from probing.outcomes.base import Outcome
@@ -109,6 +110,11 @@ class Context:
     def tables(self, location: str) -> Tables | None:
         """The dataset's tables if it is in memory, and otherwise None."""
         return self.in_memory.get(location)
+
+    def data_of(self, request: CorpusSettings) -> tuple[Files, Tables | None]:
+        """The files of the request's dataset; or its tables, if it is in memory or its names give the labels."""
+        tables = self.tables(request.dataset)
+        return ({}, tables) if tables else data_of(request, self.progress)
 
     def texts(self, location: str, unit: Unit, column: TextColumns = None, usual: str | None = None) -> Spans:
         """`inputs`, for work that only text allows."""

@@ -11,7 +11,7 @@ import numpy as np
 from probing.data.dataset import Dataset
 from probing.data.inputs import Inputs
 from probing.data.inspection import Inspection, inspect_dataset
-from probing.data.reading import data_of, dataset_of, eligibility_of, labeller_of
+from probing.data.reading import dataset_of, eligibility_of, labeller_of
 from probing.devices import precision_notes, resolve_device
 from probing.encoders.encoder import Encoder, Site
 from probing.encoders.sae.files import Sae, read_saes, start_token_for
@@ -52,8 +52,8 @@ def open_model(
 
 def prepare_dataset(request: ProbeSettings, context: Context, encoder: Encoder | None = None) -> Dataset:
     """The spans that a request would probe: read, labelled, split, and without the texts that it leaves out."""
-    tables, progress = context.tables(request.dataset), context.progress
-    files, tables = ({}, tables) if tables else data_of(request, progress)
+    files, tables = context.data_of(request)
+    progress = context.progress
     # With a tagger `pos` means the predicted part of speech, which `relabel` filters by.
     as_read = request.model_copy(update={"pos": []}) if request.labels_from else request
     dataset = dataset_of(as_read, files, tables, progress, lambda: not encoder or encoder.medium() == "text")

@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 from probing.checks.surface import surface_splits
 from probing.data.dataset import SPLITS, UNUSED, Dataset, LabelledSpans, Task, pooled_spans
 from probing.data.eligibility import Eligibility, build_tasks
-from probing.data.reading import data_of, dataset_of
+from probing.data.reading import dataset_of
 from probing.encoders.encoder import NO_VECTOR, Encoder
 from probing.encoders.reader import target_of
 from probing.errors import DimprobeError
@@ -63,13 +63,8 @@ def transfer(request: TransferSettings, context: Context) -> TransferOutcome:
     results = fitted_results(stored, asked.attributes, (), context)
     located = asked.with_inputs(context.locate)
     encoder, notes = probed_encoder(results[0], context, request.model)
-    tables = context.tables(located.dataset)
-    dataset = dataset_of(
-        located,
-        *(({}, tables) if tables else data_of(located, context.progress)),
-        context.progress,
-        lambda: results[0].medium == "text",
-    )
+    files, tables = context.data_of(located)
+    dataset = dataset_of(located, files, tables, context.progress, lambda: results[0].medium == "text")
     dataset = replace(dataset, name=context.upload_name(request.dataset) or dataset.name)
 
     rows: list[Row] = []

@@ -16,6 +16,7 @@ from probing.devices import in_threads
 from probing.encoders.hf.lens import Columns
 from probing.encoders.hf.preprocessing import Piece, Window
 from probing.encoders.hf.runner import Keywords
+from probing.encoders.hf.subtokens import pooled_part
 from probing.schema.fields import Medium
 
 MEDIUM_OF_INPUT: dict[str, Medium] = {
@@ -193,7 +194,7 @@ class MediaPreprocessor:
             if start == stop:
                 start = min(int(places.mean()), positions - 1)
                 stop = start + 1
-        return stop - 1 if self._pooling == "last" else start, start + 1 if self._pooling == "first" else stop
+        return pooled_part(start, stop, self._pooling)
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,11 @@ _BARE = {"return_attention_mask": False, "return_token_type_ids": False, "verbos
 _SHOWN_AT_EACH_END = 12
 
 
+def pooled_part(start: int, stop: int, pooling: str) -> Stretch:
+    """The positions of an example that this pooling reads."""
+    return stop - 1 if pooling == "last" else start, start + 1 if pooling == "first" else stop
+
+
 @dataclass(frozen=True)
 class Tokenised:
     """One text, without special tokens."""
@@ -61,8 +66,7 @@ class Tokenised:
             return
         for span, (start, stop) in enumerate(self.ranges, self.first_span):
             if start < stop:
-                first = stop - 1 if pooling == "last" else start
-                end = start + 1 if pooling == "first" else stop
+                first, end = pooled_part(start, stop, pooling)
                 yield span, first, end, end - first
 
 
